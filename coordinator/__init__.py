@@ -1,0 +1,1 @@
+"""The coordinator: front doors, text in and out, scheduling and the gang. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Shardline: a distributed LLM inference cluster."""

@@ -1,0 +1,29 @@
+"""Errors whose message is all that a user needs: the cause and the fix, with no traceback."""
+
+
+class ShardlineError(Exception):
+    """Base of every error that Shardline raises on purpose."""
+
+
+class ConfigError(ShardlineError):
+    """A flag, a checkpoint or the machine rules out serving."""
+
+
+class InvalidRequestError(ShardlineError):
+    """A request that can never succeed as written. `field` names the culprit, if there is one."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class QueueFullError(ShardlineError):
+    """The server's queue is full; the same request may succeed later."""
+
+
+class UnavailableError(ShardlineError):
+    """The server cannot generate: it is unreachable, starting or stopping, or has lost a worker."""
+
+
+class GenerationError(ShardlineError):
+    """One request failed inside the server, which is otherwise healthy."""

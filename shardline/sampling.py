@@ -1,0 +1,31 @@
+"""What the engine needs to know about a request besides its prompt, with every default resolved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# These two size tables on the GPU.
+MAX_STOP_TOKENS = 64
+MAX_TOP_LOGPROBS = 20
+
+# What a result holds in place of a token id.
+NO_TOKEN = -1  # The row drew nothing: it is inside its prompt, finished, or padding.
+NOT_FINITE = -2  # The row's logits held NaN or infinity; the row is now frozen.
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Already validated: token ids are in the vocabulary, and prompt + max_tokens fits the context."""
+
+    max_tokens: int  # At least 1.
+    seed: int  # 0 <= seed < 2**64.
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # Holds the model's EOS ids unless they are ignored.
+    logprobs: int | None = None  # How many alternatives go with each token's logprob; None for no logprobs.

@@ -1,0 +1,74 @@
+"""The settings of one server. The CLI builds them; the coordinator hands them on to its workers."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
+
+from shardline.errors import ConfigError
+
+Device = Literal["auto", "cuda", "cpu"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
+KernelChoice = Literal["auto", "reference"]
+
+BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
+MAX_NUM_SEQS = 4096  # Attention kernels search a step's requests in one tile.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is the flag of the same name."""
+
+    model: str
+    revision: str | None = None
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    load_format: LoadFormat = "auto"
+    served_model_name: list[str] = field(default_factory=list)
+    skip_tokenizer_init: bool = False
+    chat_template: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+    tensor_parallel_size: int = 1
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    kernels: KernelChoice = "auto"
+    enforce_eager: bool = False
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None  # None leaves it to the workers, who know the device.
+    max_queued_requests: int = 1024
+    gpu_memory_utilization: float = 0.92
+    block_size: int = 16
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        for name, least, most in (
+            ("port", 0, 65535),
+            ("grpc_port", 0, 65535),
+            ("tensor_parallel_size", 1, None),
+            ("max_model_len", 2, None),
+            ("max_num_seqs", 1, MAX_NUM_SEQS),
+            ("max_num_batched_tokens", 1, None),
+            ("max_queued_requests", 1, None),
+            ("num_gpu_blocks_override", 1, None),
+        ):
+            value = getattr(self, name)
+            if value is not None and (value < least or (most is not None and value > most)):
+                bound = f"at least {least}" if most is None else f"from {least} to {most}"
+                raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be {bound}.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigError(
+                f"--gpu-memory-utilization is {self.gpu_memory_utilization}; "
+                "it must be a fraction above 0 and at most 1, such as 0.9."
+            )
+        if self.block_size not in BLOCK_SIZES:
+            raise ConfigError(f"--block-size is {self.block_size}; it must be one of {BLOCK_SIZES}.")
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))

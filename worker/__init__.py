@@ -1,0 +1,1 @@
+"""A worker: one rank of a gang, holding one shard of the model."""
