@@ -1,0 +1,79 @@
+"""The books of the KV pool: who holds each block, and which blocks can be found again by their content."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """A block is held by requests, or idle in the prefix cache, or blank. The last two count as free."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def allocate(self) -> int:
+        """Hold a free block, evicting a cached one only when no blank one is left."""
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_by_key[self._key_by_block.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached blocks of `keys`, up to the first miss. They are not held until `share` is called."""
+        blocks = []
+        for key in keys:
+            block = self._block_by_key.get(key)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        """How many free blocks sharing these would use up."""
+        return sum(block in self._idle for block in blocks)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] += 1
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Backwards, so that a prefix is evicted from its end and what remains can still be found.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._key_by_block:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def cache(self, block: int, key: bytes) -> None:
+        """Make a held block findable, unless another with the same content already is."""
+        if self._block_by_key.setdefault(key, block) == block:
+            self._key_by_block[block] = key
+
+    def uncache(self, blocks: Iterable[int]) -> None:
+        """Make held blocks unfindable."""
+        for block in blocks:
+            if key := self._key_by_block.pop(block, None):
+                del self._block_by_key[key]
+
+    def check(self, block_tables: Iterable[Sequence[int]]) -> None:
+        """Assert that the books balance, given the blocks of every request."""
+        held = Counter(block for table in block_tables for block in table)
+        assert self._holders == [held[block] for block in range(self.size)]
+        assert sorted([*held, *self._idle, *self._blank]) == list(range(self.size))
+        assert self._block_by_key == {key: block for block, key in self._key_by_block.items()}
+        assert self._key_by_block.keys() - held.keys() == self._idle.keys()

@@ -1,0 +1,75 @@
+"""Steps and results in the packed form of worker.proto."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from shardline.coordinator.interface import TokenLogprobs
+from shardline.coordinator.scheduling.request import Request
+from shardline.sampling import MAX_TOP_LOGPROBS
+from shardline.v1 import worker_pb2
+
+
+@dataclass(slots=True)
+class StepPlan:
+    id: int
+    entries: list[Request] = field(default_factory=list)
+    repeat: int = 1
+    prefill_counts: list[int] = field(default_factory=list)  # Of the last entries; the others decode.
+    new_rows: list[worker_pb2.NewRow] = field(default_factory=list)
+    new_blocks: list[int] = field(default_factory=list)  # Flat triples (row, index, block).
+
+    @property
+    def token_count(self) -> int:
+        """The tokens of one forward pass."""
+        return len(self.entries) - len(self.prefill_counts) + sum(self.prefill_counts)
+
+
+def encode_step(plan: StepPlan) -> worker_pb2.Step:
+    token_counts = []
+    if plan.token_count > len(plan.entries):
+        token_counts = [1] * (len(plan.entries) - len(plan.prefill_counts)) + plan.prefill_counts
+    return worker_pb2.Step(
+        id=plan.id,
+        new_rows=plan.new_rows,
+        new_blocks=array("i", plan.new_blocks).tobytes(),
+        rows=array("i", [request.row for request in plan.entries]).tobytes(),
+        token_counts=array("i", token_counts).tobytes(),
+        repeat=plan.repeat,
+    )
+
+
+def encode_new_row(request: Request) -> worker_pb2.NewRow:
+    sampling = request.sampling
+    return worker_pb2.NewRow(
+        row=request.row,
+        tokens=request.tokens.tobytes(),
+        prompt_length=request.prompt_length,
+        computed=request.computed,
+        min_length=request.prompt_length + sampling.min_tokens,
+        max_length=request.max_length,
+        stop_token_ids=sampling.stop_token_ids,
+        seed=sampling.seed,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logit_bias=sampling.logit_bias,
+        logprobs=sampling.logprobs,
+    )
+
+
+class LogprobTable:
+    """A result's logprobs, unpacked only for the draws that asked for them."""
+
+    def __init__(self, result: worker_pb2.StepResult) -> None:
+        self._ids = array("i", result.logprob_ids)
+        self._values = array("f", result.logprobs)
+
+    def read(self, draw: int, alternatives: int) -> TokenLogprobs:
+        """`draw` indexes the result's flat tokens."""
+        start = draw * (1 + MAX_TOP_LOGPROBS)
+        top = slice(start + 1, start + 1 + alternatives)
+        return TokenLogprobs(self._values[start], list(zip(self._ids[top], self._values[top], strict=True)))

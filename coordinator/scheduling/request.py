@@ -1,0 +1,67 @@
+"""One request as the scheduler knows it."""
+
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+
+from shardline.coordinator.interface import FinishReason, TokenLogprobs
+from shardline.sampling import Sampling
+
+NOT_RUNNING = sys.maxsize
+
+
+class Request:
+    """`tokens` holds only what results have confirmed, while `computed` runs ahead with the plan."""
+
+    __slots__ = (
+        "_block_keys",
+        "_root_key",
+        "added_in_step",
+        "blocks",
+        "cached_tokens",
+        "computed",
+        "finish_reason",
+        "logprobs",
+        "max_length",
+        "not_finite",
+        "prompt_length",
+        "published_blocks",
+        "row",
+        "sampling",
+        "tokens",
+    )
+
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, cache_salt: bytes = b"") -> None:
+        """Requests share prefix blocks only if their `cache_salt` is the same."""
+        self.sampling = sampling
+        self.tokens = array("i", prompt)
+        self.prompt_length = len(prompt)
+        self.max_length = len(prompt) + sampling.max_tokens
+        self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
+        self.finish_reason: FinishReason | None = None
+        self.not_finite = False
+        self.cached_tokens: int | None = None  # Prompt tokens that the cache supplied at first admission.
+
+        # The generation of the row: results of earlier steps belong to a row that was dropped.
+        self.added_in_step = NOT_RUNNING
+        self.row = -1
+        self.blocks: list[int] = []
+        self.computed = 0  # An upper bound of the positions with KV, once all steps in flight have run.
+        self.published_blocks = 0  # How many of `blocks` have been offered to the prefix cache.
+
+        self._root_key = sha256(cache_salt).digest()
+        self._block_keys: list[bytes] = []
+
+    @property
+    def ended(self) -> bool:
+        return self.finish_reason is not None or self.not_finite
+
+    def block_keys(self, start: int, stop: int, block_size: int) -> Iterator[bytes]:
+        """The keys of these full blocks, hashed on demand. Each covers all tokens up to its block's end."""
+        keys = self._block_keys
+        for index in range(start, stop):
+            if index == len(keys):
+                content = self.tokens[index * block_size : (index + 1) * block_size].tobytes()
+                keys.append(sha256((keys[-1] if keys else self._root_key) + content).digest())
+            yield keys[index]

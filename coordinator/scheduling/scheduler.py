@@ -1,0 +1,276 @@
+"""Continuous batching, planned ahead of results.
+
+Workers run steps in order. So whatever a planned step writes is there for every later step, and a row
+or block may go to a new owner while steps that use it for the old one are still in flight.
+"""
+
+from array import array
+from collections import deque
+from dataclasses import dataclass
+from itertools import cycle
+
+from shardline.coordinator.interface import EngineStats
+from shardline.coordinator.scheduling.block_pool import BlockPool
+from shardline.coordinator.scheduling.messages import LogprobTable, StepPlan, encode_new_row, encode_step
+from shardline.coordinator.scheduling.pacing import Pacer
+from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
+from shardline.sampling import NO_TOKEN, NOT_FINITE
+from shardline.v1 import worker_pb2
+
+
+@dataclass(frozen=True)
+class Limits:
+    num_blocks: int
+    block_size: int
+    max_rows: int
+    max_step_tokens: int
+    prefix_caching: bool = True
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._pool = BlockPool(limits.num_blocks)
+        self._pacer = Pacer()
+        # Admission leaves this many blocks for running requests to grow into.
+        self._watermark = limits.num_blocks // 100
+        self._free_rows = list(reversed(range(limits.max_rows)))
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []  # Oldest first. Only the youngest can be inside its prompt.
+        self._in_flight: deque[StepPlan] = deque()
+        self._unpublished: list[Request] = []  # Their latest prompt chunks are not in the cache yet.
+        self._planned_steps = 0
+        self._preemptions = 0
+        self._prefix_query_tokens = 0
+        self._prefix_hit_tokens = 0
+        self._busy_seconds = 0.0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, request: Request) -> None:
+        assert self._blocks_for(request.max_length - 1) <= self._pool.size, "the request can never fit"
+        self._waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        """Forget a request that has not ended."""
+        if request.added_in_step == NOT_RUNNING:
+            self._waiting.remove(request)
+        else:
+            self._drop(request)
+
+    def plan(self) -> worker_pb2.Step | None:
+        """The next step, or None if there is nothing to run or enough is in flight already."""
+        self._publish_prompts()
+        if not self._pacer.wants_step(self._in_flight):
+            return None
+        plan = StepPlan(self._planned_steps + 1)
+        # A row whose last token is already planned only awaits its result.
+        decoding = [request for request in self._running if request.computed < request.max_length - 1]
+        finishing = len(decoding) < len(self._running)
+        prefilling = decoding.pop() if decoding and _is_prefilling(decoding[-1]) else None
+        if decoding and not prefilling and not (self._waiting and (finishing or self._could_admit())):
+            plan.repeat = self._choose_repeat(decoding)
+        had_room = self._plan_decodes(plan, decoding, may_preempt=not finishing)
+        budget = self._limits.max_step_tokens - len(plan.entries)
+        if prefilling and prefilling.added_in_step != NOT_RUNNING:
+            budget -= self._plan_chunk(plan, prefilling, budget)
+        if had_room and plan.repeat == 1:
+            self._admit(plan, budget)
+        if not plan.entries:
+            return None
+        self._planned_steps += 1
+        self._in_flight.append(plan)
+        return encode_step(plan)
+
+    def record(self, result: worker_pb2.StepResult) -> list[Request]:
+        """Apply the result of the oldest step in flight. Returns the requests that grew or ended."""
+        plan = self._in_flight.popleft()
+        step_id, tokens = result.step_id, array("i", result.tokens)
+        assert step_id == plan.id and len(tokens) == plan.repeat * len(plan.entries), "result out of step"
+        self._pacer.observe(plan, result.busy_seconds)
+        self._busy_seconds += result.busy_seconds
+        logprobs = LogprobTable(result)
+        changed = []
+        for draw, (token, request) in enumerate(zip(tokens, cycle(plan.entries))):
+            if token == NO_TOKEN or request.added_in_step > step_id:
+                continue
+            changed.append(request)
+            if token == NOT_FINITE:
+                request.not_finite = True
+                self._drop(request)
+                continue
+            request.tokens.append(token)
+            if request.logprobs is not None:
+                request.logprobs.append(logprobs.read(draw, request.sampling.logprobs or 0))
+            # The rule by which the worker has frozen the row.
+            if token in request.sampling.stop_token_ids:
+                request.finish_reason = "stop"
+                self._drop(request)
+            elif len(request.tokens) == request.max_length:
+                request.finish_reason = "length"
+                self._drop(request)
+        return changed if plan.repeat == 1 else list(dict.fromkeys(changed))
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_usage=1 - self._pool.free / self._pool.size,
+            preemptions=self._preemptions,
+            prefix_query_tokens=self._prefix_query_tokens,
+            prefix_hit_tokens=self._prefix_hit_tokens,
+            steps=self._planned_steps - len(self._in_flight),
+            busy_seconds=self._busy_seconds,
+        )
+
+    def check(self) -> None:
+        """Assert that every row and block is accounted for."""
+        self._pool.check(request.blocks for request in self._running)
+        rows = [request.row for request in self._running]
+        assert sorted(rows + self._free_rows) == list(range(self._limits.max_rows))
+        assert all(self._blocks_for(request.computed) <= len(request.blocks) for request in self._running)
+        assert not any(_is_prefilling(request) for request in self._running[:-1])
+        assert not any(request.blocks or request.ended for request in self._waiting)
+
+    def _choose_repeat(self, decoding: list[Request]) -> int:
+        repeat = self._pacer.decode_repeat()
+        if repeat == 1:
+            return 1
+        repeat = min(repeat, max(request.max_length - 1 - request.computed for request in decoding))
+        # A run must not force a preemption. It takes at most one block a row for every block_size passes.
+        affordable = self._pool.free // len(decoding) * self._limits.block_size
+        return max(1, min(repeat, affordable))
+
+    def _plan_decodes(self, plan: StepPlan, decoding: list[Request], may_preempt: bool) -> bool:
+        """Returns whether the pool had room for all of them."""
+        block_size, repeat, entries = self._limits.block_size, plan.repeat, plan.entries
+        had_room = True
+        for request in decoding:
+            if not had_room and request.added_in_step == NOT_RUNNING:
+                break  # Preempted, as are all after it.
+            computed = request.computed + repeat
+            if computed >= request.max_length:
+                computed = request.max_length - 1
+            if computed > len(request.blocks) * block_size:
+                if not self._pool.free:
+                    had_room = False
+                    # Rather than preempt, a row sits a step out when a finishing one is about to make room.
+                    if not (may_preempt and self._preempt_for(request)):
+                        continue
+                self._grow(plan, request, self._blocks_for(computed))
+            request.computed = computed
+            entries.append(request)
+        return had_room
+
+    def _preempt_for(self, request: Request) -> bool:
+        """Preempt from the youngest until a block is free. Returns False if that took `request` itself.
+
+        The oldest is never taken: alone, any request fits the pool.
+        """
+        while not self._pool.free:
+            victim = self._running[-1]
+            self._drop(victim)
+            self._waiting.appendleft(victim)
+            self._preemptions += 1
+            if victim is request:
+                return False
+        return True
+
+    def _plan_chunk(self, plan: StepPlan, request: Request, budget: int) -> int:
+        # Every row took a token of the budget when it was admitted, so the rows never outnumber it.
+        assert budget > 0
+        count = min(budget, len(request.tokens) - request.computed)
+        request.computed += count
+        plan.entries.append(request)
+        plan.prefill_counts.append(count)
+        self._unpublished.append(request)
+        return count
+
+    def _could_admit(self) -> bool:
+        has_budget = len(self._running) < self._limits.max_step_tokens
+        return has_budget and self._find_room(self._waiting[0]) is not None
+
+    def _admit(self, plan: StepPlan, budget: int) -> None:
+        while self._waiting and budget:
+            # Each layer writes all of a step's KV before it attends, so even this step's blocks can be hit.
+            self._publish_prompts()
+            hits = self._find_room(self._waiting[0])
+            if hits is None:
+                return
+            request = self._waiting.popleft()
+            self._place(plan, request, hits)
+            budget -= self._plan_chunk(plan, request, budget)
+
+    def _find_room(self, request: Request) -> list[int] | None:
+        """The cached blocks that the request would start from, or None if it has to wait."""
+        if not self._free_rows:
+            return None
+        # The last token is always computed, for its logits.
+        block_size = self._limits.block_size
+        reusable = (len(request.tokens) - 1) // block_size if self._limits.prefix_caching else 0
+        hits = self._pool.find_prefix(request.block_keys(0, reusable, block_size))
+        needed = self._blocks_for(len(request.tokens)) - len(hits) + self._pool.count_idle(hits)
+        return hits if needed + (self._watermark if self._running else 0) <= self._pool.free else None
+
+    def _place(self, plan: StepPlan, request: Request, hits: list[int]) -> None:
+        self._running.append(request)
+        self._pool.share(hits)
+        request.row = self._free_rows.pop()
+        request.added_in_step = plan.id
+        request.blocks = hits
+        request.published_blocks = len(hits)
+        request.computed = len(hits) * self._limits.block_size
+        for index, block in enumerate(hits):
+            plan.new_blocks += (request.row, index, block)
+        self._grow(plan, request, self._blocks_for(len(request.tokens)))
+        plan.new_rows.append(encode_new_row(request))
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+            if self._limits.prefix_caching:
+                self._prefix_query_tokens += request.prompt_length
+                self._prefix_hit_tokens += request.computed
+
+    def _grow(self, plan: StepPlan, request: Request, total_blocks: int) -> None:
+        for index in range(len(request.blocks), total_blocks):
+            block = self._pool.allocate()
+            request.blocks.append(block)
+            plan.new_blocks += (request.row, index, block)
+
+    def _drop(self, request: Request) -> None:
+        """Take back a running request's row and blocks. Results still in flight for it will be ignored."""
+        if request.not_finite:
+            self._pool.uncache(request.blocks)  # Their NaNs would fail other requests too.
+        else:
+            self._publish(request)
+        self._pool.release(request.blocks)
+        self._running.remove(request)
+        self._free_rows.append(request.row)
+        request.added_in_step = NOT_RUNNING
+        request.blocks = []
+        request.computed = request.published_blocks = 0
+
+    def _publish_prompts(self) -> None:
+        # Put off until the next look-up or plan, so that hashing a long prompt does not delay its step.
+        while self._unpublished:
+            self._publish(self._unpublished.pop())
+
+    def _publish(self, request: Request) -> None:
+        """Cache the full blocks whose tokens are confirmed and whose KV a planned step is sure to write."""
+        if not self._limits.prefix_caching:
+            return
+        # A finished row froze on its last token, which therefore has no KV.
+        written = min(request.computed, len(request.tokens) - request.ended)
+        start, stop = request.published_blocks, written // self._limits.block_size
+        for index, key in enumerate(request.block_keys(start, stop, self._limits.block_size), start):
+            self._pool.cache(request.blocks[index], key)
+        request.published_blocks = stop
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._limits.block_size)
+
+
+def _is_prefilling(request: Request) -> bool:
+    """Whether more than one known token is left to compute. A single one is planned like any decode."""
+    return request.computed < len(request.tokens) - 1

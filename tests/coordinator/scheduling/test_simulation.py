@@ -1,0 +1,114 @@
+"""Seeded random traffic against the fake worker, with results that arrive late."""
+
+import random
+from array import array
+from collections import Counter, deque
+
+import pytest
+
+from shardline.coordinator.scheduling.request import Request
+from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
+from shardline.sampling import Sampling
+from tests.coordinator.fake_worker import POISON, VOCAB, FakeWorker, expected_output
+
+REQUESTS = 40
+
+
+def random_request(rng: random.Random, context: int, earlier: list[Request]) -> Request:
+    length = rng.randint(1, context - 1)
+    # A shared prefix may reach into an earlier request's output, as a chat's next turn does.
+    shared = list(rng.choice(earlier).tokens) if earlier and rng.random() < 0.6 else []
+    if rng.random() < 0.5:
+        shared = shared[: rng.randint(0, len(shared))]
+    prompt = (shared + [rng.randrange(VOCAB) for _ in range(length)])[:length]
+    if rng.random() < 0.03:
+        prompt[-1] = POISON
+    sampling = Sampling(
+        max_tokens=rng.randint(1, context - length),
+        seed=rng.randrange(3),
+        stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 2, 10]))),
+        logprobs=rng.choice([None, None, 0, 3]),
+    )
+    return Request(prompt, sampling)
+
+
+def simulate(seed: int) -> Counter:
+    rng = random.Random(seed)
+    limits = Limits(
+        num_blocks=rng.choice([1, 3, 8, 20, 120]),
+        block_size=rng.choice([2, 4, 16]),
+        max_rows=rng.choice([1, 4, 32]),
+        max_step_tokens=rng.choice([1, 3, 17, 200]),
+        prefix_caching=rng.random() < 0.8,
+    )
+    context = min(limits.num_blocks * limits.block_size, 64)
+    scheduler = Scheduler(limits)
+    worker = FakeWorker(limits.block_size, pass_seconds=rng.choice([0.0003, 0.0015, 0.02]))
+    requests, unfinished, results, seen = [], [], deque(), Counter()
+
+    for _ in range(100_000):
+        if len(requests) == REQUESTS and not unfinished and not results:
+            break
+        event = rng.random()
+        if event < 0.1 and len(requests) < REQUESTS:
+            requests.append(random_request(rng, context, requests))
+            unfinished.append(requests[-1])
+            scheduler.add(requests[-1])
+        elif 0.1 <= event < 0.103 and unfinished:
+            scheduler.abort(unfinished.pop(rng.randrange(len(unfinished))))
+            seen["aborts"] += 1
+        elif event < 0.65:
+            if step := scheduler.plan():
+                assert sum(array("i", step.token_counts) or [len(step.rows) // 4]) <= limits.max_step_tokens
+                results.append(worker.run(step))
+                seen["runs"] += step.repeat > 1
+                scheduler.check()
+            assert results or not unfinished, "requests are waiting, yet nothing runs"
+        elif results:
+            for request in scheduler.record(results.popleft()):
+                assert request in unfinished
+                if request.ended:
+                    unfinished.remove(request)
+                    seen[request.finish_reason or "not finite"] += 1
+    else:
+        pytest.fail("the requests never ended")
+
+    scheduler.check()
+    stats = scheduler.stats()
+    assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
+    for request in requests:
+        check_output(request)
+    return seen + Counter(preemptions=stats.preemptions, hits=stats.prefix_hit_tokens)
+
+
+def check_output(request: Request) -> None:
+    prompt, output = (list(request.tokens[: request.prompt_length]), request.tokens[request.prompt_length :])
+    if POISON in prompt:
+        assert not output and request.finish_reason is None
+        return
+    expected = expected_output(prompt, request.sampling)
+    assert not request.not_finite
+    assert list(output) == (expected if request.ended else expected[: len(output)])
+    if request.ended:
+        assert request.finish_reason == (
+            "stop" if output[-1] in request.sampling.stop_token_ids else "length"
+        )
+    if request.sampling.logprobs is not None:
+        places = range(1, 1 + request.sampling.logprobs)
+        assert [(each.logprob, each.top) for each in request.logprobs] == [
+            (-token, [(token + place, -token - place) for place in places]) for token in output
+        ]
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.full)], ids=str
+)
+def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += simulate(seed)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert set(seen) == {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits"}
