@@ -32,14 +32,19 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def read_index(folder: Path) -> list[str]:
+    """The names of the weight files that the folder's index lists."""
+    weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ConfigError(f"{folder / INDEX_FILE} has no valid 'weight_map'. Download it again.")
+    return sorted(set(weight_map.values()))
+
+
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if (folder / INDEX_FILE).exists():
-        weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-            raise ConfigError(f"{folder / INDEX_FILE} has no valid 'weight_map'. Download it again.")
-        return [folder / name for name in sorted(set(weight_map.values()))]
+        return [folder / name for name in read_index(folder)]
     if files := sorted(file for file in folder.glob("*.safetensors") if not file.name.startswith(".")):
         return files
     raise ConfigError(

@@ -1,0 +1,61 @@
+"""The `shardline` command. Each subcommand imports what it needs only when it runs, to keep --help quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from shardline.cli.serve import serve
+from shardline.errors import ShardlineError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # Rich's tables cut long flags short in a narrow terminal.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print("shardline", version("shardline"))
+        except PackageNotFoundError:
+            print("shardline (not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Shardline: a distributed LLM inference server."""
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
+        try:
+            # Looked up each time: a progress bar swaps sys.stderr to print above itself.
+            sys.stderr.write(f"{prefix}{self.format(record)}\n")
+        except OSError:
+            self.handleError(record)
+
+
+def main() -> None:
+    log = logging.getLogger("shardline")
+    log.setLevel(logging.INFO)
+    log.addHandler(_StderrHandler())
+    log.propagate = False
+    try:
+        app(prog_name="shardline")
+    except ShardlineError as error:
+        log.error("%s", error)
+        sys.exit(1)
