@@ -1,0 +1,284 @@
+"""Paged attention: one kernel for the entries with one token, another for chunks of prompts.
+
+Both find their work on the GPU from a grid of fixed size, so one graph serves any mix of lengths. The rows of a
+query tile are (token, head) pairs of one KV head, so a group of heads reads its keys and values once.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.layouts import Batch, KVCache
+from shardline.kernels.tiles import fit_heads
+
+
+def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+    assert q.is_contiguous()
+    tokens, heads, key_width = q.shape
+    _, kv_heads, block_size, value_width = cache.values.shape
+    group, entries = heads // kv_heads, len(batch.context_lens)
+    key_span, value_span = max(16, power_of_two(key_width)), max(16, power_of_two(value_width))
+    head_bytes = max(key_span, value_span) * q.element_size()
+    out = q.new_empty(tokens, heads, value_width)
+    args = (
+        q, out, *batch.entries, batch.context_lens, batch.blocks, batch.blocks.stride(0), entries,
+        scale * math.log2(math.e),
+    )  # fmt: skip
+    shape = {
+        "KV_HEADS": kv_heads, "GROUP": group, "BLOCK": block_size, "KEY": key_width, "VALUE": value_width,
+        "KEY_SPAN": key_span, "VALUE_SPAN": value_span, "ENTRY_SPAN": power_of_two(len(batch.blocks)),
+    }  # fmt: skip
+
+    def pages(tiles):
+        if tiles.copy_engine:
+            return [
+                TensorDescriptor.from_tensor(c.view(-1, c.shape[-1]), [tiles.keys, c.shape[-1]])
+                for c in cache
+            ]
+        return cache
+
+    if batch.max_chunks:
+        tiles = fit_heads(gpu.tiles.prefill, head_bytes)
+        gpu.launch(
+            _prefill, (kv_heads * (tokens * group // tiles.queries + batch.max_chunks),), *pages(tiles), *args, **shape,
+            QUERIES=tiles.queries, KEYS=tiles.keys, COPY_ENGINE=tiles.copy_engine, num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    tiles = fit_heads(gpu.tiles.decode, head_bytes)
+    shares = max(1, gpu.platform.processors * tiles.programs_per_processor // kv_heads)
+    partials = q.new_empty((shares + entries, heads, value_span), dtype=torch.float32)
+    log_weights = q.new_empty((shares + entries, heads), dtype=torch.float32)
+    assert entries * kv_heads <= len(gpu.counters)
+    group_span = power_of_two(group)
+    gpu.launch(
+        _decode, (kv_heads, shares), *pages(tiles), *args, partials, log_weights, gpu.counters, **shape,
+        QUERIES=max(16, group_span), KEYS=tiles.keys, LEAST_TILES=ceil_div(tiles.least_keys, tiles.keys),
+        GROUP_SPAN=group_span, MERGE_SPAN=max(1, 8192 // (group_span * value_span)), COPY_ENGINE=tiles.copy_engine,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["entries"])
+def _prefill(
+    keys: tl.tensor, values: tl.tensor, q: tl.tensor, out: tl.tensor, rows: tl.tensor, starts: tl.tensor,
+    context_lens: tl.tensor, blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
+    KEY_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, COPY_ENGINE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one tile of queries. Later tiles see more keys, so they go first."""
+    kv_head = tl.program_id(0) % KV_HEADS
+    counts, contexts = _entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
+    tiles = tl.where((counts > 1) & (contexts > 0), tl.cdiv(counts * GROUP, QUERIES), 0)
+    tile = tl.sum(tiles) - 1 - tl.program_id(0) // KV_HEADS
+    entry, first_tile = _find_entry(tiles, tile)
+    await_inputs(OVERLAP)
+    if tile < 0:
+        return
+
+    first_token = tl.load(starts + entry)
+    count = tl.load(starts + entry + 1) - first_token
+    context = tl.load(context_lens + entry)
+    table = blocks + tl.load(rows + entry) * blocks_stride
+    first_query = (tile - first_tile) * QUERIES
+    query = first_query + tl.arange(0, QUERIES)
+    real = query < count * GROUP
+    head_at = ((first_token + query // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + query % GROUP
+    queries = _load_heads(q, head_at, real, KEY, KEY_SPAN)
+    last_visible = tl.minimum(context - count + query // GROUP, context - 1)
+    seen_by_all = (context - count + first_query // GROUP + 1) // KEYS * KEYS
+    seen_by_any = tl.minimum(context - count + (first_query + QUERIES - 1) // GROUP + 1, context)
+
+    peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
+    peak, total, mixed = _attend(
+        peak, total, mixed, queries, keys, values, table, kv_head, 0, seen_by_all, None, scale,
+        KV_HEADS, BLOCK, KEY, VALUE, KEYS, COPY_ENGINE,
+    )  # fmt: skip
+    peak, total, mixed = _attend(
+        peak, total, mixed, queries, keys, values, table, kv_head, seen_by_all, seen_by_any, last_visible[:, None],
+        scale, KV_HEADS, BLOCK, KEY, VALUE, KEYS, COPY_ENGINE,
+    )  # fmt: skip
+    _store_heads(out, head_at, real, mixed / total[:, None], VALUE)
+
+
+@triton.jit(do_not_specialize=["entries"])
+def _decode(
+    keys: tl.tensor, values: tl.tensor, q: tl.tensor, out: tl.tensor, rows: tl.tensor, starts: tl.tensor,
+    context_lens: tl.tensor, blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor,
+    partials: tl.tensor, log_weights: tl.tensor, arrivals: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
+    KEY_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, LEAST_TILES: tl.constexpr, GROUP_SPAN: tl.constexpr, MERGE_SPAN: tl.constexpr,
+    COPY_ENGINE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """All entries' key tiles are laid end to end, and each program takes an equal share of them.
+
+    A long context among short ones thus costs only its bytes. Where shares cut an entry, each leaves a partial
+    result, and the last to arrive merges them, always in the same order.
+    """
+    kv_head, share = tl.program_id(0), tl.program_id(1)
+    counts, contexts = _entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
+    tiles = tl.where(counts == 1, tl.cdiv(contexts, KEYS), 0)
+    all_tiles = tl.sum(tiles)
+    share_tiles = tl.maximum(tl.cdiv(all_tiles, tl.num_programs(1)), LEAST_TILES)
+    tile = share * share_tiles
+    end_tile = tl.minimum(tile + share_tiles, all_tiles)
+    entry, first_tile = _find_entry(tiles, tile)
+    member = tl.arange(0, QUERIES)
+    real = member < GROUP
+    await_inputs(OVERLAP)
+
+    while tile < end_tile:
+        token = tl.load(starts + entry)
+        context = tl.load(context_lens + entry) * (tl.load(starts + entry + 1) - token == 1)
+        table = blocks + tl.load(rows + entry) * blocks_stride
+        next_tile = first_tile + tl.cdiv(context, KEYS)
+        if context > 0:
+            first_head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP
+            queries = _load_heads(q, first_head + member, real, KEY, KEY_SPAN)
+            begin, end = (tile - first_tile) * KEYS, tl.minimum((end_tile - first_tile) * KEYS, context)
+            peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
+            peak, total, mixed = _attend(
+                peak, total, mixed, queries, keys, values, table, kv_head, begin, end, end - 1, scale,
+                KV_HEADS, BLOCK, KEY, VALUE, KEYS, COPY_ENGINE,
+            )  # fmt: skip
+            mixed /= total[:, None]
+            first_share = first_tile // share_tiles
+            parts = (next_tile - 1) // share_tiles - first_share + 1
+            if parts == 1:
+                _store_heads(out, first_head + member, real, mixed, VALUE)
+            else:
+                # Share and entry both only grow along the tiles, so their sum names a part uniquely.
+                part_at = ((share + entry) * KV_HEADS + kv_head) * GROUP + member
+                _store_heads(partials, part_at, real, mixed, VALUE_SPAN)
+                tl.store(log_weights + part_at, peak + tl.log2(total), real)
+                tl.debug_barrier()  # Every thread's stores precede the arrival.
+                arrived = arrivals + entry * KV_HEADS + kv_head
+                if tl.atomic_add(arrived, 1, sem="acq_rel") == parts - 1:
+                    tl.store(arrived, 0)
+                    _merge_parts(
+                        out, first_head, partials, log_weights, ((first_share + entry) * KV_HEADS + kv_head) * GROUP,
+                        parts, KV_HEADS, GROUP, VALUE, VALUE_SPAN, GROUP_SPAN, MERGE_SPAN,
+                    )  # fmt: skip
+        tile, first_tile = next_tile, next_tile
+        entry += 1
+
+
+@triton.jit
+def _merge_parts(
+    out: tl.tensor, first_head: tl.tensor, partials: tl.tensor, log_weights: tl.tensor, first_at: tl.tensor,
+    parts: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE: tl.constexpr, VALUE_SPAN: tl.constexpr,
+    GROUP_SPAN: tl.constexpr, MERGE_SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    member = tl.arange(0, GROUP_SPAN)
+    column = tl.arange(0, VALUE_SPAN)[None, None, :]
+    peak, total, mixed = _empty_softmax(GROUP_SPAN, VALUE_SPAN)
+    for first in tl.range(0, parts, MERGE_SPAN, num_stages=1):
+        part = first + tl.arange(0, MERGE_SPAN)[None, :]
+        at = first_at + part * KV_HEADS * GROUP + tl.minimum(member, GROUP - 1)[:, None]
+        # Other processors wrote these, so the loads bypass this one's cache.
+        logs = tl.load(log_weights + at, part < parts, other=-float("inf"), cache_modifier=".cg")
+        results = tl.load(
+            partials + at[:, :, None] * VALUE_SPAN + column,
+            (part < parts)[:, :, None],
+            other=0.0,
+            cache_modifier=".cg",
+        )
+        new_peak = tl.maximum(peak, tl.max(logs, 1))
+        weights, decay = tl.exp2(logs - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        mixed = mixed * decay[:, None] + tl.sum(results * weights[:, :, None], 1)
+        peak = new_peak
+    _store_heads(out, first_head + member, member < GROUP, mixed / total[:, None], VALUE)
+
+
+@triton.jit
+def _attend(
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    table: tl.tensor, kv_head: tl.tensor, begin: tl.tensor, end: tl.tensor, last_visible: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
+    COPY_ENGINE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Fold keys `begin` to `end` into a running base-2 softmax. With no `last_visible`, nothing is masked."""
+    for start in range(begin, end, KEYS):
+        position = start + tl.arange(0, KEYS)
+        written = None if last_visible is None else position < end
+        if COPY_ENGINE:
+            first = (tl.load(table + start // BLOCK) * KV_HEADS + kv_head) * BLOCK + start % BLOCK
+            key_tile = keys.load([first, 0])
+        else:
+            if BLOCK >= KEYS:
+                block, offset = tl.load(table + start // BLOCK), start % BLOCK + tl.arange(0, KEYS)
+            else:
+                block, offset = (
+                    tl.load(table + tl.minimum(position, end - 1) // BLOCK),
+                    tl.arange(0, KEYS) % BLOCK,
+                )
+            cached = (block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + offset
+            key_tile = _load_heads(keys, cached, written, KEY, queries.shape[1])
+        scores = tl.dot(queries, key_tile.T, input_precision="ieee")
+        if last_visible is not None:
+            scores = tl.where(position[None, :] <= last_visible, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        if COPY_ENGINE:
+            value_tile = values.load([first, 0])
+            if last_visible is not None:
+                value_tile = tl.where(written[:, None], value_tile, 0.0)
+        else:
+            value_tile = _load_heads(values, cached, written, VALUE, mixed.shape[1])
+        mixed = tl.dot(
+            weights.to(value_tile.dtype), value_tile, mixed * decay[:, None], input_precision="ieee"
+        )
+        peak = new_peak
+    return peak, total, mixed
+
+
+@triton.jit
+def _empty_softmax(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each query's highest score, sum of weights and weighted sum of values, before any key."""
+    peak = tl.full((QUERIES,), -float("inf"), tl.float32)
+    return peak, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, WIDTH), tl.float32)
+
+
+@triton.jit
+def _entry_sizes(
+    starts: tl.tensor, context_lens: tl.tensor, entries: tl.tensor, SPAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    entry = tl.arange(0, SPAN)
+    real = entry < entries
+    counts = tl.load(starts + entry + 1, real, other=0) - tl.load(starts + entry, real, other=0)
+    return counts, tl.load(context_lens + entry, real, other=0)
+
+
+@triton.jit
+def _find_entry(tiles: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Given each entry's number of tiles: the entry that holds `tile`, and that entry's first tile."""
+    before = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(before.to(tl.int32)), tl.sum(tl.where(before, tiles, 0))
+
+
+@triton.jit
+def _load_heads(
+    base: tl.tensor, at: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
+    column = tl.arange(0, SPAN)[None, :]
+    inside = column < WIDTH
+    if real is not None:
+        inside &= real[:, None]
+    return tl.load(base + at[:, None] * WIDTH + column, inside, other=0.0)
+
+
+@triton.jit
+def _store_heads(
+    base: tl.tensor, at: tl.tensor, real: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    column = tl.arange(0, heads.shape[1])[None, :]
+    tl.store(base + at[:, None] * WIDTH + column, heads, real[:, None] & (column < WIDTH))

@@ -1,0 +1,103 @@
+"""Q-norm, K-norm, rope and the KV-cache write, in one launch on the packed QKV product."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
+
+_HEADS_A_PROGRAM = 8
+
+
+def rope_and_cache(
+    gpu: Launcher,
+    qkv: Tensor,
+    batch: Batch,
+    cache: KVCache,
+    rope: Rope,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+) -> Tensor:
+    assert qkv.is_contiguous()
+    _, kv_heads, block_size, key_width = cache.keys.shape
+    value_width, pairs = cache.values.shape[-1], rope.cos_sin.shape[-1]
+    heads = (qkv.shape[1] - kv_heads * (key_width + value_width)) // key_width
+    q = qkv.new_empty(len(qkv), heads, key_width)
+    gpu.launch(
+        _rope_and_cache, (len(qkv) * (ceil_div(heads, _HEADS_A_PROGRAM) + ceil_div(kv_heads, _HEADS_A_PROGRAM)),),
+        qkv, q, *cache, batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
+        HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width, PAIRS=pairs,
+        INTERLEAVED=rope.interleaved, HEAD_SPAN=_HEADS_A_PROGRAM, PAIR_SPAN=power_of_two(pairs),
+        REST_SPAN=power_of_two(key_width - 2 * pairs), VALUE_SPAN=power_of_two(value_width), num_warps=2,
+    )  # fmt: skip
+    return q
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    cos_sin: tl.tensor, q_gain: tl.tensor, q_eps: tl.tensor, k_gain: tl.tensor, k_eps: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr,
+    REST_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a few of one token's query heads, or a few of its key and value heads."""
+    query_parts = (HEADS + HEAD_SPAN - 1) // HEAD_SPAN
+    parts = query_parts + (KV_HEADS + HEAD_SPAN - 1) // HEAD_SPAN
+    token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    source = qkv + token * ((HEADS + KV_HEADS) * KEY + KV_HEADS * VALUE)
+    slot = tl.load(slots + token).to(tl.int64)
+    pair = tl.arange(0, PAIR_SPAN)[None, :]
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS + pair
+    cos, sin = tl.load(angles, pair < PAIRS, other=0.0), tl.load(angles + PAIRS, pair < PAIRS, other=0.0)
+    await_inputs(OVERLAP)
+
+    if part < query_parts:
+        head = part * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
+        _norm_and_rotate(
+            source + head * KEY, q + (token * HEADS + head) * KEY, head < HEADS, q_gain, q_eps, cos, sin, pair,
+            KEY, PAIRS, INTERLEAVED, REST_SPAN,
+        )  # fmt: skip
+    elif slot >= 0:
+        kv_head = (part - query_parts) * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
+        cached = (slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK
+        column = tl.arange(0, VALUE_SPAN)[None, :]
+        inside = (kv_head < KV_HEADS) & (column < VALUE)
+        value = tl.load(source + (HEADS + KV_HEADS) * KEY + kv_head * VALUE + column, inside)
+        _norm_and_rotate(
+            source + (HEADS + kv_head) * KEY, keys + cached * KEY, kv_head < KV_HEADS, k_gain, k_eps, cos, sin, pair,
+            KEY, PAIRS, INTERLEAVED, REST_SPAN,
+        )  # fmt: skip
+        tl.store(values + cached * VALUE + column, value, inside)
+
+
+@triton.jit
+def _norm_and_rotate(
+    source: tl.tensor, target: tl.tensor, real: tl.tensor, gain: tl.tensor, eps: tl.tensor, cos: tl.tensor,
+    sin: tl.tensor, pair: tl.tensor,
+    WIDTH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, REST_SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """A head is held in three pieces: the two members of each pair, and the rest, which does not turn."""
+    first_at = 2 * pair if INTERLEAVED else pair
+    second_at = 2 * pair + 1 if INTERLEAVED else PAIRS + pair
+    rest_at = 2 * PAIRS + tl.arange(0, REST_SPAN)[None, :]
+    turns = real & (pair < PAIRS)
+    first = tl.load(source + first_at, turns, other=0.0).to(tl.float32)
+    second = tl.load(source + second_at, turns, other=0.0).to(tl.float32)
+    if WIDTH > 2 * PAIRS:
+        rest = tl.load(source + rest_at, real & (rest_at < WIDTH), other=0.0).to(tl.float32)
+    if gain is not None:
+        first_gain = tl.load(gain + first_at, pair < PAIRS, other=0.0).to(tl.float32)
+        second_gain = tl.load(gain + second_at, pair < PAIRS, other=0.0).to(tl.float32)
+        squares = tl.sum(first * first + second * second, 1, keep_dims=True)
+        if WIDTH > 2 * PAIRS:
+            squares += tl.sum(rest * rest, 1, keep_dims=True)
+        scale = tl.rsqrt(squares / WIDTH + eps)
+        first, second = first * scale * first_gain, second * scale * second_gain
+        if WIDTH > 2 * PAIRS:
+            rest = rest * scale * tl.load(gain + rest_at, rest_at < WIDTH, other=0.0).to(tl.float32)
+    tl.store(target + first_at, first * cos - second * sin, turns)
+    tl.store(target + second_at, first * sin + second * cos, turns)
+    if WIDTH > 2 * PAIRS:
+        tl.store(target + rest_at, rest, real & (rest_at < WIDTH))

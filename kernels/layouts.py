@@ -1,0 +1,73 @@
+"""The tensors that ops share. Integers are int32 unless noted.
+
+Axis names: `rows` are the worker's request slots, `entries` the rows in one step, `tokens` their flat run.
+These are named tuples because Triton kernels take those whole.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class RowTable(NamedTuple):
+    """All that a worker knows of its requests. Each field is [rows] unless noted."""
+
+    length: Tensor  # Tokens held: the prompt and the output so far.
+    computed: Tensor  # How many of those have their KV cached.
+    frozen: Tensor  # 1 once finished.
+    min_length: Tensor
+    max_length: Tensor
+    seed_low: Tensor
+    seed_high: Tensor
+    top_k: Tensor
+    logprobs: Tensor  # Alternatives wanted, or -1 for no logprobs.
+    adjusted: Tensor  # 1 if the row has a penalty or a bias. Only then are `seen` and `bias` defined.
+    stop_count: Tensor
+    temperature: Tensor  # float32, as are the next five.
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    stop_ids: Tensor  # [rows, MAX_STOP_TOKENS]
+    token_ids: Tensor  # [rows, context]
+    blocks: Tensor  # [rows, context / block size]
+    seen: Tensor  # [rows, vocab]: twice a token's count in the output, plus 1 if it is in the prompt.
+    bias: Tensor  # [rows, vocab], float32
+
+
+class Entries(NamedTuple):
+    """What the coordinator says of a step. An entry with no tokens is padding."""
+
+    rows: Tensor  # [entries]
+    starts: Tensor  # [entries + 1]: entry i owns tokens starts[i] to starts[i + 1].
+
+
+class Batch(NamedTuple):
+    """A step as the model sees it. Padding and the tokens of frozen rows have id 0, position 0, slot -1."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * block size + offset.
+    context_lens: Tensor  # [entries]: keys visible to the entry's last token; 0 to skip the entry.
+    entries: Entries
+    blocks: Tensor  # RowTable.blocks
+    # At least the number of entries with several tokens. A bound, so that one graph serves many steps.
+    max_chunks: int
+
+
+class KVCache(NamedTuple):
+    """One layer's pages. Slots that are unwritten or stale may hold anything, NaN included."""
+
+    keys: Tensor  # [blocks, kv_heads, block size, key width]
+    values: Tensor  # [blocks, kv_heads, block size, value width]
+
+
+class Rope(NamedTuple):
+    cos_sin: Tensor  # [positions, 2, pairs], float32. The first 2 * pairs dimensions of a head turn.
+    interleaved: bool  # Pair dimensions (2i, 2i + 1), not (i, i + pairs).
+
+
+class Norm(NamedTuple):
+    gain: Tensor  # [width]
+    eps: float

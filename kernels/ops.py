@@ -1,0 +1,36 @@
+"""The ops that a worker calls, each bound to the version chosen for it."""
+
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from shardline.kernels.reference import attention, dense, rows, sampling
+from shardline.kernels.selection import Choice
+
+if TYPE_CHECKING:
+    from shardline.kernels.fused.launcher import Launcher
+
+
+class Ops:
+    """The references give the signatures; `Ops()` runs them."""
+
+    prepare_batch = staticmethod(rows.prepare_batch)
+    embed = staticmethod(dense.embed)
+    add_rms_norm = staticmethod(dense.add_rms_norm)
+    silu_and_multiply = staticmethod(dense.silu_and_multiply)
+    linear = staticmethod(dense.linear)
+    norm_linear = staticmethod(dense.norm_linear)
+    rope_and_cache = staticmethod(attention.rope_and_cache)
+    paged_attention = staticmethod(attention.paged_attention)
+    draw_candidates = staticmethod(sampling.draw_candidates)
+    commit_tokens = staticmethod(rows.commit_tokens)
+    top_logprobs = staticmethod(sampling.top_logprobs)
+
+
+def bind_ops(choices: dict[str, Choice], launcher: "Launcher") -> Ops:
+    ops = Ops()
+    for op, choice in choices.items():
+        if choice.version.name != "reference":
+            function = getattr(import_module(f"shardline.kernels.{choice.version.module}"), op)
+            setattr(ops, op, partial(function, launcher))
+    return ops

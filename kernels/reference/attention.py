@@ -1,0 +1,72 @@
+"""Rope, the paged KV cache and attention over it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
+from shardline.kernels.reference.dense import rms_norm
+
+_QUERIES_AT_ONCE = 256  # Bounds the memory that scores take in a long context.
+
+
+def rope_and_cache(
+    qkv: Tensor, batch: Batch, cache: KVCache, rope: Rope, q_norm: Norm | None, k_norm: Norm | None
+) -> Tensor:
+    """Norm and rotate queries and keys, and write keys and values to their slots in the cache.
+
+    qkv: [tokens, all query heads, all key heads, all value heads]. Returns queries, [tokens, heads, key width].
+    """
+    _, kv_heads, block_size, key_width = cache.keys.shape
+    value_width = cache.values.shape[-1]
+    widths = [kv_heads * key_width, kv_heads * value_width]
+    q, k, v = qkv.split_with_sizes([qkv.shape[1] - sum(widths), *widths], dim=1)
+    q, k = (
+        _rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
+        for x, norm in ((torch.unflatten(q, 1, (-1, key_width)), q_norm), (torch.unflatten(k, 1, (-1, key_width)), k_norm))
+    )
+    live = batch.slots >= 0
+    blocks, offsets = batch.slots[live] // block_size, batch.slots[live] % block_size
+    cache.keys[blocks, :, offsets] = k[live]
+    cache.values[blocks, :, offsets] = torch.unflatten(v, 1, (-1, value_width))[live]
+    return q
+
+
+def _rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+    cos, sin = rope.cos_sin[positions, None].unbind(2)
+    pairs = cos.shape[-1]
+    first = slice(0, 2 * pairs, 2) if rope.interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if rope.interleaved else slice(pairs, 2 * pairs)
+    turned = x.clone()
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., first] * sin + x[..., second] * cos
+    return turned
+
+
+def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+    """Causal attention of each entry's tokens, the last of its context, over that context.
+
+    q: [tokens, heads, key width]. Returns [tokens, heads, value width], undefined at skipped tokens.
+    """
+    out = q.new_zeros(*q.shape[:2], cache.values.shape[-1])
+    block_size = cache.keys.shape[2]
+    rows, starts = batch.entries.rows.tolist(), batch.entries.starts.tolist()
+    for entry, context in enumerate(batch.context_lens.tolist()):
+        if context == 0:
+            continue
+        blocks = batch.blocks[rows[entry], : -(-context // block_size)]
+        keys, values = (pages[blocks].transpose(0, 1).flatten(1, 2)[None, :, :context] for pages in cache)
+        end = starts[entry + 1]
+        key_positions = torch.arange(context, device=q.device)
+        for first in range(starts[entry], end, _QUERIES_AT_ONCE):
+            span = slice(first, min(end, first + _QUERIES_AT_ONCE))
+            query_positions = key_positions[span.start - end + context : span.stop - end + context]
+            out[span] = F.scaled_dot_product_attention(
+                q[None, span].transpose(1, 2),
+                keys,
+                values,
+                attn_mask=key_positions <= query_positions[:, None],
+                scale=scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+    return out

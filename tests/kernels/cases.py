@@ -1,0 +1,90 @@
+"""Inputs for kernel tests and benchmarks: on the GPU if there is one, else for Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.layouts import Entries, KVCache, Norm
+from shardline.kernels.ops import Ops, bind_ops
+from shardline.kernels.selection import VERSIONS, Choice, Platform
+from shardline.v1.worker_pb2 import NewRow, Step
+from shardline.worker.device import describe_device
+from shardline.worker.row_state import RowState
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter's bfloat16 products are wrong.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+# Of the error's norm over the result's: a few roundings to the dtype.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+REFERENCE = Ops()
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def make_launcher():
+    # Few processors, so that the interpreter's small inputs are still split.
+    return Launcher(describe_device(DEVICE) if ON_GPU else Platform("cpu", processors=3), DEVICE)
+
+
+def fused_ops(launcher=None):
+    choices = {op: Choice(versions[0], None) for op, versions in VERSIONS.items()}
+    return bind_ops(choices, launcher or make_launcher())
+
+
+def randn(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def random_norm(width, dtype):
+    return Norm(1 + randn(width, dtype=dtype, scale=0.3), 1e-5)
+
+
+def assert_close(actual, expected):
+    """Row by row, so that one wrong token among many cannot hide."""
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    if actual.numel():
+        error = (actual.double() - expected.double()).flatten(1).norm(dim=1) / expected.double().flatten(1).norm(dim=1)
+        assert error.max() <= TOLERANCE[actual.dtype], f"row {error.argmax()} is off by {error.max()}"
+
+
+def new_row(row, tokens, **options):
+    defaults = {"prompt_length": len(tokens), "max_length": 2**20, "temperature": 1, "top_p": 1, "repetition_penalty": 1}
+    return NewRow(row=row, tokens=np.array(tokens, np.int32).tobytes(), **defaults | options)
+
+
+def make_state(new_rows, counts, vocab=1000, block_size=16, padding=0, rows=None):
+    """A row table with scattered blocks, about to run `counts` tokens of each row.
+
+    Returns (table, entries, blocks used).
+    """
+    lengths = [len(new.tokens) // 4 for new in new_rows]
+    slots = [(new.row, i) for new, n in zip(new_rows, lengths, strict=True) for i in range(-(-n // block_size))]
+    blocks = np.column_stack([slots, torch.randperm(len(slots)).numpy()]).astype(np.int32)
+    listed, counts = np.array([new.row for new in new_rows], np.int32), np.array(counts, np.int32)
+    state = RowState(rows or int(listed.max()) + 1 + padding, max(lengths) + 8, block_size, vocab, DEVICE)
+    step = Step(new_rows=new_rows, new_blocks=blocks.tobytes(), rows=listed.tobytes(), token_counts=counts.tobytes())
+    state.apply(step, listed, counts)
+    entries: Entries = state.entries(len(listed) + padding)
+    return state.table, entries, len(slots)
+
+
+def make_batch(sizes, block_size=16, frozen=(), padding=0, rows=None):
+    """`sizes` holds (tokens in this step, context) for each entry. Returns (batch, blocks used)."""
+    new_rows = [
+        new_row(len(sizes) - 1 - i, np.arange(context) % 1000, computed=context - count)
+        for i, (count, context) in enumerate(sizes)
+    ]
+    counts = [count for count, _ in sizes]
+    table, entries, blocks = make_state(new_rows, counts, block_size=block_size, padding=padding, rows=rows)
+    for entry in frozen:
+        table.frozen[entries.rows[entry]] = 1
+    chunks = sum(count > 1 for count in counts)
+    return REFERENCE.prepare_batch(table, entries, sum(counts) + padding, block_size, chunks), blocks
+
+
+def random_cache(blocks, kv_heads, block_size, key_width, value_width, dtype):
+    return KVCache(*(randn(blocks, kv_heads, block_size, width, dtype=dtype) for width in (key_width, value_width)))

@@ -1,0 +1,83 @@
+"""Compile every kernel for a GPU that is not here: `python -m tests.kernels.compile_for TARGET [--wide]`.
+
+A process of its own, since Triton cannot both interpret and compile. Prints each kernel's shared memory as JSON.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.layouts import Rope
+from shardline.kernels.selection import Platform
+from tests.kernels.cases import DEVICE, fused_ops, make_batch, make_state, new_row, randn, random_cache, random_norm
+
+TARGETS = {
+    "sm_80": Platform("nvidia", "A100", 80, 163 * 1024, 108),
+    "sm_89": Platform("nvidia", "L40S", 89, 99 * 1024, 142),
+    "sm_90": Platform("nvidia", "H100", 90, 227 * 1024, 132),
+    "sm_100": Platform("nvidia", "B200", 100, 227 * 1024, 148),
+    "sm_120": Platform("nvidia", "RTX 5090", 120, 99 * 1024, 170),
+    "gfx942": Platform("amd", "MI300X", 94, 64 * 1024, 304),
+}
+
+
+class CompilingLauncher(Launcher):
+    def __init__(self, target):
+        platform = TARGETS[target]
+        super().__init__(platform, DEVICE)
+        amd = platform.vendor == "amd"
+        self.target = GPUTarget("hip", target, 64) if amd else GPUTarget("cuda", platform.capability, 32)
+        self.compiled = []
+
+    def _run(self, kernel, grid, args, options):
+        # As a launch would specialise it, with the target given and not asked of the driver.
+        backend = make_backend(self.target)
+        bound, specialisation, rest = create_function_from_signature(kernel.signature, kernel.params, backend)(
+            *args, **options
+        )
+        parsed, *source = kernel._pack_args(backend, options, bound, specialisation, rest)
+        self.compiled.append(triton.compile(ASTSource(kernel, *source), self.target, parsed.__dict__))
+
+
+def launch_attention(ops, dtype, width, block_size):
+    batch, blocks = make_batch([(1, 9), (5, 9)], block_size, rows=256)
+    cache = random_cache(blocks, 8, block_size, width, width, dtype)
+    norm, rope = random_norm(width, dtype), Rope(randn(9, 2, width // 2), False)
+    q = ops.rope_and_cache(randn(6, 48 * width, dtype=dtype), batch, cache, rope, norm, norm)
+    ops.paged_attention(q, batch, cache, 1.0)
+
+
+def launch_the_rest(ops, dtype):
+    table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
+    ops.embed(ops.prepare_batch(table, entries, 1, 16, 0).token_ids, randn(16, 4096, dtype=dtype), 0)
+    norm, weight = random_norm(4096, dtype), randn(64, 4096, dtype=dtype)
+    for tokens in (1, 5, 100):
+        x = randn(tokens, 4096, dtype=dtype)
+        ops.norm_linear(x, x, norm, weight, None, True)
+        ops.linear(x, weight, None)
+    logits = randn(1, 151936, dtype=dtype)
+    drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)
+    ops.top_logprobs(logits, drawn, table, entries)
+
+
+def main(target, wide):
+    launcher = CompilingLauncher(target)
+    ops = fused_ops(launcher)
+    if wide:
+        for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
+            for block_size in (16, 256):
+                launch_attention(ops, dtype, width, block_size)
+    else:
+        launch_attention(ops, torch.bfloat16, 128, 64)
+        launch_the_rest(ops, torch.bfloat16)
+    return launcher.compiled
+
+
+if __name__ == "__main__":
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in main(sys.argv[1], "--wide" in sys.argv)]))

@@ -1,0 +1,85 @@
+import math
+
+import pytest
+import torch
+
+from shardline.kernels.layouts import KVCache, Rope
+from tests.kernels.cases import (
+    DEVICE,
+    DTYPES,
+    REFERENCE,
+    assert_close,
+    make_batch,
+    on_gpu,
+    randn,
+    random_cache,
+    random_norm,
+)
+
+# (tokens in the step, context) of each entry. Entry 2 is frozen in the tests.
+MIXED = [(1, 1), (37, 37), (1, 50), (1, 700), (2, 130), (1, 64), (70, 200), (1, 129)]
+DECODES = [(1, 1 + 397 * i % 1900) for i in range(256)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "key_width", "value_width", "rotary", "interleaved", "normed"),
+    [
+        (9, 3, 64, 64, 64, False, ""),
+        (32, 8, 128, 128, 128, False, "qk"),
+        (4, 2, 256, 256, 256, True, "qk"),
+        (12, 10, 128, 128, 64, False, "qk"),
+        (4, 1, 192, 128, 64, True, "k"),
+        (2, 2, 24, 24, 24, False, "qk"),
+    ],
+)
+def test_rope_and_cache(fused, heads, kv_heads, key_width, value_width, rotary, interleaved, normed, dtype):
+    batch, blocks = make_batch([(1, 40), (5, 19), (1, 3)], frozen=[2], padding=2)
+    qkv = randn(len(batch.slots), (heads + kv_heads) * key_width + kv_heads * value_width, dtype=dtype)
+    angles = randn(40, rotary // 2, scale=3)
+    rope = Rope(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
+    norms = [random_norm(key_width, dtype) if which in normed else None for which in "qk"]
+    cache = random_cache(blocks, kv_heads, 16, key_width, value_width, dtype)
+    expected = KVCache(*(pages.clone() for pages in cache))
+    q = fused.rope_and_cache(qkv, batch, cache, rope, *norms)
+    assert_close(q, REFERENCE.rope_and_cache(qkv, batch, expected, rope, *norms))
+    assert_close(cache.keys.flatten(0, 2), expected.keys.flatten(0, 2))
+    assert torch.equal(cache.values, expected.values)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("sizes", "heads", "kv_heads", "key_width", "value_width", "block_size"),
+    [
+        (MIXED, 6, 2, 64, 64, 16),
+        (MIXED, 2, 2, 128, 128, 64),
+        (MIXED, 4, 1, 192, 128, 128),
+        (MIXED[:5], 20, 1, 8, 8, 8),
+        on_gpu(MIXED, 4, 2, 256, 256, 16),
+        on_gpu(MIXED, 9, 3, 64, 64, 64),
+        on_gpu([(1, 30000), (8192, 9000), (1, 5), (700, 700)], 32, 8, 128, 128, 64),
+        on_gpu(DECODES, 16, 8, 128, 128, 64),
+        on_gpu(DECODES, 28, 4, 128, 128, 16),
+    ],
+)
+def test_paged_attention(fused, sizes, heads, kv_heads, key_width, value_width, block_size, dtype):
+    batch, blocks = make_batch(sizes, block_size, frozen=[2], padding=3)
+    cache = random_cache(blocks, kv_heads, block_size, key_width, value_width, dtype)
+    for row, (_, context) in zip(batch.entries.rows.tolist(), sizes, strict=False):
+        for pages in cache:  # What an earlier request left behind must not leak.
+            pages[batch.blocks[row, (context - 1) // block_size], :, (context - 1) % block_size + 1 :] = math.nan
+    q = randn(len(batch.slots), heads, key_width, dtype=dtype, scale=2)
+    live = batch.slots >= 0
+    out = fused.paged_attention(q, batch, cache, key_width**-0.5)[live]
+    assert_close(out, REFERENCE.paged_attention(q, batch, cache, key_width**-0.5)[live])
+    assert torch.equal(out, fused.paged_attention(q, batch, cache, key_width**-0.5)[live])
+
+
+def test_reference_attention_follows_the_formula():
+    batch, blocks = make_batch([(300, 310)])
+    cache, q = random_cache(blocks, 2, 16, 8, 4, torch.float32), randn(300, 6, 8)
+    out = REFERENCE.paged_attention(q, batch, cache, 0.3)
+    for token, head in [(0, 0), (255, 2), (256, 3), (299, 5)]:
+        position = torch.arange(10 + token + 1, device=DEVICE)
+        keys, values = (pages[batch.blocks[0, position // 16], head // 3, position % 16] for pages in cache)
+        assert_close(out[token, head][None], ((keys @ q[token, head] * 0.3).softmax(0) @ values)[None])

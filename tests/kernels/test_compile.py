@@ -1,0 +1,34 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.compile_for import TARGETS
+
+ROOT = Path(__file__).parents[2]
+
+
+def compile_for(target, *flags):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_for", target, *flags]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    kernels = json.loads(done.stdout.splitlines()[-1])
+    assert [kernel for kernel in kernels if kernel[1] > TARGETS[target].shared_memory_bytes] == []
+    return {name for name, _ in kernels}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles_and_fits(target):
+    source = "".join(path.read_text() for path in (ROOT / "kernels/fused").glob("*.py"))
+    assert compile_for(target) == set(re.findall(r"gpu\.launch\(\s*(\w+)", source))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", TARGETS)
+def test_attention_fits_for_other_heads_and_dtypes(target):
+    assert {"_prefill", "_decode"} <= compile_for(target, "--wide")

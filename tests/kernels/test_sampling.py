@@ -1,0 +1,113 @@
+import math
+import random
+
+import pytest
+import torch
+import transformers
+
+from shardline.kernels.reference.sampling import unpack_candidates
+from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, make_state, new_row, on_gpu, randn
+
+
+def draw(ops, logits, rows, filtered=True, first_id=0, vocab=None):
+    table, entries, _ = make_state(rows, [len(row.tokens) // 4 for row in rows], vocab or logits.shape[1])
+    return ops.draw_candidates(logits, first_id, table, entries, filtered).amax(1)
+
+
+def tokens_of(candidates):
+    return unpack_candidates(candidates)[1].tolist()
+
+
+def random_rows(logits, filters):
+    """Rows with every mix of options, each aimed at the tokens that would otherwise win."""
+    rng, rows = random.Random(0), []
+    for row, likely in enumerate(logits.topk(8).indices.tolist()):
+        choices = {
+            "temperature": [0, 0.3, 0.7, 2],
+            "repetition_penalty": [0.5, 1.8],
+            "presence_penalty": [-1, 2],
+            "frequency_penalty": [1.5],
+            "logit_bias": [{likely[0]: -100, likely[7]: 3}],
+            "min_length": [100],
+        }
+        if filters:
+            choices |= {"top_k": [1, 2, 20, 50, 3000], "top_p": [0.01, 0.5, 0.95], "min_p": [0.05, 0.5, 1]}
+        options = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
+        tokens = rng.choices(likely, k=6)
+        rows.append(new_row(row, tokens, prompt_length=2, seed=rng.getrandbits(64), stop_token_ids=likely[:2], **options))
+    return rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # The second is full of ties.
+@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize(("count", "vocab"), [(40, 4500), on_gpu(256, 151936)])
+def test_draws_match_the_reference(fused, count, vocab, filtered, dtype):
+    logits = randn(count, vocab, dtype=dtype, scale=3)
+    rows = random_rows(logits, filtered)
+    assert tokens_of(draw(fused, logits, rows, filtered)) == tokens_of(draw(REFERENCE, logits, rows, filtered))
+
+
+def test_sharding_the_vocabulary_changes_no_draw(fused):
+    logits = randn(12, 3000, scale=3)
+    rows = random_rows(logits, filters=False)
+    for ops in (fused, REFERENCE):
+        runs = [draw(ops, logits[:, a:b].contiguous(), rows, False, a, 3000) for a, b in ((0, 2176), (2176, 3000))]
+        assert tokens_of(torch.maximum(*runs)) == tokens_of(draw(REFERENCE, logits, rows))
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 8, "top_p": 0.8}])
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_draws_follow_the_distribution_of_transformers(fused, options, varying):
+    logits, count = randn(1, 16), 1500
+    scores = transformers.TemperatureLogitsWarper(0.8)(None, logits)
+    warpers = {"top_k": "TopKLogitsWarper", "top_p": "TopPLogitsWarper", "min_p": "MinPLogitsWarper"}
+    for name, value in options.items():
+        scores = getattr(transformers, warpers[name])(value)(None, scores)
+    expected = scores[0].softmax(0).cpu() * count
+    places = [(i, 1) if varying == "seed" else (0, i + 1) for i in range(count)]
+    rows = [new_row(i, [0] * n, seed=seed, temperature=0.8, **options) for i, (seed, n) in enumerate(places)]
+    drawn = tokens_of(draw(fused if ON_GPU else REFERENCE, logits.repeat(count, 1), rows))
+    observed = torch.tensor(drawn).bincount(minlength=16)
+    assert observed[expected == 0].sum() == 0
+    # Chi-squared with at most 15 degrees of freedom passes 45 once in 10,000 times.
+    assert ((observed - expected) ** 2 / expected)[expected > 0].sum() < 45
+
+
+def test_penalties_follow_their_definitions(fused):
+    logits = torch.tensor([[4.0, 3.0, -1.0, -1.5]], device=DEVICE)
+    for options, score, token in [
+        ({"repetition_penalty": 2}, 2.0, 0),  # The prompt counts here alone.
+        ({"repetition_penalty": 2, "logit_bias": {0: -9, 1: -9}}, -1.5, 3),
+        ({"presence_penalty": -1.5}, 4.5, 1),
+        ({"frequency_penalty": -1.5}, 6.0, 1),
+        ({"min_length": 5, "stop_token_ids": [0, 1]}, -1.0, 2),
+        ({"min_length": 4, "stop_token_ids": [0, 1]}, 4.0, 0),
+    ]:
+        for ops in (fused, REFERENCE):
+            rows = [new_row(0, [0, 2, 1, 1], prompt_length=2, temperature=0, **options)]
+            assert [part.item() for part in unpack_candidates(draw(ops, logits, rows))] == [score, token]
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_logits_that_are_not_finite_are_flagged(fused, bad):
+    logits = randn(4, 300)
+    logits[:3, 17] = bad
+    rows = [new_row(i, [0], **options) for i, options in enumerate([{}, {"temperature": 0}, {"top_p": 0.5}, {}])]
+    for ops in (fused, REFERENCE):
+        assert unpack_candidates(draw(ops, logits, rows))[0].isfinite().tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("vocab", [50, 9000, on_gpu(151936)])
+def test_top_logprobs(fused, vocab, dtype):
+    wanted = [20, 0, 5]
+    logits = randn(3, vocab, dtype=dtype, scale=3)
+    logits[0, 3::4096] = 15  # Ties, all in one lane of the kernel.
+    table, entries, _ = make_state([new_row(i, [0], logprobs=n) for i, n in enumerate(wanted)], [1] * 3, vocab)
+    drawn = torch.tensor([7, 0, vocab - 1], dtype=torch.int32, device=DEVICE)
+    ids, logprobs = fused.top_logprobs(logits, drawn, table, entries)
+    expected_ids, expected = REFERENCE.top_logprobs(logits, drawn, table, entries)
+    for entry, n in enumerate(wanted):
+        assert torch.equal(ids[entry, : n + 1], expected_ids[entry, : n + 1])
+        torch.testing.assert_close(logprobs[entry, : n + 1], expected[entry, : n + 1], atol=1e-4, rtol=0)
+        torch.testing.assert_close(expected[entry, 1 : n + 1], logits[entry].float().log_softmax(0).topk(n).values)

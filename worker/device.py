@@ -1,0 +1,92 @@
+"""Choosing this rank's device, and checking that it can run our kernels."""
+
+import os
+import shutil
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardline.errors import ConfigError
+from shardline.kernels.selection import Platform
+from shardline.model_spec import ModelSpec
+from shardline.settings import Settings
+
+SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = Path("/sys/fs/cgroup/cpu.max")
+    limit, period = quota.read_text().split() if quota.exists() else ("max", "")
+    return cores if limit == "max" else max(1, min(cores, int(limit) // int(period)))
+
+
+def claim_device(settings: Settings, rank: int) -> torch.device:
+    ranks = settings.tensor_parallel_size
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(usable_cores(), psutil.cpu_count(logical=False) or 1) // ranks))
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"--device cuda: torch {torch.__version__} finds no usable GPU. "
+            "Check the driver with nvidia-smi, or pass --device cpu."
+        )
+    gpus = torch.cuda.device_count()
+    if ranks > gpus:
+        if os.environ.get(SHARE_GPUS) != "1":
+            raise ConfigError(
+                f"--tensor-parallel-size is {ranks}, but {gpus} GPU(s) are visible. "
+                f"Pass --tensor-parallel-size {gpus}, or --device cpu."
+            )
+        # NCCL refuses two ranks on one GPU unless it takes them for separate hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % gpus)
+    return torch.device("cuda", rank % gpus)
+
+
+def describe_device(device: torch.device) -> Platform:
+    if device.type == "cpu":
+        return Platform("cpu")
+    found = torch.cuda.get_device_properties(device)
+    return Platform(
+        "amd" if torch.version.hip else "nvidia",
+        found.name,
+        found.major * 10 + found.minor,
+        getattr(found, "shared_memory_per_block_optin", 64 * 1024),
+        found.multi_processor_count,
+    )
+
+
+def choose_dtype(settings: Settings, spec: ModelSpec, platform: Platform) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    if platform.vendor == "cpu":
+        return "float32"  # Most CPUs have no fast 16-bit products.
+    if spec.dtype == "bfloat16" and platform.vendor == "nvidia" and platform.capability < 80:
+        return "float16"
+    return spec.dtype
+
+
+def check_triton_toolchain() -> None:
+    """Triton builds a small C module for its launches, and fails obscurely without these."""
+    otherwise = "or pass --kernels reference, which is much slower."
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise ConfigError(f"Triton needs a C compiler. Install gcc, {otherwise}")
+    if not (Path(sysconfig.get_config_var("INCLUDEPY")) / "Python.h").exists():
+        raise ConfigError(f"Triton needs Python's headers. Install python3-dev, {otherwise}")
+    try:
+        import triton
+    except ImportError as error:
+        raise ConfigError(f"Triton cannot be imported ({error}). Install it, {otherwise}") from error
+    cache = Path(triton.knobs.cache.dir)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache).close()
+    except OSError as error:
+        raise ConfigError(
+            f"Triton cannot write its cache in {cache} ({error.strerror}). Set TRITON_CACHE_DIR to a writable folder."
+        ) from error

@@ -1,0 +1,69 @@
+"""How much memory a rank may take, and how much of that is left for the KV pool."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardline.errors import ConfigError
+from shardline.settings import Settings
+
+GIB = 2**30
+_CPU_POOL_BYTES = 4 * GIB
+_GRAPH_BYTES = GIB // 4  # The driver's own copies of the graphs, and library kernels that load on first use.
+
+
+class Memory:
+    """Made before anything is loaded."""
+
+    def __init__(self, device: torch.device, settings: Settings) -> None:
+        self._device, self._ranks = device, settings.tensor_parallel_size
+        if device.type == "cpu":
+            self._allowance = _free_host_bytes() // self._ranks
+            return
+        self._sharers = -(-self._ranks // torch.cuda.device_count())
+        self._free_at_start, total = torch.cuda.mem_get_info(device)
+        self._allowance = (
+            min(int(total * settings.gpu_memory_utilization), self._free_at_start) // self._sharers
+        )
+
+    def check_weights_fit(self, weight_bytes: int) -> None:
+        if weight_bytes > self._allowance:
+            advice = (
+                "Pass --dtype bfloat16, or use a smaller model."
+                if self._device.type == "cpu"
+                else "Raise --tensor-parallel-size or --gpu-memory-utilization, or free the GPU of other programs."
+            )
+            raise ConfigError(
+                f"Each worker's weights take about {weight_bytes / GIB:.1f} GiB, "
+                f"but it may use only {self._allowance / GIB:.0f} GiB. {advice}"
+            )
+
+    def pool_bytes(
+        self, run_largest_step: Callable[[], None], weight_bytes: int, one_context_bytes: int
+    ) -> int:
+        if self._device.type == "cpu":
+            # The host has other work: half of what is free at most, and no more than is useful.
+            return min(
+                (self._allowance - weight_bytes) // 2, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes)
+            )
+        torch.cuda.empty_cache()
+        at_rest = torch.cuda.memory_reserved()
+        run_largest_step()
+        torch.cuda.synchronize()
+        step_bytes = torch.cuda.memory_reserved() - at_rest
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(self._device)[0]
+        # The driver's figure also counts NCCL and loaded kernels, but cannot tell sharers of one GPU apart.
+        used = max(torch.cuda.memory_reserved(), (self._free_at_start - free) // self._sharers)
+        # Eager steps and graphs each keep scratch memory of their own.
+        return max(0, self._allowance - used - 2 * step_bytes - _GRAPH_BYTES)
+
+
+def _free_host_bytes() -> int:
+    free = int(psutil.virtual_memory().available)
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()) != "max":
+        return min(free, int(text))
+    return free

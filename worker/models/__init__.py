@@ -1,0 +1,1 @@
+"""Models. A file here only wires layers and names tensors."""

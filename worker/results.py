@@ -1,0 +1,56 @@
+"""Bringing a step's tokens to the host, and reporting them from a thread that may wait for the GPU."""
+
+import time
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from shardline.sampling import MAX_TOP_LOGPROBS
+from shardline.v1.worker_pb2 import Step, StepResult, WorkerMessage
+from shardline.worker.link import Link
+
+
+class PendingResult:
+    def __init__(self, step: Step, entries: int, logprobs: bool, on_gpu: bool) -> None:
+        self._step_id, self._entries, self._on_gpu = step.id, entries, on_gpu
+        self._buffers = [torch.empty(step.repeat, entries, dtype=torch.int32, pin_memory=on_gpu)]
+        if logprobs:
+            shape = (step.repeat, entries, 1 + MAX_TOP_LOGPROBS)
+            self._buffers += [
+                torch.empty(shape, dtype=kind, pin_memory=on_gpu) for kind in (torch.int32, torch.float32)
+            ]
+        self._start = self._end = self._mark()
+
+    def record(self, repeat: int, outputs: tuple[Tensor, ...]) -> None:
+        for buffer, output in zip(self._buffers, outputs, strict=False):
+            buffer[repeat].copy_(output[: self._entries], non_blocking=True)
+
+    def close(self) -> None:
+        self._end = self._mark()
+
+    def wait(self) -> StepResult:
+        if isinstance(self._start, float) or isinstance(self._end, float):
+            assert isinstance(self._start, float) and isinstance(self._end, float)
+            seconds = self._end - self._start
+        else:
+            self._end.synchronize()
+            seconds = self._start.elapsed_time(self._end) / 1000
+        arrays = zip(("tokens", "logprob_ids", "logprobs"), self._buffers, strict=False)
+        packed = {name: buffer.numpy().tobytes() for name, buffer in arrays}
+        return StepResult(step_id=self._step_id, busy_seconds=seconds, **packed)
+
+    def _mark(self) -> torch.Event | float:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+def report_results(pending: SimpleQueue[PendingResult], link: Link, sends_tokens: bool) -> None:
+    while True:
+        result = pending.get().wait()
+        link.finished_step_id = result.step_id
+        if sends_tokens:
+            link.send(WorkerMessage(result=result))

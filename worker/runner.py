@@ -1,0 +1,147 @@
+"""Running steps: apply the changes, run the model, sample. Nothing here waits for the GPU."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.kernels.layouts import KVCache
+from shardline.settings import Settings
+from shardline.sharding import plan_shards
+from shardline.v1.worker_pb2 import Step
+from shardline.worker.graphs import Graphed, bucket_for, row_buckets, token_buckets
+from shardline.worker.layers import Rank
+from shardline.worker.models.llama import Llama
+from shardline.worker.results import PendingResult
+from shardline.worker.row_state import RowState
+
+_CHUNKS_IN_A_GRAPH = 16  # Each one allowed for adds idle programs to the prefill kernel's grid.
+
+
+class ForwardShape(NamedTuple):
+    tokens: int
+    entries: int
+    max_chunks: int  # 0 for pure decode.
+
+
+class SampleShape(NamedTuple):
+    entries: int
+    whole_vocabulary: (
+        bool  # Filters and logprobs need all logits; otherwise ranks exchange one candidate a row.
+    )
+
+
+class Runner:
+    def __init__(
+        self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int
+    ) -> None:
+        embeddings = model.embedding.weight
+        self._model, self._ops, self._group = model, rank.ops, rank.group
+        self._block_size, self._max_step_tokens = settings.block_size, max_step_tokens
+        self._max_entries = min(settings.max_num_seqs, max_step_tokens)
+        self._first_id = rank.shard.vocab.start
+        self._vocab_widths = [len(shard.vocab) for shard in plan_shards(rank.spec, rank.group.size)]
+        self._state = RowState(
+            settings.max_num_seqs, context, settings.block_size, rank.spec.vocab, embeddings.device
+        )
+        # The head's inputs: all that passes from a forward graph to a sampling graph.
+        self._hidden = embeddings.new_zeros(self._max_entries, rank.spec.hidden)
+        self._forward, self._sample = Graphed(self._run_forward), Graphed(self._run_sample)
+        self._row_buckets: list[int] = []
+        self._token_buckets: list[int] = []
+        self._caches: list[KVCache] = []
+        self.allocate_cache(1)
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(
+            math.prod(pages.shape[1:]) * pages.element_size() for cache in self._caches for pages in cache
+        )
+
+    def allocate_cache(self, blocks: int) -> None:
+        self._caches = [
+            KVCache(
+                *(
+                    self._hidden.new_empty(blocks, *shape)
+                    for shape in attention.cache_shapes(self._block_size)
+                )
+            )
+            for attention in self._model.attentions
+        ]
+
+    def run(self, step: Step) -> PendingResult:
+        rows = np.frombuffer(step.rows, np.int32)
+        counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
+        result = PendingResult(
+            step, len(rows), bool(self._state.wants_logprobs[rows].any()), self._hidden.is_cuda
+        )
+        self._state.apply(step, rows, counts)
+        forward = self._forward_shape(int(counts.sum()), len(rows), int((counts > 1).sum()))
+        sample = SampleShape(
+            bucket_for(len(rows), self._row_buckets) or len(rows),
+            bool(self._state.wants_whole_vocabulary[rows].any()),
+        )
+        for repeat in range(step.repeat):
+            self._forward(forward)
+            result.record(repeat, self._sample(sample))
+        result.close()
+        return result
+
+    def rehearse(self, largest: bool) -> None:
+        """Launch every kernel that a step can, on padding alone. Only before the first step."""
+        tokens = self._max_step_tokens if largest else 2
+        entries = min(self._max_entries, tokens)
+        for shape in (ForwardShape(tokens, entries, 1), ForwardShape(1, 1, 0)):
+            self._forward(shape)
+            for whole_vocabulary in (True, False):
+                self._sample(SampleShape(shape.entries, whole_vocabulary))
+
+    def capture_graphs(self) -> int:
+        self._row_buckets = row_buckets(self._max_entries)
+        self._token_buckets = token_buckets(self._max_step_tokens)
+        pool = torch.cuda.graph_pool_handle()
+        self._sample.capture(
+            (SampleShape(n, whole) for n in self._row_buckets[::-1] for whole in (True, False)), pool
+        )
+        self._forward.capture(
+            (self._forward_shape(tokens, 1, 1) for tokens in self._token_buckets[::-1]), pool
+        )
+        self._forward.capture((self._forward_shape(rows, rows, 0) for rows in self._row_buckets[::-1]), pool)
+        return len(self._sample) + len(self._forward)
+
+    def _forward_shape(self, tokens: int, entries: int, chunks: int) -> ForwardShape:
+        """Pad to a graph's shape if there is one."""
+        if chunks == 0 and (padded := bucket_for(entries, self._row_buckets)):
+            return ForwardShape(padded, padded, 0)
+        if chunks <= _CHUNKS_IN_A_GRAPH and (padded := bucket_for(tokens, self._token_buckets)):
+            return ForwardShape(padded, min(padded, self._max_entries), _CHUNKS_IN_A_GRAPH)
+        return ForwardShape(tokens, entries, chunks)
+
+    def _run_forward(self, shape: ForwardShape) -> None:
+        entries = self._state.entries(shape.entries)
+        batch = self._ops.prepare_batch(
+            self._state.table, entries, shape.tokens, self._block_size, shape.max_chunks
+        )
+        hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
+        if shape.max_chunks:
+            torch.index_select(
+                hidden, 0, (entries.starts[1:] - 1).clamp_(min=0), out=self._hidden[: shape.entries]
+            )
+        else:
+            self._hidden[: shape.entries] = hidden
+
+    def _run_sample(self, shape: SampleShape) -> tuple[Tensor, ...]:
+        """Returns the drawn tokens and, with the whole vocabulary, logprob ids and logprobs."""
+        ops, group = self._ops, self._group
+        table, entries = self._state.table, self._state.entries(shape.entries)
+        logits = self._model.head.logits(self._hidden[: shape.entries])
+        if shape.whole_vocabulary:
+            logits = group.gather_columns(logits, self._vocab_widths)
+            drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)
+            return drawn, *ops.top_logprobs(logits, drawn, table, entries)
+        candidates = ops.draw_candidates(logits, self._first_id, table, entries, False)
+        if group.size > 1:
+            candidates = group.gather_columns(candidates.amax(1, keepdim=True), [1] * group.size)
+        return (ops.commit_tokens(candidates, table, entries),)

@@ -1,0 +1,137 @@
+"""From settings to a runner that is ready for steps."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardline.errors import ConfigError
+from shardline.kernels.ops import Ops, bind_ops
+from shardline.kernels.selection import Workload, choose_versions, describe
+from shardline.model_spec import load_model_spec
+from shardline.settings import Settings
+from shardline.sharding import plan_shards
+from shardline.v1.worker_pb2 import Loaded
+from shardline.worker.collectives import Group
+from shardline.worker.device import (
+    check_triton_toolchain,
+    choose_dtype,
+    claim_device,
+    describe_device,
+    usable_cores,
+)
+from shardline.worker.layers import Rank
+from shardline.worker.memory import GIB, Memory
+from shardline.worker.models.llama import Llama
+from shardline.worker.rope import build_rope
+from shardline.worker.runner import Runner
+from shardline.worker.weights import Weights
+
+if TYPE_CHECKING:
+    from shardline.kernels.fused.launcher import Launcher
+
+
+class Startup:
+    """Call `load`, then `finish` with the pool size that all ranks can hold."""
+
+    def __init__(self, settings: Settings, folder: Path, rank: int) -> None:
+        self._settings, self._folder = settings, folder
+        self._spec = spec = load_model_spec(folder, settings.hf_overrides)
+        self._context = settings.max_model_len or spec.max_context
+        self._group = Group(rank, settings.tensor_parallel_size)
+        self._device = claim_device(settings, rank)
+        self._memory = Memory(self._device, settings)
+        self._platform = describe_device(self._device)
+        self._dtype = choose_dtype(settings, spec, self._platform)
+        workload = Workload(self._dtype, spec.hidden, spec.head_dim, spec.head_dim)
+        self._choices = choose_versions(self._platform, workload, settings.kernels == "reference")
+        self._launcher: Launcher | None = None
+        if any(choice.version.name != "reference" for choice in self._choices.values()):
+            check_triton_toolchain()
+            from shardline.kernels.fused import launcher  # Not before it is needed: it loads Triton.
+
+            self._launcher = launcher.Launcher(self._platform, self._device)
+        if self._device.type == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
+
+    def connect(self, rendezvous: str, listener: socket.socket | None) -> None:
+        self._group.connect(rendezvous, listener, self._device)
+
+    def load(self, on_progress: Callable[[int, int], None]) -> Loaded:
+        settings = self._settings
+        # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
+        self._memory.check_weights_fit(self._build(torch.device("meta"))[1].weights.bytes)
+        max_step_tokens = settings.max_num_batched_tokens or self._default_step_tokens()
+        with _explaining_out_of_memory():
+            model, rank = self._build(self._device)
+            if settings.load_format == "dummy":
+                rank.weights.fill_randomly(self._group.rank)
+            else:
+                rank.weights.load(self._folder, on_progress)
+            self.runner = Runner(model, rank, settings, self._context, max_step_tokens)
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()  # The readers copied on other streams.
+            if self._launcher:
+                with self._launcher.compiling(max(1, usable_cores() // self._group.size)):
+                    self.runner.rehearse(largest=False)
+            block_bytes = self.runner.block_bytes
+            one_context = -(-self._context // settings.block_size) * block_bytes
+            pool = self._memory.pool_bytes(
+                lambda: self.runner.rehearse(largest=True), rank.weights.bytes, one_context
+            )
+        return Loaded(
+            capacity_blocks=min(
+                pool // max(1, block_bytes), (2**31 - 1) // settings.block_size
+            ),  # Slots are int32.
+            block_bytes=block_bytes,
+            weight_bytes=rank.weights.bytes,
+            device=self._device.type,
+            device_name=self._platform.name,
+            dtype=self._dtype,
+            max_step_tokens=max_step_tokens,
+        )
+
+    def finish(self, blocks: int) -> str:
+        """Allocate the pool and capture the graphs. Returns a line for the log."""
+        with _explaining_out_of_memory():
+            self.runner.allocate_cache(blocks)
+            if self._settings.enforce_eager:
+                graphs = "no graphs (--enforce-eager)"
+            elif any(choice.version.name == "reference" for choice in self._choices.values()):
+                graphs = "no graphs"  # The references wait for the device, which a graph cannot.
+            else:
+                graphs = f"{self.runner.capture_graphs()} CUDA graphs"
+        return f"{describe(self._choices)}; {graphs}"
+
+    def _build(self, device: torch.device) -> tuple[Llama, Rank]:
+        spec, group = self._spec, self._group
+        ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
+        rank = Rank(
+            spec,
+            plan_shards(spec, group.size)[group.rank],
+            group,
+            ops,
+            Weights(device, getattr(torch, self._dtype)),
+        )
+        positions = 0 if device.type == "meta" else self._context
+        return Llama(rank, build_rope(spec.rope, spec.head_dim, positions, self._device)), rank
+
+    def _default_step_tokens(self) -> int:
+        """Enough to keep the device busy, and few enough that a long prompt does not stall other streams."""
+        if self._device.type == "cpu":
+            return 512
+        return 8192 if torch.cuda.get_device_properties(self._device).total_memory > 60 * GIB else 2048
+
+
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "The GPU ran out of memory while starting. Lower --max-num-seqs, --max-num-batched-tokens or "
+            "--gpu-memory-utilization, or free the GPU of other programs."
+        ) from error
