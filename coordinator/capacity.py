@@ -17,14 +17,15 @@ class Capacity:
 
 def check_context(settings: Settings, spec: ModelSpec) -> None:
     """Refuse a --max-model-len that is known not to fit before anything is loaded."""
+    blocks = settings.num_gpu_blocks_override
+    if blocks is not None and blocks * settings.block_size < spec.max_context:
+        _check_pool(settings, blocks, "raise --num-gpu-blocks-override")
     if settings.max_model_len is not None and settings.max_model_len > spec.max_context:
         raise ConfigError(
             f"--max-model-len is {settings.max_model_len}, but the model's context is {spec.max_context} "
             f"tokens. Use --max-model-len {spec.max_context} or less, or extend the context with rope "
             "scaling in --hf-overrides."
         )
-    if settings.num_gpu_blocks_override is not None:
-        _check_pool(settings, settings.num_gpu_blocks_override, "raise --num-gpu-blocks-override")
 
 
 def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb2.Loaded]) -> Capacity:

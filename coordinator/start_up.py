@@ -81,9 +81,7 @@ async def _start_engine(settings: Settings, gang: Gang, folder: Path, spec: Mode
     return engine
 
 
-def _log_memory(
-    settings: Settings, spec: ModelSpec, loaded: list[worker_pb2.Loaded], capacity: Capacity
-) -> None:
+def _log_memory(settings: Settings, spec: ModelSpec, loaded: list[worker_pb2.Loaded], capacity: Capacity) -> None:
     log.info(
         "Loaded %.2f GiB of %s weights on %s. KV cache: %s tokens in %s (%.2f GiB).",
         sum(rank.weight_bytes for rank in loaded) / 2**30,

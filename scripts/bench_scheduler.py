@@ -31,9 +31,7 @@ def made_up_result(step: worker_pb2.Step, unread_prompt: dict[int, int]) -> work
     for row, count in zip(rows, array("i", step.token_counts) or [1] * len(rows), strict=True):
         unread_prompt[row] -= count
         tokens.append(NO_TOKEN if unread_prompt[row] > 0 else random.randrange(VOCAB))
-    return worker_pb2.StepResult(
-        step_id=step.id, tokens=tokens.tobytes() * step.repeat, busy_seconds=STEP_SECONDS
-    )
+    return worker_pb2.StepResult(step_id=step.id, tokens=tokens.tobytes() * step.repeat, busy_seconds=STEP_SECONDS)
 
 
 def measure(running: int, steps: int) -> dict[str, list[float]]:

@@ -58,8 +58,7 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
         with safe_open(file, framework="numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
             return {
-                name: StoredTensor(file, tuple(part.get_shape()), part.get_dtype())
-                for name, part in slices.items()
+                name: StoredTensor(file, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()
             }
     except FileNotFoundError as error:
         raise ConfigError(f"The weight file {file} is missing. Download it again.") from error

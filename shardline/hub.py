@@ -86,9 +86,7 @@ def locate(model: str, revision: str | None = None) -> ModelSource:
     try:
         validate_repo_id(model)
     except errors.HFValidationError:
-        raise ConfigError(
-            f"There is no folder {path}, and it is not a Hub name such as Qwen/Qwen3-0.6B."
-        ) from None
+        raise ConfigError(f"There is no folder {path}, and it is not a Hub name such as Qwen/Qwen3-0.6B.") from None
     return _locate_on_hub(model, revision)
 
 

@@ -60,13 +60,11 @@ class Server:
                     found[int(command[command.index("--rank") + 1])] = process
         return found
 
-    def metric(self, name_part: str) -> float:
-        """The value of the one Prometheus counter or gauge whose name holds `name_part`."""
+    def metric(self, name: str) -> float:
+        """The value of one Prometheus sample, named without its `shardline_` prefix."""
         with urllib.request.urlopen(f"{self.http_url}/metrics", timeout=30) as reply:
-            samples = re.findall(r"^([\w:]+)(?:\{.*\})? (\S+)$", reply.read().decode(), re.MULTILINE)
-        values = {float(value) for name, value in samples if name_part in name and "_created" not in name}
-        assert len(values) == 1, f"{name_part} matches {len(values)} values among {dict(samples).keys()}"
-        return values.pop()
+            lines = reply.read().decode().splitlines()
+        return float(dict(line.rsplit(" ", 1) for line in lines if line)[f"shardline_{name}"])
 
 
 @contextlib.contextmanager

@@ -23,19 +23,13 @@ def _option(text: str, *names: str, metavar: str | None = None) -> Any:
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face Hub name, or a folder with config.json.")],
     revision: Annotated[str | None, _option("The Hub branch, tag or commit.")] = None,
-    hf_overrides: Annotated[
-        str | None, _option("A JSON object to merge into config.json.", metavar="JSON")
-    ] = None,
-    load_format: Annotated[
-        str, _option("auto, safetensors, or dummy for random weights.")
-    ] = Settings.load_format,
+    hf_overrides: Annotated[str | None, _option("A JSON object to merge into config.json.", metavar="JSON")] = None,
+    load_format: Annotated[str, _option("auto, safetensors, or dummy for random weights.")] = Settings.load_format,
     dtype: Annotated[str, _option("auto, bfloat16, float16 (half) or float32 (float).")] = Settings.dtype,
     skip_tokenizer_init: Annotated[
         bool, _option("Load no tokenizer: token ids in and out.", "--skip-tokenizer-init")
     ] = False,
-    chat_template: Annotated[
-        str | None, _option("A Jinja file or string, in place of the model's template.")
-    ] = None,
+    chat_template: Annotated[str | None, _option("A Jinja file or string, in place of the model's template.")] = None,
     served_model_name: Annotated[
         list[str] | None, _option("The model's name in the APIs. Repeat the flag for aliases.")
     ] = None,
@@ -68,9 +62,7 @@ def serve(
         float, _option("The fraction of each GPU's memory to use.")
     ] = Settings.gpu_memory_utilization,
     block_size: Annotated[int, _option("Tokens in a KV block.")] = Settings.block_size,
-    num_gpu_blocks_override: Annotated[
-        int | None, _option("KV blocks to allocate, in place of all that fit.")
-    ] = None,
+    num_gpu_blocks_override: Annotated[int | None, _option("KV blocks to allocate, in place of all that fit.")] = None,
     enable_prefix_caching: Annotated[
         bool, _option("Reuse the KV of prompts that start alike.")
     ] = Settings.enable_prefix_caching,
@@ -128,8 +120,7 @@ def parse_overrides(text: str | None) -> dict[str, Any]:
         overrides = json.loads(text or "{}")
     except json.JSONDecodeError as error:
         raise ConfigError(
-            f"--hf-overrides is not valid JSON ({error.msg} at column {error.colno}); "
-            f"it must be an object, {example}."
+            f"--hf-overrides is not valid JSON ({error.msg} at column {error.colno}); it must be an object, {example}."
         ) from error
     if not isinstance(overrides, dict):
         raise ConfigError(f"--hf-overrides must be a JSON object, {example}.")

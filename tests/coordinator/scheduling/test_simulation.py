@@ -90,9 +90,7 @@ def check_output(request: Request) -> None:
     assert not request.not_finite
     assert list(output) == (expected if request.ended else expected[: len(output)])
     if request.ended:
-        assert request.finish_reason == (
-            "stop" if output[-1] in request.sampling.stop_token_ids else "length"
-        )
+        assert request.finish_reason == ("stop" if output[-1] in request.sampling.stop_token_ids else "length")
     if request.sampling.logprobs is not None:
         places = range(1, 1 + request.sampling.logprobs)
         assert [(each.logprob, each.top) for each in request.logprobs] == [
@@ -100,9 +98,7 @@ def check_output(request: Request) -> None:
         ]
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.full)], ids=str
-)
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.full)], ids=str)
 def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(seeds):
     seen = Counter()
     for seed in seeds:

@@ -1,0 +1,80 @@
+import inspect
+import shlex
+import signal
+import subprocess
+from dataclasses import fields
+from importlib.metadata import version
+
+import pytest
+
+from shardline.cli import app
+from shardline.cli.serve import parse_token_count, serve
+from shardline.errors import ConfigError
+from shardline.settings import Settings
+from tests.serving import SHARDLINE
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    served = []
+    monkeypatch.setattr("shardline.coordinator.serve.run", served.append)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def parse(flags: str) -> Settings:
+        app(["serve", "org/model", *shlex.split(flags)], standalone_mode=False)
+        return served.pop()
+
+    return parse
+
+
+def test_every_setting_has_a_flag_with_the_same_default(parse):
+    assert set(inspect.signature(serve).parameters) == {field.name for field in fields(Settings)}
+    assert parse("") == parse("--max-model-len auto") == Settings("org/model")
+
+
+def test_vllm_spellings_reach_the_workers(parse):
+    settings = parse(
+        "-tp 3 --dtype half --max-model-len 32K --no-enable-prefix-caching --enforce-eager "
+        """--served-model-name a --served-model-name b --hf-overrides '{"rope_theta": 5}'"""
+    )
+    assert Settings.from_json(settings.to_json()) == Settings(
+        "org/model",
+        tensor_parallel_size=3,
+        dtype="float16",
+        max_model_len=32768,
+        enable_prefix_caching=False,
+        enforce_eager=True,
+        served_model_name=["a", "b"],
+        hf_overrides={"rope_theta": 5},
+    )
+
+
+@pytest.mark.parametrize(("text", "count"), [("77", 77), ("32k", 32000), ("25.6k", 25600), ("1M", 2**20)])
+def test_token_counts_take_suffixes(text, count):
+    assert parse_token_count("--max-model-len", text) == count
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--dtype int8",
+        "--device tpu",
+        "--max-model-len lots",
+        "--max-model-len 32.000",
+        "--max-model-len 1",
+        "--hf-overrides {a:1}",
+        "--hf-overrides []",
+        "--tensor-parallel-size 0",
+        "--port 70000",
+        "--gpu-memory-utilization 90",
+        "--gpu-memory-utilization nan",
+        "--block-size 12",
+    ],
+)
+def test_a_bad_value_names_its_flag_and_what_would_do(parse, flags):
+    with pytest.raises(ConfigError, match=f"^{flags.split()[0]} .*must be"):
+        parse(flags)
+
+
+def test_version():
+    assert subprocess.check_output([*SHARDLINE, "--version"], text=True) == f"shardline {version('shardline')}\n"

@@ -1,0 +1,48 @@
+import pytest
+
+from shardline.coordinator.capacity import Capacity, check_context, fit_capacity
+from shardline.errors import ConfigError
+from shardline.model_spec import parse_model_spec
+from shardline.settings import Settings
+from shardline.v1.worker_pb2 import Loaded
+from tests.configs import LLAMA
+
+SPEC = parse_model_spec(LLAMA | {"max_position_embeddings": 1000})
+
+
+def fit(capacities, **flags) -> Capacity:
+    loaded = [Loaded(capacity_blocks=blocks, device="cuda") for blocks in capacities]
+    return fit_capacity(Settings("model", **flags), SPEC, loaded)
+
+
+def test_the_tightest_rank_sets_the_pool_and_the_context_is_fitted_to_it():
+    assert fit([500, 100]) == Capacity(100, 1000)
+    assert fit([500, 10]) == Capacity(10, 160)
+    assert fit([500], num_gpu_blocks_override=5) == Capacity(5, 80)
+    assert fit([10], max_model_len=160) == Capacity(10, 160)
+
+
+@pytest.mark.parametrize(
+    ("capacities", "flags", "advice"),
+    [
+        ([10], {"max_model_len": 161}, "--max-model-len 160 or less"),
+        ([20, 10], {"num_gpu_blocks_override": 11}, "Use 10 or less"),
+        ([20, 0], {}, "raise --gpu-memory-utilization"),
+    ],
+)
+def test_what_memory_cannot_hold_is_refused_with_what_it_can(capacities, flags, advice):
+    with pytest.raises(ConfigError, match=advice):
+        fit(capacities, **flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "works"),
+    [
+        ({"max_model_len": 1001}, 1000),
+        ({"max_model_len": 33, "num_gpu_blocks_override": 2}, 32),
+        ({"max_model_len": 2000, "num_gpu_blocks_override": 2}, 32),
+    ],
+)
+def test_a_context_known_not_to_fit_is_refused_before_loading(flags, works):
+    with pytest.raises(ConfigError, match=f"--max-model-len {works} or less"):
+        check_context(Settings("model", **flags), SPEC)

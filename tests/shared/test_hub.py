@@ -1,0 +1,117 @@
+"""Against a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from shardline import hub
+from shardline.errors import ConfigError
+
+COMMIT = "1" * 40
+FILES = dict.fromkeys(
+    ["config.json", "generation_config.json", "tokenizer.json", "vocab.json", "modeling.py"], "{}"
+) | {
+    "model.safetensors.index.json": json.dumps({"weight_map": {"weight": "part-1.safetensors"}}),
+    "part-1.safetensors": "needed",
+    "consolidated.safetensors": "a second copy",
+    "pytorch_model.bin": "a pickle",
+}
+
+
+class FakeHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        name = self.path.split("?")[0].rsplit("/", 1)[-1]
+        if "/org/gated/resolve" in self.path:
+            self.reply(403, "", "GatedRepo")
+        elif "/org/unknown" in self.path:
+            self.reply(404, "", "RepoNotFound")
+        elif "/no-such-branch" in self.path:
+            self.reply(404, "", "RevisionNotFound")
+        elif self.path.startswith("/api/models/"):
+            listing = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
+            self.reply(200, json.dumps(listing))
+        elif name in FILES:
+            self.reply(200, FILES[name])
+        else:
+            self.reply(404, "", "EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def reply(self, status, text, error_code=""):
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error_code)
+        self.send_header("ETag", hashlib.sha256(text.encode()).hexdigest())
+        self.send_header("Content-Length", str(len(text)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def fake_hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server
+        server.shutdown()
+
+
+def test_each_stage_fetches_only_what_it_needs():
+    source = hub.locate("org/model")
+    held = {"config.json"}
+    for weights, tokenizer, added in [
+        (False, False, {"generation_config.json"}),
+        (False, True, {"tokenizer.json"}),
+        (True, True, {"model.safetensors.index.json", "part-1.safetensors"}),
+    ]:
+        assert {file.name for file in source.folder.iterdir()} == held
+        source.download(weights=weights, tokenizer=tokenizer)
+        held |= added
+    assert {file.name for file in source.folder.iterdir()} == held
+
+
+def test_only_a_cached_model_works_offline(monkeypatch):
+    folder = hub.fetch_config("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    source = hub.locate("org/model")
+    source.download(weights=True, tokenizer=True)
+    assert source.folder == folder
+    with pytest.raises(ConfigError, match=r"org/other is not a folder here.*offline"):
+        hub.locate("org/other")
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("org/gated", None, "gated.*HF_TOKEN"),
+        ("org/unknown", None, "neither a folder here nor a model on the Hub"),
+        ("org/model", "no-such-branch", "no revision 'no-such-branch'"),
+        ("./models/typo", None, "no folder models/typo"),
+        (__file__, None, "is a file"),
+        ("", None, "empty"),
+    ],
+)
+def test_a_model_that_cannot_be_found_says_why(model, revision, message):
+    with pytest.raises(ConfigError, match=message):
+        hub.locate(model, revision)
+
+
+def test_a_folder_needs_a_config(tmp_path):
+    with pytest.raises(ConfigError, match=r"no config\.json"):
+        hub.locate(str(tmp_path))
+    (tmp_path / "config.json").touch()
+    assert hub.fetch_config(str(tmp_path)) == tmp_path
