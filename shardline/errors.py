@@ -27,3 +27,7 @@ class UnavailableError(ShardlineError):
 
 class GenerationError(ShardlineError):
     """One request failed inside the server, which is otherwise healthy."""
+
+
+class DeadlineExceededError(ShardlineError, TimeoutError):
+    """A call outlasted its timeout. The server has aborted the request."""

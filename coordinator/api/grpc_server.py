@@ -1,0 +1,186 @@
+"""The public gRPC service, with standard health and reflection."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline.coordinator.api.fields import Fields, parse_json
+from shardline.coordinator.api.reply import Delta
+from shardline.coordinator.api.request import Prompt, read_chat_prompt, read_plain_prompt, read_request
+from shardline.coordinator.api.served_model import Job
+from shardline.coordinator.api.service import Service
+from shardline.errors import InvalidRequestError, ShardlineError
+from shardline.rpc_contract import FIELD_TRAILER, MAX_REQUEST_BYTES, STATUS_OF_ERROR
+from shardline.v1 import inference_pb2 as pb
+from shardline.v1 import inference_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is subscripted in quotes.
+
+_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+_HEALTH_POLL_SECONDS = 0.2
+_MAX_DETAILS = 600  # Characters. Escaped, they must fit in gRPC's 8 KiB of trailers.
+_BURST_CALLS = 2**16
+
+
+def create_server(service: Service) -> grpc.aio.Server:
+    server = grpc.aio.server(
+        options=[
+            ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+            # By default gRPC cancels calls once 1000 await Python. The engine's queue is to decide that.
+            ("grpc.server.max_pending_requests", _BURST_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", _BURST_CALLS),
+        ]
+    )
+    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(service), server)  # type: ignore[no-untyped-call]
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
+    names = [
+        _SERVICE_NAME,
+        health_pb2.DESCRIPTOR.services_by_name["Health"].full_name,
+        reflection.SERVICE_NAME,
+    ]
+    reflection.enable_server_reflection(names, server)
+    return server
+
+
+class _Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Generate(self, request: pb.GenerateRequest, context: "Context[Any, Any]") -> None:
+        async with _errors_as_status(context):
+            backend = self._service.backend()
+
+            def prepare() -> Job:
+                generation = read_request(_read_prompt(request.prompt), _option_fields(request.options))
+                return backend.model.prepare(generation, backend.context)
+
+            job = await self._service.run_aside(request.ByteSize(), prepare)
+            with self._service.submit(job) as reply:
+                while (delta := await reply.read()).finish_reason is None:
+                    await context.write(_response(delta))
+                last = _response(delta)
+                last.finish_reason = _FINISH_REASONS[delta.finish_reason]
+                last.usage.prompt_tokens = reply.prompt_tokens
+                last.usage.completion_tokens = reply.completion_tokens
+                last.usage.cached_tokens = reply.cached_tokens
+            await context.write(last)
+
+    async def Tokenize(
+        self, request: pb.TokenizeRequest, context: "Context[Any, Any]"
+    ) -> pb.TokenizeResponse:
+        async with _errors_as_status(context):
+            backend = self._service.backend()
+            token_ids = await self._service.run_aside(
+                request.ByteSize(),
+                lambda: backend.model.token_ids(_read_prompt(request.prompt), backend.context),
+            )
+            return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def ModelInfo(
+        self, request: pb.ModelInfoRequest, context: "Context[Any, Any]"
+    ) -> pb.ModelInfoResponse:
+        async with _errors_as_status(context):
+            backend = self._service.backend()
+            return pb.ModelInfoResponse(
+                name=self._service.model_names[0],
+                architecture=backend.model.spec.architecture,
+                max_model_len=backend.context,
+                vocab_size=backend.model.spec.vocab,
+                eos_token_ids=sorted(backend.model.eos_token_ids),
+                has_tokenizer=backend.model.tokenizer is not None,
+                has_chat_template=backend.model.template is not None,
+            )
+
+
+class _Health(health_pb2_grpc.HealthServicer):
+    """Asks the service each time, so that a failed engine needs to tell nobody."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Check(
+        self, request: health_pb2.HealthCheckRequest, context: "Context[Any, Any]"
+    ) -> health_pb2.HealthCheckResponse:
+        response = self._status(request.service)
+        if response.status == response.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"The only service here is {_SERVICE_NAME}.")
+        return response
+
+    async def Watch(
+        self, request: health_pb2.HealthCheckRequest, context: "Context[Any, Any]"
+    ) -> AsyncIterator[health_pb2.HealthCheckResponse]:
+        sent = None
+        while True:
+            if (response := self._status(request.service)) != sent:
+                yield (sent := response)
+            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+
+    def _status(self, name: str) -> health_pb2.HealthCheckResponse:
+        if name not in ("", _SERVICE_NAME):
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        serving = self._service.unavailable_reason is None
+        return health_pb2.HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
+
+
+@asynccontextmanager
+async def _errors_as_status(context: "Context[Any, Any]") -> AsyncIterator[None]:
+    try:
+        yield
+    except ShardlineError as error:
+        statuses = (status for kind, status in STATUS_OF_ERROR.items() if isinstance(error, kind))
+        field = error.field if isinstance(error, InvalidRequestError) else None
+        trailers = ((FIELD_TRAILER, field),) if field else ()
+        await context.abort(next(statuses, grpc.StatusCode.INTERNAL), str(error)[:_MAX_DETAILS], trailers)
+    except grpc.aio.BaseError:  # A write failed because the client has gone.
+        raise asyncio.CancelledError from None
+    except Exception:
+        log.exception("A gRPC call failed.")
+        await context.abort(
+            grpc.StatusCode.INTERNAL, "The server failed on this call. Its log has the details."
+        )
+
+
+def _read_prompt(prompt: pb.Prompt) -> Prompt:
+    values: dict[str, Any] = {}
+    if prompt.HasField("add_special_tokens"):
+        values["add_special_tokens"] = prompt.add_special_tokens
+    match prompt.WhichOneof("kind"):
+        case "token_ids":
+            return list(prompt.token_ids.ids)
+        case "text":
+            return read_plain_prompt(Fields({**values, "prompt": prompt.text}))
+        case "chat":
+            values["messages"] = [{"role": m.role, "content": m.content} for m in prompt.chat.messages]
+            if kwargs := prompt.chat.template_kwargs_json:
+                values["chat_template_kwargs"] = parse_json(
+                    kwargs, "'template_kwargs_json'", "template_kwargs_json"
+                )
+            return read_chat_prompt(Fields(values))
+    raise InvalidRequestError("'prompt' is missing; it must hold text, token_ids or chat.", "prompt")
+
+
+def _option_fields(options: pb.GenerateOptions) -> Fields:
+    """The options have the names that they have over HTTP, so one reader validates both."""
+    values = {field.name: value for field, value in options.ListFields()}
+    lists = {"stop": list(options.stop), "stop_token_ids": list(options.stop_token_ids)}
+    return Fields({**values, **lists, "logit_bias": dict(options.logit_bias)})
+
+
+def _response(delta: Delta) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
+    if delta.logprobs:
+        for token_id, entry in zip(delta.token_ids, delta.logprobs, strict=True):
+            drawn = response.logprobs.add(token_id=token_id, logprob=entry.logprob)
+            for other_id, logprob in entry.top:
+                drawn.top.add(token_id=other_id, logprob=logprob)
+    return response

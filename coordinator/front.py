@@ -1,0 +1,105 @@
+"""The server's two public ports, from before the model loads until after the engine stops."""
+
+import asyncio
+import errno
+import socket
+from pathlib import Path
+from typing import Self
+
+import grpc
+from aiohttp import web
+
+from shardline.coordinator.api.grpc_server import create_server
+from shardline.coordinator.api.http_server import create_app
+from shardline.coordinator.api.served_model import ServedModel
+from shardline.coordinator.api.service import Service
+from shardline.coordinator.interface import TokenEngine
+from shardline.errors import ConfigError
+from shardline.model_spec import ModelSpec
+from shardline.settings import Settings
+
+_GRACE_SECONDS = 1.0
+_BACKLOG = 4096
+
+
+class Front:
+    """Call bind, load, start and stop in that order. Until start, every request is told to try later."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._service = Service(settings.served_model_name or [settings.model])
+        self._model: ServedModel | None = None
+        self._grpc: grpc.aio.Server = create_server(self._service)
+        self._http = web.AppRunner(
+            create_app(self._service),
+            access_log=None,
+            handler_cancellation=True,  # A client that disconnects aborts its request.
+            shutdown_timeout=_GRACE_SECONDS / 2,  # aiohttp waits this long twice.
+        )
+        self.model_name = self._service.model_names[0]
+        self.http_url = ""
+        self.grpc_address = ""
+
+    @classmethod
+    async def bind(cls, settings: Settings) -> Self:
+        """Take both ports and keep them. Raises ConfigError."""
+        if settings.port == settings.grpc_port != 0:
+            raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
+        front = cls(settings)
+        listener = _listen(settings.host, settings.port, "--port")
+        host, port = listener.getsockname()[:2]
+        try:
+            grpc_port = front._bind_grpc(host, settings.grpc_port)
+        except ConfigError:
+            listener.close()
+            raise
+        front.http_url, front.grpc_address = f"http://{_address(host, port)}", _address(host, grpc_port)
+        await front._grpc.start()
+        await front._http.setup()
+        await web.SockSite(front._http, listener, backlog=_BACKLOG).start()
+        return front
+
+    def load(self, folder: Path, spec: ModelSpec) -> None:
+        """Read the tokenizer, chat template and generation config. Blocks; raises ConfigError."""
+        self._model = ServedModel.load(folder, spec, self._settings)
+
+    async def start(self, engine: TokenEngine) -> None:
+        assert self._model is not None, "load() comes first"
+        self._service.start(self._model, engine)
+
+    async def stop(self) -> None:
+        """Close the ports. Open streams get a moment to deliver their last tokens or their error."""
+        self._service.stop()
+        await asyncio.gather(self._grpc.stop(_GRACE_SECONDS), self._http.cleanup())
+
+    def _bind_grpc(self, host: str, port: int) -> int:
+        # gRPC reports a busy port with a page of log and no cause, so try a plain socket first.
+        _listen(host, port, "--grpc-port").close()
+        try:
+            return self._grpc.add_insecure_port(_address(host, port))
+        except RuntimeError as error:
+            raise ConfigError(f"Cannot listen on port {port}. Choose another with --grpc-port.") from error
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    bad_host = f"--host is {host!r}, which is not an address of this machine. Try 127.0.0.1 or 0.0.0.0."
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        # A name such as localhost has an address in each family, and more clients try IPv4.
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+    except (socket.gaierror, ValueError) as error:
+        raise ConfigError(bad_host) from error
+    except OSError as error:
+        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            raise ConfigError(bad_host) from error
+        problem = (
+            "is already in use" if error.errno == errno.EADDRINUSE else f"is closed to us ({error.strerror})"
+        )
+        raise ConfigError(
+            f"Port {port} on {host} {problem}. Choose another with {flag}; 0 picks a free one."
+        ) from error
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
