@@ -1,1 +1,54 @@
 """Shardline: a distributed LLM inference cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from shardline.errors import (
+    DeadlineExceededError,
+    GenerationError,
+    InvalidRequestError,
+    QueueFullError,
+    ShardlineError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from shardline.sdk import (
+        AsyncClient,
+        AsyncStream,
+        Chunk,
+        Client,
+        Generation,
+        Logprob,
+        ModelInfo,
+        Options,
+        Stream,
+        Usage,
+    )
+else:
+
+    def __getattr__(name):
+        # Every process imports this package; only those that use the SDK should pay for loading it.
+        if name in __all__:
+            return getattr(import_module("shardline.sdk"), name)
+        raise AttributeError(f"module 'shardline' has no attribute {name!r}")
+
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Chunk",
+    "Client",
+    "DeadlineExceededError",
+    "Generation",
+    "GenerationError",
+    "InvalidRequestError",
+    "Logprob",
+    "ModelInfo",
+    "Options",
+    "QueueFullError",
+    "ShardlineError",
+    "Stream",
+    "UnavailableError",
+    "Usage",
+]

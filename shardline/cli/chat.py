@@ -1,0 +1,108 @@
+"""`shardline chat`: talk to a running server in the terminal."""
+
+import re
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardline.errors import ShardlineError, UnavailableError
+
+if TYPE_CHECKING:
+    from shardline import Client, Options
+
+_CONNECT_SECONDS = 10
+# Every control character but tab and newline: a model's text must not be able to drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    address: Annotated[str, typer.Argument(help="The server's gRPC address.")] = "127.0.0.1:50051",
+    system_prompt: Annotated[str | None, typer.Option(help="A system message to start with.")] = None,
+    quick: Annotated[
+        str | None, typer.Option("--quick", "-q", help="Answer this one message and exit.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
+) -> None:
+    """Chat with a running server."""
+    from shardline import Client  # Here, so that the other commands do not load gRPC for it.
+
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    options: Options = {"temperature": temperature, "max_tokens": max_tokens}
+    try:
+        client = Client(address)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    with client:
+        try:
+            name = client.model_info(timeout=_CONNECT_SECONDS).name
+            if quick is not None:
+                _print_reply(client, [*opening, {"role": "user", "content": quick}], options)
+            elif not _converse(client, name, opening, options):
+                raise typer.Exit(1)
+        except ShardlineError as error:
+            _report(error)
+            raise typer.Exit(1) from None
+
+
+def _converse(client: "Client", model_name: str, opening: list[dict[str, str]], options: "Options") -> bool:
+    """Run until the input ends. Return False if the last turn failed."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (Importing it gives input() line editing and history.)
+        _note(f"Chatting with {model_name}. Ctrl-C stops a reply, /clear starts over, Ctrl-D leaves.")
+    history, succeeded = list(opening), True
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except (EOFError, KeyboardInterrupt):
+            if interactive:
+                print()
+            return succeeded
+        if line == "/clear":
+            history = list(opening)
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, {"role": "assistant", "content": _print_reply(client, asked, options)}]
+                succeeded = True
+            except ShardlineError as error:
+                _report(error)
+                succeeded = False
+
+
+def _print_reply(client: "Client", messages: list[dict[str, str]], options: "Options") -> str:
+    """Print a reply as it comes, and return as much of it as came."""
+    text, finish_reason = "", None
+    try:
+        with suppress(KeyboardInterrupt), client.stream_chat(messages, **options) as stream:
+            for chunk in stream:
+                text, finish_reason = text + chunk.text, chunk.finish_reason
+                print(_printable(chunk.text), end="", flush=True)
+    finally:
+        if text:
+            print(flush=True)
+    if finish_reason != "stop":
+        _note("[cancelled]" if finish_reason is None else "[cut off at the token limit]")
+    return text
+
+
+def _report(error: ShardlineError) -> None:
+    _note(f"Error: {error}")
+    if isinstance(error, UnavailableError):
+        _note("Check that `shardline serve` is ready, and that this is the gRPC address that it printed.")
+    elif getattr(error, "field", None) == "messages" and sys.stdin.isatty():
+        _note("/clear starts a new conversation.")
+
+
+def _note(text: str) -> None:
+    print(_printable(text), file=sys.stderr)
+
+
+def _printable(text: str) -> str:
+    shown = _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text.replace("\r", ""))
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,105 @@
+"""The asyncio client: Client's methods, awaited."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from shardline.errors import ShardlineError
+from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
+from shardline.sdk.requests import Messages, Options, tokenize_request
+from shardline.sdk.results import Chunk, Generation, ModelInfo
+from shardline.v1 import inference_pb2 as pb
+
+
+class AsyncStream(BaseStream):
+    """The chunks of one reply. Leaving its `async with` block cancels it."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        try:
+            response = await self._call.read()
+        except grpc.RpcError as failure:
+            if self._cancelled:
+                raise StopAsyncIteration from None
+            raise as_error(failure, self._address) from None
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too, which must not pass for a cancelled task.
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+            if self._cancelled:
+                raise StopAsyncIteration from None
+            raise ShardlineError(f"{self._address}: the client was closed during the reply.") from None
+        if not isinstance(response, pb.GenerateResponse):  # It is gRPC's end-of-stream marker.
+            raise StopAsyncIteration
+        return Chunk.from_proto(response)
+
+    def __del__(self) -> None:
+        # A loop that was left with `break` must not keep the server generating.
+        if not self._call.done():
+            self._call.cancel()
+
+
+class AsyncClient(BaseClient[AsyncStream]):
+    """One connection to a server, which the tasks of one event loop may share."""
+
+    _stream_type = AsyncStream
+
+    async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Generation:
+        return await _join(self.stream(prompt, **options))
+
+    async def chat(
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Generation:
+        return await _join(self.stream_chat(messages, chat_template_kwargs=chat_template_kwargs, **options))
+
+    async def tokenize(
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> list[int]:
+        request = tokenize_request(prompt, add_special_tokens, chat_template_kwargs)
+        return list((await self._ask(self._stub.Tokenize, request, timeout)).token_ids)
+
+    async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        return ModelInfo.from_proto(await self._ask(self._stub.ModelInfo, pb.ModelInfoRequest(), timeout))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
+        try:
+            return await method(request, timeout=self._timeout(timeout))
+        except grpc.RpcError as failure:
+            raise as_error(failure, self.address) from None
+
+    def _open_channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+
+
+async def _join(stream: AsyncStream) -> Generation:
+    async with stream:
+        return Generation.from_chunks([chunk async for chunk in stream])

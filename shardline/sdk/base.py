@@ -1,0 +1,97 @@
+"""All that the blocking and the asyncio client have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Generic, TypeVar, Unpack
+
+import grpc
+
+from shardline.errors import InvalidRequestError, ShardlineError
+from shardline.rpc_contract import FIELD_TRAILER, STATUS_OF_ERROR
+from shardline.sdk.requests import Messages, Options, chat_prompt, generate_request, plain_prompt
+from shardline.v1 import inference_pb2 as pb
+from shardline.v1.inference_pb2_grpc import InferenceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the internet, not for one's own cluster.
+    ("grpc.max_reconnect_backoff_ms", 1000),  # Notice a restarted server soon; the default is two minutes.
+)
+
+_ERROR_OF_STATUS = {status: kind for kind, status in STATUS_OF_ERROR.items()}
+
+_Stream = TypeVar("_Stream", bound="BaseStream")
+
+
+def as_error(failure: Any, address: str) -> ShardlineError:
+    """Translate a grpc.RpcError, of either flavour."""
+    status, details = failure.code(), failure.details() or ""
+    kind = _ERROR_OF_STATUS.get(status)
+    if kind is InvalidRequestError:
+        trailers = dict(iter(failure.trailing_metadata() or ()))
+        return InvalidRequestError(details, trailers.get(FIELD_TRAILER))
+    if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        details = f"{address}: {details}"
+    return kind(details) if kind else ShardlineError(f"{address}: {status.name}: {details}")
+
+
+class BaseStream:
+    def __init__(self, call: Any, address: str) -> None:
+        self._call = call
+        self._address = address
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        """Abort the request; iteration then ends without an error. Harmless once the reply has ended."""
+        self._cancelled = True
+        self._call.cancel()
+
+
+class BaseClient(ABC, Generic[_Stream]):
+    _stream_type: type[_Stream]
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        """Connects on first use. `timeout` is the deadline, in seconds, of calls that give none."""
+        if address.startswith(("http://", "https://")):
+            raise ValueError(
+                f"{address!r} is a URL; give the server's gRPC address, such as {DEFAULT_ADDRESS}."
+            )
+        self.address = address
+        self._default_timeout = timeout
+
+    def stream(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> _Stream:
+        """Continue a text or a list of token ids, chunk by chunk."""
+        return self._start(plain_prompt(prompt), options)
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> _Stream:
+        """Answer messages such as [{"role": "user", "content": "Hello"}], chunk by chunk."""
+        return self._start(chat_prompt(messages, chat_template_kwargs), options)
+
+    def _start(self, prompt: pb.Prompt, options: Options) -> _Stream:
+        request = generate_request(prompt, options)
+        call = self._stub.Generate(request, timeout=self._timeout(options.get("timeout")))
+        return self._stream_type(call, self.address)
+
+    def _timeout(self, given: float | None) -> float | None:
+        return self._default_timeout if given is None else given
+
+    @cached_property
+    def _channel(self) -> Any:
+        # Not in __init__: an asyncio channel belongs to the loop that is running when it is made.
+        return self._open_channel()
+
+    @cached_property
+    def _stub(self) -> InferenceStub:
+        return InferenceStub(self._channel)  # type: ignore[no-untyped-call]
+
+    @abstractmethod
+    def _open_channel(self) -> Any: ...

@@ -1,0 +1,88 @@
+"""The blocking client."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
+from shardline.sdk.requests import Messages, Options, tokenize_request
+from shardline.sdk.results import Chunk, Generation, ModelInfo
+from shardline.v1 import inference_pb2 as pb
+
+
+class Stream(BaseStream):
+    """The chunks of one reply. Leaving its `with` block cancels it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        try:
+            return Chunk.from_proto(next(self._call))
+        except grpc.RpcError as failure:
+            if self._cancelled:
+                raise StopIteration from None
+            raise as_error(failure, self._address) from None
+
+
+class Client(BaseClient[Stream]):
+    """One connection to a server, which threads may share."""
+
+    _stream_type = Stream
+
+    def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Generation:
+        """Continue a text or a list of token ids."""
+        with self.stream(prompt, **options) as stream:
+            return Generation.from_chunks(list(stream))
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Generation:
+        """Answer messages such as [{"role": "user", "content": "Hello"}]."""
+        with self.stream_chat(messages, chat_template_kwargs=chat_template_kwargs, **options) as stream:
+            return Generation.from_chunks(list(stream))
+
+    def tokenize(
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> list[int]:
+        """The token ids that the model would be given for a text or a chat."""
+        request = tokenize_request(prompt, add_special_tokens, chat_template_kwargs)
+        return list(self._ask(self._stub.Tokenize, request, timeout).token_ids)
+
+    def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        return ModelInfo.from_proto(self._ask(self._stub.ModelInfo, pb.ModelInfoRequest(), timeout))
+
+    def close(self) -> None:
+        """Disconnect, which aborts any open streams."""
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
+        try:
+            return method(request, timeout=self._timeout(timeout))
+        except grpc.RpcError as failure:
+            raise as_error(failure, self.address) from None
+
+    def _open_channel(self) -> grpc.Channel:
+        return grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
