@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from shardline.cli.chat import chat
 from shardline.cli.serve import serve
 from shardline.errors import ShardlineError
 
@@ -17,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(chat)
 
 
 def _print_version(wanted: bool) -> None:
