@@ -1,18 +1,14 @@
 """From launched workers to open front doors. Whatever can be refused before loading is refused first."""
 
 import asyncio
-import concurrent.futures
 import gc
 import ipaddress
 import logging
 import os
-import threading
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TypeVar
 
-from shardline import hub
+from shardline import background, hub
 from shardline.checkpoint import read_headers
 from shardline.coordinator.capacity import Capacity, check_context, fit_capacity
 from shardline.coordinator.engine import Engine
@@ -26,18 +22,17 @@ from shardline.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
 
-_Result = TypeVar("_Result")
-
 
 async def start_up(settings: Settings, gang: Gang, cleanup: AsyncExitStack) -> Engine:
     """Returns once requests are being served. What must be closed afterwards goes on `cleanup`."""
     front = await Front.bind(settings)
     cleanup.push_async_callback(front.stop)
     _warn_if_unreachable(settings.host)
-    folder, spec = await _in_thread(lambda: _prepare_model(settings))
+    folder, spec = await asyncio.wrap_future(background.start(lambda: _prepare_model(settings)))
     loading = asyncio.create_task(_start_engine(settings, gang, folder, spec))
     cleanup.callback(loading.cancel)
-    engine, _ = await asyncio.gather(loading, _in_thread(lambda: front.load(folder, spec)))
+    reading_tokenizer = asyncio.wrap_future(background.start(lambda: front.load(folder, spec)))
+    engine, _ = await asyncio.gather(loading, reading_tokenizer)
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
     gc.freeze()
     await front.start(engine)
@@ -113,18 +108,3 @@ def _warn_if_unreachable(host: str) -> None:
     )
     if on_loopback and in_container:
         log.warning("Nothing outside this container can reach %s. To allow it, pass --host 0.0.0.0.", host)
-
-
-async def _in_thread(work: Callable[[], _Result]) -> _Result:
-    """Like asyncio.to_thread, but Ctrl-C does not have to wait for the work, which may be a download."""
-    outcome: concurrent.futures.Future[_Result] = concurrent.futures.Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)

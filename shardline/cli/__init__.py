@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from shardline import background
 from shardline.cli.chat import chat
 from shardline.cli.serve import serve
 from shardline.errors import ShardlineError
@@ -60,4 +61,8 @@ def main() -> None:
         app(prog_name="shardline")
     except ShardlineError as error:
         log.error("%s", error)
+        background.exit_now_if_busy(1)
         sys.exit(1)
+    except SystemExit as ending:
+        background.exit_now_if_busy(ending.code if isinstance(ending.code, int) else 1)
+        raise
