@@ -11,7 +11,6 @@ import torch
 
 from shardline.errors import ConfigError
 from shardline.kernels.selection import Platform
-from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 
 SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
@@ -61,14 +60,14 @@ def describe_device(device: torch.device) -> Platform:
     )
 
 
-def choose_dtype(settings: Settings, spec: ModelSpec, platform: Platform) -> str:
-    if settings.dtype != "auto":
-        return settings.dtype
+def choose_dtype(wanted: str, stored: str, platform: Platform) -> str:
+    if wanted != "auto":
+        return wanted
     if platform.vendor == "cpu":
         return "float32"  # Most CPUs have no fast 16-bit products.
-    if spec.dtype == "bfloat16" and platform.vendor == "nvidia" and platform.capability < 80:
+    if stored == "bfloat16" and platform.vendor == "nvidia" and platform.capability < 80:
         return "float16"
-    return spec.dtype
+    return stored
 
 
 def check_triton_toolchain() -> None:

@@ -45,7 +45,7 @@ class Startup:
         self._device = claim_device(settings, rank)
         self._memory = Memory(self._device, settings)
         self._platform = describe_device(self._device)
-        self._dtype = choose_dtype(settings, spec, self._platform)
+        self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
         workload = Workload(self._dtype, spec.hidden, spec.head_dim, spec.head_dim)
         self._choices = choose_versions(self._platform, workload, settings.kernels == "reference")
         self._launcher: Launcher | None = None

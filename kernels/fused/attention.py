@@ -58,7 +58,7 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
     gpu.launch(
         _decode, (kv_heads, shares), *pages(tiles), *args, partials, log_weights, gpu.counters, **shape,
         QUERIES=max(16, group_span), KEYS=tiles.keys, LEAST_TILES=ceil_div(tiles.least_keys, tiles.keys),
-        GROUP_SPAN=group_span, MERGE_SPAN=max(1, 8192 // (group_span * value_span)), COPY_ENGINE=tiles.copy_engine,
+        GROUP_SPAN=group_span, MERGE_SPAN=max(1, 4096 // (group_span * value_span)), COPY_ENGINE=tiles.copy_engine,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -78,6 +78,8 @@ def _prefill(
     tiles = tl.where((counts > 1) & (contexts > 0), tl.cdiv(counts * GROUP, QUERIES), 0)
     tile = tl.sum(tiles) - 1 - tl.program_id(0) // KV_HEADS
     entry, first_tile = _find_entry(tiles, tile)
+    if (tile < 0) & (tl.program_id(0) > 0):
+        return
     await_inputs(OVERLAP)
     if tile < 0:
         return
@@ -132,6 +134,8 @@ def _decode(
     entry, first_tile = _find_entry(tiles, tile)
     member = tl.arange(0, QUERIES)
     real = member < GROUP
+    if (tile >= end_tile) & (share > 0):
+        return  # Without waiting, which frees the processor for the next kernel.
     await_inputs(OVERLAP)
 
     while tile < end_tile:

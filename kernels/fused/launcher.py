@@ -53,7 +53,8 @@ class Launcher:
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Let the next kernel start, and wait until all earlier ones have ended.
 
-    Every program must call this, and before it may read only weights and the step's Batch, and write nothing.
+    Until then a program may read only weights and the step's Batch, and write nothing. At least one program of
+    every launch must call this, or the kernel could end before its predecessors.
     """
     if OVERLAP:
         gdc_launch_dependents()

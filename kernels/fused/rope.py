@@ -48,7 +48,8 @@ def _rope_and_cache(
     token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     source = qkv + token * ((HEADS + KV_HEADS) * KEY + KV_HEADS * VALUE)
     slot = tl.load(slots + token).to(tl.int64)
-    pair = tl.arange(0, PAIR_SPAN)[None, :]
+    # Angles and gains are loaded in the heads' shape, or Triton would reshuffle the heads to meet them.
+    pair = tl.broadcast_to(tl.arange(0, PAIR_SPAN)[None, :], (HEAD_SPAN, PAIR_SPAN))
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS + pair
     cos, sin = tl.load(angles, pair < PAIRS, other=0.0), tl.load(angles + PAIRS, pair < PAIRS, other=0.0)
     await_inputs(OVERLAP)

@@ -1,0 +1,1 @@
+"""`shardline bench`: fixed workloads through a real server, beside what the hardware allows."""

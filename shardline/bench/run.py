@@ -1,0 +1,111 @@
+"""Starting the server under test, and gathering the report."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from shardline.bench.workloads import WORKLOADS, Ceilings, Load, floor
+from shardline.errors import ConfigError
+from shardline.model_spec import DTYPE_BYTES, ModelSpec
+from shardline.sdk.async_client import AsyncClient
+from shardline.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_READY = re.compile(r"Serving .* and grpc://(\S+)")
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    unit: str
+    floor: float | None  # The best that the hardware allows, in the same unit.
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    device: str
+    ranks: int
+    dtype: str
+    bytes_per_second: float
+    flops: float
+    figures: list[Figure]
+
+
+async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSpec, names: list[str]) -> Report:
+    """`serve_args` is the command line that gives `settings`."""
+    workloads = {name: WORKLOADS[name] for name in names if name != "start"}
+    starts, values = [], {}
+    environment = dict(os.environ)
+    with tempfile.TemporaryDirectory() as empty_cache:
+        if "start" in names:
+            environment |= {"TRITON_CACHE_DIR": empty_cache}
+            async with _serving(serve_args, environment, spec) as (_, seconds):
+                starts.append(Figure("start, empty caches", seconds, "s", None))
+        async with _serving(serve_args, environment, spec) as (load, seconds):
+            if "start" in names:
+                starts.append(Figure("start, filled caches", seconds, "s", None))
+            for name, workload in workloads.items():
+                values[name] = await load.measure(workload)
+                log.info("%s: %.5g %s", name, values[name], workload.unit)
+    device, dtype, ceilings = await _measure_ceilings(settings, spec)
+    figures = [Figure(name, values[name], w.unit, floor(w, spec, ceilings)) for name, w in workloads.items()]
+    ranks = settings.tensor_parallel_size
+    return Report(settings.model, device, ranks, dtype, ceilings.bytes_per_second, ceilings.flops, figures + starts)
+
+
+@asynccontextmanager
+async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec) -> AsyncIterator[tuple[Load, float]]:
+    """Yields a load generator, and the seconds from launch to the first finished request."""
+    launched = time.perf_counter()
+    command = (sys.executable, "-m", "shardline", "serve", *args)
+    server = await asyncio.create_subprocess_exec(
+        *command, env=environment, stdout=sys.stderr.fileno(), stderr=asyncio.subprocess.PIPE
+    )
+    address: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+
+    async def relay_log() -> None:
+        assert server.stderr
+        async for raw in server.stderr:
+            line = raw.decode(errors="replace").rstrip()
+            log.info("%s", line)
+            if not address.done() and (ready := _READY.fullmatch(line)):
+                address.set_result(ready[1])
+        if not address.done():
+            address.set_result(None)
+
+    relay = asyncio.create_task(relay_log())
+    try:
+        if (target := await address) is None:
+            raise ConfigError("The server did not start; its reason is above.")
+        async with AsyncClient(target) as client:
+            load = Load(client, spec.vocab)
+            await load.run([(128, 8)])
+            yield load, time.perf_counter() - launched
+    finally:
+        with suppress(ProcessLookupError):
+            server.terminate()
+        await server.wait()
+        await relay
+
+
+async def _measure_ceilings(settings: Settings, spec: ModelSpec) -> tuple[str, str, Ceilings]:
+    """In a process of its own, once the server has let go of the device."""
+    command = (sys.executable, "-m", "shardline.worker.ceilings", settings.to_json(), spec.dtype)
+    probe = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    output, _ = await probe.communicate()
+    if probe.returncode:
+        raise ConfigError("The device's bandwidth and peak rate could not be measured; the reason is above.")
+    found = json.loads(output.splitlines()[-1])
+    ceilings = Ceilings(found["bytes_per_second"], found["flops"], DTYPE_BYTES[found["dtype"]])
+    return found["device"], found["dtype"], ceilings

@@ -1,0 +1,76 @@
+"""`shardline bench`: time the standard workloads on a server with random weights."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardline.cli.serve import parse_overrides, parse_token_count, serve
+from shardline.errors import ConfigError
+from shardline.settings import Settings
+
+if TYPE_CHECKING:
+    from shardline.bench.run import Report
+
+_CONTEXT = 32768
+
+
+def bench(
+    model: Annotated[str, typer.Argument(help="A Hugging Face Hub name, or a folder. Only config.json is read.")],
+    serve_flags: Annotated[
+        list[str] | None, typer.Argument(help="More flags for serve, after --.", metavar="[-- SERVE_FLAGS]")
+    ] = None,
+    workloads: Annotated[str, typer.Option(help="Which to run.")] = "chat,long,prefill,batch64,mixed,start",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Time standard workloads through the coordinator and gRPC, beside the hardware's floor."""
+    import uvloop
+
+    from shardline.bench.run import run_benchmark
+    from shardline.bench.workloads import WORKLOADS
+    from shardline.hub import fetch_config
+    from shardline.model_spec import load_model_spec
+
+    names, known = [name.strip() for name in workloads.split(",")], [*WORKLOADS, "start"]
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(f"--workloads has '{unknown[0]}'; it must list some of {','.join(known)}.")
+    fixed = ["--load-format", "dummy", "--skip-tokenizer-init", "--port", "0", "--grpc-port", "0"]
+    args = [model, *fixed, *(serve_flags or [])]
+    settings = parse_settings(args)
+    spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides)
+    context = settings.max_model_len or min(_CONTEXT, spec.max_context)
+    if too_long := [name for name in names if name in WORKLOADS and WORKLOADS[name].context > context]:
+        raise ConfigError(
+            f"The context of {context} tokens is too short for {' and '.join(too_long)}. "
+            f"Pass --workloads {','.join(name for name in known if name not in too_long)}."
+        )
+    report = uvloop.run(run_benchmark(settings, [*args, "--max-model-len", str(context)], spec, names))
+    print(json.dumps(asdict(report)) if as_json else _table(report))
+
+
+def parse_settings(args: list[str]) -> Settings:
+    app = typer.Typer(add_completion=False)
+    app.command()(serve)
+    flags = typer.main.get_command(app).make_context("serve", list(args)).params
+    return Settings(
+        **{name: flags[name] for name in ("model", "revision", "tensor_parallel_size", "device", "dtype")},
+        hf_overrides=parse_overrides(flags["hf_overrides"]),
+        max_model_len=parse_token_count("--max-model-len", flags["max_model_len"]),
+    )
+
+
+def _table(report: "Report") -> str:
+    lines = [
+        f"{report.model}, {report.dtype}, on {report.ranks} x {report.device} "
+        f"({report.bytes_per_second / 1e12:.3g} TB/s, {report.flops / 1e12:.3g} TFLOP/s)",
+        f"{'workload':<22}{'measured':>10}{'floor':>10}  unit",
+    ]
+    for figure in report.figures:
+        floor = "" if figure.floor is None else _number(figure.floor)
+        lines.append(f"{figure.name:<22}{_number(figure.value):>10}{floor:>10}  {figure.unit}")
+    return "\n".join(lines)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
