@@ -74,10 +74,10 @@ class Runner:
     def run(self, step: Step) -> PendingResult:
         rows = np.frombuffer(step.rows, np.int32)
         counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
+        self._state.apply(step, rows, counts)
         result = PendingResult(
             step, len(rows), bool(self._state.wants_logprobs[rows].any()), self._hidden.is_cuda
         )
-        self._state.apply(step, rows, counts)
         forward = self._forward_shape(int(counts.sum()), len(rows), int((counts > 1).sum()))
         sample = SampleShape(
             bucket_for(len(rows), self._row_buckets) or len(rows),
