@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardline import background
+from shardline.cli.bench import bench
 from shardline.cli.chat import chat
 from shardline.cli.serve import serve
 from shardline.errors import ShardlineError
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:
