@@ -10,7 +10,7 @@ import grpc
 from aiohttp import web
 
 from shardline.coordinator.api.grpc_server import create_server
-from shardline.coordinator.api.http_server import create_app
+from shardline.coordinator.api.http_server import create_runner
 from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.api.service import Service
 from shardline.coordinator.interface import TokenEngine
@@ -30,12 +30,7 @@ class Front:
         self._service = Service(settings.served_model_name or [settings.model])
         self._model: ServedModel | None = None
         self._grpc: grpc.aio.Server = create_server(self._service)
-        self._http = web.AppRunner(
-            create_app(self._service),
-            access_log=None,
-            handler_cancellation=True,  # A client that disconnects aborts its request.
-            shutdown_timeout=_GRACE_SECONDS / 2,  # aiohttp waits this long twice.
-        )
+        self._http = create_runner(self._service, _GRACE_SECONDS)
         self.model_name = self._service.model_names[0]
         self.http_url = ""
         self.grpc_address = ""
@@ -93,9 +88,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
     except OSError as error:
         if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
             raise ConfigError(bad_host) from error
-        problem = (
-            "is already in use" if error.errno == errno.EADDRINUSE else f"is closed to us ({error.strerror})"
-        )
+        problem = "is already in use" if error.errno == errno.EADDRINUSE else f"is closed to us ({error.strerror})"
         raise ConfigError(
             f"Port {port} on {host} {problem}. Choose another with {flag}; 0 picks a free one."
         ) from error

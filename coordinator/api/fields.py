@@ -10,6 +10,14 @@ from shardline.errors import InvalidRequestError
 _Value = TypeVar("_Value")
 _KIND_NAMES = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 
+# The C parser keeps the GIL, and so stalls the event loop even from a thread, unless it calls into Python.
+_LONG_JSON = 256 * 1024
+_YIELDING_HOOKS: dict[str, Any] = {
+    "parse_int": lambda digits: int(digits),
+    "parse_float": lambda digits: float(digits),
+    "object_hook": lambda fields: fields,
+}
+
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlevel, _BRIEF.maxstring = 1, 100
 
@@ -26,7 +34,7 @@ def invalid(name: str, value: object, requirement: str) -> InvalidRequestError:
 
 def parse_json(text: str | bytes, what: str, field: str | None = None) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(text, **(_YIELDING_HOOKS if len(text) > _LONG_JSON else {}))
     except RecursionError:
         raise InvalidRequestError(f"{what} is nested too deeply.", field) from None
     except ValueError as error:

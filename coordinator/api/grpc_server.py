@@ -67,17 +67,15 @@ class _Inference:
             job = await self._service.run_aside(request.ByteSize(), prepare)
             with self._service.submit(job) as reply:
                 while (delta := await reply.read()).finish_reason is None:
-                    await context.write(_response(delta))
-                last = _response(delta)
+                    await context.write(await self._service.encode(delta, _response))
+                last = await self._service.encode(delta, _response)
                 last.finish_reason = _FINISH_REASONS[delta.finish_reason]
                 last.usage.prompt_tokens = reply.prompt_tokens
                 last.usage.completion_tokens = reply.completion_tokens
                 last.usage.cached_tokens = reply.cached_tokens
             await context.write(last)
 
-    async def Tokenize(
-        self, request: pb.TokenizeRequest, context: "Context[Any, Any]"
-    ) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: pb.TokenizeRequest, context: "Context[Any, Any]") -> pb.TokenizeResponse:
         async with _errors_as_status(context):
             backend = self._service.backend()
             token_ids = await self._service.run_aside(
@@ -86,9 +84,7 @@ class _Inference:
             )
             return pb.TokenizeResponse(token_ids=token_ids)
 
-    async def ModelInfo(
-        self, request: pb.ModelInfoRequest, context: "Context[Any, Any]"
-    ) -> pb.ModelInfoResponse:
+    async def ModelInfo(self, request: pb.ModelInfoRequest, context: "Context[Any, Any]") -> pb.ModelInfoResponse:
         async with _errors_as_status(context):
             backend = self._service.backend()
             return pb.ModelInfoResponse(
@@ -145,9 +141,7 @@ async def _errors_as_status(context: "Context[Any, Any]") -> AsyncIterator[None]
         raise asyncio.CancelledError from None
     except Exception:
         log.exception("A gRPC call failed.")
-        await context.abort(
-            grpc.StatusCode.INTERNAL, "The server failed on this call. Its log has the details."
-        )
+        await context.abort(grpc.StatusCode.INTERNAL, "The server failed on this call. Its log has the details.")
 
 
 def _read_prompt(prompt: pb.Prompt) -> Prompt:
@@ -162,9 +156,7 @@ def _read_prompt(prompt: pb.Prompt) -> Prompt:
         case "chat":
             values["messages"] = [{"role": m.role, "content": m.content} for m in prompt.chat.messages]
             if kwargs := prompt.chat.template_kwargs_json:
-                values["chat_template_kwargs"] = parse_json(
-                    kwargs, "'template_kwargs_json'", "template_kwargs_json"
-                )
+                values["chat_template_kwargs"] = parse_json(kwargs, "'template_kwargs_json'", "template_kwargs_json")
             return read_chat_prompt(Fields(values))
     raise InvalidRequestError("'prompt' is missing; it must hold text, token_ids or chat.", "prompt")
 

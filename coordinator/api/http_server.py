@@ -35,6 +35,7 @@ _ERROR_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (UnavailableError, 503, "server_error", "unavailable"),
     (Exception, 500, "server_error", None),
 )
+_PROTOCOL_ERRORS = (web.RequestPayloadError, HttpProcessingError)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -42,7 +43,7 @@ _STREAM_HEADERS = {
 }
 
 
-def create_app(service: Service) -> web.Application:
+def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
     routes = _Routes(service)
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_REQUEST_BYTES)
     app.add_routes(
@@ -55,7 +56,23 @@ def create_app(service: Service) -> web.Application:
             web.get("/metrics", routes.metrics),
         ]
     )
-    return app
+    log.addFilter(_shorten_protocol_errors)
+    return web.AppRunner(
+        app,
+        logger=log,
+        access_log=None,
+        handler_cancellation=True,  # A client that disconnects aborts its request.
+        shutdown_timeout=grace_seconds / 2,  # aiohttp waits this long twice.
+    )
+
+
+def _shorten_protocol_errors(record: logging.LogRecord) -> bool:
+    """aiohttp logs a client's bad HTTP as an error, with a traceback that quotes the client's bytes."""
+    if record.exc_info and isinstance(record.exc_info[1], _PROTOCOL_ERRORS):
+        record.msg = "Refused a request that was not valid HTTP. Is a gRPC or TLS client using this port?"
+        record.args, record.exc_info = (), None
+        record.levelno, record.levelname = logging.WARNING, "WARNING"
+    return True
 
 
 class _Routes:
@@ -130,12 +147,8 @@ class _Routes:
             await response.write_eof(_events(*last, "[DONE]"))
         return response
 
-    async def _encode(self, shape: Callable[[Delta], Json], delta: Delta) -> str:
-        if not delta.logprobs:
-            return _to_json(shape(delta))
-        # Logprobs can run to megabytes. An entry costs about as much as tokenising ten bytes.
-        entries = len(delta.logprobs) * (1 + len(delta.logprobs[0].top))
-        return await self._service.run_aside(10 * entries, lambda: _to_json(shape(delta)))
+    def _encode(self, shape: Callable[[Delta], Json], delta: Delta) -> Awaitable[str]:
+        return self._service.encode(delta, lambda delta: _to_json(shape(delta)))
 
 
 def _events(*payloads: str) -> bytes:
@@ -147,10 +160,8 @@ async def _read_body(http: web.Request) -> bytes:
         raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
     try:
         return await http.read()
-    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-        raise InvalidRequestError(
-            "The request body is cut short, or is not encoded as its headers say."
-        ) from None
+    except (*_PROTOCOL_ERRORS, ConnectionError):
+        raise InvalidRequestError("The request body is cut short, or is not encoded as its headers say.") from None
 
 
 @web.middleware
@@ -170,7 +181,10 @@ async def _errors_as_json(
         return web.json_response(body, status=refusal.status, headers=headers)
     except Exception as error:
         status, body = _describe(error)
-        return web.json_response(body, status=status)
+        response = web.json_response(body, status=status)
+        if request.content.exception():  # aiohttp will drop the connection, so the client must not reuse it.
+            response.force_close()
+        return response
 
 
 def _describe(error: Exception) -> tuple[int, Json]:

@@ -19,9 +19,7 @@ class Metrics(Collector):
         self._prompt_tokens = 0
         self._engine_stats = engine_stats
         self._registry = registry = CollectorRegistry()
-        requests = Counter(
-            "shardline_requests", "Valid requests, by outcome.", ["outcome"], registry=registry
-        )
+        requests = Counter("shardline_requests", "Valid requests, by outcome.", ["outcome"], registry=registry)
         self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
         self._first_token_seconds = Histogram(
             "shardline_time_to_first_token_seconds",

@@ -123,9 +123,7 @@ def _refuse_unsupported(fields: Fields) -> None:
     for name, harmless in UNSUPPORTED.items():
         value = fields.raw(name)
         if value is not None and value not in harmless:
-            raise InvalidRequestError(
-                f"'{name}' is {brief(value)}, which is not supported. Leave it out.", name
-            )
+            raise InvalidRequestError(f"'{name}' is {brief(value)}, which is not supported. Leave it out.", name)
 
 
 def _translate_chat_logprobs(fields: Fields) -> None:

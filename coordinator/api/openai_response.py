@@ -102,10 +102,7 @@ class CompletionFormat(ResponseFormat):
             "token_logprobs": [_finite(entry.logprob) for entry in logprobs],
             # As at OpenAI, the drawn token is listed even when it is not among the likeliest.
             "top_logprobs": [
-                {
-                    self._token_name(other): _finite(value)
-                    for other, value in (*entry.top, (drawn, entry.logprob))
-                }
+                {self._token_name(other): _finite(value) for other, value in (*entry.top, (drawn, entry.logprob))}
                 for drawn, entry in zip(token_ids, logprobs, strict=True)
             ],
             "text_offset": offsets,
@@ -113,9 +110,7 @@ class CompletionFormat(ResponseFormat):
 
     def _characters_begun(self, token_id: int) -> int:
         tokenizer = self._tokenizer
-        if tokenizer is None or (
-            self._request.generation.skip_special_tokens and token_id in tokenizer.special_ids
-        ):
+        if tokenizer is None or (self._request.generation.skip_special_tokens and token_id in tokenizer.special_ids):
             return 0
         return sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token_id))  # 10xxxxxx continues one.
 

@@ -180,8 +180,7 @@ def _read_logit_bias(fields: Fields) -> dict[int, float]:
         is_token_id = str(key).isdecimal() and len(str(key)) <= 10
         if not is_token_id or type(bias) not in (int, float) or not -100 <= bias <= 100:
             raise InvalidRequestError(
-                f"'logit_bias' maps {brief(key)} to {brief(bias)}; "
-                "it must map token ids to numbers from -100 to 100.",
+                f"'logit_bias' maps {brief(key)} to {brief(bias)}; it must map token ids to numbers from -100 to 100.",
                 "logit_bias",
             )
         biases[int(key)] = float(bias)

@@ -120,9 +120,7 @@ class ServedModel:
     def _sampling(self, request: GenerationRequest, max_tokens: int) -> Sampling:
         self._check_vocabulary("logit_bias", request.logit_bias)
         self._check_vocabulary("stop_token_ids", request.stop_token_ids)
-        stop_token_ids = frozenset(request.stop_token_ids).union(
-            () if request.ignore_eos else self.eos_token_ids
-        )
+        stop_token_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_token_ids)
         if len(stop_token_ids) > MAX_STOP_TOKENS:
             room = MAX_STOP_TOKENS - len(self.eos_token_ids)
             raise invalid("stop_token_ids", request.stop_token_ids, f"at most {room} ids besides EOS")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shardline.coordinator.api.metrics import Metrics
-from shardline.coordinator.api.reply import Reply
+from shardline.coordinator.api.reply import Delta, Reply
 from shardline.coordinator.api.served_model import Job, ServedModel
 from shardline.coordinator.interface import TokenEngine
 from shardline.errors import QueueFullError, UnavailableError
@@ -17,6 +17,7 @@ _Result = TypeVar("_Result")
 
 _INLINE_BYTES = 2048  # Tokenising this much takes under a millisecond.
 _HEAVY_BYTES = 256 * 1024
+_BYTES_PER_LOGPROB = 10  # Encoding one costs about as much as tokenising this many.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,13 @@ class Service:
             return work()
         executor = self._heavy_thread if size_bytes > _HEAVY_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(executor, work)
+
+    async def encode(self, delta: Delta, encoder: Callable[[Delta], _Result]) -> _Result:
+        """Logprobs can run to megabytes, in a whole reply or in the backlog of a slow reader."""
+        if not delta.logprobs:
+            return encoder(delta)
+        entries = len(delta.logprobs) * (1 + len(delta.logprobs[0].top))
+        return await self.run_aside(entries * _BYTES_PER_LOGPROB, lambda: encoder(delta))
 
     def submit(self, job: Job) -> Reply:
         try:

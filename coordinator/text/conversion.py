@@ -32,9 +32,7 @@ def converted_tokenizer(folder: Path) -> Iterator[Path]:
         # -P keeps the working directory, which may be the checkpoint, off the import path.
         command = [sys.executable, "-P", "-c", _PROGRAM, str(folder), target]
         try:
-            result = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
-            )
+            result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired as error:
             raise ConfigError(f"{failed} in {_TIMEOUT_SECONDS} s. {_FIX}") from error
         if result.returncode or not (Path(target) / "tokenizer.json").exists():

@@ -49,9 +49,7 @@ class ChatTemplate:
             ) from error
 
 
-def load_chat_template(
-    folder: Path, flag: str | None, named_tokens: Mapping[str, str]
-) -> ChatTemplate | None:
+def load_chat_template(folder: Path, flag: str | None, named_tokens: Mapping[str, str]) -> ChatTemplate | None:
     """Take --chat-template, else chat_template.jinja, else the one in tokenizer_config.json."""
     if flag is not None:
         if _has_tags(flag) and not os.path.exists(flag):

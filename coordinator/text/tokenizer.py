@@ -110,9 +110,7 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: content for name, content in contents.items() if content and isinstance(content, str)}
 
 
-def _add_configured_tokens(
-    backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: list[str]
-) -> None:
+def _add_configured_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: list[str]) -> None:
     """Fine-tunes often declare their new tokens in tokenizer_config.json alone."""
     declared = config.get("added_tokens_decoder") or {}
     tokens = []

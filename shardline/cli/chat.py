@@ -1,5 +1,6 @@
 """`shardline chat`: talk to a running server in the terminal."""
 
+import io
 import re
 import sys
 from contextlib import suppress
@@ -20,9 +21,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def chat(
     address: Annotated[str, typer.Argument(help="The server's gRPC address.")] = "127.0.0.1:50051",
     system_prompt: Annotated[str | None, typer.Option(help="A system message to start with.")] = None,
-    quick: Annotated[
-        str | None, typer.Option("--quick", "-q", help="Answer this one message and exit.")
-    ] = None,
+    quick: Annotated[str | None, typer.Option("--quick", "-q", help="Answer this one message and exit.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
 ) -> None:
@@ -49,6 +48,8 @@ def chat(
 
 def _converse(client: "Client", model_name: str, opening: list[dict[str, str]], options: "Options") -> bool:
     """Run until the input ends. Return False if the last turn failed."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")  # A stray byte must not end the conversation.
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):

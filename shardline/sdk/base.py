@@ -56,10 +56,8 @@ class BaseClient(ABC, Generic[_Stream]):
     def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
         """Connects on first use. `timeout` is the deadline, in seconds, of calls that give none."""
         if address.startswith(("http://", "https://")):
-            raise ValueError(
-                f"{address!r} is a URL; give the server's gRPC address, such as {DEFAULT_ADDRESS}."
-            )
-        self.address = address
+            raise ValueError(f"{address!r} is a URL; give the server's gRPC address, such as {DEFAULT_ADDRESS}.")
+        self.address = address.removeprefix("grpc://")  # As the server prints it.
         self._default_timeout = timeout
 
     def stream(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> _Stream:

@@ -87,9 +87,7 @@ def tokenize_request(
 def _within_limit(request: _Request) -> _Request:
     # gRPC would refuse it with the status that also means "the queue is full", which invites retries.
     if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
-        raise InvalidRequestError(
-            f"The request has {size} bytes; the limit is {MAX_REQUEST_BYTES}.", "prompt"
-        )
+        raise InvalidRequestError(f"The request has {size} bytes; the limit is {MAX_REQUEST_BYTES}.", "prompt")
     return request
 
 
