@@ -1,0 +1,16 @@
+import aiohttp
+import pytest
+
+from tests.coordinator.front.scripted import serving
+
+
+@pytest.fixture
+async def server():
+    async with serving(served_model_name=["smol", "org/alias"]) as server:
+        yield server
+
+
+@pytest.fixture
+async def http(server):
+    async with aiohttp.ClientSession(server.front.http_url) as session:
+        yield session

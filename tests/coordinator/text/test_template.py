@@ -1,0 +1,108 @@
+import codecs
+import json
+from pathlib import Path
+
+import pytest
+
+from shardline.coordinator.text.template import ChatTemplate, load_chat_template
+from shardline.errors import ConfigError, InvalidRequestError
+from tests.coordinator.text.checkpoints import reference_tokenizer, smollm_folder, smollm_tokenizer
+
+# Other models' templates, if they have been put beside the checkout.
+OTHER_TEMPLATES = sorted(Path(__file__).resolve().parents[4].glob("shared/configs/*/chat_template.jinja"))
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CHATS = [
+    HELLO,
+    [
+        {"role": "system", "content": "Be <brief> & 'kind'."},
+        {"role": "user", "content": " 你好 {{ 1 + 1 }}\n"},
+        {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHi!"},
+        {"role": "user", "content": "Again"},
+    ],
+]
+EXTENSIONS = """
+{% for message in messages %}
+    {% if loop.index > 3 %}{% break %}{% endif %}
+    {% generation %}
+    {% set inner = 1 %}
+    {{ message | tojson }} {{ message | tojson(indent=1, sort_keys=true) }}
+    {% endgeneration %}
+    {{ inner is defined }}
+{% endfor %}
+{{ bos_token }} {{ tools is none }} {{ strftime_now("%Y") | length }}
+"""
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return reference_tokenizer(smollm_folder())
+
+
+def assert_renders_like_transformers(reference, flag, source):
+    template = load_chat_template(smollm_folder(), flag, smollm_tokenizer().named_tokens)
+    for messages in CHATS:
+        for variables in ({}, {"enable_thinking": False, "thinking": True}, {"add_generation_prompt": False}):
+            expected = reference.apply_chat_template(
+                messages, chat_template=source, tokenize=False, **{"add_generation_prompt": True, **variables}
+            )
+            assert template.render(messages, variables) == expected
+
+
+@pytest.mark.parametrize("source", [None, EXTENSIONS], ids=["smollm", "extensions"])
+def test_renders_like_transformers(reference, source):
+    assert_renders_like_transformers(reference, source, source)
+
+
+@pytest.mark.parametrize("path", OTHER_TEMPLATES, ids=lambda path: path.parent.name)
+def test_other_models_templates_render_like_transformers(reference, path):
+    assert_renders_like_transformers(reference, str(path), path.read_text())
+
+
+def test_the_flag_beats_the_file_which_beats_the_config(tmp_path):
+    def rendered(flag=None):
+        return load_chat_template(tmp_path, flag, {}).render(HELLO, {})
+
+    assert load_chat_template(tmp_path, None, {}) is None
+    named = [{"name": "tool_use", "template": "{{ 0 }}"}, {"name": "default", "template": "{{ 1 }}"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    assert rendered() == "1"
+    (tmp_path / "chat_template.jinja").write_text("{{ 2 }}")
+    assert rendered() == "2"
+    assert rendered("{{ 3 }}" + " " * 5000).strip() == "3"
+
+
+@pytest.mark.parametrize("start", [codecs.BOM_UTF8, codecs.BOM_UTF16_LE])
+def test_a_template_saved_on_windows_renders_the_same(tmp_path, start):
+    path = tmp_path / "mine.jinja"
+    path.write_bytes(start + "é{{ 1 }}\r\nb\r\n".encode("utf-8" if start == codecs.BOM_UTF8 else "utf-16-le"))
+    assert load_chat_template(tmp_path, str(path), {}).render(HELLO, {}) == "é1\nb"
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("missing.jinja", "Cannot read missing.jinja"), ("a\n{% for %}", "line 2"), ("{{ 1 | odd_one }}", "odd_one")],
+)
+def test_a_bad_flag_is_refused_at_start(tmp_path, flag, message):
+    with pytest.raises(ConfigError, match=message):
+        load_chat_template(tmp_path, flag, {})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{{ messages[0].content + 1 }}", "concatenate"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_the_sandbox_fails_the_request(source, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        ChatTemplate(source, "a test", {}).render(HELLO, {})
+
+
+def test_developer_is_system_unless_the_template_knows_it():
+    messages = [{"role": "developer", "content": ""}]
+    assert ChatTemplate("{{ messages[0].role }}", "a test", {}).render(messages, {}) == "system"
+    assert ChatTemplate("{{ messages[0].role == 'developer' }}", "a test", {}).render(messages, {}) == "True"

@@ -1,0 +1,60 @@
+import asyncio
+import signal
+import sys
+from subprocess import PIPE
+
+from tests.coordinator.front.scripted import EOS, ids
+
+# A test runner in the background passes SIGINT on as ignored, so put Python's handler back.
+PROGRAM = """
+import signal, typer
+from shardline.cli.chat import chat
+signal.signal(signal.SIGINT, signal.default_int_handler)
+typer.run(chat)
+"""
+
+
+def start_chat(server, *flags):
+    command = [sys.executable, "-c", PROGRAM, f"grpc://{server.front.grpc_address}", *flags]
+    return asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+
+
+def prompt_of(*turns):
+    text = "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in turns)
+    return ids(text + "<|im_start|>assistant\n")
+
+
+async def test_a_conversation_keeps_its_history_until_cleared(server):
+    process = await start_chat(server, "--system-prompt", "Be brief.")
+    output, _ = await process.communicate(b"One\r\n\nTwo\n/clear\nThree\xff\n")
+    assert (output, process.returncode) == (b"Hi there\n" * 3, 0)
+    system = ("system", "Be brief.")
+    assert [stream.prompt for stream in server.engine.streams[1:]] == [
+        prompt_of(system, ("user", "One"), ("assistant", "Hi there"), ("user", "Two")),
+        prompt_of(system, ("user", "Three\ufffd")),
+    ]
+
+
+async def test_the_models_text_cannot_drive_the_terminal(server):
+    server.engine.script = [*ids("[red]a[/red]\x1b[2J\x9b\x07\r\n\té"), EOS]
+    output, _ = await (await start_chat(server, "-q", "Hello")).communicate()
+    assert output.decode() == "[red]a[/red]\\x1b[2J\\x9b\\x07\n\té\n"
+
+
+async def test_ctrl_c_cancels_the_reply_and_not_the_chat(server):
+    server.engine.script = ids("Hi")
+    process = await start_chat(server)
+    process.stdin.write(b"One\n")
+    await process.stdout.readexactly(2)
+    process.send_signal(signal.SIGINT)
+    assert await server.engine.aborted()
+    server.engine.script = [*ids("Again"), EOS]
+    assert await process.communicate(b"Two\n") == (b"\nAgain\n", b"[cancelled]\n")
+
+
+async def test_no_server_is_explained_without_a_traceback(server):
+    await server.front.stop()
+    process = await start_chat(server)
+    _, errors = await process.communicate(b"Hello\n")
+    assert process.returncode == 1
+    assert b"shardline serve" in errors and b"Traceback" not in errors
