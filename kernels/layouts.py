@@ -61,6 +61,9 @@ class KVCache(NamedTuple):
 
     keys: Tensor  # [blocks, kv_heads, block size, key width]
     values: Tensor  # [blocks, kv_heads, block size, value width]
+    # Pages are in the model's dtype, or are float8_e4m3fn and multiplied by these when read.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 class Rope(NamedTuple):
@@ -71,3 +74,42 @@ class Rope(NamedTuple):
 class Norm(NamedTuple):
     gain: Tensor  # [width]
     eps: float
+
+
+class Matrix(NamedTuple):
+    """A projection, or a stack of experts' projections. A gated one holds all gate rows, then all up rows."""
+
+    values: Tensor  # [outputs, inputs] or [experts, outputs, inputs], contiguous; the model's dtype or FP8.
+    bias: Tensor | None = None  # [outputs]. Experts have none.
+    # The rest is for FP8: a weight is its value times its block's scale.
+    # float32, [(experts,) outputs / block rows, ceil(inputs / block columns)]. Contiguous, or one scale a row
+    # expanded along the last axis with a stride of 0.
+    scales: Tensor | None = None
+    block_rows: int = 1  # A power of two that divides the outputs, and half of them if gated.
+    block_columns: int = 128  # 32, 64 or 128. Inputs are quantised in groups of this many.
+    input_scale: Tensor | None = None  # [1], float32. None to scale each group of inputs by its own largest.
+    quantise_inputs: bool = True  # False keeps the inputs in 16 bits even where there are FP8 units.
+
+
+class Router(NamedTuple):
+    """Chooses experts. Shared experts are numbered after the routed ones, and every token takes them at weight 1."""
+
+    weight: Tensor  # [routed experts, hidden]
+    bias: Tensor | None  # [routed experts], float32. Steers the choice, not the weights.
+    sigmoid: bool  # Or else softmax.
+    top_k: int
+    groups: int  # Experts are chosen from the `top_groups` runs whose two best score highest together.
+    top_groups: int
+    renormalise: bool
+    scale: float  # Of the routed experts' weights.
+    held: Tensor  # [routed + shared experts]: each one's place in this rank's stack, or -1.
+    # Ranks that all hold the whole shared experts take turns: this one has tokens `turn`, `turn + turns`, ...
+    turn: int
+    turns: int
+    usage: Tensor  # [2], int64. A call with a live token adds the distinct routed experts chosen, and 1.
+
+
+class Experts(NamedTuple):
+    router: Router
+    gate_up: Matrix
+    down: Matrix

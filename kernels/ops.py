@@ -4,7 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shardline.kernels.reference import attention, dense, rows, sampling
+from shardline.kernels.reference import attention, dense, experts, rows, sampling
 from shardline.kernels.selection import Choice
 
 if TYPE_CHECKING:
@@ -17,9 +17,10 @@ class Ops:
     prepare_batch = staticmethod(rows.prepare_batch)
     embed = staticmethod(dense.embed)
     add_rms_norm = staticmethod(dense.add_rms_norm)
-    silu_and_multiply = staticmethod(dense.silu_and_multiply)
     linear = staticmethod(dense.linear)
     norm_linear = staticmethod(dense.norm_linear)
+    gated_mlp = staticmethod(dense.gated_mlp)
+    mix_experts = staticmethod(experts.mix_experts)
     rope_and_cache = staticmethod(attention.rope_and_cache)
     paged_attention = staticmethod(attention.paged_attention)
     draw_candidates = staticmethod(sampling.draw_candidates)

@@ -13,6 +13,11 @@ class Platform:
     shared_memory_bytes: int = 0  # The most that one program may take.
     processors: int = 1  # Streaming multiprocessors or compute units.
 
+    @property
+    def fp8_dtype(self) -> str:
+        """The format in which FP8 weights are held. MI300's units know only fnuz."""
+        return "float8_e4m3fnuz" if (self.vendor, self.capability) == ("amd", 94) else "float8_e4m3fn"
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -20,6 +25,8 @@ class Workload:
     hidden: int
     key_width: int
     value_width: int
+    fp8_weights: bool = False
+    has_experts: bool = False
 
 
 # Says why a version cannot run, or None if it can.
@@ -68,9 +75,10 @@ VERSIONS = {
     "prepare_batch": _versions("rows", "rows"),
     "embed": _versions("elementwise", "dense"),
     "add_rms_norm": _versions("elementwise", "dense", _hidden_fits_one_program),
-    "silu_and_multiply": _versions("elementwise", "dense"),
     "linear": _versions("products", "dense"),
     "norm_linear": _versions("products", "dense", _hidden_fits_one_program),
+    "gated_mlp": _versions("products", "dense", _hidden_fits_one_program),
+    "mix_experts": _versions("experts", "experts", _hidden_fits_one_program),
     "rope_and_cache": _versions("rope", "attention"),
     "paged_attention": _versions("attention", "attention", _heads_fit_a_tile),
     "draw_candidates": _versions("sampling", "sampling"),

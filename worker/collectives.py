@@ -12,6 +12,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardline.kernels.layouts import Norm
+from shardline.kernels.ops import Ops
 from shardline.worker.link import PeerError
 
 # A backstop. The coordinator notices a lost rank long before, and ends the others.
@@ -19,8 +21,8 @@ _DEADLINE = timedelta(minutes=30)
 
 
 class Group:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, ops: Ops, rank: int = 0, size: int = 1) -> None:
+        self._ops, self.rank, self.size = ops, rank, size
 
     def connect(self, rendezvous: str, listener: socket.socket | None, device: torch.device) -> None:
         if self.size == 1:
@@ -43,12 +45,11 @@ class Group:
                 device_id=device if on_gpu else None,
             )
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """Sum in place."""
-        if self.size > 1:
-            with _blaming_peers():
-                dist.all_reduce(x)
-        return x
+    def reduce_add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Sum x over the ranks, then add_rms_norm. May overwrite x."""
+        with _blaming_peers():
+            dist.all_reduce(x)
+        return self._ops.add_rms_norm(x, residual, norm)
 
     def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
         """Join each rank's [rows, widths[rank]] side by side."""

@@ -41,7 +41,6 @@ class Startup:
         self._settings, self._folder = settings, folder
         self._spec = spec = load_model_spec(folder, settings.hf_overrides)
         self._context = settings.max_model_len or spec.max_context
-        self._group = Group(rank, settings.tensor_parallel_size)
         self._device = claim_device(settings, rank)
         self._memory = Memory(self._device, settings)
         self._platform = describe_device(self._device)
@@ -54,6 +53,8 @@ class Startup:
             from shardline.kernels.fused import launcher  # Not before it is needed: it loads Triton.
 
             self._launcher = launcher.Launcher(self._platform, self._device)
+        self._ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
+        self._group = Group(self._ops, rank, settings.tensor_parallel_size)
         if self._device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
 
@@ -108,7 +109,6 @@ class Startup:
 
     def _build(self, device: torch.device) -> tuple[Llama, Rank]:
         spec, group = self._spec, self._group
-        ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
         rank = Rank(
             spec,
             plan_shards(spec, group.size)[group.rank],

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
 from shardline.kernels.reference.dense import rms_norm
+from shardline.kernels.reference.fp8 import narrow
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory that scores take in a long context.
 
@@ -25,11 +26,16 @@ def rope_and_cache(
         _rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
         for x, norm in ((torch.unflatten(q, 1, (-1, key_width)), q_norm), (torch.unflatten(k, 1, (-1, key_width)), k_norm))
     )
+    v = torch.unflatten(v, 1, (-1, value_width))
     live = batch.slots >= 0
     blocks, offsets = batch.slots[live] // block_size, batch.slots[live] % block_size
-    cache.keys[blocks, :, offsets] = k[live]
-    cache.values[blocks, :, offsets] = torch.unflatten(v, 1, (-1, value_width))[live]
+    cache.keys[blocks, :, offsets] = _stored(k[live], cache.keys.dtype, cache.key_scale)
+    cache.values[blocks, :, offsets] = _stored(v[live], cache.values.dtype, cache.value_scale)
     return q
+
+
+def _stored(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    return x if x.dtype == dtype else narrow(x.float() / scale, dtype)
 
 
 def _rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
@@ -55,7 +61,10 @@ def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Te
         if context == 0:
             continue
         blocks = batch.blocks[rows[entry], : -(-context // block_size)]
-        keys, values = (pages[blocks].transpose(0, 1).flatten(1, 2)[None, :, :context] for pages in cache)
+        keys, values = (
+            pages[blocks].to(q.dtype).transpose(0, 1).flatten(1, 2)[None, :, :context]
+            for pages in (cache.keys, cache.values)
+        )
         end = starts[entry + 1]
         key_positions = torch.arange(context, device=q.device)
         for first in range(starts[entry], end, _QUERIES_AT_ONCE):
@@ -66,7 +75,7 @@ def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Te
                 keys,
                 values,
                 attn_mask=key_positions <= query_positions[:, None],
-                scale=scale,
+                scale=scale * cache.key_scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
-    return out
+    return out * cache.value_scale

@@ -3,7 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.layouts import Norm
+from shardline.kernels.layouts import Matrix, Norm
+from shardline.kernels.reference.fp8 import widen
 
 
 def embed(token_ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
@@ -30,15 +31,28 @@ def silu_and_multiply(gate_up: Tensor) -> Tensor:
     return (F.silu(gate) * up).to(gate_up.dtype)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x: [tokens, inputs]; weight: [outputs, inputs]; bias: [outputs]."""
-    return F.linear(x, weight, bias)
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    """[tokens, inputs] to [tokens, outputs]. FP8 weights are widened; faster versions may also quantise x."""
+    return F.linear(x, widen(matrix, x.dtype), matrix.bias)
 
 
-def norm_linear(
-    x: Tensor, residual: Tensor | None, norm: Norm, weight: Tensor, bias: Tensor | None, gated: bool
+def enter_block(x: Tensor, residual: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """add_rms_norm, unless there is no `norm` because the all-reduce has done that already."""
+    if norm is None:
+        assert residual is not None
+        return x, residual
+    return add_rms_norm(x, residual, norm)
+
+
+def norm_linear(x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix) -> tuple[Tensor, Tensor]:
+    """enter_block, then linear. Returns (product, summed)."""
+    normed, summed = enter_block(x, residual, norm)
+    return linear(normed, matrix), summed
+
+
+def gated_mlp(
+    x: Tensor, residual: Tensor | None, norm: Norm | None, gate_up: Matrix, down: Matrix
 ) -> tuple[Tensor, Tensor]:
-    """add_rms_norm, linear and, if gated, silu_and_multiply. Returns (product, summed)."""
-    normed, summed = add_rms_norm(x, residual, norm)
-    product = linear(normed, weight, bias)
-    return silu_and_multiply(product) if gated else product, summed
+    """Returns (output, summed)."""
+    product, summed = norm_linear(x, residual, norm, gate_up)
+    return linear(silu_and_multiply(product), down), summed
