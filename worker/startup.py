@@ -113,7 +113,7 @@ class Startup:
             spec,
             plan_shards(spec, group.size)[group.rank],
             group,
-            ops,
+            self._ops,
             Weights(device, getattr(torch, self._dtype)),
         )
         positions = 0 if device.type == "meta" else self._context
