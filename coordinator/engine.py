@@ -39,8 +39,8 @@ class Engine:
         self._max_queued_requests = max_queued_requests
         self._dtype = dtype
         self._loop = asyncio.get_running_loop()
-        self._wake_queue = WakeQueue()
         self._streams: dict[Request, RequestStream] = {}  # Of the requests that the scheduler holds.
+        self._wake_queue = WakeQueue(device_is_busy=lambda: bool(self._streams))
         self._plan_is_due = False
 
     def submit(self, prompt: Sequence[int], sampling: Sampling) -> TokenStream:

@@ -8,30 +8,35 @@ from shardline.coordinator.interface import TokenChunk
 from shardline.coordinator.scheduling.request import Request
 from shardline.errors import ShardlineError, UnavailableError
 
-# A reader costs about 0.1 ms, mostly to write to its client. Waking 256 at once would hold up the
-# workers' messages for several steps.
+# A reader costs about 0.1 ms, mostly to write to its client, and the workers' messages share gRPC's one
+# completion queue with those writes. At 256 streams and 6 ms steps, a simulated device sat idle for
+# 5 to 20% of the time with no pause between turns, and not at all with one.
 READERS_PER_TURN = 4
+_PAUSE_SECONDS = 0.001
 
 
 class WakeQueue:
-    """Wakes readers first come first served, a few for each turn of the event loop."""
+    """Wakes readers in order, a few at a time. Those who have had no token yet go first."""
 
-    def __init__(self) -> None:
+    def __init__(self, device_is_busy: Callable[[], bool]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._readers: deque[asyncio.Future[None]] = deque()
+        self._device_is_busy = device_is_busy
+        self._first_reads: deque[asyncio.Future[None]] = deque()
+        self._later_reads: deque[asyncio.Future[None]] = deque()
 
-    def push(self, reader: asyncio.Future[None]) -> None:
-        if not self._readers:
+    def push(self, reader: asyncio.Future[None], is_first_read: bool) -> None:
+        if not self._later_reads and not self._first_reads:
             self._loop.call_soon(self._wake_some)
-        self._readers.append(reader)
+        (self._first_reads if is_first_read else self._later_reads).append(reader)
 
     def _wake_some(self) -> None:
-        for _ in range(min(READERS_PER_TURN, len(self._readers))):
-            reader = self._readers.popleft()
+        for _ in range(READERS_PER_TURN):
+            reader = (self._first_reads or self._later_reads).popleft()
             if not reader.cancelled():
                 reader.set_result(None)
-        if self._readers:
-            self._loop.call_soon(self._wake_some)
+            if not self._later_reads and not self._first_reads:
+                return
+        self._loop.call_later(_PAUSE_SECONDS if self._device_is_busy() else 0, self._wake_some)
 
 
 class RequestStream:
@@ -68,7 +73,7 @@ class RequestStream:
     def notify(self) -> None:
         """There is something to read."""
         if self._reader is not None:
-            self._wake_queue.push(self._reader)
+            self._wake_queue.push(self._reader, self._position == self._request.prompt_length)
             self._reader = None
 
     def fail(self, error: ShardlineError) -> None:

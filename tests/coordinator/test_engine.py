@@ -61,6 +61,19 @@ async def test_the_next_step_leaves_first_and_readers_wake_a_few_at_a_time():
         woken = sum(done)
 
 
+async def test_a_first_token_does_not_wait_behind_streams_under_way():
+    gang = ManualGang()
+    earlier = [gang.engine.submit([n], Sampling(9, seed=0)) for n in range(20)]
+    await gang.answer()
+    await asyncio.gather(*(stream.read() for stream in earlier))
+    newcomer = gang.engine.submit([30], Sampling(9, seed=0))
+    await gang.answer(4)
+    reads = [asyncio.create_task(stream.read()) for stream in (*earlier, newcomer)]
+    await reads[-1]
+    assert sum(read.done() for read in reads) <= READERS_PER_TURN
+    await asyncio.gather(*reads)
+
+
 async def test_a_cancelled_read_loses_no_token():
     gang, sampling = ManualGang(), Sampling(1, seed=0)
     stream = gang.engine.submit([1], sampling)
