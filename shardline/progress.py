@@ -8,6 +8,12 @@ from rich import progress
 from rich.console import Console
 
 
+class _Console(Console):
+    def show_cursor(self, show: bool = True) -> bool:
+        """Never hide it: Ctrl-C abandons a download, whose bar would then not bring it back."""
+        return False
+
+
 @contextmanager
 def byte_progress(description: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes the bytes done and their total. The bar appears on its first call."""
@@ -20,7 +26,7 @@ def byte_progress(description: str) -> Iterator[Callable[[int, int], None]]:
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
+        console=_Console(stderr=True),
         transient=True,
     ) as bar:
         task = bar.add_task(description, visible=False)
