@@ -57,7 +57,7 @@ class Runner:
     @property
     def block_bytes(self) -> int:
         return sum(
-            math.prod(pages.shape[1:]) * pages.element_size() for cache in self._caches for pages in cache
+            math.prod(pages.shape[1:]) * pages.element_size() for cache in self._caches for pages in cache[:2]
         )
 
     def allocate_cache(self, blocks: int) -> None:
