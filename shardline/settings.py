@@ -10,6 +10,9 @@ Device = Literal["auto", "cuda", "cpu"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 KernelChoice = Literal["auto", "reference"]
+Quantization = Literal["fp8"]
+KVCacheDtype = Literal["auto", "fp8", "fp8_e4m3"]
+ExpertPlacement = Literal["linear", "round_robin"]
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 MAX_NUM_SEQS = 4096  # Attention kernels search a step's requests in one tile.
@@ -30,10 +33,15 @@ class Settings:
     port: int = 8000
     grpc_port: int = 50051
     tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    expert_placement_strategy: ExpertPlacement = "linear"
     device: Device = "auto"
     dtype: Dtype = "auto"
+    quantization: Quantization | None = None
+    kv_cache_dtype: KVCacheDtype = "auto"
     kernels: KernelChoice = "auto"
     enforce_eager: bool = False
+    disable_custom_all_reduce: bool = False
     max_model_len: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None  # None leaves it to the workers, who know the device.

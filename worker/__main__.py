@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -45,17 +46,20 @@ def _serve(link: Link, rank: int, listener: socket.socket | None) -> None:
     torch.set_grad_enabled(False)
     setup = link.receive().setup
     startup = Startup(Settings.from_json(setup.settings_json), Path(setup.model_folder), rank)
-    startup.connect(setup.rendezvous, listener)
+    group = startup.connect(setup.rendezvous, listener)
     link.send(WorkerMessage(loaded=startup.load(report_progress)))
     summary = startup.finish(link.receive().allocate.num_blocks)
+    if group.size > 1:
+        summary += f"\n{group.start_serving()}"
     gc.freeze()
     gc.enable()
     link.send(WorkerMessage(ready=Ready(summary=summary)))
 
-    pending: SimpleQueue[PendingResult] = SimpleQueue()
+    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]] = SimpleQueue()
     link.spawn(lambda: report_results(pending, link, sends_tokens=rank == 0))
     while True:
-        pending.put(startup.runner.run(link.receive().step))
+        result = startup.runner.run(link.receive().step)
+        pending.put((result, group.watch()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Bringing a step's tokens to the host, and reporting them from a thread that may wait for the GPU."""
 
 import time
+from collections.abc import Callable
 from queue import SimpleQueue
 
 import torch
@@ -20,13 +21,17 @@ class PendingResult:
             self._buffers += [
                 torch.empty(shape, dtype=kind, pin_memory=on_gpu) for kind in (torch.int32, torch.float32)
             ]
+        self._expert_usage: Tensor | None = None
         self._start = self._end = self._mark()
 
     def record(self, repeat: int, outputs: tuple[Tensor, ...]) -> None:
         for buffer, output in zip(self._buffers, outputs, strict=False):
             buffer[repeat].copy_(output[: self._entries], non_blocking=True)
 
-    def close(self) -> None:
+    def close(self, expert_usage: Tensor | None) -> None:
+        if expert_usage is not None:
+            self._expert_usage = torch.empty(2, dtype=torch.int64, pin_memory=self._on_gpu)
+            self._expert_usage.copy_(expert_usage, non_blocking=True)
         self._end = self._mark()
 
     def wait(self) -> StepResult:
@@ -38,7 +43,10 @@ class PendingResult:
             seconds = self._start.elapsed_time(self._end) / 1000
         arrays = zip(("tokens", "logprob_ids", "logprobs"), self._buffers, strict=False)
         packed = {name: buffer.numpy().tobytes() for name, buffer in arrays}
-        return StepResult(step_id=self._step_id, busy_seconds=seconds, **packed)
+        chosen, routings = (0, 0) if self._expert_usage is None else self._expert_usage.tolist()
+        return StepResult(
+            step_id=self._step_id, busy_seconds=seconds, experts_chosen=chosen, expert_routings=routings, **packed
+        )
 
     def _mark(self) -> torch.Event | float:
         if not self._on_gpu:
@@ -48,9 +56,14 @@ class PendingResult:
         return event
 
 
-def report_results(pending: SimpleQueue[PendingResult], link: Link, sends_tokens: bool) -> None:
+def report_results(
+    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]], link: Link, sends_tokens: bool
+) -> None:
+    """Each step comes with a check that raises if one of its sums over the ranks cannot be trusted."""
     while True:
-        result = pending.get().wait()
+        step, check_sums = pending.get()
+        result = step.wait()
+        check_sums()
         link.finished_step_id = result.step_id
         if sends_tokens:
             link.send(WorkerMessage(result=result))

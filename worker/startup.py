@@ -24,7 +24,9 @@ from shardline.worker.device import (
     usable_cores,
 )
 from shardline.worker.layers import Rank
+from shardline.worker.loading.inventory import Inventory
 from shardline.worker.memory import GIB, Memory
+from shardline.worker.models import build_model
 from shardline.worker.models.llama import Llama
 from shardline.worker.rope import build_rope
 from shardline.worker.runner import Runner
@@ -39,13 +41,20 @@ class Startup:
 
     def __init__(self, settings: Settings, folder: Path, rank: int) -> None:
         self._settings, self._folder = settings, folder
-        self._spec = spec = load_model_spec(folder, settings.hf_overrides)
+        self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
         self._context = settings.max_model_len or spec.max_context
         self._device = claim_device(settings, rank)
         self._memory = Memory(self._device, settings)
         self._platform = describe_device(self._device)
         self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
-        workload = Workload(self._dtype, spec.hidden, spec.head_dim, spec.head_dim)
+        workload = Workload(
+            self._dtype,
+            spec.hidden,
+            spec.head_dim,
+            spec.head_dim,
+            fp8_weights=bool(spec.fp8),
+            has_experts=bool(spec.mixture),
+        )
         self._choices = choose_versions(self._platform, workload, settings.kernels == "reference")
         self._launcher: Launcher | None = None
         if any(choice.version.name != "reference" for choice in self._choices.values()):
@@ -58,20 +67,25 @@ class Startup:
         if self._device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
 
-    def connect(self, rendezvous: str, listener: socket.socket | None) -> None:
-        self._group.connect(rendezvous, listener, self._device)
+    def connect(self, rendezvous: str, listener: socket.socket | None) -> Group:
+        disabled = self._settings.disable_custom_all_reduce
+        self._group.connect(
+            rendezvous, listener, self._device, self._launcher, self._spec.hidden, self._dtype, disabled
+        )
+        return self._group
 
     def load(self, on_progress: Callable[[int, int], None]) -> Loaded:
         settings = self._settings
+        inventory = Inventory(None if settings.load_format == "dummy" else self._folder, self._spec.fp8)
         # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
-        self._memory.check_weights_fit(self._build(torch.device("meta"))[1].weights.bytes)
+        self._memory.check_weights_fit(self._build(torch.device("meta"), inventory)[1].weights.bytes)
         max_step_tokens = settings.max_num_batched_tokens or self._default_step_tokens()
         with _explaining_out_of_memory():
-            model, rank = self._build(self._device)
+            model, rank = self._build(self._device, inventory)
             if settings.load_format == "dummy":
                 rank.weights.fill_randomly(self._group.rank)
             else:
-                rank.weights.load(self._folder, on_progress)
+                rank.weights.load(on_progress)
             self.runner = Runner(model, rank, settings, self._context, max_step_tokens)
             if self._device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
@@ -80,13 +94,9 @@ class Startup:
                     self.runner.rehearse(largest=False)
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes
-            pool = self._memory.pool_bytes(
-                lambda: self.runner.rehearse(largest=True), rank.weights.bytes, one_context
-            )
+            pool = self._memory.pool_bytes(lambda: self.runner.rehearse(largest=True), rank.weights.bytes, one_context)
         return Loaded(
-            capacity_blocks=min(
-                pool // max(1, block_bytes), (2**31 - 1) // settings.block_size
-            ),  # Slots are int32.
+            capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
             weight_bytes=rank.weights.bytes,
             device=self._device.type,
@@ -107,17 +117,14 @@ class Startup:
                 graphs = f"{self.runner.capture_graphs()} CUDA graphs"
         return f"{describe(self._choices)}; {graphs}"
 
-    def _build(self, device: torch.device) -> tuple[Llama, Rank]:
-        spec, group = self._spec, self._group
-        rank = Rank(
-            spec,
-            plan_shards(spec, group.size)[group.rank],
-            group,
-            self._ops,
-            Weights(device, getattr(torch, self._dtype)),
-        )
+    def _build(self, device: torch.device, inventory: Inventory) -> tuple[Llama, Rank]:
+        spec, group, settings = self._spec, self._group, self._settings
+        placement = settings.expert_placement_strategy if settings.enable_expert_parallel else None
+        shard = plan_shards(spec, group.size, placement)[group.rank]
+        weights = Weights(device, getattr(torch, self._dtype), inventory, getattr(torch, self._platform.fp8_dtype))
+        rank = Rank(spec, shard, group, self._ops, weights, fp8_cache=settings.kv_cache_dtype != "auto")
         positions = 0 if device.type == "meta" else self._context
-        return Llama(rank, build_rope(spec.rope, spec.head_dim, positions, self._device)), rank
+        return build_model(rank, build_rope(spec.rope, spec.head_dim, positions, self._device)), rank
 
     def _default_step_tokens(self) -> int:
         """Enough to keep the device busy, and few enough that a long prompt does not stall other streams."""

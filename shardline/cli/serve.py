@@ -10,7 +10,16 @@ from typing import Annotated, Any, get_args
 import typer
 
 from shardline.errors import ConfigError
-from shardline.settings import Device, Dtype, KernelChoice, LoadFormat, Settings
+from shardline.settings import (
+    Device,
+    Dtype,
+    ExpertPlacement,
+    KernelChoice,
+    KVCacheDtype,
+    LoadFormat,
+    Quantization,
+    Settings,
+)
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
@@ -26,6 +35,10 @@ def serve(
     hf_overrides: Annotated[str | None, _option("A JSON object to merge into config.json.", metavar="JSON")] = None,
     load_format: Annotated[str, _option("auto, safetensors, or dummy for random weights.")] = Settings.load_format,
     dtype: Annotated[str, _option("auto, bfloat16, float16 (half) or float32 (float).")] = Settings.dtype,
+    quantization: Annotated[
+        str | None, _option("fp8 quantises a 16-bit checkpoint while loading.", "--quantization", "-q")
+    ] = None,
+    kv_cache_dtype: Annotated[str, _option("auto for --dtype, or fp8 (fp8_e4m3).")] = Settings.kv_cache_dtype,
     skip_tokenizer_init: Annotated[
         bool, _option("Load no tokenizer: token ids in and out.", "--skip-tokenizer-init")
     ] = False,
@@ -39,9 +52,18 @@ def serve(
     tensor_parallel_size: Annotated[
         int, _option("How many workers share the model.", "--tensor-parallel-size", "-tp")
     ] = Settings.tensor_parallel_size,
+    enable_expert_parallel: Annotated[
+        bool, _option("Give each worker whole experts, not a slice of every one.", "--enable-expert-parallel", "-ep")
+    ] = False,
+    expert_placement_strategy: Annotated[
+        str, _option("How whole experts are dealt out: linear or round_robin.")
+    ] = Settings.expert_placement_strategy,
     device: Annotated[str, _option("auto, cuda or cpu.")] = Settings.device,
     kernels: Annotated[str, _option("auto, or reference for plain torch.")] = Settings.kernels,
     enforce_eager: Annotated[bool, _option("Use no CUDA graphs.", "--enforce-eager")] = False,
+    disable_custom_all_reduce: Annotated[
+        bool, _option("Sum over the workers with NCCL (gloo on CPUs) alone.", "--disable-custom-all-reduce")
+    ] = False,
     max_model_len: Annotated[
         str | None,
         _option(
@@ -76,6 +98,8 @@ def serve(
         hf_overrides=parse_overrides(hf_overrides),
         load_format=_choice("--load-format", load_format, LoadFormat),
         dtype=_choice("--dtype", _DTYPE_ALIASES.get(dtype, dtype), Dtype),
+        quantization=None if quantization is None else _choice("--quantization", quantization, Quantization),
+        kv_cache_dtype=_choice("--kv-cache-dtype", kv_cache_dtype, KVCacheDtype),
         skip_tokenizer_init=skip_tokenizer_init,
         chat_template=chat_template,
         served_model_name=served_model_name or [],
@@ -83,9 +107,12 @@ def serve(
         port=port,
         grpc_port=grpc_port,
         tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
+        expert_placement_strategy=_choice("--expert-placement-strategy", expert_placement_strategy, ExpertPlacement),
         device=_choice("--device", device, Device),
         kernels=_choice("--kernels", kernels, KernelChoice),
         enforce_eager=enforce_eager,
+        disable_custom_all_reduce=disable_custom_all_reduce,
         max_model_len=parse_token_count("--max-model-len", max_model_len),
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=parse_token_count("--max-num-batched-tokens", max_num_batched_tokens),

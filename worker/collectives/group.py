@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -24,7 +24,16 @@ class Group:
     def __init__(self, ops: Ops, rank: int = 0, size: int = 1) -> None:
         self._ops, self.rank, self.size = ops, rank, size
 
-    def connect(self, rendezvous: str, listener: socket.socket | None, device: torch.device) -> None:
+    def connect(
+        self,
+        rendezvous: str,
+        listener: socket.socket | None,
+        device: torch.device,
+        launcher: object,
+        hidden: int,
+        dtype: str,
+        disabled: bool,
+    ) -> None:
         if self.size == 1:
             return
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -44,6 +53,12 @@ class Group:
                 timeout=_DEADLINE,
                 device_id=device if on_gpu else None,
             )
+
+    def start_serving(self) -> str:
+        return f"All-reduce: {dist.get_backend()}."
+
+    def watch(self) -> Callable[[], None]:
+        return lambda: None
 
     def reduce_add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """Sum x over the ranks, then add_rms_norm. May overwrite x."""
