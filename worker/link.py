@@ -28,6 +28,7 @@ class Link:
         self.finished_step_id = 0
         self._outbox: SimpleQueue[WorkerMessage] = SimpleQueue()
         self._inbox: SimpleQueue[CoordinatorMessage] = SimpleQueue()
+        os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # Probes are forked but use no gRPC, whose handlers would log.
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
         self._channel = grpc.insecure_channel(coordinator, options)
         self.send(first)

@@ -1,11 +1,9 @@
-"""Collectives over the gang: NCCL on GPUs, gloo on CPUs, nothing for a gang of one."""
+"""The collectives that layers and the sampler call. A gang of one needs no `connect`."""
 
-import os
 import socket
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import timedelta
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -14,55 +12,64 @@ from torch import Tensor
 
 from shardline.kernels.layouts import Norm
 from shardline.kernels.ops import Ops
-from shardline.worker.link import PeerError
+from shardline.worker.collectives.choice import agree_on_table
+from shardline.worker.collectives.errors import PeerAccessError, blaming_peers
+from shardline.worker.collectives.library import start_library
+from shardline.worker.collectives.peers import Peers, open_peers
+from shardline.worker.collectives.seat import Meeting, Seat
 
-# A backstop. The coordinator notices a lost rank long before, and ends the others.
-_DEADLINE = timedelta(minutes=30)
+if TYPE_CHECKING:
+    from shardline.kernels.fused.launcher import Launcher
+
+# Half of what the coordinator allows a step, so that the error names the all-reduce.
+_PATIENCE_SECONDS = {"cuda": 30, "cpu": 300}
 
 
 class Group:
     def __init__(self, ops: Ops, rank: int = 0, size: int = 1) -> None:
         self._ops, self.rank, self.size = ops, rank, size
+        self._peers: Peers | None = None
 
     def connect(
         self,
         rendezvous: str,
         listener: socket.socket | None,
         device: torch.device,
-        launcher: object,
+        launcher: "Launcher | None",
         hidden: int,
         dtype: str,
-        disabled: bool,
+        library_only: bool,
     ) -> None:
+        """Meet the other ranks, and choose how to sum [tokens, hidden] of this dtype."""
         if self.size == 1:
             return
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
-        host, port = rendezvous.rsplit(":", 1)
-        listening = listener.detach() if listener else None
-        with _blaming_peers():
-            store = dist.TCPStore(  # type: ignore[attr-defined]
-                host, int(port), self.size, listening is not None, _DEADLINE, master_listen_fd=listening
-            )
-            on_gpu = device.type == "cuda"
-            dist.init_process_group(
-                "nccl" if on_gpu else "gloo",
-                store=store,
-                rank=self.rank,
-                world_size=self.size,
-                timeout=_DEADLINE,
-                device_id=device if on_gpu else None,
-            )
+        self._seat = seat = Seat(self.rank, self.size, rendezvous, str(device), hidden, dtype)
+        with blaming_peers():
+            meeting = Meeting(seat, "gang", listener.detach() if listener else None)
+            self._table = table = agree_on_table(seat, meeting, library_only, launcher is not None)
+            start_library(seat, meeting, table.peer_transport)
+            try:
+                self._peers = open_peers(seat, meeting, table.rows, launcher) if table.ours else None
+            except PeerAccessError as error:
+                self._table = replace(table, ours=[], reason=f"peer access failed: {error}")
 
     def start_serving(self) -> str:
-        return f"All-reduce: {dist.get_backend()}."
+        """From now on the ranks keep in step, so a long wait is a fault. Returns a line for the log."""
+        if self._peers:
+            self.watch()()
+            self._peers.set_patience(_PATIENCE_SECONDS[self._seat.device.type])
+        return self._table.describe(self._seat.library)
 
     def watch(self) -> Callable[[], None]:
-        return lambda: None
+        """Call after queueing a step. The check that it returns must pass before the step's tokens are sent."""
+        return self._peers.watch() if self._peers else lambda: None
 
     def reduce_add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """Sum x over the ranks, then add_rms_norm. May overwrite x."""
-        with _blaming_peers():
+        if self._peers and (algorithm := self._table.algorithm(len(x))):
+            assert x.shape[1] == self._seat.hidden and x.dtype == self._seat.dtype
+            return self._peers.reduce_add_norm(x, residual, norm, algorithm)
+        with blaming_peers():
             dist.all_reduce(x)
         return self._ops.add_rms_norm(x, residual, norm)
 
@@ -72,16 +79,6 @@ class Group:
             return x
         padded = F.pad(x, (0, max(widths) - x.shape[1]))
         parts = [torch.empty_like(padded) for _ in widths]
-        with _blaming_peers():
+        with blaming_peers():
             dist.all_gather(parts, padded)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
-
-
-@contextmanager
-def _blaming_peers() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise PeerError(f"A collective failed: {str(error).strip().splitlines()[0]}") from error

@@ -1,0 +1,39 @@
+"""Tables from earlier starts. Whatever is wrong with the cache, it only costs a new trial."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from shardline.worker.collectives.seat import Seat
+from shardline.worker.collectives.table import Table, algorithms, sizes
+
+_VERSION = 1  # Raise it when the format, the trial or the kernel changes.
+
+
+def load_table(seat: Seat, key: object) -> Table | None:
+    with suppress(OSError, RuntimeError, ValueError, TypeError, KeyError):
+        saved = json.loads(_path(key).read_text())
+        fields = saved["table"]
+        ours = [(most, algorithm) for most, algorithm in fields["ours"]]
+        usable = all(most in sizes(seat) and algorithm in algorithms(seat) for most, algorithm in ours)
+        if saved["version"] == _VERSION and usable and ours == sorted(ours):
+            return Table(str(fields["reason"]), ours, bool(fields["peer_transport"]))
+    return None
+
+
+def save_table(key: object, table: Table) -> None:
+    with suppress(OSError, RuntimeError):  # The latter for a user with no home.
+        path = _path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps({"version": _VERSION, "key": key, "table": asdict(table)}, indent=1))
+        draft.replace(path)
+
+
+def _path(key: object) -> Path:
+    folder = Path(os.environ.get("SHARDLINE_CACHE_DIR") or Path.home() / ".cache" / "shardline")
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return folder / f"all-reduce-{digest[:16]}.json"

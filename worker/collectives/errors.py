@@ -1,0 +1,34 @@
+"""How collectives fail."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from shardline.worker.link import PeerError
+
+
+class PeerAccessError(Exception):
+    """The ranks cannot reach each other's memory, so the library must take over."""
+
+
+class ExpiredWaitError(PeerError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            f"The all-reduce waited over {seconds:g} s for a worker. "
+            "If this happens again, pass --disable-custom-all-reduce."
+        )
+
+
+@contextmanager
+def blaming_peers() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PeerError(f"A collective failed: {headline(error)}") from error
+
+
+def headline(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

@@ -1,0 +1,74 @@
+"""Our all-reduce between processes on one host's CPU: rows in shared memory, and a pipe a rank as its doorbell.
+
+Waiting in the operating system frees the core for a rank that is behind, and orders memory on any architecture.
+The memory and the pipes have no names, so they go with the last process that holds them, however it ends.
+"""
+
+import mmap
+import os
+import select
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shardline.kernels.layouts import Norm
+from shardline.kernels.reference.dense import add_rms_norm
+from shardline.worker.collectives.errors import ExpiredWaitError
+from shardline.worker.collectives.seat import DEADLINE, Seat
+
+
+class HostPeers:
+    def __init__(self, seat: Seat, rows: int) -> None:
+        self._seat, self._turn, self._expired = seat, 0, False
+        self._patience = DEADLINE.total_seconds()
+        memory = os.memfd_create("shardline-all-reduce")
+        # Reserved now, since running out on first touch would be a SIGBUS.
+        os.posix_fallocate(memory, 0, 2 * rows * seat.hidden * seat.dtype.itemsize)
+        self._doorbell, ringer = os.pipe()
+        self._poller = select.poll()
+        self._poller.register(self._doorbell, select.POLLIN)
+        self.handle = [f"/proc/{os.getpid()}/fd/{descriptor}" for descriptor in (memory, ringer)]
+
+    def attach(self, handles: list[list[str]]) -> None:
+        self._parts = [self._map(memory) for memory, _ in handles]
+        # Opened for reading too, so that ringing a dead rank ends in an expired wait like any other.
+        self._ringers = [
+            os.open(ringer, os.O_RDWR) for rank, (_, ringer) in enumerate(handles) if rank != self._seat.rank
+        ]
+
+    def set_patience(self, seconds: float) -> None:
+        self._patience = seconds
+
+    def reduce_add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm, algorithm: str) -> tuple[Tensor, Tensor]:
+        self._check()
+        # Two sets in turn: a rank can be one call ahead of another, but not two.
+        parts = [part[self._turn, : len(x)] for part in self._parts]
+        self._turn ^= 1
+        parts[self._seat.rank].copy_(x)
+        self._meet()
+        total = parts[0].to(torch.float32, copy=True)
+        for part in parts[1:]:
+            total += part
+        return add_rms_norm(total.to(x.dtype), residual, norm)
+
+    def watch(self) -> Callable[[], None]:
+        return self._check
+
+    def _map(self, path: str) -> Tensor:
+        with open(path, "r+b") as file:
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=self._seat.dtype).view(2, -1, self._seat.hidden)
+
+    def _meet(self) -> None:
+        """Counting rings is enough: one that belongs to the next call shows that all have written for this one."""
+        for ringer in self._ringers:
+            os.write(ringer, b"!")
+        awaited = len(self._ringers)
+        while awaited:
+            self._expired = not self._poller.poll(self._patience * 1000)
+            self._check()
+            awaited -= len(os.read(self._doorbell, awaited))
+
+    def _check(self) -> None:
+        if self._expired:
+            raise ExpiredWaitError(self._patience)

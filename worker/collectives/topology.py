@@ -1,0 +1,67 @@
+"""What can be known about a gang's hardware without trying it."""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardline.worker.collectives.seat import Seat
+from shardline.worker.device import usable_cores
+
+_MOST_RANKS = 8  # Each thread of the kernel holds a piece of every rank's row.
+
+
+def describe_rank(seat: Seat) -> dict[str, Any]:
+    """All that the outcome of a trial depends on, here. Firmware and IOMMU settings change only with a new boot."""
+    facts: dict[str, Any] = {
+        "host": socket.gethostname(),
+        "boot": _read("/proc/sys/kernel/random/boot_id"),
+        "device": seat.device_name,
+        "shape": [seat.hidden, seat.dtype_name],
+        "versions": {package: _version(package) for package in ("shardline", "torch", "triton")},
+    }
+    if not seat.on_gpu:
+        return facts | {"cores": usable_cores(), "threads": torch.get_num_threads()}
+    return facts | {
+        "gpu": str(torch.cuda.get_device_properties(seat.device).uuid),
+        "driver": _read("/proc/driver/nvidia/version"),
+        "nccl": str(torch.cuda.nccl.version()),  # type: ignore[no-untyped-call]
+        "nccl_variables": {name: value for name, value in os.environ.items() if name.startswith("NCCL_")},
+    }
+
+
+def find_obstacle(seat: Seat, gang: list[dict[str, Any]], has_kernels: bool) -> str | None:
+    """Why this rank cannot use our all-reduce, given `describe_rank` of all."""
+    if len({(rank["host"], rank["boot"]) for rank in gang}) > 1:
+        return "the workers span hosts"
+    if sys.platform != "linux":
+        return "ours needs Linux"
+    if not seat.on_gpu:
+        return None
+    if torch.version.hip:
+        return "ours needs NVIDIA GPUs"
+    if seat.ranks > _MOST_RANKS:
+        return f"ours serves at most {_MOST_RANKS} GPUs"
+    if not has_kernels:
+        return "ours needs the Triton kernels"
+    for peer in (torch.device(rank["device"]) for rank in gang):
+        if peer != seat.device and not torch.cuda.can_device_access_peer(seat.device, peer):
+            return f"the driver gives GPU {seat.device.index} no peer access to GPU {peer.index}"
+    return None
+
+
+def _read(path: str) -> str | None:
+    with suppress(OSError):
+        return Path(path).read_text().strip()
+    return None
+
+
+def _version(package: str) -> str | None:
+    with suppress(PackageNotFoundError):
+        return version(package)
+    return None
