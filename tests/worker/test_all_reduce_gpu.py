@@ -12,8 +12,8 @@ from tests.worker.all_reduce_ranks import run_ranks
 
 pytestmark = pytest.mark.gpu
 
-# The logits reach about 4, where a step of bfloat16 is 1/32, and two ranks round each layer's sums once more.
-BF16_LOGPROB_TOLERANCE = 4 / 32
+# The best logits are near 3, where a step of bfloat16 is 1/64, and two ranks round each of four sums once more.
+BF16_LOGPROB_TOLERANCE = 4 / 64
 
 
 def test_sums_are_exact_eagerly_and_in_graphs_and_waits_expire():

@@ -16,7 +16,7 @@ from shardline.worker.collectives.peers import Peers
 from shardline.worker.collectives.seat import Meeting, Seat
 from shardline.worker.collectives.table import LIBRARY, algorithms, sizes
 
-_HOST_SAMPLES = 5
+_HOST_SAMPLES = 10
 _GRAPH_SAMPLES, _CALLS_IN_A_GRAPH = 3, 8
 
 
@@ -67,11 +67,12 @@ def time_by_size(
 
 
 def _time_on_the_host(call: Callable[[], object]) -> float:
+    """The best call: on a busy machine, the others time the scheduler."""
     marks = []
     for _ in range(_HOST_SAMPLES + 1):
         call()
         marks.append(time.perf_counter())
-    return statistics.median(end - start for start, end in pairwise(marks))
+    return min(end - start for start, end in pairwise(marks))
 
 
 def _time_in_a_graph(call: Callable[[], object]) -> float:
