@@ -47,6 +47,8 @@ class EngineStats:
     prefix_hit_tokens: int
     steps: int
     busy_seconds: float
+    experts_chosen: int = 0  # Distinct ones in each routing, summed.
+    expert_routings: int = 0  # Passes through a layer of experts.
 
 
 class TokenEngine(Protocol):

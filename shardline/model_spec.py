@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from shardline.config_fields import Fields
 from shardline.errors import ConfigError
 from shardline.files import read_json_object
+from shardline.fp8_spec import QUANTISE_WHILE_LOADING, Fp8Spec, parse_fp8_spec
+from shardline.mixture_spec import MixtureSpec, parse_glm4_mixture, parse_qwen3_mixture
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+}
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-
-_Value = TypeVar("_Value", int, float, bool, str)
+_MIXTURES = {"qwen3_moe": parse_qwen3_mixture, "glm4_moe": parse_glm4_mixture}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class RopeSpec:
     fast_turns: float = 0.0
     truncate: bool = True  # YaRN: round that band outwards to whole dimensions.
     amplitude: float = 1.0  # Multiplies cos and sin.
+    share: float = 1.0  # Of a head's dimensions, from the first, that turn.
 
 
 @dataclass(frozen=True)
@@ -49,40 +58,20 @@ class ModelSpec:
     tied_embeddings: bool
     dtype: str  # The checkpoint's; a key of DTYPE_BYTES.
     eos_token_ids: tuple[int, ...]  # From config.json alone; generation_config.json may add more.
+    mixture: MixtureSpec | None
+    draft_layers: int  # Stored after the others, for multi-token prediction.
+    fp8: Fp8Spec | None
 
 
-class _Fields:
-    """Typed access to one JSON object, with errors that name the key. `null` means absent."""
-
-    def __init__(self, values: Mapping[str, Any], where: str) -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
-        self._where = where
-
-    def get(self, key: str, kind: type[_Value], default: _Value | None = None) -> _Value:
-        value = self.values.get(key, default)
-        if value is None:
-            raise ConfigError(f"{self._where} has no '{key}'. Add it there or with --hf-overrides.")
-        if kind in (int, float):
-            valid = type(value) in (int, float) and 0 < value < math.inf and kind(value) == value
-        else:
-            valid = isinstance(value, kind)
-        if not valid:
-            wanted = {int: "a positive whole number", float: "a positive number", bool: "true or false"}
-            raise self.refuse(key, f"it must be {wanted.get(kind, 'a string')}")
-        return kind(value)
-
-    def refuse(self, key: str, reason: str) -> ConfigError:
-        return ConfigError(f"'{key}' in {self._where} is {self.values.get(key)!r}; {reason}.")
-
-
-def load_model_spec(folder: Path, overrides: Mapping[str, Any]) -> ModelSpec:
+def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: str | None = None) -> ModelSpec:
     path = folder / "config.json"
     where = f"{path} (with --hf-overrides)" if overrides else str(path)
-    return parse_model_spec(_merged(read_json_object(path), overrides), where)
+    spec = parse_model_spec(_merged(read_json_object(path), overrides), where)
+    return replace(spec, fp8=QUANTISE_WHILE_LOADING) if quantization and not spec.fp8 else spec
 
 
 def parse_model_spec(config: Mapping[str, Any], where: str = "config.json") -> ModelSpec:
-    fields = _Fields(config, where)
+    fields = Fields(config, where)
     family = _family(fields)
     _refuse_unsupported(fields)
     hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
@@ -93,17 +82,20 @@ def parse_model_spec(config: Mapping[str, Any], where: str = "config.json") -> M
     if head_dim % 2:
         raise ConfigError(f"{where} gives heads of {head_dim} dimensions; rope needs an even number.")
     max_context = fields.get("max_position_embeddings", int)
-    rope = _rope(fields, max_context, where)
+    is_glm = family == "glm4_moe"
+    rope = _rope(fields, max_context, head_dim, is_glm, where)
     if rope.kind == "yarn":
         max_context = max(max_context, int(rope.original_context * rope.factor))
     attention_bias = family != "qwen2" and fields.get("attention_bias", bool, False)
-    dtype_key = "dtype" if "dtype" in fields.values else "torch_dtype"
+    dtype_key = fields.spelling("dtype", "torch_dtype")
     dtype = fields.get(dtype_key, str, "bfloat16")
     if dtype not in DTYPE_BYTES:
         raise fields.refuse(dtype_key, f"supported are {', '.join(DTYPE_BYTES)}")
+    layers = fields.get("num_hidden_layers", int)
+    mixture = _MIXTURES[family](fields, layers) if family in _MIXTURES else None
     return ModelSpec(
         architecture=ARCHITECTURES[family],
-        layers=fields.get("num_hidden_layers", int),
+        layers=layers,
         hidden=hidden,
         intermediate=fields.get("intermediate_size", int),
         heads=heads,
@@ -111,15 +103,18 @@ def parse_model_spec(config: Mapping[str, Any], where: str = "config.json") -> M
         head_dim=head_dim,
         vocab=fields.get("vocab_size", int),
         max_context=max_context,
-        norm_eps=fields.get("rms_norm_eps", float, 1e-6),
+        norm_eps=fields.get("rms_norm_eps", float, 1e-5 if is_glm else 1e-6),
         rope=rope,
         qkv_bias=family == "qwen2" or attention_bias,
-        output_bias=attention_bias,
+        output_bias=attention_bias and not is_glm,
         mlp_bias=family == "llama" and fields.get("mlp_bias", bool, False),
-        qk_norm=family == "qwen3",
+        qk_norm=fields.get("use_qk_norm", bool, False) if is_glm else family.startswith("qwen3"),
         tied_embeddings=fields.get("tie_word_embeddings", bool, False),
         dtype=dtype,
         eos_token_ids=parse_token_ids(config.get("eos_token_id"), f"'eos_token_id' in {where}"),
+        mixture=mixture if mixture and mixture.layers else None,
+        draft_layers=fields.count("num_nextn_predict_layers", 1) if is_glm else 0,
+        fp8=parse_fp8_spec(fields),
     )
 
 
@@ -139,20 +134,16 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     return merged
 
 
-def _family(fields: _Fields) -> str:
+def _family(fields: Fields) -> str:
     named = fields.values.get("architectures")
     for family, architecture in ARCHITECTURES.items():
-        if named in ([architecture], architecture) or (
-            not named and fields.values.get("model_type") == family
-        ):
+        if named in ([architecture], architecture) or (not named and fields.values.get("model_type") == family):
             return family
     key = "architectures" if named else "model_type"
     raise fields.refuse(key, f"supported architectures are {', '.join(ARCHITECTURES.values())}")
 
 
-def _refuse_unsupported(fields: _Fields) -> None:
-    if "quantization_config" in fields.values:
-        raise ConfigError("This checkpoint is quantised, which is not supported. Use its bf16 release.")
+def _refuse_unsupported(fields: Fields) -> None:
     if fields.get("hidden_act", str, "silu") not in ("silu", "swish"):
         raise fields.refuse("hidden_act", "only 'silu' is supported")
     if fields.get("use_sliding_window", bool, False):
@@ -163,21 +154,26 @@ def _refuse_unsupported(fields: _Fields) -> None:
         )
 
 
-def _rope(fields: _Fields, max_context: int, where: str) -> RopeSpec:
+def _rope(fields: Fields, max_context: int, head_dim: int, partial: bool, where: str) -> RopeSpec:
     # transformers 4 wrote rope_theta and rope_scaling; 5 writes rope_parameters. Overrides may mix them.
     values = {key: fields.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     for key in ("rope_parameters", "rope_scaling"):
-        section = fields.values.get(key, {})
-        if not isinstance(section, dict):
-            raise fields.refuse(key, "it must be an object")
+        section = fields.section(key).values
         if "type" in section:
             values["rope_type"] = section["type"]
-        values |= {name: value for name, value in section.items() if value is not None}
+        values |= section
     if "rope_theta" in fields.values:
         values["rope_theta"] = fields.values["rope_theta"]
-    rope = _Fields(values, f"the rope settings of {where}")
-    if rope.get("partial_rotary_factor", float, 1.0) != 1:
+    rope = Fields(values, f"the rope settings of {where}")
+    share = rope.get("partial_rotary_factor", float, 0.5 if partial else 1.0)
+    if share != 1 and not partial:
         raise rope.refuse("partial_rotary_factor", "this architecture rotates whole heads, so it must be 1")
+    if int(head_dim * share) not in range(2, head_dim + 1, 2):
+        raise rope.refuse("partial_rotary_factor", f"it must select an even number of a head's {head_dim} dimensions")
+    return replace(_scaled_rope(rope, max_context), share=share)
+
+
+def _scaled_rope(rope: Fields, max_context: int) -> RopeSpec:
     kind, theta = rope.get("rope_type", str, "default"), rope.get("rope_theta", float, 10000.0)
     if kind not in ROPE_TYPES:
         raise rope.refuse("rope_type", f"supported are {', '.join(ROPE_TYPES)}")

@@ -6,6 +6,7 @@ and the norm can be one kernel.
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, KVCache, Matrix, Norm, Rope
@@ -13,6 +14,7 @@ from shardline.kernels.ops import Ops
 from shardline.model_spec import ModelSpec
 from shardline.sharding import Shard
 from shardline.worker.collectives import Group
+from shardline.worker.loading.inventory import Part
 from shardline.worker.weights import Weights
 
 
@@ -25,9 +27,18 @@ class Rank:
     group: Group
     ops: Ops
     weights: Weights
+    fp8_cache: bool = False
+
+    @property
+    def dummy_output_gain(self) -> float:
+        """Of a block's last projection, small enough that all blocks together do not drown the embedding.
+
+        Attention averages tokens, so with larger ones they all drift to one direction and choose the same experts.
+        """
+        return float((2 * self.spec.layers) ** -0.5)
 
     def norm(self, name: str, width: int) -> Norm:
-        return Norm(self.weights.whole(f"{name}.weight", width, dummy_mean=1.0), self.spec.norm_eps)
+        return Norm(self.weights.whole(f"{name}.weight", width, dummy_deviation=0), self.spec.norm_eps)
 
 
 class BlockEntry:
@@ -45,15 +56,26 @@ class BlockEntry:
 
 def split_outputs(rank: Rank, parts: dict[str, tuple[int, range]], bias: bool) -> Matrix:
     """Several projections of the hidden state as one. `parts` gives each one's width and the outputs held here."""
-    weight = rank.weights.rows({f"{name}.weight": part for name, part in parts.items()}, rank.spec.hidden)
-    return Matrix(weight, rank.weights.rows({f"{name}.bias": part for name, part in parts.items()}) if bias else None)
+    hidden, weights = rank.spec.hidden, rank.weights
+    matrix = weights.matrix(
+        [Part(f"{name}.weight", (outputs, hidden), held, range(hidden)) for name, (outputs, held) in parts.items()]
+    )
+    biases = {f"{name}.bias": part for name, part in parts.items()}
+    return matrix._replace(bias=weights.rows(biases) if bias else None)
 
 
 def split_inputs(rank: Rank, name: str, inputs: int, held: range, bias: bool) -> Matrix:
     """This rank's share of a projection back to the hidden size."""
-    weight = rank.weights.columns(f"{name}.weight", (rank.spec.hidden, inputs), held)
-    whole_bias = rank.weights.whole(f"{name}.bias", rank.spec.hidden) if bias else None
-    return Matrix(weight, whole_bias if rank.group.rank == 0 else None)  # The sum must hold the bias once.
+    hidden, weights = rank.spec.hidden, rank.weights
+    matrix = weights.matrix([Part(f"{name}.weight", (hidden, inputs), range(hidden), held)], rank.dummy_output_gain)
+    whole_bias = weights.whole(f"{name}.bias", hidden) if bias else None
+    return matrix._replace(bias=whole_bias if rank.group.rank == 0 else None)  # The sum must hold the bias once.
+
+
+def mlp_matrices(rank: Rank, name: str, width: int, held: range) -> tuple[Matrix, Matrix]:
+    """Gate and up; down."""
+    parts, bias = {f"{name}.gate_proj": (width, held), f"{name}.up_proj": (width, held)}, rank.spec.mlp_bias
+    return split_outputs(rank, parts, bias), split_inputs(rank, f"{name}.down_proj", width, held, bias)
 
 
 class Attention:
@@ -69,14 +91,22 @@ class Attention:
         self._q_norm = rank.norm(f"{name}.q_norm", width) if spec.qk_norm else None
         self._k_norm = rank.norm(f"{name}.k_norm", width) if spec.qk_norm else None
         self._output = split_inputs(rank, f"{name}.o_proj", *queries, spec.output_bias)
+        self._cache_dtype = torch.float8_e4m3fn if rank.fp8_cache else rank.weights.dtype
+        self._device = rank.weights.device
+        self._cache_scales = []
+        for kind in "kv":
+            spellings = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale", "kv_scale")
+            names = [f"{name}.{spelling}" for spelling in spellings]
+            rank.weights.inventory.skip(*names, f"{name}.q_scale", f"{name}.prob_scale")
+            if rank.fp8_cache:
+                self._cache_scales.append(rank.weights.scale(*names))
 
-    def cache_shapes(self, block_size: int) -> list[tuple[int, int, int]]:
-        """One block of each of KVCache's tensors."""
-        return [(self._kv_heads, block_size, self._width)] * 2
+    def new_cache(self, blocks: int, block_size: int) -> KVCache:
+        shape = (blocks, self._kv_heads, block_size, self._width)
+        keys, values = (torch.empty(shape, dtype=self._cache_dtype, device=self._device) for _ in "kv")
+        return KVCache(keys, values, *(scale.value for scale in self._cache_scales))
 
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, batch: Batch, cache: KVCache
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
         x, residual = self._ops.norm_linear(*self._entry(x, residual), self._qkv)
         if self._kv_heads:
             q = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm)
@@ -86,21 +116,23 @@ class Attention:
 
 class GatedMLP:
     def __init__(self, rank: Rank, name: str, norm: str) -> None:
-        width, bias = (rank.spec.intermediate, rank.shard.intermediate), rank.spec.mlp_bias
-        parts = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
         self._ops, self._entry = rank.ops, BlockEntry(rank, norm)
-        self._gate_up = split_outputs(rank, parts, bias)
-        self._down = split_inputs(rank, f"{name}.down_proj", *width, bias)
+        self._matrices = mlp_matrices(rank, name, rank.spec.intermediate, rank.shard.intermediate)
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self._ops.gated_mlp(*self._entry(x, residual), self._gate_up, self._down)
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._ops.gated_mlp(*self._entry(x, residual), *self._matrices)
 
 
 class Embedding:
     def __init__(self, rank: Rank, name: str) -> None:
         self._ops, self._first_id = rank.ops, rank.shard.vocab.start
+        spec = rank.spec
         self.weight = rank.weights.rows(
-            {f"{name}.weight": (rank.spec.vocab, rank.shard.vocab)}, rank.spec.hidden
+            {f"{name}.weight": (spec.vocab, rank.shard.vocab)},
+            spec.hidden,
+            dummy_deviation=spec.hidden**-0.5
+            if spec.tied_embeddings
+            else 1.0,  # As the head, it must give mild logits.
         )
 
     def __call__(self, token_ids: Tensor) -> Tensor:
@@ -112,10 +144,11 @@ class Head:
         spec = rank.spec
         self._ops, self._entry = rank.ops, BlockEntry(rank, norm)
         if tied:
-            self._weight = tied.weight
-            rank.weights.skip(f"{name}.weight")
+            self._matrix = Matrix(tied.weight)
+            rank.weights.inventory.skip_module(name)
         else:
-            self._weight = rank.weights.rows({f"{name}.weight": (spec.vocab, rank.shard.vocab)}, spec.hidden)
+            part = Part(f"{name}.weight", (spec.vocab, spec.hidden), rank.shard.vocab, range(spec.hidden))
+            self._matrix = rank.weights.matrix([part], quantisable=False)
 
     def normalise(self, x: Tensor, residual: Tensor | None) -> Tensor:
         x, residual, norm = self._entry(x, residual)
@@ -123,7 +156,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For this rank's run of the vocabulary."""
-        return self._ops.linear(hidden, Matrix(self._weight))
+        return self._ops.linear(hidden, self._matrix)
 
 
 def _times(heads: range, width: int) -> range:

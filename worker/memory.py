@@ -24,9 +24,7 @@ class Memory:
             return
         self._sharers = -(-self._ranks // torch.cuda.device_count())
         self._free_at_start, total = torch.cuda.mem_get_info(device)
-        self._allowance = (
-            min(int(total * settings.gpu_memory_utilization), self._free_at_start) // self._sharers
-        )
+        self._allowance = min(int(total * settings.gpu_memory_utilization), self._free_at_start) // self._sharers
 
     def check_weights_fit(self, weight_bytes: int) -> None:
         if weight_bytes > self._allowance:
@@ -40,14 +38,10 @@ class Memory:
                 f"but it may use only {self._allowance / GIB:.0f} GiB. {advice}"
             )
 
-    def pool_bytes(
-        self, run_largest_step: Callable[[], None], weight_bytes: int, one_context_bytes: int
-    ) -> int:
+    def pool_bytes(self, run_largest_step: Callable[[], None], weight_bytes: int, one_context_bytes: int) -> int:
         if self._device.type == "cpu":
             # The host has other work: half of what is free at most, and no more than is useful.
-            return min(
-                (self._allowance - weight_bytes) // 2, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes)
-            )
+            return min((self._allowance - weight_bytes) // 2, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes))
         torch.cuda.empty_cache()
         at_rest = torch.cuda.memory_reserved()
         run_largest_step()

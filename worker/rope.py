@@ -9,7 +9,8 @@ from shardline.kernels.layouts import Rope
 from shardline.model_spec import RopeSpec
 
 
-def build_rope(spec: RopeSpec, width: int, positions: int, device: torch.device) -> Rope:
+def build_rope(spec: RopeSpec, head_dim: int, positions: int, device: torch.device) -> Rope:
+    width = int(head_dim * spec.share)
     # Angles are rounded to float32 as in training, though float64 would be nearer the formula.
     frequencies = 1 / spec.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     slowed = _slowed_share(spec, frequencies)

@@ -28,24 +28,18 @@ class ForwardShape(NamedTuple):
 
 class SampleShape(NamedTuple):
     entries: int
-    whole_vocabulary: (
-        bool  # Filters and logprobs need all logits; otherwise ranks exchange one candidate a row.
-    )
+    whole_vocabulary: bool  # Filters and logprobs need all logits; otherwise ranks exchange one candidate a row.
 
 
 class Runner:
-    def __init__(
-        self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int
-    ) -> None:
+    def __init__(self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int) -> None:
         embeddings = model.embedding.weight
         self._model, self._ops, self._group = model, rank.ops, rank.group
         self._block_size, self._max_step_tokens = settings.block_size, max_step_tokens
         self._max_entries = min(settings.max_num_seqs, max_step_tokens)
         self._first_id = rank.shard.vocab.start
         self._vocab_widths = [len(shard.vocab) for shard in plan_shards(rank.spec, rank.group.size)]
-        self._state = RowState(
-            settings.max_num_seqs, context, settings.block_size, rank.spec.vocab, embeddings.device
-        )
+        self._state = RowState(settings.max_num_seqs, context, settings.block_size, rank.spec.vocab, embeddings.device)
         # The head's inputs: all that passes from a forward graph to a sampling graph.
         self._hidden = embeddings.new_zeros(self._max_entries, rank.spec.hidden)
         self._forward, self._sample = Graphed(self._run_forward), Graphed(self._run_sample)
@@ -56,28 +50,16 @@ class Runner:
 
     @property
     def block_bytes(self) -> int:
-        return sum(
-            math.prod(pages.shape[1:]) * pages.element_size() for cache in self._caches for pages in cache[:2]
-        )
+        return sum(math.prod(pages.shape[1:]) * pages.element_size() for cache in self._caches for pages in cache[:2])
 
     def allocate_cache(self, blocks: int) -> None:
-        self._caches = [
-            KVCache(
-                *(
-                    self._hidden.new_empty(blocks, *shape)
-                    for shape in attention.cache_shapes(self._block_size)
-                )
-            )
-            for attention in self._model.attentions
-        ]
+        self._caches = [attention.new_cache(blocks, self._block_size) for attention in self._model.attentions]
 
     def run(self, step: Step) -> PendingResult:
         rows = np.frombuffer(step.rows, np.int32)
         counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
         self._state.apply(step, rows, counts)
-        result = PendingResult(
-            step, len(rows), bool(self._state.wants_logprobs[rows].any()), self._hidden.is_cuda
-        )
+        result = PendingResult(step, len(rows), bool(self._state.wants_logprobs[rows].any()), self._hidden.is_cuda)
         forward = self._forward_shape(int(counts.sum()), len(rows), int((counts > 1).sum()))
         sample = SampleShape(
             bucket_for(len(rows), self._row_buckets) or len(rows),
@@ -86,7 +68,7 @@ class Runner:
         for repeat in range(step.repeat):
             self._forward(forward)
             result.record(repeat, self._sample(sample))
-        result.close()
+        result.close(self._model.expert_usage)
         return result
 
     def rehearse(self, largest: bool) -> None:
@@ -102,12 +84,8 @@ class Runner:
         self._row_buckets = row_buckets(self._max_entries)
         self._token_buckets = token_buckets(self._max_step_tokens)
         pool = torch.cuda.graph_pool_handle()
-        self._sample.capture(
-            (SampleShape(n, whole) for n in self._row_buckets[::-1] for whole in (True, False)), pool
-        )
-        self._forward.capture(
-            (self._forward_shape(tokens, 1, 1) for tokens in self._token_buckets[::-1]), pool
-        )
+        self._sample.capture((SampleShape(n, whole) for n in self._row_buckets[::-1] for whole in (True, False)), pool)
+        self._forward.capture((self._forward_shape(tokens, 1, 1) for tokens in self._token_buckets[::-1]), pool)
         self._forward.capture((self._forward_shape(rows, rows, 0) for rows in self._row_buckets[::-1]), pool)
         return len(self._sample) + len(self._forward)
 
@@ -121,14 +99,10 @@ class Runner:
 
     def _run_forward(self, shape: ForwardShape) -> None:
         entries = self._state.entries(shape.entries)
-        batch = self._ops.prepare_batch(
-            self._state.table, entries, shape.tokens, self._block_size, shape.max_chunks
-        )
+        batch = self._ops.prepare_batch(self._state.table, entries, shape.tokens, self._block_size, shape.max_chunks)
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
         if shape.max_chunks:
-            torch.index_select(
-                hidden, 0, (entries.starts[1:] - 1).clamp_(min=0), out=self._hidden[: shape.entries]
-            )
+            torch.index_select(hidden, 0, (entries.starts[1:] - 1).clamp_(min=0), out=self._hidden[: shape.entries])
         else:
             self._hidden[: shape.entries] = hidden
 

@@ -1,120 +1,137 @@
 """A rank's parameters: declared by the layers, then filled from its slices of the checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from shardline.checkpoint import StoredTensor, read_headers
-from shardline.errors import ConfigError
+from shardline.kernels.layouts import Matrix
+from shardline.worker.loading.inventory import Inventory, Part
+from shardline.worker.loading.matrices import MatrixParameter, Storage
+from shardline.worker.loading.noise import Noise
+from shardline.worker.loading.reader import Reader
 
-_FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 _READERS = 4
 
 
 @dataclass(frozen=True)
-class _Piece:
-    shape: tuple[int, ...]  # Of the whole stored tensor.
-    index: tuple[slice, ...]
+class _Rows:
+    """Rows of a stored tensor that is never quantised."""
+
+    name: str
+    rows: range
     target: Tensor
-    dummy_mean: float = 0.0
-
-
-class Weights:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
-        self._pieces: dict[str, _Piece] = {}
-        self._skipped: set[str] = set()
+    dummy_deviation: float  # 0 for all ones.
+    replicated: bool = False
 
     @property
     def bytes(self) -> int:
-        return sum(piece.target.nbytes for piece in self._pieces.values())
+        return self.target.nbytes
 
-    def whole(self, name: str, width: int, dummy_mean: float = 0.0) -> Tensor:
-        target = self._empty(width)
-        self._declare(name, _Piece((width,), (slice(None),), target, dummy_mean))
+    def load(self, reader: Reader) -> None:
+        if self.rows:
+            self.target.copy_(reader.slice(self.name, self.rows))
+
+    def fill_randomly(self, noise: Noise) -> None:
+        if self.dummy_deviation:
+            noise.fill(self.target, self.dummy_deviation, self.replicated)
+        else:
+            self.target.fill_(1)
+
+
+@dataclass
+class Scale:
+    """A number that the checkpoint may give. Known after loading."""
+
+    name: str | None
+    value: float = 1.0
+
+
+class Weights:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        inventory: Inventory | None = None,
+        fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    ) -> None:
+        self.device, self.dtype, self.inventory = device, dtype, inventory or Inventory()
+        self._storage = Storage(device, dtype, fp8_dtype)
+        self._parameters: list[_Rows | MatrixParameter] = []
+        self._scales: list[Scale] = []
+
+    @property
+    def bytes(self) -> int:
+        return sum(parameter.bytes for parameter in self._parameters)
+
+    def whole(self, name: str, *shape: int, dummy_deviation: float = 0.02, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor that every rank holds."""
+        self.inventory.claim(name, shape)
+        target = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
+        self._parameters.append(_Rows(name, range(shape[0]), target, dummy_deviation, replicated=True))
         return target
 
-    def rows(self, parts: dict[str, tuple[int, range]], *columns: int) -> Tensor:
+    def rows(self, parts: dict[str, tuple[int, range]], *columns: int, dummy_deviation: float = 0.02) -> Tensor:
         """Stack rows of several tensors. `parts` gives each one's row count and the rows to take."""
-        stacked = self._empty(sum(len(held) for _, held in parts.values()), *columns)
-        first = 0
-        for name, (rows, held) in parts.items():
-            target = stacked[first : first + len(held)]
-            self._declare(name, _Piece((rows, *columns), (slice(held.start, held.stop),), target))
-            first += len(held)
+        counts = [len(held) for _, held in parts.values()]
+        stacked = torch.empty(sum(counts), *columns, device=self.device, dtype=self.dtype)
+        for (name, (rows, held)), target in zip(parts.items(), stacked.split_with_sizes(counts), strict=True):
+            self.inventory.claim(name, (rows, *columns))
+            self._parameters.append(_Rows(name, held, target, dummy_deviation))
         return stacked
 
-    def columns(self, name: str, shape: tuple[int, int], held: range) -> Tensor:
-        target = self._empty(shape[0], len(held))
-        self._declare(name, _Piece(shape, (slice(None), slice(held.start, held.stop)), target))
-        return target
+    def matrix(self, parts: list[Part], dummy_gain: float = 1.0, quantisable: bool = True) -> Matrix:
+        """The parts' rows, one part after another. Dummy outputs are `dummy_gain` times as large as the inputs."""
+        return self._declare([parts], [0], (), dummy_gain, quantisable)
 
-    def skip(self, name: str) -> None:
-        """Let the checkpoint hold a tensor that nothing reads."""
-        self._skipped.add(name)
+    def stack(self, experts: list[list[Part]], held: Sequence[int], dummy_gain: float = 1.0) -> Matrix:
+        """A `matrix` for each of the `held` experts. The others are checked, and count towards the input scale."""
+        return self._declare(experts, held, (len(held),), dummy_gain, quantisable=True)
 
-    def load(self, folder: Path, on_progress: Callable[[int, int], None]) -> None:
-        stored = read_headers(folder)
-        self._check(stored, folder)
+    def scale(self, *spellings: str) -> Scale:
+        scale = Scale(self.inventory.first_present(*spellings))
+        if scale.name:
+            self.inventory.claim(scale.name, (1,), ())
+            self._scales.append(scale)
+        return scale
+
+    def load(self, on_progress: Callable[[int, int], None]) -> None:
+        self.inventory.check_all_claimed()
         done, total = 0, self.bytes
-        with ExitStack() as stack:
-            paths = {tensor.file for tensor in stored.values()}
-            files = {path: stack.enter_context(safe_open(path, framework="pt")) for path in paths}
+        with ExitStack() as cleanup:
+            reader = Reader(self.inventory.stored, cleanup)
+            for scale in self._scales:
+                assert scale.name
+                scale.value = reader.largest_scale([scale.name])
 
-            def read(name: str) -> int:
-                piece = self._pieces[name]
-                if piece.target.numel():
-                    piece.target.copy_(files[stored[name].file].get_slice(name)[piece.index])
-                return piece.target.nbytes
+            def read(parameter: _Rows | MatrixParameter) -> int:
+                parameter.load(reader)
+                return parameter.bytes
 
-            for size in stack.enter_context(ThreadPoolExecutor(_READERS)).map(read, self._pieces):
+            for size in cleanup.enter_context(ThreadPoolExecutor(_READERS)).map(read, self._parameters):
                 done += size
                 on_progress(done, total)
 
-    def fill_randomly(self, seed: int) -> None:
-        generator = torch.Generator(self._device).manual_seed(seed)
-        for piece in self._pieces.values():
-            if piece.dummy_mean:
-                piece.target.fill_(piece.dummy_mean)  # Norms are on every rank, and the copies must agree.
-            else:
-                piece.target.normal_(0, 0.02, generator=generator)
+    def fill_randomly(self, rank: int) -> None:
+        noise = Noise(self.device, rank)
+        for parameter in self._parameters:
+            parameter.fill_randomly(noise)
 
-    def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, device=self._device, dtype=self._dtype)
-
-    def _declare(self, name: str, piece: _Piece) -> None:
-        assert name not in self._pieces, name
-        self._pieces[name] = piece
-
-    def _check(self, stored: dict[str, StoredTensor], folder: Path) -> None:
-        advice = "Check that config.json and the weights are from the same model, or download them again."
-        if missing := [name for name in self._pieces if name not in stored]:
-            raise ConfigError(
-                f"The checkpoint in {folder} is missing the tensor {_first_of(missing)}. {advice}"
-            )
-        for name, piece in self._pieces.items():
-            found = stored[name]
-            if found.shape != piece.shape:
-                raise ConfigError(
-                    f"Tensor {name} in {found.file} has shape {list(found.shape)}, "
-                    f"but config.json implies {list(piece.shape)}. {advice}"
-                )
-            if found.dtype not in _FLOAT_DTYPES:
-                raise ConfigError(
-                    f"Tensor {name} in {found.file} is {found.dtype}. Quantised weights are not supported; "
-                    "use the model's bf16 release."
-                )
-        if unused := sorted(stored.keys() - self._pieces.keys() - self._skipped):
-            raise ConfigError(
-                f"The checkpoint in {folder} has an unexpected tensor {_first_of(unused)}. {advice}"
-            )
-
-
-def _first_of(names: list[str]) -> str:
-    return names[0] + (f" (and {len(names) - 1} more)" if names[1:] else "")
+    def _declare(
+        self, matrices: list[list[Part]], held: Sequence[int], outer: tuple[int, ...], gain: float, quantisable: bool
+    ) -> Matrix:
+        claim = self.inventory.claim_projection
+        claimed = [[(part, claim(part, quantisable)) for part in parts] for parts in matrices]
+        first = matrices[0]
+        parameter = MatrixParameter(
+            self._storage,
+            (*outer, sum(len(part.rows) for part in first), len(first[0].columns)),
+            [pair for index in held for pair in claimed[index]],
+            [encoding for pairs in claimed for _, encoding in pairs],
+            dummy_deviation=gain * first[0].shape[-1] ** -0.5,
+        )
+        self._parameters.append(parameter)
+        return parameter.matrix

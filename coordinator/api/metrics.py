@@ -64,6 +64,8 @@ class Metrics(Collector):
                 ("prefix_hit_tokens", "Tokens found in the prefix cache.", stats.prefix_hit_tokens),
                 ("steps", "Steps that the workers have run.", stats.steps),
                 ("busy_seconds", "Time that the workers have spent on steps.", stats.busy_seconds),
+                ("expert_routings", "Passes through a layer of experts.", stats.expert_routings),
+                ("experts_chosen", "Distinct routed experts chosen in each pass, summed.", stats.experts_chosen),
             ]
         for name, meaning, value in counters:
             yield CounterMetricFamily(f"shardline_{name}", meaning, value)

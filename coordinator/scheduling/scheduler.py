@@ -44,6 +44,7 @@ class Scheduler:
         self._prefix_query_tokens = 0
         self._prefix_hit_tokens = 0
         self._busy_seconds = 0.0
+        self._experts_chosen = self._expert_routings = 0
 
     @property
     def waiting(self) -> int:
@@ -91,6 +92,7 @@ class Scheduler:
         assert step_id == plan.id and len(tokens) == plan.repeat * len(plan.entries), "result out of step"
         self._pacer.observe(plan, result.busy_seconds)
         self._busy_seconds += result.busy_seconds
+        self._experts_chosen, self._expert_routings = result.experts_chosen, result.expert_routings
         logprobs = LogprobTable(result)
         changed = []
         for draw, (token, request) in enumerate(zip(tokens, cycle(plan.entries))):
@@ -123,6 +125,8 @@ class Scheduler:
             prefix_hit_tokens=self._prefix_hit_tokens,
             steps=self._planned_steps - len(self._in_flight),
             busy_seconds=self._busy_seconds,
+            experts_chosen=self._experts_chosen,
+            expert_routings=self._expert_routings,
         )
 
     def check(self) -> None:

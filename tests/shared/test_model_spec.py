@@ -50,7 +50,6 @@ def test_an_override_adds_yarn_and_extends_the_context(tmp_path):
         ({"num_hidden_layers": 0}, "'num_hidden_layers'.*positive"),
         ({"num_key_value_heads": 2}, "must divide"),
         ({"tie_word_embeddings": "false"}, "true or false"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"use_sliding_window": True}, "--hf-overrides"),
         ({"hidden_act": "gelu"}, "only 'silu'"),
         ({"eos_token_id": "</s>"}, "token id"),

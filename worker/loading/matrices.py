@@ -1,0 +1,140 @@
+"""Stacking stored projections, in any mix of formats, into one Matrix."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardline.fp8_spec import FINEST_BLOCK_COLUMNS, WHOLE
+from shardline.kernels.layouts import Matrix
+from shardline.kernels.reference.fp8 import LIMITS
+from shardline.worker.loading.fp8 import STORED_DTYPE, convert_to_fnuz, quantise_blocks, refine
+from shardline.worker.loading.inventory import Encoding, Part, scale_grid
+from shardline.worker.loading.noise import Noise
+from shardline.worker.loading.reader import Reader
+
+_COARSEST_BLOCK = 128
+# For dummy weights: the largest of a block and of a layer's inputs, in standard deviations.
+_WEIGHT_PEAK, _INPUT_PEAK = 4, 8
+
+
+class Storage(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    fp8_dtype: torch.dtype
+
+
+class MatrixParameter:
+    def __init__(
+        self,
+        storage: Storage,
+        shape: tuple[int, ...],
+        held: list[tuple[Part, Encoding | None]],
+        encodings: list[Encoding | None],
+        dummy_deviation: float,
+    ) -> None:
+        """The `held` parts fill the rows in order. `encodings` covers other ranks' experts too."""
+        self._held, self._dummy_deviation = held, dummy_deviation
+        self._input_scales = [encoding.input_scale for encoding in encodings if encoding and encoding.input_scale]
+        self._scales: Tensor | None = None  # Matrix.scales before it is expanded.
+        device = storage.device
+        grid = _choose_grid(held, stacked=len(shape) == 3) if math.prod(shape) else None
+        if grid is None:
+            self.matrix = Matrix(torch.empty(shape, dtype=storage.dtype, device=device))
+            return
+        schemes = {encoding.scheme for encoding in encodings if encoding}
+        activations = {scheme.activations for scheme in schemes}
+        rows, columns = shape[-2] // grid[0], -(-shape[-1] // grid[1])
+        one_a_row = all(scheme.block_columns == WHOLE for scheme in schemes)
+        self._scales = torch.empty(*shape[:-2], rows, 1 if one_a_row else columns, dtype=torch.float32, device=device)
+        self.matrix = Matrix(
+            torch.empty(shape, dtype=storage.fp8_dtype, device=device),
+            scales=self._scales.expand(*shape[:-2], rows, columns),
+            block_rows=grid[0],
+            block_columns=grid[1],
+            input_scale=torch.empty(1, dtype=torch.float32, device=device) if activations == {"static"} else None,
+            quantise_inputs="unquantised" not in activations,
+        )
+
+    @property
+    def bytes(self) -> int:
+        return self.matrix.values.nbytes + (0 if self._scales is None else self._scales.nbytes)
+
+    def fill_randomly(self, noise: Noise) -> None:
+        matrix = self.matrix
+        if self._scales is None:
+            noise.fill(matrix.values, self._dummy_deviation)
+            return
+        limit = LIMITS[matrix.values.dtype]
+        noise.fill(matrix.values, limit / _WEIGHT_PEAK)
+        self._scales.fill_(self._dummy_deviation * _WEIGHT_PEAK / limit)
+        if matrix.input_scale is not None:
+            matrix.input_scale.fill_(_INPUT_PEAK / limit)
+
+    def load(self, reader: Reader) -> None:
+        matrix = self.matrix
+        if not matrix.values.numel():
+            return
+        targets = matrix.values.flatten(0, -2).split_with_sizes([len(part.rows) for part, _ in self._held])
+        if self._scales is None:
+            for target, (part, encoding) in zip(targets, self._held, strict=True):
+                if encoding is None:
+                    target.copy_(reader.part(part))
+                else:
+                    values, scales = _read_fp8(reader, part, encoding, (1, 1), target.device)
+                    target.copy_(values.float() * scales)
+            return
+        grids = []
+        for target, (part, encoding) in zip(targets, self._held, strict=True):
+            assert encoding
+            values, scales = _read_fp8(reader, part, encoding, (matrix.block_rows, matrix.block_columns), target.device)
+            target.view(STORED_DTYPE).copy_(values)
+            grids.append(scales[:, : self._scales.shape[-1]])
+        self._scales.copy_(torch.cat(grids).reshape(self._scales.shape))
+        if matrix.input_scale is not None:
+            matrix.input_scale.fill_(reader.largest_scale(self._input_scales))
+        if matrix.values.dtype != STORED_DTYPE:
+            convert_to_fnuz(matrix.values, self._scales, matrix.input_scale)
+
+
+def _choose_grid(held: list[tuple[Part, Encoding | None]], stacked: bool) -> tuple[int, int] | None:
+    """The largest block that lies within one stored block everywhere. None if the matrix cannot be FP8."""
+    rows = columns = _COARSEST_BLOCK
+    for part, encoding in held:
+        if encoding is None:
+            return None
+        scheme = encoding.scheme
+        rows = math.gcd(rows, scheme.block_rows or 1, part.rows.start, len(part.rows))
+        if scheme.block_columns != WHOLE:
+            columns = math.gcd(columns, scheme.block_columns, part.columns.start)
+    if columns < FINEST_BLOCK_COLUMNS:
+        return None
+    # The experts' kernels work in tiles of this many columns, and a partial one wastes work.
+    dividing = math.gcd(columns, len(held[0][0].columns))
+    return rows, dividing if stacked and dividing >= FINEST_BLOCK_COLUMNS else columns
+
+
+def _read_fp8(
+    reader: Reader, part: Part, encoding: Encoding, grid: tuple[int, int], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """A part's values, and a scale for each block of `grid`."""
+    scheme, rows, columns = encoding.scheme, part.rows, part.columns
+    if encoding.scale:
+        values = reader.part(part)
+        scales = reader.scales(encoding.scale, part.expert).reshape(scale_grid(part.shape, scheme))
+    else:
+        # Whole blocks of the whole tensor, so that a weight rounds alike on any number of ranks.
+        outer_rows, rows = _cover(rows, scheme.block_rows, part.shape[-2])
+        outer_columns, columns = _cover(columns, scheme.block_columns, part.shape[-1])
+        stored = reader.part(part._replace(rows=outer_rows, columns=outer_columns))
+        values, scales = quantise_blocks(stored, scheme, device)
+        values = values[rows.start : rows.stop, columns.start : columns.stop]
+    scales = refine(scales, 0, rows, scheme.block_rows, grid[0])
+    return values, refine(scales, 1, columns, scheme.block_columns, grid[1])
+
+
+def _cover(held: range, block: int, total: int) -> tuple[range, range]:
+    """The run of whole blocks around `held`, and where `held` lies in it."""
+    first = held.start // block * block
+    return range(first, min(total, held.stop + -held.stop % block)), range(held.start - first, held.stop - first)

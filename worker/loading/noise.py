@@ -1,0 +1,26 @@
+"""Random values for `--load-format dummy`."""
+
+import torch
+from torch import Tensor
+
+from shardline.kernels.reference.fp8 import LIMITS, narrow
+
+_PERIOD = 4_194_319  # Larger tensors repeat, which is as quick as copying. A prime, so that no two rows are alike.
+
+
+class Noise:
+    def __init__(self, device: torch.device, rank: int) -> None:
+        self._own = torch.Generator(device).manual_seed(1 + rank)
+        self._common = torch.Generator(device).manual_seed(0)
+
+    def fill(self, target: Tensor, deviation: float, replicated: bool = False) -> None:
+        """What is `replicated` comes out the same on all ranks, if they all ask for it in the same order."""
+        flat = target.view(-1)
+        if not len(flat):
+            return
+        values = torch.empty(min(len(flat), _PERIOD), device=target.device)
+        values.normal_(0, deviation, generator=self._common if replicated else self._own)
+        values = narrow(values, target.dtype) if target.dtype in LIMITS else values.to(target.dtype)
+        rest = len(flat) % len(values)
+        flat[: len(flat) - rest].view(-1, len(values)).copy_(values)
+        flat[len(flat) - rest :].copy_(values[:rest])
