@@ -31,7 +31,7 @@ class Ops:
 def bind_ops(choices: dict[str, Choice], launcher: "Launcher") -> Ops:
     ops = Ops()
     for op, choice in choices.items():
-        if choice.version.name != "reference":
+        if choice.version.name != "reference" and hasattr(ops, op):
             function = getattr(import_module(f"shardline.kernels.{choice.version.module}"), op)
             setattr(ops, op, partial(function, launcher))
     return ops

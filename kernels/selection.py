@@ -14,6 +14,10 @@ class Platform:
     processors: int = 1  # Streaming multiprocessors or compute units.
 
     @property
+    def has_fp8_units(self) -> bool:
+        return self.capability in (94, 95) if self.vendor == "amd" else self.capability >= 89
+
+    @property
     def fp8_dtype(self) -> str:
         """The format in which FP8 weights are held. MI300's units know only fnuz."""
         return "float8_e4m3fnuz" if (self.vendor, self.capability) == ("amd", 94) else "float8_e4m3fn"
@@ -36,7 +40,7 @@ Need = Callable[[Platform, Workload], str | None]
 @dataclass(frozen=True)
 class Version:
     name: str
-    module: str  # Under shardline.kernels; it has a function named as the op.
+    module: str  # Under shardline.kernels; it has a function named as the op, if the op is one of Ops.
     needs: tuple[Need, ...] = ()
 
 
@@ -63,6 +67,10 @@ def _heads_fit_a_tile(platform: Platform, workload: Workload) -> str | None:
     return f"head width {widest} is over 256" if widest > 256 else None
 
 
+def _fp8_units(platform: Platform, workload: Workload) -> str | None:
+    return None if platform.has_fp8_units else f"{platform.name} has no FP8 units"
+
+
 def _versions(fused: str, reference: str, *needs: Need) -> tuple[Version, ...]:
     return (
         Version("triton", f"fused.{fused}", (_triton_target, *needs)),
@@ -79,6 +87,12 @@ VERSIONS = {
     "norm_linear": _versions("products", "dense", _hidden_fits_one_program),
     "gated_mlp": _versions("products", "dense", _hidden_fits_one_program),
     "mix_experts": _versions("experts", "experts", _hidden_fits_one_program),
+    # How the ops above multiply FP8 weights. Masks let any N and K through; multiples of 16 load fastest.
+    "scaled_matmul": (
+        Version("triton W8A8", "fused.tiled", (_triton_target, _fp8_units)),
+        Version("triton W8A16", "fused.tiled", (_triton_target,)),
+        Version("reference", "reference.fp8"),
+    ),
     "rope_and_cache": _versions("rope", "attention"),
     "paged_attention": _versions("attention", "attention", _heads_fit_a_tile),
     "draw_candidates": _versions("sampling", "sampling"),
@@ -88,19 +102,24 @@ VERSIONS = {
 
 
 def choose_versions(platform: Platform, workload: Workload, force_reference: bool) -> dict[str, Choice]:
-    if force_reference:
-        return {op: Choice(versions[-1], "--kernels reference") for op, versions in VERSIONS.items()}
-    return {op: _first_that_runs(versions, platform, workload) for op, versions in VERSIONS.items()}
+    needed = {"mix_experts": workload.has_experts, "scaled_matmul": workload.fp8_weights}
+    return {
+        op: Choice(versions[-1], "--kernels reference")
+        if force_reference
+        else _first_that_runs(versions, platform, workload)
+        for op, versions in VERSIONS.items()
+        if needed.get(op, True)
+    }
 
 
 def describe(choices: dict[str, Choice]) -> str:
+    """One line: the exceptions by name, then the version that most ops got."""
     groups: dict[str, list[str]] = {}
     for op, choice in choices.items():
-        label = choice.version.name + (f" ({choice.reason})" if choice.reason else "")
-        groups.setdefault(label, []).append(op)
-    return "; ".join(
-        f"{label} for {', '.join(ops) if len(groups) > 1 else 'all ops'}" for label, ops in groups.items()
-    )
+        groups.setdefault(choice.version.name + (f" ({choice.reason})" if choice.reason else ""), []).append(op)
+    *exceptions, usual = sorted(groups, key=lambda label: len(groups[label]))
+    named = [f"{label} for {', '.join(groups[label])}" for label in exceptions]
+    return "; ".join([*named, f"{usual} for all {'other ops' if named else 'ops'}"])
 
 
 def _first_that_runs(versions: tuple[Version, ...], platform: Platform, workload: Workload) -> Choice:

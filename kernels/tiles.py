@@ -1,10 +1,70 @@
-"""Tile sizes: measured ones from `tiles.json` where it knows the GPU, sound defaults for the rest."""
+"""Tile sizes: measured ones where there are any, sound defaults for the rest. Nothing is tuned while serving."""
 
-import json
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Literal, NamedTuple
 
 from shardline.kernels.selection import Platform
+
+# A product takes the tiles of the first bucket that holds its tokens, or else of the last.
+TOKEN_BUCKETS = (1, 16, 32, 64, 128, 256, 1024, 8192)
+
+Role = Literal["linear", "norm_linear", "gate_up", "router", "experts_gate_up", "experts_down"]
+Arithmetic = Literal["16-bit", "32-bit", "fp8", "fp8-widened"]
+
+
+class Product(NamedTuple):
+    """All that a matrix product's best tiles depend on."""
+
+    role: Role
+    arithmetic: Arithmetic
+    outputs: int  # Of one expert; of the gate alone if gated.
+    inputs: int
+    tokens: int  # One of TOKEN_BUCKETS.
+    group: int = 0  # FP8: the inputs that share a scale.
+    output_group: int = 0  # The outputs that share a scale, if they are quantised for the next product.
+    experts: int = 1  # Routed ones, on all ranks.
+    top_k: int = 1
+
+    @property
+    def gated(self) -> bool:
+        return self.role.endswith("gate_up")
+
+
+class ProductTiles(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int = 1
+    splits: int = 1  # Programs that share one tile's inputs.
+
+
+LIBRARY = ProductTiles(0, 0, 0, 0)  # Leave the product to cuBLAS or hipBLAS.
+
+
+def default_tiles(product: Product, platform: Platform) -> ProductTiles:
+    fp8 = product.arithmetic.startswith("fp8")
+    if product.tokens == 1:
+        if product.role == "experts_down":
+            return ProductTiles(1, 2, 256, 4)
+        rows = 4 if fp8 or product.role != "linear" else 2
+        wide = product.inputs >= 2048
+        return ProductTiles(1, rows // (1 + product.gated), 2048 if wide else 512, 4 if wide else 2)
+    if not fp8 and product.role in ("linear", "norm_linear", "gate_up"):
+        return LIBRARY
+    per_expert = product.tokens * product.top_k // product.experts
+    tokens = 16 if per_expert <= 16 else 32 if per_expert <= 32 else 64
+    inputs = product.group or (32 if product.arithmetic == "32-bit" else 64)
+    outputs = product.output_group or (32 if product.role == "router" else 64)
+    # Roomy enough for 32-bit tokens, and for the copy that widening makes.
+    stage_bytes = inputs * (4 * tokens + 2 * outputs * (1 + product.gated))
+    stages = max(1, min(4, platform.shared_memory_bytes // stage_bytes))
+    splits = 1
+    if product.role in ("linear", "norm_linear", "router"):
+        programs = -(-product.tokens // tokens) * -(-product.outputs // outputs)
+        while splits < 8 and programs * splits < platform.processors and product.inputs >= 8 * splits * inputs:
+            splits *= 2
+    return ProductTiles(tokens, outputs, inputs, 4, stages, splits)
 
 
 @dataclass(frozen=True)
@@ -14,42 +74,34 @@ class AttentionTiles:
     warps: int
     stages: int
     programs_per_processor: int = 1  # Decode only.
-    least_keys: int = 0  # Decode only: a shorter share of the context is not worth a program.
-    copy_engine: bool = False
+    copy_engine: bool = False  # Load keys and values by TMA. A tile must then lie within a block.
 
 
-@dataclass(frozen=True)
-class ProductTiles:
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int = 1
+def prefill_tiles(platform: Platform, head_bytes: int, block_size: int, plain_pages: bool) -> AttentionTiles:
+    """`plain_pages`: keys and values are in the queries' dtype, and their widths are powers of two."""
+    if _is_hopper(platform) and head_bytes <= 256:
+        if block_size >= 64 and plain_pages:
+            return AttentionTiles(128, 64, 4, 2, copy_engine=True)  # 510 TFLOP/s on an H100 at 8,192 tokens.
+        return AttentionTiles(128, 64, 8, 5)  # 440.
+    roomy = platform.shared_memory_bytes >= 160 * 1024
+    return _fit_heads(AttentionTiles(128, 64, 8, 3) if roomy else AttentionTiles(64, 32, 4, 2), head_bytes)
 
 
-@dataclass(frozen=True)
-class Tiles:
-    """For 16-bit heads of 128. The defaults fit 64 KiB of shared memory."""
-
-    decode: AttentionTiles = AttentionTiles(16, 32, 4, 2, programs_per_processor=4, least_keys=128)
-    prefill: AttentionTiles = AttentionTiles(64, 32, 4, 2)
-    one_row: ProductTiles = ProductTiles(2, 1024, 4)
-    one_row_normed: ProductTiles = ProductTiles(4, 1024, 4)
+def decode_tiles(platform: Platform, head_bytes: int, tokens: int) -> AttentionTiles:
+    if _is_hopper(platform) and head_bytes <= 256:
+        # A lone context is cut into fewer, deeper shares, which leaves less to merge.
+        return AttentionTiles(16, 128, 4, 5) if tokens == 1 else AttentionTiles(16, 128, 4, 3, 2)
+    return _fit_heads(AttentionTiles(16, 64, 4, 2 if platform.vendor == "amd" else 3, 2), head_bytes)
 
 
-def tiles_for(platform: Platform) -> Tiles:
-    tiles = Tiles()
-    measured = json.loads(Path(__file__).with_suffix(".json").read_text())
-    for kernel, sizes in measured.get(f"{platform.vendor}-{platform.capability}", {}).items():
-        tiles = replace(tiles, **{kernel: replace(getattr(tiles, kernel), **sizes)})
-    return tiles
+def _is_hopper(platform: Platform) -> bool:
+    return (platform.vendor, platform.capability) == ("nvidia", 90)
 
 
-def fit_heads(tiles: AttentionTiles, head_bytes: int) -> AttentionTiles:
-    """Shrink tiles for wider or 32-bit heads, so that they take no more shared memory."""
-    excess = max(1, head_bytes // 256)
-    if excess == 1:
+def _fit_heads(tiles: AttentionTiles, head_bytes: int) -> AttentionTiles:
+    """Tiles are sized for 16-bit heads of 128. Shrink them for larger ones, so that they still fit shared memory."""
+    excess = head_bytes // 256
+    if excess <= 1:
         return tiles
-    keys = max(16, tiles.keys // excess)
-    return replace(
-        tiles, queries=max(16, tiles.queries // excess), keys=keys, warps=4, stages=2 if excess < 4 else 1
-    )
+    queries, keys = max(16, tiles.queries // excess), max(16, tiles.keys // excess)
+    return replace(tiles, queries=queries, keys=keys, warps=4, stages=2 if excess < 4 else 1)

@@ -2,10 +2,16 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from shardline.errors import ConfigError
+
+
+def cache_folder() -> Path:
+    """Where measurements of this machine are kept between runs."""
+    return Path(os.environ.get("SHARDLINE_CACHE_DIR") or os.path.expanduser("~/.cache/shardline"))
 
 
 def read_text(path: Path) -> str:

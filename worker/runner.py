@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.layouts import KVCache
+from shardline.kernels.tiles import TOKEN_BUCKETS
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
 from shardline.v1.worker_pb2 import Step
@@ -71,11 +72,11 @@ class Runner:
         result.close(self._model.expert_usage)
         return result
 
-    def rehearse(self, largest: bool) -> None:
-        """Launch every kernel that a step can, on padding alone. Only before the first step."""
-        tokens = self._max_step_tokens if largest else 2
-        entries = min(self._max_entries, tokens)
-        for shape in (ForwardShape(tokens, entries, 1), ForwardShape(1, 1, 0)):
+    def rehearse(self) -> None:
+        """Launch every kernel that a step can, on padding alone, largest first. Only before the first step."""
+        smaller = [tokens for tokens in TOKEN_BUCKETS[::-1] if tokens < self._max_step_tokens]
+        for tokens in (self._max_step_tokens, *smaller):
+            shape = ForwardShape(tokens, min(self._max_entries, tokens), int(tokens > 1))
             self._forward(shape)
             for whole_vocabulary in (True, False):
                 self._sample(SampleShape(shape.entries, whole_vocabulary))

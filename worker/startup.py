@@ -10,11 +10,11 @@ import torch
 
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops, bind_ops
-from shardline.kernels.selection import Workload, choose_versions, describe
+from shardline.kernels.selection import choose_versions, describe
 from shardline.model_spec import load_model_spec
 from shardline.settings import Settings
-from shardline.sharding import plan_shards
 from shardline.v1.worker_pb2 import Loaded
+from shardline.worker.assembly import assemble, workload_of
 from shardline.worker.collectives import Group
 from shardline.worker.device import (
     check_triton_toolchain,
@@ -26,11 +26,8 @@ from shardline.worker.device import (
 from shardline.worker.layers import Rank
 from shardline.worker.loading.inventory import Inventory
 from shardline.worker.memory import GIB, Memory
-from shardline.worker.models import build_model
 from shardline.worker.models.llama import Llama
-from shardline.worker.rope import build_rope
 from shardline.worker.runner import Runner
-from shardline.worker.weights import Weights
 
 if TYPE_CHECKING:
     from shardline.kernels.fused.launcher import Launcher
@@ -47,14 +44,7 @@ class Startup:
         self._memory = Memory(self._device, settings)
         self._platform = describe_device(self._device)
         self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
-        workload = Workload(
-            self._dtype,
-            spec.hidden,
-            spec.head_dim,
-            spec.head_dim,
-            fp8_weights=bool(spec.fp8),
-            has_experts=bool(spec.mixture),
-        )
+        workload = workload_of(spec, self._dtype)
         self._choices = choose_versions(self._platform, workload, settings.kernels == "reference")
         self._launcher: Launcher | None = None
         if any(choice.version.name != "reference" for choice in self._choices.values()):
@@ -91,10 +81,10 @@ class Startup:
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
                 with self._launcher.compiling(max(1, usable_cores() // self._group.size)):
-                    self.runner.rehearse(largest=False)
+                    self.runner.rehearse()
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes
-            pool = self._memory.pool_bytes(lambda: self.runner.rehearse(largest=True), rank.weights.bytes, one_context)
+            pool = self._memory.pool_bytes(self.runner.rehearse, rank.weights.bytes, one_context)
         return Loaded(
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
@@ -118,13 +108,8 @@ class Startup:
         return f"{describe(self._choices)}; {graphs}"
 
     def _build(self, device: torch.device, inventory: Inventory) -> tuple[Llama, Rank]:
-        spec, group, settings = self._spec, self._group, self._settings
-        placement = settings.expert_placement_strategy if settings.enable_expert_parallel else None
-        shard = plan_shards(spec, group.size, placement)[group.rank]
-        weights = Weights(device, getattr(torch, self._dtype), inventory, getattr(torch, self._platform.fp8_dtype))
-        rank = Rank(spec, shard, group, self._ops, weights, fp8_cache=settings.kv_cache_dtype != "auto")
-        positions = 0 if device.type == "meta" else self._context
-        return build_model(rank, build_rope(spec.rope, spec.head_dim, positions, self._device)), rank
+        rank = (self._group.rank, self._group, self._ops)
+        return assemble(self._settings, self._spec, *rank, self._platform, device, inventory)
 
     def _default_step_tokens(self) -> int:
         """Enough to keep the device busy, and few enough that a long prompt does not stall other streams."""

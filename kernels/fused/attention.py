@@ -12,9 +12,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.fused.fp8 import widen
+from shardline.kernels.fused.launcher import Launcher, arrives_last, await_inputs, ceil_div, find_owner, power_of_two
 from shardline.kernels.layouts import Batch, KVCache
-from shardline.kernels.tiles import fit_heads
+from shardline.kernels.tiles import decode_tiles, prefill_tiles
+
+_LEAST_SHARE = 128  # Fewer keys than this are not worth a program of their own.
+_MERGED_AT_ONCE = 4096  # Values; more would cost the decode kernel its occupancy in registers.
 
 
 def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
@@ -24,41 +28,40 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
     group, entries = heads // kv_heads, len(batch.context_lens)
     key_span, value_span = max(16, power_of_two(key_width)), max(16, power_of_two(value_width))
     head_bytes = max(key_span, value_span) * q.element_size()
+    pages = (gpu.loadable(cache.keys), gpu.loadable(cache.values))
     out = q.new_empty(tokens, heads, value_width)
     args = (
         q, out, *batch.entries, batch.context_lens, batch.blocks, batch.blocks.stride(0), entries,
-        scale * math.log2(math.e),
+        scale * cache.key_scale * math.log2(math.e), float(cache.value_scale),
     )  # fmt: skip
     shape = {
         "KV_HEADS": kv_heads, "GROUP": group, "BLOCK": block_size, "KEY": key_width, "VALUE": value_width,
         "KEY_SPAN": key_span, "VALUE_SPAN": value_span, "ENTRY_SPAN": power_of_two(len(batch.blocks)),
     }  # fmt: skip
 
-    def pages(tiles):
-        if tiles.copy_engine:
-            return [
-                TensorDescriptor.from_tensor(c.view(-1, c.shape[-1]), [tiles.keys, c.shape[-1]])
-                for c in cache
-            ]
-        return cache
-
     if batch.max_chunks:
-        tiles = fit_heads(gpu.tiles.prefill, head_bytes)
+        plain = cache.keys.dtype == q.dtype and (key_width, value_width) == (key_span, value_span)
+        tiles = prefill_tiles(gpu.platform, head_bytes, block_size, plain)
+        sources = [
+            TensorDescriptor.from_tensor(part.flatten(0, 2), [tiles.keys, part.shape[3]]) if tiles.copy_engine else part
+            for part in pages
+        ]
         gpu.launch(
-            _prefill, (kv_heads * (tokens * group // tiles.queries + batch.max_chunks),), *pages(tiles), *args, **shape,
-            QUERIES=tiles.queries, KEYS=tiles.keys, COPY_ENGINE=tiles.copy_engine, num_warps=tiles.warps, num_stages=tiles.stages,
+            _prefill, (kv_heads * (tokens * group // tiles.queries + batch.max_chunks),), *sources, *args, **shape,
+            QUERIES=tiles.queries, KEYS=tiles.keys, COPY_ENGINE=tiles.copy_engine,
+            num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
-    tiles = fit_heads(gpu.tiles.decode, head_bytes)
+    tiles = decode_tiles(gpu.platform, head_bytes, tokens)
     shares = max(1, gpu.platform.processors * tiles.programs_per_processor // kv_heads)
     partials = q.new_empty((shares + entries, heads, value_span), dtype=torch.float32)
     log_weights = q.new_empty((shares + entries, heads), dtype=torch.float32)
     assert entries * kv_heads <= len(gpu.counters)
     group_span = power_of_two(group)
     gpu.launch(
-        _decode, (kv_heads, shares), *pages(tiles), *args, partials, log_weights, gpu.counters, **shape,
-        QUERIES=max(16, group_span), KEYS=tiles.keys, LEAST_TILES=ceil_div(tiles.least_keys, tiles.keys),
-        GROUP_SPAN=group_span, MERGE_SPAN=max(1, 4096 // (group_span * value_span)), COPY_ENGINE=tiles.copy_engine,
+        _decode, (kv_heads, shares), *pages, *args, partials, log_weights, gpu.counters, **shape,
+        QUERIES=max(tiles.queries, group_span), KEYS=tiles.keys, LEAST_TILES=ceil_div(_LEAST_SHARE, tiles.keys),
+        GROUP_SPAN=group_span, MERGE_SPAN=max(1, _MERGED_AT_ONCE // (group_span * value_span)),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -68,6 +71,7 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
 def _prefill(
     keys: tl.tensor, values: tl.tensor, q: tl.tensor, out: tl.tensor, rows: tl.tensor, starts: tl.tensor,
     context_lens: tl.tensor, blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor,
+    value_scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, COPY_ENGINE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -77,7 +81,7 @@ def _prefill(
     counts, contexts = _entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
     tiles = tl.where((counts > 1) & (contexts > 0), tl.cdiv(counts * GROUP, QUERIES), 0)
     tile = tl.sum(tiles) - 1 - tl.program_id(0) // KV_HEADS
-    entry, first_tile = _find_entry(tiles, tile)
+    entry, first_tile = find_owner(tiles, tile)
     if (tile < 0) & (tl.program_id(0) > 0):
         return
     await_inputs(OVERLAP)
@@ -106,18 +110,18 @@ def _prefill(
         peak, total, mixed, queries, keys, values, table, kv_head, seen_by_all, seen_by_any, last_visible[:, None],
         scale, KV_HEADS, BLOCK, KEY, VALUE, KEYS, COPY_ENGINE,
     )  # fmt: skip
-    _store_heads(out, head_at, real, mixed / total[:, None], VALUE)
+    _store_heads(out, head_at, real, mixed * (value_scale / total)[:, None], VALUE)
 
 
 @triton.jit(do_not_specialize=["entries"])
 def _decode(
     keys: tl.tensor, values: tl.tensor, q: tl.tensor, out: tl.tensor, rows: tl.tensor, starts: tl.tensor,
     context_lens: tl.tensor, blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor,
-    partials: tl.tensor, log_weights: tl.tensor, arrivals: tl.tensor,
+    value_scale: tl.tensor, partials: tl.tensor, log_weights: tl.tensor, arrivals: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, LEAST_TILES: tl.constexpr, GROUP_SPAN: tl.constexpr, MERGE_SPAN: tl.constexpr,
-    COPY_ENGINE: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """All entries' key tiles are laid end to end, and each program takes an equal share of them.
 
@@ -131,7 +135,7 @@ def _decode(
     share_tiles = tl.maximum(tl.cdiv(all_tiles, tl.num_programs(1)), LEAST_TILES)
     tile = share * share_tiles
     end_tile = tl.minimum(tile + share_tiles, all_tiles)
-    entry, first_tile = _find_entry(tiles, tile)
+    entry, first_tile = find_owner(tiles, tile)
     member = tl.arange(0, QUERIES)
     real = member < GROUP
     if (tile >= end_tile) & (share > 0):
@@ -150,9 +154,9 @@ def _decode(
             peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
             peak, total, mixed = _attend(
                 peak, total, mixed, queries, keys, values, table, kv_head, begin, end, end - 1, scale,
-                KV_HEADS, BLOCK, KEY, VALUE, KEYS, COPY_ENGINE,
+                KV_HEADS, BLOCK, KEY, VALUE, KEYS, False,
             )  # fmt: skip
-            mixed /= total[:, None]
+            mixed *= (value_scale / total)[:, None]
             first_share = first_tile // share_tiles
             parts = (next_tile - 1) // share_tiles - first_share + 1
             if parts == 1:
@@ -162,10 +166,7 @@ def _decode(
                 part_at = ((share + entry) * KV_HEADS + kv_head) * GROUP + member
                 _store_heads(partials, part_at, real, mixed, VALUE_SPAN)
                 tl.store(log_weights + part_at, peak + tl.log2(total), real)
-                tl.debug_barrier()  # Every thread's stores precede the arrival.
-                arrived = arrivals + entry * KV_HEADS + kv_head
-                if tl.atomic_add(arrived, 1, sem="acq_rel") == parts - 1:
-                    tl.store(arrived, 0)
+                if arrives_last(arrivals + entry * KV_HEADS + kv_head, parts):
                     _merge_parts(
                         out, first_head, partials, log_weights, ((first_share + entry) * KV_HEADS + kv_head) * GROUP,
                         parts, KV_HEADS, GROUP, VALUE, VALUE_SPAN, GROUP_SPAN, MERGE_SPAN,
@@ -225,7 +226,7 @@ def _attend(
                     tl.arange(0, KEYS) % BLOCK,
                 )
             cached = (block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + offset
-            key_tile = _load_heads(keys, cached, written, KEY, queries.shape[1])
+            key_tile = widen(_load_heads(keys, cached, written, KEY, queries.shape[1]), queries.dtype)
         scores = tl.dot(queries, key_tile.T, input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(position[None, :] <= last_visible, scores, -float("inf"))
@@ -235,12 +236,10 @@ def _attend(
         if COPY_ENGINE:
             value_tile = values.load([first, 0])
             if last_visible is not None:
-                value_tile = tl.where(written[:, None], value_tile, 0.0)
+                value_tile = tl.where((position < end)[:, None], value_tile, 0.0)
         else:
-            value_tile = _load_heads(values, cached, written, VALUE, mixed.shape[1])
-        mixed = tl.dot(
-            weights.to(value_tile.dtype), value_tile, mixed * decay[:, None], input_precision="ieee"
-        )
+            value_tile = widen(_load_heads(values, cached, written, VALUE, mixed.shape[1]), queries.dtype)
+        mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
     return peak, total, mixed
 
@@ -263,16 +262,7 @@ def _entry_sizes(
 
 
 @triton.jit
-def _find_entry(tiles: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Given each entry's number of tiles: the entry that holds `tile`, and that entry's first tile."""
-    before = tl.cumsum(tiles, 0) <= tile
-    return tl.sum(before.to(tl.int32)), tl.sum(tl.where(before, tiles, 0))
-
-
-@triton.jit
-def _load_heads(
-    base: tl.tensor, at: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
-) -> tl.tensor:
+def _load_heads(base: tl.tensor, at: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
     column = tl.arange(0, SPAN)[None, :]
     inside = column < WIDTH
     if real is not None:
@@ -281,8 +271,6 @@ def _load_heads(
 
 
 @triton.jit
-def _store_heads(
-    base: tl.tensor, at: tl.tensor, real: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr
-) -> None:
+def _store_heads(base: tl.tensor, at: tl.tensor, real: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr) -> None:
     column = tl.arange(0, heads.shape[1])[None, :]
     tl.store(base + at[:, None] * WIDTH + column, heads, real[:, None] & (column < WIDTH))

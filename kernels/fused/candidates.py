@@ -20,9 +20,7 @@ def unpack_candidates(candidates: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def read_entry(
-    table: tl.tuple, entries: tl.tuple, entry: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def read_entry(table: tl.tuple, entries: tl.tuple, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The entry's row, how many tokens it computes (0 if frozen), and whether it draws one."""
     row = tl.load(entries.rows + entry).to(tl.int64)
     count = tl.load(entries.starts + entry + 1) - tl.load(entries.starts + entry)

@@ -41,9 +41,7 @@ def add_rms_norm(gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm) 
     summed = x if residual is None else torch.empty_like(x)
     span = power_of_two(hidden)
     args = (x, residual, norm.gain, normed, summed, norm.eps)
-    gpu.launch(
-        _add_rms_norm, (tokens,), *args, HIDDEN=hidden, SPAN=span, num_warps=min(16, max(1, span // 512))
-    )
+    gpu.launch(_add_rms_norm, (tokens,), *args, HIDDEN=hidden, SPAN=span, num_warps=min(16, max(1, span // 512)))
     return normed, summed
 
 
@@ -92,4 +90,9 @@ def _silu_and_multiply(
     await_inputs(OVERLAP)
     gate = tl.load(gate_up + token * 2 * WIDTH + column, inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + token * WIDTH + column, silu_times(gate, up), inside)
+
+
+@triton.jit
+def silu_times(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up

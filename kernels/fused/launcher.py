@@ -8,22 +8,35 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from shardline.kernels.selection import Platform
-from shardline.kernels.tiles import tiles_for
-
-_COUNTERS = 1 << 19
+from shardline.kernels.tables import load_tables
+from shardline.kernels.tiles import Product, ProductTiles, default_tiles
 
 
 class Launcher:
     def __init__(self, platform: Platform, device: torch.device) -> None:
         self.platform = platform
-        self.tiles = tiles_for(platform)
         self.overlap = platform.vendor == "nvidia" and platform.capability >= 90
-        # Zero between launches: programs count their arrival here, and the last one resets it.
-        self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
+        self.fp8_units = platform.has_fp8_units
+        self.table = load_tables(platform)
+        # Both are zero between uses: the last program to read a count clears it.
+        self.counters = torch.zeros(1 << 19, dtype=torch.int32, device=device)
+        self.expert_counts = torch.zeros(1 << 16, dtype=torch.int32, device=device)
         self._compile_only = False
+
+    def tiles(self, product: Product) -> ProductTiles:
+        if product not in self.table:
+            self.table[product] = default_tiles(product, self.platform)
+        return self.table[product]
+
+    def loadable(self, values: Tensor) -> Tensor:
+        """FP8 in a format that this GPU has no type for is passed as bytes, which the kernels convert themselves."""
+        if values.itemsize > 1 or (self.fp8_units and values.dtype == getattr(torch, self.platform.fp8_dtype)):
+            return values
+        return values.view(torch.uint8)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """A kernel with an OVERLAP parameter starts while the one before it still runs: see await_inputs."""
@@ -33,9 +46,7 @@ class Launcher:
                 options["launch_pdl"] = True
         self._run(kernel, grid, args, options)
 
-    def _run(
-        self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]
-    ) -> None:
+    def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
 
     @contextmanager
@@ -59,6 +70,22 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """True in the last of `expected` programs, which may then read what the others stored, bypassing its cache."""
+    tl.debug_barrier()  # Every thread's stores precede the arrival.
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == expected - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def find_owner(tiles: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Given the number of tiles that each owner has, laid end to end: who owns `tile`, and their first tile."""
+    before = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(before.to(tl.int32)), tl.sum(tl.where(before, tiles, 0))
 
 
 def ceil_div(total: int, each: int) -> int:

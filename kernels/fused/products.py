@@ -1,107 +1,97 @@
-"""Matrix products with their norm and activation.
+"""The dense blocks, put together from the one-row kernel, the tiled kernel and the BLAS library."""
 
-One token is bound by reading the weights, and a kernel that starts on them while its predecessor still runs
-beats the BLAS library. More tokens go to the library, between the elementwise kernels.
-"""
+from bisect import bisect_left
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.elementwise import add_residual, add_rms_norm, silu_and_multiply
-from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
-from shardline.kernels.layouts import Norm
+from shardline.kernels.fused.elementwise import add_rms_norm, silu_and_multiply
+from shardline.kernels.fused.fp8 import Activations, quantise, takes_fp8_inputs
+from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.fused.one_row import one_row_product
+from shardline.kernels.fused.tiled import tiled_product
+from shardline.kernels.layouts import Matrix, Norm, Router
+from shardline.kernels.tiles import LIBRARY, TOKEN_BUCKETS, Arithmetic, Product, Role
 
 
-def linear(gpu: Launcher, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if len(x) == 1 and weight.numel():
-        return _one_row_product(gpu, x, None, None, weight, bias, gated=False)[0]
-    return F.linear(x, weight, bias)
+def linear(gpu: Launcher, x: Tensor, matrix: Matrix) -> Tensor:
+    return _block(gpu, "linear", x, None, None, matrix)[0].values
 
 
 def norm_linear(
-    gpu: Launcher,
-    x: Tensor,
-    residual: Tensor | None,
-    norm: Norm,
-    weight: Tensor,
-    bias: Tensor | None,
-    gated: bool,
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix
 ) -> tuple[Tensor, Tensor]:
-    if len(x) == 1 and weight.numel():
-        return _one_row_product(gpu, x, residual, norm, weight, bias, gated)
-    normed, summed = add_rms_norm(gpu, x, residual, norm)
-    product = F.linear(normed, weight, bias)
-    return silu_and_multiply(gpu, product) if gated else product, summed
+    product, summed = _block(gpu, "norm_linear", x, residual, norm, matrix)
+    return product.values, summed
 
 
-def _one_row_product(
-    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, weight: Tensor, bias: Tensor | None,
-    gated: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    assert x.is_contiguous() and weight.is_contiguous()
-    outputs, inputs = weight.shape[0] // (1 + gated), weight.shape[1]
-    tiles = gpu.tiles.one_row if norm is None else gpu.tiles.one_row_normed
-    rows = max(1, tiles.outputs // (1 + gated))
-    out = x.new_empty(1, outputs)
-    summed = x if residual is None else torch.empty_like(x)
-    gain, eps = norm or (None, 0.0)
-    gpu.launch(
-        _one_row, (ceil_div(outputs, rows),), x, residual, gain, weight, bias, out, summed, eps,
-        OUTPUTS=outputs, INPUTS=inputs, GATED=gated, ROWS=rows, SPAN=min(tiles.inputs, power_of_two(inputs)),
-        num_warps=tiles.warps, num_stages=1,
-    )  # fmt: skip
-    return out, summed
+def gated_mlp(
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, gate_up: Matrix, down: Matrix
+) -> tuple[Tensor, Tensor]:
+    hidden, summed = _block(gpu, "gate_up", x, residual, norm, gate_up, then=down)
+    if hidden.scales is None:
+        return linear(gpu, hidden.values, down), summed
+    return multiply(gpu, classify(gpu, "linear", x, down), hidden, down, x.dtype).values, summed
 
 
-@triton.jit
-def _one_row(
-    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    summed: tl.tensor, eps: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """The norm's scale is one number, so it is gathered beside the products and applied at the end."""
-    output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row = tl.minimum(output, OUTPUTS - 1)
-    if GATED:
-        row = tl.interleave(row, row + OUTPUTS)
-    column = tl.arange(0, SPAN)[None, :]
-    weights = weight + row[:, None].to(tl.int64) * INPUTS + column
-    tile = _weight_tile(weights, column, 0, INPUTS)
-    await_inputs(OVERLAP)
-
-    products = tl.zeros(tile.shape, tl.float32)
-    squares = tl.zeros(column.shape, tl.float32)
-    for start in tl.static_range(0, INPUTS, SPAN):
-        current = tile
-        if start + SPAN < INPUTS:
-            tile = _weight_tile(weights, column, start + SPAN, INPUTS)
-        inside = start + column < INPUTS
-        vector = add_residual(x, residual, start + column, inside)
-        if residual is not None:
-            tl.store(summed + start + column, vector, inside & (tl.program_id(0) == 0))
-        if gain is not None:
-            squares += vector * vector
-            vector *= tl.load(gain + start + column, inside, other=0.0).to(tl.float32)
-        products += current.to(tl.float32) * vector
-
-    result = tl.sum(products, 1)
-    if gain is not None:
-        result *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
-    if bias is not None:
-        result += tl.load(bias + row).to(tl.float32)
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, (ROWS, 2)))
-        result = gate * tl.sigmoid(gate) * up
-    tl.store(out + output, result, output < OUTPUTS)
+def _block(
+    gpu: Launcher, role: Role, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix,
+    then: Matrix | None = None,
+) -> tuple[Activations, Tensor]:  # fmt: skip
+    product = classify(gpu, role, x, matrix, then)
+    if not matrix.values.numel():  # This rank holds none of the layer.
+        out = x.new_zeros(len(x), product.outputs)
+        return Activations(out if matrix.bias is None or product.gated else out + matrix.bias), enter(
+            gpu, x, residual, norm
+        )[1]
+    if product.tokens == 1:
+        out, summed = enter_one_row(gpu, product, x, residual, norm, matrix)
+        return Activations(out), summed
+    inputs, summed = enter(gpu, x, residual, norm, matrix)
+    return multiply(gpu, product, inputs, matrix, x.dtype, then), summed
 
 
-@triton.jit
-def _weight_tile(
-    weights: tl.tensor, column: tl.tensor, START: tl.constexpr, INPUTS: tl.constexpr
-) -> tl.tensor:
-    # Each weight is read once a step; it should not push activations out of the cache.
-    return tl.load(weights + START, START + column < INPUTS, other=0.0, eviction_policy="evict_first")
+def classify(
+    gpu: Launcher, role: Role, x: Tensor, matrix: Matrix, then: Matrix | None = None, router: Router | None = None
+) -> Product:
+    """`then` is the product that takes this one's outputs, if they may be quantised for it."""
+    arithmetic: Arithmetic = "32-bit" if x.dtype == torch.float32 else "16-bit"
+    group = output_group = 0
+    tokens = TOKEN_BUCKETS[min(bisect_left(TOKEN_BUCKETS, len(x)), len(TOKEN_BUCKETS) - 1)]
+    if matrix.scales is not None:
+        arithmetic, group = "fp8" if takes_fp8_inputs(gpu, matrix) else "fp8-widened", matrix.block_columns
+        if then is not None and takes_fp8_inputs(gpu, then) and tokens > 1:
+            output_group = then.block_columns
+    rows, inputs = matrix.values.shape[-2:]
+    experts = (1, 1) if router is None else (len(router.weight), router.top_k)
+    return Product(role, arithmetic, rows // (1 + (then is not None)), inputs, tokens, group, output_group, *experts)
+
+
+def enter(
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix | None = None,
+    normed: Tensor | None = None,
+) -> tuple[Activations, Tensor]:  # fmt: skip
+    """The reference's enter_block, with the result in the form that `matrix` takes."""
+    if matrix is not None and takes_fp8_inputs(gpu, matrix):
+        inputs, summed = quantise(gpu, x, residual if norm else None, norm, matrix, normed)
+    else:
+        values, summed = add_rms_norm(gpu, x, residual, norm) if norm else (x, x)
+        inputs = Activations(values)
+    return inputs, summed if norm or residual is None else residual
+
+
+def enter_one_row(
+    gpu: Launcher, product: Product, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix
+) -> tuple[Tensor, Tensor]:
+    out, summed = one_row_product(gpu, product, x, residual if norm else None, norm, matrix)
+    return out, summed if norm or residual is None else residual
+
+
+def multiply(
+    gpu: Launcher, product: Product, x: Activations, matrix: Matrix, dtype: torch.dtype, then: Matrix | None = None
+) -> Activations:
+    if gpu.tiles(product) != LIBRARY:
+        return tiled_product(gpu, product, x, matrix, dtype, then)
+    out = F.linear(x.values, matrix.values, matrix.bias)
+    return Activations(silu_and_multiply(gpu, out) if product.gated else out)

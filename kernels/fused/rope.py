@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline.kernels.fused.fp8 import narrow
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
 
@@ -26,7 +27,8 @@ def rope_and_cache(
     q = qkv.new_empty(len(qkv), heads, key_width)
     gpu.launch(
         _rope_and_cache, (len(qkv) * (ceil_div(heads, _HEADS_A_PROGRAM) + ceil_div(kv_heads, _HEADS_A_PROGRAM)),),
-        qkv, q, *cache, batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
+        qkv, q, gpu.loadable(cache.keys), gpu.loadable(cache.values), 1 / cache.key_scale, 1 / cache.value_scale,
+        batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
         HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width, PAIRS=pairs,
         INTERLEAVED=rope.interleaved, HEAD_SPAN=_HEADS_A_PROGRAM, PAIR_SPAN=power_of_two(pairs),
         REST_SPAN=power_of_two(key_width - 2 * pairs), VALUE_SPAN=power_of_two(value_width), num_warps=2,
@@ -36,7 +38,8 @@ def rope_and_cache(
 
 @triton.jit
 def _rope_and_cache(
-    qkv: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    qkv: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, key_factor: tl.tensor, value_factor: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor,
     cos_sin: tl.tensor, q_gain: tl.tensor, q_eps: tl.tensor, k_gain: tl.tensor, k_eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr,
@@ -58,7 +61,7 @@ def _rope_and_cache(
         head = part * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
         _norm_and_rotate(
             source + head * KEY, q + (token * HEADS + head) * KEY, head < HEADS, q_gain, q_eps, cos, sin, pair,
-            KEY, PAIRS, INTERLEAVED, REST_SPAN,
+            1.0, KEY, PAIRS, INTERLEAVED, REST_SPAN,
         )  # fmt: skip
     elif slot >= 0:
         kv_head = (part - query_parts) * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
@@ -68,15 +71,15 @@ def _rope_and_cache(
         value = tl.load(source + (HEADS + KV_HEADS) * KEY + kv_head * VALUE + column, inside)
         _norm_and_rotate(
             source + (HEADS + kv_head) * KEY, keys + cached * KEY, kv_head < KV_HEADS, k_gain, k_eps, cos, sin, pair,
-            KEY, PAIRS, INTERLEAVED, REST_SPAN,
+            key_factor, KEY, PAIRS, INTERLEAVED, REST_SPAN,
         )  # fmt: skip
-        tl.store(values + cached * VALUE + column, value, inside)
+        _store(values + cached * VALUE + column, value, inside, value_factor)
 
 
 @triton.jit
 def _norm_and_rotate(
     source: tl.tensor, target: tl.tensor, real: tl.tensor, gain: tl.tensor, eps: tl.tensor, cos: tl.tensor,
-    sin: tl.tensor, pair: tl.tensor,
+    sin: tl.tensor, pair: tl.tensor, factor: tl.tensor,
     WIDTH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, REST_SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A head is held in three pieces: the two members of each pair, and the rest, which does not turn."""
@@ -98,7 +101,14 @@ def _norm_and_rotate(
         first, second = first * scale * first_gain, second * scale * second_gain
         if WIDTH > 2 * PAIRS:
             rest = rest * scale * tl.load(gain + rest_at, rest_at < WIDTH, other=0.0).to(tl.float32)
-    tl.store(target + first_at, first * cos - second * sin, turns)
-    tl.store(target + second_at, first * sin + second * cos, turns)
+    _store(target + first_at, first * cos - second * sin, turns, factor)
+    _store(target + second_at, first * sin + second * cos, turns, factor)
     if WIDTH > 2 * PAIRS:
-        tl.store(target + rest_at, rest, real & (rest_at < WIDTH))
+        _store(target + rest_at, rest, real & (rest_at < WIDTH), factor)
+
+
+@triton.jit
+def _store(target: tl.tensor, x: tl.tensor, inside: tl.tensor, fp8_factor: tl.tensor) -> None:
+    if target.dtype.element_ty.primitive_bitwidth == 8:
+        x = narrow(x.to(tl.float32) * fp8_factor, target.dtype.element_ty)
+    tl.store(target, x, inside)

@@ -58,9 +58,7 @@ def _score(
     within = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
     inside = span * SPAN + within < width
     token_ids = first_id + span * SPAN + within
-    scaled = tl.load(logits + entry * width + span * SPAN + within, inside, other=-float("inf")).to(
-        tl.float32
-    )
+    scaled = tl.load(logits + entry * width + span * SPAN + within, inside, other=-float("inf")).to(tl.float32)
     if tl.load(table.adjusted + row) != 0:
         seen = tl.load(table.seen + row * vocab + token_ids, inside, other=0)
         repetition = tl.load(table.repetition_penalty + row)
@@ -71,18 +69,14 @@ def _score(
     length = tl.load(table.length + row)
     if length < tl.load(table.min_length + row):
         for stop in range(tl.load(table.stop_count + row)):
-            scaled = tl.where(
-                token_ids == tl.load(table.stop_ids + row * STOPS + stop), -float("inf"), scaled
-            )
+            scaled = tl.where(token_ids == tl.load(table.stop_ids + row * STOPS + stop), -float("inf"), scaled)
     scaled = tl.where(scaled != scaled, float("inf"), scaled)
 
     noisy = scaled
     temperature = tl.load(table.temperature + row)
     if temperature > 0:
         scaled /= temperature
-        noisy = scaled + _gumbel_noise(
-            token_ids, tl.load(table.seed_low + row), tl.load(table.seed_high + row), length
-        )
+        noisy = scaled + _gumbel_noise(token_ids, tl.load(table.seed_low + row), tl.load(table.seed_high + row), length)
     at = entry * tl.num_programs(0) + span
     tl.store(candidates + at, tl.max(pack_candidates(noisy, token_ids)))
     if tile_peaks is not None:  # noqa: SIM102 (the outer test is settled when compiling)
@@ -138,9 +132,7 @@ def _redraw(
     settled = top_p >= 1
     while not settled:
         _score_of_best, token = unpack_candidates(best)
-        weight, better = _survey(
-            scaled, noisy, listed, peaks, peak, tl.load(scaled + token), False, TILE, AT_ONCE
-        )
+        weight, better = _survey(scaled, noisy, listed, peaks, peak, tl.load(scaled + token), False, TILE, AT_ONCE)
         settled = (weight < top_p * total) | (weight == 0)
         best = tl.where(settled, best, better)
     tl.store(candidates + entry * SPANS + tile, best, tile < SPANS)
@@ -148,9 +140,7 @@ def _redraw(
 
 @triton.jit
 def _has_filter(table: tl.tuple, row: tl.tensor) -> tl.tensor:
-    filters = (
-        (tl.load(table.top_k + row) > 0) | (tl.load(table.top_p + row) < 1) | (tl.load(table.min_p + row) > 0)
-    )
+    filters = (tl.load(table.top_k + row) > 0) | (tl.load(table.top_p + row) < 1) | (tl.load(table.min_p + row) > 0)
     return filters & (tl.load(table.temperature + row) > 0)
 
 
@@ -219,9 +209,7 @@ def _survey(
 
 
 @triton.jit
-def _gumbel_noise(
-    token_ids: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor
-) -> tl.tensor:
+def _gumbel_noise(token_ids: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor) -> tl.tensor:
     low, high = seed_low.to(tl.uint32), seed_high.to(tl.uint32)
     first_key = _mix(_mix(_mix(position.to(tl.uint32)) + high) ^ low)
     second_key = _mix(_mix(first_key + low) ^ high)

@@ -24,7 +24,10 @@ def rope_and_cache(
     q, k, v = qkv.split_with_sizes([qkv.shape[1] - sum(widths), *widths], dim=1)
     q, k = (
         _rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
-        for x, norm in ((torch.unflatten(q, 1, (-1, key_width)), q_norm), (torch.unflatten(k, 1, (-1, key_width)), k_norm))
+        for x, norm in (
+            (torch.unflatten(q, 1, (-1, key_width)), q_norm),
+            (torch.unflatten(k, 1, (-1, key_width)), k_norm),
+        )
     )
     v = torch.unflatten(v, 1, (-1, value_width))
     live = batch.slots >= 0

@@ -17,9 +17,7 @@ _LOW_BITS = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)
 
 
-def draw_candidates(
-    logits: Tensor, first_id: int, table: RowTable, entries: Entries, filtered: bool
-) -> Tensor:
+def draw_candidates(logits: Tensor, first_id: int, table: RowTable, entries: Entries, filtered: bool) -> Tensor:
     """Score a run of the vocabulary. The highest candidate over all runs is the drawn token.
 
     logits: [entries, run], for the ids from `first_id`. Returns packed candidates, [entries, any] int64,
@@ -33,9 +31,7 @@ def draw_candidates(
         if table.temperature[row] > 0:
             scores = scores / table.temperature[row]
             if filtered and scores.max().isfinite():
-                scores = _filter(
-                    scores, int(table.top_k[row]), float(table.top_p[row]), float(table.min_p[row])
-                )
+                scores = _filter(scores, int(table.top_k[row]), float(table.top_p[row]), float(table.min_p[row]))
             scores = scores + _gumbel_noise(token_ids, table, row)
         # NaN wins, as infinity, so that it is reported and not skipped.
         score, index = scores.nan_to_num(math.inf, math.inf, -math.inf).max(0)
@@ -51,9 +47,7 @@ def top_logprobs(logits: Tensor, drawn: Tensor, table: RowTable, entries: Entrie
     """
     ids = drawn.new_zeros(len(drawn), 1 + MAX_TOP_LOGPROBS)
     logprobs = torch.zeros_like(ids, dtype=torch.float32)
-    for entry, (token, wanted) in enumerate(
-        zip(drawn.tolist(), table.logprobs[entries.rows].tolist(), strict=True)
-    ):
+    for entry, (token, wanted) in enumerate(zip(drawn.tolist(), table.logprobs[entries.rows].tolist(), strict=True)):
         if token >= 0 and wanted >= 0:
             wide = logits[entry].float()
             packed = pack_candidates(wide, torch.arange(len(wide), device=wide.device))
@@ -85,12 +79,8 @@ def _adjust(scores: Tensor, token_ids: Tensor, table: RowTable, row: int) -> Ten
     if table.adjusted[row]:
         seen, repetition = table.seen[row, token_ids], table.repetition_penalty[row]
         scores = scores + table.bias[row, token_ids]
-        scores = torch.where(
-            seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores
-        )
-        scores = (
-            scores - table.frequency_penalty[row] * (seen >> 1) - table.presence_penalty[row] * (seen > 1)
-        )
+        scores = torch.where(seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+        scores = scores - table.frequency_penalty[row] * (seen >> 1) - table.presence_penalty[row] * (seen > 1)
     if table.length[row] < table.min_length[row]:
         stops = table.stop_ids[row, : int(table.stop_count[row])]
         scores = scores.masked_fill(torch.isin(token_ids, stops), -math.inf)

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.layouts import Entries, KVCache, Norm
+from shardline.kernels.layouts import Entries, Experts, KVCache, Matrix, Norm, Router
 from shardline.kernels.ops import Ops, bind_ops
+from shardline.kernels.reference.fp8 import narrow
 from shardline.kernels.selection import VERSIONS, Choice, Platform
 from shardline.v1.worker_pb2 import NewRow, Step
 from shardline.worker.device import describe_device
@@ -18,6 +19,9 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 # Of the error's norm over the result's: a few roundings to the dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+# FP8 keeps 3 bits, so rounding a product's inputs costs about 2.7%; a gated block does it for three products.
+QUANTISED_TOLERANCE = 0.08
+FP8 = torch.float8_e4m3fn
 REFERENCE = Ops()
 
 
@@ -25,9 +29,11 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def make_launcher():
+def make_launcher(fp8_units=True):
     # Few processors, so that the interpreter's small inputs are still split.
-    return Launcher(describe_device(DEVICE) if ON_GPU else Platform("cpu", processors=3), DEVICE)
+    launcher = Launcher(describe_device(DEVICE) if ON_GPU else Platform("cpu", "CPU", 0, 2**16, 3), DEVICE)
+    launcher.fp8_units = fp8_units and (launcher.fp8_units or not ON_GPU)
+    return launcher
 
 
 def fused_ops(launcher=None):
@@ -43,12 +49,50 @@ def random_norm(width, dtype):
     return Norm(1 + randn(width, dtype=dtype, scale=0.3), 1e-5)
 
 
-def assert_close(actual, expected):
+def random_matrix(*shape, dtype, bias=False, block=None, **options):
+    """In `dtype`, or in FP8 if a `block` of (rows, columns) is given; (1, None) is one scale a row."""
+    *stack, outputs, inputs = shape
+    bias = randn(outputs, dtype=dtype) if bias else None
+    size = max(1, inputs) ** -0.5
+    if block is None:
+        return Matrix(randn(*shape, dtype=dtype, scale=size), bias)
+    rows, columns = block[0], block[1] or 128
+    grid = (*stack, outputs // rows, -(-inputs // columns))
+    scales = (0.2 + torch.rand(*grid[:-1], grid[-1] if block[1] else 1, device=DEVICE)) * size / 50
+    return Matrix(narrow(randn(*shape, scale=50), FP8), bias, scales.expand(grid), rows, columns, **options)
+
+
+def assert_close(actual, expected, tolerance=None):
     """Row by row, so that one wrong token among many cannot hide."""
     assert actual.shape == expected.shape and actual.dtype == expected.dtype
     if actual.numel():
         error = (actual.double() - expected.double()).flatten(1).norm(dim=1) / expected.double().flatten(1).norm(dim=1)
-        assert error.max() <= TOLERANCE[actual.dtype], f"row {error.argmax()} is off by {error.max()}"
+        assert error.max() <= (tolerance or TOLERANCE[actual.dtype]), f"row {error.argmax()} is off by {error.max()}"
+
+
+def block_inputs(tokens, hidden, dtype, entry="usual"):
+    """(x, residual, norm). The "first" block has no residual yet; a "normed" one follows a fused all-reduce."""
+    x, residual = (randn(tokens, hidden, dtype=dtype) for _ in range(2))
+    return x, None if entry == "first" else residual, None if entry == "normed" else random_norm(hidden, dtype)
+
+
+def assert_blocks_agree(actual, expected, tolerance=None):
+    assert_close(actual[0], expected[0], tolerance)
+    assert torch.equal(actual[1], expected[1])
+
+
+def random_experts(hidden, width, routed, dtype, block=None, shared=0, held=None, **routing):
+    held = list(range(routed + shared) if held is None else held)
+    places = [held.index(expert) if expert in held else -1 for expert in range(routed + shared)]
+    defaults = {"bias": None, "sigmoid": False, "top_k": 2, "groups": 1, "top_groups": 1, "renormalise": True}
+    router = Router(
+        weight=random_matrix(routed, hidden, dtype=dtype).values,
+        held=torch.tensor(places, dtype=torch.int32, device=DEVICE),
+        usage=torch.zeros(2, dtype=torch.int64, device=DEVICE),
+        **defaults | {"scale": 1.0, "turn": 0, "turns": 1} | routing,
+    )
+    shapes = ((2 * width, hidden), (hidden, width))
+    return Experts(router, *(random_matrix(len(held), *shape, dtype=dtype, block=block) for shape in shapes))
 
 
 def new_row(row, tokens, **options):

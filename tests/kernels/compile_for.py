@@ -13,9 +13,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.layouts import Rope
+from shardline.kernels.layouts import Experts, Rope
 from shardline.kernels.selection import Platform
-from tests.kernels.cases import DEVICE, fused_ops, make_batch, make_state, new_row, randn, random_cache, random_norm
+from tests.kernels.cases import DEVICE, FP8, block_inputs, fused_ops, make_batch, make_state, new_row, randn, random_cache, random_experts, random_matrix, random_norm
+from tests.worker.all_reduce_ranks import launch_all_reduce
 
 TARGETS = {
     "sm_80": Platform("nvidia", "A100", 80, 163 * 1024, 108),
@@ -45,22 +46,28 @@ class CompilingLauncher(Launcher):
         self.compiled.append(triton.compile(ASTSource(kernel, *source), self.target, parsed.__dict__))
 
 
-def launch_attention(ops, dtype, width, block_size):
+def launch_attention(ops, dtype, width, block_size, pages=None):
     batch, blocks = make_batch([(1, 9), (5, 9)], block_size, rows=256)
-    cache = random_cache(blocks, 8, block_size, width, width, dtype)
+    cache = random_cache(blocks, 8, block_size, width, width, pages or dtype)
     norm, rope = random_norm(width, dtype), Rope(randn(9, 2, width // 2), False)
     q = ops.rope_and_cache(randn(6, 48 * width, dtype=dtype), batch, cache, rope, norm, norm)
     ops.paged_attention(q, batch, cache, 1.0)
 
 
-def launch_the_rest(ops, dtype):
+def launch_the_rest(ops, dtype, fp8, token_counts):
     table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
     ops.embed(ops.prepare_batch(table, entries, 1, 16, 0).token_ids, randn(16, 4096, dtype=dtype), 0)
-    norm, weight = random_norm(4096, dtype), randn(64, 4096, dtype=dtype)
-    for tokens in (1, 5, 100):
-        x = randn(tokens, 4096, dtype=dtype)
-        ops.norm_linear(x, x, norm, weight, None, True)
-        ops.linear(x, weight, None)
+    for block in (None, (128, 128)):
+        matrices = [random_matrix(*shape, dtype=dtype, block=block) for shape in ((256, 1024), (1024, 128))]
+        experts = random_experts(1024, 128, 8, dtype, block, sigmoid=True, groups=2)
+        if block:
+            matrices = [matrix._replace(values=matrix.values.view(fp8)) for matrix in matrices]
+            stacks = (stack._replace(values=stack.values.view(fp8)) for stack in experts[1:])
+            experts = Experts(experts.router, *stacks)
+        for tokens in token_counts:
+            inputs = block_inputs(tokens, 1024, dtype)
+            ops.gated_mlp(*inputs, *matrices)
+            ops.mix_experts(*inputs, experts, entries.rows.new_zeros(tokens))
     logits = randn(1, 151936, dtype=dtype)
     drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)
     ops.top_logprobs(logits, drawn, table, entries)
@@ -69,13 +76,18 @@ def launch_the_rest(ops, dtype):
 def main(target, wide):
     launcher = CompilingLauncher(target)
     ops = fused_ops(launcher)
+    fp8 = getattr(torch, launcher.platform.fp8_dtype)
     if wide:
+        launch_attention(ops, torch.bfloat16, 128, 64, pages=FP8)
+        launch_the_rest(ops, torch.bfloat16, fp8, (100, 2000))
+        launch_the_rest(ops, torch.float32, fp8, (2000,))
         for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
             for block_size in (16, 256):
                 launch_attention(ops, dtype, width, block_size)
     else:
         launch_attention(ops, torch.bfloat16, 128, 64)
-        launch_the_rest(ops, torch.bfloat16)
+        launch_the_rest(ops, torch.bfloat16, fp8, (1, 5))
+        launch_all_reduce(launcher)
     return launcher.compiled
 
 

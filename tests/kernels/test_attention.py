@@ -40,7 +40,7 @@ def test_rope_and_cache(fused, heads, kv_heads, key_width, value_width, rotary, 
     rope = Rope(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
     norms = [random_norm(key_width, dtype) if which in normed else None for which in "qk"]
     cache = random_cache(blocks, kv_heads, 16, key_width, value_width, dtype)
-    expected = KVCache(*(pages.clone() for pages in cache))
+    expected = KVCache(*(pages.clone() for pages in cache[:2]))
     q = fused.rope_and_cache(qkv, batch, cache, rope, *norms)
     assert_close(q, REFERENCE.rope_and_cache(qkv, batch, expected, rope, *norms))
     assert_close(cache.keys.flatten(0, 2), expected.keys.flatten(0, 2))
@@ -66,7 +66,7 @@ def test_paged_attention(fused, sizes, heads, kv_heads, key_width, value_width, 
     batch, blocks = make_batch(sizes, block_size, frozen=[2], padding=3)
     cache = random_cache(blocks, kv_heads, block_size, key_width, value_width, dtype)
     for row, (_, context) in zip(batch.entries.rows.tolist(), sizes, strict=False):
-        for pages in cache:  # What an earlier request left behind must not leak.
+        for pages in cache[:2]:  # What an earlier request left behind must not leak.
             pages[batch.blocks[row, (context - 1) // block_size], :, (context - 1) % block_size + 1 :] = math.nan
     q = randn(len(batch.slots), heads, key_width, dtype=dtype, scale=2)
     live = batch.slots >= 0
@@ -81,5 +81,5 @@ def test_reference_attention_follows_the_formula():
     out = REFERENCE.paged_attention(q, batch, cache, 0.3)
     for token, head in [(0, 0), (255, 2), (256, 3), (299, 5)]:
         position = torch.arange(10 + token + 1, device=DEVICE)
-        keys, values = (pages[batch.blocks[0, position // 16], head // 3, position % 16] for pages in cache)
+        keys, values = (pages[batch.blocks[0, position // 16], head // 3, position % 16] for pages in cache[:2])
         assert_close(out[token, head][None], ((keys @ q[token, head] * 0.3).softmax(0) @ values)[None])

@@ -1,7 +1,21 @@
 import pytest
 import torch
 
-from tests.kernels.cases import DEVICE, DTYPES, REFERENCE, assert_close, on_gpu, randn, random_norm
+from shardline.kernels.tiles import ProductTiles
+from tests.kernels.cases import (
+    DEVICE,
+    DTYPES,
+    REFERENCE,
+    assert_blocks_agree,
+    assert_close,
+    block_inputs,
+    fused_ops,
+    make_launcher,
+    on_gpu,
+    randn,
+    random_matrix,
+    random_norm,
+)
 
 
 def test_embed_zeroes_ids_of_other_ranks(fused):
@@ -24,40 +38,42 @@ def test_add_rms_norm(fused, shape, has_residual, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(0, 64), (3, 2 * 1101), on_gpu((4096, 2 * 12288))])
-def test_silu_and_multiply(fused, shape, dtype):
-    gate_up = randn(*shape, dtype=dtype, scale=4)
-    assert_close(fused.silu_and_multiply(gate_up), REFERENCE.silu_and_multiply(gate_up))
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 5, 20])
+@pytest.mark.parametrize("tokens", [1, 5, on_gpu(64), on_gpu(200), on_gpu(2000)])
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "has_bias"),
-    [(37, 2100, True), (16, 64, False), (16, 0, True), on_gpu(4096, 12288, False), on_gpu(151936, 1024, False)],
+    ("outputs", "inputs", "bias"),
+    [(37, 2100, True), (16, 0, True), on_gpu(4096, 12288, False), on_gpu(151936, 1024, False)],
 )
-def test_linear(fused, tokens, outputs, inputs, has_bias, dtype):
-    x, weight = randn(tokens, inputs, dtype=dtype), randn(outputs, inputs, dtype=dtype, scale=0.05)
-    args = (x, weight, randn(outputs, dtype=dtype) if has_bias else None)
+def test_linear(fused, tokens, outputs, inputs, bias, dtype):
+    args = (randn(tokens, inputs, dtype=dtype), random_matrix(outputs, inputs, dtype=dtype, bias=bias))
     assert_close(fused.linear(*args), REFERENCE.linear(*args))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 5, 20])
+@pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "gated", "first_layer", "has_bias"),
-    [
-        (74, 1100, True, False, True),
-        (37, 576, False, True, True),
-        (0, 64, False, False, False),
-        on_gpu(6144, 4096, False, False, False),
-        on_gpu(24576, 4096, True, False, False),
-    ],
+    ("outputs", "inputs", "entry"),
+    [(37, 576, "first"), (37, 576, "normed"), (0, 64, "usual"), on_gpu(6144, 4096, "usual")],
 )
-def test_norm_linear(fused, tokens, outputs, inputs, gated, first_layer, has_bias, dtype):
-    x, residual = randn(tokens, inputs, dtype=dtype), None if first_layer else randn(tokens, inputs, dtype=dtype)
-    weight, bias = randn(outputs, inputs, dtype=dtype, scale=0.05), randn(outputs, dtype=dtype) if has_bias else None
-    args = (x, residual, random_norm(inputs, dtype), weight, bias, gated)
-    (product, summed), (expected_product, expected_sum) = fused.norm_linear(*args), REFERENCE.norm_linear(*args)
-    assert_close(product, expected_product)
-    assert torch.equal(summed, expected_sum)
+def test_norm_linear(fused, tokens, outputs, inputs, entry, dtype):
+    args = (*block_inputs(tokens, inputs, dtype, entry), random_matrix(outputs, inputs, dtype=dtype, bias=True))
+    assert_blocks_agree(fused.norm_linear(*args), REFERENCE.norm_linear(*args))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 5, on_gpu(64), on_gpu(2000)])
+@pytest.mark.parametrize(("hidden", "width", "bias"), [(100, 1101, True), on_gpu(4096, 12288, False)])
+def test_gated_mlp(fused, tokens, hidden, width, bias, dtype):
+    matrices = [random_matrix(*shape, dtype=dtype, bias=bias) for shape in ((2 * width, hidden), (hidden, width))]
+    args = (*block_inputs(tokens, hidden, dtype), *matrices)
+    assert_blocks_agree(fused.gated_mlp(*args), REFERENCE.gated_mlp(*args))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("tiles", [(16, 32, 32, 4, 2, 1), (32, 64, 32, 4, 3, 4), (64, 32, 64, 4, 2, 2)])
+def test_tuned_tiles_change_no_result(tiles, dtype):
+    launcher = make_launcher()
+    launcher.tiles = lambda product: ProductTiles(*tiles[:-1], 1 if product.gated else tiles[-1])
+    matrices = [random_matrix(*shape, dtype=dtype, bias=True) for shape in ((2 * 200, 72), (72, 200))]
+    args = (*block_inputs(150, 72, dtype), *matrices)
+    for _ in range(2):  # The second time finds the counters as the first left them.
+        assert_blocks_agree(fused_ops(launcher).gated_mlp(*args), REFERENCE.gated_mlp(*args))

@@ -84,7 +84,7 @@ def own_stream(monkeypatch):
 @pytest.mark.parametrize("graphs", [True, pytest.param(False, marks=pytest.mark.gpu)])
 def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
     runner = make_runner(fused_ops())
-    runner.rehearse(largest=False)
+    runner.rehearse()
     if graphs:
         runner.capture_graphs()
     # Called when a kernel is about to be compiled, which must not happen in the middle of a request.

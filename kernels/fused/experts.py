@@ -1,0 +1,159 @@
+"""A mixture of experts with no host sync: four launches for one token, six for more.
+
+Routing appends each token to its experts' lists as it goes, so there is no sorting pass.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline.kernels.fused.fp8 import Activations, takes_fp8_inputs
+from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.fused.one_row import one_row_experts_down, one_row_product
+from shardline.kernels.fused.products import classify, enter, enter_one_row
+from shardline.kernels.fused.tiled import COUNT_STRIDE, Assignment, tiled_product
+from shardline.kernels.layouts import Experts, Matrix, Norm, Router
+
+_TAKEN = tl.constexpr(-(2**31) + 1)
+
+
+def mix_experts(
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    router, gate_up, down = experts
+    if not gate_up.values.numel():
+        return torch.zeros_like(x), enter(gpu, x, residual, norm)[1]
+    gate = Matrix(router.weight)
+    scoring = classify(gpu, "router", x, gate)
+    first = classify(gpu, "experts_gate_up", x, gate_up, down, router)
+    second = classify(gpu, "experts_down", x, down, None, router)
+    if scoring.tokens == 1:
+        logits, summed = enter_one_row(gpu, scoring, x, residual, norm, gate)
+        places, weights, _ = route(gpu, logits, router, slots, listed=False)
+        hidden, _ = one_row_product(gpu, first, summed if norm else x, None, norm, gate_up, places, weights)
+        return one_row_experts_down(gpu, second, hidden, down, places), summed
+
+    # The router reads its inputs unquantised.
+    normed = torch.empty_like(x) if norm and takes_fp8_inputs(gpu, gate_up) else None
+    inputs, summed = enter(gpu, x, residual, norm, gate_up, normed)
+    if normed is None:
+        normed = inputs.values if norm else x
+    logits = tiled_product(gpu, scoring, Activations(normed), gate, torch.float32).values
+    places, weights, assignment = route(gpu, logits, router, slots, listed=True)
+    choices = places.shape[1]
+    inputs = tiled_product(gpu, first, inputs, gate_up, x.dtype, down, assignment, choices)
+    outputs = tiled_product(gpu, second, inputs, down, x.dtype, None, assignment, choices).values
+    out = torch.empty_like(x)
+    gpu.launch(
+        _sum_choices, (len(x), ceil_div(x.shape[1], 512)), outputs, places, weights, out, gpu.expert_counts,
+        router.usage, HIDDEN=x.shape[1], SPAN=512, CHOICES=choices, ROUTED=len(router.weight),
+        EXPERT_SPAN=power_of_two(len(router.held)), num_warps=2,
+    )  # fmt: skip
+    return out, summed
+
+
+def route(
+    gpu: Launcher, logits: Tensor, router: Router, slots: Tensor, listed: bool
+) -> tuple[Tensor, Tensor, Assignment | None]:
+    """As the reference. If `listed`, also the assignment, whose counts _sum_choices clears again."""
+    tokens, routed = logits.shape
+    shared = len(router.held) - routed
+    places = slots.new_empty(tokens, router.top_k + shared)
+    weights = torch.empty_like(places, dtype=torch.float32)
+    assert len(router.held) * COUNT_STRIDE.value <= len(gpu.expert_counts)
+    assignment = (
+        Assignment(gpu.expert_counts, slots.new_empty(len(router.held), tokens), router.held) if listed else None
+    )
+    gpu.launch(
+        _route, (tokens,), logits, slots, router.bias, router.held, router.usage, places, weights, assignment,
+        router.scale, router.turn, router.turns, ROUTED=routed, SHARED=shared, TOP_K=router.top_k,
+        SIGMOID=router.sigmoid, RENORMALISE=router.renormalise, GROUPS=router.groups, TOP_GROUPS=router.top_groups,
+        GROUP_SPAN=power_of_two(router.groups), MEMBER_SPAN=power_of_two(routed // router.groups),
+        CHOICE_SPAN=power_of_two(router.top_k + shared), num_warps=1,
+    )  # fmt: skip
+    return places, weights, assignment
+
+
+@triton.jit(do_not_specialize=["turn", "turns"])
+def _route(
+    logits: tl.tensor, slots: tl.tensor, bias: tl.tensor, held: tl.tensor, usage: tl.tensor, places: tl.tensor,
+    weights: tl.tensor, assignment: tl.tuple, scale: tl.tensor, turn: tl.tensor, turns: tl.tensor,
+    ROUTED: tl.constexpr, SHARED: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SPAN: tl.constexpr, MEMBER_SPAN: tl.constexpr,
+    CHOICE_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    token, group, member = tl.program_id(0), tl.arange(0, GROUP_SPAN), tl.arange(0, MEMBER_SPAN)[None, :]
+    expert = group[:, None] * (ROUTED // GROUPS) + member
+    real = (group < GROUPS)[:, None] & (member < ROUTED // GROUPS)
+    live = tl.load(slots + token) >= 0
+    steer = 0.0 if bias is None else tl.load(bias + expert, real, other=0.0)
+    await_inputs(OVERLAP)
+    scores = tl.load(logits + token * ROUTED + expert, real, other=-float("inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(scores)
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    merit = tl.where(real, scores + steer, -float("inf"))
+    if GROUPS > 1:
+        best, leader = tl.max(merit, 1, return_indices=True)
+        strength = best + tl.max(tl.where(member == leader[:, None], -float("inf"), merit), 1)
+        earlier_tie = (strength[None, :] == strength[:, None]) & (group[None, :] < group[:, None])
+        stronger = tl.sum(((strength[None, :] > strength[:, None]) | earlier_tie).to(tl.int32), 1)
+        merit = tl.where((stronger < TOP_GROUPS)[:, None], merit, -float("inf"))
+
+    # As integers of the same order: a warp reduces those in one instruction, and even NaNs give distinct experts.
+    bits = merit.to(tl.int32, bitcast=True)
+    keys = tl.where(real, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1), _TAKEN)
+    choice = tl.arange(0, CHOICE_SPAN)
+    chosen, weight = ROUTED - TOP_K + choice, tl.zeros((CHOICE_SPAN,), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        winner = tl.min(tl.where(keys == tl.max(keys), expert, ROUTED))
+        won = real & (expert == winner)
+        chosen = tl.where(choice == rank, winner, chosen)
+        score = tl.max(tl.where(won, scores.to(tl.int32, bitcast=True), _TAKEN)).to(tl.float32, bitcast=True)
+        weight = tl.where(choice == rank, score, weight)
+        keys = tl.where(won, _TAKEN, keys)
+    if RENORMALISE:
+        weight /= tl.sum(weight) + 1e-20
+
+    exists = choice < TOP_K + SHARED
+    taken = exists & live & ((choice < TOP_K) | (token % turns == turn))
+    pair = token * (TOP_K + SHARED) + choice
+    tl.store(places + pair, tl.load(held + chosen, taken, other=-1), exists)
+    tl.store(weights + pair, tl.where(choice < TOP_K, weight * scale, 1.0), exists)
+    if assignment is None:
+        _count_usage(usage, TOP_K * live.to(tl.int32))
+    else:
+        index = tl.atomic_add(assignment.counts + chosen * COUNT_STRIDE, 1, taken, sem="relaxed")
+        tl.store(assignment.pairs + chosen * tl.num_programs(0) + index, pair, taken)
+
+
+@triton.jit
+def _sum_choices(
+    outputs: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor, counts: tl.tensor, usage: tl.tensor,
+    HIDDEN: tl.constexpr, SPAN: tl.constexpr, CHOICES: tl.constexpr, ROUTED: tl.constexpr, EXPERT_SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    await_inputs(OVERLAP)
+    total = tl.zeros((SPAN,), tl.float32)
+    for choice in tl.static_range(CHOICES):
+        pair = token * CHOICES + choice
+        # An expert that is not here left its row unwritten.
+        output = tl.load(outputs + pair * HIDDEN + column, column < HIDDEN).to(tl.float32) * tl.load(weights + pair)
+        total += tl.where(tl.load(places + pair) >= 0, output, 0.0)
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
+    if (token == 0) & (tl.program_id(1) == 0):
+        expert = tl.arange(0, EXPERT_SPAN)
+        chosen = tl.load(counts + expert * COUNT_STRIDE, expert < ROUTED, other=0) > 0
+        _count_usage(usage, tl.sum(chosen.to(tl.int32)))
+        tl.debug_barrier()
+        tl.store(counts + expert * COUNT_STRIDE, 0)
+
+
+@triton.jit
+def _count_usage(usage: tl.tensor, distinct: tl.tensor) -> None:
+    tl.atomic_add(usage, distinct.to(tl.int64), sem="relaxed")
+    tl.atomic_add(usage + 1, (distinct > 0).to(tl.int64), sem="relaxed")

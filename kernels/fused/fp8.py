@@ -1,0 +1,103 @@
+"""Quantising activations, and converting FP8 on GPUs with and without instructions for it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline.kernels.fused.elementwise import add_residual
+from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.layouts import Matrix, Norm
+from shardline.kernels.reference.fp8 import LEAST_PEAK
+
+_LEAST_PEAK = tl.constexpr(LEAST_PEAK)
+
+
+class Activations(NamedTuple):
+    """A product's input."""
+
+    values: Tensor  # [tokens, inputs]
+    scales: Tensor | None = None  # If the values are FP8: [groups of inputs, tokens], float32.
+
+
+def takes_fp8_inputs(gpu: Launcher, matrix: Matrix) -> bool:
+    return matrix.scales is not None and matrix.quantise_inputs and gpu.fp8_units
+
+
+def empty_inputs(matrix: Matrix, tokens: int) -> Activations:
+    inputs = matrix.values.shape[-1]
+    scales = matrix.values.new_empty((ceil_div(inputs, matrix.block_columns), tokens), dtype=torch.float32)
+    return Activations(matrix.values.new_empty(tokens, inputs), scales)
+
+
+def quantise(
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix, normed: Tensor | None = None
+) -> tuple[Activations, Tensor]:
+    """add_rms_norm if there is a norm, then quantise for `matrix`. Returns (inputs, summed), and fills `normed`."""
+    assert x.is_contiguous()
+    tokens, width = x.shape
+    inputs, summed = empty_inputs(matrix, tokens), x if residual is None else torch.empty_like(x)
+    span = max(power_of_two(width), matrix.block_columns)
+    gpu.launch(
+        _quantise, (tokens,), x, residual, *(norm or (None, 0.0)), normed, summed, *inputs, matrix.input_scale,
+        WIDTH=width, GROUP=matrix.block_columns, SPAN=span, num_warps=min(16, max(1, span // 512)),
+    )  # fmt: skip
+    return inputs, summed
+
+
+@triton.jit
+def _quantise(
+    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, normed: tl.tensor, summed: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    token, group = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN // GROUP)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    inside, at = column < WIDTH, token * WIDTH + column
+    await_inputs(OVERLAP)
+    wide = add_residual(x, residual, at, inside)
+    if residual is not None:
+        tl.store(summed + at, wide, inside)
+    if gain is not None:
+        wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * tl.load(gain + column, inside, other=0.0).to(tl.float32)
+    if normed is not None:
+        tl.store(normed + at, wide, inside)
+    narrowed, scale = quantise_rows(wide, input_scale, values.dtype.element_ty)
+    tl.store(values + at, narrowed, inside)
+    tl.store(scales + group * tl.num_programs(0) + token, scale, group * GROUP < WIDTH)
+
+
+@triton.jit
+def quantise_rows(wide: tl.tensor, input_scale: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row is a group with a scale of its own."""
+    if input_scale is None:
+        limit: tl.constexpr = 224.0 if tl.float8e4b8 == DTYPE else 448.0
+        scale = tl.maximum(tl.max(tl.abs(wide), 1), _LEAST_PEAK) / limit
+    else:
+        scale = tl.zeros((wide.shape[0],), tl.float32) + tl.load(input_scale)
+    return narrow(wide * (1 / scale)[:, None], DTYPE), scale
+
+
+@triton.jit
+def narrow(wide: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """From float32 to FP8, saturating. uint8 stands for e4m3fn on GPUs that lack the type."""
+    limit: tl.constexpr = 224.0 if tl.float8e4b8 == DTYPE else 448.0
+    wide = tl.clamp(wide, -limit, limit, tl.PropagateNan.ALL)
+    if tl.uint8 == DTYPE:
+        # Scaled so that the two formats' exponents agree, subnormals too; then 20 bits are rounded off, to even.
+        bits = (wide * 2.0**-120).to(tl.int32, bitcast=True)
+        return ((((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) & 0x7F) | ((bits >> 24) & 0x80)).to(tl.uint8)
+    else:
+        return wide.to(DTYPE)
+
+
+@triton.jit
+def widen(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if values.dtype == tl.uint8:
+        # The same bits in float16's fields mean 1/256 of the value, subnormals too.
+        bits = values.to(tl.uint16)
+        return ((((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0).to(DTYPE)
+    else:
+        return values.to(DTYPE)

@@ -1,0 +1,155 @@
+"""Products for a single token, which are bound by reading the weights.
+
+The norm and the activation are folded in, FP8 weights are widened in registers, and a kernel starts on its weights
+while the one before it still runs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline.kernels.fused.elementwise import add_residual, silu_times
+from shardline.kernels.fused.fp8 import widen
+from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.layouts import Matrix, Norm
+from shardline.kernels.tiles import Product
+
+_RUN = tl.constexpr(8)  # Inputs that one thread loads together. They share a scale.
+
+
+def one_row_product(
+    gpu: Launcher, product: Product, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix,
+    places: Tensor | None = None, weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Returns (product, summed). With experts, `places` and `weights` are from routing, and each place gets a row."""
+    assert x.is_contiguous() and matrix.values.is_contiguous()
+    tiles = gpu.tiles(product)
+    choices = 1 if places is None else places.shape[1]
+    out = x.new_empty((choices, product.outputs), dtype=torch.float32 if product.role == "router" else x.dtype)
+    summed = x if residual is None else torch.empty_like(x)
+    gpu.launch(
+        _one_row, (ceil_div(product.outputs, tiles.outputs), choices), x, residual, *(norm or (None, 0.0)), summed,
+        gpu.loadable(matrix.values), matrix.scales, matrix.bias, places, weights, out,
+        GATED=product.gated, ROWS=tiles.outputs, **_constants(gpu, product, matrix),
+    )  # fmt: skip
+    return out, summed
+
+
+def one_row_experts_down(gpu: Launcher, product: Product, hidden: Tensor, matrix: Matrix, places: Tensor) -> Tensor:
+    """hidden: [choices, inputs], already weighted. Returns the sum over the choices, [1, outputs]."""
+    rows, out = gpu.tiles(product).outputs, hidden.new_empty(1, product.outputs)
+    gpu.launch(
+        _one_row_experts_down, (ceil_div(product.outputs, rows),), hidden, gpu.loadable(matrix.values), matrix.scales,
+        places, out, CHOICES=len(hidden), CHOICE_SPAN=power_of_two(len(hidden)), ROWS=rows,
+        **_constants(gpu, product, matrix),
+    )  # fmt: skip
+    return out
+
+
+def _constants(gpu: Launcher, product: Product, matrix: Matrix) -> dict[str, object]:
+    tiles = gpu.tiles(product)
+    grid = None if matrix.scales is None else (matrix.block_rows, matrix.block_columns, *matrix.scales.stride()[-2:])
+    return {
+        "OUTPUTS": product.outputs, "INPUTS": product.inputs, "SPAN": max(8, min(tiles.inputs, power_of_two(product.inputs))),
+        **dict(zip(("BLOCK_ROWS", "BLOCK_COLUMNS", "ROW_STRIDE", "COLUMN_STRIDE"), grid or (1, 1, 0, 0), strict=True)),
+        "num_warps": tiles.warps, "num_stages": 1,
+    }  # fmt: skip
+
+
+@triton.jit
+def _one_row(
+    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, summed: tl.tensor, values: tl.tensor,
+    scales: tl.tensor, bias: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    output, choice = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    row = tl.minimum(output, OUTPUTS - 1)
+    if GATED:
+        index = tl.arange(0, 2 * ROWS)
+        row = tl.minimum(tl.program_id(0) * ROWS + index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
+    if places is not None:
+        await_inputs(OVERLAP)
+        place = tl.load(places + choice)
+        if place < 0:
+            return
+        row += place * 2 * OUTPUTS
+        weight = tl.load(weights + choice)
+    result = _dot_rows(
+        x, residual, gain, eps, summed, values, scales, row, None,
+        INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, OVERLAP and places is None,
+    )  # fmt: skip
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (ROWS, 2)))
+        result = silu_times(gate, up)
+    if places is not None:
+        result *= weight
+    tl.store(out + choice * OUTPUTS + output, result, output < OUTPUTS)
+
+
+@triton.jit
+def _one_row_experts_down(
+    hidden: tl.tensor, values: tl.tensor, scales: tl.tensor, places: tl.tensor, out: tl.tensor,
+    CHOICES: tl.constexpr, CHOICE_SPAN: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes the same few outputs of every chosen expert, so it can also sum them."""
+    index = tl.arange(0, ROWS * CHOICE_SPAN)
+    choice = index % CHOICE_SPAN
+    await_inputs(OVERLAP)
+    place = tl.load(places + choice, choice < CHOICES, other=-1)
+    row = place * OUTPUTS + tl.minimum(tl.program_id(0) * ROWS + index // CHOICE_SPAN, OUTPUTS - 1)
+    result = _dot_rows(
+        hidden + choice[:, None, None] * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0,
+        INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
+    )  # fmt: skip
+    output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    tl.store(out + output, tl.sum(tl.reshape(result, (ROWS, CHOICE_SPAN)), 1), output < OUTPUTS)
+
+
+@triton.jit
+def _dot_rows(
+    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, summed: tl.tensor, values: tl.tensor,
+    scales: tl.tensor, row: tl.tensor, live: tl.tensor, INPUTS: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some rows of the matrix times x. The norm's scale is one number, so it can wait until the end."""
+    run = tl.arange(0, SPAN // _RUN)[None, :, None] * _RUN
+    column = run + tl.arange(0, _RUN)[None, None, :]
+    row = row[:, None, None].to(tl.int64)
+    wanted = True if live is None else live[:, None, None]
+    weights = values + row * INPUTS + column
+    # Each weight is read once a step; it should not push activations out of the cache.
+    tile = tl.load(weights, wanted & (column < INPUTS), other=0.0, eviction_policy="evict_first")
+    await_inputs(OVERLAP)
+
+    products = tl.zeros((row.shape[0], SPAN // _RUN, 1), tl.float32)
+    squares = tl.zeros(run.shape, tl.float32)
+    for start in tl.static_range(0, INPUTS, SPAN):
+        current = tile
+        if start + SPAN < INPUTS:
+            ahead = wanted & (start + SPAN + column < INPUTS)
+            tile = tl.load(weights + start + SPAN, ahead, other=0.0, eviction_policy="evict_first")
+        inside = wanted & (start + column < INPUTS)
+        vector = add_residual(x, residual, start + column, inside)
+        if residual is not None:
+            tl.store(summed + start + column, vector, inside & (tl.program_id(0) == 0))
+        if gain is not None:
+            squares += tl.sum(vector * vector, 2, keep_dims=True)
+            vector *= tl.load(gain + start + column, inside, other=0.0).to(tl.float32)
+        partial = tl.sum(widen(current, tl.float32) * vector, 2, keep_dims=True)
+        if scales is not None:
+            at = row // BLOCK_ROWS * ROW_STRIDE + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
+            partial *= tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
+        products += partial
+
+    result = tl.sum(tl.sum(products, 2), 1)
+    if gain is not None:
+        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 1) / INPUTS + eps)
+    return result

@@ -1,0 +1,197 @@
+"""The matrix-unit product: dense or by expert, 16-bit or scaled FP8, with the activation and quantisation after it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline.kernels.fused.elementwise import silu_times
+from shardline.kernels.fused.fp8 import Activations, empty_inputs, quantise_rows, widen
+from shardline.kernels.fused.launcher import Launcher, arrives_last, await_inputs, ceil_div, find_owner, power_of_two
+from shardline.kernels.layouts import Matrix
+from shardline.kernels.tiles import Product
+
+# Each expert's count has a cache line to itself, so that routing's atomics do not queue behind each other.
+COUNT_STRIDE = tl.constexpr(32)
+_TOKEN_TILES_TOGETHER = tl.constexpr(8)  # Programs in flight cover a square of the output, which keeps L2 warm.
+_PREFETCH_BYTES = 64 * 1024  # Of a program's weights, while it waits for its inputs.
+
+
+class Assignment(NamedTuple):
+    """Who chose each expert. A pair is a token and one of its choices, numbered token * choices + choice."""
+
+    counts: Tensor  # [experts * COUNT_STRIDE]
+    pairs: Tensor  # [experts, tokens]: an expert's pairs, in no fixed order; that does not change their results.
+    held: Tensor  # Router.held
+
+
+def tiled_product(
+    gpu: Launcher, product: Product, x: Activations, matrix: Matrix, dtype: torch.dtype, then: Matrix | None = None,
+    assignment: Assignment | None = None, choices: int = 1,
+) -> Activations:  # fmt: skip
+    """Returns [tokens, outputs] in `dtype`, or quantised for `then` if the product has an output group.
+
+    With an assignment there is a row for each pair, and only those of the experts held here are written.
+    """
+    assert x.values.is_contiguous() and matrix.values.is_contiguous()
+    tiles = gpu.tiles(product)
+    tokens = len(x.values) if assignment is None else assignment.pairs.shape[1]
+    rows, experts = tokens * choices, 1 if assignment is None else len(assignment.held)
+    if product.output_group:
+        assert then is not None and tiles.outputs == then.block_columns
+        out, input_scale = empty_inputs(then, rows), then.input_scale
+    else:
+        out, input_scale = Activations(x.values.new_empty((rows, product.outputs), dtype=dtype)), None
+    # Each expert may end in a partly filled tile.
+    token_tiles = ceil_div(rows, tiles.tokens) + min(rows, len(matrix.values) if assignment else 1) - 1
+    programs = token_tiles * ceil_div(product.outputs, tiles.outputs)
+    partials = None
+    if tiles.splits > 1:
+        assert not product.gated and programs <= len(gpu.counters)
+        partials = x.values.new_empty((programs, tiles.splits, tiles.tokens, tiles.outputs), dtype=torch.float32)
+    assert matrix.scales is None or tiles.inputs == matrix.block_columns
+    row_bytes = _PREFETCH_BYTES // (tiles.outputs * (1 + product.gated))
+    gpu.launch(
+        _tiled, (programs, tiles.splits), *x, gpu.loadable(matrix.values), matrix.scales, matrix.bias, *out,
+        input_scale, assignment, partials, gpu.counters, tokens, experts, product.outputs, product.inputs,
+        *((0, 0) if matrix.scales is None else matrix.scales.stride()[-2:]),
+        GATED=product.gated, CHOICES=choices, EXPERT_SPAN=power_of_two(experts), BLOCK_ROWS=matrix.block_rows,
+        TOKENS=tiles.tokens, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs, SPLITS=tiles.splits,
+        RAGGED=product.inputs % tiles.inputs != 0,
+        PREFETCH_LINES=row_bytes // 128 if gpu.overlap and assignment is None and product.tokens <= 256 else 0,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens", "experts", "row_stride", "column_stride"])
+def _tiled(
+    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    out_scales: tl.tensor, input_scale: tl.tensor, assignment: tl.tuple, partials: tl.tensor, arrivals: tl.tensor,
+    tokens: tl.tensor, experts: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, row_stride: tl.tensor,
+    column_stride: tl.tensor, GATED: tl.constexpr, CHOICES: tl.constexpr, EXPERT_SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
+    RAGGED: tl.constexpr, PREFETCH_LINES: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    program, output_tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
+    steps = tl.cdiv(tl.cdiv(inputs, INPUTS), SPLITS)
+    first_step = tl.program_id(1) * steps
+    if assignment is None:
+        first_tile = program // (_TOKEN_TILES_TOGETHER * output_tiles) * _TOKEN_TILES_TOGETHER
+        together = tl.minimum(tl.cdiv(tokens, TOKENS) - first_tile, _TOKEN_TILES_TOGETHER)
+        within = program - first_tile * output_tiles
+        first_output, first_row = within // together * OUTPUTS, 0
+        out_row = (first_tile + within % together) * TOKENS + tl.arange(0, TOKENS)
+        real = out_row < tokens
+        x_row, x_rows = tl.minimum(out_row, tokens - 1), tokens
+        if PREFETCH_LINES > 0:
+            first_input, end_input = first_step * INPUTS, tl.minimum((first_step + steps) * INPUTS, inputs)
+            for half in tl.static_range(1 + GATED):
+                ahead = half * outputs + tl.minimum(first_output + tl.arange(0, OUTPUTS), outputs - 1)
+                _prefetch(values + ahead.to(tl.int64) * inputs, first_input, end_input, PREFETCH_LINES)
+        await_inputs(OVERLAP)
+    else:
+        await_inputs(OVERLAP)
+        place, out_row, real = _assigned_pairs(
+            assignment, program // output_tiles, tokens, experts, EXPERT_SPAN, TOKENS
+        )
+        if place < 0:
+            return
+        first_output, first_row = program % output_tiles * OUTPUTS, place * (1 + GATED) * outputs
+        # The first product reads tokens, the second reads the first's pairs.
+        x_row, x_rows = out_row // CHOICES if GATED else out_row, tokens if GATED else tokens * CHOICES
+
+    output = first_output + tl.arange(0, OUTPUTS)
+    row = first_row + tl.minimum(output, outputs - 1)
+    # Where a tile lies within one block of rows, its scale is a single number.
+    scale_row = first_row + first_output if BLOCK_ROWS >= OUTPUTS else row
+    column = tl.arange(0, INPUTS)[None, :]
+    x_at = x + x_row[:, None].to(tl.int64) * inputs + column
+    weights = values + row[:, None].to(tl.int64) * inputs + column
+    # Hopper's matrix units take 64 rows at least, so with fewer tokens the weights are the left operand.
+    SWAPPED: tl.constexpr = TOKENS < 64
+    result = tl.zeros((OUTPUTS, TOKENS) if SWAPPED else (TOKENS, OUTPUTS), tl.float32)
+    up = tl.zeros(result.shape, tl.float32)
+    for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(inputs, INPUTS))):
+        inside = step * INPUTS + column < inputs if RAGGED else True
+        x_tile = tl.load(x_at + step * INPUTS, inside, other=0.0)
+        x_scale = None if x_scales is None else tl.load(x_scales + step * x_rows + x_row)
+        tile = tl.load(weights + step * INPUTS, inside, other=0.0)
+        scale = (
+            None if scales is None else tl.load(scales + scale_row // BLOCK_ROWS * row_stride + step * column_stride)
+        )
+        result = _accumulate(result, x_tile, x_scale, tile, scale, SWAPPED)
+        if GATED:
+            tile = tl.load(weights + outputs.to(tl.int64) * inputs + step * INPUTS, inside, other=0.0)
+            if scales is not None:
+                scale = tl.load(scales + (scale_row + outputs) // BLOCK_ROWS * row_stride + step * column_stride)
+            up = _accumulate(up, x_tile, x_scale, tile, scale, SWAPPED)
+    if SWAPPED:
+        result, up = result.T, up.T
+
+    if SPLITS > 1:
+        cell = tl.arange(0, TOKENS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+        parts = partials + program.to(tl.int64) * SPLITS * TOKENS * OUTPUTS + cell
+        tl.store(parts + tl.program_id(1) * TOKENS * OUTPUTS, result, real[:, None])
+        if not arrives_last(arrivals + program, SPLITS):
+            return
+        result = tl.zeros((TOKENS, OUTPUTS), tl.float32)
+        for split in tl.static_range(SPLITS):
+            result += tl.load(parts + split * TOKENS * OUTPUTS, real[:, None], other=0.0, cache_modifier=".cg")
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)[None, :]
+        if GATED:
+            up += tl.load(bias + outputs + row).to(tl.float32)[None, :]
+    if GATED:
+        result = silu_times(result, up)
+    if out_scales is not None:
+        result, out_scale = quantise_rows(result, input_scale, out.dtype.element_ty)
+        tl.store(out_scales + first_output // OUTPUTS * tokens * CHOICES + out_row, out_scale, real)
+    tl.store(
+        out + out_row[:, None].to(tl.int64) * outputs + output[None, :],
+        result,
+        real[:, None] & (output < outputs)[None, :],
+    )
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, x: tl.tensor, x_scale: tl.tensor, weights: tl.tensor, scale: tl.tensor, SWAPPED: tl.constexpr
+) -> tl.tensor:
+    """FP8 units sum with few bits, so each group's product is scaled into a float32 total of its own."""
+    weights = widen(weights, x.dtype)
+    left, right = weights if SWAPPED else x, x if SWAPPED else weights
+    if scale is None:
+        return tl.dot(left, right.T, total, input_precision="ieee")
+    else:
+        if len(scale.shape) > 0:
+            scale = tl.expand_dims(scale, 1 if SWAPPED else 0)
+        if x_scale is not None:
+            scale *= tl.expand_dims(x_scale, 0 if SWAPPED else 1)
+        return total + tl.dot(left, right.T, input_precision="ieee") * scale
+
+
+@triton.jit
+def _assigned_pairs(
+    assignment: tl.tuple, tile: tl.tensor, tokens: tl.tensor, experts: tl.tensor,
+    EXPERT_SPAN: tl.constexpr, TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The held experts' tiles are laid end to end. Returns this one's place (-1 past the end), pairs and mask."""
+    every = tl.arange(0, EXPERT_SPAN)
+    counts = tl.load(assignment.counts + every * COUNT_STRIDE, every < experts, other=0)
+    held = tl.load(assignment.held + every, every < experts, other=-1) >= 0
+    expert, first_tile = find_owner(tl.where(held, tl.cdiv(counts, TOKENS), 0), tile)
+    index = (tile - first_tile) * TOKENS + tl.arange(0, TOKENS)
+    real = index < tl.load(assignment.counts + expert * COUNT_STRIDE, expert < experts, other=0)
+    pairs = tl.load(assignment.pairs + expert * tokens + index, real, other=0)
+    return tl.load(assignment.held + expert, expert < experts, other=-1), pairs, real
+
+
+@triton.jit
+def _prefetch(rows: tl.tensor, first: tl.tensor, end: tl.tensor, LINES: tl.constexpr) -> None:
+    """Ask L2 for each row's first cache lines. NVIDIA only."""
+    line: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
+    at = rows[:, None] + tl.minimum(first + tl.arange(0, LINES) * line, end - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, is_pure=False, pack=1)

@@ -1,0 +1,56 @@
+"""Tuned tables on disk: one JSON file a GPU, shipped in `tuned/` or written to the cache by `shardline tune`."""
+
+import json
+import re
+from pathlib import Path
+
+from shardline.errors import ConfigError
+from shardline.files import cache_folder, read_json_object
+from shardline.kernels.selection import Platform
+from shardline.kernels.tiles import LIBRARY, Product, ProductTiles
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("tuned")
+
+Table = dict[Product, ProductTiles]
+
+
+def table_path(platform: Platform, folder: Path | None = None) -> Path:
+    return (folder or cache_folder() / "tuned") / f"{re.sub(r'[^a-z0-9]+', '-', platform.name.lower()).strip('-')}.json"
+
+
+def load_tables(platform: Platform) -> Table:
+    """The user's own measurements win over the shipped ones."""
+    return read_table(table_path(platform, SHIPPED)) | read_table(table_path(platform))
+
+
+def read_table(path: Path) -> Table:
+    if not path.exists():
+        return {}
+    stored = read_json_object(path)
+    advice = "Delete it, or run `shardline tune` again after deleting it."
+    if stored.get("version") != FORMAT_VERSION:
+        raise ConfigError(f"{path} has format {stored.get('version')!r}; this release reads {FORMAT_VERSION}. {advice}")
+    try:
+        table = {Product(*product): ProductTiles(*tiles) for product, tiles in stored["products"]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise ConfigError(f"{path} is not a table of tiles ({error!r}). {advice}") from error
+    for product, tiles in table.items():
+        if tiles != LIBRARY and not all(type(size) is int and size > 0 for size in tiles):
+            raise ConfigError(f"{path} gives {list(product)} the impossible tiles {list(tiles)}. {advice}")
+    return table
+
+
+def write_table(path: Path, table: Table) -> None:
+    """One product a line, so that tables diff well. The file is replaced whole or not at all."""
+    header = {"version": FORMAT_VERSION, "columns": [Product._fields, ProductTiles._fields]}
+    lines = ",\n".join(json.dumps(entry) for entry in sorted(table.items()))
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(f'{json.dumps(header)[:-1]}, "products": [\n{lines}\n]}}\n')
+        partial.replace(path)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write {path}: {error.strerror}. Set SHARDLINE_CACHE_DIR to a writable folder."
+        ) from error

@@ -1,0 +1,98 @@
+import pytest
+import torch
+
+from shardline.kernels.fused.fp8 import Activations, quantise
+from shardline.kernels.fused.products import classify, multiply
+from shardline.kernels.layouts import KVCache, Matrix, Rope
+from shardline.kernels.reference import fp8
+from tests.kernels.cases import (
+    DEVICE,
+    FP8,
+    ON_GPU,
+    QUANTISED_TOLERANCE,
+    REFERENCE,
+    assert_blocks_agree,
+    assert_close,
+    block_inputs,
+    fused_ops,
+    make_batch,
+    make_launcher,
+    on_gpu,
+    randn,
+    random_matrix,
+)
+
+DTYPE = torch.bfloat16 if ON_GPU else torch.float16
+BLOCKS = [(128, 128), (32, 32), (1, None)]
+
+
+def widened(values, scales, group):
+    return fp8.widen(Matrix(values, None, scales, 1, group), torch.float32)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(("width", "group"), [(576, 128), (96, 32)])
+def test_quantise(width, group, static):
+    x = randn(7, width, scale=3)
+    x[0, :group], x[1, 5] = 0, 1e4
+    input_scale = torch.tensor([0.02], device=DEVICE) if static else None
+    matrix = random_matrix(group, width, dtype=DTYPE, block=(group, group), input_scale=input_scale)
+    (values, scales), _ = quantise(make_launcher(), x, None, None, matrix)
+    expected_values, expected_scales = fp8.quantise(x, matrix)
+    torch.testing.assert_close(scales.T, expected_scales, rtol=1e-6, atol=0)
+    # Multiplying by a reciprocal may tip a near tie the other way.
+    steps = (values.view(torch.uint8).int() - expected_values.view(torch.uint8).int()).abs()
+    assert steps.max() <= 1 and steps.float().mean() < 0.002
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [(5, 128, 1088), (70, 256, 320), on_gpu(64, 4096, 12288), on_gpu(3000, 6144, 4096)],
+)
+def test_scaled_product_is_the_product_of_the_widened_operands(tokens, outputs, inputs, block):
+    gpu, x = make_launcher(), randn(tokens, inputs, dtype=DTYPE)
+    matrix = random_matrix(outputs, inputs, dtype=DTYPE, block=block, bias=True)
+    values, scales = fp8.quantise(x, matrix)
+    quantised = Activations(values.contiguous(), scales.T.contiguous())
+    out = multiply(gpu, classify(gpu, "linear", x, matrix), quantised, matrix, DTYPE).values
+    expected = widened(values, scales, matrix.block_columns) @ fp8.widen(matrix, torch.float32).T + matrix.bias
+    assert_close(out, expected.to(DTYPE))
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("mode", ["W8A8", "weights only", "no FP8 units"])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"),
+    [(1, 128, 256), (20, 128, 256), on_gpu(1, 4096, 12288), on_gpu(300, 4096, 12288)],
+)
+def test_gated_mlp(tokens, hidden, width, mode, block):
+    ops = fused_ops(make_launcher(fp8_units=mode != "no FP8 units"))
+    options = {"dtype": DTYPE, "block": block, "quantise_inputs": mode != "weights only"}
+    matrices = [random_matrix(*shape, **options) for shape in ((2 * width, hidden), (hidden, width))]
+    args = (*block_inputs(tokens, hidden, DTYPE), *matrices)
+    quantises = mode == "W8A8" and tokens > 1
+    assert_blocks_agree(ops.gated_mlp(*args), REFERENCE.gated_mlp(*args), QUANTISED_TOLERANCE if quantises else None)
+
+
+def test_every_byte_widens_without_fp8_units():
+    values = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8, device=DEVICE)
+    matrix = Matrix(values.view(FP8)[:, None], None, torch.ones(len(values), 1, device=DEVICE))
+    out = fused_ops(make_launcher(fp8_units=False)).linear(torch.ones(1, 1, device=DEVICE), matrix)
+    assert torch.equal(out[0], values.view(FP8).float())
+
+
+@pytest.mark.parametrize("fp8_units", [False, on_gpu(True)])
+def test_fp8_kv_cache(fp8_units):
+    ops = fused_ops(make_launcher(fp8_units))
+    batch, blocks = make_batch([(1, 150), (40, 70)])
+    pages = [fp8.narrow(randn(blocks, 2, 16, 64, scale=4), FP8) for _ in range(2)]
+    cache, expected = KVCache(*pages, 0.25, 2.0), KVCache(*(part.clone() for part in pages), 0.25, 2.0)
+    qkv = randn(41, 8 * 64, dtype=DTYPE)
+    qkv[:, -64:] *= torch.logspace(-3, 3.5, 64, device=DEVICE)  # Subnormals to saturation.
+    no_turn = Rope(torch.stack([torch.ones(150, 32), torch.zeros(150, 32)], 1).to(DEVICE), False)
+    q = ops.rope_and_cache(qkv, batch, cache, no_turn, None, None)
+    REFERENCE.rope_and_cache(qkv, batch, expected, no_turn, None, None)
+    assert torch.equal(cache.keys.float(), expected.keys.float())
+    assert torch.equal(cache.values.float(), expected.values.float())
+    assert_close(ops.paged_attention(q, batch, cache, 0.125), REFERENCE.paged_attention(q, batch, cache, 0.125))

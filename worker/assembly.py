@@ -1,0 +1,42 @@
+"""One rank's model, wired but not yet filled."""
+
+import torch
+
+from shardline.kernels.ops import Ops
+from shardline.kernels.selection import Platform, Workload
+from shardline.model_spec import ModelSpec
+from shardline.settings import Settings
+from shardline.sharding import plan_shards
+from shardline.worker.collectives import Group
+from shardline.worker.device import choose_dtype
+from shardline.worker.layers import Rank
+from shardline.worker.loading.inventory import Inventory
+from shardline.worker.models import build_model
+from shardline.worker.models.llama import Llama
+from shardline.worker.rope import build_rope
+from shardline.worker.weights import Weights
+
+
+def workload_of(spec: ModelSpec, dtype: str) -> Workload:
+    return Workload(dtype, spec.hidden, spec.head_dim, spec.head_dim, bool(spec.fp8), bool(spec.mixture))
+
+
+def assemble(
+    settings: Settings,
+    spec: ModelSpec,
+    index: int,
+    group: Group,
+    ops: Ops,
+    platform: Platform,
+    device: torch.device,
+    inventory: Inventory,
+) -> tuple[Llama, Rank]:
+    """On the meta device this takes no memory, which is how a model is sized and its products are listed."""
+    placement = settings.expert_placement_strategy if settings.enable_expert_parallel else None
+    shard = plan_shards(spec, settings.tensor_parallel_size, placement)[index]
+    dtype = getattr(torch, choose_dtype(settings.dtype, spec.dtype, platform))
+    weights = Weights(device, dtype, inventory, getattr(torch, platform.fp8_dtype))
+    rank = Rank(spec, shard, group, ops, weights, fp8_cache=settings.kv_cache_dtype != "auto")
+    # Arithmetic on meta tensors would import torch's compiler, which takes seconds.
+    rope_place = (0, torch.device("cpu")) if device.type == "meta" else (settings.max_model_len or spec.max_context, device)
+    return build_model(rank, build_rope(spec.rope, spec.head_dim, *rope_place)), rank

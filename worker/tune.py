@@ -1,0 +1,83 @@
+"""`shardline tune`: find the products that a model runs, time tiles for each, and store the best."""
+
+import logging
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardline.errors import ConfigError
+from shardline.kernels import tuning
+from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.ops import bind_ops
+from shardline.kernels.selection import Platform, choose_versions
+from shardline.kernels.tables import read_table, table_path, write_table
+from shardline.kernels.tiles import Product
+from shardline.model_spec import ModelSpec
+from shardline.settings import Settings
+from shardline.worker.assembly import assemble, workload_of
+from shardline.worker.collectives import Group
+from shardline.worker.device import check_triton_toolchain, choose_dtype, describe_device, usable_cores
+from shardline.worker.loading.inventory import Inventory
+from shardline.worker.runner import Runner
+
+log = logging.getLogger(__name__)
+
+_MOST_COMPILERS = 16  # Each holds a context on the GPU.
+
+
+def tune(settings: Settings, spec: ModelSpec, folder: Path | None) -> Path:
+    """Returns the table's path. It is saved after every product, so an interrupted run keeps what it found."""
+    if not torch.cuda.is_available():
+        raise ConfigError("Tuning needs a GPU, and torch finds none. Run it on the kind of GPU that will serve.")
+    check_triton_toolchain()
+    platform = _launcher().platform
+    path = table_path(platform, folder)
+    table = read_table(path)
+    write_table(path, table)  # Fail now if it cannot be written.
+    tune_products(products_of(settings, spec, platform), path)
+    return path
+
+
+def tune_products(products: list[Product], path: Path) -> None:
+    log.info("Compiling candidates for %d products", len(products))
+    compilers = min(usable_cores(), _MOST_COMPILERS)
+    with ProcessPoolExecutor(compilers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_compile, products))
+    table = read_table(path)
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        for product in products:
+            table[product], seconds, default_seconds = tuning.fastest(_launcher(), product)
+            write_table(path, table)
+            shape = f"{product.role} {product.arithmetic} {product.outputs}x{product.inputs}, {product.tokens} tokens"
+            log.info("%s: %.1f us (untuned %.1f)", shape, seconds * 1e6, default_seconds * 1e6)
+
+
+def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[Product]:
+    """Of all ranks, found by running the model on tensors that hold no data."""
+    dtype, meta = choose_dtype(settings.dtype, spec.dtype, platform), torch.device("meta")
+    recorder = _Recorder(platform, meta)
+    recorder.table.clear()
+    ops = bind_ops(choose_versions(platform, workload_of(spec, dtype), False), recorder)
+    for index in range(settings.tensor_parallel_size):
+        model, rank = assemble(settings, spec, index, Group(ops), ops, platform, meta, Inventory(None, spec.fp8))
+        Runner(model, rank, settings, settings.block_size, settings.max_num_batched_tokens or 8192).rehearse()
+    return sorted(recorder.table)
+
+
+class _Recorder(Launcher):
+    def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """Launch nothing: the tiles asked for are all that is wanted."""
+
+
+@cache
+def _launcher() -> Launcher:
+    device = torch.device("cuda", 0)
+    return Launcher(describe_device(device), device)
+
+
+def _compile(product: Product) -> None:
+    tuning.compile_candidates(_launcher(), product, tuning.candidates(product, _launcher().platform))
