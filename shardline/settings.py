@@ -47,7 +47,7 @@ class Settings:
     max_num_batched_tokens: int | None = None  # None leaves it to the workers, who know the device.
     max_queued_requests: int = 1024
     gpu_memory_utilization: float = 0.92
-    block_size: int = 16
+    block_size: int = 64
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = True
 

@@ -105,7 +105,7 @@ def _one_row_experts_down(
     place = tl.load(places + choice, choice < CHOICES, other=-1)
     row = place * OUTPUTS + tl.minimum(tl.program_id(0) * ROWS + index // CHOICE_SPAN, OUTPUTS - 1)
     result = _dot_rows(
-        hidden + choice[:, None, None] * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0,
+        hidden + choice[None, :, None] * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0,
         INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
     )  # fmt: skip
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -120,16 +120,17 @@ def _dot_rows(
     OVERLAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Some rows of the matrix times x. The norm's scale is one number, so it can wait until the end."""
-    run = tl.arange(0, SPAN // _RUN)[None, :, None] * _RUN
+    # Tiles are [runs, rows, run]: in this order Triton deals runs to threads, and each thread keeps all the rows.
+    run = tl.arange(0, SPAN // _RUN)[:, None, None] * _RUN
     column = run + tl.arange(0, _RUN)[None, None, :]
-    row = row[:, None, None].to(tl.int64)
-    wanted = True if live is None else live[:, None, None]
+    row = row[None, :, None].to(tl.int64)
+    wanted = True if live is None else live[None, :, None]
     weights = values + row * INPUTS + column
     # Each weight is read once a step; it should not push activations out of the cache.
     tile = tl.load(weights, wanted & (column < INPUTS), other=0.0, eviction_policy="evict_first")
     await_inputs(OVERLAP)
 
-    products = tl.zeros((row.shape[0], SPAN // _RUN, 1), tl.float32)
+    products = tl.zeros((SPAN // _RUN, row.shape[1], 1), tl.float32)
     squares = tl.zeros(run.shape, tl.float32)
     for start in tl.static_range(0, INPUTS, SPAN):
         current = tile
@@ -149,7 +150,7 @@ def _dot_rows(
             partial *= tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
         products += partial
 
-    result = tl.sum(tl.sum(products, 2), 1)
+    result = tl.sum(tl.sum(products, 2), 0)
     if gain is not None:
-        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 1) / INPUTS + eps)
+        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / INPUTS + eps)
     return result

@@ -59,7 +59,7 @@ def tiled_product(
         *((0, 0) if matrix.scales is None else matrix.scales.stride()[-2:]),
         GATED=product.gated, CHOICES=choices, EXPERT_SPAN=power_of_two(experts), BLOCK_ROWS=matrix.block_rows,
         TOKENS=tiles.tokens, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs, SPLITS=tiles.splits,
-        RAGGED=product.inputs % tiles.inputs != 0,
+        STAGES=tiles.stages, RAGGED=product.inputs % tiles.inputs != 0,
         PREFETCH_LINES=row_bytes // 128 if gpu.overlap and assignment is None and product.tokens <= 256 else 0,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -73,7 +73,7 @@ def _tiled(
     tokens: tl.tensor, experts: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, row_stride: tl.tensor,
     column_stride: tl.tensor, GATED: tl.constexpr, CHOICES: tl.constexpr, EXPERT_SPAN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
-    RAGGED: tl.constexpr, PREFETCH_LINES: tl.constexpr, OVERLAP: tl.constexpr,
+    STAGES: tl.constexpr, RAGGED: tl.constexpr, PREFETCH_LINES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     program, output_tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
     steps = tl.cdiv(tl.cdiv(inputs, INPUTS), SPLITS)
@@ -114,7 +114,8 @@ def _tiled(
     SWAPPED: tl.constexpr = TOKENS < 64
     result = tl.zeros((OUTPUTS, TOKENS) if SWAPPED else (TOKENS, OUTPUTS), tl.float32)
     up = tl.zeros(result.shape, tl.float32)
-    for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(inputs, INPUTS))):
+    # Naming the stages here makes Triton load the scales ahead too, not only the operands.
+    for step in tl.range(first_step, tl.minimum(first_step + steps, tl.cdiv(inputs, INPUTS)), num_stages=STAGES):
         inside = step * INPUTS + column < inputs if RAGGED else True
         x_tile = tl.load(x_at + step * INPUTS, inside, other=0.0)
         x_scale = None if x_scales is None else tl.load(x_scales + step * x_rows + x_row)

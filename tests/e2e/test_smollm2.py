@@ -42,7 +42,7 @@ def chat(model, tokenizer) -> tuple[list[int], list[int]]:
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-workers".format)
 def server(request):
-    flags = ["--dtype", "float32", "--num-gpu-blocks-override", 40, "--max-num-batched-tokens", 96]
+    flags = ["--dtype", "float32", "--block-size", 16, "--num-gpu-blocks-override", 40, "--max-num-batched-tokens", 96]
     with serve(SMOLLM2, "-tp", request.param, *flags) as server:
         yield server
 
