@@ -12,7 +12,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from shardline.bench.workloads import WORKLOADS, Ceilings, Load, floor
+from shardline.bench.floors import Ceilings, floor
+from shardline.bench.workloads import WORKLOADS, Load
 from shardline.errors import ConfigError
 from shardline.model_spec import DTYPE_BYTES, ModelSpec
 from shardline.sdk.async_client import AsyncClient
@@ -20,7 +21,7 @@ from shardline.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_READY = re.compile(r"Serving .* and grpc://(\S+)")
+_READY = re.compile(r"Serving .* at (?P<http>\S+) and grpc://(?P<grpc>\S+)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Figure:
     value: float
     unit: str
     floor: float | None  # The best that the hardware allows, in the same unit.
+    distinct_experts: float | None = None  # The mean over layers and steps.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Report:
 async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSpec, names: list[str]) -> Report:
     """`serve_args` is the command line that gives `settings`."""
     workloads = {name: WORKLOADS[name] for name in names if name != "start"}
-    starts, values = [], {}
+    starts, values, experts = [], {}, {}
     environment = dict(os.environ)
     with tempfile.TemporaryDirectory() as empty_cache:
         if "start" in names:
@@ -56,10 +58,12 @@ async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSp
             if "start" in names:
                 starts.append(Figure("start, filled caches", seconds, "s", None))
             for name, workload in workloads.items():
-                values[name] = await load.measure(workload)
+                values[name], experts[name] = await load.measure(workload)
                 log.info("%s: %.5g %s", name, values[name], workload.unit)
     device, dtype, ceilings = await _measure_ceilings(settings, spec)
-    figures = [Figure(name, values[name], w.unit, floor(w, spec, ceilings)) for name, w in workloads.items()]
+    figures = [
+        Figure(name, values[name], w.unit, floor(w, spec, ceilings), experts[name]) for name, w in workloads.items()
+    ]
     ranks = settings.tensor_parallel_size
     return Report(settings.model, device, ranks, dtype, ceilings.bytes_per_second, ceilings.flops, figures + starts)
 
@@ -72,7 +76,7 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
     server = await asyncio.create_subprocess_exec(
         *command, env=environment, stdout=sys.stderr.fileno(), stderr=asyncio.subprocess.PIPE
     )
-    address: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+    address: asyncio.Future[re.Match[str] | None] = asyncio.get_running_loop().create_future()
 
     async def relay_log() -> None:
         assert server.stderr
@@ -80,7 +84,7 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
             line = raw.decode(errors="replace").rstrip()
             log.info("%s", line)
             if not address.done() and (ready := _READY.fullmatch(line)):
-                address.set_result(ready[1])
+                address.set_result(ready)
         if not address.done():
             address.set_result(None)
 
@@ -88,8 +92,8 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
     try:
         if (target := await address) is None:
             raise ConfigError("The server did not start; its reason is above.")
-        async with AsyncClient(target) as client:
-            load = Load(client, spec.vocab)
+        async with AsyncClient(target["grpc"]) as client:
+            load = Load(client, target["http"], spec.vocab)
             await load.run([(128, 8)])
             yield load, time.perf_counter() - launched
     finally:
@@ -107,5 +111,7 @@ async def _measure_ceilings(settings: Settings, spec: ModelSpec) -> tuple[str, s
     if probe.returncode:
         raise ConfigError("The device's bandwidth and peak rate could not be measured; the reason is above.")
     found = json.loads(output.splitlines()[-1])
-    ceilings = Ceilings(found["bytes_per_second"], found["flops"], DTYPE_BYTES[found["dtype"]])
+    value_bytes = DTYPE_BYTES[found["dtype"]]
+    cache_bytes = value_bytes if settings.kv_cache_dtype == "auto" else 1
+    ceilings = Ceilings(found["bytes_per_second"], found["flops"], value_bytes, cache_bytes)
     return found["device"], found["dtype"], ceilings

@@ -1,14 +1,16 @@
-"""The workloads, how each is timed, and the best figure that the hardware allows for it."""
+"""The workloads, and how each is timed."""
 
 import asyncio
 import random
 import statistics
 import time
+import urllib.request
 from dataclasses import dataclass
 from typing import Literal
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from shardline.errors import GenerationError
-from shardline.model_spec import ModelSpec
 from shardline.sdk.async_client import AsyncClient
 
 Shapes = list[tuple[int, int]]  # Tokens in and out, of requests that are sent at once.
@@ -47,21 +49,33 @@ WORKLOADS = {
 class Load:
     """Sends fresh random prompts, so that none hits the prefix cache."""
 
-    def __init__(self, client: AsyncClient, vocab: int) -> None:
-        self._client, self._vocab, self._random = client, range(vocab), random.Random(0)
+    def __init__(self, client: AsyncClient, http_url: str, vocab: int) -> None:
+        self._client, self._http_url = client, http_url
+        self._vocab, self._random = range(vocab), random.Random(0)
 
-    async def measure(self, workload: Workload) -> float:
+    async def measure(self, workload: Workload) -> tuple[float, float | None]:
+        """The figure and, if the model has experts, the mean number that a step chose in a layer."""
         await self.run([(tokens_in, min(out, 8)) for tokens_in, out in workload.shapes])  # Warm-up.
+        before = await asyncio.to_thread(self._expert_usage)
         seconds = await self._median(workload.shapes, workload.runs)
+        after = await asyncio.to_thread(self._expert_usage)
+        chosen, routings = (now - then for now, then in zip(after, before, strict=True))
         per_token = workload.unit == "ms/token"
         first_token = await self._median(workload.first_token_shapes, workload.runs) if per_token else 0
-        return workload.figure(seconds, first_token)
+        return workload.figure(seconds, first_token), chosen / routings if routings else None
 
     async def run(self, shapes: Shapes) -> float:
         prompts = [(self._random.choices(self._vocab, k=tokens_in), out) for tokens_in, out in shapes]
         start = time.perf_counter()
         await asyncio.gather(*(self._request(prompt, out) for prompt, out in prompts))
         return time.perf_counter() - start
+
+    def _expert_usage(self) -> tuple[float, float]:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{self._http_url}/metrics", timeout=30) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+            totals = {sample.name: sample.value for family in families for sample in family.samples}
+        return totals["shardline_experts_chosen_total"], totals["shardline_expert_routings_total"]
 
     async def _median(self, shapes: Shapes, runs: int) -> float:
         return statistics.median([await self.run(shapes) for _ in range(runs)])
@@ -81,26 +95,3 @@ class Load:
         )
         if len(reply.token_ids) != tokens_out:
             raise GenerationError(f"A request for {tokens_out} tokens got {len(reply.token_ids)}.")
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    """Of all the gang's devices together."""
-
-    bytes_per_second: float
-    flops: float
-    value_bytes: int  # Of a weight or a cached value.
-
-
-def floor(workload: Workload, spec: ModelSpec, ceilings: Ceilings) -> float:
-    return workload.figure(*(_least_seconds(s, spec, ceilings) for s in (workload.shapes, workload.first_token_shapes)))
-
-
-def _least_seconds(shapes: Shapes, spec: ModelSpec, ceilings: Ceilings) -> float:
-    """Prefill's operations at the peak rate, plus decode's weight and KV bytes at full bandwidth."""
-    query_width, kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
-    layer_weights = spec.layers * spec.hidden * (2 * query_width + kv_width + 3 * spec.intermediate)
-    operations = sum(2 * n * layer_weights + 2 * n * n * spec.layers * query_width for n, _ in shapes)
-    weights_read = (max(out for _, out in shapes) - 1) * (layer_weights + spec.vocab * spec.hidden)
-    kv_read = sum((out - 1) * (n + out / 2) for n, out in shapes) * spec.layers * kv_width
-    return operations / ceilings.flops + (weights_read + kv_read) * ceilings.value_bytes / ceilings.bytes_per_second

@@ -1,14 +1,14 @@
 """`shardline bench`: time the standard workloads on a server with random weights."""
 
 import json
+import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardline.cli.serve import parse_overrides, parse_token_count, serve
+from shardline.cli.serve import parse_settings
 from shardline.errors import ConfigError
-from shardline.settings import Settings
 
 if TYPE_CHECKING:
     from shardline.bench.run import Report
@@ -25,6 +25,8 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Time standard workloads through the coordinator and gRPC, beside the hardware's floor."""
+    # Our children only exec. gRPC's fork handlers would have nothing to do, and say so on each launch.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     import uvloop
 
     from shardline.bench.run import run_benchmark
@@ -38,7 +40,7 @@ def bench(
     fixed = ["--load-format", "dummy", "--skip-tokenizer-init", "--port", "0", "--grpc-port", "0"]
     args = [model, *fixed, *(serve_flags or [])]
     settings = parse_settings(args)
-    spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides)
+    spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
     context = settings.max_model_len or min(_CONTEXT, spec.max_context)
     if too_long := [name for name in names if name in WORKLOADS and WORKLOADS[name].context > context]:
         raise ConfigError(
@@ -49,17 +51,6 @@ def bench(
     print(json.dumps(asdict(report)) if as_json else _table(report))
 
 
-def parse_settings(args: list[str]) -> Settings:
-    app = typer.Typer(add_completion=False)
-    app.command()(serve)
-    flags = typer.main.get_command(app).make_context("serve", list(args)).params
-    return Settings(
-        **{name: flags[name] for name in ("model", "revision", "tensor_parallel_size", "device", "dtype")},
-        hf_overrides=parse_overrides(flags["hf_overrides"]),
-        max_model_len=parse_token_count("--max-model-len", flags["max_model_len"]),
-    )
-
-
 def _table(report: "Report") -> str:
     lines = [
         f"{report.model}, {report.dtype}, on {report.ranks} x {report.device} "
@@ -68,7 +59,10 @@ def _table(report: "Report") -> str:
     ]
     for figure in report.figures:
         floor = "" if figure.floor is None else _number(figure.floor)
-        lines.append(f"{figure.name:<22}{_number(figure.value):>10}{floor:>10}  {figure.unit}")
+        unit = figure.unit
+        if figure.distinct_experts is not None:
+            unit = f"{unit:<10}{figure.distinct_experts:.1f} distinct experts a layer and step"
+        lines.append(f"{figure.name:<22}{_number(figure.value):>10}{floor:>10}  {unit}")
     return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """`shardline serve`: a flag for every field of Settings, in vLLM's spelling where it has one."""
 
 import contextlib
+import functools
 import json
 import re
 import signal
@@ -29,7 +30,7 @@ def _option(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar)
 
 
-def serve(
+def _read_flags(
     model: Annotated[str, typer.Argument(help="A Hugging Face Hub name, or a folder with config.json.")],
     revision: Annotated[str | None, _option("The Hub branch, tag or commit.")] = None,
     hf_overrides: Annotated[str | None, _option("A JSON object to merge into config.json.", metavar="JSON")] = None,
@@ -88,11 +89,11 @@ def serve(
     enable_prefix_caching: Annotated[
         bool, _option("Reuse the KV of prompts that start alike.")
     ] = Settings.enable_prefix_caching,
-) -> None:
+) -> Settings:
     """Serve a model over HTTP (the OpenAI API) and gRPC."""
     if max_model_len in ("auto", "-1"):
         max_model_len = None
-    settings = Settings(
+    return Settings(
         model=model,
         revision=revision,
         hf_overrides=parse_overrides(hf_overrides),
@@ -102,7 +103,7 @@ def serve(
         kv_cache_dtype=_choice("--kv-cache-dtype", kv_cache_dtype, KVCacheDtype),
         skip_tokenizer_init=skip_tokenizer_init,
         chat_template=chat_template,
-        served_model_name=served_model_name or [],
+        served_model_name=list(served_model_name or []),
         host=host,
         port=port,
         grpc_port=grpc_port,
@@ -122,12 +123,24 @@ def serve(
         num_gpu_blocks_override=num_gpu_blocks_override,
         enable_prefix_caching=enable_prefix_caching,
     )
+
+
+@functools.wraps(_read_flags, assigned=("__doc__", "__annotations__"))  # Typer finds the flags there.
+def serve(**flags: Any) -> None:
+    settings = _read_flags(**flags)
     # Until the event loop takes the signals over, both mean a quiet exit.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         from shardline.coordinator.serve import run
 
         run(settings)
+
+
+def parse_settings(args: list[str]) -> Settings:
+    """What `shardline serve` would make of these arguments."""
+    app = typer.Typer(add_completion=False)
+    app.command()(serve)
+    return _read_flags(**typer.main.get_command(app).make_context("serve", list(args)).params)
 
 
 def parse_token_count(flag: str, text: str | None) -> int | None:

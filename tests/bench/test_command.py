@@ -1,0 +1,48 @@
+import json
+import re
+import subprocess
+
+import pytest
+
+from shardline.cli.serve import parse_settings
+from shardline.settings import Settings
+from tests.configs import BLOCK_FP8, QWEN3_MOE
+from tests.serving import SHARDLINE
+
+TINY = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "head_dim": 16, "vocab_size": 500}
+
+
+@pytest.fixture
+def bench(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "max_position_embeddings": 512}
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_MOE | BLOCK_FP8 | TINY | experts))
+    return lambda *args: subprocess.run([*SHARDLINE, "bench", tmp_path, *args], capture_output=True, text=True)
+
+
+def test_a_figure_comes_with_its_floor_and_its_experts(bench):
+    done = bench("--workloads", "chat", "--", "--device", "cpu", "--kv-cache-dtype", "fp8")
+    assert done.returncode == 0, done.stderr
+    # One step of prefill chooses all 4 experts, and each of 256 steps of decode chooses 2.
+    assert re.fullmatch(r"chat +[\d.,]+ +[\d.]+  ms/token  2\.0 distinct experts .*", done.stdout.splitlines()[-1])
+    assert "fork" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--workloads", "chat,typo"], "'typo'"),
+        (["--workloads", "long"], "too short for long"),
+        (["--", "--kv-cache-dtype", "int4"], "--kv-cache-dtype is 'int4'"),
+        (["--", "--no-such-flag"], "--no-such-flag"),
+    ],
+)
+def test_bad_arguments_are_refused_before_a_server_starts(bench, args, message):
+    done = bench(*args)
+    assert done.returncode and message in done.stderr
+    assert "Loading" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_flags_mean_what_they_do_to_serve():
+    assert parse_settings(["m", "-ep", "-q", "fp8", "--dtype", "half", "--max-model-len", "auto"]) == Settings(
+        "m", enable_expert_parallel=True, quantization="fp8", dtype="float16"
+    )

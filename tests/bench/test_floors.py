@@ -1,0 +1,24 @@
+"""The floors against figures worked out independently, which live beside the repository with the models' configs."""
+
+from pathlib import Path
+
+import pytest
+
+from shardline.bench.floors import Ceilings, floor
+from shardline.bench.workloads import WORKLOADS
+from shardline.model_spec import load_model_spec
+
+SHARED = Path(__file__).parents[3] / "shared"
+H100 = Ceilings(bytes_per_second=3.05e12, flops=798e12, value_bytes=2, cache_bytes=2)
+
+
+@pytest.mark.skipif(not (SHARED / "benchmarks.md").exists(), reason="needs ../shared")
+@pytest.mark.parametrize("model", ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-8B-FP8", "Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8"])
+def test_floors_match_the_table(model):
+    row = next(line for line in (SHARED / "benchmarks.md").read_text().splitlines() if line.startswith(f"| {model} |"))
+    spec = load_model_spec(SHARED / "configs" / model, {})
+    for workload, cell in zip(WORKLOADS.values(), row.split("|")[2:-1], strict=True):
+        # The table has three digits, and starts from weights rounded to 0.1 GB.
+        assert floor(workload, spec, H100) == pytest.approx(
+            float(cell.split("/")[-1].replace(",", "")), rel=0.01, abs=0.5 * (workload.unit == "ms")
+        )
