@@ -1,10 +1,12 @@
 """Checkpoints for tests: a real small model, and random ones that transformers saves."""
 
 import shutil
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardline import hub
@@ -26,6 +28,29 @@ TINY_SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
     "initializer_range": 0.1,  # Sharp enough attention that a wrong position shows.
+}
+TINY_MIXTURES = {
+    "qwen3_moe": {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 10,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 72,
+        "norm_topk_prob": True,
+    },
+    "glm4_moe": {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 12,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 72,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
 }
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -58,21 +83,28 @@ def save_random_checkpoint(
     dtype: torch.dtype = torch.float32,
     max_shard_size: str = "1GB",
     seed: int = 0,
+    fused_experts: bool = False,
     **config,
 ) -> Path:
-    """Save a small "llama", "qwen2" or "qwen3". `config` overrides TINY_SHAPE; the tokenizer is SmolLM2's."""
-    shape = TINY_SHAPE | ({"vocab_size": SMOLLM2_VOCAB} if tokenizer else {}) | config
+    """Save a small model of a `model_type`. `config` overrides the tiny shapes; the tokenizer is SmolLM2's."""
+    shape = TINY_SHAPE | TINY_MIXTURES.get(family, {}) | ({"vocab_size": SMOLLM2_VOCAB} if tokenizer else {}) | config
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape))
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # At their defaults, norm weights and biases do nothing.
-                parameter.add_(0.3 * torch.randn_like(parameter))
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+        for tensor in model.state_dict().values():
+            if tensor.ndim == 1:  # At their defaults, norm weights and biases do nothing.
+                tensor.add_(0.3 * torch.randn_like(tensor))
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not fused_experts)
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
             shutil.copyfile(smollm2_folder() / name, folder / name)
     return folder
+
+
+def edit_tensors(folder: Path, edit: Callable[[dict[str, torch.Tensor]], object]) -> None:
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def load_reference(folder: Path):

@@ -59,6 +59,9 @@ def test_token_counts_take_suffixes(text, count):
     [
         "--dtype int8",
         "--device tpu",
+        "--quantization awq",
+        "--kv-cache-dtype fp8_e5m2",
+        "--expert-placement-strategy random",
         "--max-model-len lots",
         "--max-model-len 32.000",
         "--max-model-len 1",

@@ -7,10 +7,9 @@ import socket
 import urllib.request
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from shardline import Client, GenerationError, InvalidRequestError, QueueFullError, UnavailableError
-from tests.checkpoints import save_random_checkpoint
+from tests.checkpoints import edit_tensors, save_random_checkpoint
 from tests.serving import launch, serve, wait_until
 
 CONTEXT = 100_000
@@ -28,12 +27,6 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def copy(checkpoint, tmp_path):
     return shutil.copytree(checkpoint, tmp_path / "model")
-
-
-def edit_tensors(folder, edit) -> None:
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def assert_failed(server, *words: str) -> None:

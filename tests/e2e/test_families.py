@@ -1,13 +1,13 @@
 """Small random checkpoints of each family match transformers, however they are sharded."""
 
-import random
+from itertools import product
 
 import pytest
 import torch
 
-from tests.checkpoints import LLAMA3_ROPE, TINY_SHAPE, YARN_ROPE, load_reference, save_random_checkpoint
-from tests.e2e.reference import assert_greedy, generate_together
-from tests.serving import serve
+from tests.checkpoints import LLAMA3_ROPE, TINY_MIXTURES, YARN_ROPE, save_random_checkpoint
+from tests.e2e.reference import assert_serves_like_transformers
+from tests.fp8_checkpoints import BLOCKS, FORMATS, WHILE_LOADING, save_fp8_checkpoint
 
 # All have 2 KV heads unless they say otherwise, so 3 and 4 workers replicate them.
 CHECKPOINTS = {
@@ -23,25 +23,41 @@ BY_DEFAULT = {
     ("llama3", 2),
     ("fewer-heads-than-ranks", 3),
 }
+EXPERT_FLAGS = {
+    "sliced": [],
+    "linear": ["--enable-expert-parallel"],
+    "round_robin": ["--enable-expert-parallel", "--expert-placement-strategy", "round_robin"],
+}
+
+
+def matrix(by_default: set[tuple], *axes) -> list:
+    return [pytest.param(*case, marks=[] if case in by_default else pytest.mark.full) for case in product(*axes)]
+
+
+@pytest.mark.parametrize(("name", "workers"), matrix(BY_DEFAULT, CHECKPOINTS, (1, 2, 3, 4)))
+def test_greedy_replies_match_transformers(tmp_path, name, workers):
+    family, options = CHECKPOINTS[name]
+    assert_serves_like_transformers(save_random_checkpoint(tmp_path, family, **options), "-tp", workers)
 
 
 @pytest.mark.parametrize(
-    ("name", "workers"),
-    [
-        pytest.param(name, workers, marks=[] if (name, workers) in BY_DEFAULT else pytest.mark.full)
-        for name in CHECKPOINTS
-        for workers in (1, 2, 3, 4)
-    ],
+    ("family", "workers", "experts"),
+    matrix({("qwen3_moe", 2, "sliced"), ("glm4_moe", 3, "round_robin")}, TINY_MIXTURES, (1, 2, 3, 4), EXPERT_FLAGS),
 )
-def test_greedy_replies_match_transformers(tmp_path, name, workers):
-    family, options = CHECKPOINTS[name]
-    folder = save_random_checkpoint(tmp_path, family, **options)
-    rng = random.Random(0)
-    prompts = [rng.choices(range(TINY_SHAPE["vocab_size"]), k=length) for length in (1, 15, 16, 70, 300)]
-    prompts.append(prompts[3][:40])
-    flags = ["--dtype", "float32", "--skip-tokenizer-init", "--max-num-batched-tokens", 128]
-    with serve(folder, "-tp", workers, *flags) as server:
-        replies = generate_together(server.grpc_address, prompts, [20, 3, 18, 1, 12, 9])
-    model = load_reference(folder)
-    for prompt, reply in zip(prompts, replies, strict=True):
-        assert_greedy(model, prompt, reply)
+def test_mixtures_match_transformers(tmp_path, family, workers, experts):
+    assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), "-tp", workers, *EXPERT_FLAGS[experts])
+
+
+@pytest.mark.full
+def test_72_experts_on_5_workers(tmp_path):
+    folder = save_random_checkpoint(tmp_path, "qwen3_moe", num_experts=72, num_experts_per_tok=8)
+    assert_serves_like_transformers(folder, "-tp", 5, *EXPERT_FLAGS["linear"])
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "workers"),
+    matrix({(BLOCKS, "glm4_moe", 2)}, [*FORMATS, WHILE_LOADING], ("qwen3", "glm4_moe"), (1, 2)),
+)
+def test_fp8_checkpoints_match_their_dequantised_weights(tmp_path, name, family, workers):
+    saved = save_fp8_checkpoint(tmp_path, name, family)
+    assert_serves_like_transformers(saved.folder, "-tp", workers, *saved.flags, reference=saved.dequantised)

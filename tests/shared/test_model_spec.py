@@ -5,7 +5,14 @@ import pytest
 
 from shardline.errors import ConfigError
 from shardline.model_spec import RopeSpec, load_model_spec, parse_model_spec
-from tests.configs import LLAMA
+from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
+
+GLM = QWEN3_MOE | {"architectures": ["Glm4MoeForCausalLM"], "n_routed_experts": 16}
+FP8_TYPE = {"type": "float", "num_bits": 8}
+
+
+def compressed(**group) -> dict:
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}}
 
 
 def test_families_differ_in_biases_norms_and_default_head_size():
@@ -39,6 +46,19 @@ def test_an_override_adds_yarn_and_extends_the_context(tmp_path):
     assert spec.rope.amplitude == pytest.approx(1 + 0.1 * math.log(4))
 
 
+def test_which_layers_have_experts():
+    qwen = QWEN3_MOE | {"num_hidden_layers": 7, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    assert parse_model_spec(qwen).mixture.layers == {1, 5}
+    assert parse_model_spec(GLM | {"num_hidden_layers": 5, "first_k_dense_replace": 3}).mixture.layers == {3, 4}
+    assert parse_model_spec(GLM | {"num_hidden_layers": 1}).mixture is None
+
+
+@pytest.mark.parametrize(("stored", "while_loading"), [({}, True), (BLOCK_FP8, False)])
+def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, stored, while_loading):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | stored))
+    assert load_model_spec(tmp_path, {}, "fp8").fp8.while_loading == while_loading
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -50,6 +70,22 @@ def test_an_override_adds_yarn_and_extends_the_context(tmp_path):
         ({"num_hidden_layers": 0}, "'num_hidden_layers'.*positive"),
         ({"num_key_value_heads": 2}, "must divide"),
         ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq'.*FP8 or bf16 release"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "'gptq'.*FP8 or bf16 release"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "'e5m2'.*only e4m3"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128]}}, "rows and columns"),
+        ({"quantization_config": "fp8"}, "must be an object"),
+        (compressed(weights={"type": "int", "num_bits": 8}), "'int'.*8-bit floats"),
+        (compressed(weights={"type": "float", "num_bits": 4}), "'num_bits'.* is 4"),
+        (compressed(weights=FP8_TYPE | {"strategy": "group"}), "'group'.*tensor, channel and block"),
+        (compressed(weights=FP8_TYPE, input_activations={"type": "int"}), "input_activations.*'int'"),
+        (QWEN3_MOE | {"num_experts_per_tok": 129}, "only 128 experts"),
+        (QWEN3_MOE | {"mlp_only_layers": "0,1"}, "list of whole numbers"),
+        (QWEN3_MOE | {"partial_rotary_factor": 0.5}, "whole heads"),
+        (GLM | {"partial_rotary_factor": 0.01}, "even number"),
+        (GLM | {"n_group": 3}, "must divide n_routed_experts"),
+        (GLM | {"n_group": 2, "topk_group": 3}, "at most n_group"),
+        (GLM | {"n_group": 4}, "only 4 experts"),
         ({"use_sliding_window": True}, "--hf-overrides"),
         ({"hidden_act": "gelu"}, "only 'silu'"),
         ({"eos_token_id": "</s>"}, "token id"),

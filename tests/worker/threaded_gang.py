@@ -1,0 +1,91 @@
+"""A model's ranks as threads of the test's process: the real layers and loader, without a server's start-up."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from shardline.kernels.layouts import Batch, Entries
+from shardline.kernels.ops import Ops
+from shardline.model_spec import load_model_spec
+from shardline.sharding import plan_shards
+from shardline.worker.layers import Rank
+from shardline.worker.loading.inventory import Inventory
+from shardline.worker.models import build_model
+from shardline.worker.rope import build_rope
+from shardline.worker.weights import Weights
+from tests.checkpoints import load_reference
+from tests.e2e.reference import LOGPROB_TOLERANCE
+
+CPU = torch.device("cpu")
+TOKENS = torch.randint(1000, (48,), generator=torch.Generator().manual_seed(0))
+
+
+class _ThreadGroup:
+    def __init__(self, rank: int, parts: list, barrier: threading.Barrier):
+        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+
+    def reduce_add_norm(self, x, residual, norm):
+        self._parts[self.rank] = x
+        self._barrier.wait()
+        total = sum(self._parts)
+        self._barrier.wait()
+        return Ops.add_rms_norm(total, residual, norm)
+
+
+class ThreadedGang:
+    def __init__(
+        self,
+        folder: Path,
+        ranks: int = 1,
+        placement: str | None = None,
+        *,
+        quantization: str | None = None,
+        dtype: torch.dtype = torch.float32,
+        fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+        fp8_cache: bool = False,
+        dummy: bool = False,
+    ):
+        spec = load_model_spec(folder, {}, quantization)
+        self._barrier, parts = threading.Barrier(ranks), [None] * ranks
+        self.models, self.weights = [], []
+        for rank, shard in enumerate(plan_shards(spec, ranks, placement)):
+            weights = Weights(CPU, dtype, Inventory(None if dummy else folder, spec.fp8), fp8_dtype)
+            built_from = Rank(spec, shard, _ThreadGroup(rank, parts, self._barrier), Ops(), weights, fp8_cache)
+            self.models.append(build_model(built_from, build_rope(spec.rope, spec.head_dim, spec.max_context, CPU)))
+            self.weights.append(weights)
+            if dummy:
+                weights.fill_randomly(rank)
+            else:
+                weights.load(lambda *_: None)
+
+    def logprobs(self, tokens: torch.Tensor = TOKENS) -> torch.Tensor:
+        """[tokens, vocab], for one prompt."""
+        count, positions = len(tokens), torch.arange(len(tokens))
+        entries = Entries(torch.tensor([0]), torch.tensor([0, count]))
+        batch = Batch(tokens, positions, positions, torch.tensor([count]), entries, torch.tensor([[0]]), 1)
+
+        def logits(model):
+            try:
+                caches = [attention.new_cache(1, count) for attention in model.attentions]
+                return model.head.logits(model.forward(model.embedding(tokens), batch, caches))
+            except Exception:
+                self._barrier.abort()
+                raise
+
+        with ThreadPoolExecutor(len(self.models)) as threads:
+            return torch.cat(list(threads.map(logits, self.models)), 1).float().log_softmax(1)
+
+
+def assert_shardings_match(folder: Path, reference: Path, shardings, **options) -> list[ThreadedGang]:
+    """Each (ranks, placement) of `folder` gives the logprobs that transformers gives for `reference`."""
+    expected, gangs = expected_logprobs(reference), [ThreadedGang(folder, *each, **options) for each in shardings]
+    for sharding, gang in zip(shardings, gangs, strict=True):
+        assert (gang.logprobs() - expected).abs().max() <= LOGPROB_TOLERANCE, sharding
+    return gangs
+
+
+def expected_logprobs(folder: Path, tokens: torch.Tensor = TOKENS) -> torch.Tensor:
+    with torch.no_grad():
+        return load_reference(folder)(tokens[None]).logits[0].log_softmax(1)
