@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -101,17 +100,17 @@ class Weights:
     def load(self, on_progress: Callable[[int, int], None]) -> None:
         self.inventory.check_all_claimed()
         done, total = 0, self.bytes
-        with ExitStack() as cleanup:
-            reader = Reader(self.inventory.stored, cleanup)
-            for scale in self._scales:
-                assert scale.name
-                scale.value = reader.largest_scale([scale.name])
+        reader = Reader({tensor.file for tensor in self.inventory.stored.values()})
+        for scale in self._scales:
+            assert scale.name
+            scale.value = reader.largest_scale([scale.name])
 
-            def read(parameter: _Rows | MatrixParameter) -> int:
-                parameter.load(reader)
-                return parameter.bytes
+        def read(parameter: _Rows | MatrixParameter) -> int:
+            parameter.load(reader)
+            return parameter.bytes
 
-            for size in cleanup.enter_context(ThreadPoolExecutor(_READERS)).map(read, self._parameters):
+        with ThreadPoolExecutor(_READERS) as readers:
+            for size in readers.map(read, self._parameters):
                 done += size
                 on_progress(done, total)
 

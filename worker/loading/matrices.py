@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from shardline.kernels.reference.fp8 import LIMITS
 from shardline.worker.loading.fp8 import STORED_DTYPE, convert_to_fnuz, quantise_blocks, refine
 from shardline.worker.loading.inventory import Encoding, Part, scale_grid
 from shardline.worker.loading.noise import Noise
-from shardline.worker.loading.reader import Reader
+from shardline.worker.loading.reader import Reader, Scales
 
 _COARSEST_BLOCK = 128
 # For dummy weights: the largest of a block and of a layer's inputs, in standard deviations.
@@ -76,22 +77,23 @@ class MatrixParameter:
         matrix = self.matrix
         if not matrix.values.numel():
             return
-        targets = matrix.values.flatten(0, -2).split_with_sizes([len(part.rows) for part, _ in self._held])
+        stacked = matrix.values if self._scales is None else matrix.values.view(STORED_DTYPE)
+        targets = stacked.flatten(0, -2).split_with_sizes([len(part.rows) for part, _ in self._held])
         if self._scales is None:
             for target, (part, encoding) in zip(targets, self._held, strict=True):
                 if encoding is None:
                     target.copy_(reader.part(part))
                 else:
                     values, scales = _read_fp8(reader, part, encoding, (1, 1), target.device)
-                    target.copy_(values.float() * scales)
+                    target.copy_(values.float() * torch.from_numpy(scales).to(values.device))
             return
         grids = []
         for target, (part, encoding) in zip(targets, self._held, strict=True):
             assert encoding
             values, scales = _read_fp8(reader, part, encoding, (matrix.block_rows, matrix.block_columns), target.device)
-            target.view(STORED_DTYPE).copy_(values)
+            target.copy_(values)
             grids.append(scales[:, : self._scales.shape[-1]])
-        self._scales.copy_(torch.cat(grids).reshape(self._scales.shape))
+        self._scales.copy_(torch.from_numpy(np.concatenate(grids)).reshape(self._scales.shape))
         if matrix.input_scale is not None:
             matrix.input_scale.fill_(reader.largest_scale(self._input_scales))
         if matrix.values.dtype != STORED_DTYPE:
@@ -117,7 +119,7 @@ def _choose_grid(held: list[tuple[Part, Encoding | None]], stacked: bool) -> tup
 
 def _read_fp8(
     reader: Reader, part: Part, encoding: Encoding, grid: tuple[int, int], device: torch.device
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Scales]:
     """A part's values, and a scale for each block of `grid`."""
     scheme, rows, columns = encoding.scheme, part.rows, part.columns
     if encoding.scale:

@@ -1,43 +1,67 @@
-"""Reading slices of a checkpoint's memory-mapped files."""
+"""Reading slices of a checkpoint's memory-mapped files.
 
+A mixture has tens of thousands of tensors. They are found and sliced in numpy, where that takes microseconds: each
+torch call would take several times as long, and hand the interpreter to another reading thread besides.
+"""
+
+import json
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from safetensors import safe_open
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline.checkpoint import StoredTensor
 from shardline.errors import ConfigError
 from shardline.worker.loading.inventory import Part
 
+Scales = NDArray[np.float32]
+
+# What numpy lacks is read as integers of the same size.
+_NUMPY_DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "i2", "F8_E4M3": "u1", "F8_E8M0": "u1", "U8": "u1"}
+_TORCH_DTYPES = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+
 
 class Reader:
-    """Open until `cleanup` closes. Returns tensors on the host."""
+    """Of files whose headers `read_headers` has checked."""
 
-    def __init__(self, stored: dict[str, StoredTensor], cleanup: ExitStack) -> None:
-        paths = {tensor.file for tensor in stored.values()}
-        files = {path: cleanup.enter_context(safe_open(path, framework="pt")) for path in paths}
-        self._files = {name: files[tensor.file] for name, tensor in stored.items()}
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._tensors: dict[str, tuple[NDArray[np.uint8], dict[str, Any]]] = {}
+        for file in files:
+            content = np.asarray(np.memmap(file, np.uint8, "c"))  # Copy on write: torch wants writable memory.
+            header_end = 8 + int.from_bytes(content[:8].tobytes(), "little")
+            data, header = content[header_end:], json.loads(content[8:header_end].tobytes())
+            self._tensors |= {name: (data, entry) for name, entry in header.items()}
 
     def slice(self, name: str, *held: range, expert: tuple[int, ...] = ()) -> Tensor:
-        index = (*expert, *(slice(run.start, run.stop) for run in held))
-        tensor: Tensor = self._files[name].get_slice(name)[index]
-        return tensor
+        stored, dtype = self._array(name)
+        tensor = torch.from_numpy(stored[expert][tuple(slice(run.start, run.stop) for run in held)])
+        return tensor.view(_TORCH_DTYPES[dtype]) if dtype in _TORCH_DTYPES else tensor
 
     def part(self, part: Part) -> Tensor:
         return self.slice(part.name, part.rows, part.columns, expert=part.expert)
 
-    def scales(self, name: str, expert: tuple[int, ...] = ()) -> Tensor:
-        stored: Tensor = self._files[name].get_tensor(name)[expert]
-        return (stored.float() - 127).exp2() if stored.dtype == torch.uint8 else stored.float()
+    def scales(self, name: str, expert: tuple[int, ...] = ()) -> Scales:
+        stored, dtype = self._array(name)
+        stored = np.atleast_1d(stored[expert])
+        if dtype == "BF16":
+            return (stored.astype(np.int32) << 16).view(np.float32)
+        wide = stored.astype(np.float32)
+        return np.exp2(wide - 127) if stored.dtype == np.uint8 else wide
 
     def largest_scale(self, names: Iterable[str]) -> float:
         """For scales that divide. Some may be 0: those of experts that calibration never reached."""
-        scales = {name: self.scales(name).max().item() for name in names}
+        scales = {name: float(self.scales(name).max()) for name in names}
         largest = max(scales.values())
         for name, scale in scales.items():
             if not 0 <= scale < math.inf or largest == 0:
                 raise ConfigError(f"Tensor {name} is {scale}, but a scale must be finite and above 0. Calibrate again.")
         return largest
+
+    def _array(self, name: str) -> tuple[NDArray[Any], str]:
+        data, entry = self._tensors[name]
+        dtype = entry["dtype"]
+        return np.ndarray(entry["shape"], _NUMPY_DTYPES[dtype], data, entry["data_offsets"][0]), dtype
