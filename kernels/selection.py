@@ -18,6 +18,10 @@ class Platform:
         return self.capability in (94, 95) if self.vendor == "amd" else self.capability >= 89
 
     @property
+    def is_hopper(self) -> bool:
+        return (self.vendor, self.capability) == ("nvidia", 90)
+
+    @property
     def fp8_dtype(self) -> str:
         """The format in which FP8 weights are held. MI300's units know only fnuz."""
         return "float8_e4m3fnuz" if (self.vendor, self.capability) == ("amd", 94) else "float8_e4m3fn"
@@ -71,6 +75,10 @@ def _fp8_units(platform: Platform, workload: Workload) -> str | None:
     return None if platform.has_fp8_units else f"{platform.name} has no FP8 units"
 
 
+def _hopper(platform: Platform, workload: Workload) -> str | None:
+    return None if platform.is_hopper else "cuBLAS scales by block on sm_90 only"
+
+
 def _versions(fused: str, reference: str, *needs: Need) -> tuple[Version, ...]:
     return (
         Version("triton", f"fused.{fused}", (_triton_target, *needs)),
@@ -89,6 +97,7 @@ VERSIONS = {
     "mix_experts": _versions("experts", "experts", _hidden_fits_one_program),
     # How the ops above multiply FP8 weights. Masks let any N and K through; multiples of 16 load fastest.
     "scaled_matmul": (
+        Version("triton and cuBLAS W8A8", "fused.blas_fp8", (_triton_target, _fp8_units, _hopper)),
         Version("triton W8A8", "fused.tiled", (_triton_target, _fp8_units)),
         Version("triton W8A16", "fused.tiled", (_triton_target,)),
         Version("reference", "reference.fp8"),

@@ -53,18 +53,20 @@ def default_tiles(product: Product, platform: Platform) -> ProductTiles:
     if not fp8 and product.role in ("linear", "norm_linear", "gate_up"):
         return LIBRARY
     per_expert = product.tokens * product.top_k // product.experts
-    tokens = 16 if per_expert <= 16 else 32 if per_expert <= 32 else 64
+    large = per_expert > 256 and platform.shared_memory_bytes >= 160 * 1024 and product.arithmetic != "32-bit"
+    tokens = 16 if per_expert <= 16 else 32 if per_expert <= 32 else 128 if large else 64
     inputs = product.group or (32 if product.arithmetic == "32-bit" else 64)
-    outputs = product.output_group or (32 if product.role == "router" else 64)
-    # Roomy enough for 32-bit tokens, and for the copy that widening makes.
-    stage_bytes = inputs * (4 * tokens + 2 * outputs * (1 + product.gated))
-    stages = max(1, min(4, platform.shared_memory_bytes // stage_bytes))
+    outputs = product.output_group or (32 if product.role == "router" else 128 if large else 64)
+    # Widened weights may meet 32-bit tokens, and take room for a widened copy.
+    value_bytes = {"fp8": 1, "16-bit": 2}.get(product.arithmetic, 4)
+    stage_bytes = inputs * value_bytes * (tokens + outputs * (1 + product.gated))
+    stages = max(1, min(4, (platform.shared_memory_bytes - 4096) // stage_bytes))
     splits = 1
     if product.role in ("linear", "norm_linear", "router"):
         programs = -(-product.tokens // tokens) * -(-product.outputs // outputs)
         while splits < 8 and programs * splits < platform.processors and product.inputs >= 8 * splits * inputs:
             splits *= 2
-    return ProductTiles(tokens, outputs, inputs, 4, stages, splits)
+    return ProductTiles(tokens, outputs, inputs, 8 if large else 4, stages, splits)
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class AttentionTiles:
 
 def prefill_tiles(platform: Platform, head_bytes: int, block_size: int, plain_pages: bool) -> AttentionTiles:
     """`plain_pages`: keys and values are in the queries' dtype, and their widths are powers of two."""
-    if _is_hopper(platform) and head_bytes <= 256:
+    if platform.is_hopper and head_bytes <= 256:
         if block_size >= 64 and plain_pages:
             return AttentionTiles(128, 64, 4, 2, copy_engine=True)  # 510 TFLOP/s on an H100 at 8,192 tokens.
         return AttentionTiles(128, 64, 8, 5)  # 440.
@@ -88,14 +90,10 @@ def prefill_tiles(platform: Platform, head_bytes: int, block_size: int, plain_pa
 
 
 def decode_tiles(platform: Platform, head_bytes: int, tokens: int) -> AttentionTiles:
-    if _is_hopper(platform) and head_bytes <= 256:
+    if platform.is_hopper and head_bytes <= 256:
         # A lone context is cut into fewer, deeper shares, which leaves less to merge.
         return AttentionTiles(16, 128, 4, 5) if tokens == 1 else AttentionTiles(16, 128, 4, 3, 2)
     return _fit_heads(AttentionTiles(16, 64, 4, 2 if platform.vendor == "amd" else 3, 2), head_bytes)
-
-
-def _is_hopper(platform: Platform) -> bool:
-    return (platform.vendor, platform.capability) == ("nvidia", 90)
 
 
 def _fit_heads(tiles: AttentionTiles, head_bytes: int) -> AttentionTiles:

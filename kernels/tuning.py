@@ -50,7 +50,7 @@ def _tiled_candidates(product: Product, platform: Platform) -> Iterator[ProductT
         shapes = [(64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 8), (128, 128, 8), (32, 64, 4), (32, 128, 8)]
     else:
         shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 8), (128, 128, 8), (128, 256, 8), (256, 128, 16)]
-    if LIBRARY == default_tiles(product, platform) and expected > 256:
+    if default_tiles(product, platform) == LIBRARY and expected > 256:
         return
     weight_bytes = {"16-bit": 2, "32-bit": 4}.get(product.arithmetic, 1)
     for tokens, outputs, warps in shapes:
@@ -76,16 +76,18 @@ def compile_candidates(gpu: Launcher, product: Product, tiles: list[ProductTiles
     """Fill Triton's cache on disk."""
     run = _rehearsal(gpu, product, real_size=False)
     with gpu.compiling(1):
-        for gpu.table[product] in tiles:
+        for candidate in tiles:
+            gpu.table[product] = candidate
             run()
 
 
 def fastest(gpu: Launcher, product: Product) -> tuple[ProductTiles, float, float]:
     """The best tiles, their seconds, and the default's seconds. The current stream must not be the default."""
     run, seconds = _rehearsal(gpu, product, real_size=True), {}
-    for gpu.table[product] in candidates(product, gpu.platform):
+    for candidate in candidates(product, gpu.platform):
+        gpu.table[product] = candidate
         try:
-            seconds[gpu.table[product]] = _seconds(run)
+            seconds[candidate] = _seconds(run)
         except OutOfResources:
             continue
     gpu.expert_counts.zero_()

@@ -38,5 +38,7 @@ def assemble(
     weights = Weights(device, dtype, inventory, getattr(torch, platform.fp8_dtype))
     rank = Rank(spec, shard, group, ops, weights, fp8_cache=settings.kv_cache_dtype != "auto")
     # Arithmetic on meta tensors would import torch's compiler, which takes seconds.
-    rope_place = (0, torch.device("cpu")) if device.type == "meta" else (settings.max_model_len or spec.max_context, device)
+    rope_place = (
+        (0, torch.device("cpu")) if device.type == "meta" else (settings.max_model_len or spec.max_context, device)
+    )
     return build_model(rank, build_rope(spec.rope, spec.head_dim, *rope_place)), rank

@@ -34,8 +34,7 @@ class RowState:
             size += -(-math.prod(shape) // 4) * 4  # Kernels are compiled for pointers aligned to 16 bytes.
         self._arena = torch.zeros(size, dtype=torch.int32, device=device)
         views = {
-            name: self._arena[self._offsets[name] :][: math.prod(shape)].view(shape)
-            for name, shape in shapes.items()
+            name: self._arena[self._offsets[name] :][: math.prod(shape)].view(shape) for name, shape in shapes.items()
         }
         views |= {name: views[name].view(torch.float32) for name in _FLOATS}
         self._entries = Entries(views.pop("rows"), views.pop("starts"))
@@ -58,9 +57,7 @@ class RowState:
         changes = [change for new in step.new_rows for change in self._add_row(new)]
         if step.new_blocks:
             row, index, block = np.frombuffer(step.new_blocks, np.int32).reshape(-1, 3).T
-            changes.append(
-                (self._offsets["blocks"] + row.astype(np.int64) * self.table.blocks.shape[1] + index, block)
-            )
+            changes.append((self._offsets["blocks"] + row.astype(np.int64) * self.table.blocks.shape[1] + index, block))
         if self._listed != (step.rows, step.token_counts):
             self._listed = (step.rows, step.token_counts)
             padded = np.zeros((2, len(self._entries.rows)), np.int32)
@@ -76,9 +73,7 @@ class RowState:
 
     def _add_row(self, new: NewRow) -> list[tuple[NDArray[np.int64], Ints]]:
         tokens = np.frombuffer(new.tokens, np.int32)
-        adjusted = bool(
-            new.repetition_penalty != 1 or new.presence_penalty or new.frequency_penalty or new.logit_bias
-        )
+        adjusted = bool(new.repetition_penalty != 1 or new.presence_penalty or new.frequency_penalty or new.logit_bias)
         if adjusted:
             self._fill_adjustments(new, tokens)
         filtered = new.temperature > 0 and (new.top_k > 0 or new.top_p < 1 or new.min_p > 0)

@@ -100,12 +100,14 @@ class Runner:
 
     def _run_forward(self, shape: ForwardShape) -> None:
         entries = self._state.entries(shape.entries)
-        batch = self._ops.prepare_batch(self._state.table, entries, shape.tokens, self._block_size, shape.max_chunks)
+        # cuBLAS's FP8 product, which takes the large steps, needs a multiple of 4.
+        tokens = shape.tokens if shape.tokens < 256 else -(-shape.tokens // 4) * 4
+        batch = self._ops.prepare_batch(self._state.table, entries, tokens, self._block_size, shape.max_chunks)
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
         if shape.max_chunks:
             torch.index_select(hidden, 0, (entries.starts[1:] - 1).clamp_(min=0), out=self._hidden[: shape.entries])
         else:
-            self._hidden[: shape.entries] = hidden
+            self._hidden[: shape.entries] = hidden[: shape.entries]
 
     def _run_sample(self, shape: SampleShape) -> tuple[Tensor, ...]:
         """Returns the drawn tokens and, with the whole vocabulary, logprob ids and logprobs."""

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _MOST_COMPILERS = 16  # Each holds a context on the GPU.
 
 
-def tune(settings: Settings, spec: ModelSpec, folder: Path | None) -> Path:
+def tune_model(settings: Settings, spec: ModelSpec, folder: Path | None) -> Path:
     """Returns the table's path. It is saved after every product, so an interrupted run keeps what it found."""
     if not torch.cuda.is_available():
         raise ConfigError("Tuning needs a GPU, and torch finds none. Run it on the kind of GPU that will serve.")

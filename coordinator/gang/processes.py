@@ -64,7 +64,8 @@ class WorkerProcesses:
 
 
 def _environment() -> dict[str, str]:
-    environment = dict(os.environ)
+    # A worker's children never use gRPC, whose fork handlers would only log a line at each launch.
+    environment = {"GRPC_ENABLE_FORK_SUPPORT": "0", **os.environ}
     package_root = Path(shardline.__file__).parent.parent.resolve()
     # `python -m shardline` in a checkout finds the package through the very entry that -P removes.
     if Path(sys.path[0]).resolve() == package_root:

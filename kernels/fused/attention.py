@@ -13,7 +13,15 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shardline.kernels.fused.fp8 import widen
-from shardline.kernels.fused.launcher import Launcher, arrives_last, await_inputs, ceil_div, find_owner, power_of_two
+from shardline.kernels.fused.launcher import (
+    Launcher,
+    arrives_last,
+    await_inputs,
+    ceil_div,
+    find_owner,
+    power_of_two,
+    prefetch,
+)
 from shardline.kernels.layouts import Batch, KVCache
 from shardline.kernels.tiles import decode_tiles, prefill_tiles
 
@@ -62,7 +70,7 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
         _decode, (kv_heads, shares), *pages, *args, partials, log_weights, gpu.counters, **shape,
         QUERIES=max(tiles.queries, group_span), KEYS=tiles.keys, LEAST_TILES=ceil_div(_LEAST_SHARE, tiles.keys),
         GROUP_SPAN=group_span, MERGE_SPAN=max(1, _MERGED_AT_ONCE // (group_span * value_span)),
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        PREFETCH_KEYS=256 if tokens == 1 else 0, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
 
@@ -121,7 +129,7 @@ def _decode(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, LEAST_TILES: tl.constexpr, GROUP_SPAN: tl.constexpr, MERGE_SPAN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PREFETCH_KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """All entries' key tiles are laid end to end, and each program takes an equal share of them.
 
@@ -140,6 +148,14 @@ def _decode(
     real = member < GROUP
     if (tile >= end_tile) & (share > 0):
         return  # Without waiting, which frees the processor for the next kernel.
+    if OVERLAP and PREFETCH_KEYS > 0:
+        # A lone request's kernels are so short that the first trip to memory shows. Make it while waiting.
+        known = tl.load(context_lens)
+        ahead = tl.minimum(tile * KEYS + tl.arange(0, PREFETCH_KEYS), tl.minimum(end_tile * KEYS, known) - 1)
+        page = tl.load(blocks + tl.load(rows) * blocks_stride + ahead // BLOCK, known > 0, other=0).to(tl.int64)
+        cached = (page * KV_HEADS + kv_head) * BLOCK + tl.maximum(ahead, 0) % BLOCK
+        prefetch(keys + cached * KEY, 0, KEY, 2)
+        prefetch(values + cached * VALUE, 0, VALUE, 2)
     await_inputs(OVERLAP)
 
     while tile < end_tile:

@@ -34,11 +34,18 @@ def _embed(
     )
 
 
+def plan_residual(x: Tensor, residual: Tensor | None, norm: Norm | None) -> tuple[Tensor | None, Tensor]:
+    """For kernels that do the reference's enter_block: what to add to x, and where the residual stream will be."""
+    if residual is None:
+        return None, x
+    return (residual, torch.empty_like(x)) if norm else (None, residual)
+
+
 def add_rms_norm(gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     assert x.is_contiguous() and (residual is None or residual.is_contiguous())
     tokens, hidden = x.shape
     normed = torch.empty_like(x)
-    summed = x if residual is None else torch.empty_like(x)
+    _, summed = plan_residual(x, residual, norm)
     span = power_of_two(hidden)
     args = (x, residual, norm.gain, normed, summed, norm.eps)
     gpu.launch(_add_rms_norm, (tokens,), *args, HIDDEN=hidden, SPAN=span, num_warps=min(16, max(1, span // 512)))

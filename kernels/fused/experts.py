@@ -11,7 +11,7 @@ from torch import Tensor
 from shardline.kernels.fused.fp8 import Activations, takes_fp8_inputs
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.fused.one_row import one_row_experts_down, one_row_product
-from shardline.kernels.fused.products import classify, enter, enter_one_row
+from shardline.kernels.fused.products import classify, enter
 from shardline.kernels.fused.tiled import COUNT_STRIDE, Assignment, tiled_product
 from shardline.kernels.layouts import Experts, Matrix, Norm, Router
 
@@ -29,7 +29,7 @@ def mix_experts(
     first = classify(gpu, "experts_gate_up", x, gate_up, down, router)
     second = classify(gpu, "experts_down", x, down, None, router)
     if scoring.tokens == 1:
-        logits, summed = enter_one_row(gpu, scoring, x, residual, norm, gate)
+        logits, summed = one_row_product(gpu, scoring, x, residual, norm, gate)
         places, weights, _ = route(gpu, logits, router, slots, listed=False)
         hidden, _ = one_row_product(gpu, first, summed if norm else x, None, norm, gate_up, places, weights)
         return one_row_experts_down(gpu, second, hidden, down, places), summed

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.elementwise import add_residual
+from shardline.kernels.fused.elementwise import add_residual, plan_residual, silu_times
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.layouts import Matrix, Norm
 from shardline.kernels.reference.fp8 import LEAST_PEAK
@@ -33,16 +33,22 @@ def empty_inputs(matrix: Matrix, tokens: int) -> Activations:
 
 
 def quantise(
-    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix, normed: Tensor | None = None
-) -> tuple[Activations, Tensor]:
-    """add_rms_norm if there is a norm, then quantise for `matrix`. Returns (inputs, summed), and fills `normed`."""
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix, normed: Tensor | None = None,
+    gated: bool = False,
+) -> tuple[Activations, Tensor]:  # fmt: skip
+    """enter_block, or silu_and_multiply if `gated`, then quantise for `matrix`.
+
+    Returns (inputs, summed), and leaves the unquantised inputs in `normed` if that is given.
+    """
     assert x.is_contiguous()
-    tokens, width = x.shape
-    inputs, summed = empty_inputs(matrix, tokens), x if residual is None else torch.empty_like(x)
-    span = max(power_of_two(width), matrix.block_columns)
+    inputs, (added, summed) = empty_inputs(matrix, len(x)), plan_residual(x, residual, norm)
+    width = inputs.values.shape[1]
+    # A norm needs the whole token in one program.
+    span = max(power_of_two(width if norm else min(width, 2048)), matrix.block_columns)
     gpu.launch(
-        _quantise, (tokens,), x, residual, *(norm or (None, 0.0)), normed, summed, *inputs, matrix.input_scale,
-        WIDTH=width, GROUP=matrix.block_columns, SPAN=span, num_warps=min(16, max(1, span // 512)),
+        _quantise, (len(x), ceil_div(width, span)), x, added, *(norm or (None, 0.0)), normed, summed, *inputs,
+        matrix.input_scale, GATED=gated, WIDTH=width, GROUP=matrix.block_columns, SPAN=span,
+        num_warps=min(16, max(1, span // 512)),
     )  # fmt: skip
     return inputs, summed
 
@@ -51,13 +57,18 @@ def quantise(
 def _quantise(
     x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, normed: tl.tensor, summed: tl.tensor,
     values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    GATED: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, group = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN // GROUP)
+    token = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside, at = column < WIDTH, token * WIDTH + column
     await_inputs(OVERLAP)
-    wide = add_residual(x, residual, at, inside)
+    if GATED:
+        gate = tl.load(x + at + token * WIDTH, inside, other=0.0).to(tl.float32)
+        wide = silu_times(gate, tl.load(x + at + (token + 1) * WIDTH, inside, other=0.0).to(tl.float32))
+    else:
+        wide = add_residual(x, residual, at, inside)
     if residual is not None:
         tl.store(summed + at, wide, inside)
     if gain is not None:

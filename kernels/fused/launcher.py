@@ -73,6 +73,14 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(rows: tl.tensor, first: tl.tensor, end: tl.tensor, LINES: tl.constexpr) -> None:
+    """Ask L2 for a few cache lines of each row, from column `first`. Safe before await_inputs; NVIDIA only."""
+    line: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
+    at = rows[:, None] + tl.minimum(first + tl.arange(0, LINES) * line, end - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
     """True in the last of `expected` programs, which may then read what the others stored, bypassing its cache."""
     tl.debug_barrier()  # Every thread's stores precede the arrival.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.elementwise import add_residual, silu_times
+from shardline.kernels.fused.elementwise import add_residual, plan_residual, silu_times
 from shardline.kernels.fused.fp8 import widen
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.layouts import Matrix, Norm
@@ -27,9 +27,9 @@ def one_row_product(
     tiles = gpu.tiles(product)
     choices = 1 if places is None else places.shape[1]
     out = x.new_empty((choices, product.outputs), dtype=torch.float32 if product.role == "router" else x.dtype)
-    summed = x if residual is None else torch.empty_like(x)
+    added, summed = plan_residual(x, residual, norm)
     gpu.launch(
-        _one_row, (ceil_div(product.outputs, tiles.outputs), choices), x, residual, *(norm or (None, 0.0)), summed,
+        _one_row, (ceil_div(product.outputs, tiles.outputs), choices), x, added, *(norm or (None, 0.0)), summed,
         gpu.loadable(matrix.values), matrix.scales, matrix.bias, places, weights, out,
         GATED=product.gated, ROWS=tiles.outputs, **_constants(gpu, product, matrix),
     )  # fmt: skip
@@ -49,11 +49,12 @@ def one_row_experts_down(gpu: Launcher, product: Product, hidden: Tensor, matrix
 
 def _constants(gpu: Launcher, product: Product, matrix: Matrix) -> dict[str, object]:
     tiles = gpu.tiles(product)
-    grid = None if matrix.scales is None else (matrix.block_rows, matrix.block_columns, *matrix.scales.stride()[-2:])
+    row_stride, column_stride = (0, 0) if matrix.scales is None else matrix.scales.stride()[-2:]
     return {
-        "OUTPUTS": product.outputs, "INPUTS": product.inputs, "SPAN": max(8, min(tiles.inputs, power_of_two(product.inputs))),
-        **dict(zip(("BLOCK_ROWS", "BLOCK_COLUMNS", "ROW_STRIDE", "COLUMN_STRIDE"), grid or (1, 1, 0, 0), strict=True)),
-        "num_warps": tiles.warps, "num_stages": 1,
+        "OUTPUTS": product.outputs, "INPUTS": product.inputs,
+        "SPAN": max(_RUN.value, min(tiles.inputs, power_of_two(product.inputs))),
+        "BLOCK_ROWS": matrix.block_rows, "BLOCK_COLUMNS": matrix.block_columns,
+        "ROW_STRIDE": row_stride, "COLUMN_STRIDE": column_stride, "num_warps": tiles.warps, "num_stages": 1,
     }  # fmt: skip
 
 

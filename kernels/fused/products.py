@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.fused.elementwise import add_rms_norm, silu_and_multiply
+from shardline.kernels.fused.blas_fp8 import blas_product, blas_takes
+from shardline.kernels.fused.elementwise import add_rms_norm, plan_residual, silu_and_multiply
 from shardline.kernels.fused.fp8 import Activations, quantise, takes_fp8_inputs
 from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.fused.one_row import one_row_product
@@ -41,12 +42,11 @@ def _block(
 ) -> tuple[Activations, Tensor]:  # fmt: skip
     product = classify(gpu, role, x, matrix, then)
     if not matrix.values.numel():  # This rank holds none of the layer.
+        _, summed = enter(gpu, x, residual, norm)
         out = x.new_zeros(len(x), product.outputs)
-        return Activations(out if matrix.bias is None or product.gated else out + matrix.bias), enter(
-            gpu, x, residual, norm
-        )[1]
+        return Activations(out if matrix.bias is None or product.gated else out + matrix.bias), summed
     if product.tokens == 1:
-        out, summed = enter_one_row(gpu, product, x, residual, norm, matrix)
+        out, summed = one_row_product(gpu, product, x, residual, norm, matrix)
         return Activations(out), summed
     inputs, summed = enter(gpu, x, residual, norm, matrix)
     return multiply(gpu, product, inputs, matrix, x.dtype, then), summed
@@ -74,24 +74,20 @@ def enter(
 ) -> tuple[Activations, Tensor]:  # fmt: skip
     """The reference's enter_block, with the result in the form that `matrix` takes."""
     if matrix is not None and takes_fp8_inputs(gpu, matrix):
-        inputs, summed = quantise(gpu, x, residual if norm else None, norm, matrix, normed)
-    else:
-        values, summed = add_rms_norm(gpu, x, residual, norm) if norm else (x, x)
-        inputs = Activations(values)
-    return inputs, summed if norm or residual is None else residual
-
-
-def enter_one_row(
-    gpu: Launcher, product: Product, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix
-) -> tuple[Tensor, Tensor]:
-    out, summed = one_row_product(gpu, product, x, residual if norm else None, norm, matrix)
-    return out, summed if norm or residual is None else residual
+        return quantise(gpu, x, residual, norm, matrix, normed)
+    values, summed = add_rms_norm(gpu, x, residual, norm) if norm else (x, plan_residual(x, residual, None)[1])
+    return Activations(values), summed
 
 
 def multiply(
     gpu: Launcher, product: Product, x: Activations, matrix: Matrix, dtype: torch.dtype, then: Matrix | None = None
 ) -> Activations:
-    if gpu.tiles(product) != LIBRARY:
+    if blas_takes(gpu, x, matrix, dtype):
+        out = blas_product(x, matrix)
+    elif gpu.tiles(product) == LIBRARY:
+        out = F.linear(x.values, matrix.values, matrix.bias)
+    else:
         return tiled_product(gpu, product, x, matrix, dtype, then)
-    out = F.linear(x.values, matrix.values, matrix.bias)
+    if then is not None and product.output_group:
+        return quantise(gpu, out, None, None, then, gated=True)[0]
     return Activations(silu_and_multiply(gpu, out) if product.gated else out)

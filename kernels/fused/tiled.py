@@ -9,7 +9,15 @@ from torch import Tensor
 
 from shardline.kernels.fused.elementwise import silu_times
 from shardline.kernels.fused.fp8 import Activations, empty_inputs, quantise_rows, widen
-from shardline.kernels.fused.launcher import Launcher, arrives_last, await_inputs, ceil_div, find_owner, power_of_two
+from shardline.kernels.fused.launcher import (
+    Launcher,
+    arrives_last,
+    await_inputs,
+    ceil_div,
+    find_owner,
+    power_of_two,
+    prefetch,
+)
 from shardline.kernels.layouts import Matrix
 from shardline.kernels.tiles import Product
 
@@ -90,7 +98,7 @@ def _tiled(
             first_input, end_input = first_step * INPUTS, tl.minimum((first_step + steps) * INPUTS, inputs)
             for half in tl.static_range(1 + GATED):
                 ahead = half * outputs + tl.minimum(first_output + tl.arange(0, OUTPUTS), outputs - 1)
-                _prefetch(values + ahead.to(tl.int64) * inputs, first_input, end_input, PREFETCH_LINES)
+                prefetch(values + ahead.to(tl.int64) * inputs, first_input, end_input, PREFETCH_LINES)
         await_inputs(OVERLAP)
     else:
         await_inputs(OVERLAP)
@@ -188,11 +196,3 @@ def _assigned_pairs(
     real = index < tl.load(assignment.counts + expert * COUNT_STRIDE, expert < experts, other=0)
     pairs = tl.load(assignment.pairs + expert * tokens + index, real, other=0)
     return tl.load(assignment.held + expert, expert < experts, other=-1), pairs, real
-
-
-@triton.jit
-def _prefetch(rows: tl.tensor, first: tl.tensor, end: tl.tensor, LINES: tl.constexpr) -> None:
-    """Ask L2 for each row's first cache lines. NVIDIA only."""
-    line: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
-    at = rows[:, None] + tl.minimum(first + tl.arange(0, LINES) * line, end - 1)[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, is_pure=False, pack=1)

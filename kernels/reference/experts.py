@@ -20,7 +20,7 @@ def mix_experts(
     normed, summed = enter_block(x, residual, norm)
     places, weights = route(F.linear(normed.float(), experts.router.weight.float()), experts.router, slots)
     out = torch.zeros_like(normed, dtype=torch.float32)
-    for place in places[places >= 0].unique().tolist():
+    for place in torch.unique(places[places >= 0]).tolist():
         tokens, choices = (places == place).nonzero(as_tuple=True)
         hidden = silu_and_multiply(linear(normed[tokens], _one_of(experts.gate_up, place)))
         out[tokens] += linear(hidden, _one_of(experts.down, place)) * weights[tokens, choices, None]
@@ -41,7 +41,7 @@ def route(logits: Tensor, router: Router, slots: Tensor) -> tuple[Tensor, Tensor
     if router.renormalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     live = slots >= 0
-    router.usage.add_(router.usage.new_tensor([len(chosen[live].unique()), int(live.any())]))
+    router.usage.add_(router.usage.new_tensor([len(torch.unique(chosen[live])), int(live.any())]))
 
     our_turn = torch.arange(tokens, device=logits.device) % router.turns == router.turn
     shared = torch.where(our_turn[:, None], router.held[routed:], -1)

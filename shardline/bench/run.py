@@ -30,7 +30,8 @@ class Figure:
     value: float
     unit: str
     floor: float | None  # The best that the hardware allows, in the same unit.
-    distinct_experts: float | None = None  # The mean over layers and steps.
+    device_busy: float | None = None  # This and the next are as in Measurement.
+    distinct_experts: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Report:
 async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSpec, names: list[str]) -> Report:
     """`serve_args` is the command line that gives `settings`."""
     workloads = {name: WORKLOADS[name] for name in names if name != "start"}
-    starts, values, experts = [], {}, {}
+    starts, found = [], {}
     environment = dict(os.environ)
     with tempfile.TemporaryDirectory() as empty_cache:
         if "start" in names:
@@ -58,11 +59,12 @@ async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSp
             if "start" in names:
                 starts.append(Figure("start, filled caches", seconds, "s", None))
             for name, workload in workloads.items():
-                values[name], experts[name] = await load.measure(workload)
-                log.info("%s: %.5g %s", name, values[name], workload.unit)
+                found[name] = await load.measure(workload)
+                log.info("%s: %.5g %s", name, found[name].value, workload.unit)
     device, dtype, ceilings = await _measure_ceilings(settings, spec)
     figures = [
-        Figure(name, values[name], w.unit, floor(w, spec, ceilings), experts[name]) for name, w in workloads.items()
+        Figure(name, value, workloads[name].unit, floor(workloads[name], spec, ceilings), busy, experts)
+        for name, (value, busy, experts) in found.items()
     ]
     ranks = settings.tensor_parallel_size
     return Report(settings.model, device, ranks, dtype, ceilings.bytes_per_second, ceilings.flops, figures + starts)

@@ -6,7 +6,7 @@ import statistics
 import time
 import urllib.request
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -46,6 +46,12 @@ WORKLOADS = {
 }
 
 
+class Measurement(NamedTuple):
+    value: float
+    device_busy: float  # The share of the time that the device spent inside steps.
+    distinct_experts: float | None  # The mean over layers and steps, if the model has experts.
+
+
 class Load:
     """Sends fresh random prompts, so that none hits the prefix cache."""
 
@@ -53,16 +59,16 @@ class Load:
         self._client, self._http_url = client, http_url
         self._vocab, self._random = range(vocab), random.Random(0)
 
-    async def measure(self, workload: Workload) -> tuple[float, float | None]:
-        """The figure and, if the model has experts, the mean number that a step chose in a layer."""
+    async def measure(self, workload: Workload) -> Measurement:
         await self.run([(tokens_in, min(out, 8)) for tokens_in, out in workload.shapes])  # Warm-up.
-        before = await asyncio.to_thread(self._expert_usage)
-        seconds = await self._median(workload.shapes, workload.runs)
-        after = await asyncio.to_thread(self._expert_usage)
-        chosen, routings = (now - then for now, then in zip(after, before, strict=True))
+        before = await asyncio.to_thread(self._counters)
+        times = await self._times(workload.shapes, workload.runs)
+        after = await asyncio.to_thread(self._counters)
+        chosen, routings, busy = (now - then for now, then in zip(after, before, strict=True))
         per_token = workload.unit == "ms/token"
-        first_token = await self._median(workload.first_token_shapes, workload.runs) if per_token else 0
-        return workload.figure(seconds, first_token), chosen / routings if routings else None
+        first_token = await self._times(workload.first_token_shapes, workload.runs) if per_token else [0.0]
+        figure = workload.figure(statistics.median(times), statistics.median(first_token))
+        return Measurement(figure, busy / sum(times), chosen / routings if routings else None)
 
     async def run(self, shapes: Shapes) -> float:
         prompts = [(self._random.choices(self._vocab, k=tokens_in), out) for tokens_in, out in shapes]
@@ -70,15 +76,15 @@ class Load:
         await asyncio.gather(*(self._request(prompt, out) for prompt, out in prompts))
         return time.perf_counter() - start
 
-    def _expert_usage(self) -> tuple[float, float]:
+    def _counters(self) -> list[float]:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"{self._http_url}/metrics", timeout=30) as reply:
             families = text_string_to_metric_families(reply.read().decode())
             totals = {sample.name: sample.value for family in families for sample in family.samples}
-        return totals["shardline_experts_chosen_total"], totals["shardline_expert_routings_total"]
+        return [totals[f"shardline_{name}_total"] for name in ("experts_chosen", "expert_routings", "busy_seconds")]
 
-    async def _median(self, shapes: Shapes, runs: int) -> float:
-        return statistics.median([await self.run(shapes) for _ in range(runs)])
+    async def _times(self, shapes: Shapes, runs: int) -> list[float]:
+        return [await self.run(shapes) for _ in range(runs)]
 
     async def _request(self, prompt: list[int], tokens_out: int) -> None:
         # Every option is given, so that the model's generation_config.json changes nothing.

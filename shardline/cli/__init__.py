@@ -10,6 +10,7 @@ from shardline import background
 from shardline.cli.bench import bench
 from shardline.cli.chat import chat
 from shardline.cli.serve import serve
+from shardline.cli.tune import tune
 from shardline.errors import ShardlineError
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(chat)
 app.command()(bench)
+app.command()(tune)
 
 
 def _print_version(wanted: bool) -> None:

@@ -55,14 +55,15 @@ def _table(report: "Report") -> str:
     lines = [
         f"{report.model}, {report.dtype}, on {report.ranks} x {report.device} "
         f"({report.bytes_per_second / 1e12:.3g} TB/s, {report.flops / 1e12:.3g} TFLOP/s)",
-        f"{'workload':<22}{'measured':>10}{'floor':>10}  unit",
+        f"{'workload':<22}{'measured':>10}{'floor':>10}{'busy':>7}  unit",
     ]
     for figure in report.figures:
         floor = "" if figure.floor is None else _number(figure.floor)
+        busy = "" if figure.device_busy is None else f"{figure.device_busy:.0%}"
         unit = figure.unit
         if figure.distinct_experts is not None:
             unit = f"{unit:<10}{figure.distinct_experts:.1f} distinct experts a layer and step"
-        lines.append(f"{figure.name:<22}{_number(figure.value):>10}{floor:>10}  {unit}")
+        lines.append(f"{figure.name:<22}{_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
     return "\n".join(lines)
 
 

@@ -96,7 +96,13 @@ def random_experts(hidden, width, routed, dtype, block=None, shared=0, held=None
 
 
 def new_row(row, tokens, **options):
-    defaults = {"prompt_length": len(tokens), "max_length": 2**20, "temperature": 1, "top_p": 1, "repetition_penalty": 1}
+    defaults = {
+        "prompt_length": len(tokens),
+        "max_length": 2**20,
+        "temperature": 1,
+        "top_p": 1,
+        "repetition_penalty": 1,
+    }
     return NewRow(row=row, tokens=np.array(tokens, np.int32).tobytes(), **defaults | options)
 
 

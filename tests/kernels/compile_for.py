@@ -15,7 +15,20 @@ from triton.runtime.jit import create_function_from_signature
 from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.layouts import Experts, Rope
 from shardline.kernels.selection import Platform
-from tests.kernels.cases import DEVICE, FP8, block_inputs, fused_ops, make_batch, make_state, new_row, randn, random_cache, random_experts, random_matrix, random_norm
+from tests.kernels.cases import (
+    DEVICE,
+    FP8,
+    block_inputs,
+    fused_ops,
+    make_batch,
+    make_state,
+    new_row,
+    randn,
+    random_cache,
+    random_experts,
+    random_matrix,
+    random_norm,
+)
 from tests.worker.all_reduce_ranks import launch_all_reduce
 
 TARGETS = {

@@ -55,6 +55,7 @@ def test_rope_and_cache(fused, heads, kv_heads, key_width, value_width, rotary, 
         (MIXED, 2, 2, 128, 128, 64),
         (MIXED, 4, 1, 192, 128, 128),
         (MIXED[:5], 20, 1, 8, 8, 8),
+        on_gpu([(1, 30100)], 32, 8, 128, 128, 64),
         on_gpu(MIXED, 4, 2, 256, 256, 16),
         on_gpu(MIXED, 9, 3, 64, 64, 64),
         on_gpu([(1, 30000), (8192, 9000), (1, 5), (700, 700)], 32, 8, 128, 128, 64),
@@ -63,7 +64,7 @@ def test_rope_and_cache(fused, heads, kv_heads, key_width, value_width, rotary, 
     ],
 )
 def test_paged_attention(fused, sizes, heads, kv_heads, key_width, value_width, block_size, dtype):
-    batch, blocks = make_batch(sizes, block_size, frozen=[2], padding=3)
+    batch, blocks = make_batch(sizes, block_size, frozen=[2], padding=3) if sizes[1:] else make_batch(sizes, block_size)
     cache = random_cache(blocks, kv_heads, block_size, key_width, value_width, dtype)
     for row, (_, context) in zip(batch.entries.rows.tolist(), sizes, strict=False):
         for pages in cache[:2]:  # What an earlier request left behind must not leak.

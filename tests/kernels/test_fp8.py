@@ -5,6 +5,7 @@ from shardline.kernels.fused.fp8 import Activations, quantise
 from shardline.kernels.fused.products import classify, multiply
 from shardline.kernels.layouts import KVCache, Matrix, Rope
 from shardline.kernels.reference import fp8
+from shardline.kernels.reference.dense import silu_and_multiply
 from tests.kernels.cases import (
     DEVICE,
     FP8,
@@ -45,10 +46,17 @@ def test_quantise(width, group, static):
     assert steps.max() <= 1 and steps.float().mean() < 0.002
 
 
+def test_quantise_after_the_activation():
+    gate_up, matrix = randn(3, 2 * 2176, scale=3), random_matrix(128, 2176, dtype=DTYPE, block=(128, 128))
+    (values, scales), _ = quantise(make_launcher(), gate_up, None, None, matrix, gated=True)
+    expected = fp8.quantise(silu_and_multiply(gate_up), matrix)
+    assert_close(widened(values, scales.T, 128), widened(*expected, 128), tolerance=2e-3)
+
+
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs"),
-    [(5, 128, 1088), (70, 256, 320), on_gpu(64, 4096, 12288), on_gpu(3000, 6144, 4096)],
+    [(5, 128, 1088), (70, 256, 320), on_gpu(64, 4096, 12288), on_gpu(3000, 6144, 4096), on_gpu(3001, 6144, 4096)],
 )
 def test_scaled_product_is_the_product_of_the_widened_operands(tokens, outputs, inputs, block):
     gpu, x = make_launcher(), randn(tokens, inputs, dtype=DTYPE)

@@ -34,7 +34,9 @@ def random_rows(logits, filters):
             choices |= {"top_k": [1, 2, 20, 50, 3000], "top_p": [0.01, 0.5, 0.95], "min_p": [0.05, 0.5, 1]}
         options = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
         tokens = rng.choices(likely, k=6)
-        rows.append(new_row(row, tokens, prompt_length=2, seed=rng.getrandbits(64), stop_token_ids=likely[:2], **options))
+        rows.append(
+            new_row(row, tokens, prompt_length=2, seed=rng.getrandbits(64), stop_token_ids=likely[:2], **options)
+        )
     return rows
 
 

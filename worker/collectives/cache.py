@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from shardline.files import cache_folder
 from shardline.worker.collectives.seat import Seat
 from shardline.worker.collectives.table import Table, algorithms, sizes
 
@@ -34,6 +35,6 @@ def save_table(key: object, table: Table) -> None:
 
 
 def _path(key: object) -> Path:
-    folder = Path(os.environ.get("SHARDLINE_CACHE_DIR") or Path.home() / ".cache" / "shardline")
+    folder = cache_folder()
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     return folder / f"all-reduce-{digest[:16]}.json"
