@@ -28,7 +28,7 @@ def read_table(path: Path) -> Table:
     if not path.exists():
         return {}
     stored = read_json_object(path)
-    advice = "Delete it, or run `shardline tune` again after deleting it."
+    advice = "Move it away; `shardline tune` can write a new one."
     if stored.get("version") != FORMAT_VERSION:
         raise ConfigError(f"{path} has format {stored.get('version')!r}; this release reads {FORMAT_VERSION}. {advice}")
     try:
@@ -36,9 +36,14 @@ def read_table(path: Path) -> Table:
     except (KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"{path} is not a table of tiles ({error!r}). {advice}") from error
     for product, tiles in table.items():
-        if tiles != LIBRARY and not all(type(size) is int and size > 0 for size in tiles):
+        if tiles != LIBRARY and not _possible(tiles):
             raise ConfigError(f"{path} gives {list(product)} the impossible tiles {list(tiles)}. {advice}")
     return table
+
+
+def _possible(tiles: ProductTiles) -> bool:
+    positive = all(type(size) is int and size > 0 for size in tiles)
+    return positive and all(size.bit_count() == 1 for size in (tiles.tokens, tiles.outputs, tiles.inputs, tiles.warps))
 
 
 def write_table(path: Path, table: Table) -> None:

@@ -23,7 +23,9 @@ def test_a_figure_comes_with_its_floor_and_its_experts(bench):
     done = bench("--workloads", "chat", "--", "--device", "cpu", "--kv-cache-dtype", "fp8")
     assert done.returncode == 0, done.stderr
     # One step of prefill chooses all 4 experts, and each of 256 steps of decode chooses 2.
-    assert re.fullmatch(r"chat +[\d.,]+ +[\d.]+ +\d+%  ms/token  2\.0 distinct experts .*", done.stdout.splitlines()[-1])
+    assert re.fullmatch(
+        r"chat +[\d.,]+ +[\d.]+ +\d+%  ms/token  2\.0 distinct experts .*", done.stdout.splitlines()[-1]
+    )
     assert "fork" not in done.stderr
 
 

@@ -16,7 +16,7 @@ from shardline.sharding import plan_shards
 from shardline.worker.collectives import Group
 from shardline.worker.graphs import Graphed
 from shardline.worker.layers import Rank
-from shardline.worker.models.llama import Llama
+from shardline.worker.models import build_model
 from shardline.worker.rope import build_rope
 from shardline.worker.runner import Runner
 from shardline.worker.weights import Weights
@@ -24,7 +24,11 @@ from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops
 
 SPEC = parse_model_spec(
     {
-        "model_type": "qwen3",
+        "model_type": "qwen3_moe",
+        "mlp_only_layers": [0],
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
         "num_hidden_layers": 2,
         "hidden_size": 32,
         "intermediate_size": 48,
@@ -47,7 +51,7 @@ OPTIONS = [
 
 def make_runner(ops):
     rank = Rank(SPEC, plan_shards(SPEC, 1)[0], Group(ops), ops, Weights(DEVICE, torch.float32))
-    model = Llama(rank, build_rope(SPEC.rope, SPEC.head_dim, SPEC.max_context, DEVICE))
+    model = build_model(rank, build_rope(SPEC.rope, SPEC.head_dim, SPEC.max_context, DEVICE))
     rank.weights.fill_randomly(0)
     settings = Settings("", block_size=LIMITS.block_size, max_num_seqs=LIMITS.max_rows)
     runner = Runner(model, rank, settings, SPEC.max_context, LIMITS.max_step_tokens)

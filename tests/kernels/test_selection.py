@@ -1,0 +1,44 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from shardline.kernels.selection import Platform, Workload, choose_versions, describe
+from tests.kernels.compile_for import TARGETS
+
+DENSE = Workload("bfloat16", 4096, 128, 128)
+FP8 = replace(DENSE, fp8_weights=True, has_experts=True)
+
+
+@pytest.mark.parametrize(
+    ("platform", "workload", "line"),
+    [
+        (Platform("cpu"), FP8, "reference (no GPU) for all ops"),
+        (Platform("nvidia", "T4", 75), DENSE, "reference (sm_75 is older than sm_80) for all ops"),
+        (TARGETS["sm_80"], DENSE, "triton for all ops"),
+        (TARGETS["sm_80"], FP8, "triton W8A16 (A100 has no FP8 units) for scaled_matmul; triton for all other ops"),
+        (TARGETS["sm_90"], FP8, "triton and cuBLAS W8A8 for scaled_matmul; triton for all other ops"),
+        (
+            TARGETS["gfx942"],
+            FP8,
+            "triton W8A8 (cuBLAS scales by block on sm_90 only) for scaled_matmul; triton for all other ops",
+        ),
+        (
+            TARGETS["sm_90"],
+            replace(DENSE, key_width=512),
+            "reference (head width 512 is over 256) for paged_attention; triton for all other ops",
+        ),
+    ],
+)
+def test_the_choice_comes_with_its_reason(platform, workload, line):
+    assert describe(choose_versions(platform, workload, force_reference=False)) == line
+
+
+def test_references_can_be_forced():
+    assert describe(choose_versions(TARGETS["sm_90"], FP8, True)) == "reference (--kernels reference) for all ops"
+
+
+def test_choosing_needs_no_torch():
+    script = "import sys, shardline.kernels.selection, shardline.kernels.tables; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

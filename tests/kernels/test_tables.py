@@ -1,0 +1,55 @@
+import pytest
+
+from shardline.errors import ConfigError
+from shardline.kernels.selection import Platform
+from shardline.kernels.tables import SHIPPED, load_tables, read_table, table_path, write_table
+from shardline.kernels.tiles import LIBRARY, Product, ProductTiles
+
+H100 = Platform("nvidia", "NVIDIA H100 80GB HBM3", 90, 227 * 1024, 132)
+VERSION_1 = """{"version": 1, "products": [
+[["linear", "16-bit", 64, 32, 16, 0, 0, 1, 1], [0, 0, 0, 0, 1, 1]],
+[["experts_gate_up", "fp8", 768, 2048, 64, 128, 128, 128, 8], [16, 128, 128, 4, 3, 1]]]}"""
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDLINE_CACHE_DIR", str(tmp_path))
+    table_path(H100).parent.mkdir()
+    return table_path(H100)
+
+
+def test_version_1_reads_and_writes(path):
+    path.write_text(VERSION_1)
+    expected = {
+        Product(role="linear", arithmetic="16-bit", outputs=64, inputs=32, tokens=16): LIBRARY,
+        Product("experts_gate_up", "fp8", 768, 2048, 64, group=128, output_group=128, experts=128, top_k=8): (
+            ProductTiles(tokens=16, outputs=128, inputs=128, warps=4, stages=3, splits=1)
+        ),
+    }
+    assert read_table(path) == expected
+    write_table(path, expected)
+    assert read_table(path) == expected
+
+
+def test_the_users_table_wins_over_the_shipped_one(path):
+    shipped = read_table(table_path(H100, SHIPPED))
+    own = {next(iter(shipped)): ProductTiles(1, 1, 64, 1)}
+    write_table(path, own)
+    assert load_tables(H100) == shipped | own != shipped
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (VERSION_1.replace('"version": 1', '"version": 2'), "has format 2"),
+        (VERSION_1.replace("16, 128, 128, 4", "16, 100, 128, 4"), "impossible tiles"),
+        (VERSION_1.replace("16, 128, 128, 4", '16, "128", 128, 4'), "impossible tiles"),
+        ('{"version": 1, "products": [[1]]}', "not a table of tiles"),
+        (VERSION_1[:-5], "not valid JSON"),
+    ],
+)
+def test_a_damaged_table_is_named_and_left_alone(path, text, complaint):
+    path.write_text(text)
+    with pytest.raises(ConfigError, match=complaint) as raised:
+        load_tables(H100)
+    assert str(path) in str(raised.value) and path.read_text() == text

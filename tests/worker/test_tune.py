@@ -1,0 +1,72 @@
+import json
+import subprocess
+
+import pytest
+import torch
+
+from shardline.kernels.tables import read_table
+from shardline.kernels.tiles import TOKEN_BUCKETS
+from shardline.kernels.tuning import candidates
+from shardline.model_spec import parse_model_spec
+from shardline.settings import Settings
+from shardline.worker.tune import products_of
+from tests.kernels.compile_for import TARGETS
+from tests.serving import SHARDLINE
+
+DENSE = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 1,
+    "hidden_size": 512,
+    "intermediate_size": 384,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 2048,
+    "max_position_embeddings": 256,
+}
+FP8_MIXTURE = DENSE | {
+    "model_type": "qwen3_moe",
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 384,
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+
+
+def test_products_are_listed_for_each_ranks_shard():
+    products = products_of(Settings("", tensor_parallel_size=2), parse_model_spec(FP8_MIXTURE), TARGETS["sm_90"])
+    assert {product[:4] for product in products} == {
+        ("norm_linear", "fp8", 768, 512),
+        ("linear", "fp8", 512, 512),
+        ("router", "16-bit", 16, 512),
+        ("experts_gate_up", "fp8", 192, 512),
+        ("experts_down", "fp8", 512, 192),
+        ("linear", "16-bit", 1024, 512),
+    }
+    assert [product.tokens for product in products if product.role == "router"] == list(TOKEN_BUCKETS)
+    for product in products:
+        for tiles in candidates(product, TARGETS["sm_90"]):
+            if product.tokens > 1:
+                assert product.group in (0, tiles.inputs) and product.output_group in (0, tiles.outputs)
+
+
+def run_tune(folder):
+    (folder / "config.json").write_text(json.dumps(DENSE))
+    command = [*SHARDLINE, "tune", folder, "--output", folder, "--", "--max-num-batched-tokens", "1"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.gpu
+def test_tune_writes_a_table(tmp_path):
+    done = run_tune(tmp_path)
+    assert done.returncode == 0, done.stderr
+    table = read_table(tmp_path / done.stdout.strip())
+    assert sorted(product.role for product in table) == ["gate_up", "linear", "linear", "linear", "norm_linear"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_tune_says_that_it_needs_a_gpu(tmp_path):
+    done = run_tune(tmp_path)
+    assert done.returncode == 1 and done.stderr.splitlines() == [
+        "Error: Tuning needs a GPU, and torch finds none. Run it on the kind of GPU that will serve."
+    ]
