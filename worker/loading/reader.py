@@ -25,13 +25,24 @@ _NUMPY_DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "i2", "F8_E4M3":
 _TORCH_DTYPES = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 
 
+class _MappedFile:
+    """Read-only, since Linux refuses a copy-on-write mapping that is larger than the host's memory.
+
+    It passes for writable, or torch would warn. Writing to a slice would crash the process.
+    """
+
+    def __init__(self, file: Path) -> None:
+        self._mapping = np.memmap(file, np.uint8, "r")
+        self.__array_interface__ = self._mapping.__array_interface__ | {"data": (self._mapping.ctypes.data, False)}
+
+
 class Reader:
     """Of files whose headers `read_headers` has checked."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._tensors: dict[str, tuple[NDArray[np.uint8], dict[str, Any]]] = {}
         for file in files:
-            content = np.asarray(np.memmap(file, np.uint8, "c"))  # Copy on write: torch wants writable memory.
+            content = np.asarray(_MappedFile(file))
             header_end = 8 + int.from_bytes(content[:8].tobytes(), "little")
             data, header = content[header_end:], json.loads(content[8:header_end].tobytes())
             self._tensors |= {name: (data, entry) for name, entry in header.items()}
