@@ -29,16 +29,21 @@ def check_library(seat: Seat) -> None:
 
 
 def check_peers(seat: Seat, peers: Peers) -> None:
-    """Every call has inputs of its own, so that a stale mailbox shows."""
+    """Every call has inputs of its own, so that a stale mailbox shows.
+
+    The calls are queued back to back, as in a step. Waiting for each would give late stores the time to land.
+    """
     most = sizes(seat)[-1]
     noise = torch.randn(most, seat.hidden, generator=torch.Generator().manual_seed(0)).to(seat.device, seat.dtype)
+    norm, calls, expected = Norm(noise[0], 1e-5), [], []
     for call, (tokens, algorithm) in enumerate(product((1, most, 3, most, most), algorithms(seat))):
         residual, *parts = (noise[:tokens].roll(call + shift, 1) for shift in range(seat.ranks + 1))
-        expected = sum((part.float() for part in parts[1:]), parts[0].float()).to(seat.dtype) + residual
-        _, summed = peers.reduce_add_norm(parts[seat.rank], residual, Norm(noise[0], 1e-5), algorithm)
-        peers.watch()()
-        if not torch.equal(summed, expected):
-            raise PeerAccessError(f"worker {seat.rank} got a wrong sum")
+        expected.append(sum((part.float() for part in parts[1:]), parts[0].float()).to(seat.dtype) + residual)
+        calls.append((parts[seat.rank], residual, norm, algorithm))
+    sums = [peers.reduce_add_norm(*arguments)[1] for arguments in calls]
+    peers.watch()()
+    if not all(map(torch.equal, sums, expected)):
+        raise PeerAccessError(f"worker {seat.rank} got a wrong sum")
 
 
 def time_by_size(
