@@ -9,7 +9,7 @@ from shardline.kernels.selection import Platform
 TOKEN_BUCKETS = (1, 16, 32, 64, 128, 256, 1024, 8192)
 
 Role = Literal["linear", "norm_linear", "gate_up", "router", "experts_gate_up", "experts_down"]
-Arithmetic = Literal["16-bit", "32-bit", "fp8", "fp8-widened"]
+Arithmetic = Literal["16-bit", "32-bit", "fp8", "fp8-widened", "fp8-widened-32"]
 
 
 class Product(NamedTuple):
@@ -24,6 +24,7 @@ class Product(NamedTuple):
     output_group: int = 0  # The outputs that share a scale, if they are quantised for the next product.
     experts: int = 1  # Routed ones, on all ranks.
     top_k: int = 1
+    row_scales: bool = False  # FP8: each output has a scale of its own.
 
     @property
     def gated(self) -> bool:
@@ -40,6 +41,13 @@ class ProductTiles(NamedTuple):
 
 
 LIBRARY = ProductTiles(0, 0, 0, 0)  # Leave the product to cuBLAS or hipBLAS.
+_OPERAND_BYTES = {
+    "fp8": (1, 1, 0),
+    "fp8-widened": (1, 2, 2),
+    "fp8-widened-32": (1, 4, 4),
+    "16-bit": (2, 2, 0),
+    "32-bit": (4, 4, 0),
+}
 
 
 def default_tiles(product: Product, platform: Platform) -> ProductTiles:
@@ -53,14 +61,15 @@ def default_tiles(product: Product, platform: Platform) -> ProductTiles:
     if not fp8 and product.role in ("linear", "norm_linear", "gate_up"):
         return LIBRARY
     per_expert = product.tokens * product.top_k // product.experts
-    large = per_expert > 256 and platform.shared_memory_bytes >= 160 * 1024 and product.arithmetic != "32-bit"
+    large = per_expert > 256 and platform.shared_memory_bytes >= 160 * 1024 and "32" not in product.arithmetic
     tokens = 16 if per_expert <= 16 else 32 if per_expert <= 32 else 128 if large else 64
     inputs = product.group or (32 if product.arithmetic == "32-bit" else 64)
     outputs = product.output_group or (32 if product.role == "router" else 128 if large else 64)
-    # Widened weights may meet 32-bit tokens, and take room for a widened copy.
-    value_bytes = {"fp8": 1, "16-bit": 2}.get(product.arithmetic, 4)
-    stage_bytes = inputs * value_bytes * (tokens + outputs * (1 + product.gated))
-    stages = max(1, min(4, (platform.shared_memory_bytes - 4096) // stage_bytes))
+    weights = inputs * outputs * (1 + product.gated)
+    # Widening takes room for one copy of the weights beside the stages.
+    weight_bytes, token_bytes, copy_bytes = _OPERAND_BYTES[product.arithmetic]
+    room = platform.shared_memory_bytes - 4096 - copy_bytes * weights // (1 + product.gated)
+    stages = max(1, min(4, room // (weight_bytes * weights + token_bytes * inputs * tokens)))
     splits = 1
     if product.role in ("linear", "norm_linear", "router"):
         programs = -(-product.tokens // tokens) * -(-product.outputs // outputs)

@@ -115,7 +115,7 @@ def _seconds(run: Callable[[], int]) -> float:
 def _rehearsal(gpu: Launcher, product: Product, real_size: bool) -> Callable[[], int]:
     """A function that runs the product on several copies of its weights, and says how many."""
     device, role = gpu.counters.device, product.role
-    dtype = torch.float32 if product.arithmetic == "32-bit" else torch.bfloat16
+    dtype = torch.float32 if "32" in product.arithmetic else torch.bfloat16
     fp8 = getattr(torch, gpu.platform.fp8_dtype)
 
     def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
@@ -125,7 +125,7 @@ def _rehearsal(gpu: Launcher, product: Product, real_size: bool) -> Callable[[],
     def matrix(rows: int, inputs: int, group: int, stack: int) -> Matrix:
         if not group:
             return Matrix(random(stack, rows, inputs).squeeze(0))
-        block_rows = math.gcd(128, product.outputs)
+        block_rows = 1 if product.row_scales else math.gcd(128, product.outputs)
         scales = torch.ones(stack, ceil_div(rows, block_rows), ceil_div(inputs, group), device=device)
         return Matrix(random(stack, rows, inputs, dtype=fp8).squeeze(0), None, scales.squeeze(0), block_rows, group)
 

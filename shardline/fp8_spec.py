@@ -43,8 +43,9 @@ def parse_fp8_spec(config: Fields) -> Fp8Spec | None:
         raise sparsity.refuse("format", f"sparse storage is not supported. {_ADVICE}")
     if fields.values.get("transform_config"):
         raise fields.refuse("transform_config", f"rotated weights are not supported. {_ADVICE}")
-    groups = fields.section("config_groups")  # There are none if only the KV cache was calibrated.
-    schemes = tuple(_compressed_scheme(groups.section(name)) for name in groups.values)
+    # Calibrating only attention or the KV cache leaves groups without weights, or no groups.
+    groups = [fields.section("config_groups").section(name) for name in fields.section("config_groups").values]
+    schemes = tuple(_compressed_scheme(group) for group in groups if "weights" in group.values)
     return Fp8Spec(schemes) if schemes else None
 
 

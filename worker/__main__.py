@@ -56,7 +56,7 @@ def _serve(link: Link, rank: int, listener: socket.socket | None) -> None:
     link.send(WorkerMessage(ready=Ready(summary=summary)))
 
     pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]] = SimpleQueue()
-    link.spawn(lambda: report_results(pending, link, sends_tokens=rank == 0))
+    link.spawn(lambda: report_results(pending, link, startup.device, sends_tokens=rank == 0))
     while True:
         result = startup.runner.run(link.receive().step)
         pending.put((result, group.watch()))

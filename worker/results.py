@@ -57,9 +57,11 @@ class PendingResult:
 
 
 def report_results(
-    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]], link: Link, sends_tokens: bool
+    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]], link: Link, device: torch.device, sends_tokens: bool
 ) -> None:
     """Each step comes with a check that raises if one of its sums over the ranks cannot be trusted."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
     while True:
         step, check_sums = pending.get()
         result = step.wait()

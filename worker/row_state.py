@@ -45,6 +45,8 @@ class RowState:
         )
         self._scalar_offsets = np.array([self._offsets[name] for name in (*_INTEGERS, *_FLOATS)])
         self._listed = (b"", b"")
+        if device.type == "cuda":
+            self._warm_uploads()
         # The host's copy of what decides which sampler a step needs.
         self.wants_logprobs = np.zeros(rows, dtype=bool)
         self.wants_whole_vocabulary = np.zeros(rows, dtype=bool)
@@ -111,6 +113,12 @@ class RowState:
             bias[token] = value
         self.table.seen[new.row] = self._upload(seen)
         self.table.bias[new.row] = self._upload(bias)
+
+    def _warm_uploads(self) -> None:
+        """Pinning a new size of buffer and loading the scatter take milliseconds, which no request should pay."""
+        for size in (2**power for power in range(18) for _ in range(2)):
+            zeros = self._upload(np.zeros(size, np.int32))
+            self._arena.index_copy_(0, zeros.long(), zeros)
 
     def _run(self, name: str, first: int, values: Ints) -> tuple[NDArray[np.int64], Ints]:
         return np.arange(len(values)) + (self._offsets[name] + first), values

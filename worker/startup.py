@@ -40,9 +40,9 @@ class Startup:
         self._settings, self._folder = settings, folder
         self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
         self._context = settings.max_model_len or spec.max_context
-        self._device = claim_device(settings, rank)
-        self._memory = Memory(self._device, settings)
-        self._platform = describe_device(self._device)
+        self.device = claim_device(settings, rank)
+        self._memory = Memory(self.device, settings)
+        self._platform = describe_device(self.device)
         self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
         workload = workload_of(spec, self._dtype)
         self._choices = choose_versions(self._platform, workload, settings.kernels == "reference")
@@ -51,17 +51,15 @@ class Startup:
             check_triton_toolchain()
             from shardline.kernels.fused import launcher  # Not before it is needed: it loads Triton.
 
-            self._launcher = launcher.Launcher(self._platform, self._device)
+            self._launcher = launcher.Launcher(self._platform, self.device)
         self._ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
         self._group = Group(self._ops, rank, settings.tensor_parallel_size)
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
 
     def connect(self, rendezvous: str, listener: socket.socket | None) -> Group:
         disabled = self._settings.disable_custom_all_reduce
-        self._group.connect(
-            rendezvous, listener, self._device, self._launcher, self._spec.hidden, self._dtype, disabled
-        )
+        self._group.connect(rendezvous, listener, self.device, self._launcher, self._spec.hidden, self._dtype, disabled)
         return self._group
 
     def load(self, on_progress: Callable[[int, int], None]) -> Loaded:
@@ -71,13 +69,13 @@ class Startup:
         self._memory.check_weights_fit(self._build(torch.device("meta"), inventory)[1].weights.bytes)
         max_step_tokens = settings.max_num_batched_tokens or self._default_step_tokens()
         with _explaining_out_of_memory():
-            model, rank = self._build(self._device, inventory)
+            model, rank = self._build(self.device, inventory)
             if settings.load_format == "dummy":
                 rank.weights.fill_randomly(self._group.rank)
             else:
                 rank.weights.load(on_progress)
             self.runner = Runner(model, rank, settings, self._context, max_step_tokens)
-            if self._device.type == "cuda":
+            if self.device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
                 with self._launcher.compiling(max(1, usable_cores() // self._group.size)):
@@ -89,7 +87,7 @@ class Startup:
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
             weight_bytes=rank.weights.bytes,
-            device=self._device.type,
+            device=self.device.type,
             device_name=self._platform.name,
             dtype=self._dtype,
             max_step_tokens=max_step_tokens,
@@ -113,9 +111,9 @@ class Startup:
 
     def _default_step_tokens(self) -> int:
         """Enough to keep the device busy, and few enough that a long prompt does not stall other streams."""
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             return 512
-        return 8192 if torch.cuda.get_device_properties(self._device).total_memory > 60 * GIB else 2048
+        return 8192 if torch.cuda.get_device_properties(self.device).total_memory > 60 * GIB else 2048
 
 
 @contextmanager

@@ -60,12 +60,14 @@ def classify(
     group = output_group = 0
     tokens = TOKEN_BUCKETS[min(bisect_left(TOKEN_BUCKETS, len(x)), len(TOKEN_BUCKETS) - 1)]
     if matrix.scales is not None:
-        arithmetic, group = "fp8" if takes_fp8_inputs(gpu, matrix) else "fp8-widened", matrix.block_columns
+        widened: Arithmetic = "fp8-widened-32" if x.dtype == torch.float32 else "fp8-widened"
+        arithmetic, group = "fp8" if takes_fp8_inputs(gpu, matrix) else widened, matrix.block_columns
         if then is not None and takes_fp8_inputs(gpu, then) and tokens > 1:
             output_group = then.block_columns
     rows, inputs = matrix.values.shape[-2:]
     experts = (1, 1) if router is None else (len(router.weight), router.top_k)
-    return Product(role, arithmetic, rows // (1 + (then is not None)), inputs, tokens, group, output_group, *experts)
+    outputs, row_scales = rows // (1 + (then is not None)), bool(group) and matrix.block_rows == 1
+    return Product(role, arithmetic, outputs, inputs, tokens, group, output_group, *experts, row_scales)
 
 
 def enter(

@@ -7,8 +7,8 @@ from shardline.kernels.tiles import LIBRARY, Product, ProductTiles
 
 H100 = Platform("nvidia", "NVIDIA H100 80GB HBM3", 90, 227 * 1024, 132)
 VERSION_1 = """{"version": 1, "products": [
-[["linear", "16-bit", 64, 32, 16, 0, 0, 1, 1], [0, 0, 0, 0, 1, 1]],
-[["experts_gate_up", "fp8", 768, 2048, 64, 128, 128, 128, 8], [16, 128, 128, 4, 3, 1]]]}"""
+[["linear", "16-bit", 64, 32, 16, 0, 0, 1, 1, false], [0, 0, 0, 0, 1, 1]],
+[["experts_gate_up", "fp8", 768, 2048, 64, 128, 128, 128, 8, false], [16, 128, 128, 4, 3, 1]]]}"""
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@ import math
 
 import pytest
 
+from shardline.config_fields import Fields
 from shardline.errors import ConfigError
+from shardline.fp8_spec import parse_fp8_spec
 from shardline.model_spec import RopeSpec, load_model_spec, parse_model_spec
 from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
 
@@ -94,3 +96,9 @@ def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, store
 def test_what_cannot_be_served_is_refused_by_name(change, message):
     with pytest.raises(ConfigError, match=message):
         parse_model_spec(LLAMA | change)
+
+
+def test_a_group_that_calibrates_only_attention_quantises_no_weights():
+    group = {"weights": None, "input_activations": {"type": "float", "num_bits": 8}}
+    config = {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"attention": group}}}
+    assert parse_fp8_spec(Fields(config, "config.json")) is None

@@ -14,8 +14,8 @@ import torch
 from shardline.worker.collectives.probe import OUTCOME_KEY, STAGE_KEY, Job, Outcome, Stage, probe, settle
 from shardline.worker.collectives.seat import Meeting, Seat
 
-# Starting imports torch, perhaps from a cold network disk; the sums include a compile.
-_STAGE_SECONDS: dict[Stage, float] = {"start": 300, "library": 60, "sums": 60, "timing": 60}
+# Starting imports torch and NCCL maps the GPUs' links, both slow on a cold machine; the sums include a compile.
+_STAGE_SECONDS: dict[Stage, float] = {"start": 300, "library": 150, "sums": 60, "timing": 60}
 _REAP_SECONDS = 10.0
 _TICK_SECONDS = 0.01
 _PR_SET_PDEATHSIG = 1
