@@ -48,10 +48,7 @@ class BlockEntry:
         self._group, self._norm = rank.group, rank.norm(norm, rank.spec.hidden)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None, Norm | None]:
-        """The first arguments of a block's op. A lone rank leaves the norm to that op, which can fuse it."""
-        if self._group.size == 1:
-            return x, residual, self._norm
-        return *self._group.reduce_add_norm(x, residual, self._norm), None
+        return self._group.all_reduce(x, residual, self._norm)
 
 
 def split_outputs(rank: Rank, parts: dict[str, tuple[int, range]], bias: bool) -> Matrix:

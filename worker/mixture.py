@@ -36,11 +36,7 @@ class Mixture:
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         entered = self._entry(x, residual)
-        if len(self._experts.down.values):
-            out, summed = self._ops.mix_experts(*entered, self._experts, batch.slots)
-        else:  # Only one of several ranks can hold nothing, so the entry has done the residual add.
-            assert entered[1] is not None
-            out, summed = torch.zeros_like(x), entered[1]
+        out, summed = self._ops.mix_experts(*entered, self._experts, batch.slots)
         if self._shared_apart:
             out += self._ops.gated_mlp(*entered, *self._shared_apart)[0]
         return out, summed

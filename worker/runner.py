@@ -74,7 +74,8 @@ class Runner:
 
     def rehearse(self) -> None:
         """Launch every kernel that a step can, on padding alone, largest first. Only before the first step."""
-        smaller = [tokens for tokens in TOKEN_BUCKETS[::-1] if tokens < self._max_step_tokens]
+        # A few tokens may take another all-reduce than their bucket's largest, and so other kernels after it.
+        smaller = [tokens for tokens in sorted({*TOKEN_BUCKETS, 2}, reverse=True) if tokens < self._max_step_tokens]
         for tokens in (self._max_step_tokens, *smaller):
             shape = ForwardShape(tokens, min(self._max_entries, tokens), int(tokens > 1))
             self._forward(shape)

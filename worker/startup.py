@@ -53,7 +53,7 @@ class Startup:
 
             self._launcher = launcher.Launcher(self._platform, self.device)
         self._ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
-        self._group = Group(self._ops, rank, settings.tensor_parallel_size)
+        self._group = Group(rank, settings.tensor_parallel_size)
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
 

@@ -63,7 +63,7 @@ def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list
     recorder.table.clear()
     ops = bind_ops(choose_versions(platform, workload_of(spec, dtype), False), recorder)
     for index in range(settings.tensor_parallel_size):
-        model, rank = assemble(settings, spec, index, Group(ops), ops, platform, meta, Inventory(None, spec.fp8))
+        model, rank = assemble(settings, spec, index, Group(), ops, platform, meta, Inventory(None, spec.fp8))
         Runner(model, rank, settings, settings.block_size, settings.max_num_batched_tokens or 8192).rehearse()
     return sorted(recorder.table)
 

@@ -181,6 +181,6 @@ def test_qwen3_30b_in_fp8_is_balanced(ranks, placement):
     spec, held = parse_model_spec(QWEN3_MOE | BLOCK_FP8), []
     for shard in plan_shards(spec, ranks, placement):
         weights = Weights(torch.device("meta"), torch.bfloat16, Inventory(None, spec.fp8))
-        Mixture(Rank(spec, shard, Group(Ops()), Ops(), weights), "mlp", "norm", torch.zeros(2))
+        Mixture(Rank(spec, shard, Group(), Ops(), weights), "mlp", "norm", torch.zeros(2))
         held.append(weights.bytes)
     assert max(held) <= 1.1 * 128 * 3 * 768 * 2048 / ranks

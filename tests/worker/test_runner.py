@@ -50,7 +50,7 @@ OPTIONS = [
 
 
 def make_runner(ops):
-    rank = Rank(SPEC, plan_shards(SPEC, 1)[0], Group(ops), ops, Weights(DEVICE, torch.float32))
+    rank = Rank(SPEC, plan_shards(SPEC, 1)[0], Group(), ops, Weights(DEVICE, torch.float32))
     model = build_model(rank, build_rope(SPEC.rope, SPEC.head_dim, SPEC.max_context, DEVICE))
     rank.weights.fill_randomly(0)
     settings = Settings("", block_size=LIMITS.block_size, max_num_seqs=LIMITS.max_rows)

@@ -26,12 +26,12 @@ class _ThreadGroup:
     def __init__(self, rank: int, parts: list, barrier: threading.Barrier):
         self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
 
-    def reduce_add_norm(self, x, residual, norm):
+    def all_reduce(self, x, residual, norm):
         self._parts[self.rank] = x
         self._barrier.wait()
         total = sum(self._parts)
         self._barrier.wait()
-        return Ops.add_rms_norm(total, residual, norm)
+        return *Ops.add_rms_norm(total, residual, norm), None
 
 
 class ThreadedGang:

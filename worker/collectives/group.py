@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.layouts import Norm
-from shardline.kernels.ops import Ops
 from shardline.worker.collectives.choice import agree_on_table
 from shardline.worker.collectives.errors import PeerAccessError, blaming_peers
 from shardline.worker.collectives.library import start_library
@@ -26,8 +25,8 @@ _PATIENCE_SECONDS = {"cuda": 30, "cpu": 300}
 
 
 class Group:
-    def __init__(self, ops: Ops, rank: int = 0, size: int = 1) -> None:
-        self._ops, self.rank, self.size = ops, rank, size
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
         self._peers: Peers | None = None
 
     def connect(
@@ -64,14 +63,18 @@ class Group:
         """Call after queueing a step. The check that it returns must pass before the step's tokens are sent."""
         return self._peers.watch() if self._peers else lambda: None
 
-    def reduce_add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """Sum x over the ranks, then add_rms_norm. May overwrite x."""
+    def all_reduce(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Norm | None]:
+        """Sum x over the ranks, perhaps in place. Returns the first arguments of the next block's op.
+
+        Our own kernel also adds the residual and applies the norm. Otherwise that op does, fused with what follows.
+        """
         if self._peers and (algorithm := self._table.algorithm(len(x))):
             assert x.shape[1] == self._seat.hidden and x.dtype == self._seat.dtype
-            return self._peers.reduce_add_norm(x, residual, norm, algorithm)
-        with blaming_peers():
-            dist.all_reduce(x)
-        return self._ops.add_rms_norm(x, residual, norm)
+            return *self._peers.reduce_add_norm(x, residual, norm, algorithm), None
+        if self.size > 1:
+            with blaming_peers():
+                dist.all_reduce(x)
+        return x, residual, norm
 
     def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
         """Join each rank's [rows, widths[rank]] side by side."""
