@@ -2,7 +2,10 @@
 
 import asyncio
 import errno
+import logging
+import resource
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -18,8 +21,11 @@ from shardline.errors import ConfigError
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 
+log = logging.getLogger(__name__)
+
 _GRACE_SECONDS = 1.0
 _BACKLOG = 4096
+_SPARE_FILES = 256  # For our own files, health checks and the clients that are being refused.
 
 
 class Front:
@@ -40,6 +46,7 @@ class Front:
         """Take both ports and keep them. Raises ConfigError."""
         if settings.port == settings.grpc_port != 0:
             raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
+        _allow_connections(settings.max_num_seqs + settings.max_queued_requests)
         front = cls(settings)
         listener = _listen(settings.host, settings.port, "--port")
         host, port = listener.getsockname()[:2]
@@ -74,6 +81,26 @@ class Front:
             return self._grpc.add_insecure_port(_address(host, port))
         except RuntimeError as error:
             raise ConfigError(f"Cannot listen on port {port}. Choose another with --grpc-port.") from error
+
+
+def _allow_connections(requests: int) -> None:
+    """Each HTTP request holds a socket. At the usual limit of 1,024, clients are cut off before the queue fills."""
+    needed = requests + _SPARE_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return
+    for wanted in (needed, hard):  # Some systems refuse their own hard limit.
+        if wanted > soft:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                soft = wanted
+    if soft < needed:
+        log.warning(
+            "This process may open only %d files, so HTTP clients will be cut off before the queue is full. "
+            "Raise `ulimit -n` to %d, or lower --max-queued-requests.",
+            soft,
+            needed,
+        )
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

@@ -141,3 +141,22 @@ def test_imports_stay_light(statement, unwanted):
     program = f"{statement}; import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", *unwanted} & set(loaded.split())
+
+
+@pytest.mark.parametrize(("hard", "warns"), [(2048, False), (1024, True)])
+def test_the_limit_on_open_files_is_raised_to_hold_a_full_queue(hard, warns):
+    program = f"""
+import asyncio, resource
+from shardline.coordinator.front import Front
+from shardline.settings import Settings
+
+async def main():
+    await (await Front.bind(Settings("smol", port=0, grpc_port=0))).stop()
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (512, {hard}))
+asyncio.run(main())
+print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True, timeout=120)
+    assert int(result.stdout) == hard
+    assert ("Raise `ulimit -n` to 1536" in result.stderr) == warns
