@@ -34,6 +34,7 @@ Prompt = TextPrompt | ChatPrompt | list[int]
 class GenerationRequest:
     prompt: Prompt
     max_tokens: int | None
+    max_tokens_field: str  # Which of its two names the client used.
     default_max_tokens: int | None  # Unlike max_tokens, this shrinks to fit. None is the whole context.
     min_tokens: int
     seed: int | None
@@ -51,10 +52,12 @@ class GenerationRequest:
 
 def read_request(prompt: Prompt, fields: Fields, default_max_tokens: int | None = None) -> GenerationRequest:
     max_tokens = fields.integer("max_tokens", 1)
+    max_completion_tokens = fields.integer("max_completion_tokens", 1)
     seed = fields.integer("seed", -(2**63), 2**64 - 1)
     return GenerationRequest(
         prompt=prompt,
-        max_tokens=fields.integer("max_completion_tokens", 1) or max_tokens,
+        max_tokens=max_completion_tokens or max_tokens,
+        max_tokens_field="max_completion_tokens" if max_completion_tokens else "max_tokens",
         default_max_tokens=default_max_tokens,
         min_tokens=fields.integer("min_tokens", 0) or 0,
         seed=None if seed is None or seed == -1 else seed % 2**64,  # Clients of vLLM send -1 for "any".
@@ -107,7 +110,7 @@ def read_chat_prompt(fields: Fields) -> ChatPrompt:
     messages = fields.raw("messages")
     if not isinstance(messages, list) or not messages:
         raise invalid("messages", messages, "a list of at least one message")
-    variables = fields.typed("chat_template_kwargs", dict) or {}
+    variables = Fields(fields.typed("chat_template_kwargs", dict) or {}).unread
     for name in ("messages", "tools", "chat_template", "continue_final_message"):
         if variables.get(name):
             raise InvalidRequestError(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
@@ -170,7 +173,7 @@ def _read_stop_token_ids(fields: Fields) -> list[int]:
 
 
 def _read_logit_bias(fields: Fields) -> dict[int, float]:
-    given = fields.typed("logit_bias", dict) or {}
+    given = Fields(fields.typed("logit_bias", dict) or {}).unread
     if len(given) > MAX_LOGIT_BIASES:
         raise InvalidRequestError(
             f"'logit_bias' has {len(given)} entries; the limit is {MAX_LOGIT_BIASES}.", "logit_bias"

@@ -177,10 +177,11 @@ def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) ->
     default = max(request.default_max_tokens or room, request.min_tokens)
     max_tokens = request.max_tokens or min(default, room)
     if max_tokens > room:
+        field = request.max_tokens_field
         raise InvalidRequestError(
-            f"The prompt has {prompt_tokens} tokens and 'max_tokens' is {brief(max_tokens)}, but the model's "
+            f"The prompt has {prompt_tokens} tokens and '{field}' is {brief(max_tokens)}, but the model's "
             f"maximum context length is {context} tokens. Ask for at most {room}, or shorten the prompt.",
-            "max_tokens",
+            field,
         )
     if request.min_tokens > max_tokens:
         raise invalid("min_tokens", request.min_tokens, f"at most {max_tokens}, the most this reply may have")

@@ -184,3 +184,16 @@ def test_unknown_fields_are_logged_once_escaped_and_bounded(caplog):
     assert "odd\\n\\x1b" in message and len(message) < 200 and "secret" not in message
     log.note(map(str, range(1000)))
     assert len(caplog.messages) == 100
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_a_reply_that_cannot_fit_is_blamed_on_the_field_that_was_sent(name):
+    with pytest.raises(InvalidRequestError, match=f"'{name}' is {CONTEXT}.*at most {CONTEXT - 2}") as caught:
+        prepare(**{name: CONTEXT})
+    assert caught.value.field == name
+
+
+def test_null_means_absent_inside_objects_too():
+    job = prepare(messages=HELLO, chat_template_kwargs={"add_generation_prompt": None}, logit_bias={"5": None, "6": 1})
+    assert job.prompt == prepare(messages=HELLO).prompt
+    assert job.sampling.logit_bias == {6: 1.0}
