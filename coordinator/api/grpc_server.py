@@ -39,6 +39,7 @@ def create_server(service: Service) -> grpc.aio.Server:
             # By default gRPC cancels calls once 1000 await Python. The engine's queue is to decide that.
             ("grpc.server.max_pending_requests", _BURST_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _BURST_CALLS),
+            ("grpc.http2.max_ping_strikes", 0),  # By default a client that pings while it is queued is cut off.
         ]
     )
     inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(service), server)  # type: ignore[no-untyped-call]

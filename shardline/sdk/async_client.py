@@ -54,6 +54,7 @@ class AsyncClient(BaseClient[AsyncStream]):
     """One connection to a server, which the tasks of one event loop may share."""
 
     _stream_type = AsyncStream
+    _loop: asyncio.AbstractEventLoop  # The channel's.
 
     async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Generation:
         return await _join(self.stream(prompt, **options))
@@ -82,7 +83,8 @@ class AsyncClient(BaseClient[AsyncStream]):
         return ModelInfo.from_proto(await self._ask(self._stub.ModelInfo, pb.ModelInfoRequest(), timeout))
 
     async def close(self) -> None:
-        await self._channel.close()
+        if channel := self._retire():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -96,7 +98,11 @@ class AsyncClient(BaseClient[AsyncStream]):
         except grpc.RpcError as failure:
             raise as_error(failure, self.address) from None
 
+    def _channel_is_dead(self) -> bool:
+        return self._loop.is_closed()  # As after each asyncio.run().
+
     def _open_channel(self) -> grpc.aio.Channel:
+        self._loop = asyncio.get_event_loop()
         return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
 
 

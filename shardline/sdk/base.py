@@ -1,8 +1,8 @@
 """All that the blocking and the asyncio client have in common."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, Generic, TypeVar, Unpack
 
 import grpc
@@ -19,7 +19,13 @@ CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the internet, not for one's own cluster.
     ("grpc.max_reconnect_backoff_ms", 1000),  # Notice a restarted server soon; the default is two minutes.
+    # A frozen server or a lost machine closes no connection, so calls would wait for ever without pings.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
 )
+_LONGEST_TIMEOUT = 10**8  # Three years. gRPC takes a deadline that overflows for one that has passed.
 
 _ERROR_OF_STATUS = {status: kind for kind, status in STATUS_OF_ERROR.items()}
 
@@ -59,6 +65,10 @@ class BaseClient(ABC, Generic[_Stream]):
             raise ValueError(f"{address!r} is a URL; give the server's gRPC address, such as {DEFAULT_ADDRESS}.")
         self.address = address.removeprefix("grpc://")  # As the server prints it.
         self._default_timeout = timeout
+        self._lock = threading.Lock()
+        self._channel: Any = None
+        self._connected_stub: InferenceStub | None = None
+        self._closed = False
 
     def stream(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> _Stream:
         """Continue a text or a list of token ids, chunk by chunk."""
@@ -80,16 +90,28 @@ class BaseClient(ABC, Generic[_Stream]):
         return self._stream_type(call, self.address)
 
     def _timeout(self, given: float | None) -> float | None:
-        return self._default_timeout if given is None else given
+        seconds = self._default_timeout if given is None else given
+        return None if seconds is None or seconds > _LONGEST_TIMEOUT else seconds
 
-    @cached_property
-    def _channel(self) -> Any:
-        # Not in __init__: an asyncio channel belongs to the loop that is running when it is made.
-        return self._open_channel()
-
-    @cached_property
+    @property
     def _stub(self) -> InferenceStub:
-        return InferenceStub(self._channel)  # type: ignore[no-untyped-call]
+        # Not made in __init__: an asyncio channel belongs to the loop that is running when it is made.
+        with self._lock:
+            if self._closed:
+                raise ShardlineError(f"{self.address}: this client is closed. Make a new one.")
+            if self._connected_stub is None or self._channel_is_dead():
+                self._channel = self._open_channel()
+                self._connected_stub = InferenceStub(self._channel)  # type: ignore[no-untyped-call]
+            return self._connected_stub
+
+    def _retire(self) -> Any:
+        """Refuse further calls. Returns the channel that is left to close, if any."""
+        with self._lock:
+            channel, self._channel, self._closed = self._channel, None, True
+            return None if channel is None or self._channel_is_dead() else channel
+
+    def _channel_is_dead(self) -> bool:
+        return False
 
     @abstractmethod
     def _open_channel(self) -> Any: ...

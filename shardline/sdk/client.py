@@ -70,7 +70,8 @@ class Client(BaseClient[Stream]):
 
     def close(self) -> None:
         """Disconnect, which aborts any open streams."""
-        self._channel.close()
+        if channel := self._retire():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import math
+import sys
 
 import pytest
 
@@ -24,6 +26,7 @@ from shardline import (
 )
 from shardline.rpc_contract import MAX_REQUEST_BYTES
 from shardline.sampling import Sampling
+from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1.inference_pb2 import GenerateOptions
 from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, VOCAB, ids, serving
 
@@ -238,3 +241,55 @@ async def test_many_calls_share_a_client(server):
 def test_a_url_is_not_an_address():
     with pytest.raises(ValueError, match="gRPC address"):
         Client("http://127.0.0.1:8000")
+
+
+@pytest.mark.parametrize("timeout", [math.inf, 1e10, sys.maxsize])
+async def test_a_huge_timeout_never_passes(client, timeout):
+    assert (await call(client.generate, "Hello", timeout=timeout)).text == "Hi there"
+    assert (await call(client.model_info, timeout=timeout)).name == "smol"
+
+
+@pytest.mark.parametrize("used", [False, True])
+async def test_a_closed_client_says_so(client, used):
+    if used:
+        await call(client.model_info)
+    await call(client.close)
+    for method, arguments in ((client.generate, ["Hello"]), (client.model_info, [])):
+        with pytest.raises(ShardlineError, match="this client is closed"):
+            await call(method, *arguments)
+
+
+async def test_an_async_client_outlives_its_event_loop(server):
+    client = AsyncClient(server.front.grpc_address)
+    for _ in range(2):
+        assert (await asyncio.to_thread(asyncio.run, client.generate("Hello"))).text == "Hi there"
+    await client.close()
+
+
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+async def test_a_quiet_server_is_waited_for_and_a_vanished_one_is_not(server, kind, monkeypatch):
+    quick = {"grpc.keepalive_time_ms": 100, "grpc.keepalive_timeout_ms": 2000, "grpc.http2.ping_timeout_ms": 2000}
+    options = [(name, quick.get(name, value)) for name, value in CHANNEL_OPTIONS]
+    monkeypatch.setattr(sys.modules[kind.__module__], "CHANNEL_OPTIONS", options)
+    vanished = asyncio.Event()
+
+    async def forward(reader, writer):
+        while data := await reader.read(2**16):
+            if not vanished.is_set():
+                writer.write(data)
+        writer.close()
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*server.front.grpc_address.split(":"))
+        await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer), return_exceptions=True)
+
+    server.engine.script = []
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as network:
+        client = kind(f"127.0.0.1:{network.sockets[0].getsockname()[1]}", timeout=20)
+        reply = asyncio.create_task(call(client.generate, "Hello"))
+        await asyncio.wait([reply], timeout=5)
+        assert not reply.done()
+        vanished.set()
+        with pytest.raises(UnavailableError):
+            await reply
+        await call(client.close)
