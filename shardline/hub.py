@@ -36,9 +36,12 @@ class ModelSource:
     repo: str | None = None
     commit: str | None = None
     remote_files: Collection[str] = ()
+    hub_failure: str | None = None  # Why `folder` is a cached copy that cannot be added to.
 
     def download(self, *, weights: bool, tokenizer: bool) -> None:
         """Fetch what serving needs and `folder` lacks, all from the commit that config.json came from."""
+        if self.hub_failure is not None:
+            self._check_cached(weights, tokenizer)
         names = ["generation_config.json"]
         if tokenizer:
             names += _TOKENIZER_FILES
@@ -48,6 +51,22 @@ class ModelSource:
             names += self._weight_files()
         for name in names:
             self._fetch(name)
+
+    def _check_cached(self, weights: bool, tokenizer: bool) -> None:
+        """An interrupted download, or a run that needed less, leaves only part of a model in the cache."""
+        held = {file.name for file in self.folder.iterdir()}
+        lacking = []
+        if tokenizer and held.isdisjoint(("tokenizer.json", *_UNCONVERTED_TOKENIZER_FILES)):
+            lacking.append("the tokenizer")
+        if weights and SINGLE_FILE not in held:
+            if INDEX_FILE in held:
+                whole = all((self.folder / name).exists() for name in read_index(self.folder))
+            else:
+                whole = any(name.endswith(".safetensors") for name in held)
+            if not whole:
+                lacking.append("weights")
+        if lacking:
+            raise ConfigError(f"The cached copy of {self.repo} lacks {' and '.join(lacking)}. {self.hub_failure}")
 
     def _weight_files(self) -> list[str]:
         # Many repositories hold the weights twice, such as in consolidated.safetensors.
@@ -98,7 +117,7 @@ def _locate_on_hub(repo: str, revision: str | None) -> ModelSource:
         if not isinstance(cached, str):
             raise _explain(repo, revision, error) from error
         log.info("Using the cached copy of %s, since the Hub did not supply it.", repo)
-        return ModelSource(Path(cached).parent)
+        return ModelSource(Path(cached).parent, repo, hub_failure=str(_explain(repo, revision, error)))
     files = [file.rfilename for file in info.siblings or ()]
     if _CONFIG_FILE not in files:
         raise ConfigError(f"{repo} has no config.json. Use a release in the transformers format, not GGUF.")

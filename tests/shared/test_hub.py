@@ -88,7 +88,7 @@ def test_only_a_cached_model_works_offline(monkeypatch):
     folder = hub.fetch_config("org/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     source = hub.locate("org/model")
-    source.download(weights=True, tokenizer=True)
+    source.download(weights=False, tokenizer=False)
     assert source.folder == folder
     with pytest.raises(ConfigError, match=r"org/other is not a folder here.*offline"):
         hub.locate("org/other")
@@ -115,3 +115,22 @@ def test_a_folder_needs_a_config(tmp_path):
         hub.locate(str(tmp_path))
     (tmp_path / "config.json").touch()
     assert hub.fetch_config(str(tmp_path)) == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("removed", "lacking"),
+    [
+        (["tokenizer.json"], "the tokenizer"),
+        (["part-1.safetensors"], "weights"),
+        (["tokenizer.json", "part-1.safetensors", "model.safetensors.index.json"], "the tokenizer and weights"),
+    ],
+)
+def test_a_partly_cached_model_says_what_it_lacks_and_why(monkeypatch, removed, lacking):
+    online = hub.locate("org/model")
+    online.download(weights=True, tokenizer=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.locate("org/model").download(weights=True, tokenizer=True)
+    for name in removed:
+        (online.folder / name).unlink()
+    with pytest.raises(ConfigError, match=rf"cached copy of org/model lacks {lacking}\. .*offline"):
+        hub.locate("org/model").download(weights=True, tokenizer=True)
