@@ -10,6 +10,7 @@ import uvloop
 
 from shardline.coordinator.gang.faults import GangError
 from shardline.coordinator.gang.gang import Gang
+from shardline.coordinator.gang.processes import WORKER_COMMAND
 from shardline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ async def _serve(settings: Settings) -> None:
     async with AsyncExitStack() as cleanup:
         gang = Gang(settings.tensor_parallel_size)
         cleanup.push_async_callback(gang.stop)
-        await gang.launch()
+        await gang.launch((*WORKER_COMMAND, "--device", settings.device))
 
         # Imported only now, while the workers are busy importing torch.
         from shardline.coordinator.start_up import start_up

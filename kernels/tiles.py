@@ -56,8 +56,8 @@ def default_tiles(product: Product, platform: Platform) -> ProductTiles:
         if product.role == "experts_down":
             return ProductTiles(1, 2, 256, 4)
         rows = 4 if fp8 or product.role != "linear" else 2
-        wide = product.inputs >= 2048
-        return ProductTiles(1, rows // (1 + product.gated), 2048 if wide else 512, 4 if wide else 2)
+        inputs, threads = (2048, 128) if product.inputs >= 2048 else (512, 64)
+        return ProductTiles(1, rows // (1 + product.gated), inputs, threads // (64 if platform.vendor == "amd" else 32))
     if not fp8 and product.role in ("linear", "norm_linear", "gate_up"):
         return LIBRARY
     per_expert = product.tokens * product.top_k // product.experts

@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--coordinator", required=True)
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--ranks", type=int, required=True)
+    parser.add_argument("--device", required=True)
     args = parser.parse_args()
     # The threads that talk to the coordinator must not wait long behind the one that launches kernels.
     sys.setswitchinterval(0.001)
@@ -29,14 +30,15 @@ def main() -> None:
         listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         hello.rendezvous = f"127.0.0.1:{listener.getsockname()[1]}"
     link = Link(args.coordinator, WorkerMessage(hello=hello))
-    link.guard(lambda: _serve(link, args.rank, listener))
+    link.guard(lambda: _serve(link, args.rank, args.ranks, args.device, listener))
 
 
-def _serve(link: Link, rank: int, listener: socket.socket | None) -> None:
+def _serve(link: Link, rank: int, ranks: int, device: str, listener: socket.socket | None) -> None:
     gc.disable()  # Importing torch makes millions of objects and no garbage.
     # Imported after joining, so that a broken install is reported once, by the coordinator.
     import torch
 
+    from shardline.worker.device import count_gpus
     from shardline.worker.results import PendingResult, report_results
     from shardline.worker.startup import Startup
 
@@ -44,6 +46,7 @@ def _serve(link: Link, rank: int, listener: socket.socket | None) -> None:
         link.send(WorkerMessage(load_progress=LoadProgress(loaded_bytes=loaded, total_bytes=total)))
 
     torch.set_grad_enabled(False)
+    count_gpus(device, ranks)
     setup = link.receive().setup
     startup = Startup(Settings.from_json(setup.settings_json), Path(setup.model_folder), rank)
     group = startup.connect(setup.rendezvous, listener)

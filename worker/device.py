@@ -23,24 +23,32 @@ def usable_cores() -> int:
     return cores if limit == "max" else max(1, min(cores, int(limit) // int(period)))
 
 
-def claim_device(settings: Settings, rank: int) -> torch.device:
-    ranks = settings.tensor_parallel_size
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(usable_cores(), psutil.cpu_count(logical=False) or 1) // ranks))
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
+def count_gpus(wanted: str, ranks: int) -> int:
+    """How many GPUs the gang may use; 0 if it runs on the CPU. Needs no model, so it can fail before a download."""
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return 0
     if not torch.cuda.is_available():
         raise ConfigError(
             f"--device cuda: torch {torch.__version__} finds no usable GPU. "
             "Check the driver with nvidia-smi, or pass --device cpu."
         )
     gpus = torch.cuda.device_count()
+    if ranks > gpus and os.environ.get(SHARE_GPUS) != "1":
+        raise ConfigError(
+            f"--tensor-parallel-size is {ranks}, but {gpus} GPU(s) are visible. "
+            f"Pass --tensor-parallel-size {gpus}, or --device cpu."
+        )
+    return gpus
+
+
+def claim_device(settings: Settings, rank: int) -> torch.device:
+    ranks = settings.tensor_parallel_size
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(usable_cores(), psutil.cpu_count(logical=False) or 1) // ranks))
+    gpus = count_gpus(settings.device, ranks)
+    if not gpus:
+        return torch.device("cpu")
     if ranks > gpus:
-        if os.environ.get(SHARE_GPUS) != "1":
-            raise ConfigError(
-                f"--tensor-parallel-size is {ranks}, but {gpus} GPU(s) are visible. "
-                f"Pass --tensor-parallel-size {gpus}, or --device cpu."
-            )
         # NCCL refuses two ranks on one GPU unless it takes them for separate hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(rank % gpus)

@@ -1,6 +1,7 @@
 """How much memory a rank may take, and how much of that is left for the KV pool."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -19,8 +20,9 @@ class Memory:
 
     def __init__(self, device: torch.device, settings: Settings) -> None:
         self._device, self._ranks = device, settings.tensor_parallel_size
+        self._sized_by_user = settings.num_gpu_blocks_override is not None
         if device.type == "cpu":
-            self._allowance = _free_host_bytes() // self._ranks
+            self._allowance = free_host_bytes() // self._ranks
             return
         self._sharers = -(-self._ranks // torch.cuda.device_count())
         self._free_at_start, total = torch.cuda.mem_get_info(device)
@@ -41,7 +43,8 @@ class Memory:
     def pool_bytes(self, run_largest_step: Callable[[], None], weight_bytes: int, one_context_bytes: int) -> int:
         if self._device.type == "cpu":
             # The host has other work: half of what is free at most, and no more than is useful.
-            return min((self._allowance - weight_bytes) // 2, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes))
+            half = (self._allowance - weight_bytes) // 2
+            return half if self._sized_by_user else min(half, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes))
         torch.cuda.empty_cache()
         at_rest = torch.cuda.memory_reserved()
         run_largest_step()
@@ -55,9 +58,15 @@ class Memory:
         return max(0, self._allowance - used - 2 * step_bytes - _GRAPH_BYTES)
 
 
-def _free_host_bytes() -> int:
+def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Within the container's limit, if there is one. Its cached files can be dropped, so they count as free."""
     free = int(psutil.virtual_memory().available)
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()) != "max":
-        return min(free, int(text))
+    for folder, limit_file, held in (
+        (cgroup, "memory.max", ("anon", "shmem")),
+        (cgroup / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),  # cgroup v1
+    ):
+        with suppress(OSError, ValueError):  # No such cgroup, or a limit of "max".
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            used = sum(int(stats.get(name, 0)) for name in held)
+            free = min(free, int((folder / limit_file).read_text()) - used)
     return free

@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from shardline.coordinator.gang.faults import Evidence, Fault, GangError, root_cause
-from shardline.coordinator.gang.processes import WORKER_COMMAND, WorkerProcesses
+from shardline.coordinator.gang.processes import WorkerProcesses
 from shardline.settings import Settings
 from shardline.v1 import worker_pb2, worker_pb2_grpc
 
@@ -71,7 +71,7 @@ class Gang(worker_pb2_grpc.GangServicer):
         self._progressed_at = 0.0
         self.lost: asyncio.Future[GangError] = asyncio.get_running_loop().create_future()
 
-    async def launch(self, command: Sequence[str] = WORKER_COMMAND) -> None:
+    async def launch(self, command: Sequence[str]) -> None:
         """Start the processes, without waiting for them."""
         worker_pb2_grpc.add_GangServicer_to_server(self, self._server)  # type: ignore[no-untyped-call]
         port = self._server.add_insecure_port("127.0.0.1:0")

@@ -16,6 +16,9 @@ from shardline.kernels.layouts import Matrix, Norm
 from shardline.kernels.tiles import Product
 
 _RUN = tl.constexpr(8)  # Inputs that one thread loads together. They share a scale.
+# A tile's axes are runs, rows and the run itself. Triton must deal the runs out to threads, each of which then keeps
+# all the rows; of two equally contiguous axes it deals out the first up to 3.6, and the last since.
+_RUNS_AXIS = tl.constexpr(0 if triton.__version__.startswith("3.6.") else 1)
 
 
 def one_row_product(
@@ -106,7 +109,7 @@ def _one_row_experts_down(
     place = tl.load(places + choice, choice < CHOICES, other=-1)
     row = place * OUTPUTS + tl.minimum(tl.program_id(0) * ROWS + index // CHOICE_SPAN, OUTPUTS - 1)
     result = _dot_rows(
-        hidden + choice[None, :, None] * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0,
+        hidden + _along_rows(choice) * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0,
         INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
     )  # fmt: skip
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -121,17 +124,16 @@ def _dot_rows(
     OVERLAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Some rows of the matrix times x. The norm's scale is one number, so it can wait until the end."""
-    # Tiles are [runs, rows, run]: in this order Triton deals runs to threads, and each thread keeps all the rows.
-    run = tl.arange(0, SPAN // _RUN)[:, None, None] * _RUN
+    run = tl.expand_dims(tl.arange(0, SPAN // _RUN), 1 - _RUNS_AXIS)[:, :, None] * _RUN
     column = run + tl.arange(0, _RUN)[None, None, :]
-    row = row[None, :, None].to(tl.int64)
-    wanted = True if live is None else live[None, :, None]
+    row = _along_rows(row).to(tl.int64)
+    wanted = True if live is None else _along_rows(live)
     weights = values + row * INPUTS + column
     # Each weight is read once a step; it should not push activations out of the cache.
     tile = tl.load(weights, wanted & (column < INPUTS), other=0.0, eviction_policy="evict_first")
     await_inputs(OVERLAP)
 
-    products = tl.zeros((SPAN // _RUN, row.shape[1], 1), tl.float32)
+    products = tl.zeros((tile.shape[0], tile.shape[1], 1), tl.float32)
     squares = tl.zeros(run.shape, tl.float32)
     for start in tl.static_range(0, INPUTS, SPAN):
         current = tile
@@ -151,7 +153,12 @@ def _dot_rows(
             partial *= tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
         products += partial
 
-    result = tl.sum(tl.sum(products, 2), 0)
+    result = tl.sum(tl.sum(products, 2), _RUNS_AXIS)
     if gain is not None:
-        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / INPUTS + eps)
+        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), _RUNS_AXIS) / INPUTS + eps)
     return result
+
+
+@triton.jit
+def _along_rows(vector: tl.tensor) -> tl.tensor:
+    return tl.expand_dims(vector, _RUNS_AXIS)[:, :, None]

@@ -1,6 +1,7 @@
 """Bad input and lost processes: one clear message, the right exit status, and nothing left behind."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -191,3 +192,9 @@ def test_dummy_weights_serve_from_a_bare_config_until_a_signal(checkpoint, tmp_p
             list(stream)
         assert server.wait_exit() == 0
         assert "Error" not in server.log and "Traceback" not in server.log
+
+
+def test_a_missing_gpu_is_reported_without_waiting_for_the_model(tmp_path):
+    os.mkfifo(tmp_path / "config.json")  # Reading it never ends, like a long download.
+    with launch(tmp_path, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}) as server:
+        assert_failed(server, "finds no usable GPU", "--device cpu")

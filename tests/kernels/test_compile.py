@@ -19,13 +19,16 @@ def compile_for(target, *flags):
     assert done.returncode == 0, done.stderr[-4000:]
     kernels = json.loads(done.stdout.splitlines()[-1])
     assert [kernel for kernel in kernels if kernel[1] > TARGETS[target].shared_memory_bytes] == []
+    # With more, the one-token kernel is passing its weights through shared memory: see _RUNS_AXIS.
+    assert [kernel for kernel in kernels if kernel[0] == "_one_row" and kernel[1] > 1024] == []
     return {name for name, _ in kernels}
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_fits(target):
     source = "".join(path.read_text() for path in (ROOT / "kernels/fused").glob("*.py"))
-    assert compile_for(target) == set(re.findall(r"gpu\.launch\(\s*(\w+)", source))
+    launched = set(re.findall(r"gpu\.launch\(\s*(\w+)", source))
+    assert launched - compile_for(target) == (set() if TARGETS[target].has_fp8_units else {"_quantise"})
 
 
 @pytest.mark.full

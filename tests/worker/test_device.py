@@ -1,11 +1,15 @@
 import sysconfig
 
 import pytest
+import torch
 import triton
 
 from shardline.errors import ConfigError
 from shardline.kernels.selection import Platform
+from shardline.settings import Settings
+from shardline.worker import memory
 from shardline.worker.device import check_triton_toolchain, choose_dtype
+from shardline.worker.memory import GIB, Memory, free_host_bytes
 
 
 def test_auto_dtype_suits_the_device():
@@ -34,3 +38,27 @@ def test_an_unwritable_cache_is_named(monkeypatch, tmp_path):
     assert triton.knobs.cache.dir.startswith(str(tmp_path))
     with pytest.raises(ConfigError, match="Set TRITON_CACHE_DIR"):
         check_triton_toolchain()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "5000\n", "memory.stat": "anon 1000\nfile 3000\nshmem 200\n"},
+        {"memory/memory.limit_in_bytes": "5000\n", "memory/memory.stat": "total_rss 1200\ntotal_cache 3000\n"},
+    ],
+)
+def test_free_memory_is_what_the_container_has_left(tmp_path, files):
+    (tmp_path / "memory").mkdir()
+    assert free_host_bytes(tmp_path) > 5000
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert free_host_bytes(tmp_path) == 3800
+
+
+def test_an_override_lifts_the_cap_on_a_cpu_pool(monkeypatch):
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 21 * GIB)
+    pools = [
+        Memory(torch.device("cpu"), Settings("", num_gpu_blocks_override=blocks)).pool_bytes(None, GIB, GIB)
+        for blocks in (None, 1)
+    ]
+    assert pools == [4 * GIB, 10 * GIB]
