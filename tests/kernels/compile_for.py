@@ -1,4 +1,4 @@
-"""Compile every kernel for a GPU that is not here: `python -m tests.kernels.compile_for TARGET [--wide]`.
+"""Compile every kernel for a GPU that is not here: `python -m tests.kernels.compile_for TARGET [--wide | --tuned]`.
 
 A process of its own, since Triton cannot both interpret and compile. Prints each kernel's shared memory as JSON.
 """
@@ -15,6 +15,8 @@ from triton.runtime.jit import create_function_from_signature
 from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.layouts import Experts, Rope
 from shardline.kernels.selection import Platform
+from shardline.kernels.tables import SHIPPED, read_table
+from shardline.kernels.tuning import compile_candidates
 from tests.kernels.cases import (
     DEVICE,
     FP8,
@@ -42,9 +44,9 @@ TARGETS = {
 
 
 class CompilingLauncher(Launcher):
-    def __init__(self, target):
+    def __init__(self, target, device=DEVICE):
         platform = TARGETS[target]
-        super().__init__(platform, DEVICE)
+        super().__init__(platform, device)
         amd = platform.vendor == "amd"
         self.target = GPUTarget("hip", target, 64) if amd else GPUTarget("cuda", platform.capability, 32)
         self.compiled = []
@@ -86,6 +88,13 @@ def launch_the_rest(ops, dtype, fp8, token_counts):
     ops.top_logprobs(logits, drawn, table, entries)
 
 
+def compile_shipped_table():
+    launcher = CompilingLauncher("sm_90", torch.device("meta"))
+    for product, tiles in read_table(SHIPPED / "nvidia-h100-80gb-hbm3.json").items():
+        compile_candidates(launcher, product, [tiles])
+    return launcher.compiled
+
+
 def main(target, wide):
     launcher = CompilingLauncher(target)
     ops = fused_ops(launcher)
@@ -105,4 +114,5 @@ def main(target, wide):
 
 
 if __name__ == "__main__":
-    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in main(sys.argv[1], "--wide" in sys.argv)]))
+    kernels = compile_shipped_table() if "--tuned" in sys.argv else main(sys.argv[1], "--wide" in sys.argv)
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))

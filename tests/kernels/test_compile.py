@@ -35,3 +35,8 @@ def test_every_kernel_compiles_and_fits(target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_attention_fits_for_other_heads_and_dtypes(target):
     assert {"_prefill", "_decode"} <= compile_for(target, "--wide")
+
+
+@pytest.mark.full
+def test_shipped_tiles_fit_with_this_triton():
+    assert {"_tiled", "_one_row"} <= compile_for("sm_90", "--tuned")
