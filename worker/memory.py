@@ -1,7 +1,8 @@
 """How much memory a rank may take, and how much of that is left for the KV pool."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -56,6 +57,20 @@ class Memory:
         used = max(torch.cuda.memory_reserved(), (self._free_at_start - free) // self._sharers)
         # Eager steps and graphs each keep scratch memory of their own.
         return max(0, self._allowance - used - 2 * step_bytes - _GRAPH_BYTES)
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """torch's allocator has an error type for this. The driver, Triton and cuBLAS have only their words."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not re.search("out of memory|ALLOC_FAILED", str(error)):
+            raise
+        raise ConfigError(
+            "The GPU ran out of memory while starting. Lower --max-num-seqs, --max-num-batched-tokens or "
+            "--gpu-memory-utilization, or free the GPU of other programs."
+        ) from error
 
 
 def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,14 +1,12 @@
 """From settings to a runner that is ready for steps."""
 
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops, bind_ops
 from shardline.kernels.selection import choose_versions, describe
 from shardline.model_spec import load_model_spec
@@ -25,7 +23,7 @@ from shardline.worker.device import (
 )
 from shardline.worker.layers import Rank
 from shardline.worker.loading.inventory import Inventory
-from shardline.worker.memory import GIB, Memory
+from shardline.worker.memory import GIB, Memory, explaining_out_of_memory
 from shardline.worker.models.llama import Llama
 from shardline.worker.runner import Runner
 
@@ -40,8 +38,9 @@ class Startup:
         self._settings, self._folder = settings, folder
         self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
         self._context = settings.max_model_len or spec.max_context
-        self.device = claim_device(settings, rank)
-        self._memory = Memory(self.device, settings)
+        with explaining_out_of_memory():  # A full GPU has no room even for a context.
+            self.device = claim_device(settings, rank)
+            self._memory = Memory(self.device, settings)
         self._platform = describe_device(self.device)
         self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
         workload = workload_of(spec, self._dtype)
@@ -68,7 +67,7 @@ class Startup:
         # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
         self._memory.check_weights_fit(self._build(torch.device("meta"), inventory)[1].weights.bytes)
         max_step_tokens = settings.max_num_batched_tokens or self._default_step_tokens()
-        with _explaining_out_of_memory():
+        with explaining_out_of_memory():
             model, rank = self._build(self.device, inventory)
             if settings.load_format == "dummy":
                 rank.weights.fill_randomly(self._group.rank)
@@ -95,7 +94,7 @@ class Startup:
 
     def finish(self, blocks: int) -> str:
         """Allocate the pool and capture the graphs. Returns a line for the log."""
-        with _explaining_out_of_memory():
+        with explaining_out_of_memory():
             self.runner.allocate_cache(blocks)
             if self._settings.enforce_eager:
                 graphs = "no graphs (--enforce-eager)"
@@ -114,14 +113,3 @@ class Startup:
         if self.device.type == "cpu":
             return 512
         return 8192 if torch.cuda.get_device_properties(self.device).total_memory > 60 * GIB else 2048
-
-
-@contextmanager
-def _explaining_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise ConfigError(
-            "The GPU ran out of memory while starting. Lower --max-num-seqs, --max-num-batched-tokens or "
-            "--gpu-memory-utilization, or free the GPU of other programs."
-        ) from error

@@ -12,7 +12,7 @@ SPEC = parse_model_spec(LLAMA | {"max_position_embeddings": 1000})
 
 def fit(capacities, **flags) -> Capacity:
     loaded = [Loaded(capacity_blocks=blocks, device="cuda") for blocks in capacities]
-    return fit_capacity(Settings("model", **flags), SPEC, loaded)
+    return fit_capacity(Settings("model", block_size=16, **flags), SPEC, loaded)
 
 
 def test_the_tightest_rank_sets_the_pool_and_the_context_is_fitted_to_it():
@@ -45,4 +45,4 @@ def test_what_memory_cannot_hold_is_refused_with_what_it_can(capacities, flags, 
 )
 def test_a_context_known_not_to_fit_is_refused_before_loading(flags, works):
     with pytest.raises(ConfigError, match=f"--max-model-len {works} or less"):
-        check_context(Settings("model", **flags), SPEC)
+        check_context(Settings("model", block_size=16, **flags), SPEC)

@@ -74,7 +74,8 @@ def test_the_openai_client_gets_the_answer_of_transformers(server, model, tokeni
 
 def test_32_requests_at_once_match_despite_preemption(server, model, prose):
     prompts = [prose[50 * index :][: 3 + 13 * index % 45] for index in range(32)]
-    replies = generate_together(server.grpc_address, prompts, [6 + 7 * index % 17 for index in range(32)])
+    # Every reply outgrows its prompt's blocks long before any ends, whatever the order of arrival.
+    replies = generate_together(server.grpc_address, prompts, [24 + 7 * index % 13 for index in range(32)])
     assert server.metric("preemptions_total") > 0
     assert server.metric("kv_usage_ratio") == 0
     for prompt, reply in zip(prompts, replies, strict=True):

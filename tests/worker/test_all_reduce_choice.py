@@ -128,5 +128,5 @@ def test_a_step_whose_wait_expired_is_never_reported():
     pending, link = SimpleQueue(), Mock(finished_step_id=0)
     pending.put((Mock(), Mock(side_effect=ExpiredWaitError(30))))
     with pytest.raises(ExpiredWaitError):
-        report_results(pending, link, sends_tokens=True)
+        report_results(pending, link, torch.device("cpu"), sends_tokens=True)
     assert not link.send.called and link.finished_step_id == 0

@@ -62,3 +62,21 @@ def test_an_override_lifts_the_cap_on_a_cpu_pool(monkeypatch):
         for blocks in (None, 1)
     ]
     assert pools == [4 * GIB, 10 * GIB]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate 2 GiB"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_every_kind_of_full_gpu_gets_the_same_advice(error):
+    with pytest.raises(ConfigError, match="free the GPU of other programs"), memory.explaining_out_of_memory():
+        raise error
+
+
+def test_other_errors_are_not_taken_for_a_full_gpu():
+    with pytest.raises(RuntimeError, match="illegal"), memory.explaining_out_of_memory():
+        raise RuntimeError("an illegal memory access was encountered")
