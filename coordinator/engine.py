@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
-from shardline.coordinator.interface import EngineStats, TokenStream
+from shardline.coordinator.interface import ClusterStatus, EngineStats, Phase, TokenStream
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Scheduler
 from shardline.coordinator.streams import RequestStream, WakeQueue
@@ -43,7 +43,21 @@ class Engine:
         self._wake_queue = WakeQueue(device_is_busy=lambda: bool(self._streams))
         self._plan_is_due = False
 
-    def submit(self, prompt: Sequence[int], sampling: Sampling) -> TokenStream:
+    @property
+    def phase(self) -> Phase:
+        return "serving" if self.failure is None else "stopped"
+
+    @property
+    def refusal(self) -> str | None:
+        return self.failure
+
+    def status(self) -> ClusterStatus:
+        return ClusterStatus([], 0, None)
+
+    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
+        raise UnavailableError("No worker can be profiled.")
+
+    def check_room(self) -> None:
         if self.failure is not None:
             raise UnavailableError(self.failure)
         if self._scheduler.waiting >= self._max_queued_requests:
@@ -51,7 +65,12 @@ class Engine:
                 f"The queue is full ({self._max_queued_requests} requests are waiting). "
                 "Retry later, or raise --max-queued-requests."
             )
-        request = Request(prompt, sampling)
+
+    def submit(
+        self, prompt: Sequence[int], sampling: Sampling, *, request_id: str = "", cache_salt: bytes = b""
+    ) -> TokenStream:
+        self.check_room()
+        request = Request(prompt, sampling, cache_salt)
         self._scheduler.add(request)
         stream = self._streams[request] = RequestStream(request, self._wake_queue, self._abort)
         self._plan_soon()

@@ -7,6 +7,9 @@ from typing import Literal, Protocol
 from shardline.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
+# starting: no gang has served yet. recovering: none serves now, and requests wait for one.
+# vacant: all have left, and none has come back in time. draining: requests finish before an exit.
+Phase = Literal["starting", "serving", "recovering", "vacant", "draining", "stopped"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,18 +52,70 @@ class EngineStats:
     busy_seconds: float
     experts_chosen: int = 0  # Distinct ones in each routing, summed.
     expert_routings: int = 0  # Passes through a layer of experts.
+    draft_tokens: int = 0  # Proposed by speculation.
+    accepted_draft_tokens: int = 0
+    gang_restarts: int = 0  # Gangs lost.
+    resumed_requests: int = 0  # Requests that moved on from a lost or drained gang.
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    worker: str  # The name of the `shardline worker` that runs it: text from another process.
+    device: str  # Such as "NVIDIA H100 80GB HBM3"; empty until it has loaded.
+    # Totals since the gang was formed:
+    steps: int
+    busy_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class GangStatus:
+    index: int  # The lowest that was free when it formed, so that metric labels stay few.
+    state: Literal["loading", "serving", "draining"]
+    ranks: list[RankStatus]
+    loaded_fraction: float = 1.0
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    kv_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterStatus:
+    gangs: list[GangStatus]
+    idle_ranks: int  # They have joined, and wait for enough others to make a gang.
+    last_failure: str | None  # Why the latest lost gang was lost.
 
 
 class TokenEngine(Protocol):
     @property
     def max_model_len(self) -> int:
-        """The most tokens in a request, prompt and output together."""
+        """The most tokens in a request, prompt and output together. It may change as gangs come and go."""
 
     @property
-    def failure(self) -> str | None:
-        """Why the engine cannot serve, or None while it can."""
+    def phase(self) -> Phase: ...
 
-    def submit(self, prompt: Sequence[int], sampling: Sampling) -> TokenStream:
-        """Queue a validated request. Raises QueueFullError or UnavailableError."""
+    @property
+    def refusal(self) -> str | None:
+        """Why new requests are refused, or None while they are taken: when serving and recovering."""
 
-    def stats(self) -> EngineStats: ...
+    def submit(
+        self, prompt: Sequence[int], sampling: Sampling, *, request_id: str = "", cache_salt: bytes = b""
+    ) -> TokenStream:
+        """Queue a validated request. Raises QueueFullError or UnavailableError.
+
+        `request_id` is for the log. Requests share cached prefixes only if their `cache_salt` is the same.
+        """
+
+    def check_room(self) -> None:
+        """Raise what `submit` would, so that a request can be refused before it is read and tokenised."""
+
+    def stats(self) -> EngineStats:
+        """Over all gangs. Totals never fall."""
+
+    def status(self) -> ClusterStatus: ...
+
+    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
+        """A gzipped Chrome trace of one rank; `gang` None is the first that serves.
+
+        Raises InvalidRequestError for a gang or rank that is not there, and UnavailableError if a trace is being taken.
+        """

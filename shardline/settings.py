@@ -1,6 +1,8 @@
 """The settings of one server. The CLI builds them; the coordinator hands them on to its workers."""
 
 import json
+import math
+import shlex
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
@@ -13,9 +15,33 @@ KernelChoice = Literal["auto", "reference"]
 Quantization = Literal["fp8"]
 KVCacheDtype = Literal["auto", "fp8", "fp8_e4m3"]
 ExpertPlacement = Literal["linear", "round_robin"]
+LogFormat = Literal["text", "json"]
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 MAX_NUM_SEQS = 4096  # Attention kernels search a step's requests in one tile.
+WORKER_PORT = 50052
+
+# All that a worker is told. Secrets stay out, and a coordinator may change the rest without a reload.
+_FOR_WORKERS = (
+    "hf_overrides",
+    "load_format",
+    "tensor_parallel_size",
+    "enable_expert_parallel",
+    "expert_placement_strategy",
+    "device",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "kernels",
+    "enforce_eager",
+    "disable_custom_all_reduce",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "block_size",
+    "num_gpu_blocks_override",
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +58,11 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
+    api_key: list[str] = field(default_factory=list, repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
     enable_expert_parallel: bool = False
     expert_placement_strategy: ExpertPlacement = "linear"
     device: Device = "auto"
@@ -50,12 +80,32 @@ class Settings:
     block_size: int = 64
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = True
+    worker_timeout: float = 10
+    max_restarts: int = 5
+    recovery_timeout: float = 600
+    drain_timeout: float = 30
+    log_format: LogFormat = "text"
+    enable_log_requests: bool = False
+    enable_profiler: bool = False
+    # Only `shardline coordinator` has these.
+    worker_host: str | None = None
+    worker_port: int = WORKER_PORT
+    join_token: str = field(default="", repr=False)
+    mtls_certfile: str | None = None
+    mtls_keyfile: str | None = None
+    mtls_ca_certs: str | None = None
 
     def __post_init__(self) -> None:
         for name, least, most in (
             ("port", 0, 65535),
             ("grpc_port", 0, 65535),
+            ("worker_port", 0, 65535),
             ("tensor_parallel_size", 1, None),
+            ("data_parallel_size", 1, None),
+            ("worker_timeout", 2, None),
+            ("max_restarts", 0, None),
+            ("recovery_timeout", 1, None),
+            ("drain_timeout", 0, None),
             ("max_model_len", 2, None),
             ("max_num_seqs", 1, MAX_NUM_SEQS),
             ("max_num_batched_tokens", 1, None),
@@ -63,7 +113,7 @@ class Settings:
             ("num_gpu_blocks_override", 1, None),
         ):
             value = getattr(self, name)
-            if value is not None and (value < least or (most is not None and value > most)):
+            if value is not None and not least <= value <= (math.inf if most is None else most):
                 bound = f"at least {least}" if most is None else f"from {least} to {most}"
                 raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be {bound}.")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -73,6 +123,21 @@ class Settings:
             )
         if self.block_size not in BLOCK_SIZES:
             raise ConfigError(f"--block-size is {self.block_size}; it must be one of {BLOCK_SIZES}.")
+        if self.data_parallel_size > 1 and self.enable_expert_parallel:
+            gang, replicas = self.tensor_parallel_size, self.data_parallel_size
+            raise ConfigError(
+                "In vLLM, --data-parallel-size with --enable-expert-parallel spreads one copy of the experts over all "
+                "GPUs. Here every replica holds a whole model, so the pair is refused. The equivalent is: "
+                f"shardline serve {shlex.quote(self.model)} --tensor-parallel-size {gang * replicas} "
+                "--enable-expert-parallel"
+            )
+
+    def for_workers(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in _FOR_WORKERS}, sort_keys=True)
+
+    @classmethod
+    def from_coordinator(cls, model: str, text: str) -> Self:
+        return cls(model, **json.loads(text))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -44,8 +44,8 @@ class Service:
 
     @property
     def unavailable_reason(self) -> str | None:
-        if self._backend is not None and self._backend.engine.failure is not None:
-            return self._backend.engine.failure
+        if self._backend is not None and self._backend.engine.refusal is not None:
+            return self._backend.engine.refusal
         if self._stopping:
             return "The server is stopping."
         return "The server is still loading the model. Try again shortly." if self._backend is None else None

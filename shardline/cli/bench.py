@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardline.cli.serve import parse_settings
+from shardline.cli.flags import parse_settings
 from shardline.errors import ConfigError
 
 if TYPE_CHECKING:

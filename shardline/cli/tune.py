@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardline.cli.serve import parse_settings
+from shardline.cli.flags import parse_settings
 
 
 def tune(

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from shardline.cli.serve import parse_settings
+from shardline.cli.flags import parse_settings
 from shardline.settings import Settings
 from tests.configs import BLOCK_FP8, QWEN3_MOE
 from tests.serving import SHARDLINE

@@ -8,7 +8,8 @@ from importlib.metadata import version
 import pytest
 
 from shardline.cli import app
-from shardline.cli.serve import parse_token_count, serve
+from shardline.cli.flags import COORDINATOR_ONLY, parse_token_count
+from shardline.cli.serve import serve
 from shardline.errors import ConfigError
 from shardline.settings import Settings
 from tests.serving import SHARDLINE
@@ -28,7 +29,7 @@ def parse(monkeypatch):
 
 
 def test_every_setting_has_a_flag_with_the_same_default(parse):
-    assert set(inspect.signature(serve).parameters) == {field.name for field in fields(Settings)}
+    assert {*inspect.signature(serve).parameters, *COORDINATOR_ONLY} == {field.name for field in fields(Settings)}
     assert parse("") == parse("--max-model-len auto") == Settings("org/model")
 
 
