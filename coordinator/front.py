@@ -1,10 +1,8 @@
 """The server's two public ports, from before the model loads until after the engine stops."""
 
 import asyncio
-import errno
 import logging
 import resource
-import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -17,6 +15,7 @@ from shardline.coordinator.api.http_server import create_runner
 from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.api.service import Service
 from shardline.coordinator.interface import TokenEngine
+from shardline.coordinator.ports import address, listen
 from shardline.errors import ConfigError
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
@@ -48,14 +47,14 @@ class Front:
             raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
         _allow_connections(settings.max_num_seqs + settings.max_queued_requests)
         front = cls(settings)
-        listener = _listen(settings.host, settings.port, "--port")
+        listener = listen(settings.host, settings.port, "--port")
         host, port = listener.getsockname()[:2]
         try:
             grpc_port = front._bind_grpc(host, settings.grpc_port)
         except ConfigError:
             listener.close()
             raise
-        front.http_url, front.grpc_address = f"http://{_address(host, port)}", _address(host, grpc_port)
+        front.http_url, front.grpc_address = f"http://{address(host, port)}", address(host, grpc_port)
         await front._grpc.start()
         await front._http.setup()
         await web.SockSite(front._http, listener, backlog=_BACKLOG).start()
@@ -76,9 +75,9 @@ class Front:
 
     def _bind_grpc(self, host: str, port: int) -> int:
         # gRPC reports a busy port with a page of log and no cause, so try a plain socket first.
-        _listen(host, port, "--grpc-port").close()
+        listen(host, port, "--grpc-port").close()
         try:
-            return self._grpc.add_insecure_port(_address(host, port))
+            return self._grpc.add_insecure_port(address(host, port))
         except RuntimeError as error:
             raise ConfigError(f"Cannot listen on port {port}. Choose another with --grpc-port.") from error
 
@@ -101,25 +100,3 @@ def _allow_connections(requests: int) -> None:
             soft,
             needed,
         )
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    bad_host = f"--host is {host!r}, which is not an address of this machine. Try 127.0.0.1 or 0.0.0.0."
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        # A name such as localhost has an address in each family, and more clients try IPv4.
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
-    except (socket.gaierror, ValueError) as error:
-        raise ConfigError(bad_host) from error
-    except OSError as error:
-        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-            raise ConfigError(bad_host) from error
-        problem = "is already in use" if error.errno == errno.EADDRINUSE else f"is closed to us ({error.strerror})"
-        raise ConfigError(
-            f"Port {port} on {host} {problem}. Choose another with {flag}; 0 picks a free one."
-        ) from error
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from itertools import pairwise
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ from shardline.cli.chat import chat
 from shardline.cli.serve import serve
 from shardline.cli.tune import tune
 from shardline.errors import ShardlineError
+from shardline.logs import configure_logging
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -46,25 +48,14 @@ def _common_options(
     """Shardline: a distributed LLM inference server."""
 
 
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
-        try:
-            # Looked up each time: a progress bar swaps sys.stderr to print above itself.
-            sys.stderr.write(f"{prefix}{self.format(record)}\n")
-        except OSError:
-            self.handleError(record)
-
-
 def main() -> None:
-    log = logging.getLogger("shardline")
-    log.setLevel(logging.INFO)
-    log.addHandler(_StderrHandler())
-    log.propagate = False
+    # A command learns its format only once every flag is valid, which is too late for the error about one that is not.
+    words = " ".join(sys.argv[1:]).replace("=", " ").split()
+    configure_logging("json" if ("--log-format", "json") in pairwise(words) else "text")
     try:
         app(prog_name="shardline")
     except ShardlineError as error:
-        log.error("%s", error)
+        logging.getLogger(__name__).error("%s", error)
         background.exit_now_if_busy(1)
         sys.exit(1)
     except SystemExit as ending:
