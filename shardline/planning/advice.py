@@ -1,0 +1,149 @@
+"""Why a model does not fit, and what would. Every remedy has been planned again, and fits."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardline.errors import ConfigError
+from shardline.fp8_spec import QUANTISE_WHILE_LOADING
+from shardline.gpus import find_gpus, installed_gpus, why_torch_cannot_use
+from shardline.model_spec import ModelSpec
+from shardline.planning.cards import GIB, Card, card_of
+from shardline.planning.memory import CONTEXT_BYTES, Layout
+from shardline.settings import Settings
+
+_USEFUL_CONTEXT = 4096  # A remedy must leave this much, unless the user or the model wants less.
+_SHORTEST_CONTEXT = 1024
+_RANK_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64)
+
+Changes = dict[str, Any]  # To fields of Settings.
+
+
+@dataclass(frozen=True)
+class Remedy:
+    flags: list[str]  # To add to the same command.
+    gpus: int
+    kv_tokens: int
+    longest_context: int
+
+
+def check_fit(settings: Settings, spec: ModelSpec) -> None:
+    """Refuse what this machine's GPUs surely cannot hold. Whatever is in doubt is left to the workers, who measure."""
+    gpus = find_gpus() if settings.device != "cpu" else []
+    if not gpus or why_torch_cannot_use(gpus[0]):
+        return
+    # The roomiest card, empty: CUDA may number mixed cards otherwise, and other programs may end during a download.
+    card = replace(card_of(max(installed_gpus() or gpus, key=lambda gpu: gpu.memory_bytes)), taken_bytes=0)
+    layout = Layout(settings, spec, card, shared_cards=check_count(settings, len(gpus)))
+    # The config does not say whether a checkpoint's head is in FP8.
+    stored_fp8 = bool(spec.fp8 and not spec.fp8.while_loading and not spec.tied_embeddings)
+    for rank, shard in zip(layout.ranks, layout.shards, strict=True):
+        doubt = rank.working + CONTEXT_BYTES + stored_fp8 * len(shard.vocab) * spec.hidden * (layout.value_bytes - 1)
+        if rank.left + doubt < layout.needed_tokens * rank.kv_per_token:
+            raise ConfigError(explain_misfit(layout, len(gpus), find_remedies(layout, len(gpus))))
+
+
+def check_count(settings: Settings, gpus: int) -> int | None:
+    """Returns Layout.shared_cards."""
+    gang, replicas = settings.tensor_parallel_size, settings.data_parallel_size
+    if gang * replicas <= gpus:
+        return None
+    if os.environ.get("SHARDLINE_SHARE_GPUS") != "1":
+        wanted = f"--tensor-parallel-size is {gang}" + (f" and --data-parallel-size is {replicas}" * (replicas > 1))
+        gang = min(gang, gpus)
+        fix = f"--tensor-parallel-size {gang}" + (f" --data-parallel-size {gpus // gang}" * (replicas > 1))
+        raise ConfigError(f"{wanted}, but {gpus} GPU(s) are visible. Pass {fix}.")
+    return gpus
+
+
+def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
+    lines = [f"{layout.settings.model} does not fit {len(layout.ranks)} x {layout.card.name}: {shortfall(layout)}."]
+    lines.append("Any one of these would fit:" if remedies else "Use larger GPUs or a smaller model.")
+    for remedy in remedies:
+        more = f"on {remedy.gpus} GPUs: " if remedy.gpus > gpus else ""
+        lines.append(f"  {' '.join(remedy.flags)}  ({more}a context of {remedy.longest_context:,} tokens)")
+    return "\n".join(lines)
+
+
+def shortfall(layout: Layout) -> str:
+    rank, taken = min(layout.ranks, key=lambda rank: rank.left), layout.card.taken_bytes
+    others = f" (other programs hold {taken / GIB:.1f} GiB of a GPU)" if taken > GIB else ""
+    if layout.room_blocks:
+        return f"the KV cache would hold {layout.kv_tokens:,} tokens, and {layout.needed_tokens:,} are needed{others}"
+    return (
+        f"a rank may use {rank.allowance / GIB:.1f} GiB{others}, but needs {rank.weights / GIB:.1f} GiB for weights "
+        f"and {(rank.tables + rank.working) / GIB:.1f} GiB to work in, before any KV cache"
+    )
+
+
+def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
+    """Each change that is enough alone. If none is without more GPUs, then the first few together."""
+    settings, spec = layout.settings, layout.spec
+    wanted = settings.max_model_len or min(spec.max_context, _USEFUL_CONTEXT)
+
+    def works(changes: Changes) -> bool:
+        changed = replan(layout, changes)
+        return changed.fits and changed.longest_context >= changes.get("max_model_len", wanted)
+
+    def fewest_ranks(changes: Changes) -> Changes | None:
+        for ranks in (count for count in _RANK_COUNTS if count > settings.tensor_parallel_size):
+            replicas = max(1, min(settings.data_parallel_size, gpus // ranks))
+            if works(more := changes | {"tensor_parallel_size": ranks, "data_parallel_size": replicas}):
+                return more
+        return None
+
+    def shorter(changes: Changes) -> Changes | None:
+        # A shorter context has smaller tables, so there may be room for one where there was none.
+        for context in (replan(layout, changes).kv_tokens, _USEFUL_CONTEXT, _SHORTEST_CONTEXT):
+            context = context * 19 // 20 // _SHORTEST_CONTEXT * _SHORTEST_CONTEXT or context  # The plan may be 5% off.
+            useful = _SHORTEST_CONTEXT <= context < (settings.max_model_len or spec.max_context)
+            if useful and works(less := changes | {"max_model_len": context}):
+                return less
+        return None
+
+    savings = list(_savings(settings, spec, layout.card))
+    found = [shorter({}), *filter(works, savings)]
+    if not any(found):
+        runs = [{k: v for saving in savings[:end] for k, v in saving.items()} for end in range(1, len(savings) + 1)]
+        found = [next(filter(works, runs), None) or next(filter(None, map(shorter, runs)), None)]
+    plain = fewest_ranks({})
+    quantised = None if spec.fp8 or works({"quantization": "fp8"}) else fewest_ranks({"quantization": "fp8"})
+    if plain and quantised and plain["tensor_parallel_size"] <= quantised["tensor_parallel_size"]:
+        quantised = None
+    remedies = [_remedy(layout, changes) for changes in (plain, quantised, *found) if changes]
+    return sorted(remedies, key=lambda remedy: max(remedy.gpus, gpus))
+
+
+def replan(layout: Layout, changes: Changes) -> Layout:
+    spec = replace(layout.spec, fp8=QUANTISE_WHILE_LOADING) if "quantization" in changes else layout.spec
+    return replace(layout, settings=replace(layout.settings, **changes), spec=spec)
+
+
+def _savings(settings: Settings, spec: ModelSpec, card: Card) -> Iterator[Changes]:
+    if (spec.dtype if settings.dtype == "auto" else settings.dtype) == "float32":
+        yield {"dtype": "bfloat16" if card.capability >= 80 else "float16"}
+    if not spec.fp8:
+        yield {"quantization": "fp8"}
+    if settings.kv_cache_dtype == "auto":
+        yield {"kv_cache_dtype": "fp8"}
+    if settings.gpu_memory_utilization < 0.95:
+        yield {"gpu_memory_utilization": 0.95}
+    if settings.max_num_seqs > 32:
+        yield {"max_num_seqs": 32}
+    if (settings.max_num_batched_tokens or 0) > 8192:
+        yield {"max_num_batched_tokens": 2048}
+    if settings.num_gpu_blocks_override and (blocks := Layout(settings, spec, card).room_blocks * 19 // 20):
+        yield {"num_gpu_blocks_override": blocks}
+
+
+def _remedy(layout: Layout, changes: Changes) -> Remedy:
+    changed = replan(layout, changes)
+    flags = [
+        word
+        for name, value in changes.items()
+        if value != getattr(layout.settings, name)
+        for word in (f"--{name.replace('_', '-')}", str(value))
+    ]
+    gpus = changed.settings.tensor_parallel_size * changed.settings.data_parallel_size
+    return Remedy(flags, gpus, changed.kv_tokens, changed.longest_context)

@@ -1,0 +1,139 @@
+"""Where each rank's memory goes. worker/memory.py measures what this predicts."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from shardline.model_spec import DTYPE_BYTES, ModelSpec
+from shardline.planning.cards import GIB, Card
+from shardline.planning.weights import Unconverted, weight_bytes
+from shardline.settings import Settings
+from shardline.sharding import Shard, plan_shards
+
+GRAPH_BYTES = GIB // 4  # The driver's own copies of the graphs, and library kernels that load on first use.
+LARGEST_GRAPH_TOKENS = 1536
+CONTEXT_BYTES = GIB // 2  # Taken before a worker looks, so it counts only against what is free.
+_LIBRARY_BYTES = GIB // 4  # Loaded kernels, cuBLAS's workspace and the allocator's rounding.
+_COLLECTIVE_BYTES = GIB // 2  # NCCL's buffers and ours. An estimate.
+_MOST_SLOTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """In bytes. The KV cache gets what is left of the allowance."""
+
+    allowance: int
+    weights: int
+    tables: int  # Each request's row, and the rotary angles.
+    working: int  # Scratch, graphs and libraries: the only part that is estimated.
+    kv_per_token: int
+
+    @property
+    def left(self) -> int:
+        return self.allowance - self.weights - self.tables - self.working
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One replica of a model, on cards of one kind."""
+
+    settings: Settings
+    spec: ModelSpec
+    card: Card
+    unconverted: Unconverted = field(default_factory=dict)
+    shared_cards: int | None = None  # How many all ranks are squeezed onto, under SHARDLINE_SHARE_GPUS.
+
+    @property
+    def dtype(self) -> str:
+        if self.settings.dtype != "auto":
+            return self.settings.dtype
+        lacks_bfloat16 = self.card.vendor == "nvidia" and self.card.capability < 80
+        return "float16" if self.spec.dtype == "bfloat16" and lacks_bfloat16 else self.spec.dtype
+
+    @property
+    def value_bytes(self) -> int:
+        return DTYPE_BYTES[self.dtype]
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.value_bytes if self.settings.kv_cache_dtype == "auto" else 1
+
+    @property
+    def step_tokens(self) -> int:
+        return self.settings.max_num_batched_tokens or (8192 if self.card.memory_bytes > 60 * GIB else 2048)
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        placement = self.settings.expert_placement_strategy if self.settings.enable_expert_parallel else None
+        return plan_shards(self.spec, self.settings.tensor_parallel_size, placement)
+
+    @cached_property
+    def ranks(self) -> list[RankMemory]:
+        spec, card, count = self.spec, self.card, len(self.shards)
+        sharers = -(-count * self.settings.data_parallel_size // self.shared_cards) if self.shared_cards else 1
+        free = max(0, card.memory_bytes - card.taken_bytes - CONTEXT_BYTES * sharers)
+        allowance = min(int(card.memory_bytes * self.settings.gpu_memory_utilization), free) // sharers
+        return [
+            RankMemory(
+                allowance,
+                weight_bytes(spec, shard, rank, count, self.value_bytes, self.unconverted),
+                self._table_bytes(),
+                self._working_bytes(shard),
+                2 * spec.layers * len(shard.kv_heads) * spec.head_dim * self.cache_bytes,
+            )
+            for rank, shard in enumerate(self.shards)
+        ]
+
+    @property
+    def room_blocks(self) -> int:
+        """The KV blocks that the tightest rank has room for."""
+        size = self.settings.block_size
+        blocks = min(max(0, rank.left) // max(1, rank.kv_per_token * size) for rank in self.ranks)
+        return min(blocks, _MOST_SLOTS // size)
+
+    @property
+    def kv_tokens(self) -> int:
+        return min(self.room_blocks, self.settings.num_gpu_blocks_override or _MOST_SLOTS) * self.settings.block_size
+
+    @property
+    def needed_tokens(self) -> int:
+        """Of KV cache, without which `serve` stops."""
+        size = self.settings.block_size
+        return size * max(-(-(self.settings.max_model_len or 1) // size), self.settings.num_gpu_blocks_override or 1)
+
+    @property
+    def fits(self) -> bool:
+        return self.kv_tokens >= self.needed_tokens
+
+    @property
+    def longest_context(self) -> int:
+        return min(self.kv_tokens, self.settings.max_model_len or self.spec.max_context)
+
+    def _table_bytes(self) -> int:
+        """As worker/row_state.py and worker/rope.py allocate them, in 32 bits."""
+        settings, spec = self.settings, self.spec
+        context = settings.max_model_len or spec.max_context
+        row = 2 * spec.vocab + context + -(-context // settings.block_size)
+        return 4 * (settings.max_num_seqs * row + context * int(spec.head_dim * spec.rope.share))
+
+    def _working_bytes(self, shard: Shard) -> int:
+        settings = self.settings
+        total = self._scratch_bytes(shard, self.step_tokens) + _LIBRARY_BYTES + GRAPH_BYTES
+        if not settings.enforce_eager and settings.kernels == "auto":
+            graphed = min(self.step_tokens, max(LARGEST_GRAPH_TOKENS, settings.max_num_seqs))
+            total += self._scratch_bytes(shard, graphed)
+        return total + (len(self.shards) > 1) * _COLLECTIVE_BYTES
+
+    def _scratch_bytes(self, shard: Shard, tokens: int) -> int:
+        """One layer's outputs and the sampler's. They add up, since torch keeps freed memory in its first sizes."""
+        spec, mixture, value = self.spec, self.spec.mixture, self.value_bytes
+        product_input = 1 if spec.fp8 else value
+        attention = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_dim * value
+        feed_forward = len(shard.intermediate) * (2 * value + product_input)
+        if mixture:
+            choice = len(shard.experts.width) * product_input + spec.hidden * value
+            experts = (mixture.top_k + mixture.shared) * choice + 8 * mixture.routed
+            feed_forward = max(experts, feed_forward if len(mixture.layers) < spec.layers else 0)
+        stream = 4 * spec.hidden * value  # A block's input, its norm, and the residual before and after.
+        gathered = 2 * spec.vocab if len(self.shards) > 1 else 0
+        logits = (len(shard.vocab) + gathered) * value + 4 * spec.vocab  # Of two float32 copies, one finds a gap.
+        return tokens * (stream + attention + feed_forward) + min(tokens, self.settings.max_num_seqs) * logits
