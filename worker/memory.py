@@ -1,7 +1,7 @@
 """How much memory a rank may take, and how much of that is left for the KV pool."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -9,11 +9,11 @@ import psutil
 import torch
 
 from shardline.errors import ConfigError
+from shardline.planning.memory import GRAPH_BYTES
 from shardline.settings import Settings
 
 GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
-_GRAPH_BYTES = GIB // 4  # The driver's own copies of the graphs, and library kernels that load on first use.
 
 
 class Memory:
@@ -41,22 +41,24 @@ class Memory:
                 f"but it may use only {self._allowance / GIB:.0f} GiB. {advice}"
             )
 
-    def pool_bytes(self, run_largest_step: Callable[[], None], weight_bytes: int, one_context_bytes: int) -> int:
+    def pool_bytes(self, rehearsals: Iterable[Callable[[], None]], weight_bytes: int, one_context_bytes: int) -> int:
+        """Each rehearsal stands for steps that keep scratch memory of their own."""
         if self._device.type == "cpu":
             # The host has other work: half of what is free at most, and no more than is useful.
             half = (self._allowance - weight_bytes) // 2
             return half if self._sized_by_user else min(half, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes))
         torch.cuda.empty_cache()
-        at_rest = torch.cuda.memory_reserved()
-        run_largest_step()
-        torch.cuda.synchronize()
-        step_bytes = torch.cuda.memory_reserved() - at_rest
-        torch.cuda.empty_cache()
+        scratch_bytes = 0
+        for rehearse in rehearsals:
+            at_rest = torch.cuda.memory_reserved()
+            rehearse()
+            torch.cuda.synchronize()
+            scratch_bytes += torch.cuda.memory_reserved() - at_rest
+            torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(self._device)[0]
         # The driver's figure also counts NCCL and loaded kernels, but cannot tell sharers of one GPU apart.
         used = max(torch.cuda.memory_reserved(), (self._free_at_start - free) // self._sharers)
-        # Eager steps and graphs each keep scratch memory of their own.
-        return max(0, self._allowance - used - 2 * step_bytes - _GRAPH_BYTES)
+        return max(0, self._allowance - used - scratch_bytes - GRAPH_BYTES)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Running steps: apply the changes, run the model, sample. Nothing here waits for the GPU."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,7 @@ class Runner:
         # The head's inputs: all that passes from a forward graph to a sampling graph.
         self._hidden = embeddings.new_zeros(self._max_entries, rank.spec.hidden)
         self._forward, self._sample = Graphed(self._run_forward), Graphed(self._run_sample)
+        self._may_graph = not settings.enforce_eager and settings.kernels == "auto"
         self._row_buckets: list[int] = []
         self._token_buckets: list[int] = []
         self._caches: list[KVCache] = []
@@ -52,6 +54,11 @@ class Runner:
     @property
     def block_bytes(self) -> int:
         return sum(math.prod(pages.shape[1:]) * pages.element_size() for cache in self._caches for pages in cache[:2])
+
+    @property
+    def rehearsals(self) -> list[Callable[[], None]]:
+        """One for each pool of scratch memory: that of eager steps, and that of the graphs."""
+        return [self.rehearse, self._rehearse_graphs] if self._may_graph else [self.rehearse]
 
     def allocate_cache(self, blocks: int) -> None:
         self._caches = [attention.new_cache(blocks, self._block_size) for attention in self._model.attentions]
@@ -90,6 +97,13 @@ class Runner:
         self._forward.capture((self._forward_shape(tokens, 1, 1) for tokens in self._token_buckets[::-1]), pool)
         self._forward.capture((self._forward_shape(rows, rows, 0) for rows in self._row_buckets[::-1]), pool)
         return len(self._sample) + len(self._forward)
+
+    def _rehearse_graphs(self) -> None:
+        """The largest graph of each kind, eagerly and in the order of capture. The others fit in their memory."""
+        rows, tokens = self._max_entries, token_buckets(self._max_step_tokens)[-1]
+        self._sample(SampleShape(rows, whole_vocabulary=True))
+        self._forward(ForwardShape(tokens, min(tokens, rows), _CHUNKS_IN_A_GRAPH))
+        self._forward(ForwardShape(rows, rows, 0))
 
     def _forward_shape(self, tokens: int, entries: int, chunks: int) -> ForwardShape:
         """Pad to a graph's shape if there is one."""

@@ -81,7 +81,7 @@ class Startup:
                     self.runner.rehearse()
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes
-            pool = self._memory.pool_bytes(self.runner.rehearse, rank.weights.bytes, one_context)
+            pool = self._memory.pool_bytes(self.runner.rehearsals, rank.weights.bytes, one_context)
         return Loaded(
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
