@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from shardline.model_spec import ModelSpec
+
 
 @dataclass(frozen=True)
 class Platform:
@@ -37,6 +39,10 @@ class Workload:
     has_experts: bool = False
 
 
+def workload_of(spec: ModelSpec, dtype: str) -> Workload:
+    return Workload(dtype, spec.hidden, spec.head_dim, spec.head_dim, bool(spec.fp8), bool(spec.mixture))
+
+
 # Says why a version cannot run, or None if it can.
 Need = Callable[[Platform, Workload], str | None]
 
@@ -52,6 +58,10 @@ class Version:
 class Choice:
     version: Version
     reason: str | None  # Why a faster version was passed over.
+
+    @property
+    def label(self) -> str:
+        return self.version.name + (f" ({self.reason})" if self.reason else "")
 
 
 def _triton_target(platform: Platform, workload: Workload) -> str | None:
@@ -125,7 +135,7 @@ def describe(choices: dict[str, Choice]) -> str:
     """One line: the exceptions by name, then the version that most ops got."""
     groups: dict[str, list[str]] = {}
     for op, choice in choices.items():
-        groups.setdefault(choice.version.name + (f" ({choice.reason})" if choice.reason else ""), []).append(op)
+        groups.setdefault(choice.label, []).append(op)
     *exceptions, usual = sorted(groups, key=lambda label: len(groups[label]))
     named = [f"{label} for {', '.join(groups[label])}" for label in exceptions]
     return "; ".join([*named, f"{usual} for all {'other ops' if named else 'ops'}"])

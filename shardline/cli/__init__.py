@@ -10,6 +10,8 @@ import typer
 from shardline import background
 from shardline.cli.bench import bench
 from shardline.cli.chat import chat
+from shardline.cli.doctor import doctor
+from shardline.cli.plan import plan
 from shardline.cli.serve import serve
 from shardline.cli.tune import tune
 from shardline.errors import ShardlineError
@@ -23,6 +25,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(plan)
+app.command()(doctor)
 app.command()(chat)
 app.command()(bench)
 app.command()(tune)

@@ -15,7 +15,7 @@ from shardline.settings import Settings
 
 _USEFUL_CONTEXT = 4096  # A remedy must leave this much, unless the user or the model wants less.
 _SHORTEST_CONTEXT = 1024
-_RANK_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64)
+RANK_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64)
 
 Changes = dict[str, Any]  # To fields of Settings.
 
@@ -87,7 +87,7 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
         return changed.fits and changed.longest_context >= changes.get("max_model_len", wanted)
 
     def fewest_ranks(changes: Changes) -> Changes | None:
-        for ranks in (count for count in _RANK_COUNTS if count > settings.tensor_parallel_size):
+        for ranks in (count for count in RANK_COUNTS if count > settings.tensor_parallel_size):
             replicas = max(1, min(settings.data_parallel_size, gpus // ranks))
             if works(more := changes | {"tensor_parallel_size": ranks, "data_parallel_size": replicas}):
                 return more

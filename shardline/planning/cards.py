@@ -9,6 +9,7 @@ from shardline.gpus import Gpu
 
 GIB = 2**30
 MOST_GPUS = 1024
+GPUS_IN_A_HOST = 8
 _UNITS = {"g": 10**9, "gb": 10**9, "gib": GIB, "mib": 2**20}
 _FILLER = re.compile(r"nvidia|amd|geforce|tesla|instinct|generation|rtx|[^a-z0-9]")
 
@@ -17,14 +18,14 @@ class Link(NamedTuple):
     """Between two GPUs. The figures are estimates; `shardline doctor` measures a real machine."""
 
     name: str
-    hop_seconds: float  # Of an all-reduce with next to no data.
+    hop_seconds: float  # Of an all-reduce with next to no data, for each doubling of the ranks.
     bytes_per_second: float  # That one GPU can send.
 
 
 PCIE = Link("PCIe", 10e-6, 20e9)
-NVLINK = Link("NVLink", 4e-6, 250e9)
+NVLINK = Link("NVLink", 3e-6, 250e9)
 FABRIC = Link("Infinity Fabric", 6e-6, 250e9)
-NETWORK = Link("network", 25e-6, 20e9)
+NETWORK = Link("a network", 25e-6, 20e9)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Card:
     vendor: Literal["nvidia", "amd"] = "nvidia"
     taken_bytes: int = 0  # By other programs.
 
+    @property
+    def has_fp8_units(self) -> bool:
+        return self.capability in (94, 95) if self.vendor == "amd" else self.capability >= 89
+
 
 def _card(name: str, capability: int, gib: float, gb_per_second: int, teraflops: int, link: Link = PCIE) -> Card:
     vendor: Literal["nvidia", "amd"] = "amd" if link is FABRIC else "nvidia"
@@ -47,10 +52,10 @@ def _card(name: str, capability: int, gib: float, gb_per_second: int, teraflops:
 # Each with the pattern of its other spellings and of the driver's name for it, less _FILLER.
 CATALOGUE = {
     _card("B200", 100, 178.3, 7700, 2250, NVLINK): "b200(sxm6?)?(180gb?)?",
-    _card("H200", 90, 139.7, 4800, 989, NVLINK): "h200(sxm5?)?(141gb?)?",
+    _card("H200", 90, 139.8, 4800, 989, NVLINK): "h200(sxm5?)?(141gb?)?",
     _card("H100", 90, 79.2, 3350, 989, NVLINK): "h100(sxm5?)?(80gb?)?(hbm3|sxm5?)?",
     _card("H100-PCIe", 90, 79.1, 2000, 756): "h100(80gb?)?pcie(80gb?)?",
-    _card("H100-NVL", 90, 93.0, 3900, 835): "h100nvl(94gb?)?",
+    _card("H100-NVL", 90, 93.1, 3900, 835): "h100nvl(94gb?)?",
     _card("H20", 90, 95.0, 4000, 148, NVLINK): "h20(96gb?)?",
     _card("A100-80GB", 80, 79.2, 2039, 312, NVLINK): "a100(sxm4?)?(80(gb?)?)?(sxm4?)?",
     _card("A100-80GB-PCIe", 80, 79.2, 1935, 312): "a100(80gb?)?pcie(80gb?)?",
@@ -74,7 +79,7 @@ CATALOGUE = {
 }
 
 
-def parse_gpus(text: str) -> tuple[int, Card]:
+def parse_gpus(text: str) -> list[Card]:
     """Such as 8xL40S, h100, "2 x RTX 4090", A100:4, or 4x48GB for a card that is not in the catalogue."""
     count, name = "1", text.strip()
     if match := re.fullmatch(r"(?P<count>\d{1,9}) *[x*\u00d7] *(?P<name>.+)", name, re.I) or re.fullmatch(
@@ -84,10 +89,10 @@ def parse_gpus(text: str) -> tuple[int, Card]:
     if not 1 <= int(count) <= MOST_GPUS:
         raise ConfigError(f"--gpus is {text!r}; the count must be from 1 to {MOST_GPUS}.")
     if card := _look_up(name):
-        return int(count), card
+        return [card] * int(count)
     size = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) *(gb?|gib|mib)", name.lower())
     if size and float(size[1]):
-        return int(count), Card(f"{name} GPU", 80, int(float(size[1]) * _UNITS[size[2]]))
+        return [Card(f"{name} sm_80", 80, int(float(size[1]) * _UNITS[size[2]]))] * int(count)
     raise ConfigError(
         f"--gpus is {text!r}, which names no known card. Give a count and a card, such as 8xL40S, or a count and "
         f"each card's memory, such as 8x48GB. Known cards: {', '.join(card.name for card in CATALOGUE)}."

@@ -26,7 +26,7 @@ class _Piece(NamedTuple):
     columns: range
 
 
-def find_unconverted(config: Mapping[str, Any], spec: ModelSpec) -> Unconverted:
+def find_unconverted(config: Mapping[str, Any], spec: ModelSpec) -> dict[int, frozenset[str]]:
     fields = Fields(config, "config.json")
     section = fields.section(fields.spelling("quantization_config", "compression_config"))
     names, patterns = set(), []

@@ -47,28 +47,27 @@ def check_peers(seat: Seat, peers: Peers) -> None:
 
 
 def time_by_size(
-    seat: Seat, meeting: Meeting, peers: Peers, add_rms_norm: Callable[[Tensor, Tensor, Norm], object]
+    seat: Seat, meeting: Meeting, peers: Peers | None, add_rms_norm: Callable[[Tensor, Tensor, Norm], object] | None
 ) -> Iterator[dict[str, float]]:
-    """The slowest rank's seconds a call, for each algorithm and the library, at each size until the library wins."""
+    """The slowest rank's seconds a call, for each algorithm and the library, at each size. Ours need `peers`."""
 
     def with_library(x: Tensor, residual: Tensor, norm: Norm) -> None:
         dist.all_reduce(x)
-        add_rms_norm(x, residual, norm)
+        if add_rms_norm:
+            add_rms_norm(x, residual, norm)
 
-    contenders: dict[str, Callable[[Tensor, Tensor, Norm], object]] = {
-        algorithm: partial(peers.reduce_add_norm, algorithm=algorithm) for algorithm in algorithms(seat)
-    }
+    contenders: dict[str, Callable[[Tensor, Tensor, Norm], object]] = {}
+    if peers:
+        contenders |= {name: partial(peers.reduce_add_norm, algorithm=name) for name in algorithms(seat)}
     contenders[LIBRARY] = with_library
     measure = _time_in_a_graph if seat.on_gpu else _time_on_the_host
     for tokens in sizes(seat):
         x = torch.zeros(tokens, seat.hidden, dtype=seat.dtype, device=seat.device)
         here = {name: measure(partial(run, x, x, Norm(x[0], 1e-5))) for name, run in contenders.items()}
-        peers.watch()()
+        if peers:
+            peers.watch()()
         everywhere = meeting.exchange(here)
-        seconds = {name: max(rank[name] for rank in everywhere) for name in here}
-        yield seconds
-        if seconds[LIBRARY] < min(seconds[algorithm] for algorithm in algorithms(seat)):
-            return
+        yield {name: max(rank[name] for rank in everywhere) for name in here}
 
 
 def _time_on_the_host(call: Callable[[], object]) -> float:

@@ -14,7 +14,7 @@ from shardline.worker.collectives.evidence import check_library, check_peers, ti
 from shardline.worker.collectives.library import start_library
 from shardline.worker.collectives.peers import open_peers
 from shardline.worker.collectives.seat import Meeting, Seat
-from shardline.worker.collectives.table import sizes
+from shardline.worker.collectives.table import LIBRARY, algorithms, sizes
 from shardline.worker.device import describe_device
 
 # In order. A trial's goal is the last stage that it runs.
@@ -27,6 +27,7 @@ _PATIENCE_SECONDS = 20
 class Job:
     goal: Stage
     peer_transport: bool
+    survey: bool = False  # Time every size, and the library even where it is the goal.
 
     @property
     def meeting_name(self) -> str:
@@ -80,7 +81,7 @@ def _run_stages(
     start_library(seat, meeting, job.peer_transport)
     check_library(seat)
     if job.goal == "library":
-        return None
+        return list(time_by_size(seat, meeting, None, None)) if job.survey else None
 
     begin("sums")
     peers = open_peers(seat, meeting, sizes(seat)[-1], launcher)
@@ -90,7 +91,12 @@ def _run_stages(
         return None
 
     begin("timing")
-    return list(time_by_size(seat, meeting, peers, add_rms_norm))
+    timings = []
+    for seconds in time_by_size(seat, meeting, peers, add_rms_norm):
+        timings.append(seconds)
+        if not job.survey and seconds[LIBRARY] < min(seconds[algorithm] for algorithm in algorithms(seat)):
+            break
+    return timings
 
 
 def main(arguments: str) -> None:

@@ -22,7 +22,7 @@ _PR_SET_PDEATHSIG = 1
 _PROGRAM = "import sys; from shardline.worker.collectives.probe import main; main(sys.argv[1])"
 
 
-def run_trial(seat: Seat, job: Job) -> Outcome:
+def run_trial(seat: Seat, job: Job, stage_seconds: float | None = None) -> Outcome:
     """All ranks call this together, from their main threads, and get the same outcome."""
     meeting = Meeting(seat, job.meeting_name)
     worker, libc = os.getpid(), ctypes.CDLL(None)
@@ -30,7 +30,7 @@ def run_trial(seat: Seat, job: Job) -> Outcome:
     if child == 0:
         _become_probe(seat, job, worker, libc)
     try:
-        return _await_outcome(seat, meeting, child)
+        return _await_outcome(seat, meeting, child, stage_seconds)
     finally:
         os.kill(child, signal.SIGKILL)
         # Its GPU memory is free only once it has gone. One that is stuck in the driver may never go.
@@ -56,7 +56,7 @@ def _become_probe(seat: Seat, job: Job, worker: int, libc: ctypes.CDLL) -> NoRet
         os._exit(0)
 
 
-def _await_outcome(seat: Seat, meeting: Meeting, child: int) -> Outcome:
+def _await_outcome(seat: Seat, meeting: Meeting, child: int, stage_seconds: float | None) -> Outcome:
     stage: Stage = "start"
     began = time.monotonic()
     while not meeting.store.check([OUTCOME_KEY]):
@@ -65,6 +65,6 @@ def _await_outcome(seat: Seat, meeting: Meeting, child: int) -> Outcome:
             stage, began = cast(Stage, latest), time.monotonic()
         if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             settle(meeting, Outcome(stage, f"the probe of worker {seat.rank} crashed"))
-        elif time.monotonic() - began > _STAGE_SECONDS[stage]:
-            settle(meeting, Outcome(stage, f"it hung for {_STAGE_SECONDS[stage]:g} s"))
+        elif time.monotonic() - began > (allowed := stage_seconds or _STAGE_SECONDS[stage]):
+            settle(meeting, Outcome(stage, f"it hung for {allowed:g} s"))
     return Outcome(**json.loads(meeting.store.get(OUTCOME_KEY)))

@@ -1,0 +1,83 @@
+"""How fast a layout could be: the hardware's floor, and an estimate of what its collectives add."""
+
+import math
+from dataclasses import dataclass, replace
+
+from shardline.bench.floors import Ceilings, floor
+from shardline.bench.workloads import WORKLOADS, Shapes, Workload
+from shardline.model_spec import ModelSpec
+from shardline.planning.advice import RANK_COUNTS, replan
+from shardline.planning.cards import GPUS_IN_A_HOST, NETWORK, Link
+from shardline.planning.memory import Layout
+from shardline.sharding import Shard
+
+_PLANNED = ("chat", "prefill", "batch64")
+_WORTH_DOUBLING = 1.1  # Twice the ranks must gain more than this to count as faster.
+
+
+@dataclass(frozen=True)
+class Speed:
+    workload: str  # As `shardline bench` names it.
+    unit: str
+    floor: float
+    with_collectives: float
+
+
+def find_speeds(layout: Layout) -> list[Speed]:
+    """Of the workloads that the KV cache has room for. None for a card whose speed is not known."""
+    return [speed for name in _PLANNED if (speed := _speed(layout, name))]
+
+
+def link_of(layout: Layout) -> Link:
+    return layout.card.link if len(layout.shards) <= GPUS_IN_A_HOST else NETWORK
+
+
+def find_as_fast(layout: Layout) -> tuple[Layout, Speed] | None:
+    """The fewest ranks that hold the same context, and that one chat would find about as fast."""
+    ranks, chat = len(layout.shards), _speed(layout, "chat")
+    for count in (count for count in RANK_COUNTS if count < ranks):
+        fewer = replan(layout, {"tensor_parallel_size": count})
+        speed = _speed(fewer, "chat") if fewer.fits and fewer.longest_context >= layout.longest_context else None
+        margin = _WORTH_DOUBLING if 2 * count <= ranks else 1
+        if chat and speed and speed.with_collectives <= chat.with_collectives * margin:
+            return fewer, speed
+    return None
+
+
+def _speed(layout: Layout, name: str) -> Speed | None:
+    workload, card = WORKLOADS[name], layout.card
+    has_room = workload.context <= layout.longest_context and sum(map(sum, workload.shapes)) <= layout.kv_tokens
+    if not (has_room and len(workload.shapes) <= layout.settings.max_num_seqs and card.bytes_per_second and card.flops):
+        return None
+    ceilings = Ceilings(card.bytes_per_second, card.flops, layout.value_bytes, layout.cache_bytes, card.has_fp8_units)
+    parts = {_as_model(layout.spec, shard) for shard in layout.shards}
+    floors = [floor(workload, part, ceilings) for part in parts]
+    added = 0.0 if len(layout.shards) == 1 else _collective_figure(layout, workload)
+    if workload.unit == "tokens/s":  # The busiest rank sets the pace.
+        return Speed(name, workload.unit, min(floors), 1 / (1 / min(floors) + (added and 1 / added)))
+    return Speed(name, workload.unit, max(floors), max(floors) + added)
+
+
+def _as_model(spec: ModelSpec, shard: Shard) -> ModelSpec:
+    """A rank's part, as a model of its own. A share of whole experts reads, on average, like a slice of each."""
+    mixture = spec.mixture
+    if mixture:
+        mixture = replace(mixture, width=len(shard.experts.width) * len(shard.experts.routed) // mixture.routed)
+    sizes = (shard.heads, shard.kv_heads, shard.intermediate, shard.vocab)
+    heads, kv_heads, intermediate, vocab = map(len, sizes)
+    return replace(spec, heads=heads, kv_heads=kv_heads, intermediate=intermediate, vocab=vocab, mixture=mixture)
+
+
+def _collective_figure(layout: Layout, workload: Workload) -> float:
+    """The workload's figure if nothing but the collectives took time."""
+    ranks, link = len(layout.shards), link_of(layout)
+    sums = 2 * layout.spec.layers + 1
+
+    def seconds(shapes: Shapes) -> float:
+        prompts = sum(tokens_in for tokens_in, _ in shapes)
+        steps = math.ceil(prompts / layout.step_tokens) + max(out for _, out in shapes) - 1
+        tokens = prompts + sum(out - 1 for _, out in shapes)
+        sent_bytes = 2 * (ranks - 1) / ranks * tokens * layout.spec.hidden * layout.value_bytes
+        return steps * (sums + 1) * link.hop_seconds * math.log2(ranks) + sums * sent_bytes / link.bytes_per_second
+
+    return workload.figure(seconds(workload.shapes), seconds(workload.first_token_shapes))
