@@ -1,30 +1,175 @@
-"""`shardline bench`: time the standard workloads on a server with random weights."""
+"""`shardline bench`: time the standard workloads on a server with random weights, or load any server at a URL."""
 
 import json
+import logging
+import math
 import os
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardline.cli.flags import parse_settings
-from shardline.errors import ConfigError
+from shardline.cli.flags import parse_settings, parse_token_count
+from shardline.errors import ConfigError, UnavailableError
 
 if TYPE_CHECKING:
+    from shardline.bench.endpoint import Target
+    from shardline.bench.load import Stage
     from shardline.bench.run import Report
 
+log = logging.getLogger(__name__)
+
 _CONTEXT = 32768
+_SECONDS_A_RATE = 30
+_REQUESTS_AT_ONCE = 200
+_MOST_REQUESTS = 1_000_000  # Each is remembered until its rate ends.
+_MOST_TOKENS = 10_000_000
+_FOR_BOTH_MODES = ("model", "url", "as_json")
+_FOR_WORKLOADS = ("serve_flags", "workloads")
+
+
+def _url_option(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=f"With --url: {text}", metavar=metavar)
 
 
 def bench(
-    model: Annotated[str, typer.Argument(help="A Hugging Face Hub name, or a folder. Only config.json is read.")],
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="A Hugging Face Hub name, or a folder. Only config.json is read. "
+            "With --url: a name that the server has, by default its first."
+        ),
+    ] = None,
     serve_flags: Annotated[
         list[str] | None, typer.Argument(help="More flags for serve, after --.", metavar="[-- SERVE_FLAGS]")
     ] = None,
     workloads: Annotated[str, typer.Option(help="Which to run.")] = "chat,long,prefill,batch64,mixed,start",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server, and start none.")] = None,
+    request_rate: Annotated[
+        list[str], _url_option("requests a second, one run for each; inf sends all at once.", "RATES")
+    ] = ["1,2,4,8"],  # noqa: B006  # Never changed. A list, so that a repeated flag adds rates.
+    duration: Annotated[
+        float | None, _url_option(f"seconds of arrivals at each rate; by default {_SECONDS_A_RATE}.")
+    ] = None,
+    num_prompts: Annotated[
+        int | None,
+        _url_option(f"requests at each rate, in place of --duration; for inf, {_REQUESTS_AT_ONCE} if unset."),
+    ] = None,
+    input_len: Annotated[str, _url_option("words in a prompt, each about a token.", "TOKENS")] = "512",
+    output_len: Annotated[str, _url_option("tokens in a reply.", "TOKENS")] = "128",
+    seed: Annotated[int, _url_option("fixes the arrival times. Prompts are always fresh.")] = 0,
+    timeout: Annotated[float, _url_option("seconds after which a request counts as failed.")] = 600,
+    api_key: Annotated[str | None, _url_option("the server's key. Else SHARDLINE_API_KEY or OPENAI_API_KEY.")] = None,
+    ca_file: Annotated[Path | None, _url_option("the PEM authority that signed the server's certificate.")] = None,
+    plot: Annotated[Path | None, _url_option("write latency against throughput to this .svg file.")] = None,
 ) -> None:
-    """Time standard workloads through the coordinator and gRPC, beside the hardware's floor."""
+    """Time standard workloads beside the hardware's floor or, with --url, load a running server at given rates."""
+    _refuse_the_other_mode(context)
+    if url is None:
+        if model is None:
+            raise ConfigError("Name a MODEL to time, or pass --url to load a running server.")
+        _time_workloads(model, serve_flags, workloads, as_json)
+        return
+    from shardline.bench.endpoint import Target
+
+    keys = os.environ.get("SHARDLINE_API_KEY", "").split() or os.environ.get("OPENAI_API_KEY", "").split()
+    target = Target(
+        url=url,
+        model=model,
+        api_key=next(iter(keys), None) if api_key is None else api_key.strip(),
+        ca_file=ca_file,
+        input_len=_length("--input-len", input_len),
+        output_len=_length("--output-len", output_len),
+        timeout=_positive("--timeout", timeout),
+    )
+    _load_server(target, plan_stages(",".join(request_rate), duration, num_prompts), seed, plot, as_json)
+
+
+def _refuse_the_other_mode(context: typer.Context) -> None:
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
+    if context.params["url"] is None:
+        if stray := [name for name in given if name not in _FOR_BOTH_MODES + _FOR_WORKLOADS]:
+            raise ConfigError(f"--{stray[0].replace('_', '-')} needs --url. Flags for serve go after --.")
+    elif "workloads" in given:
+        raise ConfigError("--workloads does not go with --url; use --request-rate, --input-len and --output-len.")
+    elif context.params["serve_flags"] or (context.params["model"] or "").startswith("-"):
+        raise ConfigError("--url starts no server, so it takes one MODEL at most and no flags for serve.")
+
+
+def plan_stages(rates_text: str, duration: float | None, num_prompts: int | None) -> list["Stage"]:
+    from shardline.bench.load import Stage
+
+    try:
+        rates = [float(rate) for rate in rates_text.split(",")]
+    except ValueError:
+        rates = []
+    if not rates or not all(rate > 0 for rate in rates):
+        raise ConfigError(f"--request-rate is '{rates_text}'; it must list numbers above 0, such as 0.5,2,8,inf.")
+    if duration is not None and set(rates) == {math.inf}:
+        raise ConfigError("--request-rate inf sends all at once, so it takes --num-prompts, not --duration.")
+    if duration is not None and num_prompts is not None and math.inf not in rates:
+        raise ConfigError("--duration and --num-prompts both set the length of a run; pass only one.")
+    seconds = _SECONDS_A_RATE if duration is None else _positive("--duration", duration)
+    stages = []
+    for rate in rates:
+        if num_prompts is not None and (duration is None or rate == math.inf):
+            requests = _positive("--num-prompts", num_prompts)
+        else:
+            requests = _REQUESTS_AT_ONCE if rate == math.inf else rate * seconds
+        if not 1 <= requests <= _MOST_REQUESTS:
+            raise ConfigError(
+                f"Rate {rate:g} would send {requests:,.10g} requests; it must send 1 to {_MOST_REQUESTS:,}. "
+                "Change --duration or --num-prompts."
+            )
+        stages.append(Stage(rate, round(requests)))
+    return stages
+
+
+def _positive(flag: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ConfigError(f"{flag} is {value}; it must be a finite number above 0.")
+    return value
+
+
+def _length(flag: str, text: str) -> int:
+    tokens = parse_token_count(flag, text)
+    if not tokens or tokens > _MOST_TOKENS:
+        raise ConfigError(f"{flag} is {text}; it must be from 1 to {_MOST_TOKENS:,}.")
+    return tokens
+
+
+def _load_server(target: "Target", stages: list["Stage"], seed: int, plot: Path | None, as_json: bool) -> None:
+    import uvloop
+
+    from shardline.bench.load import LoadReport, run_load
+    from shardline.bench.load_table import format_table
+    from shardline.bench.plot import check_plot_path, write_plot
+
+    if plot:
+        check_plot_path(plot)
+    report, interrupted = LoadReport(), False
+    try:
+        uvloop.run(run_load(target, stages, seed, report))
+    except KeyboardInterrupt:
+        interrupted = True
+    if report.results:
+        print(json.dumps(asdict(report)) if as_json else format_table(report), flush=True)
+    for warning in report.warnings:
+        log.warning("%s", warning)
+    any_succeeded = any(result.succeeded for result in report.results)
+    if plot and any_succeeded:
+        write_plot(plot, report)
+    if interrupted:
+        raise typer.Exit(130)
+    if not (report.complete and any_succeeded):
+        raise UnavailableError(f"No request succeeded at rate {report.results[-1].label}. See the server's log.")
+
+
+def _time_workloads(model: str, serve_flags: list[str] | None, workloads: str, as_json: bool) -> None:
     # Our children only exec. gRPC's fork handlers would have nothing to do, and say so on each launch.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     import uvloop
@@ -52,20 +197,18 @@ def bench(
 
 
 def _table(report: "Report") -> str:
+    from shardline.bench.load_table import format_number
+
     lines = [
         f"{report.model}, {report.dtype}, on {report.ranks} x {report.device} "
         f"({report.bytes_per_second / 1e12:.3g} TB/s, {report.flops / 1e12:.3g} TFLOP/s)",
         f"{'workload':<22}{'measured':>10}{'floor':>10}{'busy':>7}  unit",
     ]
     for figure in report.figures:
-        floor = "" if figure.floor is None else _number(figure.floor)
+        floor = "" if figure.floor is None else format_number(figure.floor)
         busy = "" if figure.device_busy is None else f"{figure.device_busy:.0%}"
         unit = figure.unit
         if figure.distinct_experts is not None:
             unit = f"{unit:<10}{figure.distinct_experts:.1f} distinct experts a layer and step"
-        lines.append(f"{figure.name:<22}{_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
+        lines.append(f"{figure.name:<22}{format_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
     return "\n".join(lines)
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
