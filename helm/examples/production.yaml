@@ -1,0 +1,22 @@
+# One to four GPUs behind an Ingress, with a key, monitoring and autoscaling. Needs the Prometheus Operator, KEDA, and
+# the Secrets `llm` and `llm-example-com`.
+model: Qwen/Qwen3-30B-A3B-FP8
+args:
+  - --log-format=json
+secrets:
+  apiKeys:
+    - {name: llm, key: api-key}
+  hubToken: {name: llm, key: hub-token}
+worker:
+  resources:
+    requests: {cpu: 4, memory: 16Gi}
+ingress:
+  enabled: true
+  host: llm.example.com
+  tlsSecret: llm-example-com
+serviceMonitor:
+  enabled: true
+autoscaling:
+  enabled: true
+  maxReplicas: 4
+  prometheusUrl: http://prometheus-operated.monitoring.svc:9090

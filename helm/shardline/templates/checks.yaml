@@ -1,0 +1,73 @@
+{{- /* What values.schema.json cannot say, or cannot explain. Renders nothing. */ -}}
+{{- $_ := required "Set model to a Hugging Face Hub name or a folder, such as --set model=Qwen/Qwen3-8B." .Values.model }}
+
+{{- $instead := dict
+  "--tensor-parallel-size" "Set gang.ranksPerHost and gang.hosts"
+  "-tp" "Set gang.ranksPerHost and gang.hosts"
+  "--data-parallel-size" "Set replicas"
+  "-dp" "Set replicas"
+  "--model" "Set model"
+  "--device" "Set gpuResource, which is empty for CPUs"
+  "--drain-timeout" "Set drainSeconds"
+  "--api-key" "Put the key in a Secret, and set secrets.apiKeys"
+  "--join-token" "Put the token in a Secret, and set secrets.joinToken"
+  "--ssl-certfile" "Set tls.secret"
+  "--ssl-keyfile" "Set tls.secret"
+  "--mtls-certfile" "Set tls.workerSecret"
+  "--mtls-keyfile" "Set tls.workerSecret"
+  "--mtls-ca-certs" "Set tls.workerSecret"
+  "--port" "The chart fixes the ports"
+  "--grpc-port" "The chart fixes the ports"
+  "--worker-port" "The chart fixes the ports"
+}}
+{{- range .Values.args }}
+  {{- $flag := regexFind "^-[td]p|^--[a-z-]+" . }}
+  {{- with get $instead $flag }}
+    {{- fail (printf "Remove %s from args. %s." $flag .) }}
+  {{- end }}
+  {{- if regexMatch "^--?[a-z-]+\\s" . }}
+    {{- fail (printf "In args, %q is one argument. Join a flag to its value with =, or give each an item." .) }}
+  {{- end }}
+{{- end }}
+
+{{- $secrets := dict "SHARDLINE_API_KEY" "apiKeys" "VLLM_API_KEY" "apiKeys" "SHARDLINE_JOIN_TOKEN" "joinToken" "HF_TOKEN" "hubToken" }}
+{{- range .Values.env }}
+  {{- if hasKey $secrets .name }}
+    {{- fail (printf "Remove %s from env. Put it in a Secret, and set secrets.%s." .name (get $secrets .name)) }}
+  {{- end }}
+{{- end }}
+
+{{- range .Values.worker.resources }}
+  {{- range $resource, $_ := . }}
+    {{- if or (eq $resource $.Values.gpuResource) (hasSuffix "/gpu" $resource) }}
+      {{- fail (printf "Remove %s from worker.resources. Each pod gets gang.ranksPerHost of gpuResource." $resource) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- if and (hasPrefix "/cache/" (toString .Values.model)) (not .Values.cache.existingClaim) }}
+  {{- fail "model is a folder in /cache, which starts empty. Set cache.existingClaim to the claim that holds it." }}
+{{- end }}
+
+{{- if and .Values.cache.storageClass (or .Values.cache.existingClaim (not .Values.cache.size)) }}
+  {{- fail "cache.storageClass has no effect with cache.existingClaim or an empty cache.size. Remove one of them." }}
+{{- end }}
+
+{{- if and .Values.tls.serverName (not .Values.tls.secret) }}
+  {{- fail "tls.serverName does not turn TLS on. Set tls.secret too." }}
+{{- end }}
+
+{{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
+  {{- fail "ingress.enabled needs ingress.host, such as llm.example.com." }}
+{{- end }}
+
+{{- with .Values.autoscaling }}
+  {{- if not .enabled }}
+  {{- else if not (and $.Values.serviceMonitor.enabled .prometheusUrl) }}
+    {{- fail "Autoscaling reads the queue from Prometheus. Set serviceMonitor.enabled and autoscaling.prometheusUrl." }}
+  {{- else if or (lt (int $.Values.replicas) 1) (gt (int $.Values.replicas) (int .maxReplicas)) }}
+    {{- fail (printf "With autoscaling, replicas is the fewest gangs. It is %d, and must be from 1 to autoscaling.maxReplicas (%d)." (int $.Values.replicas) (int .maxReplicas)) }}
+  {{- else if and (gt (int $.Values.gang.hosts) 1) (gt (int .maxReplicas) 9) }}
+    {{- fail "With several gang.hosts, autoscaling.maxReplicas must be at most 9. Kubernetes ignores changes of 10% or less, which would leave part of a gang behind." }}
+  {{- end }}
+{{- end }}

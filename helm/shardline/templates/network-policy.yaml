@@ -1,0 +1,30 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "shardline.metadata" (list . "-coordinator" "coordinator") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "shardline.selector" (list . "coordinator") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}, {port: 50051}]
+    - ports: [{port: 50052}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "shardline.selector" (list . "worker") | nindent 14 }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "shardline.metadata" (list . "-worker" "worker") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "shardline.selector" (list . "worker") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    # Any port: the rendezvous and NCCL choose their own, and authenticate no one.
+    - from:
+        - podSelector:
+            matchLabels: {{- include "shardline.selector" (list . "worker") | nindent 14 }}
+{{- end }}
