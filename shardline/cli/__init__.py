@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 from shardline import background
+from shardline.cli.batch import batch
 from shardline.cli.bench import bench
 from shardline.cli.chat import chat
 from shardline.cli.doctor import doctor
 from shardline.cli.plan import plan
 from shardline.cli.serve import serve
+from shardline.cli.status import status
 from shardline.cli.tune import tune
 from shardline.errors import ShardlineError
 from shardline.logs import configure_logging
@@ -28,6 +30,8 @@ app.command()(serve)
 app.command()(plan)
 app.command()(doctor)
 app.command()(chat)
+app.command()(status)
+app.command()(batch)
 app.command()(bench)
 app.command()(tune)
 
@@ -52,12 +56,26 @@ def _common_options(
     """Shardline: a distributed LLM inference server."""
 
 
+def repeat_list_flags(arguments: list[str]) -> list[str]:
+    """Turn vLLM's `--api-key a b` into `--api-key a --api-key b`, unless `b` may be the model."""
+    if len(arguments) < 2 or arguments[0] not in ("serve", "coordinator") or arguments[1].startswith("-"):
+        return arguments
+    spelled, flag = arguments[:2], None
+    for previous, word in pairwise(arguments[1:]):
+        if word.startswith("-"):
+            flag = word if word in ("--api-key", "--served-model-name") else None
+        elif flag and previous != flag:
+            spelled.append(flag)
+        spelled.append(word)
+    return spelled
+
+
 def main() -> None:
     # A command learns its format only once every flag is valid, which is too late for the error about one that is not.
     words = " ".join(sys.argv[1:]).replace("=", " ").split()
     configure_logging("json" if ("--log-format", "json") in pairwise(words) else "text")
     try:
-        app(prog_name="shardline")
+        app(repeat_list_flags(sys.argv[1:]), prog_name="shardline")
     except ShardlineError as error:
         logging.getLogger(__name__).error("%s", error)
         background.exit_now_if_busy(1)

@@ -1,0 +1,86 @@
+"""A `shardline` command as a child process that cannot outlive its parent, even one that is killed with -9.
+
+The child's standard input is a pipe that only the parent holds open. The system closes it however the parent ends.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import runpy
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+import psutil
+
+_PARTING_SECONDS = 2.0  # From logging a fatal error to exiting.
+
+
+class Child:
+    def __init__(self, args: Sequence[str], environment: Mapping[str, str], on_log: Callable[[int, str], None]) -> None:
+        """`on_log` gets the level and the message of each entry in the child's log, in a thread of its own.
+
+        The error with which the child ends is not among them: it is `last_error`, for the parent to report once.
+        """
+        self.last_error: str | None = None
+        self._process = subprocess.Popen(
+            # -P keeps a user's own files, such as a `torch.py`, off the path.
+            [sys.executable, "-P", "-m", __name__, args[0], "--log-format=json", *args[1:]],
+            env={**os.environ, **environment},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # So that it does not see the terminal's Ctrl-C.
+        )
+        self._relay = threading.Thread(target=self._relay_log, args=(on_log,), daemon=True)
+        self._relay.start()
+
+    def ended(self, wait_seconds: float | None = 0) -> int | None:
+        """The exit status, once the log has been read too. None if it still runs."""
+        if self._runs_on(wait_seconds):
+            return None
+        self._relay.join(_PARTING_SECONDS)
+        return self._process.returncode
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        if self.ended(5) is None:
+            self._process.kill()
+            self._process.wait()
+
+    def _runs_on(self, seconds: float | None) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode is None
+
+    def _relay_log(self, on_log: Callable[[int, str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                try:
+                    entry = json.loads(line)
+                    level, message = logging.getLevelNamesMapping()[entry["level"].upper()], entry["message"]
+                    message += f"\n{entry['traceback']}" if "traceback" in entry else ""
+                except (ValueError, KeyError, TypeError):  # A library wrote it.
+                    level, message = logging.INFO, line.decode(errors="replace").rstrip()
+                if level >= logging.ERROR:
+                    self.last_error = message
+                if level < logging.ERROR or self._runs_on(_PARTING_SECONDS):
+                    on_log(level, message)
+
+
+def _end_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    this = psutil.Process()
+    for process in (*this.children(recursive=True), this):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    runpy.run_module("shardline", run_name="__main__")

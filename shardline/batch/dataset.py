@@ -1,0 +1,75 @@
+"""From a Ray dataset to the same rows with their answers."""
+
+import json
+import math
+from typing import Any
+
+import pyarrow
+from ray.data import Dataset
+
+from shardline.batch.formats import table_rows
+from shardline.batch.options import Options
+from shardline.batch.output import rows_in_a_part
+from shardline.batch.pipeline import Answerer, configure, execute, stage_arguments
+from shardline.batch.progress import Progress
+from shardline.batch.rows import CONTENT_FIELDS, BadRow, Outcome, Request, field_name, read_request
+from shardline.errors import ConfigError
+
+_COLUMNS = pyarrow.schema(
+    {
+        "generated_text": pyarrow.string(),
+        "finish_reason": pyarrow.string(),
+        "prompt_tokens": pyarrow.int64(),
+        "completion_tokens": pyarrow.int64(),
+        "response": pyarrow.string(),
+        "error": pyarrow.string(),
+    }
+)
+
+
+def answer_dataset(dataset: Dataset, options: Options) -> Dataset:
+    # Whatever makes the rows runs first: it may fail, or need the CPUs and GPUs that the gangs are about to hold.
+    dataset = dataset.materialize()
+    if not (rows := dataset.count()):
+        return dataset
+    columns = dataset.columns() or []
+    if set(map(field_name, columns)).isdisjoint(CONTENT_FIELDS):
+        raise ConfigError(f"The dataset has no column named prompt, messages or body. Rename one of {columns}.")
+    if taken := [name for name in _COLUMNS.names if name in columns]:
+        raise ConfigError(f"The dataset already has the columns {taken}, which the answers need. Rename or drop them.")
+    blocks = dataset.repartition(math.ceil(rows / rows_in_a_part(rows, dataset.size_bytes()))).materialize()
+
+    def pipeline(board: Any) -> Dataset:
+        stage = stage_arguments(board, options)
+        answered = configure(blocks.map_batches(_AnswerTable, batch_size=None, batch_format="pyarrow", **stage))
+        return answered.materialize()
+
+    with Progress(rows, saved=0) as progress:
+        return execute(options, pipeline, progress)
+
+
+class _AnswerTable(Answerer):
+    def __call__(self, table: Any) -> Any:
+        outcomes = self.answer([self._read(fields) for fields in table_rows(table)])
+        answers = pyarrow.Table.from_pylist(list(map(_answer_columns, outcomes)), schema=_COLUMNS)
+        for name in _COLUMNS.names:
+            table = table.append_column(name, answers[name])
+        return table
+
+    def _read(self, fields: dict[str, Any]) -> Request | Outcome:
+        try:
+            return read_request(fields, self.options.request_defaults)
+        except BadRow as bad:
+            return Outcome(code=bad.code, message=str(bad))
+
+
+def _answer_columns(outcome: Outcome) -> dict[str, Any]:
+    if outcome.code is not None:
+        return {"error": outcome.message}
+    choice = outcome.body["choices"][0]
+    return {
+        **(outcome.body.get("usage") or {}),
+        "generated_text": choice["message"]["content"] if "message" in choice else choice["text"],
+        "finish_reason": choice["finish_reason"],
+        "response": json.dumps(outcome.body),
+    }

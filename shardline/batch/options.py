@@ -1,0 +1,95 @@
+"""What a job is asked to do, and the same as a command line."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any
+
+from shardline.batch.sender import Server, base_url
+from shardline.errors import ConfigError
+from shardline.settings import Settings
+
+_SECRETS = ("api_key", "join_token")
+_USED_WITH_ENDPOINT = ("api_key", "recovery_timeout", "log_format")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field but the first is the flag of the same name."""
+
+    settings: Settings
+    max_tokens: int | None = None
+    temperature: float | None = None
+    endpoint: str | None = None
+    concurrency: int | None = None
+    placement_timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_tokens", 1), ("concurrency", 1), ("placement_timeout", 1)):
+            if (value := getattr(self, name)) is not None and not value >= least:
+                raise ConfigError(f"{_flag(name)} is {value}; it must be at least {least}.")
+        if self.temperature is not None and not 0 <= self.temperature <= 1000:
+            raise ConfigError(f"--temperature is {self.temperature}; it must be from 0 to 1000.")
+        for name in ("served_model_name", "api_key"):
+            if isinstance(getattr(self.settings, name), str):
+                raise ConfigError(f"{name} must be a list of strings.")
+        if not all(key.isascii() and key.isprintable() for key in self.settings.api_key):
+            raise ConfigError("The API key has characters that an HTTP header cannot carry.")
+        if self.endpoint is not None:
+            base_url(self.endpoint)
+            if idle := settings_flags(self.settings, without=_USED_WITH_ENDPOINT):
+                flag = idle[0].partition("=")[0]
+                raise ConfigError(
+                    f"{flag} has no effect with --endpoint, whose server is already set up. Leave it out."
+                )
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.settings.served_model_name or [self.settings.model]
+
+    @property
+    def request_defaults(self) -> dict[str, Any]:
+        given = {"model": self.model_names[0], "max_tokens": self.max_tokens, "temperature": self.temperature}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def rows_in_flight(self) -> int:
+        """A full batch on every replica, and as many again waiting to take the places that come free."""
+        return self.concurrency or 2 * self.settings.max_num_seqs * self.settings.data_parallel_size
+
+    @property
+    def shows_bar(self) -> bool:
+        return self.settings.log_format == "text"
+
+    def server(self, url: str | None = None, api_key: str | None = None) -> Server:
+        """The endpoint, unless the job's own server is given."""
+        if url is None:
+            assert self.endpoint is not None
+            url, api_key = base_url(self.endpoint), next(iter(self.settings.api_key), None)
+        return Server(url, self.model_names[0], self.rows_in_flight, self.settings.recovery_timeout, api_key)
+
+    def flags(self) -> list[str]:
+        """All but the model and the secrets."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        return [f"{_flag(name)}={value}" for name, value in own.items() if value is not None] + settings_flags(
+            self.settings
+        )
+
+
+def settings_flags(settings: Settings, without: Collection[str] = ()) -> list[str]:
+    """The flags that give these settings, but for the model and the secrets, which `ps` would show to anybody."""
+    defaults, flags = Settings(settings.model), []
+    for name in (field.name for field in fields(settings)):
+        value = getattr(settings, name)
+        if value == getattr(defaults, name) or name in _SECRETS or name in without:
+            continue
+        if isinstance(value, bool):
+            flags.append(_flag(name if value else f"no_{name}"))
+        else:
+            values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+            flags += [f"{_flag(name)}={each}" for each in values]
+    return flags
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,223 @@
+"""The output and the state from which a job resumes.
+
+Results are saved in parts of a fixed number of rows. A part appears whole, by a rename, so the parts that exist are
+all the record of progress there is. Beside them is a manifest of what the job is, which a later run must match.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from shardline.errors import ConfigError
+from shardline.files import read_json_object
+
+STATE_VERSION = 1
+
+_MANIFEST, _LOCK, _SUCCESS = ".shardline-batch", ".shardline-lock", "_SUCCESS"
+_UNFINISHED = ".shardline-unfinished-"
+_PART = re.compile(r"part-(\d{8})\.jsonl")
+_LEAST_PART_ROWS, _MOST_PART_ROWS = 8, 500
+_ENOUGH_PARTS = 60
+_PART_BYTES = 2**20
+
+
+def is_output(path: Path) -> bool:
+    """Whether a job wrote this file or folder, which makes it no job's input."""
+    return (path / _MANIFEST if path.is_dir() else _state_folder(path) / _MANIFEST).exists()
+
+
+def rows_in_a_part(rows: int, size_bytes: int) -> int:
+    """A part is what a crash can lose, so even a small job has many. It is also a task and a file, so none is tiny."""
+    wanted = min(rows // _ENOUGH_PARTS, _PART_BYTES * rows // max(size_bytes, 1), _MOST_PART_ROWS)
+    return max(wanted, _LEAST_PART_ROWS)
+
+
+def save_part(folder: Path, number: int, lines: bytes) -> None:
+    _write_whole(_part_path(folder, number), [lines])
+
+
+class Output:
+    """Use `claim`, then `begin`, and `finish` once every part is saved in `folder`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._single = path.suffix.lower() == ".jsonl"
+        self.folder = _state_folder(path) if self._single else path
+        self._manifest: dict[str, Any] = {}
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keep other runs out. The system drops the lock however this process ends."""
+        self._check_ours()
+        made = not self.folder.exists()
+        with _writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / _LOCK).open("a")
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held = os.path.samestat(os.fstat(lock.fileno()), (self.folder / _LOCK).stat())
+            except (BlockingIOError, FileNotFoundError):
+                held = False
+            except OSError as error:
+                raise ConfigError(f"Cannot lock {self.folder}: {error.strerror}. Use another file system.") from error
+            if not held:
+                raise ConfigError(f"Another run is writing {self.path}. Wait for it, or choose another --output.")
+            try:
+                self._read_manifest()
+                yield
+            finally:
+                with suppress(OSError):
+                    self._tidy(made)
+
+    def begin(self, job: Mapping[str, Any], part_rows: int) -> int:
+        """`job` names everything that decides the results. Returns the rows in a part, which a resumed job keeps."""
+        if self._has_results():
+            before = self._manifest["job"]
+            for name in (*job, *before):
+                if before.get(name) != job.get(name):
+                    raise ConfigError(
+                        f"{self.path} holds the results of a job with another {name}"
+                        f"{_contrast(before.get(name), job.get(name))}. Resume that job as it was, choose another "
+                        f"--output, or start over by deleting {self.path if self.complete else self.folder}."
+                    )
+        else:
+            self._manifest = {"version": STATE_VERSION, "job": job, "part_rows": part_rows}
+            self._write_manifest()
+            (self.folder / _SUCCESS).unlink(missing_ok=True)
+        return int(self._manifest["part_rows"])
+
+    @property
+    def complete(self) -> bool:
+        """Whether the one file of results is already there. A folder is complete when it has all its parts."""
+        return self._single and self.path.exists()
+
+    def saved_parts(self) -> set[int]:
+        return {int(match[1]) for name in os.listdir(self.folder) if (match := _PART.fullmatch(name))}
+
+    def finish(self, parts: int) -> list[Path]:
+        """Returns the files of results, in order."""
+        files = [_part_path(self.folder, number) for number in range(parts)]
+        if not self.complete and (lost := [file for file in files if not file.exists()]):
+            raise ConfigError(f"{lost[0]} was removed while the job ran. Run the same command again.")
+        if not self._single:
+            _write_whole(self.folder / _SUCCESS, [])
+            return files
+        if not self.complete:
+            self._join(files)
+        else:
+            self._check_joined()  # Somebody may have put a file there in the meantime.
+        for file in files:
+            file.unlink(missing_ok=True)
+        return [self.path]
+
+    def _join(self, files: list[Path]) -> None:
+        joined = self.folder / "joined.jsonl"
+        _write_whole(joined, (file.read_bytes() for file in files))
+        # Recorded first, so that after a crash the file is known to be ours.
+        self._manifest["output_sha256"] = _digest(joined)
+        self._write_manifest()
+        with _writing(self.path):
+            shutil.move(joined, self.path)
+            _sync_folder(self.path.parent)
+
+    def _check_ours(self) -> None:
+        if self._single and self.path.is_dir():
+            raise ConfigError(f"{self.path} is a folder. Choose another --output.")
+        if self.complete and not (self.folder / _MANIFEST).exists():
+            raise self._would_overwrite()
+        if self.folder.exists() and not self.folder.is_dir():
+            raise ConfigError(f"{self.folder} is a file. Give --output a new folder, or a new name ending in .jsonl.")
+        with _writing(self.folder):
+            others = self.folder.exists() and any(not name.startswith(".") for name in os.listdir(self.folder))
+        if others and not (self.folder / _MANIFEST).exists():
+            raise ConfigError(f"The folder {self.folder} already holds other files. Give --output a new or empty one.")
+
+    def _read_manifest(self) -> None:
+        if (self.folder / _MANIFEST).exists():
+            with suppress(ConfigError):
+                self._manifest = read_json_object(self.folder / _MANIFEST)
+            if self._manifest.get("version") != STATE_VERSION or not self._manifest.keys() >= {"job", "part_rows"}:
+                self._manifest = {}
+                raise ConfigError(
+                    f"{self.folder / _MANIFEST} is damaged, or is from a later Shardline. "
+                    "Resume with the release that wrote it, or choose another --output."
+                )
+        if self.complete:
+            self._check_joined()
+
+    def _check_joined(self) -> None:
+        if _digest(self.path) != self._manifest.get("output_sha256"):
+            raise self._would_overwrite()
+
+    def _would_overwrite(self) -> ConfigError:
+        return ConfigError(f"{self.path} exists and is not as this job wrote it. Move it, or choose another --output.")
+
+    def _has_results(self) -> bool:
+        return self.complete or bool(self.saved_parts())
+
+    def _write_manifest(self) -> None:
+        _write_whole(self.folder / _MANIFEST, [json.dumps(self._manifest, indent=2).encode()])
+
+    def _tidy(self, made: bool) -> None:
+        """A run that saved nothing leaves nothing."""
+        for stale in self.folder.glob(f"{_UNFINISHED}*"):
+            stale.unlink()
+        if not self._has_results() and (self._manifest or not (self.folder / _MANIFEST).exists()):
+            (self.folder / _MANIFEST).unlink(missing_ok=True)
+            (self.folder / _LOCK).unlink()
+            if made:
+                self.folder.rmdir()
+
+
+def _state_folder(file: Path) -> Path:
+    return file.with_name(f"{file.name}.state")
+
+
+def _part_path(folder: Path, number: int) -> Path:
+    return folder / f"part-{number:08d}.jsonl"
+
+
+def _contrast(before: object, now: object) -> str:
+    shown = [json.dumps(value) if value is not None else "not set" for value in (before, now)]
+    return "" if "sha256:" in "".join(shown) else f" ({shown[0]} then, {shown[1]} now)"
+
+
+def _digest(path: Path) -> str:
+    with _writing(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+    """After a crash or a power cut, `path` is as it was or has all the pieces."""
+    unfinished = path.with_name(f"{_UNFINISHED}{secrets.token_hex(8)}")
+    with _writing(path):
+        with unfinished.open("xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # Some network file systems cannot, and need not.
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,213 @@
+"""The stage of a Ray Data pipeline that answers rows, and the driver's watch over it.
+
+One actor takes many blocks at once and feeds their rows through one queue, so the server stays full while a block
+waits for its slowest row. It runs on the driver's node, where the coordinator's HTTP port is on loopback.
+"""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import ray
+import uvloop
+from ray.data import ActorPoolStrategy, Dataset
+
+from shardline import background
+from shardline.batch.cluster import Endpoint, open_server
+from shardline.batch.options import Options
+from shardline.batch.progress import Progress, Tally
+from shardline.batch.rows import Outcome, Request
+from shardline.batch.sender import Sender, Server, served_models
+from shardline.errors import ShardlineError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+
+_REPORT_SECONDS = 0.25
+_STOP_SECONDS = 10.0
+_LEAST_OPEN_BLOCKS, _MOST_OPEN_BLOCKS = 64, 512
+
+
+def beside_driver() -> dict[str, Any]:
+    """Remote arguments. No CPU is reserved: the gangs may hold them all, and a cluster's head often offers none."""
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+
+
+def stage_arguments(board: Any, options: Options) -> dict[str, Any]:
+    """For `map` or `map_batches`, with a subclass of Answerer."""
+    blocks = min(max(options.rows_in_flight // 8, _LEAST_OPEN_BLOCKS), _MOST_OPEN_BLOCKS)
+    pool = ActorPoolStrategy(
+        size=1,
+        max_tasks_in_flight_per_actor=blocks,
+        max_concurrent_calls_per_actor=blocks,
+        enable_true_multi_threading=True,
+    )
+    return {"compute": pool, "fn_constructor_args": (board, options), **beside_driver()}
+
+
+def configure(dataset: Dataset) -> Dataset:
+    context = dataset.context
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = -1  # Loading may take longer, and every wait here has its own deadline.
+    return dataset
+
+
+@dataclass
+class _Notices:
+    serving: tuple[Server, list[str]] | None = None
+    failure: ShardlineError | None = None
+    trouble: str | None = None
+    tally: Tally = field(default_factory=Tally)
+
+
+class _Board:
+    """The actor through which the driver and the Answerer, which Ray Data keeps to itself, talk."""
+
+    def __init__(self) -> None:
+        self._notices = _Notices()
+
+    def read(self) -> _Notices:
+        return self._notices
+
+    def open(self, server: Server, served: list[str]) -> None:
+        self._notices.serving = server, served
+
+    def fail(self, failure: ShardlineError) -> None:
+        self._notices.failure = self._notices.failure or failure
+
+    def report(self, news: Tally, trouble: str | None) -> _Notices:
+        self._notices.tally += news
+        self._notices.trouble = trouble
+        return self._notices
+
+
+@dataclass
+class _Block:
+    outcomes: list[Request | Outcome]  # Each request gives way to its outcome.
+    unanswered: int
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Answerer:
+    """Ray Data calls a subclass from many threads, each with a block. One more thread does all the sending."""
+
+    def __init__(self, board: Any, options: Options) -> None:
+        self.options = options
+        self._board = board
+        self._news = Tally()
+        self._queue: asyncio.Queue[tuple[_Block, int, Request]] = asyncio.Queue()
+        self._loop = uvloop.new_event_loop()
+        self._ended = background.start(lambda: self._loop.run_until_complete(self._run()))
+
+    def answer(self, work: Sequence[Request | Outcome]) -> list[Outcome]:
+        block = _Block(list(work), len(work))
+        self._loop.call_soon_threadsafe(self._enqueue, block)
+        while not block.done.wait(1):
+            if self._ended.done():
+                self._ended.result()
+        return cast(list[Outcome], block.outcomes)
+
+    def _enqueue(self, block: _Block) -> None:
+        for index, work in enumerate(block.outcomes):
+            if isinstance(work, Request):
+                self._queue.put_nowait((block, index, work))
+            else:
+                self._record(block, index, work)
+        if not block.outcomes:
+            block.done.set()
+
+    def _record(self, block: _Block, index: int, outcome: Outcome) -> None:
+        self._news.count(outcome)
+        block.outcomes[index] = outcome
+        block.unanswered -= 1
+        if not block.unanswered:
+            if self._queue.empty():  # It may be the last block, after which Ray Data ends the actor at once.
+                self._post(None)
+            block.done.set()
+
+    async def _run(self) -> None:
+        """Ends only by raising."""
+        while (serving := (await self._report(None)).serving) is None:
+            await asyncio.sleep(_REPORT_SECONDS)
+        server, served = serving
+        try:
+            async with Sender(server) as sender, asyncio.TaskGroup() as tasks:
+                tasks.create_task(sender.watch())
+                for _ in range(server.concurrency):
+                    tasks.create_task(self._send(sender, served))
+                while True:
+                    await asyncio.sleep(_REPORT_SECONDS)
+                    await self._report(sender.trouble)
+        except ExceptionGroup as failures:
+            if isinstance(first := failures.exceptions[0], ShardlineError):
+                await self._board.fail.remote(first)
+            raise first from None
+
+    async def _send(self, sender: Sender, served: list[str]) -> None:
+        while True:
+            block, index, request = await self._queue.get()
+            self._record(block, index, await sender.send(request, served))
+
+    async def _report(self, trouble: str | None) -> _Notices:
+        notices: _Notices = await self._post(trouble)
+        if notices.failure is not None:
+            raise notices.failure
+        return notices
+
+    def _post(self, trouble: str | None) -> Any:
+        news, self._news = self._news, Tally()
+        return self._board.report.remote(news, trouble)
+
+
+def execute(options: Options, pipeline: Callable[[Any], _Result], progress: Progress) -> _Result:
+    """Run a pipeline, which is given the board for `stage_arguments`, and the server that it needs.
+
+    They start side by side. Progress is shown from the moment that the server is up.
+    """
+    with open_server(options) as endpoint:
+        board: Any = ray.remote(_Board).options(**beside_driver()).remote()
+        outcome = background.start(lambda: pipeline(board))
+        try:
+            server = endpoint.wait_until_serving()
+            board.open.remote(server, served_models(server, options.max_tokens))
+            _watch(endpoint, board, lambda: bool(wait([outcome], _REPORT_SECONDS).done), progress)
+            return outcome.result()
+        except ray.exceptions.RayTaskError as error:
+            raise _root_cause(error) from None
+        finally:
+            with suppress(ray.exceptions.RayError):
+                board.fail.remote(UnavailableError("The job was stopped."))
+                wait([outcome], _STOP_SECONDS)
+                ray.kill(board)
+
+
+def _watch(endpoint: Endpoint, board: Any, finishes: Callable[[], bool], progress: Progress) -> None:
+    finished, trouble = False, None
+    progress.show(Tally())
+    while not finished:
+        finished = finishes()
+        if not finished:
+            endpoint.check()
+        notices: _Notices = ray.get(board.read.remote())
+        if notices.failure is not None:
+            raise notices.failure
+        if notices.trouble is not None and trouble is None:
+            log.warning("Rows will be sent again: %s", notices.trouble)
+        trouble = notices.trouble
+        progress.show(notices.tally)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Ours, if Ray has wrapped one."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ShardlineError) and not isinstance(cause, ray.exceptions.RayTaskError):
+            return cause
+        cause = getattr(cause, "cause", None) or cause.__cause__
+    return error

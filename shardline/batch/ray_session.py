@@ -1,0 +1,58 @@
+"""Joining the Ray cluster that runs the command as a job, or starting a private one on this machine."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+from shardline.batch.options import Options
+from shardline.errors import ConfigError, UnavailableError
+
+
+@contextmanager
+def ray_session(options: Options) -> Iterator[None]:
+    """Must come before anything imports Ray, which reads its variables then."""
+    address = os.environ.get("RAY_ADDRESS")  # The Jobs API sets it.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not address:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback.
+    import ray
+    import ray.data
+
+    # Ray Data would print each plan, and each failure as a page of tracebacks. Its own log files still have them.
+    data_log = logging.getLogger("ray.data")
+    data_log.handlers = [handler for handler in data_log.handlers if handler.name != "console"]
+    try:
+        if address:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        else:
+            _start_local(options)
+    except ConnectionError as error:
+        raise ConfigError(f"Cannot join the Ray cluster in RAY_ADDRESS: {error}") from error
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise UnavailableError(f"Ray failed: {error}") from error
+    finally:
+        ray.shutdown()
+
+
+def _start_local(options: Options) -> None:
+    import psutil
+    import ray
+    from ray._private.node import Node
+
+    settings = options.settings
+    ranks = settings.tensor_parallel_size * settings.data_parallel_size
+    # Even with no dashboard and no reporting, Ray starts a process whose one job is to ask cloud metadata services
+    # where it runs. There is no setting against it.
+    with mock.patch.object(Node, "start_api_server", create=True):
+        ray.init(
+            "local",
+            # Like `serve`, this lets ranks share cores.
+            num_cpus=ranks if ranks > (psutil.cpu_count() or 1) else None,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )

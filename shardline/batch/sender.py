@@ -1,0 +1,183 @@
+"""Sending rows to the OpenAI routes, and telling a row's own failure from the server's."""
+
+import asyncio
+import json
+import logging
+import random
+import reprlib
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from shardline import background
+from shardline.batch.rows import COMPLETIONS, Outcome, Request
+from shardline.errors import ConfigError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+_TRY_LATER = (408, 429, 502, 503, 504)
+_ROWS_FAULT = (400, 413, 422)
+_SERVER_ERROR_TRIES = 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_PING_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str
+    concurrency: int
+    patience_seconds: float  # For a server that does not answer, or answers only that it is unavailable.
+    api_key: str | None = field(default=None, repr=False)
+
+
+def base_url(endpoint: str) -> str:
+    url = (endpoint if "://" in endpoint else f"http://{endpoint}").rstrip("/").removesuffix("/v1")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError("--endpoint must be a server's HTTP address, such as http://127.0.0.1:8000.")
+    return url
+
+
+class Sender:
+    """Make and use it in one event loop. Any ShardlineError that it raises ends the job, and is no row's result."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_PING_SECONDS),  # `watch` notices a silent server.
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}),
+        )
+        self._heard_at = self._answered_at = time.monotonic()
+        self.trouble: str | None = None  # Why rows are being sent again.
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def models(self) -> dict[str, int | None]:
+        """The served names, each with its context. Waits for a server that is loading, but not for one that is gone."""
+        deadline = time.monotonic() + self._server.patience_seconds
+        while (answer := await self._ask("/v1/models"))[0] in _TRY_LATER and time.monotonic() < deadline:
+            if self.trouble is None:
+                self.trouble = _message(*answer)
+                log.info("Waiting for %s: %s", self._server.url, self.trouble)
+            await asyncio.sleep(0.5)
+        status, body = answer
+        if status is None:
+            raise UnavailableError(f"Cannot reach {self._server.url}: {_message(*answer)} Check --endpoint.")
+        if status != 200 or not isinstance(body.get("data"), list):
+            raise self._refusal(status, body)
+        return {card["id"]: card.get("max_model_len") for card in body["data"]}
+
+    async def send(self, request: Request, served: Collection[str]) -> Outcome:
+        if request.model not in served:
+            message = f"The model {reprlib.repr(request.model)} is not served; use {', '.join(map(repr, served))}."
+            return Outcome(code="model_not_found", message=message)
+        pause, server_errors, failing_since = _FIRST_PAUSE, 0, None
+        while True:
+            status, body = await self._ask(request.url, request.body)
+            if status == 200 and body.get("choices"):
+                self._answered_at, self.trouble = time.monotonic(), None
+                return Outcome(status, body)
+            if status in _ROWS_FAULT and (status == 413 or "error" in body):
+                return Outcome(status, body, "invalid_request", _message(status, body))
+            if status == 500:
+                server_errors += 1
+                if server_errors >= _SERVER_ERROR_TRIES and await self._serves_others():
+                    return Outcome(status, body, "server_error", _message(status, body))
+            elif status is not None and status not in _TRY_LATER:
+                raise self._refusal(status, body)
+            now = time.monotonic()
+            if status == 429 or failing_since is None:  # A full queue is a server at work.
+                failing_since = now
+            if now - max(failing_since, self._answered_at) > self._server.patience_seconds:
+                raise self._gave_up(_message(status, body))
+            if status != 429:
+                self.trouble = _message(status, body)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def watch(self) -> None:
+        """A reply may take any time, so requests have no deadline. This raises once the server as a whole is silent."""
+        patience = self._server.patience_seconds
+        while True:
+            await asyncio.sleep(min(_PING_SECONDS, patience / 2))
+            if time.monotonic() - self._heard_at > min(_PING_SECONDS, patience / 2):
+                status, body = await self._ask("/v1/models")
+                if time.monotonic() - self._heard_at > patience:
+                    raise self._gave_up(_message(status, body))
+
+    async def _serves_others(self) -> bool:
+        probe = json.dumps({"model": self._server.model, "prompt": [0], "max_tokens": 1}).encode()
+        return (await self._ask(COMPLETIONS, probe))[0] == 200
+
+    async def _ask(self, route: str, data: bytes | None = None) -> tuple[int | None, dict[str, Any]]:
+        """The status is None if there was no reply. The body is always an object."""
+        try:
+            async with (
+                asyncio.timeout(None if data else min(_PING_SECONDS, self._server.patience_seconds)),
+                self._session.request(
+                    "POST" if data else "GET", self._server.url + route, data=data, allow_redirects=False
+                ) as reply,
+            ):
+                raw = await reply.read()
+        except aiohttp.ClientResponseError:
+            return None, {"message": "Its reply is not HTTP. Is that the gRPC port?"}
+        except (aiohttp.ClientError, OSError) as error:
+            return None, {"message": f"{str(error).rstrip('.') or 'It does not answer'}."}
+        self._heard_at = time.monotonic()
+        try:
+            body = json.loads(raw)
+        except ValueError:
+            body = None
+        return reply.status, body if isinstance(body, dict) else {}
+
+    def _refusal(self, status: int, body: dict[str, Any]) -> ConfigError:
+        if status in (401, 403):
+            return ConfigError(
+                f"{self._server.url} refused the API key. Set SHARDLINE_API_KEY or --api-key to its key."
+            )
+        return ConfigError(f"{self._server.url} cannot serve this job: {_message(status, body)} Check --endpoint.")
+
+    def _gave_up(self, reason: str) -> UnavailableError:
+        seconds = self._server.patience_seconds
+        return UnavailableError(
+            f"{self._server.url} has served nothing for {seconds:g} s (--recovery-timeout): {reason}"
+        )
+
+
+def served_models(server: Server, max_tokens: int | None) -> list[str]:
+    """The names that the server answers to, once it is known that it can do the job."""
+
+    async def ask() -> dict[str, int | None]:
+        async with Sender(server) as sender:
+            return await sender.models()
+
+    contexts = background.start(lambda: asyncio.run(ask())).result()  # A notebook's own thread already has a loop.
+    if server.model not in contexts:
+        served = ", ".join(map(repr, contexts))
+        raise ConfigError(
+            f"{server.url} does not serve {server.model!r}. Give one of its names as the model: {served}."
+        )
+    if max_tokens and (context := contexts[server.model]) and max_tokens >= context:
+        raise ConfigError(f"--max-tokens is {max_tokens}; a prompt and its reply must fit {context} tokens together.")
+    return list(contexts)
+
+
+def _message(status: int | None, body: dict[str, Any]) -> str:
+    error = body.get("error", body)
+    message = error.get("message") if isinstance(error, dict) else error
+    return message if isinstance(message, str) else f"It answered HTTP {status}, and not as an OpenAI server does."

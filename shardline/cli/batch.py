@@ -1,0 +1,70 @@
+"""`shardline batch`."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardline.cli.flags import COORDINATOR_ONLY, with_settings
+from shardline.errors import ConfigError
+from shardline.logs import configure_logging
+from shardline.settings import Settings
+
+# A job's server is private, so it picks its own ports.
+_PUBLIC_PORT_FLAGS = ("host", "port", "grpc_port", "ssl_certfile", "ssl_keyfile")
+_INTERRUPTED = 130
+
+
+@with_settings(without=(*COORDINATOR_ONLY, *_PUBLIC_PORT_FLAGS))
+def batch(
+    settings: Settings,
+    input: Annotated[str, typer.Option("--input", "-i", help="A JSONL, CSV or Parquet file, or a folder of them.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="A name ending in .jsonl for one file, or else a folder of parts.")
+    ],
+    max_tokens: Annotated[int | None, typer.Option(help="The longest reply, for rows that do not say.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="The temperature, for rows that do not say.")] = None,
+    address: Annotated[
+        str | None, typer.Option(help="Run as a job on the Ray cluster with this dashboard URL.", metavar="URL")
+    ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(help="Send the rows to this running server, and start no workers.", metavar="URL")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(help="Rows in flight. By default, twice --max-num-seqs for each replica.")
+    ] = None,
+    placement_timeout: Annotated[
+        float | None, typer.Option(help="Seconds to wait for a Ray cluster to grow large enough for a gang.")
+    ] = None,
+) -> None:
+    """Answer a file of requests on Ray. After any crash, the same command resumes."""
+    configure_logging(settings.log_format)
+    from shardline.batch import require_ray
+    from shardline.batch.options import Options
+
+    options = Options(settings, max_tokens, temperature, endpoint, concurrency, placement_timeout)
+    paths = _local_path("--input", input), _local_path("--output", output)
+    require_ray()
+    if address is None and os.environ.get("RAY_ADDRESS", "").startswith(("http://", "https://")):
+        address = os.environ["RAY_ADDRESS"]  # As `ray job submit` reads it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if address is not None:
+            from shardline.batch.submit import submit_job
+
+            raise typer.Exit(submit_job(address, options, *paths))
+        from shardline.batch.job import run_job
+
+        run_job(options, *paths)
+    except KeyboardInterrupt:
+        raise typer.Exit(_INTERRUPTED) from None
+
+
+def _local_path(flag: str, text: str) -> Path:
+    if not text or "://" in text:
+        raise ConfigError(
+            f"{flag} is {text!r}; it must be a path. Mount remote storage, or use shardline.batch.generate."
+        )
+    return Path(os.path.abspath(os.path.expanduser(text)))
