@@ -93,7 +93,7 @@ async def _run_stage(endpoint: Endpoint, stage: Stage, report: LoadReport) -> No
 
 
 async def _sleep_until(moment: float) -> None:
-    await asyncio.sleep(0)  # Even when late, let replies be read.
+    """Does not yield when late: one request for each turn of a busy loop would cap the rate."""
     while (left := moment - perf_counter()) > 0:  # uvloop's timers count whole milliseconds, and can fire early.
         await asyncio.sleep(max(left, 0.001))
 

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import pairwise
+from statistics import quantiles
 
 from shardline.bench.exchange import Exchange
 
@@ -68,7 +68,7 @@ def summarize(rate: float, exchanges: Sequence[Exchange], seconds: float, read_l
         output_tokens_per_second=None if output_tokens is None else output_tokens / seconds,
         tokens_per_chunk=output_tokens / sum(len(each.arrivals) for each in good) if output_tokens else None,
         ttft_ms=_milliseconds([each.arrivals[0] - each.scheduled for each in good]),
-        itl_ms=_milliseconds(np.concatenate([[], *(np.diff(each.arrivals) for each in good)])),
+        itl_ms=_milliseconds(later - earlier for each in good for earlier, later in pairwise(each.arrivals)),
         tpot_ms=_milliseconds(per_token),
         send_lag_ms=_milliseconds([each.sent - each.scheduled for each in exchanges]),
         read_lag_ms=_milliseconds(read_lags),
@@ -107,5 +107,8 @@ def _total(counts: list[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _milliseconds(seconds: Sequence[float] | np.ndarray) -> Percentiles | None:
-    return Percentiles(*(np.percentile(seconds, [50, 99]) * 1000).tolist()) if len(seconds) else None
+def _milliseconds(seconds: Iterable[float]) -> Percentiles | None:
+    # Not NumPy's, which imports a module on first use: by then there may be no file descriptor left.
+    values = list(seconds)
+    cuts = quantiles(values, n=100, method="inclusive") if len(values) > 1 else values * 99
+    return Percentiles(cuts[49] * 1000, cuts[98] * 1000) if cuts else None

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from shardline.bench.endpoint import split_url
+from shardline.bench.endpoint import Endpoint, split_url
 from shardline.bench.load import LoadReport, Stage, run_load
 from shardline.errors import ConfigError, ShardlineError, UnavailableError
 from tests.bench.scripted_server import ScriptedServer, event, refusal, stream, target
@@ -54,6 +54,19 @@ async def test_no_request_waits_for_another(server):
     [result] = (await load(server.url, Stage(1000, 150))).results
     assert (result.succeeded, result.input_tokens, result.output_tokens) == (150, 150 * 21, 150 * 4)
     assert result.seconds >= 0.15 and result.tokens_per_chunk == 2
+
+
+async def test_requests_that_are_due_leave_in_one_turn_of_the_loop(server, monkeypatch):
+    send, steps = Endpoint.send, []
+
+    async def noting_turns(self, exchange):
+        steps.append("left")
+        asyncio.get_running_loop().call_soon(steps.append, "next turn")
+        await send(self, exchange)
+
+    monkeypatch.setattr(Endpoint, "send", noting_turns)
+    await load(server.url, Stage(math.inf, 10))
+    assert steps[2:12] == ["left"] * 10  # After the warm-up.
 
 
 async def test_a_stalled_generator_counts_the_delay_and_says_so(server):

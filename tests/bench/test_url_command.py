@@ -26,9 +26,9 @@ async def server():
         yield running
 
 
-async def start(server, *args, **keys):
+async def start(server, *args, wrapper=(), **keys):
     env = os.environ | {"SHARDLINE_API_KEY": "", "OPENAI_API_KEY": ""} | keys
-    command = [*SHARDLINE, "bench", "--url", server.url, *SHORT, *args]
+    command = [*wrapper, *SHARDLINE, "bench", "--url", server.url, *SHORT, *args]
     # A shell's background job ignores SIGINT, and so would its children.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -61,6 +61,14 @@ async def test_a_run_with_no_success_exits_1_with_its_figures(server):
     out, err = await process.communicate()
     assert process.returncode == 1 and b"HTTP 500: broken" in err and b"Traceback" not in err
     assert json.loads(out)["results"][0]["failed"] == {"http_500": 200}
+
+
+async def test_running_out_of_sockets_is_not_blamed_on_the_server(server):
+    few_files = ["sh", "-c", 'ulimit -n 64 && exec "$@"', "sh"]
+    process = await start(server, "--request-rate", "inf", "--json", "--api-key", "key", wrapper=few_files)
+    out, err = await process.communicate()
+    assert process.returncode == 0 and b"ran out of sockets" in err, err
+    assert list(json.loads(out)["results"][0]["failed"]) == ["client_limit"]
 
 
 @pytest.mark.parametrize(
