@@ -1,5 +1,5 @@
-# One to four GPUs behind an Ingress, with a key, monitoring and autoscaling. Needs the Prometheus Operator, KEDA, and
-# the Secrets `llm` and `llm-example-com`.
+# One to four 48 GB GPUs behind an Ingress, with a key, monitoring and autoscaling. Needs the Prometheus Operator,
+# KEDA, and the Secrets `llm` and `llm-example-com`.
 model: Qwen/Qwen3-30B-A3B-FP8
 args:
   - --log-format=json

@@ -1,0 +1,164 @@
+"""What Helm alone can show: lint, refusals, and the text that reaches the containers."""
+
+import pytest
+import yaml
+
+from shardline.cli.flags import parse_settings
+from tests.deploy.chart import CHART, EVERYTHING, EXAMPLES, ROOT, expand, helm, pod_spec, render
+
+SCALED = {"serviceMonitor": {"enabled": True}, "autoscaling": {"enabled": True, "prometheusUrl": "http://p"}}
+
+
+def refusal(**values):
+    done = helm("template", "llm", CHART, values={"model": "a/b"} | values)
+    assert done.returncode == 1, f"{values} was accepted"
+    return done.stderr
+
+
+def coordinator_settings(objects):
+    args = pod_spec(objects["Deployment", "llm-coordinator"])["containers"][0]["args"]
+    return parse_settings([expand(arg, {"HOME": "/tmp"}) for arg in args if not arg.startswith("--worker-port")])
+
+
+def selects(selector, workload):
+    return selector.items() <= workload["spec"]["template"]["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize("example", [CHART / "values.yaml", *EXAMPLES], ids=lambda path: path.stem)
+def test_lint_passes(example):
+    done = helm("lint", "--strict", CHART, "--values", example)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_has_valid_flags_and_a_gpu_for_each_rank(example):
+    objects = render("--values", example)
+    settings = coordinator_settings(objects)
+    workers = [pod_spec(item)["containers"][0] for (kind, _), item in objects.items() if kind == "StatefulSet"]
+    gpus = sum(worker["resources"].get("limits", {}).get("nvidia.com/gpu", 0) for worker in workers)
+    assert (settings.device, gpus) == (("cpu", 0) if example.stem == "cpu" else ("cuda", settings.tensor_parallel_size))
+
+
+def test_a_typo_is_refused_at_every_level():
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    sections = [name for name, value in defaults.items() if isinstance(value, dict)]
+    message = refusal(replicsa=1, **{name: {f"{name}Typo": 1} for name in sections})
+    assert [name for name in ["replicsa", *(f"{name}Typo" for name in sections)] if name not in message] == []
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"model": ""}, "Set model"),
+        ({"model": "--help"}, "/model"),
+        ({"model": "/cache/model"}, "cache.existingClaim"),
+        ({"args": ["--revision", 1234567]}, "want string"),
+        ({"args": ["--max-model-len 32K"]}, "is one argument"),
+        ({"args": ["-tp", "2"]}, "gang.ranksPerHost"),
+        ({"args": ["--api-key=hunter2"]}, "secrets.apiKeys"),
+        ({"args": ["--api-key hunter2"]}, "secrets.apiKeys"),
+        ({"env": [{"name": "HF_TOKEN", "value": "hunter2"}]}, "secrets.hubToken"),
+        ({"image": {"tag": 1.1}}, "want string"),
+        ({"cache": {"size": "100GB"}}, "/cache/size"),
+        ({"cache": {"existingClaim": "a", "storageClass": "b"}}, "no effect"),
+        ({"secrets": {"hubToken": {"name": "hub"}}}, "key"),
+        ({"secrets": {"apiKeys": ["sk-abc"]}}, "want object"),
+        ({"worker": {"resources": {"limit": {}}}}, "'limit'"),
+        ({"worker": {"resources": {"limits": {"memroy": "1Gi"}}}}, "memroy"),
+        ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 8}}}}, "gang.ranksPerHost"),
+        ({"tls": {"serverName": "a"}}, "tls.secret"),
+        ({"ingress": {"enabled": True}}, "ingress.host"),
+        ({"autoscaling": {"enabled": True}}, "serviceMonitor.enabled"),
+        (SCALED | {"replicas": 0}, "from 1 to"),
+        (SCALED | {"replicas": 5}, "from 1 to"),
+        (SCALED | {"gang": {"hosts": 2}, "autoscaling": SCALED["autoscaling"] | {"maxReplicas": 10}}, "at most 9"),
+    ],
+)
+def test_wrong_values_are_refused_with_the_fix(values, expected):
+    message = refusal(**values)
+    assert expected in message
+    assert "hunter2" not in message
+
+
+def test_arguments_arrive_as_they_were_written():
+    template = "{{ m['a'] }} \"$(HOME)\" $$ $5 \\n <b>&amp; é 😀\n\t# not: a comment"
+    args = ["--chat-template", template, "--revision=1e6", "--served-model-name", "no", "--max-model-len=1000000"]
+    settings = coordinator_settings(render(model="/my models/$(HOME): #1", args=args, drainSeconds=1_000_000))
+    assert (settings.model, settings.chat_template) == ("/my models/$(HOME): #1", template)
+    assert (settings.revision, settings.served_model_name) == ("1e6", ["no"])
+    assert (settings.max_model_len, settings.drain_timeout) == (1_000_000, 1_000_000)
+
+
+def test_similar_long_release_names_do_not_collide():
+    first, second = (render(release="a" * 52 + end, **EVERYTHING) for end in "12")
+    assert first.keys().isdisjoint(second)
+
+
+def test_scaling_restarts_no_pod():
+    before, after = render(model="a/b"), render(model="a/b", replicas=3)
+    for key in (("Deployment", "llm-coordinator"), ("StatefulSet", "llm-worker-0")):
+        assert before[key]["spec"]["template"] == after[key]["spec"]["template"]
+    assert after["StatefulSet", "llm-worker-0"]["spec"]["replicas"] == 3
+
+
+def test_pods_outlast_their_drain_and_load():
+    objects = render(model="a/b", drainSeconds=500, startupSeconds=9999)
+    coordinator, worker = objects["Deployment", "llm-coordinator"], objects["StatefulSet", "llm-worker-0"]
+    assert all(pod_spec(workload)["terminationGracePeriodSeconds"] > 500 for workload in (coordinator, worker))
+    probe = pod_spec(coordinator)["containers"][0]["startupProbe"]
+    assert 9999 <= probe["periodSeconds"] * probe["failureThreshold"] < coordinator["spec"]["progressDeadlineSeconds"]
+
+
+def test_only_workers_reach_the_private_ports():
+    objects = render(**EVERYTHING)
+    coordinator, worker = objects["Deployment", "llm-coordinator"], objects["StatefulSet", "llm-worker-2"]
+    stranger = render(release="other", **EVERYTHING)["StatefulSet", "other-worker-0"]
+    policies = [item["spec"] for (kind, _), item in objects.items() if kind == "NetworkPolicy"]
+
+    def reaches(source, target, port):
+        (policy,) = [policy for policy in policies if selects(policy["podSelector"]["matchLabels"], target)]
+        return any(
+            ("ports" not in rule or {"port": port} in rule["ports"])
+            and (
+                "from" not in rule or any(selects(peer["podSelector"]["matchLabels"], source) for peer in rule["from"])
+            )
+            for rule in policy["ingress"]
+        )
+
+    ports = [(coordinator, 8000), (coordinator, 50051), (coordinator, 50052), (worker, 41234)]
+    assert [reaches(worker, *port) for port in ports] == [True, True, True, True]
+    assert [reaches(stranger, *port) for port in ports] == [True, True, False, False]
+    assert [port["port"] for port in objects["Service", "llm"]["spec"]["ports"]] == [8000, 50051]
+
+
+def test_services_lead_to_the_coordinator_even_before_it_is_ready():
+    objects = render(**EVERYTHING)
+    coordinator = objects["Deployment", "llm-coordinator"]
+    ports = {port["name"]: port["containerPort"] for port in pod_spec(coordinator)["containers"][0]["ports"]}
+    for name in ("llm", "llm-join"):
+        service = objects["Service", name]["spec"]
+        assert service["publishNotReadyAddresses"]
+        assert selects(service["selector"], coordinator)
+        assert not selects(service["selector"], objects["StatefulSet", "llm-worker-0"])
+        assert all(ports[port["targetPort"]] == port["port"] for port in service["ports"])
+    wanted = objects["ServiceMonitor", "llm"]["spec"]["selector"]["matchLabels"].items()
+    scraped = [
+        key for key, item in objects.items() if key[0] == "Service" and wanted <= item["metadata"]["labels"].items()
+    ]
+    assert scraped == [("Service", "llm")]
+
+
+def test_autoscaling_makes_every_host_follow_the_first():
+    objects = render(**EVERYTHING)
+    sets = [objects["StatefulSet", f"llm-worker-{host}"] for host in range(3)]
+    scalers = [objects["ScaledObject", f"llm-worker-{host}"]["spec"] for host in range(3)]
+    assert [scaler["scaleTargetRef"]["name"] for scaler in scalers] == [item["metadata"]["name"] for item in sets]
+    assert not any("replicas" in item["spec"] for item in sets), "an upgrade would undo the autoscaler's count"
+    for scaler in scalers[1:]:
+        counted = dict(pair.split("=") for pair in scaler["triggers"][0]["metadata"]["podSelector"].split(","))
+        assert [selects(counted, item) for item in sets] == [True, False, False]
+
+
+def test_the_chart_has_the_packages_version():
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    assert f'\nversion = "{version}"\n' in (ROOT / "pyproject.toml").read_text()

@@ -1,0 +1,46 @@
+"""What can be checked of the image and the RayJob with no container engine."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import typer
+import yaml
+
+from shardline.cli import app
+from tests.deploy.chart import ROOT
+
+
+def test_the_build_context_is_enough_for_a_whole_wheel(tmp_path):
+    context = tmp_path / "context"
+    context.mkdir()
+    for name in [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]:
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, context / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(ROOT / name, context)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=context, check=True)
+    (wheel,) = (context / "dist").iterdir()
+    with zipfile.ZipFile(wheel) as archive:
+        packed = set(archive.namelist())
+    wanted = {
+        f"shardline/{path.relative_to(ROOT)}".replace("shardline/shardline/", "shardline/")
+        for folder in ("shardline", "coordinator", "worker", "kernels")
+        for path in (ROOT / folder).rglob("*.*")
+        if path.suffix in (".py", ".json")
+    }
+    assert wanted - packed == set()
+    assert "shardline/kernels/ops.py" in wanted
+
+
+def test_the_ray_job_has_valid_flags_and_a_gpu_for_each_rank():
+    job = yaml.safe_load((ROOT / "deploy" / "rayjob.yaml").read_text())["spec"]
+    _, name, *args = shlex.split(job["entrypoint"])
+    flags = typer.main.get_command(app).commands[name].make_context(name, args).params
+    gpus = sum(
+        group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+        for group in job["rayClusterSpec"]["workerGroupSpecs"]
+    )
+    assert gpus == flags["tensor_parallel_size"] * flags["data_parallel_size"]
