@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from datetime import UTC, datetime
@@ -29,6 +30,8 @@ def configure_logging(log_format: str = "text") -> None:
         log.setLevel(logging.INFO)
         log.handlers, log.propagate = [ours], False
     logging.lastResort = theirs
+    # gRPC writes to stderr itself, in neither format, for every failed handshake. It reads this when it is imported.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     logging.captureWarnings(log_format == "json")
 
 

@@ -1,5 +1,6 @@
 """Reading certificates and keys, and checking them before gRPC does: its errors name no cause."""
 
+import base64
 import os
 import re
 import ssl
@@ -11,6 +12,8 @@ from shardline.errors import ConfigError
 from shardline.files import read_text
 
 _BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----.*?-----END \1-----", re.DOTALL)
+# The DER identifiers of RSA, P-256 and P-384. With any other kind of key, gRPC fails to start or to shake hands.
+_KEY_KINDS = tuple(map(bytes.fromhex, ("06092a864886f70d010101", "06082a8648ce3d030107", "06052b81040022")))
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,9 @@ def read_key_pair(certfile: str, keyfile: str | None, cert_flag: str, key_flag: 
             ) from error
         problem = error.reason.replace("_", " ").lower() if error.reason else "the key is damaged"
         raise ConfigError(f"Cannot use {certfile} with the key in {path}: {problem}.") from error
+    header, *body, _ = pair.key.splitlines()
+    if b"RSA" not in header and not any(kind in base64.b64decode(b"".join(body)) for kind in _KEY_KINDS):
+        raise ConfigError(f"gRPC cannot use the kind of key in {path}. Use RSA, or ECDSA on P-256 or P-384.")
     return pair
 
 
