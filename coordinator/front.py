@@ -15,14 +15,16 @@ from shardline.coordinator.api.http_server import create_runner
 from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.api.service import Service
 from shardline.coordinator.interface import TokenEngine
-from shardline.coordinator.ports import address, listen
+from shardline.coordinator.ports import address, is_loopback, listen
 from shardline.errors import ConfigError
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
+from shardline.tls import KeyPair, read_key_pair
 
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 1.0
+_IDLE_POLL_SECONDS = 0.02
 _BACKLOG = 4096
 _SPARE_FILES = 256  # For our own files, health checks and the clients that are being refused.
 
@@ -32,7 +34,7 @@ class Front:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._service = Service(settings.served_model_name or [settings.model])
+        self._service = Service(settings)
         self._model: ServedModel | None = None
         self._grpc: grpc.aio.Server = create_server(self._service)
         self._http = create_runner(self._service, _GRACE_SECONDS)
@@ -46,18 +48,22 @@ class Front:
         if settings.port == settings.grpc_port != 0:
             raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
         _allow_connections(settings.max_num_seqs + settings.max_queued_requests)
+        key_pair = _read_key_pair(settings)
         front = cls(settings)
         listener = listen(settings.host, settings.port, "--port")
         host, port = listener.getsockname()[:2]
         try:
-            grpc_port = front._bind_grpc(host, settings.grpc_port)
+            grpc_port = front._bind_grpc(host, settings.grpc_port, key_pair)
         except ConfigError:
             listener.close()
             raise
-        front.http_url, front.grpc_address = f"http://{address(host, port)}", address(host, grpc_port)
+        scheme, tls = ("https", key_pair.server_context()) if key_pair else ("http", None)
+        front.http_url, front.grpc_address = f"{scheme}://{address(host, port)}", address(host, grpc_port)
         await front._grpc.start()
         await front._http.setup()
-        await web.SockSite(front._http, listener, backlog=_BACKLOG).start()
+        await web.SockSite(front._http, listener, backlog=_BACKLOG, ssl_context=tls).start()
+        if not settings.api_key and not is_loopback(host):
+            log.warning("Anyone who can reach this machine may use the server. To require a key, pass --api-key.")
         return front
 
     def load(self, folder: Path, spec: ModelSpec) -> None:
@@ -68,18 +74,39 @@ class Front:
         assert self._model is not None, "load() comes first"
         self._service.start(self._model, engine)
 
+    async def idle(self) -> None:
+        """Return once no request is being prepared, generated or delivered."""
+        while self._service.open_calls or self._has_unsent_bytes():
+            await asyncio.sleep(_IDLE_POLL_SECONDS)
+
     async def stop(self) -> None:
         """Close the ports. Open streams get a moment to deliver their last tokens or their error."""
         self._service.stop()
         await asyncio.gather(self._grpc.stop(_GRACE_SECONDS), self._http.cleanup())
 
-    def _bind_grpc(self, host: str, port: int) -> int:
+    def _has_unsent_bytes(self) -> bool:
+        """A route returns once its reply is in the connection's buffer, where a slow client may leave it."""
+        connections = self._http.server.connections if self._http.server else []
+        return any(connection.transport and connection.transport.get_write_buffer_size() for connection in connections)
+
+    def _bind_grpc(self, host: str, port: int, key_pair: KeyPair | None) -> int:
         # gRPC reports a busy port with a page of log and no cause, so try a plain socket first.
         listen(host, port, "--grpc-port").close()
         try:
-            return self._grpc.add_insecure_port(address(host, port))
+            if key_pair is None:
+                return self._grpc.add_insecure_port(address(host, port))
+            credentials = grpc.ssl_server_credentials([(key_pair.key, key_pair.certificate)])
+            return self._grpc.add_secure_port(address(host, port), credentials)
         except RuntimeError as error:
             raise ConfigError(f"Cannot listen on port {port}. Choose another with --grpc-port.") from error
+
+
+def _read_key_pair(settings: Settings) -> KeyPair | None:
+    if settings.ssl_certfile is None:
+        if settings.ssl_keyfile is not None:
+            raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+        return None
+    return read_key_pair(settings.ssl_certfile, settings.ssl_keyfile, "--ssl-certfile", "--ssl-keyfile")
 
 
 def _allow_connections(requests: int) -> None:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from shardline.errors import (
+    AuthenticationError,
     DeadlineExceededError,
     GenerationError,
     InvalidRequestError,
@@ -37,6 +38,7 @@ else:
 __all__ = [
     "AsyncClient",
     "AsyncStream",
+    "AuthenticationError",
     "Chunk",
     "Client",
     "DeadlineExceededError",

@@ -17,12 +17,16 @@ class InvalidRequestError(ShardlineError):
         self.field = field
 
 
+class AuthenticationError(ShardlineError):
+    """The server needs an API key, and got none or a wrong one."""
+
+
 class QueueFullError(ShardlineError):
     """The server's queue is full; the same request may succeed later."""
 
 
 class UnavailableError(ShardlineError):
-    """The server cannot generate: it is unreachable, starting or stopping, or has lost a worker."""
+    """The server cannot generate: it is unreachable, starting or stopping, or has no workers left."""
 
 
 class GenerationError(ShardlineError):

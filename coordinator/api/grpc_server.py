@@ -1,8 +1,7 @@
 """The public gRPC service, with standard health and reflection."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -10,21 +9,21 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shardline.coordinator.api.call import Call
 from shardline.coordinator.api.fields import Fields, parse_json
 from shardline.coordinator.api.reply import Delta
 from shardline.coordinator.api.request import Prompt, read_chat_prompt, read_plain_prompt, read_request
 from shardline.coordinator.api.served_model import Job
 from shardline.coordinator.api.service import Service
-from shardline.errors import InvalidRequestError, ShardlineError
-from shardline.rpc_contract import FIELD_TRAILER, MAX_REQUEST_BYTES, STATUS_OF_ERROR
+from shardline.errors import AuthenticationError, InvalidRequestError
+from shardline.rpc_contract import FIELD_TRAILER, MAX_REQUEST_BYTES, REQUEST_ID_HEADER, STATUS_OF_ERROR
 from shardline.v1 import inference_pb2 as pb
 from shardline.v1 import inference_pb2_grpc
-
-log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is subscripted in quotes.
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_PROBES = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")  # The only methods that need no key.
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _HEALTH_POLL_SECONDS = 0.2
 _MAX_DETAILS = 600  # Characters. Escaped, they must fit in gRPC's 8 KiB of trailers.
@@ -33,6 +32,7 @@ _BURST_CALLS = 2**16
 
 def create_server(service: Service) -> grpc.aio.Server:
     server = grpc.aio.server(
+        interceptors=[_KeyCheck(service)] if service.settings.api_key else [],
         options=[
             ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -40,7 +40,7 @@ def create_server(service: Service) -> grpc.aio.Server:
             ("grpc.server.max_pending_requests", _BURST_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _BURST_CALLS),
             ("grpc.http2.max_ping_strikes", 0),  # By default a client that pings while it is queued is cut off.
-        ]
+        ],
     )
     inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(service), server)  # type: ignore[no-untyped-call]
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
@@ -53,20 +53,47 @@ def create_server(service: Service) -> grpc.aio.Server:
     return server
 
 
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    """Stands before every method, known or not, and refuses a call before its message is read."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        handler = await continuation(details)
+        try:
+            if details.method not in _PROBES:
+                self._service.keys.identify(_header(details.invocation_metadata, "authorization"))
+        except AuthenticationError:
+            route = details.method.rpartition("/")[2] if handler else "unknown"  # An unknown name is the client's text.
+
+            async def refuse(requests: object, context: "Context[Any, Any]") -> None:
+                async with _open_call(self._service, route, context):  # It checks the key too, and so aborts.
+                    pass
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return handler
+
+
 class _Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
 
     async def Generate(self, request: pb.GenerateRequest, context: "Context[Any, Any]") -> None:
-        async with _errors_as_status(context):
+        async with _open_call(self._service, "Generate", context) as call:
             backend = self._service.backend()
 
-            def prepare() -> Job:
+            def prepare() -> tuple[Prompt, Job]:
                 generation = read_request(_read_prompt(request.prompt), _option_fields(request.options))
-                return backend.model.prepare(generation, backend.context)
+                return generation.prompt, backend.model.prepare(generation, backend.context)
 
-            job = await self._service.run_aside(request.ByteSize(), prepare)
-            with self._service.submit(job) as reply:
+            with self._service.preparing() as hold:
+                hold(size := request.ByteSize())
+                prompt, job = await self._service.run_aside(size, prepare)
+            call.log_prompt(prompt)
+            with self._service.submit(job, call) as reply:
                 while (delta := await reply.read()).finish_reason is None:
                     await context.write(await self._service.encode(delta, _response))
                 last = await self._service.encode(delta, _response)
@@ -77,16 +104,17 @@ class _Inference:
             await context.write(last)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: "Context[Any, Any]") -> pb.TokenizeResponse:
-        async with _errors_as_status(context):
+        async with _open_call(self._service, "Tokenize", context):
             backend = self._service.backend()
-            token_ids = await self._service.run_aside(
-                request.ByteSize(),
-                lambda: backend.model.token_ids(_read_prompt(request.prompt), backend.context),
-            )
+            with self._service.preparing(for_queue=False) as hold:
+                hold(size := request.ByteSize())
+                token_ids = await self._service.run_aside(
+                    size, lambda: backend.model.token_ids(_read_prompt(request.prompt), backend.context)
+                )
             return pb.TokenizeResponse(token_ids=token_ids)
 
     async def ModelInfo(self, request: pb.ModelInfoRequest, context: "Context[Any, Any]") -> pb.ModelInfoResponse:
-        async with _errors_as_status(context):
+        async with _open_call(self._service, "ModelInfo", context):
             backend = self._service.backend()
             return pb.ModelInfoResponse(
                 name=self._service.model_names[0],
@@ -125,24 +153,35 @@ class _Health(health_pb2_grpc.HealthServicer):
     def _status(self, name: str) -> health_pb2.HealthCheckResponse:
         if name not in ("", _SERVICE_NAME):
             return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
-        serving = self._service.unavailable_reason is None
+        serving = self._service.phase == "serving"
         return health_pb2.HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
 
 
 @asynccontextmanager
-async def _errors_as_status(context: "Context[Any, Any]") -> AsyncIterator[None]:
-    try:
-        yield
-    except ShardlineError as error:
-        statuses = (status for kind, status in STATUS_OF_ERROR.items() if isinstance(error, kind))
-        field = error.field if isinstance(error, InvalidRequestError) else None
-        trailers = ((FIELD_TRAILER, field),) if field else ()
-        await context.abort(next(statuses, grpc.StatusCode.INTERNAL), str(error)[:_MAX_DETAILS], trailers)
-    except grpc.aio.BaseError:  # A write failed because the client has gone.
-        raise asyncio.CancelledError from None
-    except Exception:
-        log.exception("A gRPC call failed.")
-        await context.abort(grpc.StatusCode.INTERNAL, "The server failed on this call. Its log has the details.")
+async def _open_call(service: Service, route: str, context: "Context[Any, Any]") -> AsyncIterator[Call]:
+    """Checks the key, and turns an error into the call's status."""
+    metadata = context.invocation_metadata()
+    with service.open_call(route, _header(metadata, REQUEST_ID_HEADER)) as call:
+        # As a trailer the id goes out with the status; initial metadata would cost a write of its own.
+        trailers = [(REQUEST_ID_HEADER, call.request_id)]
+        context.set_trailing_metadata(tuple(trailers))
+        try:
+            service.authenticate(call, _header(metadata, "authorization"))
+            yield call
+            call.status = "OK"
+        except grpc.aio.BaseError:  # A write failed because the client has gone.
+            raise asyncio.CancelledError from None
+        except Exception as error:
+            statuses = (status for kind, status in STATUS_OF_ERROR.items() if isinstance(error, kind))
+            status = next(statuses, grpc.StatusCode.INTERNAL)
+            if isinstance(error, InvalidRequestError) and error.field:
+                trailers.append((FIELD_TRAILER, error.field))
+            call.status = status.name
+            await context.abort(status, call.explain(error)[:_MAX_DETAILS], tuple(trailers))
+
+
+def _header(metadata: Iterable[Any] | None, name: str) -> str:
+    return next((value for key, value in metadata or () if key == name), "")
 
 
 def _read_prompt(prompt: pb.Prompt) -> Prompt:

@@ -1,13 +1,17 @@
-"""The HTTP routes: OpenAI's, /health and /metrics."""
+"""The HTTP server: OpenAI's routes, and what surrounds every route."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
 
+from shardline.coordinator.api.call import Call
 from shardline.coordinator.api.fields import brief
 from shardline.coordinator.api.openai_request import (
     OpenAIRequest,
@@ -17,24 +21,33 @@ from shardline.coordinator.api.openai_request import (
     read_openai_request,
 )
 from shardline.coordinator.api.openai_response import ChatFormat, CompletionFormat, Json, ResponseFormat
+from shardline.coordinator.api.operator_routes import OperatorRoutes, ProfilerOffError
 from shardline.coordinator.api.reply import Delta, Reply
 from shardline.coordinator.api.served_model import Job
-from shardline.coordinator.api.service import Service
-from shardline.errors import InvalidRequestError, QueueFullError, ShardlineError, UnavailableError
-from shardline.rpc_contract import MAX_REQUEST_BYTES
+from shardline.coordinator.api.service import Backend, Service
+from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
+from shardline.rpc_contract import MAX_REQUEST_BYTES, REQUEST_ID_HEADER
 
 log = logging.getLogger(__name__)
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
+_PROBES = ("/health", "/ready")  # The only routes that need no key.
+_ROUTINE = ("/metrics", "/status")
+BODY_SECONDS = 60  # A stalled upload must not keep its place among the requests being prepared.
+_CALL: ContextVar[Call] = ContextVar("call")
+
 # Status, type and code, with subclasses before their bases.
 _ERROR_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (UnknownModelError, 404, "invalid_request_error", "model_not_found"),
+    (ProfilerOffError, 403, "invalid_request_error", "profiler_off"),
     (InvalidRequestError, 400, "invalid_request_error", None),
+    (AuthenticationError, 401, "invalid_request_error", "invalid_api_key"),
     (QueueFullError, 429, "rate_limit_error", "queue_full"),
     (UnavailableError, 503, "server_error", "unavailable"),
     (Exception, 500, "server_error", None),
 )
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _PROTOCOL_ERRORS = (web.RequestPayloadError, HttpProcessingError)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -44,16 +57,19 @@ _STREAM_HEADERS = {
 
 
 def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
-    routes = _Routes(service)
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_REQUEST_BYTES)
+    routes, operator = _Routes(service), OperatorRoutes(service)
+    app = web.Application(middlewares=[_around_routes(service)])
     app.add_routes(
         [
             web.post("/v1/chat/completions", routes.chat_completions),
             web.post("/v1/completions", routes.completions),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
-            web.get("/health", routes.health),
-            web.get("/metrics", routes.metrics),
+            web.get("/health", operator.health),
+            web.get("/ready", operator.ready),
+            web.get("/metrics", operator.metrics),
+            web.get("/status", operator.status),
+            web.post("/profile", operator.profile),
         ]
     )
     log.addFilter(_shorten_protocol_errors)
@@ -94,14 +110,6 @@ class _Routes:
         check_model(http.match_info["name"], self._service.model_names)
         return web.json_response(self._model_card(http.match_info["name"]))
 
-    async def health(self, http: web.Request) -> web.Response:
-        self._service.backend()
-        return web.json_response({"status": "ok"})
-
-    async def metrics(self, http: web.Request) -> web.Response:
-        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=self._service.metrics.render(), headers=headers)
-
     def _model_card(self, name: str) -> Json:
         return {
             "id": name,
@@ -112,26 +120,33 @@ class _Routes:
         }
 
     async def _generate(self, http: web.Request, chat: bool) -> web.StreamResponse:
-        backend = self._service.backend()
-        body = await _read_body(http)
-
-        def prepare() -> tuple[OpenAIRequest, Job]:
-            request = read_openai_request(body, chat, self._service.model_names)
-            return request, backend.model.prepare(request.generation, backend.context)
-
-        request, job = await self._service.run_aside(len(body), prepare)
+        call, backend = _CALL.get(), self._service.backend()
+        request, job = await self._prepare(http, chat, backend)
         self._unknown_fields.note(request.unknown_fields)
-        with self._service.submit(job) as reply:
-            format = (ChatFormat if chat else CompletionFormat)(request, reply, backend.model.tokenizer)
+        call.log_prompt(request.generation.prompt)
+        with self._service.submit(job, call) as reply:
+            format = (ChatFormat if chat else CompletionFormat)(
+                request, reply, backend.model.tokenizer, call.request_id
+            )
             if request.stream:
                 return await self._stream(http, reply, format, request.include_usage)
             whole = await reply.read_all()
         return web.json_response(text=await self._encode(format.whole, whole))
 
+    async def _prepare(self, http: web.Request, chat: bool, backend: Backend) -> tuple[OpenAIRequest, Job]:
+        def prepare() -> tuple[OpenAIRequest, Job]:
+            request = read_openai_request(body, chat, self._service.model_names)
+            return request, backend.model.prepare(request.generation, backend.context)
+
+        with self._service.preparing() as hold:
+            body = await _read_body(http, hold)
+            return await self._service.run_aside(len(body), prepare)
+
     async def _stream(
         self, http: web.Request, reply: Reply, format: ResponseFormat, include_usage: bool
     ) -> web.StreamResponse:
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        call = _CALL.get()
+        response = web.StreamResponse(headers={**_STREAM_HEADERS, REQUEST_ID_HEADER: call.request_id})
         with suppress(ConnectionError):  # The client has gone, so there is nobody to tell.
             await response.prepare(http)
             try:
@@ -143,7 +158,7 @@ class _Routes:
             except ConnectionError:
                 raise
             except Exception as error:  # The status has been sent, so the error goes as an event.
-                last = [_to_json(_describe(error)[1])]
+                last = [_to_json(_describe(error, call.explain(error))[1])]
             await response.write_eof(_events(*last, "[DONE]"))
         return response
 
@@ -155,44 +170,69 @@ def _events(*payloads: str) -> bytes:
     return "".join(f"data: {payload}\n\n" for payload in payloads).encode()
 
 
-async def _read_body(http: web.Request) -> bytes:
-    if (http.content_length or 0) > MAX_REQUEST_BYTES:  # aiohttp would read up to the limit first.
-        raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
+async def _read_body(http: web.Request, hold: Callable[[int], None]) -> bytes:
+    parts: list[bytes] = []
+    size = 0
     try:
-        return await http.read()
+        async with asyncio.timeout(BODY_SECONDS):
+            while max(size, http.content_length or 0) <= MAX_REQUEST_BYTES:
+                if not (part := await http.content.readany()):
+                    return b"".join(parts)
+                hold(len(part))
+                parts.append(part)
+                size += len(part)
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
     except (*_PROTOCOL_ERRORS, ConnectionError):
         raise InvalidRequestError("The request body is cut short, or is not encoded as its headers say.") from None
+    raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
 
 
-@web.middleware
-async def _errors_as_json(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except web.HTTPException as refusal:
+def _around_routes(service: Service) -> Middleware:
+    """Every request passes through this, whether or not it has a route, before any of its body is read."""
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "unknown"  # Not the path, which is the client's text.
+        with service.open_call(route, request.headers.get(REQUEST_ID_HEADER, "")) as call:
+            _CALL.set(call)
+            try:
+                if route not in _PROBES:
+                    service.authenticate(call, request.headers.get("Authorization", ""))
+                response = await handler(request)
+            except Exception as error:
+                response = _error_response(request, error, call)
+            if not response.prepared:
+                response.headers[REQUEST_ID_HEADER] = call.request_id
+            call.status = response.status
+            call.is_routine = route in _PROBES or (route in _ROUTINE and response.status == 200)
+            return response
+
+    return middleware
+
+
+def _error_response(http: web.Request, error: Exception, call: Call) -> web.Response:
+    if isinstance(error, web.HTTPException):
         message = {
-            404: f"There is no route {brief(request.path)}. OpenAI clients need a base URL that ends in /v1.",
-            405: f"{brief(request.path)} takes {refusal.headers.get('Allow')}, not {brief(request.method)}.",
+            404: f"There is no route {brief(http.path)}. OpenAI clients need a base URL that ends in /v1.",
+            405: f"{brief(http.path)} takes {error.headers.get('Allow')}, not {brief(http.method)}.",
+            408: f"The request body did not arrive within {BODY_SECONDS} seconds.",
             413: f"The request body is over the limit of {MAX_REQUEST_BYTES} bytes.",
-        }.get(refusal.status, refusal.reason)
-        headers = {"Allow": refusal.headers["Allow"]} if "Allow" in refusal.headers else None
-        body = _describe(InvalidRequestError(message))[1]
-        return web.json_response(body, status=refusal.status, headers=headers)
-    except Exception as error:
-        status, body = _describe(error)
-        response = web.json_response(body, status=status)
-        if request.content.exception():  # aiohttp will drop the connection, so the client must not reuse it.
-            response.force_close()
-        return response
+        }.get(error.status, error.reason)
+        status, body = error.status, _describe(InvalidRequestError(message), message)[1]
+        headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+    else:
+        status, body = _describe(error, call.explain(error))
+        headers = _ERROR_HEADERS.get(status)
+    response = web.json_response(body, status=status, headers=headers)
+    if http.content.exception():  # aiohttp will drop the connection, so the client must not reuse it.
+        response.force_close()
+    return response
 
 
-def _describe(error: Exception) -> tuple[int, Json]:
-    """Give an error's status and body, and log it if it is a fault of ours."""
-    message = str(error)
-    if not isinstance(error, ShardlineError):
-        log.error("An HTTP request failed.", exc_info=error)
-        message = "The server failed on this request. Its log has the details."
+def _describe(error: Exception, message: str) -> tuple[int, Json]:
+    """An error's status and body."""
     status, kind, code = next(shape[1:] for shape in _ERROR_SHAPES if isinstance(error, shape[0]))
     param = error.field if isinstance(error, InvalidRequestError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -1,7 +1,6 @@
 """A reply in OpenAI's shapes."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -22,14 +21,14 @@ class ResponseFormat(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: OpenAIRequest, reply: Reply, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: OpenAIRequest, reply: Reply, tokenizer: Tokenizer | None, request_id: str) -> None:
         self._request = request
         self._reply = reply
         self._tokenizer = tokenizer
         has_text = tokenizer is not None and request.generation.detokenize
         self._with_token_ids = request.return_token_ids or not has_text
         self._identity = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{request_id}",
             "created": int(time.time()),
             "model": request.model,
         }

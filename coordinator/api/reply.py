@@ -8,7 +8,6 @@ from shardline.coordinator.api.metrics import Metrics
 from shardline.coordinator.api.served_model import Job
 from shardline.coordinator.interface import FinishReason, TokenLogprobs, TokenStream
 from shardline.coordinator.text.detokenizer import Detokenizer
-from shardline.errors import ShardlineError
 
 
 @dataclass(slots=True)
@@ -26,10 +25,12 @@ class Reply:
         self.prompt_tokens = len(job.prompt)
         self.completion_tokens = 0
         self.cached_tokens = 0
+        self.outcome = "abort"
+        self.first_token_at = self._last_token_at = 0.0
+        self._first_chunk_tokens = 0
         self._detokenizer = job.detokenizer
         self._stream = stream
         self._metrics = metrics
-        self._outcome = "abort"
         self._submitted_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -37,25 +38,38 @@ class Reply:
 
     def __exit__(self, *exc_info: object) -> None:
         self._stream.close()
-        self._metrics.record_end(self._outcome, time.monotonic() - self._submitted_at)
+        metrics = self._metrics
+        metrics.outcomes[self.outcome] += 1
+        metrics.request_seconds.observe(time.monotonic() - self._submitted_at)
+        metrics.prompt_lengths.observe(self.prompt_tokens)
+        metrics.reply_lengths.observe(self.completion_tokens)
+        if later_tokens := self.completion_tokens - self._first_chunk_tokens:
+            seconds = self._last_token_at - self.first_token_at
+            metrics.decode_seconds.observe(seconds)
+            metrics.mean_gap_seconds.observe(seconds / later_tokens)
 
     async def read(self) -> Delta:
         """Wait for more. Not to be called again after a delta with a finish reason."""
         try:
             chunk = await self._stream.read()
-        except ShardlineError:
-            self._outcome = "error"
+        except Exception:
+            self.outcome = "error"
             raise
         delta = Delta("", chunk.token_ids, chunk.logprobs, chunk.finish_reason)
         if self._detokenizer is not None:
             _add_text(delta, self._detokenizer)
-        if not self.completion_tokens:
-            self.cached_tokens = chunk.cached_tokens
-            self._metrics.record_first_token(self.prompt_tokens, time.monotonic() - self._submitted_at)
-        self.completion_tokens += len(delta.token_ids)
-        self._metrics.generated_tokens += len(delta.token_ids)
+        now, count, metrics = time.monotonic(), len(delta.token_ids), self._metrics
+        if self.completion_tokens:
+            metrics.gap_seconds.observe(now - self._last_token_at, count)
+        else:
+            self.cached_tokens, self.first_token_at, self._first_chunk_tokens = chunk.cached_tokens, now, count
+            metrics.prompt_tokens += self.prompt_tokens
+            metrics.first_token_seconds.observe(now - self._submitted_at)
+        self._last_token_at = now
+        self.completion_tokens += count
+        metrics.generated_tokens += count
         if delta.finish_reason is not None:
-            self._outcome = delta.finish_reason
+            self.outcome = delta.finish_reason
             self._stream.close()  # After a stop string the engine must not wait for the client to read.
         return delta
 

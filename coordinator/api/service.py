@@ -1,61 +1,122 @@
-"""What HTTP and gRPC share: whether the server is up, and the way from a request to the engine."""
+"""What HTTP and gRPC share: whether the server is up, who may call, and the way from a request to the engine."""
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from shardline.coordinator.api.access import ApiKeys
+from shardline.coordinator.api.call import Call
 from shardline.coordinator.api.metrics import Metrics
 from shardline.coordinator.api.reply import Delta, Reply
 from shardline.coordinator.api.served_model import Job, ServedModel
-from shardline.coordinator.interface import TokenEngine
-from shardline.errors import QueueFullError, UnavailableError
+from shardline.coordinator.interface import Phase, TokenEngine
+from shardline.errors import AuthenticationError, QueueFullError, UnavailableError
+from shardline.settings import Settings
 
 _Result = TypeVar("_Result")
 
 _INLINE_BYTES = 2048  # Tokenising this much takes under a millisecond.
 _HEAVY_BYTES = 256 * 1024
 _BYTES_PER_LOGPROB = 10  # Encoding one costs about as much as tokenising this many.
+MAX_PREPARING_BYTES = 256 * 2**20  # Past this, only requests that are not heavy get in.
 
 
 @dataclass(frozen=True, slots=True)
 class Backend:
     model: ServedModel
     engine: TokenEngine
-    context: int  # The engine's max_model_len, copied because threads may not touch the engine.
+    context: int  # The engine's max_model_len when a request came, copied because threads may not touch the engine.
 
 
 class Service:
-    def __init__(self, model_names: Sequence[str]) -> None:
-        self.model_names = model_names
+    def __init__(self, settings: Settings) -> None:
+        """Raises ConfigError."""
+        self.settings = settings
+        self.model_names = settings.served_model_name or [settings.model]
         self.created = int(time.time())
-        self.metrics = Metrics(lambda: self._backend.engine.stats() if self._backend else None)
-        self._backend: Backend | None = None
+        self.metrics = Metrics(self.model_names[0], settings)
+        self.keys = ApiKeys(settings.api_key)
+        self.engine: TokenEngine | None = None
+        self.open_calls = 0
+        self._model: ServedModel | None = None
         self._stopping = False
+        self._preparing = self._preparing_bytes = 0
         self._heavy_thread = ThreadPoolExecutor(1, thread_name_prefix="shardline-heavy")
 
     def start(self, model: ServedModel, engine: TokenEngine) -> None:
-        self._backend = Backend(model, engine, engine.max_model_len)
+        self._model = model
+        self.engine = self.metrics.engine = engine
 
     def stop(self) -> None:
         self._stopping = True
 
     @property
-    def unavailable_reason(self) -> str | None:
-        if self._backend is not None and self._backend.engine.refusal is not None:
-            return self._backend.engine.refusal
+    def phase(self) -> Phase:
         if self._stopping:
-            return "The server is stopping."
-        return "The server is still loading the model. Try again shortly." if self._backend is None else None
+            return "stopped"
+        return "starting" if self.engine is None else self.engine.phase
 
     def backend(self) -> Backend:
-        """Raises UnavailableError unless the server can generate."""
-        if (reason := self.unavailable_reason) is not None:
-            raise UnavailableError(reason)
-        assert self._backend is not None
-        return self._backend
+        """Raises UnavailableError unless the server takes requests."""
+        if self.engine is not None and self.engine.refusal is not None:
+            raise UnavailableError(self.engine.refusal)
+        if self._stopping:
+            raise UnavailableError("The server is stopping.")
+        if self._model is None or self.engine is None:
+            raise UnavailableError("The server is still loading the model. Try again shortly.")
+        return Backend(self._model, self.engine, self.engine.max_model_len)
+
+    @contextmanager
+    def open_call(self, route: str, given_id: str) -> Iterator[Call]:
+        call = Call(route, given_id, self.settings)
+        self.open_calls += 1
+        try:
+            yield call
+        finally:
+            self.open_calls -= 1
+            call.log_end()
+
+    def authenticate(self, call: Call, authorization: str) -> None:
+        """Raises AuthenticationError."""
+        try:
+            # Were prefixes shared between keys, one client could tell from `cached_tokens` what another had sent.
+            call.cache_salt = self.keys.identify(authorization)
+        except AuthenticationError:
+            self.metrics.auth_failures += 1
+            raise
+
+    @contextmanager
+    def preparing(self, *, for_queue: bool = True) -> Iterator[Callable[[int], None]]:
+        """A place among the requests that are being read and tokenised, which the engine's queue cannot see.
+
+        Yields a function that takes the size of each part read. Both raise QueueFullError.
+        """
+        held = 0
+
+        def hold(size_bytes: int) -> None:
+            nonlocal held
+            held += size_bytes
+            self._preparing_bytes += size_bytes
+            if held > _HEAVY_BYTES and self._preparing_bytes > MAX_PREPARING_BYTES:
+                raise QueueFullError("Too many large requests are being read. Retry later.")
+
+        self._preparing += 1
+        try:
+            if for_queue:
+                self.backend().engine.check_room()
+            if self._preparing > self.settings.max_num_seqs + self.settings.max_queued_requests:
+                raise QueueFullError("Too many requests are being read. Retry later, or raise --max-queued-requests.")
+            yield hold
+        except QueueFullError:
+            self.metrics.outcomes["queue_full"] += 1
+            raise
+        finally:
+            self._preparing -= 1
+            self._preparing_bytes -= held
 
     async def run_aside(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
         """Do work whose cost grows with `size_bytes` without stalling the loop, which also schedules steps.
@@ -74,10 +135,12 @@ class Service:
         entries = len(delta.logprobs) * (1 + len(delta.logprobs[0].top))
         return await self.run_aside(entries * _BYTES_PER_LOGPROB, lambda: encoder(delta))
 
-    def submit(self, job: Job) -> Reply:
+    def submit(self, job: Job, call: Call) -> Reply:
+        engine = self.backend().engine
         try:
-            stream = self.backend().engine.submit(job.prompt, job.sampling)
+            stream = engine.submit(job.prompt, job.sampling, request_id=call.request_id, cache_salt=call.cache_salt)
         except QueueFullError:
-            self.metrics.record_queue_full()
+            self.metrics.outcomes["queue_full"] += 1
             raise
-        return Reply(job, stream, self.metrics)
+        call.reply = Reply(job, stream, self.metrics)
+        return call.reply

@@ -1,7 +1,6 @@
 """`shardline chat`: talk to a running server in the terminal."""
 
 import io
-import re
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -9,13 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardline.errors import ShardlineError, UnavailableError
+from shardline.logs import printable
 
 if TYPE_CHECKING:
     from shardline import Client, Options
 
 _CONNECT_SECONDS = 10
-# Every control character but tab and newline: a model's text must not be able to drive the terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+# `shardline status` has these too.
+ApiKey = Annotated[str | None, typer.Option(help="The server's key. Else SHARDLINE_API_KEY.")]
+CaFile = Annotated[str | None, typer.Option(help="Use TLS, and trust the authorities in this PEM file.")]
 
 
 def chat(
@@ -24,6 +26,9 @@ def chat(
     quick: Annotated[str | None, typer.Option("--quick", "-q", help="Answer this one message and exit.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
+    api_key: ApiKey = None,
+    tls: Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the public authorities.")] = False,
+    ca_file: CaFile = None,
 ) -> None:
     """Chat with a running server."""
     from shardline import Client  # Here, so that the other commands do not load gRPC for it.
@@ -31,7 +36,7 @@ def chat(
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     options: Options = {"temperature": temperature, "max_tokens": max_tokens}
     try:
-        client = Client(address)
+        client = Client(address, api_key=api_key, tls=tls, ca_file=ca_file)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     with client:
@@ -95,6 +100,7 @@ def _report(error: ShardlineError) -> None:
     _note(f"Error: {error}")
     if isinstance(error, UnavailableError):
         _note("Check that `shardline serve` is ready, and that this is the gRPC address that it printed.")
+        _note("A server with TLS needs --tls or --ca-file.")
     elif getattr(error, "field", None) == "messages" and sys.stdin.isatty():
         _note("/clear starts a new conversation.")
 
@@ -104,6 +110,6 @@ def _note(text: str) -> None:
 
 
 def _printable(text: str) -> str:
-    shown = _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text.replace("\r", ""))
+    shown = printable(text.replace("\r", ""))
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -94,7 +94,7 @@ class AsyncClient(BaseClient[AsyncStream]):
 
     async def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
         try:
-            return await method(request, timeout=self._timeout(timeout))
+            return await method(request, timeout=self._timeout(timeout), metadata=self._metadata)
         except grpc.RpcError as failure:
             raise as_error(failure, self.address) from None
 
@@ -103,6 +103,8 @@ class AsyncClient(BaseClient[AsyncStream]):
 
     def _open_channel(self) -> grpc.aio.Channel:
         self._loop = asyncio.get_event_loop()
+        if self._credentials:
+            return grpc.aio.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
         return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
 
 

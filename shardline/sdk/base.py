@@ -1,5 +1,7 @@
 """All that the blocking and the asyncio client have in common."""
 
+import os
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,9 +9,11 @@ from typing import Any, Generic, TypeVar, Unpack
 
 import grpc
 
-from shardline.errors import InvalidRequestError, ShardlineError
-from shardline.rpc_contract import FIELD_TRAILER, STATUS_OF_ERROR
+from shardline.errors import AuthenticationError, InvalidRequestError, ShardlineError
+from shardline.keys import KEY_VARIABLE, client_key
+from shardline.rpc_contract import FIELD_TRAILER, REQUEST_ID, REQUEST_ID_HEADER, STATUS_OF_ERROR
 from shardline.sdk.requests import Messages, Options, chat_prompt, generate_request, plain_prompt
+from shardline.tls import read_certificates
 from shardline.v1 import inference_pb2 as pb
 from shardline.v1.inference_pb2_grpc import InferenceStub
 
@@ -39,6 +43,8 @@ def as_error(failure: Any, address: str) -> ShardlineError:
     if kind is InvalidRequestError:
         trailers = dict(iter(failure.trailing_metadata() or ()))
         return InvalidRequestError(details, trailers.get(FIELD_TRAILER))
+    if kind is AuthenticationError:
+        return AuthenticationError(f"{address}: the API key is missing or wrong. Pass one, or set {KEY_VARIABLE}.")
     if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         details = f"{address}: {details}"
     return kind(details) if kind else ShardlineError(f"{address}: {status.name}: {details}")
@@ -59,12 +65,28 @@ class BaseStream:
 class BaseClient(ABC, Generic[_Stream]):
     _stream_type: type[_Stream]
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        """Connects on first use. `timeout` is the deadline, in seconds, of calls that give none."""
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Connects on first use. `timeout` is the deadline, in seconds, of calls that give none.
+
+        `api_key` defaults to SHARDLINE_API_KEY. `tls` trusts the public authorities; `ca_file` means TLS, and
+        trusts only those in that PEM file.
+        """
         if address.startswith(("http://", "https://")):
             raise ValueError(f"{address!r} is a URL; give the server's gRPC address, such as {DEFAULT_ADDRESS}.")
         self.address = address.removeprefix("grpc://")  # As the server prints it.
         self._default_timeout = timeout
+        key = client_key(api_key)
+        self._metadata: tuple[tuple[str, str], ...] = (("authorization", f"Bearer {key}"),) if key else ()
+        authorities = None if ca_file is None else read_certificates(ca_file, "The CA file")
+        self._credentials = grpc.ssl_channel_credentials(authorities) if tls or authorities else None
         self._lock = threading.Lock()
         self._channel: Any = None
         self._connected_stub: InferenceStub | None = None
@@ -86,7 +108,12 @@ class BaseClient(ABC, Generic[_Stream]):
 
     def _start(self, prompt: pb.Prompt, options: Options) -> _Stream:
         request = generate_request(prompt, options)
-        call = self._stub.Generate(request, timeout=self._timeout(options.get("timeout")))
+        metadata = self._metadata
+        if (request_id := options.get("request_id")) is not None:
+            if not (isinstance(request_id, str) and re.fullmatch(REQUEST_ID, request_id)):
+                raise InvalidRequestError(f"'request_id' must be a string that matches {REQUEST_ID}.", "request_id")
+            metadata = (*metadata, (REQUEST_ID_HEADER, request_id))
+        call = self._stub.Generate(request, timeout=self._timeout(options.get("timeout")), metadata=metadata)
         return self._stream_type(call, self.address)
 
     def _timeout(self, given: float | None) -> float | None:

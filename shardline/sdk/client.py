@@ -81,9 +81,11 @@ class Client(BaseClient[Stream]):
 
     def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
         try:
-            return method(request, timeout=self._timeout(timeout))
+            return method(request, timeout=self._timeout(timeout), metadata=self._metadata)
         except grpc.RpcError as failure:
             raise as_error(failure, self.address) from None
 
     def _open_channel(self) -> grpc.Channel:
+        if self._credentials:
+            return grpc.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
         return grpc.insecure_channel(self.address, CHANNEL_OPTIONS)

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     detokenize: bool | None
     add_special_tokens: bool | None
     timeout: float | None  # Seconds for the whole reply.
+    request_id: str | None  # Names the request in the server's log.
 
 
 def plain_prompt(prompt: str | Sequence[int]) -> pb.Prompt:
@@ -64,7 +65,7 @@ def generate_request(prompt: pb.Prompt, options: Options) -> pb.GenerateRequest:
     for name, value in values.items():
         if name not in Options.__annotations__:
             raise TypeError(f"Unknown option {name!r}; the options are {', '.join(Options.__annotations__)}.")
-        if value is None or name == "timeout":
+        if value is None or name in ("timeout", "request_id"):
             continue
         with _blaming(name, value):
             if name == "add_special_tokens":

@@ -9,6 +9,7 @@ import pytest
 
 from shardline import (
     AsyncClient,
+    AuthenticationError,
     Chunk,
     Client,
     DeadlineExceededError,
@@ -139,7 +140,7 @@ async def test_bad_arguments_are_refused_by_name(client):
 
 
 async def test_a_full_queue(server, client):
-    server.engine.refusal = QueueFullError("Full.")
+    server.engine.no_room = QueueFullError("Full.")
     with pytest.raises(QueueFullError, match="Full"):
         await call(client.generate, "Hello")
 
@@ -293,3 +294,29 @@ async def test_a_quiet_server_is_waited_for_and_a_vanished_one_is_not(server, ki
         with pytest.raises(UnavailableError):
             await reply
         await call(client.close)
+
+
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+async def test_the_key_is_the_one_given_or_else_the_environments(kind, monkeypatch):
+    async def ask(**options):
+        client = kind(server.front.grpc_address, **options)
+        try:
+            return await call(client.tokenize, "Hello"), (await call(client.generate, "Hello")).text
+        finally:
+            await call(client.close)
+
+    monkeypatch.setenv("SHARDLINE_API_KEY", "key")
+    async with serving(api_key=["key\n"]) as server:
+        assert await ask() == await ask(api_key="key\r\n") == (ids("Hello"), "Hi there")
+        for key in ("wrong", ""):
+            with pytest.raises(AuthenticationError, match="SHARDLINE_API_KEY"):
+                await ask(api_key=key)
+        with pytest.raises(ShardlineError, match="no header can carry"):
+            await ask(api_key="kéy")
+
+
+async def test_a_request_id_reaches_the_engine_or_is_refused(server, client):
+    await call(client.generate, "Hello", request_id="job-7")
+    assert server.engine.streams[0].request_id == "job-7"
+    with pytest.raises(InvalidRequestError, match="request_id"):
+        await call(client.generate, "Hello", request_id="job\n7")

@@ -1,4 +1,3 @@
-import aiohttp
 import pytest
 
 from tests.coordinator.front.scripted import serving
@@ -12,5 +11,5 @@ async def server():
 
 @pytest.fixture
 async def http(server):
-    async with aiohttp.ClientSession(server.front.http_url) as session:
+    async with server.session() as session:
         yield session

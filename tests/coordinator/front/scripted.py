@@ -1,16 +1,32 @@
 """A real front on loopback, before an engine that follows a script."""
 
 import asyncio
+import gzip
+import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
 
+import aiohttp
+import grpc
+from prometheus_client.parser import text_string_to_metric_families
+
 from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.front import Front
-from shardline.coordinator.interface import EngineStats, TokenChunk, TokenLogprobs
+from shardline.coordinator.interface import (
+    ClusterStatus,
+    EngineStats,
+    GangStatus,
+    Phase,
+    RankStatus,
+    TokenChunk,
+    TokenLogprobs,
+)
+from shardline.errors import UnavailableError
 from shardline.model_spec import load_model_spec
 from shardline.sampling import Sampling
+from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.settings import Settings
 from tests.coordinator.text.checkpoints import smollm_folder, smollm_tokenizer
 
@@ -28,8 +44,9 @@ def ids(text: str) -> list[int]:
 class ScriptedStream:
     """Draws the script's tokens. When they run out it raises the engine's error, or waits for one."""
 
-    def __init__(self, engine: "ScriptedEngine", prompt: Sequence[int], sampling: Sampling) -> None:
+    def __init__(self, engine: "ScriptedEngine", prompt: Sequence[int], sampling: Sampling, **labels) -> None:
         self.prompt, self.sampling = list(prompt), sampling
+        self.request_id, self.cache_salt = labels["request_id"], labels["cache_salt"]
         self.closed = asyncio.Event()
         self._engine = engine
         self._script = list(engine.script)
@@ -62,21 +79,42 @@ class ScriptedEngine:
     def __init__(self) -> None:
         self.script = [*ids("Hi there"), EOS]
         self.chunk_size = 1
-        self.failure: str | None = None
-        self.refusal: Exception | None = None
+        self.phase: Phase = "serving"
+        self.no_room: Exception | None = None
+        ranks = [RankStatus("node-a", "H100", 7, 1.5), RankStatus("node-b", "H100", 7, 1.25)]
+        serving = GangStatus(0, "serving", ranks, running=3, waiting=4, kv_usage=0.25, kv_tokens=6400)
+        loading = GangStatus(2, "loading", [RankStatus("node-c", "", 0, 0.0)], loaded_fraction=0.5)
+        self.cluster = ClusterStatus([serving, loading], 1, "Rank 1 on node-b went silent.")
         self.error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.streams: list[ScriptedStream] = []
         self.submitted = asyncio.Event()
 
-    def submit(self, prompt: Sequence[int], sampling: Sampling) -> ScriptedStream:
+    @property
+    def refusal(self) -> str | None:
+        return None if self.phase in ("serving", "recovering") else f"The engine is {self.phase}."
+
+    def check_room(self) -> None:
         if self.refusal:
-            raise self.refusal
-        self.streams.append(ScriptedStream(self, prompt, sampling))
+            raise UnavailableError(self.refusal)
+        if self.no_room:
+            raise self.no_room
+
+    def submit(self, prompt: Sequence[int], sampling: Sampling, *, request_id="", cache_salt=b"") -> ScriptedStream:
+        self.check_room()
+        self.streams.append(ScriptedStream(self, prompt, sampling, request_id=request_id, cache_salt=cache_salt))
         self.submitted.set()
         return self.streams[-1]
 
     def stats(self) -> EngineStats:
-        return EngineStats(3, 4, 0.25, 5, 60, 20, 7, 1.5)
+        return EngineStats(
+            3, 4, 0.25, 5, 60, 20, 7, 1.5, draft_tokens=11, accepted_draft_tokens=8, gang_restarts=2, resumed_requests=9
+        )
+
+    def status(self) -> ClusterStatus:
+        return self.cluster
+
+    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
+        return gzip.compress(json.dumps([gang, rank, seconds]).encode())
 
     async def aborted(self) -> bool:
         """Whether the latest request is closed, or soon will be."""
@@ -88,6 +126,20 @@ class ScriptedEngine:
 class Server:
     front: Front
     engine: ScriptedEngine
+
+    def session(self, key: str | None = None) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(self.front.http_url, headers={"Authorization": f"Bearer {key}"} if key else None)
+
+    def channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.front.grpc_address, CHANNEL_OPTIONS)
+
+
+async def samples(http: aiohttp.ClientSession) -> dict[str, float]:
+    """/metrics, with each sample's label values after its name, in the order of the labels' names."""
+    families = text_string_to_metric_families(await (await http.get("/metrics")).text())
+    return {
+        ":".join([s.name, *map(s.labels.get, sorted(s.labels))]): s.value for family in families for s in family.samples
+    }
 
 
 def settings(**flags) -> Settings:

@@ -14,44 +14,43 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from shardline import AsyncClient
 from shardline.coordinator.front import Front
 from shardline.errors import ConfigError, UnavailableError
-from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1 import inference_pb2, inference_pb2_grpc
-from tests.coordinator.front.scripted import ScriptedEngine, ids, settings, smollm
+from tests.coordinator.front.scripted import EOS, ScriptedEngine, Server, ids, settings, smollm
 from tests.coordinator.text.checkpoints import smollm_folder
 
 Status = health_pb2.HealthCheckResponse
 
 
-def channel_to(front):
-    return grpc.aio.insecure_channel(front.grpc_address, CHANNEL_OPTIONS)
-
-
-async def test_health_follows_the_engine():
-    front, engine = await Front.bind(settings()), ScriptedEngine()
-    async with (
-        aiohttp.ClientSession(front.http_url) as http,
-        channel_to(front) as channel,
-        AsyncClient(front.grpc_address) as client,
-    ):
+async def test_the_probes_follow_the_engine():
+    server = Server(front := await Front.bind(settings()), engine := ScriptedEngine())
+    async with server.session() as http, server.channel() as channel, AsyncClient(front.grpc_address) as client:
         health = health_pb2_grpc.HealthStub(channel)
         watch = health.Watch(health_pb2.HealthCheckRequest(service="shardline.v1.Inference"))
 
-        async def assert_state(http_status, grpc_status):
-            assert (await http.get("/health")).status == http_status
-            assert (await http.post("/v1/completions", json={"prompt": "a"})).status == http_status
-            assert (await http.get("/metrics")).status == 200
-            assert (await health.Check(health_pb2.HealthCheckRequest())).status == grpc_status
-            assert (await watch.read()).status == grpc_status
+        async def assert_state(phase, alive, ready, completion):
+            engine.phase = phase
+            assert [(await http.get(probe)).status for probe in ("/health", "/ready")] == [alive, ready]
+            assert (await http.post("/v1/completions", json={"prompt": "a"})).status == completion
+            assert f"shardline_ready {float(ready == 200)}" in await (await http.get("/metrics")).text()
+            assert (await (await http.get("/status")).json())["phase"] == phase
+            serving = (await health.Check(health_pb2.HealthCheckRequest())).status
+            assert serving == (Status.SERVING if ready == 200 else Status.NOT_SERVING)
 
-        await assert_state(503, Status.NOT_SERVING)
+        await assert_state("starting", 503, 503, 503)
         with pytest.raises(UnavailableError, match="loading"):
             await client.model_info()
         await asyncio.to_thread(front.load, smollm_folder(), smollm().spec)
         await front.start(engine)
-        await assert_state(200, Status.SERVING)
-        engine.failure = "Worker 1 died."
-        await assert_state(503, Status.NOT_SERVING)
-        with pytest.raises(UnavailableError, match="Worker 1 died"):
+        await assert_state("starting", 503, 503, 503)
+        assert (await watch.read()).status == Status.NOT_SERVING
+        await assert_state("serving", 200, 200, 200)
+        assert (await watch.read()).status == Status.SERVING
+        await assert_state("recovering", 200, 503, 200)
+        assert (await watch.read()).status == Status.NOT_SERVING
+        await assert_state("vacant", 200, 503, 503)
+        await assert_state("draining", 200, 503, 503)
+        await assert_state("stopped", 503, 503, 503)
+        with pytest.raises(UnavailableError, match="The engine is stopped"):
             await client.generate("a")
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             await health.Check(health_pb2.HealthCheckRequest(service="other"))
@@ -101,6 +100,51 @@ async def test_stop_does_not_wait_for_endless_streams(server, http):
     assert all(stream.closed.is_set() for stream in server.engine.streams)
 
 
+async def test_the_context_is_the_engines_of_the_moment(server, http):
+    server.engine.max_model_len = 3
+    response = await http.post("/v1/completions", json={"prompt": [5, 6, 7]})
+    assert response.status == 400 and "context length is 3" in await response.text()
+
+
+async def stays_busy(front):
+    try:
+        await asyncio.wait_for(front.idle(), 0.1)
+    except TimeoutError:
+        return True
+    return False
+
+
+async def test_idle_waits_for_uploads_and_streams(server, http):
+    async def upload():
+        yield b'{"stream": true, '
+        await uploading.wait()
+        yield b'"prompt": "a"}'
+
+    assert not await stays_busy(server.front)
+    uploading, server.engine.script = asyncio.Event(), ids("Hi")
+    asking = asyncio.ensure_future(http.post("/v1/completions", data=upload()))
+    while not await stays_busy(server.front):
+        await asyncio.sleep(0.01)
+    uploading.set()
+    response = await asking
+    async with AsyncClient(server.front.grpc_address) as client, client.stream("a") as stream:
+        await anext(stream)
+        response.close()
+        await server.engine.streams[0].closed.wait()
+        assert await stays_busy(server.front)
+    await asyncio.wait_for(server.front.idle(), 20)
+
+
+async def test_idle_waits_for_a_slow_reader_of_a_whole_reply(server, http):
+    # The model's name is echoed in the reply, which makes it larger than the kernel's buffers.
+    server.front._service.model_names[0] = "m" * 20_000_000
+    server.engine.script = [EOS]
+    response = await http.post("/v1/completions", json={"prompt": "a"})
+    assert await stays_busy(server.front)
+    await response.read()
+    await asyncio.wait_for(server.front.idle(), 20)
+
+
 async def test_grpc_on_the_http_port_is_one_line_of_log(server, caplog):
     async with AsyncClient(server.front.http_url.removeprefix("http://")) as client:
         with pytest.raises(UnavailableError):
@@ -111,7 +155,7 @@ async def test_grpc_on_the_http_port_is_one_line_of_log(server, caplog):
 async def test_reflection_describes_the_service(server):
     ask = reflection_pb2.ServerReflectionRequest
     questions = [ask(list_services=""), ask(file_containing_symbol="shardline.v1.Inference")]
-    async with channel_to(server.front) as channel:
+    async with server.channel() as channel:
         call = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(iter(questions))
         listing, files = [answer async for answer in call]
     names = {service.name for service in listing.list_services_response.service}
@@ -123,7 +167,7 @@ async def test_reflection_describes_the_service(server):
     ("prompt", "field"), [({}, "prompt"), ({"chat": {"template_kwargs_json": "{"}}, "template_kwargs_json")]
 )
 async def test_messages_that_the_sdk_would_not_send_are_refused(server, prompt, field):
-    async with channel_to(server.front) as channel:
+    async with server.channel() as channel:
         call = inference_pb2_grpc.InferenceStub(channel).Generate(inference_pb2.GenerateRequest(prompt=prompt))
         assert await call.code() == grpc.StatusCode.INVALID_ARGUMENT
         assert (await call.trailing_metadata())["shardline-field"] == field

@@ -6,12 +6,11 @@ import threading
 import aiohttp
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.errors import GenerationError, QueueFullError, UnavailableError
 from shardline.rpc_contract import MAX_REQUEST_BYTES
-from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, ids, serving
+from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, ids, samples, serving
 
 # The openai client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -26,11 +25,6 @@ async def client(server):
         http_client=openai.DefaultAsyncHttpxClient(trust_env=False, verify=False),
     ) as client:
         yield client
-
-
-async def samples(http):
-    families = text_string_to_metric_families(await (await http.get("/metrics")).text())
-    return {":".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
 
 
 async def test_chat(server, client):
@@ -170,10 +164,10 @@ async def test_the_body_has_a_limit(http, chunked):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("error", "status"), [(QueueFullError("Full."), 429), (UnavailableError("Gone."), 503)])
 async def test_the_engines_refusal_is_the_status(server, client, stream, error, status):
-    server.engine.refusal = error
+    server.engine.no_room = error
     with pytest.raises(openai.APIStatusError, match=str(error)) as refusal:
         await client.completions.create(model="smol", prompt="Hello", stream=stream)
-    assert refusal.value.status_code == status
+    assert (refusal.value.status_code, refusal.value.response.headers["Retry-After"]) == (status, "1")
 
 
 @pytest.mark.parametrize(
@@ -221,23 +215,3 @@ async def test_a_long_prompt_does_not_hold_up_others(http, monkeypatch):
     assert (await http.post("/v1/completions", json={"prompt": [5]})).status == 200
     released.set()
     assert (await long).status == 200
-
-
-async def test_metrics_count_what_clients_were_told(server, http):
-    await http.post("/v1/completions", json={"prompt": [5, 6]})
-    await http.post("/v1/completions", json={"prompt": [5, 6, 7], "max_tokens": 1})
-    server.engine.refusal = QueueFullError("Full.")
-    await http.post("/v1/completions", json={"prompt": [5]})
-    expected = {
-        "shardline_prompt_tokens_total": 5,
-        "shardline_generation_tokens_total": 4,
-        "shardline_requests_total:stop": 1,
-        "shardline_requests_total:length": 1,
-        "shardline_requests_total:queue_full": 1,
-        "shardline_time_to_first_token_seconds_count": 2,
-        "shardline_requests_waiting": 4,
-        "shardline_kv_usage_ratio": 0.25,
-        "shardline_prefix_hit_tokens_total": 20,
-    }
-    found = await samples(http)
-    assert {name: found[name] for name in expected} == expected

@@ -1,0 +1,79 @@
+"""One HTTP request or gRPC call, and all that the log says of it."""
+
+import json
+import logging
+import re
+import time
+import traceback
+import uuid
+from typing import Any
+
+from shardline.coordinator.api.reply import Reply
+from shardline.coordinator.api.request import ChatPrompt, Prompt, TextPrompt
+from shardline.errors import InvalidRequestError, ShardlineError
+from shardline.rpc_contract import REQUEST_ID
+from shardline.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Call:
+    """Only --enable-log-requests lets a client's text into the log. Errors' messages may quote it, so they stay out."""
+
+    def __init__(self, route: str, given_id: str, settings: Settings) -> None:
+        self.request_id = given_id if re.fullmatch(REQUEST_ID, given_id) else uuid.uuid4().hex
+        self.cache_salt = b""
+        self.reply: Reply | None = None
+        self.status: int | str = "cancelled"  # HTTP's or gRPC's, once there is one.
+        self.is_routine = False  # Probes and scrapes would drown the log.
+        self._route = route
+        self._settings = settings
+        self._error: Exception | None = None
+        self._arrived_at = time.monotonic()
+
+    def explain(self, error: Exception) -> str:
+        """What to tell the client of an error. A fault of ours goes to the log instead."""
+        self._error = error
+        if isinstance(error, ShardlineError):
+            return str(error)
+        if self._settings.enable_log_requests:
+            trace = "".join(traceback.format_exception(error)).rstrip()
+        else:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            trace = f"{frames}{type(error).__name__} (--enable-log-requests shows its message)"
+        log.error("Request %s failed:\n%s", self.request_id, trace, extra={"request_id": self.request_id})
+        return "The server failed on this request. Its log has the details."
+
+    def log_prompt(self, prompt: Prompt) -> None:
+        if self._settings.enable_log_requests:
+            self._log("arrived", {"prompt": _as_sent(prompt)})
+
+    def log_end(self) -> None:
+        if self.is_routine or not (self._settings.log_format == "json" or self._settings.enable_log_requests):
+            return
+        fields: dict[str, Any] = {"route": self._route, "status": self.status}
+        fields["seconds"] = round(time.monotonic() - self._arrived_at, 4)
+        if (reply := self.reply) is not None:
+            fields |= {
+                "outcome": reply.outcome,
+                "prompt_tokens": reply.prompt_tokens,
+                "cached_tokens": reply.cached_tokens,
+                "completion_tokens": reply.completion_tokens,
+            }
+            if reply.completion_tokens:
+                fields["first_token_seconds"] = round(reply.first_token_at - self._arrived_at, 4)
+        if self._error is not None:
+            fields["error"] = type(self._error).__name__
+        if isinstance(self._error, InvalidRequestError) and self._error.field:
+            fields["field"] = self._error.field
+        self._log("ended", fields)
+
+    def _log(self, event: str, fields: dict[str, Any]) -> None:
+        details = "." if self._settings.log_format == "json" else f": {json.dumps(fields, ensure_ascii=False)}"
+        log.info("Request %s %s%s", self.request_id, event, details, extra={"request_id": self.request_id, **fields})
+
+
+def _as_sent(prompt: Prompt) -> object:
+    if isinstance(prompt, ChatPrompt):
+        return prompt.messages
+    return prompt.text if isinstance(prompt, TextPrompt) else prompt

@@ -1,0 +1,25 @@
+"""What an API key may look like, on either side. No error quotes one."""
+
+import os
+import re
+
+from shardline.errors import ConfigError
+
+KEY_VARIABLE = "SHARDLINE_API_KEY"
+
+
+def clean_key(key: str, source: str) -> str:
+    """Drop the space around a key: one that was read from a file ends in a newline. Raises ConfigError."""
+    key = key.strip()
+    if not re.fullmatch(r"[!-~]+", key):
+        problem = "holds a character that no header can carry" if key else "is empty"
+        raise ConfigError(f"{source} {problem}. Use ASCII with no spaces, such as `openssl rand -hex 32` prints.")
+    return key
+
+
+def client_key(given: str | None) -> str | None:
+    """The key that a client sends: the one given, else the environment's first. An empty one means none."""
+    if given is not None:
+        return clean_key(given, "The API key") if given else None
+    keys = os.environ.get(KEY_VARIABLE, "").split()
+    return clean_key(keys[0], KEY_VARIABLE) if keys else None
