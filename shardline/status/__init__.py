@@ -1,0 +1,1 @@
+"""What `shardline status` reads and shows."""
