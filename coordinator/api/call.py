@@ -28,12 +28,14 @@ class Call:
         self.is_routine = False  # Probes and scrapes would drown the log.
         self._route = route
         self._settings = settings
-        self._error: Exception | None = None
+        self._failure: dict[str, str] = {}  # Not the error itself, whose traceback holds the request's body.
         self._arrived_at = time.monotonic()
 
     def explain(self, error: Exception) -> str:
         """What to tell the client of an error. A fault of ours goes to the log instead."""
-        self._error = error
+        self._failure = {"error": type(error).__name__}
+        if isinstance(error, InvalidRequestError) and error.field:
+            self._failure["field"] = error.field
         if isinstance(error, ShardlineError):
             return str(error)
         if self._settings.enable_log_requests:
@@ -62,11 +64,7 @@ class Call:
             }
             if reply.completion_tokens:
                 fields["first_token_seconds"] = round(reply.first_token_at - self._arrived_at, 4)
-        if self._error is not None:
-            fields["error"] = type(self._error).__name__
-        if isinstance(self._error, InvalidRequestError) and self._error.field:
-            fields["field"] = self._error.field
-        self._log("ended", fields)
+        self._log("ended", fields | self._failure)
 
     def _log(self, event: str, fields: dict[str, Any]) -> None:
         details = "." if self._settings.log_format == "json" else f": {json.dumps(fields, ensure_ascii=False)}"
