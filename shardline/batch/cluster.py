@@ -46,7 +46,7 @@ class _Worker:
 
     def run(self, args: list[str], environment: dict[str, str], restarts: int) -> str:
         """Returns only once the worker has ended for good, with the reason."""
-        args = [*args, f"--advertise-address={ray.util.get_node_ip_address()}"]
+        args = [*args, f"--advertise-address={_this_node()}"]
         for _ in range(1 + restarts):
             # The child inherits the CUDA_VISIBLE_DEVICES that Ray set. Its log goes to the actor's.
             child = Child(args, environment, lambda level, message: print(message, file=sys.stderr, flush=True))
@@ -113,7 +113,7 @@ class Cluster(Endpoint):
             device="cuda" if self._device == "cuda" else "cpu",
             port=0,
             grpc_port=0,
-            worker_host=ray.util.get_node_ip_address(),
+            worker_host=_this_node(),
             worker_port=0,
             max_queued_requests=max(settings.max_queued_requests, self._options.rows_in_flight),
         )
@@ -175,6 +175,10 @@ def open_server(options: Options) -> Iterator[Endpoint]:
     """Starts the job's own, unless it has an endpoint. Does not wait for it."""
     with ExitStack() as cleanup:
         yield Cluster(options, cleanup) if options.endpoint is None else Endpoint(options)
+
+
+def _this_node() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 def _live_nodes() -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, cast
 
 import pyarrow
 from ray.data import Dataset
@@ -29,7 +29,7 @@ _COLUMNS = pyarrow.schema(
 
 def answer_dataset(dataset: Dataset, options: Options) -> Dataset:
     # Whatever makes the rows runs first: it may fail, or need the CPUs and GPUs that the gangs are about to hold.
-    dataset = dataset.materialize()
+    dataset = cast(Dataset, dataset.materialize())
     if not (rows := dataset.count()):
         return dataset
     columns = dataset.columns() or []
@@ -42,7 +42,7 @@ def answer_dataset(dataset: Dataset, options: Options) -> Dataset:
     def pipeline(board: Any) -> Dataset:
         stage = stage_arguments(board, options)
         answered = configure(blocks.map_batches(_AnswerTable, batch_size=None, batch_format="pyarrow", **stage))
-        return answered.materialize()
+        return cast(Dataset, answered.materialize())
 
     with Progress(rows, saved=0) as progress:
         return execute(options, pipeline, progress)

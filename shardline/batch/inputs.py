@@ -125,9 +125,7 @@ class _SeenIds:
             (place,) = self._database.execute("SELECT place FROM seen WHERE id = ?", (key,)).fetchone()
             raise BadRow(f"The id is already that of {os.fsdecode(place)}.", "duplicate_custom_id") from None
         except sqlite3.OperationalError as error:
-            raise ConfigError(
-                f"Cannot keep the ids in a temporary file: {error}. Set TMPDIR to a roomy disk."
-            ) from None
+            raise ConfigError(f"Cannot keep the ids on disk: {error}. Set TMPDIR to a folder with room.") from None
 
     def close(self) -> None:
         self._database.close()

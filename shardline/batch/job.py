@@ -12,7 +12,7 @@ from pathlib import Path
 from shardline.batch.identity import job_identity
 from shardline.batch.inputs import Input, Survey
 from shardline.batch.options import Options
-from shardline.batch.output import Output, rows_in_a_part
+from shardline.batch.output import Output, rows_in_a_part, saved_parts
 from shardline.batch.progress import Progress
 from shardline.batch.ray_session import ray_session
 from shardline.batch.rows import SUCCESS_ENDING
@@ -32,7 +32,8 @@ def run_job(options: Options, input_path: Path, output_path: Path) -> None:
         parts = math.ceil(survey.rows / part_rows)
 
         def saved_rows() -> int:
-            return sum(min(part_rows, survey.rows - part * part_rows) for part in output.saved_parts() if part < parts)
+            saved = saved_parts(output.folder).intersection(range(parts))
+            return sum(min(part_rows, survey.rows - part * part_rows) for part in saved)
 
         if output.complete or saved_rows() == survey.rows:
             log.info("Every row was already saved.")
@@ -68,8 +69,7 @@ def _answer(options: Options, source: Input, output: Output, part_rows: int, pro
         from shardline.batch.parts import answer_parts
         from shardline.batch.pipeline import execute
 
-        saved = output.saved_parts()
-        execute(options, lambda board: answer_parts(board, options, source, part_rows, saved, output.folder), progress)
+        execute(options, lambda board: answer_parts(board, options, source, part_rows, output.folder), progress)
     log.info("%s", progress.summary())
 
 

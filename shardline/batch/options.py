@@ -39,9 +39,7 @@ class Options:
             base_url(self.endpoint)
             if idle := settings_flags(self.settings, without=_USED_WITH_ENDPOINT):
                 flag = idle[0].partition("=")[0]
-                raise ConfigError(
-                    f"{flag} has no effect with --endpoint, whose server is already set up. Leave it out."
-                )
+                raise ConfigError(f"{flag} has no effect with --endpoint, whose server already runs. Leave it out.")
 
     @property
     def model_names(self) -> list[str]:

@@ -40,8 +40,16 @@ def rows_in_a_part(rows: int, size_bytes: int) -> int:
     return max(wanted, _LEAST_PART_ROWS)
 
 
+def part_path(folder: Path, number: int) -> Path:
+    return folder / f"part-{number:08d}.jsonl"
+
+
+def saved_parts(folder: Path) -> set[int]:
+    return {int(match[1]) for name in os.listdir(folder) if (match := _PART.fullmatch(name))}
+
+
 def save_part(folder: Path, number: int, lines: bytes) -> None:
-    _write_whole(_part_path(folder, number), [lines])
+    _write_whole(part_path(folder, number), [lines])
 
 
 class Output:
@@ -100,12 +108,9 @@ class Output:
         """Whether the one file of results is already there. A folder is complete when it has all its parts."""
         return self._single and self.path.exists()
 
-    def saved_parts(self) -> set[int]:
-        return {int(match[1]) for name in os.listdir(self.folder) if (match := _PART.fullmatch(name))}
-
     def finish(self, parts: int) -> list[Path]:
         """Returns the files of results, in order."""
-        files = [_part_path(self.folder, number) for number in range(parts)]
+        files = [part_path(self.folder, number) for number in range(parts)]
         if not self.complete and (lost := [file for file in files if not file.exists()]):
             raise ConfigError(f"{lost[0]} was removed while the job ran. Run the same command again.")
         if not self._single:
@@ -162,7 +167,7 @@ class Output:
         return ConfigError(f"{self.path} exists and is not as this job wrote it. Move it, or choose another --output.")
 
     def _has_results(self) -> bool:
-        return self.complete or bool(self.saved_parts())
+        return self.complete or bool(saved_parts(self.folder))
 
     def _write_manifest(self) -> None:
         _write_whole(self.folder / _MANIFEST, [json.dumps(self._manifest, indent=2).encode()])
@@ -180,10 +185,6 @@ class Output:
 
 def _state_folder(file: Path) -> Path:
     return file.with_name(f"{file.name}.state")
-
-
-def _part_path(folder: Path, number: int) -> Path:
-    return folder / f"part-{number:08d}.jsonl"
 
 
 def _contrast(before: object, now: object) -> str:

@@ -5,6 +5,7 @@ driver's node, which is thus the only one that needs to see the files.
 """
 
 import pickle
+import time
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -17,13 +18,17 @@ from ray.data.block import BlockMetadata
 
 from shardline.batch.inputs import Input
 from shardline.batch.options import Options
-from shardline.batch.output import save_part
-from shardline.batch.pipeline import Answerer, beside_driver, configure, stage_arguments
+from shardline.batch.output import part_path, save_part, saved_parts
+from shardline.batch.pipeline import Answerer, beside_driver, configure, open_blocks, stage_arguments
 from shardline.batch.rows import result_line
 
+_SPARE_PARTS = 8  # On their way to or from the Answerer.
 
-def answer_parts(board: Any, options: Options, source: Input, part_rows: int, saved: set[int], folder: Path) -> None:
-    parts = ray.data.read_datasource(_ReadParts(source, part_rows, saved), override_num_blocks=1, **beside_driver())
+
+def answer_parts(board: Any, options: Options, source: Input, part_rows: int, folder: Path) -> None:
+    reader = _ReadParts(source, part_rows, folder, open_blocks(options) + _SPARE_PARTS)
+    # An actor has no max_calls, so Ray cannot fuse this stage and the next into one task that takes parts in turn.
+    parts = ray.data.read_datasource(reader, override_num_blocks=1, max_calls=1, **beside_driver())
     answered = configure(parts.map(_AnswerPart, **stage_arguments(board, options)))
     answered.context.target_max_block_size = 1
     answered.write_datasink(_SaveParts(folder), ray_remote_args=beside_driver(), concurrency=1)
@@ -32,9 +37,10 @@ def answer_parts(board: Any, options: Options, source: Input, part_rows: int, sa
 class _ReadParts(Datasource):
     """One task reads it all, in order: line numbers and repeated ids need that, and it far outruns any model."""
 
-    def __init__(self, source: Input, part_rows: int, saved: set[int]) -> None:
-        super().__init__()
-        self._source, self._part_rows, self._saved = source, part_rows, saved
+    def __init__(self, source: Input, part_rows: int, folder: Path, most_unsaved: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._source, self._part_rows, self._folder, self._most_unsaved = source, part_rows, folder, most_unsaved
+        self._saved = saved_parts(folder)  # Now, so that a task that Ray runs again yields the same parts.
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -43,12 +49,19 @@ class _ReadParts(Datasource):
         return [ReadTask(lambda: self._blocks(), BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None))]
 
     def _blocks(self) -> Iterator[Any]:
+        unsaved: list[Path] = []
         for number, group in groupby(self._source.rows(), lambda row: (row.number - 1) // self._part_rows):
-            if number not in self._saved:
-                rows = list(group)
-                for file in {row.file for row in rows}:
-                    self._source.check_unchanged(file)
-                yield pyarrow.table({"part": [number], "rows": [pickle.dumps(rows)]})
+            if number in self._saved:
+                continue
+            rows = list(group)
+            for file in {row.file for row in rows}:
+                self._source.check_unchanged(file)
+            yield pyarrow.table({"part": [number], "rows": [pickle.dumps(rows)]})
+            unsaved.append(part_path(self._folder, number))
+            # Left to itself, Ray reads ahead until a share of the machine's memory is full.
+            while len(unsaved) >= self._most_unsaved:
+                time.sleep(0.1)
+                unsaved = [path for path in unsaved if not path.exists()]
 
 
 class _AnswerPart(Answerer):

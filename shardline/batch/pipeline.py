@@ -18,11 +18,12 @@ import uvloop
 from ray.data import ActorPoolStrategy, Dataset
 
 from shardline import background
+from shardline.batch.board import Board, Notices
 from shardline.batch.cluster import Endpoint, open_server
 from shardline.batch.options import Options
 from shardline.batch.progress import Progress, Tally
 from shardline.batch.rows import Outcome, Request
-from shardline.batch.sender import Sender, Server, served_models
+from shardline.batch.sender import Sender, served_models
 from shardline.errors import ShardlineError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -39,13 +40,17 @@ def beside_driver() -> dict[str, Any]:
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
+def open_blocks(options: Options) -> int:
+    """How many blocks are being answered at once."""
+    return min(max(options.rows_in_flight // 8, _LEAST_OPEN_BLOCKS), _MOST_OPEN_BLOCKS)
+
+
 def stage_arguments(board: Any, options: Options) -> dict[str, Any]:
     """For `map` or `map_batches`, with a subclass of Answerer."""
-    blocks = min(max(options.rows_in_flight // 8, _LEAST_OPEN_BLOCKS), _MOST_OPEN_BLOCKS)
     pool = ActorPoolStrategy(
         size=1,
-        max_tasks_in_flight_per_actor=blocks,
-        max_concurrent_calls_per_actor=blocks,
+        max_tasks_in_flight_per_actor=open_blocks(options),
+        max_concurrent_calls_per_actor=open_blocks(options),
         enable_true_multi_threading=True,
     )
     return {"compute": pool, "fn_constructor_args": (board, options), **beside_driver()}
@@ -56,35 +61,6 @@ def configure(dataset: Dataset) -> Dataset:
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = -1  # Loading may take longer, and every wait here has its own deadline.
     return dataset
-
-
-@dataclass
-class _Notices:
-    serving: tuple[Server, list[str]] | None = None
-    failure: ShardlineError | None = None
-    trouble: str | None = None
-    tally: Tally = field(default_factory=Tally)
-
-
-class _Board:
-    """The actor through which the driver and the Answerer, which Ray Data keeps to itself, talk."""
-
-    def __init__(self) -> None:
-        self._notices = _Notices()
-
-    def read(self) -> _Notices:
-        return self._notices
-
-    def open(self, server: Server, served: list[str]) -> None:
-        self._notices.serving = server, served
-
-    def fail(self, failure: ShardlineError) -> None:
-        self._notices.failure = self._notices.failure or failure
-
-    def report(self, news: Tally, trouble: str | None) -> _Notices:
-        self._notices.tally += news
-        self._notices.trouble = trouble
-        return self._notices
 
 
 @dataclass
@@ -154,8 +130,8 @@ class Answerer:
             block, index, request = await self._queue.get()
             self._record(block, index, await sender.send(request, served))
 
-    async def _report(self, trouble: str | None) -> _Notices:
-        notices: _Notices = await self._post(trouble)
+    async def _report(self, trouble: str | None) -> Notices:
+        notices: Notices = await self._post(trouble)
         if notices.failure is not None:
             raise notices.failure
         return notices
@@ -171,7 +147,7 @@ def execute(options: Options, pipeline: Callable[[Any], _Result], progress: Prog
     They start side by side. Progress is shown from the moment that the server is up.
     """
     with open_server(options) as endpoint:
-        board: Any = ray.remote(_Board).options(**beside_driver()).remote()
+        board: Any = ray.remote(Board).options(**beside_driver()).remote()
         outcome = background.start(lambda: pipeline(board))
         try:
             server = endpoint.wait_until_serving()
@@ -194,7 +170,7 @@ def _watch(endpoint: Endpoint, board: Any, finishes: Callable[[], bool], progres
         finished = finishes()
         if not finished:
             endpoint.check()
-        notices: _Notices = ray.get(board.read.remote())
+        notices: Notices = ray.get(board.read.remote())
         if notices.failure is not None:
             raise notices.failure
         if notices.trouble is not None and trouble is None:

@@ -15,6 +15,7 @@ def ray_session(options: Options) -> Iterator[None]:
     """Must come before anything imports Ray, which reads its variables then."""
     address = os.environ.get("RAY_ADDRESS")  # The Jobs API sets it.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # At "error", Ray's core complains of Ray Data's actors.
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback.
     import ray

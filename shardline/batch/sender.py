@@ -147,16 +147,12 @@ class Sender:
 
     def _refusal(self, status: int, body: dict[str, Any]) -> ConfigError:
         if status in (401, 403):
-            return ConfigError(
-                f"{self._server.url} refused the API key. Set SHARDLINE_API_KEY or --api-key to its key."
-            )
+            return ConfigError(f"{self._server.url} refused the API key. Give it in SHARDLINE_API_KEY or --api-key.")
         return ConfigError(f"{self._server.url} cannot serve this job: {_message(status, body)} Check --endpoint.")
 
     def _gave_up(self, reason: str) -> UnavailableError:
         seconds = self._server.patience_seconds
-        return UnavailableError(
-            f"{self._server.url} has served nothing for {seconds:g} s (--recovery-timeout): {reason}"
-        )
+        return UnavailableError(f"{self._server.url} served nothing for {seconds:g} s (--recovery-timeout): {reason}")
 
 
 def served_models(server: Server, max_tokens: int | None) -> list[str]:
@@ -169,9 +165,7 @@ def served_models(server: Server, max_tokens: int | None) -> list[str]:
     contexts = background.start(lambda: asyncio.run(ask())).result()  # A notebook's own thread already has a loop.
     if server.model not in contexts:
         served = ", ".join(map(repr, contexts))
-        raise ConfigError(
-            f"{server.url} does not serve {server.model!r}. Give one of its names as the model: {served}."
-        )
+        raise ConfigError(f"{server.url} does not serve {server.model!r}. As the model, give one of {served}.")
     if max_tokens and (context := contexts[server.model]) and max_tokens >= context:
         raise ConfigError(f"--max-tokens is {max_tokens}; a prompt and its reply must fit {context} tokens together.")
     return list(contexts)

@@ -27,13 +27,11 @@ _COMMAND_NOT_FOUND = 127
 def submit_job(address: str, options: Options, input_path: Path, output_path: Path) -> int:
     """Returns the job's exit status. Ctrl-C stops the job."""
     client = _connect(address)
-    secrets = (
-        {"SHARDLINE_API_KEY": options.settings.api_key[0]} if options.endpoint and options.settings.api_key else {}
-    )
+    key = options.server().api_key if options.endpoint else None
     try:
         job = client.submit_job(
             entrypoint=entrypoint(options, input_path, output_path),
-            runtime_env={"env_vars": secrets} if secrets else {},
+            runtime_env={"env_vars": {"SHARDLINE_API_KEY": key}} if key else {},
         )
     except (OSError, RuntimeError) as error:
         raise UnavailableError(f"{address} did not take the job: {error}") from error
@@ -94,7 +92,7 @@ def _follow(client: JobSubmissionClient, job: str) -> Any:
     async def show_log() -> None:
         nonlocal shown
         received = 0
-        async for text in client.tail_job_logs(job):  # type: ignore[attr-defined]  # Each call starts from the top.
+        async for text in client.tail_job_logs(job):  # Each call starts from the top.
             sys.stderr.write(printable(text[max(0, shown - received) :]))
             received += len(text)
             shown = max(shown, received)

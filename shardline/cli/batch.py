@@ -64,7 +64,5 @@ def batch(
 
 def _local_path(flag: str, text: str) -> Path:
     if not text or "://" in text:
-        raise ConfigError(
-            f"{flag} is {text!r}; it must be a path. Mount remote storage, or use shardline.batch.generate."
-        )
+        raise ConfigError(f"{flag} is {text!r}; it must be a path. Mount remote storage as a folder.")
     return Path(os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,123 @@
+import asyncio
+import json
+import socket
+
+import pytest
+from aiohttp import web
+
+from shardline.batch import sender
+from shardline.batch.rows import COMPLETIONS, Request
+from shardline.batch.sender import Sender, Server, base_url, served_models
+from shardline.errors import ConfigError, UnavailableError
+from tests.batch.fake_server import MODEL, fake_server, refusal
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(sender, "_FIRST_PAUSE", 0.005)
+    with fake_server(api_key="key") as server:
+        yield server
+
+
+def target(server, patience=30.0, model=MODEL, key="key"):
+    return Server(server.url, model, 1, patience, key)
+
+
+async def send(server, model=MODEL, **options):
+    async with Sender(target(server, **options)) as sending:
+        return await sending.send(Request(COMPLETIONS, json.dumps({"prompt": "Hi"}).encode(), model), [MODEL])
+
+
+def script(server, *responses):
+    """The row's first answers. A function is called for its answer, for ever."""
+    waiting = list(responses)
+
+    async def before(text):
+        if text != "Hi" or not waiting:
+            return None
+        return waiting.pop(0) if isinstance(waiting[0], web.Response) else waiting[0]()
+
+    server.before = before
+
+
+async def test_a_busy_or_recovering_server_is_asked_again(server):
+    script(server, refusal(429), refusal(503), web.Response(status=502, text="<html>"), refusal(500))
+    outcome = await send(server)
+    assert (outcome.code, outcome.body["choices"][0]["text"], len(server.asked)) == (None, "Hi", 5)
+
+
+async def test_a_full_queue_is_waited_for_beyond_the_recovery_timeout(server):
+    script(server, *(refusal(429) for _ in range(6)))
+    assert (await send(server, patience=0.01)).code is None
+
+
+async def test_a_refused_row_is_its_own_error_and_is_sent_once(server):
+    script(server, refusal(400, "Too long."))
+    outcome = await send(server)
+    assert (outcome.status, outcome.code, outcome.message, len(server.asked)) == (
+        400,
+        "invalid_request",
+        "Too long.",
+        1,
+    )
+    assert (await send(server, model="other")).code == "model_not_found"
+
+
+async def test_a_500_is_the_rows_own_only_if_the_server_serves_others(server):
+    script(server, lambda: refusal(500, "NaN."))
+    assert (await send(server))[2:] == ("server_error", "NaN.")
+
+    async def always(text):
+        return refusal(500, "Broken.")
+
+    server.before = always
+    with pytest.raises(UnavailableError, match="Broken"):
+        await send(server, patience=0.2)
+
+
+@pytest.mark.parametrize(
+    ("response", "error", "message"),
+    [
+        (lambda: refusal(401), ConfigError, "refused the API key"),
+        (lambda: refusal(404, "No such model."), ConfigError, "No such model"),
+        (lambda: web.Response(status=400, text="Plain HTTP sent to an HTTPS port"), ConfigError, "HTTP 400"),
+        (lambda: web.Response(text="<html>Log in</html>"), ConfigError, "not as an OpenAI server"),
+        (lambda: web.Response(status=307, headers={"Location": "/elsewhere"}), ConfigError, "HTTP 307"),
+        (lambda: refusal(503, "No gang."), UnavailableError, "served nothing for 0.1 s .*No gang"),
+    ],
+)
+async def test_the_servers_failure_is_never_a_rows_result(server, response, error, message):
+    script(server, response)
+    with pytest.raises(error, match=message):
+        await send(server, patience=0.1)
+
+
+async def test_a_server_that_is_gone_or_silent_ends_the_job(server):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        server.url = f"http://127.0.0.1:{taken.getsockname()[1]}"
+        with pytest.raises(UnavailableError, match="served nothing"):
+            await send(server, patience=0.1)
+        with pytest.raises(UnavailableError, match="Cannot reach"):
+            served_models(target(server), None)
+        taken.listen()
+        async with Sender(target(server, patience=0.1)) as sending:
+            with pytest.raises(UnavailableError, match="does not answer"):
+                await asyncio.wait_for(sending.watch(), 30)
+
+
+def test_the_server_is_checked_before_any_row(server):
+    assert served_models(target(server), 99) == [MODEL]
+    with pytest.raises(ConfigError, match="refused the API key"):
+        served_models(target(server, key="wrong"), None)
+    with pytest.raises(ConfigError, match=r"does not serve 'other'.*'echo'"):
+        served_models(target(server, model="other"), None)
+    with pytest.raises(ConfigError, match="must fit 100 tokens"):
+        served_models(target(server), 100)
+
+
+def test_endpoints_as_people_write_them():
+    assert {base_url(text) for text in ("h:80", "http://h:80/", "http://h:80/v1/")} == {"http://h:80"}
+    for text in ("grpc://h:50051", "", "h:port", "http://me:secret@h"):
+        with pytest.raises(ConfigError, match="HTTP address"):
+            base_url(text)
