@@ -50,6 +50,19 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
     return Capacity(num_blocks, settings.max_model_len or fitted)
 
 
+def describe_memory(settings: Settings, loaded: Sequence[worker_pb2.Loaded], capacity: Capacity) -> str:
+    weights, blocks = sum(rank.weight_bytes for rank in loaded), capacity.num_blocks
+    return (
+        f"Loaded {weights / 2**30:.2f} GiB of {loaded[0].dtype} weights on {loaded[0].device_name}. "
+        f"KV cache: {blocks * settings.block_size:,} tokens in {plural(blocks, 'block')} "
+        f"({blocks * sum(rank.block_bytes for rank in loaded) / 2**30:.2f} GiB)."
+    )
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def _check_pool(settings: Settings, num_blocks: int, other_fix: str) -> None:
     tokens = num_blocks * settings.block_size
     if settings.max_model_len is not None and settings.max_model_len > tokens:

@@ -1,66 +1,57 @@
-"""The TokenEngine: it drives the scheduler with requests from the front doors and results from the gang."""
+"""The TokenEngine. It owns the requests, so that they outlive the replicas that they run on."""
 
-import asyncio
-from collections.abc import Sequence
+import logging
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
 from typing import Protocol
 
+from shardline.coordinator import routing, suspicion
 from shardline.coordinator.interface import ClusterStatus, EngineStats, Phase, TokenStream
+from shardline.coordinator.replica import Replica
 from shardline.coordinator.scheduling.request import Request
-from shardline.coordinator.scheduling.scheduler import Scheduler
 from shardline.coordinator.streams import RequestStream, WakeQueue
-from shardline.errors import GenerationError, QueueFullError, UnavailableError
+from shardline.errors import GenerationError, QueueFullError, ShardlineError, UnavailableError
 from shardline.sampling import Sampling
 from shardline.v1 import worker_pb2
 
+log = logging.getLogger(__name__)
 
-class StepRunner(Protocol):
-    """What the engine needs of a gang. Results come back through `Engine.on_result`."""
+_STARTING = "The server is still loading the model, or waiting for workers. Try again shortly."
 
-    def send_step(self, step: worker_pb2.Step) -> None: ...
 
-    def abandon(self, error: Exception) -> None:
-        """End the service, because a bug has left the coordinator's books in doubt."""
+class Gangs(Protocol):
+    def status(self) -> ClusterStatus: ...
+
+    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes: ...
 
 
 class Engine:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        gang: StepRunner,
-        *,
-        max_model_len: int,
-        max_queued_requests: int,
-        dtype: str,
-    ) -> None:
-        self.max_model_len = max_model_len
-        self.failure: str | None = None
-        self._scheduler = scheduler
-        self._gang = gang
+    def __init__(self, max_queued_requests: int, gangs: Gangs) -> None:
+        self.status, self.profile = gangs.status, gangs.profile
+        self.max_model_len = 0
+        self.refusal: str | None = _STARTING
+        self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
         self._max_queued_requests = max_queued_requests
-        self._dtype = dtype
-        self._loop = asyncio.get_running_loop()
-        self._streams: dict[Request, RequestStream] = {}  # Of the requests that the scheduler holds.
-        self._wake_queue = WakeQueue(device_is_busy=lambda: bool(self._streams))
-        self._plan_is_due = False
+        self._replicas: list[Replica] = []
+        self._streams: dict[Request, RequestStream] = {}  # Of every unfinished request.
+        self._homes: dict[Request, Replica] = {}  # A request with no home is in one of these two:
+        self._unplaced: deque[Request] = deque()
+        self._suspects: deque[Request] = deque()
+        self._trials: dict[Replica, Request] = {}  # Replicas that run one request alone.
+        self._history = EngineStats(0, 0, 0.0, 0, 0, 0, 0, 0.0)  # The totals that no present replica holds.
+        self._wake_queue = WakeQueue(device_is_busy=lambda: bool(self._homes))
 
     @property
     def phase(self) -> Phase:
-        return "serving" if self.failure is None else "stopped"
-
-    @property
-    def refusal(self) -> str | None:
-        return self.failure
-
-    def status(self) -> ClusterStatus:
-        return ClusterStatus([], 0, None)
-
-    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
-        raise UnavailableError("No worker can be profiled.")
+        if self.refusal is not None:
+            return self._closed_phase
+        return "serving" if self._replicas else "recovering"
 
     def check_room(self) -> None:
-        if self.failure is not None:
-            raise UnavailableError(self.failure)
-        if self._scheduler.waiting >= self._max_queued_requests:
+        if self.refusal is not None:
+            raise UnavailableError(self.refusal)
+        if self._count_waiting() >= self._max_queued_requests:
             raise QueueFullError(
                 f"The queue is full ({self._max_queued_requests} requests are waiting). "
                 "Retry later, or raise --max-queued-requests."
@@ -70,61 +61,180 @@ class Engine:
         self, prompt: Sequence[int], sampling: Sampling, *, request_id: str = "", cache_salt: bytes = b""
     ) -> TokenStream:
         self.check_room()
-        request = Request(prompt, sampling, cache_salt)
-        self._scheduler.add(request)
+        request = Request(prompt, sampling, cache_salt, request_id)
         stream = self._streams[request] = RequestStream(request, self._wake_queue, self._abort)
-        self._plan_soon()
+        self._unplaced.append(request)
+        self._place_all()
         return stream
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        parts = [replica.scheduler.stats() for replica in self._replicas]
+        held = sum(part.kv_usage * replica.kv_tokens for part, replica in zip(parts, self._replicas, strict=True))
+        usage = held / max(1, sum(replica.kv_tokens for replica in self._replicas))
+        return replace(_add_up([self._history, *parts]), waiting=self._count_waiting(), kv_usage=usage)
 
-    def on_result(self, result: worker_pb2.StepResult) -> None:
-        if self.failure is not None:
-            return
-        changed = self._scheduler.record(result)
-        self._plan()  # The device first, then the readers.
+    def on_result(self, replica: Replica, result: worker_pb2.StepResult) -> None:
         streams = self._streams
-        for request in changed:
+        for request in replica.record(result):
             if request.not_finite:
-                streams.pop(request).fail(self._not_finite_error())
+                self._forget(request).fail(_not_finite_error(replica.dtype))
             elif request.finish_reason:
-                streams.pop(request).notify()
+                replica.has_finished_a_request = True
+                self._forget(request).notify()
             else:
                 streams[request].notify()
+        if self._trials:
+            self._place_all()
+        if len(self._replicas) > 1:
+            for request, donor, taker in routing.transfers(self._open_replicas()):
+                donor.remove(request)
+                self._place(request, taker)
 
-    def shut_down(self, reason: str) -> None:
-        """Fail every unfinished request, and refuse new ones."""
-        self.failure = self.failure or reason
-        for request, stream in list(self._streams.items()):
-            self._abort(request)
-            stream.fail(UnavailableError(self.failure))
+    def add_replica(self, replica: Replica) -> None:
+        self._replicas.append(replica)
+        self._fit_context()
+        if self.phase in ("starting", "vacant"):
+            self.refusal = None
+        if self._suspects:
+            # If even this kills the gang, the suspects are not to blame, and the limit on restarts will tell.
+            canary = self._trials[replica] = Request([0], Sampling(max_tokens=1, seed=0))
+            self._streams[canary] = RequestStream(canary, self._wake_queue, self._abort)
+            self._place(canary, replica)
+        self._share_queues()
+
+    def drain_replica(self, replica: Replica) -> None:
+        """It gets no more requests, unless it is the only one."""
+        replica.draining = True
+        self._share_queues()
+
+    def remove_replica(self, replica: Replica, cause: str | None = None) -> None:
+        """Its requests go on elsewhere. `cause` is why its gang was lost, if it was."""
+        self._replicas.remove(replica)
+        self._fit_context()
+        on_trial = self._trials.pop(replica, None)
+        in_flight = replica.scheduler.requests_in_flight() if cause else set()
+        resumed = replica.scheduler.running
+        requests = self._take(replica.scheduler.take_all())
+        self._history = _add_up([self._history, replica.scheduler.stats()])
+        self._history = replace(self._history, resumed_requests=self._history.resumed_requests + resumed)
+        cleared = []
+        for request in requests:
+            if request is on_trial and not request.losses.in_a_row:
+                del self._streams[request]  # The canary.
+                continue
+            if request in in_flight:
+                suspicion.record_loss(request, alone=len(in_flight) == 1)
+            match suspicion.verdict(request):
+                case "clear":
+                    cleared.append(request)
+                case "suspect":
+                    self._suspects.append(request)
+                case "guilty":
+                    self._convict(request, cause)
+        self._unplaced.extendleft(reversed(cleared))
+        self._place_all()
+
+    def count_restart(self) -> None:
+        self._history = replace(self._history, gang_restarts=self._history.gang_restarts + 1)
+
+    def close(self, phase: Phase, reason: str) -> None:
+        """Refuse new requests. Unless `phase` is "draining", fail the unfinished ones too."""
+        if self.phase == "stopped" or (self.phase, phase) == ("draining", "vacant"):
+            return
+        self._closed_phase, self.refusal = phase, reason
+        if phase != "draining":
+            self._unplaced.clear()
+            self._suspects.clear()
+            self._trials.clear()
+            for replica in self._replicas:
+                self._take(replica.scheduler.take_all())
+            while self._streams:
+                self._streams.popitem()[1].fail(UnavailableError(reason))
 
     def _abort(self, request: Request) -> None:
-        if self._streams.pop(request, None):
-            self._scheduler.abort(request)
-            self._plan_soon()
-
-    def _plan(self) -> None:
-        try:
-            step = self._scheduler.plan()
-        except Exception as error:  # The loop would only log it, and every request would hang.
-            self._gang.abandon(error)
+        if self._streams.pop(request, None) is None:
             return
-        if step is not None:
-            self._gang.send_step(step)
-            self._plan_soon()  # Not now: this step should leave before the next is worked on.
+        if home := self._homes.pop(request, None):
+            home.remove(request)
+        else:
+            (self._suspects if request in self._suspects else self._unplaced).remove(request)
+        if self._trials:
+            self._place_all()
 
-    def _plan_soon(self) -> None:
-        """Plan on the loop's next turn, so that requests which arrive together share a step."""
-        if not self._plan_is_due:
-            self._plan_is_due = True
-            self._loop.call_soon(self._plan_when_due)
+    def _convict(self, request: Request, cause: str | None) -> None:
+        losses = request.losses.in_a_row
+        log.warning(
+            "Request %s is failed: it was running at %d losses of a gang in a row.",
+            request.id,
+            losses,
+            extra={"request_id": request.id},
+        )
+        message = f"This request was running at {losses} worker failures in a row, so it is not tried again."
+        self._fail(request, GenerationError(f"{message} The last: {cause}"))
 
-    def _plan_when_due(self) -> None:
-        self._plan_is_due = False
-        self._plan()
+    def _place_all(self) -> None:
+        for replica, request in list(self._trials.items()):
+            if request not in self._streams or (request.losses.in_a_row and suspicion.is_cleared(request)):
+                del self._trials[replica]
+                if self._suspects:
+                    self._begin_trial(replica)
+        if self._suspects and not self._trials and (replicas := self._open_replicas()):
+            self._begin_trial(min(replicas, key=lambda replica: replica.load))
+        if self._unplaced and (replicas := self._open_replicas()):
+            while self._unplaced:
+                request = self._unplaced.popleft()
+                self._place(request, routing.choose_replica(request, replicas))
 
-    def _not_finite_error(self) -> GenerationError:
-        advice = " float16 overflows easily: serve with --dtype bfloat16." if self._dtype == "float16" else ""
-        return GenerationError(f"The model's logits for this request held NaN or infinity.{advice}")
+    def _begin_trial(self, replica: Replica) -> None:
+        self._unplaced.extendleft(reversed(self._take(replica.scheduler.take_all())))
+        while self._suspects and replica not in self._trials:
+            if self._place(request := self._suspects.popleft(), replica):
+                self._trials[replica] = request
+
+    def _place(self, request: Request, replica: Replica) -> bool:
+        if len(request.tokens) >= replica.context:
+            message = f"The request has {len(request.tokens)} tokens, and the context is now {replica.context}."
+            self._fail(request, UnavailableError(f"{message} Set --max-model-len, so that every gang has the same."))
+            return False
+        self._homes[request] = replica
+        replica.add(request)
+        return True
+
+    def _open_replicas(self) -> list[Replica]:
+        staying = [replica for replica in self._replicas if not replica.draining] or self._replicas
+        return [replica for replica in staying if replica not in self._trials]
+
+    def _share_queues(self) -> None:
+        """Route the requests that have not started once more, since the choice has changed."""
+        for replica in self._replicas:
+            if replica not in self._trials:
+                self._unplaced.extendleft(reversed(self._take(replica.scheduler.take_waiting())))
+        self._place_all()
+
+    def _take(self, requests: list[Request]) -> list[Request]:
+        for request in requests:
+            del self._homes[request]
+        return requests
+
+    def _forget(self, request: Request) -> RequestStream:
+        self._homes.pop(request, None)
+        return self._streams.pop(request)
+
+    def _fail(self, request: Request, error: ShardlineError) -> None:
+        self._forget(request).fail(error)
+
+    def _fit_context(self) -> None:
+        self.max_model_len = min((replica.context for replica in self._replicas), default=self.max_model_len)
+
+    def _count_waiting(self) -> int:
+        return len(self._unplaced) + len(self._suspects) + sum(each.scheduler.waiting for each in self._replicas)
+
+
+def _add_up(parts: Iterable[EngineStats]) -> EngineStats:
+    names = [field.name for field in fields(EngineStats)]
+    return EngineStats(*map(sum, zip(*([getattr(part, name) for name in names] for part in parts), strict=True)))
+
+
+def _not_finite_error(dtype: str) -> GenerationError:
+    advice = " float16 overflows easily: serve with --dtype bfloat16." if dtype == "float16" else ""
+    return GenerationError(f"The model's logits for this request held NaN or infinity.{advice}")

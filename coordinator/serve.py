@@ -1,64 +1,91 @@
-"""`shardline serve`: the life of one coordinator and its workers, from launch to exit."""
+"""The life of one coordinator, and of its own workers if it has any, from launch to exit."""
 
 import asyncio
 import logging
+import secrets
 import signal
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 import uvloop
 
+from shardline.coordinator.cluster import Cluster
 from shardline.coordinator.gang.faults import GangError
-from shardline.coordinator.gang.gang import Gang
-from shardline.coordinator.gang.processes import WORKER_COMMAND
+from shardline.errors import ConfigError
 from shardline.settings import Settings
+from shardline.supervisor import Supervisor
+from shardline.worker_contract import RankOptions
 
 log = logging.getLogger(__name__)
 
+_STOPPING = "The server is shutting down."
 
-def run(settings: Settings) -> None:
+
+def run(settings: Settings, own_workers: bool) -> None:
     """Serve until a signal says to stop. Raises ShardlineError if serving cannot start or go on."""
+    if own_workers:
+        settings = replace(settings, worker_host="127.0.0.1", worker_port=0, join_token=secrets.token_hex(32))
+    elif settings.worker_port in {settings.port, settings.grpc_port} - {0}:
+        raise ConfigError(f"--worker-port is {settings.worker_port}, which is a public port too; it must differ.")
     try:
-        uvloop.run(_serve(settings))
+        uvloop.run(_serve(settings, own_workers))
     except GangError as error:
         if error.traceback:
             log.info("%s", error.traceback.rstrip())
         raise
 
 
-async def _serve(settings: Settings) -> None:
-    stop_requested = _stop_signal()
+async def _serve(settings: Settings, own_workers: bool) -> None:
+    stop_soon, stop_now = _stop_signals()
     async with AsyncExitStack() as cleanup:
-        gang = Gang(settings.tensor_parallel_size)
-        cleanup.push_async_callback(gang.stop)
-        await gang.launch((*WORKER_COMMAND, "--device", settings.device))
+        cluster = Cluster(settings)
+        cleanup.push_async_callback(cluster.close)
+        address = await cluster.port.open(own_workers)
+        if own_workers:
+            ranks = settings.tensor_parallel_size * settings.data_parallel_size
+            options = RankOptions(address, "own", ranks, settings.join_token, device=settings.device)
+            cluster.supervisor = Supervisor(options, cluster.note_exit, frozen_seconds=settings.worker_timeout)
+            cleanup.push_async_callback(cluster.supervisor.end)
+            cleanup.callback(cluster.stop_watching)  # Or it would take their ends for losses.
+            cluster.supervisor.start()
+        else:
+            log.info("Workers join at %s", address)
 
         # Imported only now, while the workers are busy importing torch.
         from shardline.coordinator.start_up import start_up
 
-        starting = asyncio.create_task(start_up(settings, gang, cleanup))
+        starting = asyncio.create_task(start_up(settings, cluster, cleanup))
         cleanup.callback(starting.cancel)
-        await _first_of(starting, stop_requested, gang.lost)
-        if starting.done() and not isinstance(starting.exception(), GangError):
-            engine = starting.result()
-            await _first_of(stop_requested, gang.lost)
-            engine.shut_down(str(gang.lost.result()) if gang.lost.done() else "The server is shutting down.")
-        if not stop_requested.done():
-            raise gang.lost.result()
+        await _first_of(starting, stop_soon, cluster.failed)
+        if starting.done():
+            front = starting.result()
+            await _first_of(stop_soon, cluster.failed)
+            if not stop_now.done() and not cluster.failed.done():
+                cluster.engine.close("draining", _STOPPING)
+                idle = asyncio.create_task(front.idle())
+                cleanup.callback(idle.cancel)
+                await _first_of(idle, stop_now, cluster.failed, timeout=settings.drain_timeout)
+        cluster.engine.close("stopped", _STOPPING)
+        if cluster.failed.done() and not stop_soon.done():
+            raise cluster.failed.result()
 
 
-def _stop_signal() -> asyncio.Future[None]:
+def _stop_signals() -> tuple[asyncio.Future[None], asyncio.Future[None]]:
+    """The first SIGTERM asks to stop soon. A second, or SIGINT, asks to stop now as well."""
     loop = asyncio.get_running_loop()
-    requested: asyncio.Future[None] = loop.create_future()
+    soon: asyncio.Future[None] = loop.create_future()
+    now: asyncio.Future[None] = loop.create_future()
 
-    def request_stop() -> None:
-        if not requested.done():
-            requested.set_result(None)
+    def on_signal(number: int) -> None:
+        for requested in (soon, now) if soon.done() or number == signal.SIGINT else (soon,):
+            if not requested.done():
+                requested.set_result(None)
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, request_stop)
-    return requested
+        loop.add_signal_handler(number, on_signal, number)
+    return soon, now
 
 
-async def _first_of(*futures: asyncio.Future[Any]) -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+async def _first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:
+    await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

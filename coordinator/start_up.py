@@ -1,4 +1,4 @@
-"""From launched workers to open front doors. Whatever can be refused before loading is refused first."""
+"""From an open worker port to open front doors. Whatever can be refused before loading is refused first."""
 
 import asyncio
 import gc
@@ -10,92 +10,62 @@ from pathlib import Path
 
 from shardline import background, hub
 from shardline.checkpoint import read_headers
-from shardline.coordinator.capacity import Capacity, check_context, fit_capacity
-from shardline.coordinator.engine import Engine
+from shardline.coordinator.capacity import check_context, plural
+from shardline.coordinator.cluster import Cluster
 from shardline.coordinator.front import Front
-from shardline.coordinator.gang.gang import Gang
-from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
+from shardline.coordinator.gang.lobby import Offer
+from shardline.fingerprint import config_digest, weights_digest
 from shardline.model_spec import ModelSpec, load_model_spec
+from shardline.planning import check_fit
 from shardline.progress import byte_progress
 from shardline.settings import Settings
-from shardline.v1 import worker_pb2
+from shardline.v1.worker_pb2 import Model
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 0.1
 
-async def start_up(settings: Settings, gang: Gang, cleanup: AsyncExitStack) -> Engine:
+
+async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack) -> Front:
     """Returns once requests are being served. What must be closed afterwards goes on `cleanup`."""
     front = await Front.bind(settings)
     cleanup.push_async_callback(front.stop)
     _warn_if_unreachable(settings.host)
-    folder, spec = await asyncio.wrap_future(background.start(lambda: _prepare_model(settings)))
-    loading = asyncio.create_task(_start_engine(settings, gang, folder, spec))
-    cleanup.callback(loading.cancel)
-    reading_tokenizer = asyncio.wrap_future(background.start(lambda: front.load(folder, spec)))
-    engine, _ = await asyncio.gather(loading, reading_tokenizer)
+    own_workers = cluster.supervisor is not None
+    folder, spec, offer = await asyncio.wrap_future(background.start(lambda: _prepare_model(settings, own_workers)))
+    workers = plural(settings.tensor_parallel_size * settings.data_parallel_size, "worker")
+    log.info("Loading %s on %s" if own_workers else "Waiting to load %s on a gang of %s", spec.architecture, workers)
+    cluster.offer(offer, spec)
+    await asyncio.wrap_future(background.start(lambda: front.load(folder, spec)))
+    await front.start(cluster.engine)
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
     gc.freeze()
-    await front.start(engine)
-    log.info("Serving %s at %s and grpc://%s", front.model_name, front.http_url, front.grpc_address)
-    return engine
-
-
-def _prepare_model(settings: Settings) -> tuple[Path, ModelSpec]:
-    source = hub.locate(settings.model, settings.revision)
-    spec = load_model_spec(source.folder, settings.hf_overrides)
-    check_context(settings, spec)
-    has_weights = settings.load_format != "dummy"
-    source.download(weights=has_weights, tokenizer=not settings.skip_tokenizer_init)
-    if has_weights:
-        read_headers(source.folder)
-    return source.folder, spec
-
-
-async def _start_engine(settings: Settings, gang: Gang, folder: Path, spec: ModelSpec) -> Engine:
-    log.info("Loading %s on %s", spec.architecture, _count(settings.tensor_parallel_size, "worker"))
     with byte_progress("Loading weights") as report:
-        loaded = await gang.load(settings, folder, report)
-    capacity = fit_capacity(settings, spec, loaded)
-    _log_memory(settings, spec, loaded, capacity)
-    log.info("%s", await gang.allocate(capacity.num_blocks))
-    limits = Limits(
-        num_blocks=capacity.num_blocks,
-        block_size=settings.block_size,
-        max_rows=settings.max_num_seqs,
-        max_step_tokens=min(rank.max_step_tokens for rank in loaded),
-        prefix_caching=settings.enable_prefix_caching,
-    )
-    engine = Engine(
-        Scheduler(limits),
-        gang,
-        max_model_len=capacity.max_model_len,
-        max_queued_requests=settings.max_queued_requests,
-        dtype=loaded[0].dtype,
-    )
-    gang.start_stepping(engine.on_result)
-    return engine
+        while not cluster.started.done():
+            await asyncio.wait([cluster.started], timeout=_PROGRESS_SECONDS)
+            if (progress := cluster.loaded_bytes)[1]:
+                report(*progress)
+    log.info("Serving %s at %s and grpc://%s", front.model_name, front.http_url, front.grpc_address)
+    return front
 
 
-def _log_memory(settings: Settings, spec: ModelSpec, loaded: list[worker_pb2.Loaded], capacity: Capacity) -> None:
-    log.info(
-        "Loaded %.2f GiB of %s weights on %s. KV cache: %s tokens in %s (%.2f GiB).",
-        sum(rank.weight_bytes for rank in loaded) / 2**30,
-        loaded[0].dtype,
-        loaded[0].device_name,
-        f"{capacity.num_blocks * settings.block_size:,}",
-        _count(capacity.num_blocks, "block"),
-        capacity.num_blocks * sum(rank.block_bytes for rank in loaded) / 2**30,
-    )
-    if settings.max_model_len is None and capacity.max_model_len < spec.max_context:
-        log.warning(
-            "The context is fitted to the KV cache: %s tokens, of the model's %s.",
-            f"{capacity.max_model_len:,}",
-            f"{spec.max_context:,}",
-        )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _prepare_model(settings: Settings, own_workers: bool) -> tuple[Path, ModelSpec, Offer]:
+    """Workers elsewhere fetch the weights themselves."""
+    source = hub.locate(settings.model, settings.revision)
+    folder, has_weights = source.folder, settings.load_format != "dummy"
+    spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
+    check_context(settings, spec)
+    if own_workers:
+        check_fit(settings, spec)
+    source.download(weights=has_weights and own_workers, tokenizer=not settings.skip_tokenizer_init)
+    model = Model(model=str(folder), settings_json=settings.for_workers())
+    if source.repo is not None and not own_workers:
+        model.model, model.commit = source.repo, folder.name
+    weights = None
+    if has_weights and (own_workers or (source.repo is None and any(folder.glob("*.safetensors")))):
+        read_headers(folder)
+        weights = weights_digest(folder)
+    return folder, spec, Offer(model, config_digest(folder), weights)
 
 
 def _warn_if_unreachable(host: str) -> None:

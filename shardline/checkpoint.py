@@ -22,7 +22,7 @@ class StoredTensor:
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """List every tensor by name. Fails on a missing, truncated or corrupt file."""
     tensors: dict[str, StoredTensor] = {}
-    for file in _weight_files(folder):
+    for file in weight_files(folder):
         for name, stored in _read_header(file).items():
             if name in tensors:
                 raise ConfigError(
@@ -40,7 +40,7 @@ def read_index(folder: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if (folder / INDEX_FILE).exists():

@@ -3,7 +3,7 @@
 import json
 import math
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from shardline.errors import ConfigError
@@ -102,7 +102,7 @@ class Settings:
             ("worker_port", 0, 65535),
             ("tensor_parallel_size", 1, None),
             ("data_parallel_size", 1, None),
-            ("worker_timeout", 2, None),
+            ("worker_timeout", 3, None),
             ("max_restarts", 0, None),
             ("recovery_timeout", 1, None),
             ("drain_timeout", 0, None),
@@ -138,10 +138,3 @@ class Settings:
     @classmethod
     def from_coordinator(cls, model: str, text: str) -> Self:
         return cls(model, **json.loads(text))
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        return cls(**json.loads(text))

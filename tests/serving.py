@@ -57,7 +57,7 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 command = process.cmdline()
                 if "shardline.worker" in command and process.environ().get("TEST_SERVER") == self._marker:
-                    found[int(command[command.index("--rank") + 1])] = process
+                    found[int(command[command.index("--slot") + 1])] = process
         return found
 
     def metric(self, name: str) -> float:

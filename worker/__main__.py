@@ -1,68 +1,109 @@
-"""A worker process: join the coordinator, load the shard, then run steps until the stream ends."""
+"""One rank's process: join the coordinator, load the shard, then run steps. A supervisor starts it."""
 
 import argparse
+import ctypes
 import gc
-import os
-import socket
+import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
-from shardline.settings import Settings
-from shardline.v1.worker_pb2 import Hello, LoadProgress, Ready, WorkerMessage
+from shardline.v1.worker_pb2 import Holding, LoadProgress, Ready, WorkerMessage
 from shardline.worker.link import Link
+from shardline.worker_contract import RankOptions
+
+if TYPE_CHECKING:
+    from shardline.worker.collectives import Group
+    from shardline.worker.startup import Startup
+
+_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--coordinator", required=True)
-    parser.add_argument("--rank", type=int, required=True)
-    parser.add_argument("--ranks", type=int, required=True)
-    parser.add_argument("--device", required=True)
-    args = parser.parse_args()
+    parser.add_argument("--slot", type=int, required=True)
+    slot = parser.parse_args().slot
+    if sys.platform == "linux":  # Even a rank that is stopped or stuck then dies with its supervisor.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # The threads that talk to the coordinator must not wait long behind the one that launches kernels.
     sys.setswitchinterval(0.001)
-    hello = Hello(rank=args.rank, join_token=os.environ.get("SHARDLINE_JOIN_TOKEN", ""))
-    listener = None
-    if args.rank == 0 and args.ranks > 1:
-        # Bound here because torch, left to itself, would listen on every interface.
-        listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-        hello.rendezvous = f"127.0.0.1:{listener.getsockname()[1]}"
-    link = Link(args.coordinator, WorkerMessage(hello=hello))
-    link.guard(lambda: _serve(link, args.rank, args.ranks, args.device, listener))
+    link = Link(RankOptions.from_environment(), slot)
+    link.guard(lambda: _run_steps(link, *_start(link)))
 
 
-def _serve(link: Link, rank: int, ranks: int, device: str, listener: socket.socket | None) -> None:
+def _start(link: Link) -> tuple["Startup", "Group"]:
     gc.disable()  # Importing torch makes millions of objects and no garbage.
     # Imported after joining, so that a broken install is reported once, by the coordinator.
     import torch
 
-    from shardline.worker.device import count_gpus
-    from shardline.worker.results import PendingResult, report_results
+    from shardline.worker import joining
+    from shardline.worker.device import count_gpus, share_cores
     from shardline.worker.startup import Startup
 
     def report_progress(loaded: int, total: int) -> None:
         link.send(WorkerMessage(load_progress=LoadProgress(loaded_bytes=loaded, total_bytes=total)))
 
     torch.set_grad_enabled(False)
-    count_gpus(device, ranks)
+    options = link.options
+    if options.device != "auto" or not options.name:  # Otherwise the coordinator's --device has a say.
+        count_gpus(options.device, options.slots)
+    model = link.receive().model
+    settings = joining.read_settings(options, model)
+    candidate = joining.prepare(link, model, settings, "cuda" if count_gpus(settings.device, options.slots) else "cpu")
+    link.send(WorkerMessage(prepared=candidate.prepared))
+
     setup = link.receive().setup
-    startup = Startup(Settings.from_json(setup.settings_json), Path(setup.model_folder), rank)
-    group = startup.connect(setup.rendezvous, listener)
-    link.send(WorkerMessage(loaded=startup.load(report_progress)))
-    summary = startup.finish(link.receive().allocate.num_blocks)
+    link.note(f"Loading {model.model}.")
+    hosts_rendezvous = setup.rank == 0 and settings.tensor_parallel_size > 1
+    if not hosts_rendezvous:
+        candidate.listener.close()
+    if setup.rank > 0:
+        joining.check_reachable(setup.rendezvous)
+    share_cores(max(options.slots, setup.host_ranks))
+    startup = Startup(settings, candidate.folder, setup.rank, link.slot, options.slots)
+    group = startup.connect(setup.rendezvous, candidate.listener if hosts_rendezvous else None)
+    loaded = startup.load(report_progress)
+    link.send(WorkerMessage(loaded=loaded))
+
+    allocate = link.receive().allocate
+    ready = Ready(summary=startup.finish(allocate.num_blocks))
     if group.size > 1:
-        summary += f"\n{group.start_serving()}"
+        ready.summary += f"\n{group.start_serving()}"
     gc.freeze()
     gc.enable()
-    link.send(WorkerMessage(ready=Ready(summary=summary)))
+    holding = Holding(
+        model=model, prepared=candidate.prepared, setup=setup, loaded=loaded, allocate=allocate, ready=ready
+    )
+    link.progress = lambda: group.sums
+    link.hold(holding, group.exchange)
+    signal.signal(signal.SIGTERM, lambda *_: link.leave())
+    link.send(WorkerMessage(ready=ready))
+    return startup, group
+
+
+def _run_steps(link: Link, startup: "Startup", group: "Group") -> None:
+    from shardline.worker.results import PendingResult, report_results
+    from shardline.worker.tracing import Tracing
 
     pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]] = SimpleQueue()
-    link.spawn(lambda: report_results(pending, link, startup.device, sends_tokens=rank == 0))
+    link.spawn(lambda: report_results(pending, link, startup.device, sends_tokens=group.rank == 0))
+    tracing: Tracing | None = None
     while True:
-        result = startup.runner.run(link.receive().step)
-        pending.put((result, group.watch()))
+        message = None
+        with suppress(Empty):
+            message = link.receive(tracing.seconds_left if tracing else None)
+        if message and message.HasField("step"):
+            pending.put((startup.runner.run(message.step), group.watch()))
+            if tracing:
+                tracing.passes += message.step.repeat
+        elif message and not tracing:
+            link.profiling = True
+            tracing = Tracing(message.profile.seconds, startup.device)
+        if tracing and not tracing.seconds_left:
+            link.send(WorkerMessage(trace=tracing.finish()))
+            tracing, link.profiling = None, False
 
 
 if __name__ == "__main__":

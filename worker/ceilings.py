@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
@@ -13,7 +12,7 @@ from shardline.worker.device import choose_dtype, claim_device, describe_device
 
 
 def main(settings: Settings, checkpoint_dtype: str) -> None:
-    device = claim_device(replace(settings, tensor_parallel_size=1), 0)
+    device = claim_device(settings.device)
     platform = describe_device(device)
     dtype = choose_dtype(settings.dtype, checkpoint_dtype, platform)
     on_gpu = device.type == "cuda"
@@ -43,4 +42,4 @@ def _best_seconds(work: Callable[[], object], on_gpu: bool) -> float:
 
 
 if __name__ == "__main__":
-    main(Settings.from_json(sys.argv[1]), sys.argv[2])
+    main(Settings.from_coordinator("", sys.argv[1]), sys.argv[2])

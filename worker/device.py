@@ -11,7 +11,6 @@ import torch
 
 from shardline.errors import ConfigError
 from shardline.kernels.selection import Platform
-from shardline.settings import Settings
 
 SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
 
@@ -24,7 +23,7 @@ def usable_cores() -> int:
 
 
 def count_gpus(wanted: str, ranks: int) -> int:
-    """How many GPUs the gang may use; 0 if it runs on the CPU. Needs no model, so it can fail before a download."""
+    """How many GPUs this host's ranks may use; 0 for the CPU. Needs no model, so it can fail before a download."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return 0
     if not torch.cuda.is_available():
@@ -35,24 +34,28 @@ def count_gpus(wanted: str, ranks: int) -> int:
     gpus = torch.cuda.device_count()
     if ranks > gpus and os.environ.get(SHARE_GPUS) != "1":
         raise ConfigError(
-            f"--tensor-parallel-size is {ranks}, but {gpus} GPU(s) are visible. "
-            f"Pass --tensor-parallel-size {gpus}, or --device cpu."
+            f"{ranks} workers need a GPU each, but {gpus} GPU(s) are visible. Pass --tensor-parallel-size {gpus} "
+            f"with one replica (--ranks {gpus} to `shardline worker`), or --device cpu."
         )
     return gpus
 
 
-def claim_device(settings: Settings, rank: int) -> torch.device:
-    ranks = settings.tensor_parallel_size
+def share_cores(ranks: int) -> None:
+    """With more threads than cores, ranks that wait for each other are ten times slower."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(usable_cores(), psutil.cpu_count(logical=False) or 1) // ranks))
-    gpus = count_gpus(settings.device, ranks)
+
+
+def claim_device(wanted: str, slot: int = 0, slots: int = 1) -> torch.device:
+    """The device of one of this host's `slots` ranks."""
+    gpus = count_gpus(wanted, slots)
     if not gpus:
         return torch.device("cpu")
-    if ranks > gpus:
+    if slots > gpus:
         # NCCL refuses two ranks on one GPU unless it takes them for separate hosts.
-        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
-    torch.cuda.set_device(rank % gpus)
-    return torch.device("cuda", rank % gpus)
+        os.environ.update(NCCL_HOSTID=f"rank-{slot}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(slot % gpus)
+    return torch.device("cuda", slot % gpus)
 
 
 def describe_device(device: torch.device) -> Platform:

@@ -19,8 +19,8 @@ _CPU_POOL_BYTES = 4 * GIB
 class Memory:
     """Made before anything is loaded."""
 
-    def __init__(self, device: torch.device, settings: Settings) -> None:
-        self._device, self._ranks = device, settings.tensor_parallel_size
+    def __init__(self, device: torch.device, settings: Settings, host_ranks: int = 1) -> None:
+        self._device, self._ranks = device, host_ranks
         self._sized_by_user = settings.num_gpu_blocks_override is not None
         if device.type == "cpu":
             self._allowance = free_host_bytes() // self._ranks

@@ -66,6 +66,6 @@ def report_results(
         step, check_sums = pending.get()
         result = step.wait()
         check_sums()
-        link.finished_step_id = result.step_id
         if sends_tokens:
             link.send(WorkerMessage(result=result))
+        link.finish_step(result.step_id, result.busy_seconds)

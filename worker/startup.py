@@ -34,13 +34,14 @@ if TYPE_CHECKING:
 class Startup:
     """Call `load`, then `finish` with the pool size that all ranks can hold."""
 
-    def __init__(self, settings: Settings, folder: Path, rank: int) -> None:
-        self._settings, self._folder = settings, folder
+    def __init__(self, settings: Settings, folder: Path, rank: int, slot: int, slots: int) -> None:
+        """`rank` is its place in the gang, and `slot` among this host's ranks."""
+        self._settings, self._folder, self._slots = settings, folder, slots
         self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
         self._context = settings.max_model_len or spec.max_context
         with explaining_out_of_memory():  # A full GPU has no room even for a context.
-            self.device = claim_device(settings, rank)
-            self._memory = Memory(self.device, settings)
+            self.device = claim_device(settings.device, slot, slots)
+            self._memory = Memory(self.device, settings, slots)
         self._platform = describe_device(self.device)
         self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
         workload = workload_of(spec, self._dtype)
@@ -77,7 +78,7 @@ class Startup:
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
-                with self._launcher.compiling(max(1, usable_cores() // self._group.size)):
+                with self._launcher.compiling(max(1, usable_cores() // self._slots)):
                     self.runner.rehearse()
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes

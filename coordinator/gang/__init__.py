@@ -1,1 +1,1 @@
-"""The ranks that hold one copy of the model: their processes, their streams and their health."""
+"""The ranks that hold one copy of the model: how they join, form a gang, are watched, and are formed again."""

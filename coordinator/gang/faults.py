@@ -1,6 +1,6 @@
 """One rank's fault soon fails all the others. This picks the root cause among them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -28,13 +28,14 @@ class Fault:
 class GangError(UnavailableError):
     """The gang is lost. `traceback` is a worker's, and is empty unless the error was unexpected."""
 
-    def __init__(self, message: str, traceback: str = "") -> None:
+    def __init__(self, message: str, traceback: str = "", reported: bool = False) -> None:
         super().__init__(message)
         self.traceback = traceback
+        self.reported = reported  # By a rank, about itself: not a death, a stall or a broken link.
 
 
-def root_cause(faults: Iterable[Fault], ranks: int) -> GangError:
-    """`faults` come in the order in which they were noticed."""
+def root_cause(faults: Iterable[Fault], names: Sequence[str]) -> GangError:
+    """`faults` come in the order in which they were noticed. `names` has each rank's worker's, or "" for our own."""
     by_rank: dict[int, Fault] = {}
     for fault in faults:
         known = by_rank.get(fault.rank)
@@ -43,12 +44,18 @@ def root_cause(faults: Iterable[Fault], ranks: int) -> GangError:
             by_rank[fault.rank] = fault
     cause = min(by_rank.values(), key=lambda fault: max(fault.evidence, Evidence.DIED))
     if not _is_own_report(cause):
-        return GangError(f"Worker {cause.rank} {cause.message}")
+        return GangError(f"{name_workers([cause.rank], [names[cause.rank]])} {cause.message}")
+    reported = cause.evidence == Evidence.REPORTED
     alike = sorted(rank for rank, fault in by_rank.items() if fault.message == cause.message)
-    if len(alike) == ranks and not cause.traceback:
-        return GangError(cause.message)  # About the model or the flags, not about any one rank.
-    who = f"Worker{'s' if len(alike) > 1 else ''} {', '.join(map(str, alike))}"
-    return GangError(f"{who} failed: {cause.message}", cause.traceback)
+    if len(alike) == len(names) and not cause.traceback and not any(names):
+        return GangError(cause.message, reported=reported)  # About the model or the flags, not about any one rank.
+    who = name_workers(alike, [names[rank] for rank in alike])
+    return GangError(f"{who} failed: {cause.message}", cause.traceback, reported)
+
+
+def name_workers(ranks: Sequence[int], names: Iterable[str]) -> str:
+    hosts = ", ".join(dict.fromkeys(filter(None, names)))
+    return f"Worker{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}{f' on {hosts}' if hosts else ''}"
 
 
 def _is_own_report(fault: Fault) -> bool:

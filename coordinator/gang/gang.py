@@ -1,200 +1,202 @@
-"""The coordinator's end of worker.proto: it brings the ranks up, feeds them steps and watches them."""
+"""One forming of a gang: it brings the ranks up, feeds them steps and watches them until it is lost or disbanded."""
 
 import asyncio
-import hmac
 import secrets
-import traceback
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import grpc
-
 from shardline.coordinator.gang.faults import Evidence, Fault, GangError, root_cause
-from shardline.coordinator.gang.processes import WorkerProcesses
-from shardline.settings import Settings
-from shardline.v1 import worker_pb2, worker_pb2_grpc
+from shardline.coordinator.gang.port import Member
+from shardline.coordinator.interface import RankStatus
+from shardline.errors import UnavailableError
+from shardline.v1 import worker_pb2
+from shardline.v1.worker_pb2 import CoordinatorMessage
+from shardline.worker_contract import HEARTBEAT_SECONDS, PROFILING_SECONDS
 
-_Stream = grpc.aio.ServicerContext[worker_pb2.WorkerMessage, worker_pb2.CoordinatorMessage]
 _TICK_SECONDS = 0.1
-_SERVER_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.max_send_message_length", -1),
-    ("grpc.so_reuseport", 0),
-]
+_LONGEST_TICK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Deadlines:
     """In seconds."""
 
-    silence_while_starting: float = 300  # Importing torch from a cold network disk takes minutes.
-    silence: float = 10
+    noticing: float = 10  # From a rank's freezing or sticking to the loss of its gang.
+    silence_while_starting: float = 300  # Loading a library from a cold network disk holds the GIL for minutes.
     start_up_phase: float = 1800  # With heartbeats but no progress.
-    cuda_step: float = 60
-    cpu_step: float = 600
     other_faults: float = 0.5  # After the first fault, for the root cause to show itself.
-    exit: float = 2
+
+    @property
+    def stall(self) -> float:
+        return self.noticing - self.other_faults - 2 * HEARTBEAT_SECONDS
 
 
 @dataclass
 class _Rank:
     index: int
-    outbox: asyncio.Queue[worker_pb2.CoordinatorMessage | None] = field(default_factory=asyncio.Queue)
+    member: Member
     heard_at: float = 0.0
-    hello: worker_pb2.Hello | None = None
+    heartbeat: worker_pb2.Heartbeat = field(default_factory=worker_pb2.Heartbeat)
     progress: worker_pb2.LoadProgress = field(default_factory=worker_pb2.LoadProgress)
     loaded: worker_pb2.Loaded | None = None
     ready: worker_pb2.Ready | None = None
-    finished_step_id: int = 0
 
 
-class Gang(worker_pb2_grpc.GangServicer):
-    """Call `launch`, `load`, `allocate` and `start_stepping` in turn, and `stop` in any case."""
+class Gang:
+    """Call `load`, `allocate` and `start_stepping` in turn, and `disband` or `close` in any case."""
 
-    def __init__(self, ranks: int, deadlines: Deadlines | None = None) -> None:
-        self._ranks = [_Rank(index) for index in range(ranks)]
-        self._deadlines = deadlines or Deadlines()
-        self._join_token = secrets.token_hex(32)
-        self._server = grpc.aio.server(options=_SERVER_OPTIONS)
-        self._processes = WorkerProcesses()
-        self._watchdog: asyncio.Task[None] | None = None
+    def __init__(self, members: Sequence[Member], deadlines: Deadlines) -> None:
+        loop = asyncio.get_running_loop()
+        self.members = members
+        self.lost: asyncio.Future[GangError] = loop.create_future()
+        self.leaving: asyncio.Future[None] = loop.create_future()  # One of its workers would like to exit.
+        self.kept_weights = members[0].hello.HasField("holding")
+        self._ranks = {member: _Rank(index, member) for index, member in enumerate(members)}
+        self._deadlines = deadlines
         self._changed = asyncio.Event()
         self._faults: list[Fault] = []
-        self._on_progress: Callable[[int, int], None] | None = None
         self._on_result: Callable[[worker_pb2.StepResult], None] | None = None
-        self._sent_step_id = 0
-        self._answered_step_id = 0
-        # Counts the watchdog's ticks, not real time: when this process stalls, no worker is blamed.
-        self._clock = 0.0
-        self._progressed_at = 0.0
-        self.lost: asyncio.Future[GangError] = asyncio.get_running_loop().create_future()
-
-    async def launch(self, command: Sequence[str]) -> None:
-        """Start the processes, without waiting for them."""
-        worker_pb2_grpc.add_GangServicer_to_server(self, self._server)  # type: ignore[no-untyped-call]
-        port = self._server.add_insecure_port("127.0.0.1:0")
-        await self._server.start()
-        self._processes.spawn(command, f"127.0.0.1:{port}", len(self._ranks), self._join_token)
+        self._trace: asyncio.Future[worker_pb2.Trace] | None = None
+        self._sent_step_id = self._answered_step_id = 0
+        # Leaves out the times when this process stalls, so that no worker is blamed for them.
+        self._clock = self._progressed_at = 0.0
         self._watchdog = asyncio.create_task(self._watch())
+        for member in members:
+            member.listener = self
 
-    async def load(
-        self, settings: Settings, folder: Path, on_progress: Callable[[int, int], None]
-    ) -> list[worker_pb2.Loaded]:
-        """Have every rank load its shard. `on_progress` gets the bytes loaded and their total."""
-        self._on_progress = on_progress
-        await self._wait_for_all(lambda rank: rank.hello, "joining")
-        assert self._ranks[0].hello is not None
-        setup = worker_pb2.Setup(
-            settings_json=settings.to_json(),
-            model_folder=str(folder),
-            rendezvous=self._ranks[0].hello.rendezvous,
-        )
-        self._broadcast(worker_pb2.CoordinatorMessage(setup=setup))
+    @property
+    def loaded_bytes(self) -> tuple[int, int]:
+        """So far, and in all."""
+        reports = [rank.progress for rank in self._ranks.values()]
+        return sum(each.loaded_bytes for each in reports), sum(each.total_bytes for each in reports)
+
+    def rank_statuses(self) -> list[RankStatus]:
+        return [
+            RankStatus(
+                member.hello.name or "local",
+                rank.loaded.device_name if rank.loaded else "",
+                rank.heartbeat.finished_step_id,
+                rank.heartbeat.busy_seconds,
+            )
+            for member, rank in self._ranks.items()
+        ]
+
+    async def load(self) -> list[worker_pb2.Loaded]:
+        """Have every rank load its shard."""
+        first, gang_id = self.members[0].prepared, secrets.token_hex(8)
+        assert first is not None
+        hosts = [member.prepared and member.prepared.host for member in self.members]
+        for member, rank in self._ranks.items():
+            if self.kept_weights:
+                rank.loaded, rank.ready = member.hello.holding.loaded, member.hello.holding.ready
+            else:
+                setup = worker_pb2.Setup(gang_id=gang_id, rank=rank.index, rendezvous=first.rendezvous)
+                setup.host_ranks = hosts.count(hosts[rank.index])
+                member.send(CoordinatorMessage(setup=setup))
         return await self._wait_for_all(lambda rank: rank.loaded, "loading")
 
     async def allocate(self, num_blocks: int) -> str:
         """Have every rank make its KV pool and warm up. Returns rank 0's summary."""
-        self._broadcast(worker_pb2.CoordinatorMessage(allocate=worker_pb2.Allocate(num_blocks=num_blocks)))
+        if self.kept_weights:
+            assert num_blocks == self.members[0].hello.holding.allocate.num_blocks, "it follows from the same figures"
+            self._broadcast(CoordinatorMessage(resume=worker_pb2.Resume()))
+        else:
+            self._broadcast(CoordinatorMessage(allocate=worker_pb2.Allocate(num_blocks=num_blocks)))
         ready: list[worker_pb2.Ready] = await self._wait_for_all(lambda rank: rank.ready, "warming up")
         return ready[0].summary
 
     def start_stepping(self, on_result: Callable[[worker_pb2.StepResult], None]) -> None:
         self._on_result = on_result
+        for rank in self._ranks.values():
+            rank.heard_at = self._clock
 
     def send_step(self, step: worker_pb2.Step) -> None:
         if self._sent_step_id == self._answered_step_id:
             self._progressed_at = self._clock
         self._sent_step_id = step.id
-        self._broadcast(worker_pb2.CoordinatorMessage(step=step))
+        self._broadcast(CoordinatorMessage(step=step))
 
-    def abandon(self, error: Exception) -> None:
-        trace = "".join(traceback.format_exception(error))
-        self._lose(GangError(f"The coordinator failed: {error!r}", trace))
+    async def profile(self, rank: int, seconds: float) -> bytes:
+        if self._trace is not None:
+            raise UnavailableError("This gang is being profiled already. Try again when that has finished.")
+        trace: asyncio.Future[worker_pb2.Trace] = asyncio.get_running_loop().create_future()
+        self._trace = trace
+        self.members[rank].send(CoordinatorMessage(profile=worker_pb2.Profile(seconds=seconds)))
+        await asyncio.wait([trace], timeout=seconds + PROFILING_SECONDS)  # Unlike wait_for, this never cancels it.
+        if not trace.done():
+            self._end_trace(worker_pb2.Trace(error="the worker sent no trace in time"))
+        if trace.result().error:
+            raise UnavailableError(f"Profiling failed: {trace.result().error}")
+        return trace.result().content
 
-    async def stop(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.cancel()
-        for rank in self._ranks:
-            rank.outbox.put_nowait(None)
-            if rank.hello is None:  # It has no stream whose closing would end it.
-                self._processes.kill(rank.index)
-        await self._processes.end(self._deadlines.exit)
-        await self._server.stop(grace=0.5)
+    def note_death(self, member: Member, ending: str) -> None:
+        self._faults.append(Fault(self._ranks[member].index, Evidence.DIED, ending))
 
-    async def Join(self, request_iterator: object, context: _Stream) -> None:
-        rank = await self._greet(context)
-        reader = asyncio.create_task(self._read(rank, context))
-        try:
-            while (message := await rank.outbox.get()) is not None:
-                await context.write(message)
-        except (grpc.aio.BaseError, asyncio.InvalidStateError):
-            await reader  # The worker is gone, but its last words may still be unread.
-        finally:
-            reader.cancel()
-            self._faults.append(Fault(rank.index, Evidence.DISCONNECTED, "closed its connection."))
+    def close(self) -> None:
+        """Stop watching and listening. The ranks are told nothing."""
+        self._watchdog.cancel()
+        self._on_result = None
+        self._end_trace(worker_pb2.Trace(error="the gang is gone."))
 
-    async def _greet(self, context: _Stream) -> _Rank:
-        first = await context.read()
-        hello = first.hello if isinstance(first, worker_pb2.WorkerMessage) else worker_pb2.Hello()
-        if not hmac.compare_digest(hello.join_token.encode(), self._join_token.encode()):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The join token is wrong.")
-        if hello.rank >= len(self._ranks) or self._ranks[hello.rank].hello is not None:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"Rank {hello.rank} is not vacant.")
-        rank = self._ranks[hello.rank]
-        rank.hello, rank.heard_at = hello, self._clock
-        self._changed.set()
-        return rank
+    def disband(self, refusal: str | None = None) -> None:
+        self.close()
+        for member in self.members:
+            if refusal:
+                member.refuse(refusal)
+            else:
+                member.dismiss()
 
-    async def _read(self, rank: _Rank, context: _Stream) -> None:
-        try:
-            while isinstance(message := await context.read(), worker_pb2.WorkerMessage):
-                rank.heard_at = self._clock
-                self._handle(rank, message)
-        except grpc.aio.BaseError:
-            pass  # As good as the end of the stream.
-        except Exception as error:
-            self.abandon(error)
-        rank.outbox.put_nowait(None)
+    def part(self, member: Member) -> None:
+        self._faults.append(Fault(self._ranks[member].index, Evidence.DISCONNECTED, "closed its connection."))
 
-    def _handle(self, rank: _Rank, message: worker_pb2.WorkerMessage) -> None:
+    def hear(self, member: Member, message: worker_pb2.WorkerMessage) -> None:
+        rank = self._ranks[member]
+        rank.heard_at = self._clock
         match message.WhichOneof("kind"):
             case "result":
-                assert self._on_result is not None
-                self._answered_step_id = rank.finished_step_id = message.result.step_id
-                self._progressed_at = self._clock
-                self._on_result(message.result)
+                self._answered_step_id, self._progressed_at = message.result.step_id, self._clock
+                if self._on_result:
+                    self._on_result(message.result)
                 return
             case "heartbeat":
-                rank.finished_step_id = max(rank.finished_step_id, message.heartbeat.finished_step_id)
+                if message.heartbeat.progress != rank.heartbeat.progress:
+                    self._progressed_at = self._clock
+                rank.heartbeat = message.heartbeat
                 return
             case "failure":
                 failure = message.failure
                 evidence = Evidence.SECONDARY if failure.secondary else Evidence.REPORTED
                 self._faults.append(Fault(rank.index, evidence, failure.message, failure.traceback))
             case "load_progress":
-                assert self._on_progress is not None
                 rank.progress = message.load_progress
-                self._on_progress(
-                    sum(each.progress.loaded_bytes for each in self._ranks),
-                    sum(each.progress.total_bytes for each in self._ranks),
-                )
             case "loaded":
                 rank.loaded = message.loaded
             case "ready":
                 rank.ready = message.ready
+            case "leave" if not self.leaving.done():
+                self.leaving.set_result(None)
+            case "trace":
+                self._end_trace(message.trace)
         self._changed.set()
 
-    def _broadcast(self, message: worker_pb2.CoordinatorMessage) -> None:
-        for rank in self._ranks:
-            rank.outbox.put_nowait(message)
+    def _end_trace(self, trace: worker_pb2.Trace) -> None:
+        if self._trace is not None:
+            self._trace.set_result(trace)
+            self._trace, self._progressed_at = None, self._clock
+            for rank in self._ranks.values():
+                rank.heard_at = self._clock
+
+    def _broadcast(self, message: CoordinatorMessage) -> None:
+        for member in self.members:
+            member.send(message)
 
     async def _wait_for_all(self, reply: Callable[[_Rank], Any], activity: str) -> list[Any]:
         while not self.lost.done():
-            late = [rank for rank in self._ranks if reply(rank) is None]
+            late = [rank for rank in self._ranks.values() if reply(rank) is None]
             if not late:
-                return [reply(rank) for rank in self._ranks]
+                return [reply(rank) for rank in self._ranks.values()]
             self._changed.clear()
             try:
                 await asyncio.wait_for(self._changed.wait(), self._deadlines.start_up_phase)
@@ -205,35 +207,30 @@ class Gang(worker_pb2_grpc.GangServicer):
 
     async def _watch(self) -> None:
         while not self._faults:
+            before = time.monotonic()
             await asyncio.sleep(_TICK_SECONDS)
-            self._clock += _TICK_SECONDS
-            self._note_exits()
+            self._clock += min(time.monotonic() - before, _LONGEST_TICK_SECONDS)
             self._note_stalls()
         await asyncio.sleep(self._deadlines.other_faults)
-        self._note_exits()
-        self._lose(root_cause(self._faults, len(self._ranks)))
-
-    def _note_exits(self) -> None:
-        for rank in self._ranks:
-            if ending := self._processes.describe_exit(rank.index):
-                self._faults.append(Fault(rank.index, Evidence.DIED, ending))
+        self.lost.set_result(root_cause(self._faults, [member.hello.name for member in self.members]))
+        self._changed.set()
 
     def _note_stalls(self) -> None:
-        deadlines = self._deadlines
-        silence = deadlines.silence if self._on_result else deadlines.silence_while_starting
-        for rank in self._ranks:
-            if self._clock - rank.heard_at > silence:
-                message = f"is frozen: it has sent nothing for {silence:g} s."
-                self._faults.append(Fault(rank.index, Evidence.STALLED, message))
-        if self._sent_step_id > self._answered_step_id:
-            slowest = min(self._ranks, key=lambda rank: rank.finished_step_id)
-            assert slowest.loaded is not None
-            limit = deadlines.cuda_step if slowest.loaded.device == "cuda" else deadlines.cpu_step
-            if self._clock - self._progressed_at > limit:
-                message = f"is stuck: step {slowest.finished_step_id + 1} has not finished after {limit:g} s."
-                self._faults.append(Fault(slowest.index, Evidence.STALLED, message))
-
-    def _lose(self, error: GangError) -> None:
-        if not self.lost.done():
-            self.lost.set_result(error)
-            self._changed.set()
+        limit = self._deadlines.stall if self._on_result else self._deadlines.silence_while_starting
+        limit += PROFILING_SECONDS if self._trace else 0
+        quietest = min(self._ranks.values(), key=lambda rank: rank.heard_at)
+        silence = self._clock - quietest.heard_at
+        is_stuck = self._sent_step_id > self._answered_step_id and self._clock - self._progressed_at > limit
+        # A frozen rank also stops the step, perhaps a moment before its silence is long enough.
+        if silence > limit or (is_stuck and silence > limit - HEARTBEAT_SECONDS * 2):
+            message = f"is frozen or cut off: it has sent nothing for {silence:.0f} s."
+            self._faults.append(Fault(quietest.index, Evidence.STALLED, message))
+        elif is_stuck:
+            slowest = min(
+                self._ranks.values(), key=lambda rank: (rank.heartbeat.finished_step_id, rank.heartbeat.progress)
+            )
+            message = (
+                f"is stuck: step {self._answered_step_id + 1} has made no progress for {limit:.0f} s. "
+                "If steps can take that long here, raise --worker-timeout."
+            )
+            self._faults.append(Fault(slowest.index, Evidence.STALLED, message))

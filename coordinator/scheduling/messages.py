@@ -12,6 +12,7 @@ from shardline.v1 import worker_pb2
 @dataclass(slots=True)
 class StepPlan:
     id: int
+    serial: int  # Rises with every plan of any scheduler.
     entries: list[Request] = field(default_factory=list)
     repeat: int = 1
     prefill_counts: list[int] = field(default_factory=list)  # Of the last entries; the others decode.

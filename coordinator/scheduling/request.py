@@ -4,11 +4,20 @@ import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from typing import NamedTuple
 
 from shardline.coordinator.interface import FinishReason, TokenLogprobs
 from shardline.sampling import Sampling
 
 NOT_RUNNING = sys.maxsize
+
+
+class Losses(NamedTuple):
+    """Gangs that were lost while they ran a request, with no real progress of that request in between."""
+
+    in_a_row: int = 0
+    alone: int = 0  # Of those, how many ran nothing else.
+    length: int = 0  # The request's tokens at the latest.
 
 
 class Request:
@@ -22,7 +31,9 @@ class Request:
         "cached_tokens",
         "computed",
         "finish_reason",
+        "id",
         "logprobs",
+        "losses",
         "max_length",
         "not_finite",
         "prompt_length",
@@ -32,8 +43,9 @@ class Request:
         "tokens",
     )
 
-    def __init__(self, prompt: Sequence[int], sampling: Sampling, cache_salt: bytes = b"") -> None:
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, cache_salt: bytes = b"", id: str = "") -> None:
         """Requests share prefix blocks only if their `cache_salt` is the same."""
+        self.id = id
         self.sampling = sampling
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
@@ -42,8 +54,9 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.not_finite = False
         self.cached_tokens: int | None = None  # Prompt tokens that the cache supplied at first admission.
+        self.losses = Losses()
 
-        # The generation of the row: results of earlier steps belong to a row that was dropped.
+        # The serial of the plan that added the row. Results of earlier ones belong to a row that was dropped.
         self.added_in_step = NOT_RUNNING
         self.row = -1
         self.blocks: list[int] = []

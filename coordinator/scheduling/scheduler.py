@@ -7,7 +7,7 @@ or block may go to a new owner while steps that use it for the old one are still
 from array import array
 from collections import deque
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import count, cycle
 
 from shardline.coordinator.interface import EngineStats
 from shardline.coordinator.scheduling.block_pool import BlockPool
@@ -16,6 +16,8 @@ from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
 from shardline.sampling import NO_TOKEN, NOT_FINITE
 from shardline.v1 import worker_pb2
+
+_serials = count(1)  # Shared, since a request may move to another scheduler while its old steps are in flight.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,37 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def cached_length(self, request: Request) -> int:
+        """How many of its tokens the request would not have to compute here."""
+        self._publish_prompts()
+        return len(self._find_hits(request)) * self._limits.block_size
+
+    def can_start(self, request: Request) -> bool:
+        return not self._waiting and self._find_room(request) is not None
+
+    def blocked_request(self) -> Request | None:
+        """The head of the queue, if it lacks a row or blocks."""
+        return self._waiting[0] if self._waiting and not self._could_admit() else None
+
+    def requests_in_flight(self) -> set[Request]:
+        return {request for plan in self._in_flight for request in plan.entries}
+
+    def take_waiting(self) -> list[Request]:
+        taken = list(self._waiting)
+        self._waiting.clear()
+        return taken
+
+    def take_all(self) -> list[Request]:
+        """Give up every request, oldest first. Any scheduler can go on with them."""
+        taken = list(self._running)
+        for request in taken:
+            self._drop(request)
+        return taken + self.take_waiting()
+
     def add(self, request: Request) -> None:
         assert self._blocks_for(request.max_length - 1) <= self._pool.size, "the request can never fit"
         self._waiting.append(request)
@@ -66,7 +99,7 @@ class Scheduler:
         self._publish_prompts()
         if not self._pacer.wants_step(self._in_flight):
             return None
-        plan = StepPlan(self._planned_steps + 1)
+        plan = StepPlan(self._planned_steps + 1, next(_serials))
         # A row whose last token is already planned only awaits its result.
         decoding = [request for request in self._running if request.computed < request.max_length - 1]
         finishing = len(decoding) < len(self._running)
@@ -88,15 +121,15 @@ class Scheduler:
     def record(self, result: worker_pb2.StepResult) -> list[Request]:
         """Apply the result of the oldest step in flight. Returns the requests that grew or ended."""
         plan = self._in_flight.popleft()
-        step_id, tokens = result.step_id, array("i", result.tokens)
-        assert step_id == plan.id and len(tokens) == plan.repeat * len(plan.entries), "result out of step"
+        serial, tokens = plan.serial, array("i", result.tokens)
+        assert result.step_id == plan.id and len(tokens) == plan.repeat * len(plan.entries), "result out of step"
         self._pacer.observe(plan, result.busy_seconds)
         self._busy_seconds += result.busy_seconds
         self._experts_chosen, self._expert_routings = result.experts_chosen, result.expert_routings
         logprobs = LogprobTable(result)
         changed = []
         for draw, (token, request) in enumerate(zip(tokens, cycle(plan.entries))):
-            if token == NO_TOKEN or request.added_in_step > step_id:
+            if token == NO_TOKEN or request.added_in_step > serial:
                 continue
             changed.append(request)
             if token == NOT_FINITE:
@@ -185,12 +218,12 @@ class Scheduler:
     def _plan_chunk(self, plan: StepPlan, request: Request, budget: int) -> int:
         # Every row took a token of the budget when it was admitted, so the rows never outnumber it.
         assert budget > 0
-        count = min(budget, len(request.tokens) - request.computed)
-        request.computed += count
+        tokens = min(budget, len(request.tokens) - request.computed)
+        request.computed += tokens
         plan.entries.append(request)
-        plan.prefill_counts.append(count)
+        plan.prefill_counts.append(tokens)
         self._unpublished.append(request)
-        return count
+        return tokens
 
     def _could_admit(self) -> bool:
         has_budget = len(self._running) < self._limits.max_step_tokens
@@ -211,18 +244,21 @@ class Scheduler:
         """The cached blocks that the request would start from, or None if it has to wait."""
         if not self._free_rows:
             return None
+        hits = self._find_hits(request)
+        needed = self._blocks_for(len(request.tokens)) - len(hits) + self._pool.count_idle(hits)
+        return hits if needed + (self._watermark if self._running else 0) <= self._pool.free else None
+
+    def _find_hits(self, request: Request) -> list[int]:
         # The last token is always computed, for its logits.
         block_size = self._limits.block_size
         reusable = (len(request.tokens) - 1) // block_size if self._limits.prefix_caching else 0
-        hits = self._pool.find_prefix(request.block_keys(0, reusable, block_size))
-        needed = self._blocks_for(len(request.tokens)) - len(hits) + self._pool.count_idle(hits)
-        return hits if needed + (self._watermark if self._running else 0) <= self._pool.free else None
+        return self._pool.find_prefix(request.block_keys(0, reusable, block_size))
 
     def _place(self, plan: StepPlan, request: Request, hits: list[int]) -> None:
         self._running.append(request)
         self._pool.share(hits)
         request.row = self._free_rows.pop()
-        request.added_in_step = plan.id
+        request.added_in_step = plan.serial
         request.blocks = hits
         request.published_blocks = len(hits)
         request.computed = len(hits) * self._limits.block_size
@@ -248,6 +284,8 @@ class Scheduler:
             self._pool.uncache(request.blocks)  # Their NaNs would fail other requests too.
         else:
             self._publish(request)
+        if request in self._unpublished:  # By the time of publishing, its blocks could be another pool's.
+            self._unpublished.remove(request)
         self._pool.release(request.blocks)
         self._running.remove(request)
         self._free_rows.append(request.row)

@@ -107,7 +107,7 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
 
 async def _measure_ceilings(settings: Settings, spec: ModelSpec) -> tuple[str, str, Ceilings]:
     """In a process of its own, once the server has let go of the device."""
-    command = (sys.executable, "-m", "shardline.worker.ceilings", settings.to_json(), spec.dtype)
+    command = (sys.executable, "-m", "shardline.worker.ceilings", settings.for_workers(), spec.dtype)
     probe = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     output, _ = await probe.communicate()
     if probe.returncode:

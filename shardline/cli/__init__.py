@@ -13,9 +13,10 @@ from shardline.cli.bench import bench
 from shardline.cli.chat import chat
 from shardline.cli.doctor import doctor
 from shardline.cli.plan import plan
-from shardline.cli.serve import serve
+from shardline.cli.serve import coordinator, serve
 from shardline.cli.status import status
 from shardline.cli.tune import tune
+from shardline.cli.worker import worker
 from shardline.errors import ShardlineError
 from shardline.logs import configure_logging
 
@@ -27,6 +28,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(coordinator)
+app.command()(worker)
 app.command()(plan)
 app.command()(doctor)
 app.command()(chat)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shardline/v1/worker.proto\x12\x0cshardline.v1\"\xc4\x02\n\rWorkerMessage\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.shardline.v1.HelloH\x00\x12\x33\n\rload_progress\x18\x02 \x01(\x0b\x32\x1a.shardline.v1.LoadProgressH\x00\x12&\n\x06loaded\x18\x03 \x01(\x0b\x32\x14.shardline.v1.LoadedH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.shardline.v1.ReadyH\x00\x12*\n\x06result\x18\x05 \x01(\x0b\x32\x18.shardline.v1.StepResultH\x00\x12,\n\theartbeat\x18\x06 \x01(\x0b\x32\x17.shardline.v1.HeartbeatH\x00\x12(\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x15.shardline.v1.FailureH\x00\x42\x06\n\x04kind\"\x92\x01\n\x12\x43oordinatorMessage\x12$\n\x05setup\x18\x01 \x01(\x0b\x32\x13.shardline.v1.SetupH\x00\x12*\n\x08\x61llocate\x18\x02 \x01(\x0b\x32\x16.shardline.v1.AllocateH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.shardline.v1.StepH\x00\x42\x06\n\x04kind\"=\n\x05Hello\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\njoin_token\x18\x02 \x01(\t\x12\x12\n\nrendezvous\x18\x03 \x01(\t\"H\n\x05Setup\x12\x15\n\rsettings_json\x18\x01 \x01(\t\x12\x14\n\x0cmodel_folder\x18\x02 \x01(\t\x12\x12\n\nrendezvous\x18\x03 \x01(\t\"9\n\x0cLoadProgress\x12\x14\n\x0cloaded_bytes\x18\x01 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x04\"\x99\x01\n\x06Loaded\x12\x17\n\x0f\x63\x61pacity_blocks\x18\x01 \x01(\x04\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x17\n\x0fmax_step_tokens\x18\x07 \x01(\r\"\x1e\n\x08\x41llocate\x12\x12\n\nnum_blocks\x18\x01 \x01(\x04\"\x18\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\"\x82\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x08new_rows\x18\x02 \x03(\x0b\x32\x14.shardline.v1.NewRow\x12\x12\n\nnew_blocks\x18\x03 \x01(\x0c\x12\x0c\n\x04rows\x18\x04 \x01(\x0c\x12\x14\n\x0ctoken_counts\x18\x05 \x01(\x0c\x12\x0e\n\x06repeat\x18\x06 \x01(\r\"\xbe\x03\n\x06NewRow\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x10\n\x08\x63omputed\x18\x04 \x01(\r\x12\x12\n\nmin_length\x18\x05 \x01(\r\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_k\x18\n \x01(\r\x12\r\n\x05top_p\x18\x0b \x01(\x02\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.shardline.v1.NewRow.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobs\"\x9b\x01\n\nStepResult\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x13\n\x0blogprob_ids\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x12\x14\n\x0c\x62usy_seconds\x18\x05 \x01(\x02\x12\x16\n\x0e\x65xperts_chosen\x18\x06 \x01(\x04\x12\x17\n\x0f\x65xpert_routings\x18\x07 \x01(\x04\"%\n\tHeartbeat\x12\x18\n\x10\x66inished_step_id\x18\x01 \x01(\x04\"@\n\x07\x46\x61ilure\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x11\n\tsecondary\x18\x03 \x01(\x08\x32Q\n\x04Gang\x12I\n\x04Join\x12\x1b.shardline.v1.WorkerMessage\x1a .shardline.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shardline/v1/worker.proto\x12\x0cshardline.v1\"\xbc\x03\n\rWorkerMessage\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.shardline.v1.HelloH\x00\x12\x33\n\rload_progress\x18\x02 \x01(\x0b\x32\x1a.shardline.v1.LoadProgressH\x00\x12&\n\x06loaded\x18\x03 \x01(\x0b\x32\x14.shardline.v1.LoadedH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.shardline.v1.ReadyH\x00\x12*\n\x06result\x18\x05 \x01(\x0b\x32\x18.shardline.v1.StepResultH\x00\x12,\n\theartbeat\x18\x06 \x01(\x0b\x32\x17.shardline.v1.HeartbeatH\x00\x12(\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x15.shardline.v1.FailureH\x00\x12*\n\x08prepared\x18\x08 \x01(\x0b\x32\x16.shardline.v1.PreparedH\x00\x12$\n\x05leave\x18\t \x01(\x0b\x32\x13.shardline.v1.LeaveH\x00\x12$\n\x05trace\x18\n \x01(\x0b\x32\x13.shardline.v1.TraceH\x00\x42\x06\n\x04kind\"\xde\x02\n\x12\x43oordinatorMessage\x12$\n\x05setup\x18\x01 \x01(\x0b\x32\x13.shardline.v1.SetupH\x00\x12*\n\x08\x61llocate\x18\x02 \x01(\x0b\x32\x16.shardline.v1.AllocateH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.shardline.v1.StepH\x00\x12(\n\x07welcome\x18\x04 \x01(\x0b\x32\x15.shardline.v1.WelcomeH\x00\x12$\n\x05model\x18\x05 \x01(\x0b\x32\x13.shardline.v1.ModelH\x00\x12&\n\x06resume\x18\x06 \x01(\x0b\x32\x14.shardline.v1.ResumeH\x00\x12(\n\x07\x64ismiss\x18\x07 \x01(\x0b\x32\x15.shardline.v1.DismissH\x00\x12(\n\x07profile\x18\x08 \x01(\x0b\x32\x15.shardline.v1.ProfileH\x00\x42\x06\n\x04kind\"\x8a\x01\n\x05Hello\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsupervisor\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\r\x12\r\n\x05slots\x18\x04 \x01(\r\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\r\n\x05label\x18\x06 \x01(\t\x12&\n\x07holding\x18\x07 \x01(\x0b\x32\x15.shardline.v1.Holding\"\xef\x01\n\x07Holding\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.shardline.v1.Model\x12(\n\x08prepared\x18\x02 \x01(\x0b\x32\x16.shardline.v1.Prepared\x12\"\n\x05setup\x18\x03 \x01(\x0b\x32\x13.shardline.v1.Setup\x12$\n\x06loaded\x18\x04 \x01(\x0b\x32\x14.shardline.v1.Loaded\x12(\n\x08\x61llocate\x18\x05 \x01(\x0b\x32\x16.shardline.v1.Allocate\x12\"\n\x05ready\x18\x06 \x01(\x0b\x32\x13.shardline.v1.Ready\"\"\n\x07Welcome\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x02\"=\n\x05Model\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\x15\n\rsettings_json\x18\x03 \x01(\t\"i\n\x08Prepared\x12\x15\n\rconfig_digest\x18\x01 \x01(\t\x12\x16\n\x0eweights_digest\x18\x02 \x01(\t\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0c\n\x04kind\x18\x05 \x01(\t\"N\n\x05Setup\x12\x0f\n\x07gang_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nrendezvous\x18\x03 \x01(\t\x12\x12\n\nhost_ranks\x18\x04 \x01(\r\"\x08\n\x06Resume\"\t\n\x07\x44ismiss\"\x07\n\x05Leave\"\x1a\n\x07Profile\x12\x0f\n\x07seconds\x18\x01 \x01(\x02\"\'\n\x05Trace\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\x0c\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"9\n\x0cLoadProgress\x12\x14\n\x0cloaded_bytes\x18\x01 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x04\"\x99\x01\n\x06Loaded\x12\x17\n\x0f\x63\x61pacity_blocks\x18\x01 \x01(\x04\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x17\n\x0fmax_step_tokens\x18\x07 \x01(\r\"\x1e\n\x08\x41llocate\x12\x12\n\nnum_blocks\x18\x01 \x01(\x04\"\x18\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\"\x82\x01\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x04\x12&\n\x08new_rows\x18\x02 \x03(\x0b\x32\x14.shardline.v1.NewRow\x12\x12\n\nnew_blocks\x18\x03 \x01(\x0c\x12\x0c\n\x04rows\x18\x04 \x01(\x0c\x12\x14\n\x0ctoken_counts\x18\x05 \x01(\x0c\x12\x0e\n\x06repeat\x18\x06 \x01(\r\"\xbe\x03\n\x06NewRow\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x10\n\x08\x63omputed\x18\x04 \x01(\r\x12\x12\n\nmin_length\x18\x05 \x01(\r\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_k\x18\n \x01(\r\x12\r\n\x05top_p\x18\x0b \x01(\x02\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.shardline.v1.NewRow.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobs\"\x9b\x01\n\nStepResult\x12\x0f\n\x07step_id\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x0c\x12\x13\n\x0blogprob_ids\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x12\x14\n\x0c\x62usy_seconds\x18\x05 \x01(\x02\x12\x16\n\x0e\x65xperts_chosen\x18\x06 \x01(\x04\x12\x17\n\x0f\x65xpert_routings\x18\x07 \x01(\x04\"M\n\tHeartbeat\x12\x18\n\x10\x66inished_step_id\x18\x01 \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x02 \x01(\x01\x12\x10\n\x08progress\x18\x03 \x01(\x04\"@\n\x07\x46\x61ilure\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x11\n\tsecondary\x18\x03 \x01(\x08\x32Q\n\x04Gang\x12I\n\x04Join\x12\x1b.shardline.v1.WorkerMessage\x1a .shardline.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,33 +34,51 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NEWROW_LOGITBIASENTRY']._loaded_options = None
   _globals['_NEWROW_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_WORKERMESSAGE']._serialized_start=44
-  _globals['_WORKERMESSAGE']._serialized_end=368
-  _globals['_COORDINATORMESSAGE']._serialized_start=371
-  _globals['_COORDINATORMESSAGE']._serialized_end=517
-  _globals['_HELLO']._serialized_start=519
-  _globals['_HELLO']._serialized_end=580
-  _globals['_SETUP']._serialized_start=582
-  _globals['_SETUP']._serialized_end=654
-  _globals['_LOADPROGRESS']._serialized_start=656
-  _globals['_LOADPROGRESS']._serialized_end=713
-  _globals['_LOADED']._serialized_start=716
-  _globals['_LOADED']._serialized_end=869
-  _globals['_ALLOCATE']._serialized_start=871
-  _globals['_ALLOCATE']._serialized_end=901
-  _globals['_READY']._serialized_start=903
-  _globals['_READY']._serialized_end=927
-  _globals['_STEP']._serialized_start=930
-  _globals['_STEP']._serialized_end=1060
-  _globals['_NEWROW']._serialized_start=1063
-  _globals['_NEWROW']._serialized_end=1509
-  _globals['_NEWROW_LOGITBIASENTRY']._serialized_start=1448
-  _globals['_NEWROW_LOGITBIASENTRY']._serialized_end=1496
-  _globals['_STEPRESULT']._serialized_start=1512
-  _globals['_STEPRESULT']._serialized_end=1667
-  _globals['_HEARTBEAT']._serialized_start=1669
-  _globals['_HEARTBEAT']._serialized_end=1706
-  _globals['_FAILURE']._serialized_start=1708
-  _globals['_FAILURE']._serialized_end=1772
-  _globals['_GANG']._serialized_start=1774
-  _globals['_GANG']._serialized_end=1855
+  _globals['_WORKERMESSAGE']._serialized_end=488
+  _globals['_COORDINATORMESSAGE']._serialized_start=491
+  _globals['_COORDINATORMESSAGE']._serialized_end=841
+  _globals['_HELLO']._serialized_start=844
+  _globals['_HELLO']._serialized_end=982
+  _globals['_HOLDING']._serialized_start=985
+  _globals['_HOLDING']._serialized_end=1224
+  _globals['_WELCOME']._serialized_start=1226
+  _globals['_WELCOME']._serialized_end=1260
+  _globals['_MODEL']._serialized_start=1262
+  _globals['_MODEL']._serialized_end=1323
+  _globals['_PREPARED']._serialized_start=1325
+  _globals['_PREPARED']._serialized_end=1430
+  _globals['_SETUP']._serialized_start=1432
+  _globals['_SETUP']._serialized_end=1510
+  _globals['_RESUME']._serialized_start=1512
+  _globals['_RESUME']._serialized_end=1520
+  _globals['_DISMISS']._serialized_start=1522
+  _globals['_DISMISS']._serialized_end=1531
+  _globals['_LEAVE']._serialized_start=1533
+  _globals['_LEAVE']._serialized_end=1540
+  _globals['_PROFILE']._serialized_start=1542
+  _globals['_PROFILE']._serialized_end=1568
+  _globals['_TRACE']._serialized_start=1570
+  _globals['_TRACE']._serialized_end=1609
+  _globals['_LOADPROGRESS']._serialized_start=1611
+  _globals['_LOADPROGRESS']._serialized_end=1668
+  _globals['_LOADED']._serialized_start=1671
+  _globals['_LOADED']._serialized_end=1824
+  _globals['_ALLOCATE']._serialized_start=1826
+  _globals['_ALLOCATE']._serialized_end=1856
+  _globals['_READY']._serialized_start=1858
+  _globals['_READY']._serialized_end=1882
+  _globals['_STEP']._serialized_start=1885
+  _globals['_STEP']._serialized_end=2015
+  _globals['_NEWROW']._serialized_start=2018
+  _globals['_NEWROW']._serialized_end=2464
+  _globals['_NEWROW_LOGITBIASENTRY']._serialized_start=2403
+  _globals['_NEWROW_LOGITBIASENTRY']._serialized_end=2451
+  _globals['_STEPRESULT']._serialized_start=2467
+  _globals['_STEPRESULT']._serialized_end=2622
+  _globals['_HEARTBEAT']._serialized_start=2624
+  _globals['_HEARTBEAT']._serialized_end=2701
+  _globals['_FAILURE']._serialized_start=2703
+  _globals['_FAILURE']._serialized_end=2767
+  _globals['_GANG']._serialized_start=2769
+  _globals['_GANG']._serialized_end=2850
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure")
+    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,9 @@ class WorkerMessage(_message.Message):
     RESULT_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PREPARED_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load_progress: LoadProgress
     loaded: Loaded
@@ -22,37 +25,132 @@ class WorkerMessage(_message.Message):
     result: StepResult
     heartbeat: Heartbeat
     failure: Failure
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    prepared: Prepared
+    leave: Leave
+    trace: Trace
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("setup", "allocate", "step")
+    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile")
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    DISMISS_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
     setup: Setup
     allocate: Allocate
     step: Step
-    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
+    welcome: Welcome
+    model: Model
+    resume: Resume
+    dismiss: Dismiss
+    profile: Profile
+    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("rank", "join_token", "rendezvous")
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    JOIN_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("name", "supervisor", "slot", "slots", "pid", "label", "holding")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SUPERVISOR_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    HOLDING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    supervisor: str
+    slot: int
+    slots: int
+    pid: int
+    label: str
+    holding: Holding
+    def __init__(self, name: _Optional[str] = ..., supervisor: _Optional[str] = ..., slot: _Optional[int] = ..., slots: _Optional[int] = ..., pid: _Optional[int] = ..., label: _Optional[str] = ..., holding: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("model", "prepared", "setup", "loaded", "allocate", "ready")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PREPARED_FIELD_NUMBER: _ClassVar[int]
+    SETUP_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATE_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    prepared: Prepared
+    setup: Setup
+    loaded: Loaded
+    allocate: Allocate
+    ready: Ready
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("timeout_seconds",)
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    timeout_seconds: float
+    def __init__(self, timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("model", "commit", "settings_json")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    commit: str
+    settings_json: str
+    def __init__(self, model: _Optional[str] = ..., commit: _Optional[str] = ..., settings_json: _Optional[str] = ...) -> None: ...
+
+class Prepared(_message.Message):
+    __slots__ = ("config_digest", "weights_digest", "rendezvous", "host", "kind")
+    CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
-    rank: int
-    join_token: str
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    config_digest: str
+    weights_digest: str
     rendezvous: str
-    def __init__(self, rank: _Optional[int] = ..., join_token: _Optional[str] = ..., rendezvous: _Optional[str] = ...) -> None: ...
+    host: str
+    kind: str
+    def __init__(self, config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ..., rendezvous: _Optional[str] = ..., host: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
 
 class Setup(_message.Message):
-    __slots__ = ("settings_json", "model_folder", "rendezvous")
-    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
-    MODEL_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("gang_id", "rank", "rendezvous", "host_ranks")
+    GANG_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
-    settings_json: str
-    model_folder: str
+    HOST_RANKS_FIELD_NUMBER: _ClassVar[int]
+    gang_id: str
+    rank: int
     rendezvous: str
-    def __init__(self, settings_json: _Optional[str] = ..., model_folder: _Optional[str] = ..., rendezvous: _Optional[str] = ...) -> None: ...
+    host_ranks: int
+    def __init__(self, gang_id: _Optional[str] = ..., rank: _Optional[int] = ..., rendezvous: _Optional[str] = ..., host_ranks: _Optional[int] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Dismiss(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Leave(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Profile(_message.Message):
+    __slots__ = ("seconds",)
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    def __init__(self, seconds: _Optional[float] = ...) -> None: ...
+
+class Trace(_message.Message):
+    __slots__ = ("content", "error")
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    content: bytes
+    error: str
+    def __init__(self, content: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
 
 class LoadProgress(_message.Message):
     __slots__ = ("loaded_bytes", "total_bytes")
@@ -172,10 +270,14 @@ class StepResult(_message.Message):
     def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprob_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., busy_seconds: _Optional[float] = ..., experts_chosen: _Optional[int] = ..., expert_routings: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("finished_step_id",)
+    __slots__ = ("finished_step_id", "busy_seconds", "progress")
     FINISHED_STEP_ID_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     finished_step_id: int
-    def __init__(self, finished_step_id: _Optional[int] = ...) -> None: ...
+    busy_seconds: float
+    progress: int
+    def __init__(self, finished_step_id: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., progress: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("message", "traceback", "secondary")

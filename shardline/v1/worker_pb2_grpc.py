@@ -45,7 +45,8 @@ class GangServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Join(self, request_iterator, context):
-        """Missing associated documentation comment in .proto file."""
+        """The join token and the protocol's version travel as metadata, so that they are checked before any message.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,7 @@ _PATIENCE_SECONDS = {"cuda": 30, "cpu": 300}
 class Group:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
+        self.sums = 0  # Two a layer, on any number of ranks: the measure of a step's progress.
         self._peers: Peers | None = None
 
     def connect(
@@ -44,7 +45,7 @@ class Group:
             return
         self._seat = seat = Seat(self.rank, self.size, rendezvous, str(device), hidden, dtype)
         with blaming_peers():
-            meeting = Meeting(seat, "gang", listener.detach() if listener else None)
+            self._meeting = meeting = Meeting(seat, "gang", listener.detach() if listener else None)
             self._table = table = agree_on_table(seat, meeting, library_only, launcher is not None)
             start_library(seat, meeting, table.peer_transport)
             try:
@@ -59,6 +60,10 @@ class Group:
             self._peers.set_patience(_PATIENCE_SECONDS[self._seat.device.type])
         return self._table.describe(self._seat.library)
 
+    def exchange(self, value: object) -> list[Any]:
+        """Every rank's value. It bypasses the collectives, so another thread may call it while they are stuck."""
+        return self._meeting.exchange(value) if self.size > 1 else [value]
+
     def watch(self) -> Callable[[], None]:
         """Call after queueing a step. The check that it returns must pass before the step's tokens are sent."""
         return self._peers.watch() if self._peers else lambda: None
@@ -68,6 +73,7 @@ class Group:
 
         Our own kernel also adds the residual and applies the norm. Otherwise that op does, fused with what follows.
         """
+        self.sums += 1
         if self._peers and (algorithm := self._table.algorithm(len(x))):
             assert x.shape[1] == self._seat.hidden and x.dtype == self._seat.dtype
             return *self._peers.reduce_add_norm(x, residual, norm, algorithm), None

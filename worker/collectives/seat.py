@@ -47,7 +47,8 @@ class Meeting:
 
     def __init__(self, seat: Seat, name: str, listening_fd: int | None = None) -> None:
         host, port = seat.rendezvous.rsplit(":", 1)
-        server = TCPStore(host, int(port), None, listening_fd is not None, DEADLINE, master_listen_fd=listening_fd)
+        is_server = listening_fd is not None
+        server = TCPStore(host.strip("[]"), int(port), None, is_server, DEADLINE, master_listen_fd=listening_fd)
         self.store: Store = dist.PrefixStore(name, server)  # type: ignore[attr-defined]
         self._seat, self._round = seat, 0
 

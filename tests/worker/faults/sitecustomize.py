@@ -59,5 +59,5 @@ if "shardline.worker" in sys.orig_argv:
         trial._STAGE_SECONDS["sums"] = 2
     if fault == "stalling":
         group._PATIENCE_SECONDS["cpu"] = 2
-    if sys.orig_argv[sys.orig_argv.index("--rank") + 1] == "1":
+    if sys.orig_argv[sys.orig_argv.index("--slot") + 1] == "1":
         globals()[fault](host_peers.HostPeers)

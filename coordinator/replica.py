@@ -1,0 +1,67 @@
+"""A gang that serves, with its scheduler: the loop of planning steps and recording their results."""
+
+import asyncio
+from collections.abc import Callable
+
+from shardline.coordinator.scheduling.request import Request
+from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
+from shardline.v1 import worker_pb2
+
+
+class Replica:
+    def __init__(
+        self,
+        limits: Limits,
+        context: int,
+        dtype: str,
+        send_step: Callable[[worker_pb2.Step], None],
+        on_bug: Callable[[Exception], None],
+    ) -> None:
+        self.scheduler = Scheduler(limits)
+        self.context, self.dtype = context, dtype
+        self.kv_tokens = limits.num_blocks * limits.block_size
+        self.draining = False
+        self.has_finished_a_request = False
+        self._send_step, self._on_bug = send_step, on_bug
+        self._loop = asyncio.get_running_loop()
+        self._plan_is_due = False
+
+    @property
+    def load(self) -> int:
+        return self.scheduler.running + self.scheduler.waiting
+
+    def add(self, request: Request) -> None:
+        # A context that was fitted to memory differs a little from gang to gang.
+        request.max_length = min(request.max_length, self.context)
+        self.scheduler.add(request)
+        self._plan_soon()
+
+    def remove(self, request: Request) -> None:
+        self.scheduler.abort(request)
+        self._plan_soon()
+
+    def record(self, result: worker_pb2.StepResult) -> list[Request]:
+        """Returns the requests that grew or ended."""
+        changed = self.scheduler.record(result)
+        self._plan()  # The device first, then the readers.
+        return changed
+
+    def _plan(self) -> None:
+        try:
+            step = self.scheduler.plan()
+        except Exception as error:  # The loop would only log it, and every request would hang.
+            self._on_bug(error)
+            return
+        if step is not None:
+            self._send_step(step)
+            self._plan_soon()  # Not now: this step should leave before the next is worked on.
+
+    def _plan_soon(self) -> None:
+        """Plan on the loop's next turn, so that requests which arrive together share a step."""
+        if not self._plan_is_due:
+            self._plan_is_due = True
+            self._loop.call_soon(self._plan_when_due)
+
+    def _plan_when_due(self) -> None:
+        self._plan_is_due = False
+        self._plan()

@@ -1,0 +1,85 @@
+"""A gang of one with no model and no torch, for measuring a coordinator that runs with --load-format dummy.
+
+It speaks the real protocol, takes --step-seconds over each forward pass, and draws tokens from the request's seed.
+"""
+
+import argparse
+import os
+import secrets
+import time
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardline import hub
+from shardline.fingerprint import config_digest
+from shardline.sampling import NO_TOKEN
+from shardline.v1 import worker_pb2 as pb
+from shardline.worker.link import Link
+from shardline.worker_contract import RankOptions
+
+FIRST_TOKEN, TOKENS = 300, 200  # In a byte-level vocabulary, these are pieces of words.
+
+
+@dataclass(slots=True)
+class Row:
+    computed: int
+    length: int
+    max_length: int
+    seed: int
+
+    def advance(self, tokens: int) -> int:
+        if self.length == self.max_length:
+            return NO_TOKEN
+        self.computed += tokens
+        if self.computed < self.length:
+            return NO_TOKEN
+        self.length += 1
+        return FIRST_TOKEN + (self.seed + self.length * 7919) % TOKENS
+
+
+def join(link: Link, blocks: int) -> None:
+    model = link.receive().model
+    folder = hub.fetch_config(model.model, model.commit) if model.commit else Path(model.model)
+    prepared = pb.Prepared(config_digest=config_digest(folder), rendezvous="127.0.0.1:1", kind="simulated")
+    link.send(pb.WorkerMessage(prepared=prepared))
+    link.receive()
+    loaded = pb.Loaded(
+        capacity_blocks=blocks, device="cpu", device_name="a simulation", dtype="float32", max_step_tokens=8192
+    )
+    link.send(pb.WorkerMessage(loaded=loaded))
+    link.receive()
+    link.send(pb.WorkerMessage(ready=pb.Ready()))
+
+
+def run_steps(link: Link, pass_seconds: float) -> None:
+    rows: dict[int, Row] = {}
+    while True:
+        step = link.receive().step
+        busy_seconds = pass_seconds * step.repeat
+        done_at = time.monotonic() + busy_seconds
+        for new in step.new_rows:
+            rows[new.row] = Row(new.computed, len(new.tokens) // 4, new.max_length, new.seed)
+        entries = [rows[row] for row in array("i", step.rows)]
+        counts = array("i", step.token_counts) or [1] * len(entries)
+        tokens = [row.advance(count) for _ in range(step.repeat) for row, count in zip(entries, counts, strict=True)]
+        time.sleep(max(0, done_at - time.monotonic()))
+        result = pb.StepResult(step_id=step.id, tokens=array("i", tokens).tobytes(), busy_seconds=busy_seconds)
+        link.send(pb.WorkerMessage(result=result))
+        link.finish_step(step.id, busy_seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--coordinator", required=True)
+    parser.add_argument("--step-seconds", type=float, default=0.005)
+    parser.add_argument("--blocks", type=int, default=8192)
+    args = parser.parse_args()
+    token = os.environ.get("SHARDLINE_JOIN_TOKEN", "")
+    link = Link(RankOptions(args.coordinator, secrets.token_hex(8), 1, token, name="simulated"), 0)
+    join(link, args.blocks)
+    run_steps(link, args.step_seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""`shardline worker`."""
+
+import contextlib
+import ipaddress
+import math
+import re
+import secrets
+import signal
+import socket
+from pathlib import Path
+from typing import Annotated, get_args
+
+import typer
+
+from shardline.cli.flags import JoinToken, LogFormatFlag, MtlsCaCerts, MtlsCertfile, MtlsKeyfile
+from shardline.errors import ConfigError
+from shardline.logs import configure_logging
+from shardline.settings import WORKER_PORT, Device
+
+
+def worker(
+    coordinator: Annotated[str, typer.Option(help="The coordinator's worker port.", metavar="HOST:PORT")],
+    ranks: Annotated[int | None, typer.Option(help="How many ranks to run. By default one a GPU, or one.")] = None,
+    gang: Annotated[str, typer.Option(help="Form a gang only with workers that give the same name.")] = "",
+    name: Annotated[str, typer.Option(help="This worker's name in logs. By default the host's.")] = "",
+    model: Annotated[Path | None, typer.Option(help="The model's folder here, if not the coordinator's.")] = None,
+    device: Annotated[str, typer.Option(help="cuda or cpu. auto follows the coordinator's --device.")] = "auto",
+    advertise_address: Annotated[
+        str | None, typer.Option(help="This host's IP for the gang's others. By default the one towards --coordinator.")
+    ] = None,
+    grace_period: Annotated[float, typer.Option(help="Seconds to keep the weights without a coordinator.")] = 120,
+    join_token: JoinToken = "",
+    mtls_certfile: MtlsCertfile = None,
+    mtls_keyfile: MtlsKeyfile = None,
+    mtls_ca_certs: MtlsCaCerts = None,
+    ready_file: Annotated[Path | None, typer.Option(help="Exists while all ranks hold their weights.")] = None,
+    alive_file: Annotated[Path | None, typer.Option(help="Is touched every second.")] = None,
+    log_format: LogFormatFlag = "text",
+) -> None:
+    """Lend this machine's GPUs to a `shardline coordinator`, which may start before or after."""
+    configure_logging(log_format)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the event loop takes over: a quiet exit.
+    if device not in get_args(Device):
+        raise ConfigError(f"--device is '{device}'; it must be one of {', '.join(get_args(Device))}.")
+    if ranks is not None and ranks < 1:
+        raise ConfigError(f"--ranks is {ranks}; it must be at least 1.")
+    if not 0 <= grace_period < math.inf:
+        raise ConfigError(f"--grace-period is {grace_period}; it must be 0 or more seconds.")
+    if model is not None and not (model := model.expanduser().absolute()).joinpath("config.json").exists():
+        raise ConfigError(f"--model is {model}, which has no config.json. Give the folder that holds it.")
+    with contextlib.suppress(KeyboardInterrupt):
+        from shardline.gpus import find_gpus
+        from shardline.worker.host import run
+        from shardline.worker_contract import RankOptions, read_mutual_tls
+
+        read_mutual_tls(mtls_certfile, mtls_keyfile, mtls_ca_certs)
+        options = RankOptions(
+            coordinator=parse_address(coordinator),
+            supervisor=secrets.token_hex(8),
+            slots=ranks or (device != "cpu" and len(find_gpus())) or 1,
+            join_token=join_token.strip(),
+            name=name or socket.gethostname(),
+            label=gang,
+            model_folder=None if model is None else str(model),
+            device=device,
+            advertise_address=None if advertise_address is None else _parse_ip(advertise_address),
+            grace_seconds=grace_period,
+            mtls_files=(mtls_certfile, mtls_keyfile, mtls_ca_certs),
+        )
+        run(options, ready_file, alive_file)
+
+
+def parse_address(text: str) -> str:
+    match = re.fullmatch(r"(?:grpc://)?([\w.-]+|\[[0-9a-fA-F:.]+\])(?::(\d{1,5}))?/?", text.strip())
+    if match is None or not 0 < int(match[2] or WORKER_PORT) < 2**16:
+        raise ConfigError(f"--coordinator is '{text}'; it must be HOST:PORT, such as 10.0.0.1:{WORKER_PORT}.")
+    return f"{match[1]}:{match[2] or WORKER_PORT}"
+
+
+def _parse_ip(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip().strip("[]")))
+    except ValueError:
+        raise ConfigError(f"--advertise-address is '{text}'; it must be an IP address, such as 10.0.0.2.") from None
