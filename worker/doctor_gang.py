@@ -1,11 +1,8 @@
 """One rank of the doctor's gang. It runs the trial that `serve` would, times every size, and caches nothing."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-
-import torch
 
 from shardline.doctor.findings import Finding, run_as_check
 from shardline.errors import ConfigError
@@ -15,7 +12,7 @@ from shardline.worker.collectives.seat import Meeting, Seat
 from shardline.worker.collectives.table import LIBRARY, sizes
 from shardline.worker.collectives.topology import describe_rank, find_obstacle
 from shardline.worker.collectives.trial import run_trial
-from shardline.worker.device import describe_device
+from shardline.worker.device import claim_device, count_gpus, describe_device
 
 _PEER_ADVICE = (
     "Serving works, through NCCL alone. On PCIe, the usual causes are ACS or the IOMMU, which the firmware can turn "
@@ -29,8 +26,7 @@ _HOST_ADVICE = (
 def examine_gang(
     rank: int, ranks: int, rendezvous: str, listener: int, device_type: str, hidden: int, seconds: float
 ) -> Iterator[Finding]:
-    gpus = torch.cuda.device_count() if device_type == "cuda" else 0
-    device = _claim(gpus, rank, ranks)
+    device, gpus = claim_device(device_type, rank, ranks), count_gpus(device_type, ranks)
     gpu = describe_device(device)
     has_kernels = gpu.vendor == "amd" or gpu.capability >= 80
     dtype = "float32" if not gpus else "bfloat16" if has_kernels else "float16"
@@ -43,15 +39,6 @@ def examine_gang(
         threading.Event().wait()  # The doctor ends us once rank 0 has reported.
     meeting.store.wait([f"done/{other}" for other in range(ranks)])  # The store ends with this process.
     yield from findings
-
-
-def _claim(gpus: int, rank: int, ranks: int) -> torch.device:
-    if not gpus:
-        return torch.device("cpu")
-    if ranks > gpus:
-        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
-    torch.cuda.set_device(rank % gpus)
-    return torch.device("cuda", rank % gpus)
 
 
 def judge_gang(seat: Seat, obstacle: str | None, trial: Callable[[Job], Outcome], shared: bool) -> Iterator[Finding]:
@@ -68,7 +55,11 @@ def judge_gang(seat: Seat, obstacle: str | None, trial: Callable[[Job], Outcome]
     except ConfigError:
         table = None
     job, outcome = list(outcomes.items())[-1]
-    if table is None or (outcome.failure and outcome.stage in ("start", "library")):
+    if outcome.failure and outcome.stage == "start":
+        advice = "Nothing was learnt of the collectives. If the machine is only slow, raise --timeout."
+        yield Finding("all-reduce", "warning", f"The trial did not start: {outcome.failure}.", advice)
+        return
+    if table is None or (outcome.failure and outcome.stage == "library"):
         advice = "Check the shared memory above, and run the doctor with NCCL_DEBUG=INFO. " * seat.on_gpu
         text = f"{library} cannot sum over {seat.ranks} ranks: {outcome.failure}."
         yield Finding("all-reduce", "error", text, f"{advice}One rank (-tp 1) does not need it.")

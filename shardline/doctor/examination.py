@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import IO
 
 from shardline.doctor.findings import MARK, Finding
@@ -61,13 +62,22 @@ def run_check(
     check: str, module: str, arguments: Sequence[Sequence[object]], seconds: float, descriptors: Sequence[int] = ()
 ) -> list[Finding]:
     """One process for each list of arguments. The first one's findings count, and any one's crash."""
+    environment = dict(os.environ)
+    if Path(sys.path[0]).resolve() == Path(__file__).parents[2].resolve():  # A checkout, which -P would hide.
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
     with ExitStack() as stack:
         outputs: dict[subprocess.Popen[bytes], IO[bytes]] = {}
         for own in arguments:
             output = stack.enter_context(tempfile.TemporaryFile())  # A pipe could fill.
             command = [sys.executable, "-P", "-m", module, json.dumps(own)]
             process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=descriptors, process_group=0
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=descriptors,
+                process_group=0,
+                env=environment,
             )
             stack.callback(_end, process)
             outputs[process] = output

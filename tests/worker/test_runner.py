@@ -93,6 +93,8 @@ def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
         runner.capture_graphs()
     # Called when a kernel is about to be compiled, which must not happen in the middle of a request.
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
+    if graphs:
+        runner.rehearsals[1]()  # Nor while the graphs' memory is measured.
     count = 60 if ON_GPU else 5
     for actual, expected in zip(generate(runner, count), generate(make_runner(REFERENCE), count), strict=True):
         assert (actual.tokens, actual.finish_reason) == (expected.tokens, expected.finish_reason)

@@ -1,0 +1,179 @@
+"""`shardline plan`, and the check that `serve` makes first."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from shardline.cli import app
+from shardline.errors import ConfigError
+from shardline.model_spec import parse_model_spec
+from shardline.planning import check_fit
+from shardline.settings import Settings
+from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
+from tests.fake_nvml import install_fake_nvml
+
+LLAMA_70B = LLAMA | {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(config, *flags):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return CliRunner().invoke(app, ["plan", str(tmp_path), *map(str, flags)])
+
+    return run
+
+
+@pytest.fixture
+def plan(run):
+    def plan(config, *flags):
+        result = run(config, "--json", *flags)
+        planned = json.loads(result.stdout)
+        assert result.exit_code == (0 if planned["fits"] else 1)
+        return planned
+
+    return plan
+
+
+@pytest.fixture
+def four_l40s(monkeypatch):
+    if not torch.version.cuda:
+        pytest.skip("needs a torch that is built for CUDA")
+    install_fake_nvml(monkeypatch)
+
+
+def test_the_command_needs_no_torch_and_prints_every_part(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_MOE | BLOCK_FP8))
+    command = [sys.executable, "-X", "importtime", "-m", "shardline", "plan", tmp_path, "--gpus", "8xA100", "-dp", "2"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "torch" not in result.stderr.split()
+    for part in ("8 x A100-80GB, -tp 4 -dp 2", "tokens in each replica", "all_reduce: ours", "ms/token", "NVLink"):
+        assert part in result.stdout
+    assert "triton W8A16 (A100-80GB has no FP8 units): scaled_matmul" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "count", "card", "flags", "expected"),
+    [
+        (LLAMA_70B, 1, "L4", [], "--tensor-parallel-size"),
+        (LLAMA_70B, 1, "H100", [], "--quantization"),
+        (LLAMA_70B, 2, "H100", ["--max-model-len", "128K"], "--max-model-len"),
+        (LLAMA_70B, 4, "L40S", ["--max-model-len", "128K"], "--kv-cache-dtype"),
+        (LLAMA_70B, 8, "L40S", ["-dp", 4], "--data-parallel-size"),
+        (QWEN3_MOE, 1, "H100", ["--dtype", "float32"], "--dtype"),
+        (LLAMA_70B, 2, "H100", ["--max-model-len", "32K"], "--gpu-memory-utilization"),
+        (QWEN3_MOE, 3, "L4", ["-ep", "--max-model-len", "40K"], "--quantization"),
+        (QWEN3_MOE | BLOCK_FP8, 1, "A100-40GB", ["--max-num-seqs", 4096], "--max-num-seqs"),
+        (QWEN3_MOE | BLOCK_FP8, 1, "L40S", ["--max-num-batched-tokens", "256K"], "--max-num-batched-tokens"),
+        (QWEN3_MOE | BLOCK_FP8, 1, "L40S", ["--num-gpu-blocks-override", 9000], "--num-gpu-blocks-override"),
+    ],
+)
+def test_every_remedy_fits_when_it_is_typed(plan, config, count, card, flags, expected):
+    remedies = plan(config, "--gpus", f"{count}x{card}", *flags)["remedies"]
+    assert any(expected in remedy["flags"] for remedy in remedies), remedies
+    for remedy in remedies:
+        again = plan(config, "--gpus", f"{remedy['gpus']}x{card}", *flags, *remedy["flags"])
+        assert again["fits"] and again["longest_context"] == remedy["longest_context"] >= 1024
+
+
+def test_a_context_fits_up_to_the_last_block(plan):
+    flags = ["--gpus", "2xH100", "--max-model-len"]
+    room = plan(LLAMA_70B, *flags, 4096)["kv_tokens"]
+    assert plan(LLAMA_70B, *flags, room - 256)["fits"]  # Longer rows take a little of it.
+    assert "are needed" in plan(LLAMA_70B, *flags, room + 1)["problem"]
+    fitted = plan(LLAMA_70B, *flags, "auto")
+    assert fitted["longest_context"] == fitted["kv_tokens"] and "cuts the context" in fitted["notes"][0]
+
+
+def test_the_floor_is_the_busiest_ranks_reading(plan):
+    def chat(gpus):
+        return plan(LLAMA_70B, "--gpus", gpus)["speeds"][0]
+
+    # 69.5 billion weights are read for a token, at 4.8 TB/s.
+    assert chat("2xH200")["floor"] == pytest.approx(69.5 * 2 / 4.8 / 2, rel=0.01)
+    assert chat("7xH200")["floor"] > 8 / 7 * 1.1 * chat("8xH200")["floor"]  # One of seven holds two KV heads' share.
+    assert chat("8xH200")["with_collectives"] > chat("8xH200")["floor"]
+
+
+def test_it_says_when_fewer_ranks_are_as_fast(plan):
+    assert "8 ranks are no faster than 1" in (note := plan(LLAMA, "--gpus", "8xL40S")["notes"][0])
+    assert "-tp 1 -dp 8" in note
+    assert "no faster" not in str(plan(LLAMA_70B, "--gpus", "8xH100")["notes"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "choice"),
+    [
+        (["2xMI300X"], "RCCL (ours needs NVIDIA GPUs)"),
+        (["16xH100"], "NCCL (ours serves at most 8 GPUs)"),
+        (["2xT4"], "NCCL (ours needs the Triton kernels)"),
+        (["2xH100", "--disable-custom-all-reduce"], "NCCL (--disable-custom-all-reduce)"),
+        (["H100"], None),
+    ],
+)
+def test_the_collective(plan, flags, choice):
+    assert plan(LLAMA, "--gpus", *flags)["collectives"].get("all_reduce") == choice
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-tp", 4], "Pass --tensor-parallel-size 2"),
+        (["-dp", 3], "Pass --tensor-parallel-size 1 --data-parallel-size 2"),
+        (["-dp", 0], "--data-parallel-size is 0"),
+        (["-tp", 0], "--tensor-parallel-size is 0"),
+        (["-dp", 2, "-ep"], "--tensor-parallel-size 2 --enable-expert-parallel"),
+        (["--max-model-len", "1m"], "context is 8192"),
+    ],
+)
+def test_bad_flags(run, flags, message):
+    error = run(LLAMA, "--gpus", "2xL4", *flags).exception
+    assert isinstance(error, ConfigError) and message in str(error)
+
+
+def test_the_gpus_found_count_what_others_hold(plan, run, monkeypatch, four_l40s):
+    crowded, roomy = plan(QWEN3_MOE), plan(QWEN3_MOE, "-tp", 3)
+    assert (crowded["gpu"], crowded["tensor_parallel_size"]) == ("NVIDIA L40S", 4) and crowded["speeds"]
+    assert crowded["ranks"][0]["allowance"] < 22734 * 2**20 < roomy["ranks"][0]["allowance"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "--gpus 8xL40S" in str(run(LLAMA).exception)
+
+
+def test_serve_is_refused_with_the_plans_advice(four_l40s):
+    with pytest.raises(ConfigError, match=r"(?s)2 x NVIDIA L40S: .* 65.7 GiB for weights.*--tensor-parallel-size 4"):
+        check_fit(Settings("", tensor_parallel_size=2), parse_model_spec(LLAMA_70B))
+    with pytest.raises(ConfigError, match="131,072 are needed"):
+        check_fit(Settings("", tensor_parallel_size=4, max_model_len=131072), parse_model_spec(LLAMA_70B))
+    with pytest.raises(ConfigError, match=r"4 GPU\(s\) are visible"):
+        check_fit(Settings("", tensor_parallel_size=4, data_parallel_size=2), parse_model_spec(LLAMA))
+
+
+def test_serve_is_not_refused_in_doubt(plan, monkeypatch, four_l40s):
+    spec = parse_model_spec(LLAMA_70B)
+    close = plan(LLAMA_70B, "--gpus", "4xL40S")["kv_tokens"] + 6400
+    assert not plan(LLAMA_70B, "--gpus", "4xL40S", "--max-model-len", close)["fits"]
+    check_fit(Settings("", tensor_parallel_size=4, max_model_len=close), spec)  # And one card is half full, for now.
+    check_fit(Settings("", device="cpu"), spec)
+    for fault in ("old", "mismatched"):  # It would be served on the CPU.
+        monkeypatch.setenv("FAKE_NVML", fault)
+        check_fit(Settings(""), spec)
+
+
+def test_ranks_that_share_a_card_share_its_memory(monkeypatch, four_l40s):
+    monkeypatch.setenv("SHARDLINE_SHARE_GPUS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    check_fit(Settings("", tensor_parallel_size=2), parse_model_spec(QWEN3_MOE | BLOCK_FP8))
+    with pytest.raises(ConfigError, match="does not fit"):
+        check_fit(Settings("", tensor_parallel_size=2), parse_model_spec(QWEN3_MOE))

@@ -1,0 +1,108 @@
+"""The plan's arithmetic against what a worker really declares."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardline.errors import ConfigError
+from shardline.kernels.ops import Ops
+from shardline.kernels.selection import Platform
+from shardline.model_spec import ARCHITECTURES, load_model_spec, parse_model_spec
+from shardline.planning.cards import parse_gpus
+from shardline.planning.memory import LARGEST_GRAPH_TOKENS, Layout
+from shardline.planning.weights import find_unconverted
+from shardline.settings import Settings
+from shardline.worker.assembly import assemble
+from shardline.worker.collectives import Group
+from shardline.worker.graphs import token_buckets
+from shardline.worker.loading.inventory import Inventory
+from shardline.worker.rope import build_rope
+from shardline.worker.row_state import RowState
+from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
+from tests.fp8_checkpoints import BLOCKS, FORMATS, quantization_config, save_fp8_checkpoint
+
+RELEASED = [
+    path.parent
+    for path in sorted(Path(__file__).resolve().parents[3].glob("shared/configs/*/config.json"))
+    if json.loads(path.read_text()).get("model_type") in ARCHITECTURES
+]
+
+
+def assert_as_the_worker(spec, folder=None, unconverted=None, card="H100", every=1, **flags):
+    layout = Layout(Settings("", **flags), spec, parse_gpus(card)[0], unconverted or {})
+    platform, ranks = Platform("nvidia", card, layout.card.capability), len(layout.ranks)
+    for index in {*range(0, ranks, every), ranks - 1}:
+        place = (Group(index, ranks), Ops(), platform, torch.device("meta"), Inventory(folder, spec.fp8))
+        model, rank = assemble(layout.settings, spec, index, *place)
+        caches = [attention.new_cache(1, 1) for attention in model.attentions]
+        actual = (rank.weights.bytes, sum(cache[0].nbytes + cache[1].nbytes for cache in caches))
+        assert (layout.ranks[index].weights, layout.ranks[index].kv_per_token) == actual, (spec, flags, index)
+
+
+@pytest.mark.parametrize("layers", [2, pytest.param(None, marks=pytest.mark.full)])
+@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
+def test_released_models(folder, layers):
+    for ranks, whole_experts, quantization in ((1, False, None), (3, False, "fp8"), (5, True, None), (16, False, None)):
+        spec = load_model_spec(folder, {"num_hidden_layers": layers} if layers else {}, quantization)
+        assert_as_the_worker(spec, every=7, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts)
+
+
+def test_random_shapes_and_formats():
+    rng = random.Random(0)
+    for _ in range(150):
+        kv_heads, form = rng.choice([1, 2, 3]), rng.choice([*FORMATS.values(), None, None, None])
+        config = {
+            "model_type": rng.choice(list(ARCHITECTURES)),
+            "num_hidden_layers": 2,
+            "hidden_size": rng.choice([96, 256, 320]),
+            "intermediate_size": rng.choice([40, 200, 1024]),
+            "num_attention_heads": kv_heads * rng.choice([1, 3]),
+            "num_key_value_heads": kv_heads,
+            "head_dim": rng.choice([16, 80, 128]),
+            "vocab_size": rng.choice([5, 1000]),
+            "max_position_embeddings": 64,
+            "num_experts": 5,
+            "n_routed_experts": 4,
+            "n_shared_experts": rng.choice([0, 1, 2]),
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": rng.choice([72, 192, 384]),
+            "quantization_config": form and quantization_config(form),
+            **{key: rng.random() < 0.5 for key in ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_qk_norm")},
+        }
+        assert_as_the_worker(
+            parse_model_spec(config),
+            card=rng.choice(["H100", "T4"]),
+            tensor_parallel_size=rng.randint(1, 7),
+            enable_expert_parallel=rng.random() < 0.5,
+            expert_placement_strategy=rng.choice(["linear", "round_robin"]),
+            dtype=rng.choice(["auto", "float32"]),
+            kv_cache_dtype=rng.choice(["auto", "fp8"]),
+        )
+
+
+def test_modules_that_a_checkpoint_leaves_unconverted(tmp_path):
+    left = ["model.layers.0.mlp", "re:.*shared_experts", "k_proj", "model.layers.2.*.o_proj", "mlp.gate", "lm_head"]
+    quantised = r"^(?!.*(layers\.0\.mlp|shared_experts|k_proj|2\.self_attn\.o_proj)).*_proj(\.weight)?$"
+    folder = save_fp8_checkpoint(tmp_path, BLOCKS, quantised=quantised).folder
+    spec = load_model_spec(folder, {})
+    unconverted = find_unconverted({"quantization_config": {"modules_to_not_convert": left}}, spec)
+    for ranks in (1, 3):
+        assert_as_the_worker(spec, folder, unconverted, tensor_parallel_size=ranks)
+
+
+@pytest.mark.parametrize("listed", ["lm_head", [3], ["re:("]])
+def test_a_bad_list_of_unconverted_modules_is_named(listed):
+    with pytest.raises(ConfigError, match="'ignore' in 'quantization_config'"):
+        find_unconverted({"quantization_config": {"ignore": listed}}, parse_model_spec(QWEN3_MOE | BLOCK_FP8))
+
+
+def test_tables_and_graphs_are_as_the_workers():
+    spec, settings, cpu = parse_model_spec(LLAMA), Settings("", max_num_seqs=8), torch.device("cpu")
+    rows = RowState(8, spec.max_context, settings.block_size, spec.vocab, cpu).table
+    rope = build_rope(spec.rope, spec.head_dim, spec.max_context, cpu)
+    actual = sum(tensor.nbytes for tensor in (*rows, rope[0]))
+    assert 0.99 * actual < Layout(settings, spec, parse_gpus("H100")[0]).ranks[0].tables <= actual
+    assert token_buckets(10**6)[-1] == LARGEST_GRAPH_TOKENS
