@@ -63,7 +63,7 @@ def _occupancy(gpu: Gpu) -> Finding:
     taken = max(0, gpu.memory_bytes - gpu.free_bytes)
     text = f"GPU {gpu.index}: {gpu.name}, {gpu.memory_bytes / GIB:.1f} GiB, {taken / GIB:.1f} in use."
     if taken > gpu.memory_bytes // 20:
-        advice = "The KV cache gets that much less. nvidia-smi lists the programs that hold it."
+        advice = "Serving can use only what is free. nvidia-smi lists the programs that hold the rest."
         return Finding("gpu", "warning", text, advice)
     return Finding("gpu", "ok", text)
 
