@@ -84,7 +84,7 @@ def test_a_second_start_takes_the_cached_table_if_the_memory_still_opens(checkpo
 
 
 def test_an_expired_wait_fails_the_gang_after_right_tokens_only(checkpoint):
-    with serve(checkpoint, *FLAGS, env=with_fault("stalling") | {FORCE: "1"}) as server:
+    with serve(checkpoint, *FLAGS, "--max-restarts", 0, env=with_fault("stalling") | {FORCE: "1"}) as server:
         tokens = []
         with Client(server.grpc_address) as client, pytest.raises(UnavailableError, match="waited over 2 s"):
             for chunk in client.stream([5], max_tokens=100, temperature=0, ignore_eos=True):
