@@ -81,8 +81,8 @@ def _read_csv(path: Path) -> Iterator[Record]:
         header = _find_header(path, file)
         if header is None:
             return
-        header_line, delimiter, names = header
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        header_line, delimiter, padded, names = header
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=padded, strict=True)
         while True:
             line = header_line + reader.line_num + 1
             try:
@@ -103,8 +103,11 @@ def _read_csv(path: Path) -> Iterator[Record]:
                 yield line, *_read_cells(names, cells)
 
 
-def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]] | None:
-    """Its line, its delimiter and its names. None if the file is blank."""
+def _find_header(path: Path, file: TextIO) -> tuple[int, str, bool, list[str]] | None:
+    """Its line, its delimiter, whether it pads that with spaces, and its names. None if the file is blank.
+
+    Unless the header is padded, a space that starts a cell is part of the text, as in indented code.
+    """
     blank = True
     for number, line in enumerate(islice(iter(file.readline, ""), _HEADER_LINES), 1):
         blank = blank and not line.strip()
@@ -112,7 +115,7 @@ def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]] | None:
             names = [field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
             if not set(names).isdisjoint(CONTENT_FIELDS):
                 _check_names(path, names)
-                return number, delimiter, names
+                return number, delimiter, line.count(f"{delimiter} ") == len(names) - 1 > 0, names
     if blank and not any(line.strip() for line in file):
         return None
     raise ConfigError(f"{path} has no column named prompt, messages or body. Name the columns in its first line.")

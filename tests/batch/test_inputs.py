@@ -69,16 +69,17 @@ def test_encodings_and_line_endings_read_like_a_clean_file(tmp_path, encoding, n
         'Custom ID; PROMPT ;Temperature\na;"Café, s\'il\nvous plaît; ""oui""";0,5\nb;007;\n',
         'custom_id\tprompt\ttemperature\na\t"Café, s\'il\nvous plaît; ""oui"""\t0.5\nb\t007',
         f"sep=,\nPrompts for Monday,,\n\n{CLEAN_CSV}\n,,\n",
+        'custom_id, prompt, temperature\na, "Café, s\'il\nvous plaît; ""oui""", 0.5\nb, 007, \n',
         CLEAN_CSV.replace("b,", "\ufeffcustom_id,prompt,temperature\nb,"),
     ],
-    ids=["semicolons", "tabs", "title-and-blanks", "joined"],
+    ids=["semicolons", "tabs", "title-and-blanks", "padded", "joined"],
 )
 def test_spreadsheets_read_like_a_clean_file(tmp_path, text):
     assert read(write(tmp_path / "IN.CSV", text)) == CSV_ROWS
 
 
 def test_a_single_column_keeps_its_commas_and_long_text(tmp_path):
-    prompts = ["One, two; three", "prompt", "x" * 200_000]
+    prompts = ["One, two; three", "prompt", "    indented", "x" * 200_000]
     assert [body["prompt"] for *_, body in read(write(tmp_path / "in.csv", "\n".join(["prompt", *prompts])))] == prompts
 
 

@@ -54,12 +54,8 @@ async def test_a_full_queue_is_waited_for_beyond_the_recovery_timeout(server):
 async def test_a_refused_row_is_its_own_error_and_is_sent_once(server):
     script(server, refusal(400, "Too long."))
     outcome = await send(server)
-    assert (outcome.status, outcome.code, outcome.message, len(server.asked)) == (
-        400,
-        "invalid_request",
-        "Too long.",
-        1,
-    )
+    assert (outcome.status, outcome.code, outcome.message) == (400, "invalid_request", "Too long.")
+    assert len(server.asked) == 1
     assert (await send(server, model="other")).code == "model_not_found"
 
 
