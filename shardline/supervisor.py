@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -15,11 +16,15 @@ from pathlib import Path
 import shardline
 from shardline.worker_contract import RankOptions
 
+log = logging.getLogger(__name__)
+
 # -P keeps the working directory off the path, where a user's own `torch.py` or `kernels/` would shadow ours.
 RANK_COMMAND = (sys.executable, "-P", "-m", "shardline.worker")
 _TICK_SECONDS = 0.05
 _REAP_SECONDS = 10.0
 _LEAST_LIFE_SECONDS = 1.0  # So that a rank which cannot even start does not spin.
+_MOST_FALSE_STARTS = 5
+_PIPE_BYTES = 1 << 16
 
 
 @dataclass
@@ -31,6 +36,25 @@ class Slot:
     killed_as_frozen: bool = False
     holding: bool = False
     refusal: str | None = None
+    running: bool = False
+    false_starts: int = 0  # Crashes in a row before `running`. No coordinator counts those.
+
+
+class _LinePipe:
+    def __init__(self) -> None:
+        self._reading_fd, self.writing_fd = os.pipe()
+        os.set_blocking(self._reading_fd, False)
+        self._unread = b""
+
+    def read(self) -> list[str]:
+        with contextlib.suppress(BlockingIOError):
+            self._unread += os.read(self._reading_fd, _PIPE_BYTES)
+        *lines, self._unread = self._unread.split(b"\n")
+        return [line.decode(errors="replace") for line in lines]
+
+    def close(self) -> None:
+        os.close(self._reading_fd)
+        os.close(self.writing_fd)
 
 
 class Supervisor:
@@ -46,10 +70,8 @@ class Supervisor:
     ) -> None:
         """`on_exit` gets the slot, the pid and how it ended, for every rank that did not exit of its own accord."""
         self.slots = [Slot(index) for index in range(options.slots)]
-        self._events, events_fd = os.pipe()
-        os.set_blocking(self._events, False)
-        self._unread = b""
-        self._options = replace(options, events_fd=events_fd)
+        self._events, self._output = _LinePipe(), _LinePipe()
+        self._options = replace(options, events_fd=self._events.writing_fd)
         self._on_exit, self._on_note = on_exit, on_note
         self._frozen_seconds, self._command = frozen_seconds, command
         self._restarting = True
@@ -86,8 +108,9 @@ class Supervisor:
         deadline = time.monotonic() + _REAP_SECONDS
         while None in [process.poll() for process in processes] and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        os.close(self._events)
-        os.close(self._options.events_fd)
+        self._relay_output()
+        self._events.close()
+        self._output.close()
 
     async def _watch(self) -> None:
         while True:
@@ -97,6 +120,7 @@ class Supervisor:
     def _tick(self) -> None:
         ended = [slot for slot in self.slots if slot.process and slot.process.poll() is not None]
         self._read_events()  # After polling, so that a rank's last words are in.
+        self._relay_output()
         for slot in ended:
             assert slot.process is not None
             process, slot.process, slot.holding = slot.process, None, False
@@ -106,6 +130,11 @@ class Supervisor:
                 )
             elif process.returncode:
                 self._on_exit(slot.index, process.pid, _describe_exit(process.returncode))
+            has_crashed = process.returncode not in (0, -signal.SIGKILL, -signal.SIGTERM)
+            slot.false_starts = slot.false_starts + 1 if has_crashed and not slot.running else 0
+            if slot.false_starts == _MOST_FALSE_STARTS:
+                ending = _describe_exit(process.returncode)
+                slot.refusal = f"A rank crashed on starting {_MOST_FALSE_STARTS} times in a row. The last {ending}"
         now = time.monotonic()
         for slot in self.slots:
             if slot.process:
@@ -114,12 +143,14 @@ class Supervisor:
                 self._spawn(slot, now)
 
     def _spawn(self, slot: Slot, now: float) -> None:
-        slot.started_at, slot.stopped_at, slot.killed_as_frozen = now, None, False
+        slot.started_at, slot.stopped_at, slot.killed_as_frozen, slot.running = now, None, False, False
         try:
             slot.process = subprocess.Popen(
                 [*self._command, "--slot", str(slot.index)],
                 env=_environment() | self._options.to_environment(),
                 stdin=subprocess.DEVNULL,
+                stdout=self._output.writing_fd,
+                stderr=self._output.writing_fd,
                 pass_fds=[self._options.events_fd],
                 start_new_session=True,  # So that it does not see the terminal's Ctrl-C.
             )
@@ -136,12 +167,16 @@ class Supervisor:
             self.kill(pid)
             slot.killed_as_frozen = True
 
+    def _relay_output(self) -> None:
+        """What torch and NCCL print goes through the log, and so takes its format."""
+        for line in filter(None, self._output.read()):
+            log.info("%s", line)
+
     def _read_events(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._unread += os.read(self._events, 1 << 16)
-        *lines, self._unread = self._unread.split(b"\n")
-        for index, event, text in map(json.loads, lines):
-            if event == "holding":
+        for index, event, text in map(json.loads, self._events.read()):
+            if event == "running":
+                self.slots[index].running = True
+            elif event == "holding":
                 self.slots[index].holding = True
             elif event == "refused":
                 self.slots[index].refusal = text
@@ -167,6 +202,7 @@ def _describe_exit(code: int) -> str:
 def _environment() -> dict[str, str]:
     # A rank's children never use gRPC, whose fork handlers would only log a line at each launch.
     environment = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE", **os.environ}
+    environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warnings give a page of stack for each lost peer.
     package_root = Path(shardline.__file__).parent.parent.resolve()
     # `python -m shardline` in a checkout finds the package through the very entry that -P removes.
     if Path(sys.path[0]).resolve() == package_root:

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from shardline.errors import ConfigError
 from shardline.tls import read_certificates, read_key_pair
 
-PROTOCOL = 2
+PROTOCOL = 3
 PROTOCOL_HEADER = "shardline-protocol"
 TOKEN_HEADER = "shardline-join-token-bin"  # Binary, so that any text will do.
 HEARTBEAT_SECONDS = 0.5
@@ -16,8 +16,9 @@ PROFILING_SECONDS = 120.0  # What starting a profiler and writing its trace may 
 
 _OPTIONS_VARIABLE = "SHARDLINE_RANK_OPTIONS"
 
-# What a rank tells its supervisor. holding: its weights are loaded. refused: it must not be started again.
-Event = Literal["note", "holding", "refused"]
+# What a rank tells its supervisor. running: it has imported torch. holding: its weights are loaded.
+# refused: it must not be started again.
+Event = Literal["note", "running", "holding", "refused"]
 
 
 @dataclass(frozen=True)

@@ -49,18 +49,25 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
     options = link.options
     if options.device != "auto" or not options.name:  # Otherwise the coordinator's --device has a say.
         count_gpus(options.device, options.slots)
+    link.tell("running")
+    gc.freeze()
+    gc.enable()  # The coordinator may be days away, and each attempt to reach it leaves garbage.
     model = link.receive().model
+    gc.disable()
     settings = joining.read_settings(options, model)
     candidate = joining.prepare(link, model, settings, "cuda" if count_gpus(settings.device, options.slots) else "cpu")
     link.send(WorkerMessage(prepared=candidate.prepared))
+    if options.slots < settings.tensor_parallel_size:
+        link.note(
+            f"A gang has {settings.tensor_parallel_size} ranks, and this worker has {options.slots}. "
+            "Waiting for others with the same --gang, kind of device and release."
+        )
 
     setup = link.receive().setup
     link.note(f"Loading {model.model}.")
     hosts_rendezvous = setup.rank == 0 and settings.tensor_parallel_size > 1
     if not hosts_rendezvous:
-        candidate.listener.close()
-    if setup.rank > 0:
-        joining.check_reachable(setup.rendezvous)
+        candidate.listener.detach()  # It stays open, for the other workers to watch.
     share_cores(max(options.slots, setup.host_ranks))
     startup = Startup(settings, candidate.folder, setup.rank, link.slot, options.slots)
     group = startup.connect(setup.rendezvous, candidate.listener if hosts_rendezvous else None)

@@ -20,8 +20,8 @@ def run(options: RankOptions, ready_file: Path | None, alive_file: Path | None) 
     """Until a signal says to stop. Raises UnavailableError if the ranks are refused."""
     for flag, file in (("--ready-file", ready_file), ("--alive-file", alive_file)):
         try:
-            if file and file.exists() and file.stat().st_size:
-                raise ConfigError(f"{flag} is {file}, which is not empty and would be removed. Choose another path.")
+            if file and file.exists() and (file.stat().st_size or not file.is_file()):
+                raise ConfigError(f"{flag} is {file}, which is not an empty file and would be removed. Choose another.")
             _mark(file, True)
             _mark(file, False)
         except OSError as error:
@@ -33,6 +33,7 @@ async def _supervise(options: RankOptions, ready_file: Path | None, alive_file: 
     loop = asyncio.get_running_loop()
     recent: set[str] = set()
     signals: list[int] = []
+    logged_refusals: set[str] = set()
 
     def note(text: str) -> None:
         if text not in recent:
@@ -57,6 +58,10 @@ async def _supervise(options: RankOptions, ready_file: Path | None, alive_file: 
             with suppress(OSError):  # A full disk should fail the probe, not the ranks.
                 _mark(alive_file, True)
                 _mark(ready_file, all(slot.holding for slot in supervisor.slots))
+            if any(slot.holding for slot in supervisor.slots):  # Otherwise the reason comes with the exit.
+                for reason in {slot.refusal for slot in supervisor.slots if slot.refusal} - logged_refusals:
+                    logged_refusals.add(reason)
+                    log.warning("Some of this worker's ranks are given up. %s", reason)
             await asyncio.sleep(_TICK_SECONDS)
     finally:
         await supervisor.end()

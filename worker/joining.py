@@ -10,19 +10,17 @@ from typing import cast
 
 import psutil
 
+from shardline.checkpoint import read_headers
 from shardline.errors import ConfigError
 from shardline.fingerprint import config_digest, weights_digest
 from shardline.settings import Device, Settings
 from shardline.v1.worker_pb2 import Model, Prepared
-from shardline.worker.link import Link, PeerError
+from shardline.worker.link import Link
 from shardline.worker_contract import RankOptions, host_of
-
-_REACH_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Candidate:
-    settings: Settings
     folder: Path
     listener: socket.socket
     prepared: Prepared
@@ -36,6 +34,8 @@ def read_settings(options: RankOptions, model: Model) -> Settings:
 def prepare(link: Link, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
+    if has_weights and link.options.name:  # `serve` has done so itself.
+        read_headers(folder)  # A broken download must not become the checkpoint that all others are held to.
     listener = _listen(link.options, settings.tensor_parallel_size)
     host, port = listener.getsockname()[:2]
     prepared = Prepared(
@@ -45,18 +45,7 @@ def prepare(link: Link, model: Model, settings: Settings, device_type: str) -> C
         host=socket.gethostname(),
         kind=f"{device_type}, shardline {_release()}",
     )
-    return Candidate(settings, folder, listener, prepared)
-
-
-def check_reachable(rendezvous: str) -> None:
-    """torch would keep trying for half an hour."""
-    try:
-        socket.create_connection((host_of(rendezvous), int(rendezvous.rsplit(":", 1)[1])), _REACH_SECONDS).close()
-    except OSError as error:
-        raise PeerError(
-            f"Rank 0 cannot be reached at {rendezvous} ({error.strerror or 'no answer'}). A gang's hosts must reach "
-            "each other on every TCP port. To choose another network, pass --advertise-address."
-        ) from error
+    return Candidate(folder, listener, prepared)
 
 
 def _find_checkpoint(link: Link, model: Model, has_weights: bool) -> Path:

@@ -9,7 +9,6 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -17,15 +16,27 @@ import grpc
 
 from shardline import worker_contract as contract
 from shardline.errors import ShardlineError
-from shardline.v1.worker_pb2 import CoordinatorMessage, Failure, Heartbeat, Hello, Holding, Leave, Step, WorkerMessage
+from shardline.v1.worker_pb2 import (
+    CoordinatorMessage,
+    Failure,
+    Heartbeat,
+    Hello,
+    Holding,
+    Leave,
+    Peer,
+    Step,
+    WorkerMessage,
+)
 from shardline.v1.worker_pb2_grpc import GangStub
 from shardline.worker.catch_up import Exchange, missed_steps
+from shardline.worker.peer_watch import watch_peer
 
 _LAST_WORDS_SECONDS = 5.0
 _RETRY_SECONDS = 0.5
 _KEEPALIVE_SECONDS = 5.0
 # Longer than the ranks can differ in noticing that the coordinator has gone; shorter than an all-reduce waits.
 _CATCH_UP_SECONDS = 20.0
+_PEER_SHARE = 0.6  # Of --worker-timeout, so that a cut link is named before the step is taken for stuck.
 _KEPT_STEPS = 8  # More than a coordinator has in flight.
 _FRAMES = 5
 _NOTE_CHARACTERS = 600  # Escaped, it must fit in the 4 KiB that a pipe writes whole.
@@ -71,7 +82,7 @@ class Link:
     def hold(self, holding: Holding, exchange: Exchange) -> None:
         """From now on, the rank is worth keeping while its coordinator is away."""
         self._holding, self._exchange = holding, exchange
-        self._tell("holding")
+        self.tell("holding")
         self.note("The model is loaded.")
 
     def leave(self) -> None:
@@ -84,7 +95,7 @@ class Link:
         """For the supervisor's log."""
         if text != self._last_note:
             self._last_note = text
-            self._tell("note", text)
+            self.tell("note", text)
 
     def spawn(self, work: Callable[[], None]) -> None:
         threading.Thread(target=self.guard, args=(work,), daemon=True).start()
@@ -107,21 +118,24 @@ class Link:
         os._exit(1)
 
     def _refuse(self, reason: str) -> NoReturn:
-        self._tell("refused", reason)
+        self.tell("refused", reason)
         os._exit(0)
 
-    def _tell(self, event: contract.Event, text: str = "") -> None:
+    def tell(self, event: contract.Event, text: str = "") -> None:
         line = json.dumps([self.slot, event, text[:_NOTE_CHARACTERS]], ensure_ascii=False)
-        with suppress(OSError):
+        try:
             os.write(self.options.events_fd, f"{line}\n".encode(errors="replace"))
+        except BrokenPipeError:  # The supervisor died before this process could ask to die with it.
+            os._exit(0)
+        except OSError:
+            pass  # A simulated rank has none.
 
     def _stay_connected(self) -> None:
         address, grace = self.options.coordinator, self.options.grace_seconds
         while True:
             problem = self._run_stream()
             if not self._joined.is_set():
-                if self._holding is None:
-                    self.note(f"Waiting for the coordinator at {address} ({problem}).")
+                self.note(f"Waiting for the coordinator at {address} ({problem}).")
                 time.sleep(_RETRY_SECONDS)
                 continue
             self._joined.clear()
@@ -177,6 +191,8 @@ class Link:
                 self._joined.set()
                 if self._holding is None:
                     self.note(f"Joined the coordinator at {self.options.coordinator}.")
+            case "peer":
+                self.spawn(lambda: self._watch(message.peer))
             case "resume":
                 self._exit_after(None)
                 self.note("Rejoined the coordinator, with the weights still loaded.")
@@ -184,6 +200,17 @@ class Link:
                 os._exit(0)
             case _:
                 self._inbox.put(message)
+
+    def _watch(self, peer: Peer) -> None:
+        try:
+            watch_peer(peer.address, _PEER_SHARE * min(self._timeout, 86400))
+        except OSError as error:
+            # Without the port, which differs at each attempt: the same cause is logged once.
+            raise PeerError(
+                f"It cannot reach the worker {peer.name} at {contract.host_of(peer.address)} "
+                f"({error.strerror or 'no answer'}). A gang's hosts must reach each other on every TCP port. "
+                "To choose another network, pass --advertise-address."
+            ) from error
 
     def _catch_up(self) -> None:
         for step in missed_steps(self._recent_steps, self._exchange):

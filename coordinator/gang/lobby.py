@@ -9,7 +9,7 @@ from shardline.coordinator.gang.faults import GangError, name_workers
 from shardline.coordinator.gang.port import Member
 from shardline.coordinator.gang.restarts import Restarts, Squad, squad_of
 from shardline.coordinator.ports import is_loopback
-from shardline.v1.worker_pb2 import CoordinatorMessage, Model, Prepared, WorkerMessage
+from shardline.v1.worker_pb2 import CoordinatorMessage, Model, Peer, Prepared, WorkerMessage
 from shardline.worker_contract import host_of
 
 _REUNION_SECONDS = 20  # For the rest of a gang that has kept its weights to come back too.
@@ -143,6 +143,7 @@ class Lobby:
             chosen = subset_summing_to([len(members) for members in pool], self._gang_size)
             members = [member for index in chosen for member in pool[index]]
             if members and self._can_meet(members):
+                _introduce(members)
                 return members
         return None
 
@@ -174,6 +175,18 @@ class Lobby:
                 self.part(other)
                 other.refuse(str(error))
         self._on_refusal(member, error)
+
+
+def _introduce(members: list[Member]) -> None:
+    peers = {
+        member.hello.supervisor: Peer(name=member.hello.name, address=member.prepared.rendezvous)
+        for member in members
+        if member.prepared and not is_loopback(host_of(member.prepared.rendezvous))
+    }
+    for member in members:
+        for supervisor, peer in peers.items():
+            if supervisor != member.hello.supervisor:
+                member.send(CoordinatorMessage(peer=peer))
 
 
 def subset_summing_to(sizes: Sequence[int], total: int) -> list[int]:

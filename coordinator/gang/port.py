@@ -5,6 +5,7 @@ import hmac
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
+from urllib.parse import unquote
 
 import grpc
 
@@ -150,7 +151,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
         return first.hello
 
     async def _turn_away(self, context: _Stream, status: grpc.StatusCode, reason: str) -> None:
-        host = contract.host_of(context.peer().partition(":")[2])
+        host = contract.host_of(unquote(context.peer()).partition(":")[2])
         self._on_refusal(f"Refused a worker at {host}: {reason}")
         await context.abort(status, reason)
 

@@ -31,7 +31,7 @@ class WorkerMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile")
+    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer")
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class CoordinatorMessage(_message.Message):
     RESUME_FIELD_NUMBER: _ClassVar[int]
     DISMISS_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
     setup: Setup
     allocate: Allocate
     step: Step
@@ -48,7 +49,8 @@ class CoordinatorMessage(_message.Message):
     resume: Resume
     dismiss: Dismiss
     profile: Profile
-    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ...) -> None: ...
+    peer: Peer
+    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "supervisor", "slot", "slots", "pid", "label", "holding")
@@ -113,6 +115,14 @@ class Prepared(_message.Message):
     host: str
     kind: str
     def __init__(self, config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ..., rendezvous: _Optional[str] = ..., host: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
+
+class Peer(_message.Message):
+    __slots__ = ("name", "address")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    address: str
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Setup(_message.Message):
     __slots__ = ("gang_id", "rank", "rendezvous", "host_ranks")

@@ -26,8 +26,10 @@ def describe_rank(seat: Seat) -> dict[str, Any]:
         "versions": {package: _version(package) for package in ("shardline", "torch", "triton")},
     }
     if not seat.on_gpu:
-        return facts | {"cores": usable_cores(), "threads": torch.get_num_threads()}
+        # Ranks name their memory by process id, and two containers can have one host name.
+        return facts | {"view": _pid_namespace(), "cores": usable_cores(), "threads": torch.get_num_threads()}
     return facts | {
+        "view": [torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")],
         "gpu": str(torch.cuda.get_device_properties(seat.device).uuid),
         "driver": _read("/proc/driver/nvidia/version"),
         "nccl": str(torch.cuda.nccl.version()),  # type: ignore[no-untyped-call]
@@ -39,6 +41,8 @@ def find_obstacle(seat: Seat, gang: list[dict[str, Any]], has_kernels: bool) -> 
     """Why this rank cannot use our all-reduce, given `describe_rank` of all."""
     if len({(rank["host"], rank["boot"]) for rank in gang}) > 1:
         return "the workers span hosts"
+    if any(rank.get("view") != gang[0].get("view") for rank in gang):
+        return f"the workers do not see the same {'GPUs' if seat.on_gpu else 'processes'}"
     if sys.platform != "linux":
         return "ours needs Linux"
     if not seat.on_gpu:
@@ -58,6 +62,12 @@ def find_obstacle(seat: Seat, gang: list[dict[str, Any]], has_kernels: bool) -> 
 def _read(path: str) -> str | None:
     with suppress(OSError):
         return Path(path).read_text().strip()
+    return None
+
+
+def _pid_namespace() -> str | None:
+    with suppress(OSError):
+        return os.readlink("/proc/self/ns/pid")
     return None
 
 
