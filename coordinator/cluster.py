@@ -186,20 +186,24 @@ class Cluster:
         )
         was_known = self._restarts.has_losses(self._squads(life))
         losses = self._restarts.record_loss(self._squads(life), had_worked)
-        is_news = losses == 1 or str(error) != str(self._last_loss)
+        is_news = losses == 1 or self._last_loss is None or error.cause != self._last_loss.cause
         self._last_loss, self._last_left_on_purpose = error, False
+        self.engine.count_restart()
         # What fails at the first attempt to load will fail again, unless it was a remote rank's death or its link.
-        is_hopeless = not replica and not was_known and (error.reported or self._is_starting_own_workers())
+        is_hopeless = self._is_starting_own_workers() or (not replica and not was_known and error.reported)
         if not is_hopeless and losses <= settings.max_restarts:
             if is_news:
                 lost = f"Gang {life.index} is lost, and will be formed again. {error}\n{error.traceback}"
                 log.warning("%s", lost.rstrip(), extra={"gang": life.index})
-            self.engine.count_restart()
             self._end(life, error, None)
             return
         if losses > 1:
             error = GangError(f"Gang {life.index} was lost {losses} times in a row. {error}", error.traceback * is_news)
         self._restarts.give_up(self._squads(life), str(error))
+        for member in self._lobby:  # A dead rank's successor can join before the loss is known.
+            if squad_of(member.hello, settings.tensor_parallel_size) in self._squads(life):
+                self._lobby.part(member)
+                member.refuse(str(error))
         if self._is_starting_own_workers() or not self._has_hope(besides=life):
             self._fail(error)
         else:
@@ -211,7 +215,7 @@ class Cluster:
         life.gang.disband(refusal)
         if life.replica:
             self.engine.remove_replica(life.replica, str(cause) if cause else None)
-        if self.supervisor and cause and not refusal:
+        if self.supervisor and cause:
             for member in life.gang.members:  # A frozen rank would not read its dismissal.
                 self.supervisor.kill(member.hello.pid)
 
@@ -228,7 +232,7 @@ class Cluster:
 
     def _has_hope(self, besides: _Life | None = None) -> bool:
         others = any(life is not besides for life in self._lives.values())
-        return others or self._restarts.any_expected(self._settings.recovery_timeout)
+        return others or len(self._lobby) > 0 or self._restarts.any_expected(self._settings.recovery_timeout)
 
     def _is_starting_own_workers(self) -> bool:
         return self.supervisor is not None and not self.started.done()

@@ -139,7 +139,7 @@ class Engine:
 
     def close(self, phase: Phase, reason: str) -> None:
         """Refuse new requests. Unless `phase` is "draining", fail the unfinished ones too."""
-        if self.phase == "stopped" or (self.phase, phase) == ("draining", "vacant"):
+        if self.phase == "stopped":
             return
         self._closed_phase, self.refusal = phase, reason
         if phase != "draining":
@@ -176,7 +176,7 @@ class Engine:
         for replica, request in list(self._trials.items()):
             if request not in self._streams or (request.losses.in_a_row and suspicion.is_cleared(request)):
                 del self._trials[replica]
-                if self._suspects:
+                if self._suspects and not replica.draining:
                     self._begin_trial(replica)
         if self._suspects and not self._trials and (replicas := self._open_replicas()):
             self._begin_trial(min(replicas, key=lambda replica: replica.load))

@@ -13,13 +13,15 @@ _TOKENS_A_REQUEST = 256
 def choose_replica(request: Request, replicas: Sequence[Replica]) -> Replica:
     if len(replicas) == 1:
         return replicas[0]  # Hashing a long prompt can then wait until its first step has left.
-    return min(replicas, key=lambda each: each.load * _TOKENS_A_REQUEST - each.scheduler.cached_length(request))
+    wanted = min(request.max_length, max(each.context for each in replicas))
+    roomy = (each for each in replicas if each.context >= wanted)
+    return min(roomy, key=lambda each: each.load * _TOKENS_A_REQUEST - each.scheduler.cached_length(request))
 
 
 def transfers(replicas: Sequence[Replica]) -> Iterator[tuple[Request, Replica, Replica]]:
     """Requests that have to wait where they are and could start elsewhere: (request, from, to)."""
     for donor in replicas:
         if request := donor.scheduler.blocked_request():
-            takers = [each for each in replicas if len(request.tokens) < each.context]
-            if takers := [each for each in takers if each.scheduler.can_start(request)]:
+            roomy = (each for each in replicas if each.context >= request.max_length)
+            if takers := [each for each in roomy if each.scheduler.can_start(request)]:
                 yield request, donor, choose_replica(request, takers)

@@ -63,11 +63,14 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
             await _first_of(stop_soon, cluster.failed)
             if not stop_now.done() and not cluster.failed.done():
                 cluster.engine.close("draining", _STOPPING)
+                if (stats := cluster.engine.stats()).running + stats.waiting:
+                    log.info("Finishing requests for up to %g s. A second signal stops now.", settings.drain_timeout)
                 idle = asyncio.create_task(front.idle())
                 cleanup.callback(idle.cancel)
                 await _first_of(idle, stop_now, cluster.failed, timeout=settings.drain_timeout)
         cluster.engine.close("stopped", _STOPPING)
-        if cluster.failed.done() and not stop_soon.done():
+        # A signal to a whole cgroup also kills ranks that are still starting, which is no failure.
+        if cluster.failed.done() and (starting.done() or not stop_soon.done()):
             raise cluster.failed.result()
 
 

@@ -28,8 +28,9 @@ class Fault:
 class GangError(UnavailableError):
     """The gang is lost. `traceback` is a worker's, and is empty unless the error was unexpected."""
 
-    def __init__(self, message: str, traceback: str = "", reported: bool = False) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, traceback: str = "", reported: bool = False, who: str = "") -> None:
+        super().__init__(f"{who} {message}" if who else message)
+        self.cause = message  # Without `who`: which ranks get to report a shared failure is a matter of timing.
         self.traceback = traceback
         self.reported = reported  # By a rank, about itself: not a death, a stall or a broken link.
 
@@ -44,13 +45,13 @@ def root_cause(faults: Iterable[Fault], names: Sequence[str]) -> GangError:
             by_rank[fault.rank] = fault
     cause = min(by_rank.values(), key=lambda fault: max(fault.evidence, Evidence.DIED))
     if not _is_own_report(cause):
-        return GangError(f"{name_workers([cause.rank], [names[cause.rank]])} {cause.message}")
+        return GangError(cause.message, who=name_workers([cause.rank], [names[cause.rank]]))
     reported = cause.evidence == Evidence.REPORTED
     alike = sorted(rank for rank, fault in by_rank.items() if fault.message == cause.message)
     if len(alike) == len(names) and not cause.traceback and not any(names):
         return GangError(cause.message, reported=reported)  # About the model or the flags, not about any one rank.
     who = name_workers(alike, [names[rank] for rank in alike])
-    return GangError(f"{who} failed: {cause.message}", cause.traceback, reported)
+    return GangError(f"failed: {cause.message}", cause.traceback, reported, who)
 
 
 def name_workers(ranks: Sequence[int], names: Iterable[str]) -> str:

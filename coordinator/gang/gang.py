@@ -121,13 +121,15 @@ class Gang:
     async def profile(self, rank: int, seconds: float) -> bytes:
         if self._trace is not None:
             raise UnavailableError("This gang is being profiled already. Try again when that has finished.")
-        trace: asyncio.Future[worker_pb2.Trace] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        trace: asyncio.Future[worker_pb2.Trace] = loop.create_future()
         self._trace = trace
         self.members[rank].send(CoordinatorMessage(profile=worker_pb2.Profile(seconds=seconds)))
-        await asyncio.wait([trace], timeout=seconds + PROFILING_SECONDS)  # Unlike wait_for, this never cancels it.
-        if not trace.done():
-            self._end_trace(worker_pb2.Trace(error="the worker sent no trace in time"))
-        if trace.result().error:
+        # The trace and its deadline outlast a caller who hangs up, since the rank goes on profiling.
+        late = worker_pb2.Trace(error="the worker sent no trace in time.")
+        deadline = loop.call_later(seconds + PROFILING_SECONDS, self._end_trace, late)
+        trace.add_done_callback(lambda _: deadline.cancel())
+        if (await asyncio.shield(trace)).error:
             raise UnavailableError(f"Profiling failed: {trace.result().error}")
         return trace.result().content
 
@@ -222,7 +224,7 @@ class Gang:
         silence = self._clock - quietest.heard_at
         is_stuck = self._sent_step_id > self._answered_step_id and self._clock - self._progressed_at > limit
         # A frozen rank also stops the step, perhaps a moment before its silence is long enough.
-        if silence > limit or (is_stuck and silence > limit - HEARTBEAT_SECONDS * 2):
+        if silence > limit or (is_stuck and silence > limit * 2 / 3):
             message = f"is frozen or cut off: it has sent nothing for {silence:.0f} s."
             self._faults.append(Fault(quietest.index, Evidence.STALLED, message))
         elif is_stuck:

@@ -62,11 +62,11 @@ class Scheduler:
         return len(self._find_hits(request)) * self._limits.block_size
 
     def can_start(self, request: Request) -> bool:
-        return not self._waiting and self._find_room(request) is not None
+        return not self._waiting and self._could_admit(request)
 
     def blocked_request(self) -> Request | None:
         """The head of the queue, if it lacks a row or blocks."""
-        return self._waiting[0] if self._waiting and not self._could_admit() else None
+        return self._waiting[0] if self._waiting and not self._could_admit(self._waiting[0]) else None
 
     def requests_in_flight(self) -> set[Request]:
         return {request for plan in self._in_flight for request in plan.entries}
@@ -104,7 +104,7 @@ class Scheduler:
         decoding = [request for request in self._running if request.computed < request.max_length - 1]
         finishing = len(decoding) < len(self._running)
         prefilling = decoding.pop() if decoding and _is_prefilling(decoding[-1]) else None
-        if decoding and not prefilling and not (self._waiting and (finishing or self._could_admit())):
+        if decoding and not prefilling and not (self._waiting and (finishing or self._could_admit(self._waiting[0]))):
             plan.repeat = self._choose_repeat(decoding)
         had_room = self._plan_decodes(plan, decoding, may_preempt=not finishing)
         budget = self._limits.max_step_tokens - len(plan.entries)
@@ -225,9 +225,9 @@ class Scheduler:
         self._unpublished.append(request)
         return tokens
 
-    def _could_admit(self) -> bool:
+    def _could_admit(self, request: Request) -> bool:
         has_budget = len(self._running) < self._limits.max_step_tokens
-        return has_budget and self._find_room(self._waiting[0]) is not None
+        return has_budget and self._find_room(request) is not None
 
     def _admit(self, plan: StepPlan, budget: int) -> None:
         while self._waiting and budget:

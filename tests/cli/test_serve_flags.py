@@ -1,9 +1,12 @@
 import inspect
+import json
+import re
 import shlex
 import signal
 import subprocess
 from dataclasses import fields
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -73,11 +76,37 @@ def test_token_counts_take_suffixes(text, count):
         "--gpu-memory-utilization 90",
         "--gpu-memory-utilization nan",
         "--block-size 12",
+        "--data-parallel-size 0",
+        "--worker-timeout 1",
+        "--worker-timeout nan",
+        "--max-restarts -1",
+        "--recovery-timeout 0",
+        "--drain-timeout -1",
     ],
 )
 def test_a_bad_value_names_its_flag_and_what_would_do(parse, flags):
     with pytest.raises(ConfigError, match=f"^{flags.split()[0]} .*must be"):
         parse(flags)
+
+
+def test_replicas_with_expert_parallelism_are_refused_with_a_command_that_works(parse):
+    with pytest.raises(ConfigError) as refusal:
+        parse("-tp 2 -dp 4 -ep")
+    equivalent = parse(str(refusal.value).partition("shardline serve org/model")[2])
+    assert equivalent == Settings("org/model", tensor_parallel_size=8, enable_expert_parallel=True)
+
+
+def test_workers_are_told_no_secret():
+    secrets = {"api_key": ["secret"], "join_token": "secret", "ssl_keyfile": "secret", "mtls_keyfile": "secret"}
+    settings = Settings("org/model", dtype="float16", **secrets)
+    assert "secret" not in settings.for_workers()
+    assert Settings.from_coordinator("org/model", settings.for_workers()) == Settings("org/model", dtype="float16")
+
+
+def test_workers_are_told_exactly_the_settings_that_they_read():
+    sources = "".join(file.read_text() for file in (Path(__file__).parents[2] / "worker").rglob("*.py"))
+    read = set(re.findall(r"settings\.(\w+)", sources)) & {field.name for field in fields(Settings)}
+    assert read - {"model"} == json.loads(Settings("org/model").for_workers()).keys()
 
 
 def test_version():

@@ -2,40 +2,21 @@ import asyncio
 
 import pytest
 
-from shardline.coordinator.engine import Engine
-from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.coordinator.streams import READERS_PER_TURN
 from shardline.errors import GenerationError, QueueFullError, UnavailableError
 from shardline.sampling import Sampling
-from tests.coordinator.fake_worker import POISON, FakeWorker, expected_output
+from tests.coordinator.fake_worker import POISON, expected_output
+from tests.coordinator.replicas import ManualGang, new_engine, read_all
 
 
-class ManualGang:
-    """Holds steps back until the test answers them."""
-
-    def __init__(self, max_rows=64, max_queued_requests=64, dtype="float32"):
-        self.steps = asyncio.Queue()
-        self.abandoned = None
-        self.scheduler = Scheduler(Limits(512, 4, max_rows, 256))
-        self.engine = Engine(
-            self.scheduler, self, max_model_len=64, max_queued_requests=max_queued_requests, dtype=dtype
-        )
-        self._worker = FakeWorker(4)
-
-    def send_step(self, step):
-        self.steps.put_nowait(step)
-
-    def abandon(self, error):
-        self.abandoned = error
-
-    async def answer(self, steps=1):
-        for _ in range(steps):
-            self.engine.on_result(self._worker.run(await self.steps.get()))
+@pytest.fixture
+async def engine():
+    return new_engine()
 
 
-async def test_tokens_that_wait_for_a_reader_come_in_one_chunk():
-    gang, sampling = ManualGang(), Sampling(5, seed=1, logprobs=1)
-    stream = gang.engine.submit([1, 2, 3], sampling)
+async def test_tokens_that_wait_for_a_reader_come_in_one_chunk(engine):
+    gang, sampling = ManualGang(engine), Sampling(5, seed=1, logprobs=1)
+    stream = engine.submit([1, 2, 3], sampling)
     await gang.answer(2)
     first = await stream.read()
     await gang.answer(3)
@@ -46,13 +27,13 @@ async def test_tokens_that_wait_for_a_reader_come_in_one_chunk():
     assert [each.logprob for each in first.logprobs + last.logprobs] == [-token for token in expected]
 
 
-async def test_the_next_step_leaves_first_and_readers_wake_a_few_at_a_time():
-    gang = ManualGang()
-    reads = [asyncio.create_task(gang.engine.submit([n], Sampling(9, seed=0)).read()) for n in range(40)]
-    while gang.steps.qsize() < 2:
+async def test_the_next_step_leaves_first_and_readers_wake_a_few_at_a_time(engine):
+    gang = ManualGang(engine)
+    reads = [asyncio.create_task(engine.submit([n], Sampling(9, seed=0)).read()) for n in range(40)]
+    while len(gang.steps) < 2:
         await asyncio.sleep(0)
     await gang.answer()
-    assert gang.steps.qsize() == 2
+    assert len(gang.steps) == 2
     woken = 0
     while woken < len(reads):
         await asyncio.sleep(0)
@@ -61,12 +42,12 @@ async def test_the_next_step_leaves_first_and_readers_wake_a_few_at_a_time():
         woken = sum(done)
 
 
-async def test_a_first_token_does_not_wait_behind_streams_under_way():
-    gang = ManualGang()
-    earlier = [gang.engine.submit([n], Sampling(9, seed=0)) for n in range(20)]
+async def test_a_first_token_does_not_wait_behind_streams_under_way(engine):
+    gang = ManualGang(engine)
+    earlier = [engine.submit([n], Sampling(9, seed=0)) for n in range(20)]
     await gang.answer()
     await asyncio.gather(*(stream.read() for stream in earlier))
-    newcomer = gang.engine.submit([30], Sampling(9, seed=0))
+    newcomer = engine.submit([30], Sampling(9, seed=0))
     await gang.answer(4)
     reads = [asyncio.create_task(stream.read()) for stream in (*earlier, newcomer)]
     await reads[-1]
@@ -74,69 +55,168 @@ async def test_a_first_token_does_not_wait_behind_streams_under_way():
     await asyncio.gather(*reads)
 
 
-async def test_a_cancelled_read_loses_no_token():
-    gang, sampling = ManualGang(), Sampling(1, seed=0)
-    stream = gang.engine.submit([1], sampling)
+async def test_a_cancelled_read_loses_no_token(engine):
+    gang, sampling = ManualGang(engine), Sampling(1, seed=0)
+    stream = engine.submit([1], sampling)
     read = asyncio.create_task(stream.read())
     await gang.answer()
     read.cancel()
     assert (await stream.read()).token_ids == expected_output([1], sampling)
 
 
-async def test_closing_frees_the_row_for_a_waiting_request_and_ends_a_pending_read():
-    gang = ManualGang(max_rows=1)
-    running, dropped, kept = (gang.engine.submit([n], Sampling(3, seed=0)) for n in range(3))
+async def test_closing_frees_the_row_for_a_waiting_request_and_ends_a_pending_read(engine):
+    gang = ManualGang(engine, rows=1)
+    running, dropped, kept = (engine.submit([n], Sampling(3, seed=0)) for n in range(3))
     read = asyncio.create_task(dropped.read())
     await gang.answer()
     for stream in (running, dropped, running):
         stream.close()
     with pytest.raises(UnavailableError, match="closed"):
         await read
-    while gang.engine.stats().waiting or gang.engine.stats().running:
+    while engine.stats().waiting or engine.stats().running:
         await gang.answer()
     assert (await kept.read()).finish_reason == "length"
-    assert gang.engine.stats().kv_usage == 0
+    assert engine.stats().kv_usage == 0
 
 
 async def test_a_full_queue_refuses_until_it_drains():
-    gang = ManualGang(max_queued_requests=2)
+    engine = new_engine(max_queued_requests=2)
+    gang = ManualGang(engine)
     for _ in range(2):
-        gang.engine.submit([1], Sampling(3, seed=0))
+        engine.submit([1], Sampling(3, seed=0))
     with pytest.raises(QueueFullError, match="--max-queued-requests"):
-        gang.engine.submit([1], Sampling(3, seed=0))
+        engine.submit([1], Sampling(3, seed=0))
     await gang.answer()
-    gang.engine.submit([1], Sampling(3, seed=0))
-    assert gang.engine.stats().waiting == 1
+    engine.submit([1], Sampling(3, seed=0))
+    assert engine.stats().waiting == 1
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-async def test_nan_logits_fail_only_their_request(dtype):
-    gang = ManualGang(dtype=dtype)
-    bad, good = (gang.engine.submit(prompt, Sampling(2, seed=0)) for prompt in ([POISON], [1]))
+async def test_nan_logits_fail_only_their_request(engine, dtype):
+    gang = ManualGang(engine, dtype=dtype)
+    bad, good = (engine.submit(prompt, Sampling(2, seed=0)) for prompt in ([POISON], [1]))
     await gang.answer(2)
     with pytest.raises(GenerationError, match="NaN") as failure:
         await bad.read()
     assert ("--dtype bfloat16" in str(failure.value)) == (dtype == "float16")
     assert (await good.read()).finish_reason == "length"
-    assert gang.engine.failure is None
+    assert engine.phase == "serving"
 
 
-async def test_shutting_down_delivers_earlier_tokens_then_the_reason():
-    gang = ManualGang()
-    stream = gang.engine.submit([1], Sampling(9, seed=0))
+async def test_shutting_down_delivers_earlier_tokens_then_the_reason(engine):
+    gang = ManualGang(engine)
+    stream = engine.submit([1], Sampling(9, seed=0))
     await gang.answer()
-    gang.engine.shut_down("Worker 1 died.")
+    engine.close("stopped", "Worker 1 died.")
     await gang.answer()
     assert len((await stream.read()).token_ids) == 1
     with pytest.raises(UnavailableError, match="Worker 1 died"):
         await stream.read()
     with pytest.raises(UnavailableError, match="Worker 1 died"):
-        gang.engine.submit([1], Sampling(9, seed=0))
+        engine.submit([1], Sampling(9, seed=0))
 
 
-async def test_a_bug_in_planning_ends_the_service_rather_than_hanging_it():
-    gang = ManualGang()
-    gang.scheduler.plan = lambda: 1 / 0
-    gang.engine.submit([1], Sampling(9, seed=0))
+async def test_a_bug_in_planning_ends_the_service_rather_than_hanging_it(engine):
+    gang = ManualGang(engine)
+    gang.replica.scheduler.plan = lambda: 1 / 0
+    engine.submit([1], Sampling(9, seed=0))
     await asyncio.sleep(0)
-    assert isinstance(gang.abandoned, ZeroDivisionError)
+    assert isinstance(gang.bugs[0], ZeroDivisionError)
+
+
+async def test_requests_are_refused_before_the_first_gang_and_wait_between_gangs(engine):
+    sampling = Sampling(9, seed=0, logprobs=0)
+    with pytest.raises(UnavailableError, match="still loading"):
+        engine.submit([1], sampling)
+    lost = ManualGang(engine)
+    cut = engine.submit([1], sampling)
+    await lost.answer(3)
+    engine.remove_replica(lost.replica, "It died.")
+    late = engine.submit([2], sampling)
+    assert (engine.phase, engine.stats().waiting, engine.stats().resumed_requests) == ("recovering", 2, 1)
+    await ManualGang(engine).finish()
+    chunk, expected = await cut.read(), expected_output([1], sampling)
+    assert (chunk.token_ids, [-each.logprob for each in chunk.logprobs]) == (expected, expected)
+    assert await read_all(late) == expected_output([2], sampling)
+
+
+async def test_a_vacant_engine_serves_again_once_a_gang_joins_but_a_draining_one_does_not(engine):
+    for phase, after in (("vacant", "serving"), ("draining", "draining")):
+        engine.close(phase, "Closed.")
+        ManualGang(engine)
+        assert engine.phase == after
+
+
+async def test_arrivals_spread_over_equal_replicas(engine):
+    gangs = [ManualGang(engine) for _ in range(3)]
+    for token in range(9):
+        engine.submit([token], Sampling(9, seed=0))
+    assert [gang.replica.load for gang in gangs] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("shared", "followers"), [(40, 1), (1000, 4), (2000, 8)])
+async def test_a_cached_prefix_draws_requests_until_their_load_outweighs_it(engine, shared, followers):
+    cold, warm = ManualGang(engine), ManualGang(engine)
+    prefix = [7] * shared
+    engine.submit([1], Sampling(1, seed=0))
+    engine.submit(prefix, Sampling(1, seed=0))
+    await cold.finish()
+    await warm.finish()
+    for token in range(followers + 1):
+        assert cold.replica.load == 0
+        engine.submit([*prefix, token], Sampling(9, seed=0))
+    assert (warm.replica.load, cold.replica.load) == (followers, 1)
+
+
+async def test_a_request_that_has_to_wait_moves_to_a_replica_with_room(engine):
+    full, freed = ManualGang(engine, rows=1), ManualGang(engine, rows=1)
+    *_, third = (engine.submit([1], Sampling(length, seed=0)) for length in (99, 1, 5))
+    assert full.replica.load == 2
+    await asyncio.sleep(0)
+    await freed.finish()
+    assert full.replica.load == 1 and await read_all(third) == expected_output([1], Sampling(5, seed=0))
+
+
+async def test_a_joining_replica_shares_the_queue_and_a_draining_one_keeps_only_what_runs(engine):
+    first = ManualGang(engine, rows=1)
+    for token in range(6):
+        engine.submit([token], Sampling(9, seed=0))
+    await first.answer()
+    second = ManualGang(engine, rows=1)
+    assert (first.replica.load, second.replica.load) == (3, 3)
+    engine.drain_replica(first.replica)
+    engine.submit([9], Sampling(9, seed=0))
+    assert (first.replica.load, second.replica.load) == (1, 6)
+
+
+async def test_a_replica_with_a_shorter_context_gets_only_what_it_can_finish(engine):
+    large, sampling = ManualGang(engine, rows=1, context=64), Sampling(20, seed=0)
+    prompts = [[1], [2] * 40, [3] * 20]
+    streams = [engine.submit(prompt, sampling) for prompt in prompts]
+    await large.answer()
+    small = ManualGang(engine, context=32)
+    assert engine.max_model_len == 32
+    await large.finish()
+    assert not small.steps
+    assert [await read_all(stream) for stream in streams] == [expected_output(each, sampling) for each in prompts]
+
+
+async def test_a_request_that_no_remaining_replica_can_hold_says_so(engine):
+    large = ManualGang(engine, context=64)
+    stream = engine.submit([1] * 40, Sampling(9, seed=0))
+    ManualGang(engine, context=32)
+    engine.remove_replica(large.replica, "It died.")
+    with pytest.raises(UnavailableError, match=r"40 tokens, and the context is now 32\. Set --max-model-len"):
+        await stream.read()
+
+
+async def test_gangs_that_die_whatever_they_run_get_no_request_blamed(engine):
+    gang, sampling = ManualGang(engine), Sampling(9, seed=0)
+    stream = engine.submit([1], sampling)
+    for _ in range(10):
+        await asyncio.sleep(0)
+        assert gang.steps
+        engine.remove_replica(gang.replica, "It died.")
+        gang = ManualGang(engine)
+    await gang.finish()
+    assert await read_all(stream) == expected_output([1], sampling)

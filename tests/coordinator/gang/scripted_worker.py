@@ -1,66 +1,100 @@
-"""A worker process with no model. Its first argument lists each rank's behaviour, separated by commas."""
+"""Ranks with no process and no torch. They speak the real protocol over gRPC, and misbehave as they are told to."""
 
-import argparse
-import os
-import queue
-import signal
-import threading
-import time
+import asyncio
+from contextlib import suppress
 
 import grpc
 
-from shardline.v1 import worker_pb2, worker_pb2_grpc
+from shardline import worker_contract as contract
+from shardline.v1.worker_pb2 import Heartbeat, Hello, WorkerMessage
+from shardline.v1.worker_pb2_grpc import GangStub
+from tests.coordinator.fake_worker import FakeWorker
+
+BLOCK_SIZE = 8
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    for name in ("behaviours", "--coordinator", "--rank", "--ranks"):
-        parser.add_argument(name)
-    options = parser.parse_args()
-    rank = int(options.rank)
-    behaviour = options.behaviours.split(",")[rank]
-    outbox = queue.SimpleQueue()
-    heartbeat = worker_pb2.Heartbeat()
+class ScriptedRank:
+    """`ending` gives "dismissed", "died" or the reason for a refusal."""
 
-    def send(**kind):
-        outbox.put(worker_pb2.WorkerMessage(**kind))
+    def __init__(self, address: str, hello: Hello, behaviour: str):
+        self.hello, self.behaviour = hello, behaviour
+        self.setup = None
+        self._heartbeat, self._outbox = Heartbeat(), asyncio.Queue()
+        self._worker = FakeWorker(BLOCK_SIZE)
+        self.send(hello=hello)
+        self.ending = asyncio.create_task(self._run(address))
 
-    def beat():
+    def send(self, **kind) -> None:
+        if self.behaviour != "frozen":
+            self._outbox.put_nowait(WorkerMessage(**kind))
+
+    async def _run(self, address: str) -> str:
+        metadata = [(contract.PROTOCOL_HEADER, str(contract.PROTOCOL))]
+        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+        async with grpc.aio.insecure_channel(address, options) as channel:
+            call = GangStub(channel).Join(metadata=metadata)
+            chores = [asyncio.create_task(chore) for chore in (self._beat(), self._write(call))]
+            try:
+                async for message in call:
+                    if ending := await self._handle(message):
+                        return ending
+            except grpc.RpcError as error:
+                return error.details()
+            finally:
+                for chore in chores:
+                    chore.cancel()
+        return "abandoned"
+
+    async def _beat(self) -> None:
         while True:
-            send(heartbeat=heartbeat)
-            time.sleep(0.05)
+            self.send(heartbeat=self._heartbeat)
+            await asyncio.sleep(0.05)
 
-    if behaviour == "never joins":
-        time.sleep(600)
-    token = "wrong" if behaviour == "wrong token" else os.environ["SHARDLINE_JOIN_TOKEN"]
-    send(hello={"rank": rank, "join_token": token, "rendezvous": f"rank{rank}:1"})
-    threading.Thread(target=beat, daemon=True).start()
-    channel = grpc.insecure_channel(options.coordinator, [("grpc.max_receive_message_length", -1)])
-    for message in worker_pb2_grpc.GangStub(channel).Join(iter(outbox.get, None)):
-        match message.WhichOneof("kind"), behaviour:
+    async def _write(self, call) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):
+            while True:
+                await call.write(await self._outbox.get())
+
+    async def _handle(self, message) -> str | None:
+        match message.WhichOneof("kind"), self.behaviour:
+            case "dismiss", _:
+                return "dismissed"
+            case "model", "downloads":
+                pass
+            case "model", _:
+                self.send(prepared={"rendezvous": f"127.0.0.1:{self.hello.slot + 1}"})
             case "setup", "bad checkpoint":
-                send(failure={"message": "A tensor is missing."})
+                self.send(failure={"message": "A tensor is missing."})
+            case ("setup", "dies loading") | ("step", "dies"):
+                return "died"
+            case ("setup", "freezes loading") | ("step", "freezes"):
+                self.behaviour = "frozen"
             case ("setup", "never loads") | ("step", "stuck"):
                 pass
             case "setup", _:
-                send(load_progress={"loaded_bytes": 1, "total_bytes": 10})
-                send(loaded={"capacity_blocks": rank, "device": "cpu", "device_name": message.setup.rendezvous})
+                self.setup = message.setup
+                self.send(load_progress={"loaded_bytes": 1, "total_bytes": 10})
+                self.send(loaded={"capacity_blocks": 8 + self.hello.slot, "device": "cpu", "max_step_tokens": 64})
             case "allocate", _:
-                send(ready={"summary": f"{message.allocate.num_blocks} blocks"})
-            case "step", "dies":
-                time.sleep(0.1)  # The others complain first.
-                os._exit(3)
-            case "step", "freezes":
-                os.kill(os.getpid(), signal.SIGSTOP)
+                self.send(ready={"summary": f"{message.allocate.num_blocks} blocks"})
             case "step", "crashes":
-                send(failure={"message": "KeyError: 7", "traceback": "Traceback: line 1"})
+                self.send(failure={"message": "KeyError: 7", "traceback": "Traceback: line 1"})
             case "step", "loses peer":
-                send(failure={"message": "Connection reset.", "traceback": "in gloo", "secondary": True})
+                self.send(failure={"message": "Connection reset.", "traceback": "in gloo", "secondary": True})
+            case "step", "waits for peer":
+                self._heartbeat.progress = 1
+            case "step", "echoes":
+                self.send(result={"step_id": message.step.id, "tokens": message.step.rows})
             case "step", _:
-                heartbeat.finished_step_id = message.step.id
-                if rank == 0:
-                    send(result={"step_id": message.step.id, "tokens": message.step.rows})
+                await self._run_step(message.step)
+        return None
 
-
-if __name__ == "__main__":
-    main()
+    async def _run_step(self, step) -> None:
+        for _ in range(25 if self.behaviour == "slow" else 0):
+            self._heartbeat.progress += 1
+            await asyncio.sleep(0.1)
+        self._heartbeat.finished_step_id = step.id
+        if self.setup.rank == 0:
+            result = self._worker.run(step)
+            result.step_id += self.behaviour == "miscounts"
+            self.send(result=result)

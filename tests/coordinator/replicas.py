@@ -1,0 +1,48 @@
+"""An Engine over fake workers, whose steps wait until a test runs them."""
+
+import asyncio
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
+
+from shardline.coordinator.engine import Engine
+from shardline.coordinator.replica import Replica
+from shardline.coordinator.scheduling.scheduler import Limits
+from tests.coordinator.fake_worker import FakeWorker
+
+BLOCK_SIZE = 4
+
+
+def new_engine(max_queued_requests: int = 1000) -> Engine:
+    return Engine(max_queued_requests, SimpleNamespace(status=None, profile=None))
+
+
+class ManualGang:
+    def __init__(
+        self, engine, *, rows=64, blocks=1024, step_tokens=4096, context=2048, dtype="float32", pass_seconds=0.01
+    ):
+        self.steps, self.bugs = deque(), []
+        limits = Limits(blocks, BLOCK_SIZE, rows, step_tokens)
+        self.replica = Replica(limits, context, dtype, self.steps.append, self.bugs.append)
+        self.worker = FakeWorker(BLOCK_SIZE, pass_seconds)
+        self.report = partial(engine.on_result, self.replica)
+        engine.add_replica(self.replica)
+
+    async def answer(self, steps: int = 1) -> None:
+        for _ in range(steps):
+            if not self.steps:
+                await asyncio.sleep(0)
+            self.report(self.worker.run(self.steps.popleft()))
+
+    async def finish(self) -> None:
+        while self.replica.load or self.steps:
+            await self.answer()
+
+
+async def read_all(stream, tokens: list[int] | None = None) -> list[int]:
+    tokens = [] if tokens is None else tokens
+    while True:
+        chunk = await stream.read()
+        tokens += chunk.token_ids
+        if chunk.finish_reason:
+            return tokens
