@@ -13,30 +13,37 @@ from shardline.errors import ShardlineError, UnavailableError
 # 5 to 20% of the time with no pause between turns, and not at all with one.
 READERS_PER_TURN = 4
 _PAUSE_SECONDS = 0.001
+# With more readers than this the pauses thin out, or each further gang would add their time to every stream's gaps.
+_READERS_AT_FULL_PAUSE = 256
 
 
 class WakeQueue:
-    """Wakes readers in order, a few at a time. Those who have had no token yet go first."""
+    """Wakes readers in order, a few at a time. Those whose reply begins or ends go first."""
 
     def __init__(self, device_is_busy: Callable[[], bool]) -> None:
         self._loop = asyncio.get_running_loop()
         self._device_is_busy = device_is_busy
-        self._first_reads: deque[asyncio.Future[None]] = deque()
-        self._later_reads: deque[asyncio.Future[None]] = deque()
+        self._urgent: deque[asyncio.Future[None]] = deque()
+        self._others: deque[asyncio.Future[None]] = deque()
+        self._pause_due = 0.0
 
-    def push(self, reader: asyncio.Future[None], is_first_read: bool) -> None:
-        if not self._later_reads and not self._first_reads:
+    def push(self, reader: asyncio.Future[None], is_urgent: bool) -> None:
+        """A reader may be pushed again, to make it urgent."""
+        if not self._urgent and not self._others:
             self._loop.call_soon(self._wake_some)
-        (self._first_reads if is_first_read else self._later_reads).append(reader)
+        (self._urgent if is_urgent else self._others).append(reader)
 
     def _wake_some(self) -> None:
-        for _ in range(READERS_PER_TURN):
-            reader = (self._first_reads or self._later_reads).popleft()
-            if not reader.cancelled():
+        woken = 0
+        while woken < READERS_PER_TURN and (queue := self._urgent or self._others):
+            if not (reader := queue.popleft()).done():
                 reader.set_result(None)
-            if not self._later_reads and not self._first_reads:
-                return
-        self._loop.call_later(_PAUSE_SECONDS if self._device_is_busy() else 0, self._wake_some)
+                woken += 1
+        if not (backlog := len(self._urgent) + len(self._others)):
+            return
+        self._pause_due += min(1, _READERS_AT_FULL_PAUSE / backlog)
+        pauses, self._pause_due = divmod(self._pause_due, 1)
+        self._loop.call_later(_PAUSE_SECONDS if pauses and self._device_is_busy() else 0, self._wake_some)
 
 
 class RequestStream:
@@ -48,11 +55,13 @@ class RequestStream:
         self._on_close = on_close
         self._position = request.prompt_length
         self._error: ShardlineError | None = None
-        self._reader: asyncio.Future[None] | None = None  # Asleep, and not yet in the wake queue.
+        self._reader: asyncio.Future[None] | None = None
+        self._is_asleep = False  # The reader waits, and is not yet in the wake queue.
 
     async def read(self) -> TokenChunk:
         request = self._request
         reader = self._reader = asyncio.get_running_loop().create_future()
+        self._is_asleep = True
         if self._error or self._position < len(request.tokens):
             self.notify()  # Even so it takes its turn, or busy readers would bypass the queue for good.
         await reader
@@ -72,9 +81,11 @@ class RequestStream:
 
     def notify(self) -> None:
         """There is something to read."""
-        if self._reader is not None:
-            self._wake_queue.push(self._reader, self._position == self._request.prompt_length)
-            self._reader = None
+        # A client sends its next request only once it has the end of this one.
+        has_ended = self._request.finish_reason is not None
+        if (self._is_asleep or has_ended) and self._reader is not None and not self._reader.done():
+            self._wake_queue.push(self._reader, has_ended or self._position == self._request.prompt_length)
+            self._is_asleep = False
 
     def fail(self, error: ShardlineError) -> None:
         self._error = self._error or error

@@ -91,7 +91,7 @@ class _Inference:
 
             with self._service.preparing() as hold:
                 hold(size := request.ByteSize())
-                prompt, job = await self._service.run_aside(size, prepare)
+                prompt, job = await self._service.prepare(size, prepare)
             call.log_prompt(prompt)
             with self._service.submit(job, call) as reply:
                 while (delta := await reply.read()).finish_reason is None:

@@ -140,7 +140,7 @@ class _Routes:
 
         with self._service.preparing() as hold:
             body = await _read_body(http, hold)
-            return await self._service.run_aside(len(body), prepare)
+            return await self._service.prepare(len(body), prepare)
 
     async def _stream(
         self, http: web.Request, reply: Reply, format: ResponseFormat, include_usage: bool

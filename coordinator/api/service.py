@@ -20,6 +20,7 @@ from shardline.settings import Settings
 _Result = TypeVar("_Result")
 
 _INLINE_BYTES = 2048  # Tokenising this much takes under a millisecond.
+INLINE_PER_TURN = 8
 _HEAVY_BYTES = 256 * 1024
 _BYTES_PER_LOGPROB = 10  # Encoding one costs about as much as tokenising this many.
 MAX_PREPARING_BYTES = 256 * 2**20  # Past this, only requests that are not heavy get in.
@@ -45,6 +46,7 @@ class Service:
         self._model: ServedModel | None = None
         self._stopping = False
         self._preparing = self._preparing_bytes = 0
+        self._inline_turns = asyncio.Semaphore(INLINE_PER_TURN)
         self._heavy_thread = ThreadPoolExecutor(1, thread_name_prefix="shardline-heavy")
 
     def start(self, model: ServedModel, engine: TokenEngine) -> None:
@@ -117,6 +119,15 @@ class Service:
         finally:
             self._preparing -= 1
             self._preparing_bytes -= held
+
+    async def prepare(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
+        """`run_aside`, for a request that is bound for the queue. Raises what the engine's `check_room` does."""
+        if size_bytes <= _INLINE_BYTES:
+            # A burst of small requests would otherwise be tokenised in one turn of the loop, with no step between.
+            await self._inline_turns.acquire()
+            asyncio.get_running_loop().call_soon(self._inline_turns.release)
+        self.backend().engine.check_room()  # The queue may have filled since the request came.
+        return await self.run_aside(size_bytes, work)
 
     async def run_aside(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
         """Do work whose cost grows with `size_bytes` without stalling the loop, which also schedules steps.
