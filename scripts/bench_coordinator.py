@@ -1,0 +1,190 @@
+"""Measure one coordinator, with simulated workers. It needs no GPU, torch or network. See docs/scaling.md."""
+
+import argparse
+import asyncio
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import statistics
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+import uvloop
+from simulated_cluster import WORDS, Chat, Cluster, caller, simulated_cluster, until
+
+ROWS, QUEUE, STEP_SECONDS = 256, 1024, 0.005
+PROMPT_WORDS = 128
+_CPU, _RESIDENT = "process_cpu_seconds_total", "process_resident_memory_bytes"
+_ENDED = 'requests_total{outcome="length"}'
+
+
+def fresh_text(words: int = PROMPT_WORDS) -> str:
+    return " ".join(random.choices(WORDS, k=words))
+
+
+def targets(cluster: Cluster) -> dict[str, str]:
+    return {"HTTP": cluster.http_url, "gRPC": cluster.grpc_address}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Clients that each send their next request when their last has ended."""
+
+    target: str
+    clients: int
+    reply_tokens: range
+    streamed: bool
+    start: float  # Of the time that counts, on time.monotonic(), which processes share.
+    end: float
+
+
+def run_clients(stage: Stage) -> int:
+    """Returns the chunks that came in the time that counts."""
+
+    async def run() -> int:
+        async with caller(stage.target) as door, asyncio.TaskGroup() as group:
+
+            async def client() -> None:
+                # The first replies are cut to a random part, as they would be found in a steady state.
+                tokens = random.randint(1, random.choice(stage.reply_tokens))
+                while True:
+                    outcome = await door.send(Chat(fresh_text(), tokens, stage.streamed))
+                    assert outcome.tokens == tokens, outcome
+                    tokens = random.choice(stage.reply_tokens)
+
+            clients = [group.create_task(client()) for _ in range(stage.clients)]
+            await asyncio.sleep(stage.start - time.monotonic())
+            before = door.chunks
+            await asyncio.sleep(stage.end - time.monotonic())
+            for task in clients:
+                task.cancel()
+            return door.chunks - before
+
+    return uvloop.run(run())
+
+
+def ceiling(options: argparse.Namespace) -> None:
+    def measure(name: str, target: str, clients: int, reply_tokens: range, streamed: bool) -> None:
+        gangs = len(cluster.workers)
+        start = time.monotonic() + options.warm_up * (1 + gangs / 8)
+        stage = Stage(target, clients // options.processes, reply_tokens, streamed, start, start + options.seconds)
+        loads = [pool.submit(run_clients, stage) for _ in range(options.processes)]
+        time.sleep(start - time.monotonic())
+        before, began = cluster.metrics(), time.monotonic()
+        time.sleep(max(0, stage.end - began))
+        after, seconds = cluster.metrics(), time.monotonic() - began
+        chunks = sum(load.result() for load in loads) / options.seconds
+        names = (_CPU, _ENDED, "generation_tokens_total", "busy_seconds_total")
+        cpu, requests, tokens, busy = ((after[name] - before[name]) / seconds for name in names)
+        rates = "".join(f"{rate:10,.0f}{rate / cpu:11,.0f}" for rate in (requests, chunks, tokens))
+        gap = f"{after['requests_running'] / chunks * 1e3:8.0f}" if chunks and len(reply_tokens) > 1 else ""
+        print(f"{name:18}{gangs:6}{cpu:6.0%}{rates}{busy / gangs:6.0%}{gap}", flush=True)
+        while (state := cluster.metrics())["requests_running"] + state["requests_waiting"]:
+            time.sleep(0.05)
+
+    print(f"Gangs of {ROWS} rows and {options.step_seconds * 1e3:g} ms steps. A CPU second is the coordinator's own.")
+    rates = "".join(f"{unit + '/s':>10}{'/CPU s':>11}" for unit in ("requests", "chunks", "tokens"))
+    print(f"{'':18}{'gangs':>6}{'CPU':>6}{rates}{'busy':>6}{'gap, ms':>8}")
+    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", 2 * ROWS * max(options.gangs))
+    with (
+        ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool,
+        simulated_cluster(options.model, *flags, step_seconds=options.step_seconds) as cluster,
+    ):
+        list(pool.map(time.sleep, [0.5] * options.processes))  # Their imports must not count.
+        for api, target in targets(cluster).items():
+            measure(f"{api}, one token", target, ROWS, range(1, 2), streamed=False)
+        for gangs in sorted(options.gangs):
+            cluster.grow_to(gangs, options.step_seconds)
+            for api, target in targets(cluster).items():
+                # The extra clients wait in the queue, so that the rows stay full.
+                measure(f"{api}, streamed", target, gangs * ROWS * 9 // 8, range(256, 769), streamed=True)
+
+
+async def burst(cluster: Cluster, api: str, target: str) -> None:
+    """The worker is frozen meanwhile, so no refusal can have waited for a request to end."""
+
+    async def timed() -> tuple[str, float]:
+        start = time.monotonic()
+        return (await door.send(chat)).status, time.monotonic() - start
+
+    chat, worker = Chat(fresh_text(), 200), cluster.workers[0]
+    async with caller(target) as door:
+        running = [asyncio.create_task(door.send(Chat(fresh_text(), 4000))) for _ in range(ROWS)]
+        await until(lambda: cluster.metrics()["requests_running"] == ROWS)
+        worker.send_signal(signal.SIGSTOP)
+        cpu = cluster.metrics()[_CPU]
+        sent = [asyncio.create_task(timed()) for _ in range(10 * QUEUE)]
+        await until(lambda: sum(task.done() for task in sent) >= 9 * QUEUE)
+        cpu = cluster.metrics()[_CPU] - cpu
+        at_once = [task.result()[1] for task in sent if task.done()]
+        in_turn = [(await timed())[1] for _ in range(500)]
+        worker.send_signal(signal.SIGCONT)
+        for task in running:
+            task.cancel()
+        counts = Counter(status for status, _ in await asyncio.gather(*sent))
+    print(f"{api}: of {len(sent):,} at once, {counts['refused']:,} were refused and {counts['ok']:,} finished.")
+    print(f"  The coordinator's CPU time: {cpu / len(sent) * 1e3:.2f} ms a request.")
+    for name, seconds in (("in the burst, the client's own backlog included", at_once), ("one at a time", in_turn)):
+        median, p99 = statistics.median(seconds) * 1e3, statistics.quantiles(seconds, n=100)[-1] * 1e3
+        print(f"  A refusal {name}: median {median:,.2f} ms, p99 {p99:,.2f} ms.", flush=True)
+
+
+def overload(options: argparse.Namespace) -> None:
+    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", QUEUE, "--worker-timeout", 600)
+    with simulated_cluster(options.model, *flags, step_seconds=STEP_SECONDS) as cluster:
+        for api, target in targets(cluster).items():
+            uvloop.run(burst(cluster, api, target))
+
+
+def mixed_chat() -> Chat:
+    """One in 20 is invalid, and one in 20 is aborted. One in 100 is long enough to be tokenised in a thread."""
+    text, kind = fresh_text(800 if random.random() < 0.01 else random.randint(4, 64)), random.random()
+    if kind < 0.05:
+        return Chat(text, 10**6)
+    return Chat(text, 1000, abort=True) if kind < 0.1 else Chat(text, random.randint(1, 6), streamed=kind < 0.55)
+
+
+async def soak(cluster: Cluster, requests: int) -> None:
+    """Waves that are larger than the rows and the queue together, so that some are refused."""
+    wave, counts = 125, Counter[str]()
+    print(f"{'requests':>9}{'resident MiB':>14}{'open files':>12}")
+    async with caller(cluster.http_url) as http, caller(cluster.grpc_address) as rpc:
+        for sent in range(wave, requests + 1, wave):
+            outcomes = await asyncio.gather(*(random.choice((http, rpc)).send(mixed_chat()) for _ in range(wave)))
+            counts.update(outcome.status for outcome in outcomes)
+            if sent % (requests // 10) < wave:
+                now = cluster.metrics()
+                print(f"{sent:9,}{now[_RESIDENT] / 2**20:14.1f}{now['process_open_fds']:12.0f}", flush=True)
+    print(", ".join(f"{count:,} {status}" for status, count in counts.most_common()))
+
+
+def memory(options: argparse.Namespace) -> None:
+    flags = ("--max-num-seqs", 32, "--max-queued-requests", 80, "--log-format", "json")
+    with simulated_cluster(options.model, *flags, step_seconds=0.001) as cluster:
+        uvloop.run(soak(cluster, options.requests))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (ceiling, overload, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--model", help="whose config and tokenizer to use, in place of tiny ones")
+    parser.add_argument("--gangs", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="ceiling: the sizes to try")
+    parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="ceiling: the length of a step")
+    parser.add_argument("--seconds", type=float, default=2, help="ceiling: how long each line is measured")
+    parser.add_argument("--warm-up", type=float, default=1, help="ceiling: seconds before that; more with more gangs")
+    parser.add_argument("--processes", type=int, default=max(1, (os.cpu_count() or 1) // 4), help="ceiling: of clients")
+    parser.add_argument("--requests", type=int, default=100_000, help="memory: how many to send")
+    options = parser.parse_args()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Our children only exec.
+    parts[options.part](options)
+
+
+if __name__ == "__main__":
+    main()
