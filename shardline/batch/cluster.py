@@ -6,9 +6,8 @@ import secrets
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -20,12 +19,15 @@ from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
 from shardline.batch.sender import Server
 from shardline.errors import ConfigError, UnavailableError
+from shardline.settings import Device
 
 log = logging.getLogger(__name__)
 
-_JOINING = re.compile(r"Workers join at (\S+?)\.?(?:\s|$)")
+_JOINING = re.compile(r"Workers join at (\S+)")
 _SERVING = re.compile(r"Serving .* at (http://\S+) and grpc://\S+")
+_OF_NO_INTEREST = re.compile(r"Request \S+ ended|Nothing outside this container")
 _POLL_SECONDS = 0.1
+_STEADY_SECONDS = 300.0  # A worker that ran this long was not failing in a loop.
 
 
 class Endpoint:
@@ -40,40 +42,45 @@ class Endpoint:
     def check(self) -> None:
         """Raises ShardlineError if the server is known to be gone for good."""
 
+    def close(self) -> None:
+        pass
+
 
 class _Worker:
     """The actor that holds a gang's share of one node, and runs `shardline worker` there."""
 
-    def run(self, args: list[str], environment: dict[str, str], restarts: int) -> str:
-        """Returns only once the worker has ended for good, with the reason."""
+    def run(self, args: list[str], environment: dict[str, str]) -> str | None:
+        """Returns once the worker has ended: with its reason if it gave up, and with None if a signal ended it."""
         args = [*args, f"--advertise-address={_this_node()}"]
-        for _ in range(1 + restarts):
-            # The child inherits the CUDA_VISIBLE_DEVICES that Ray set. Its log goes to the actor's.
-            child = Child(args, environment, lambda level, message: print(message, file=sys.stderr, flush=True))
-            status = child.ended(wait_seconds=None)
-            child.stop()
-            if status is not None and status > 0:  # It gave up. A signal, or a drain, is worth another start.
-                break
-        return child.last_error or f"It ended with status {status}."
+        # The child inherits the CUDA_VISIBLE_DEVICES that Ray set. Its log goes to the actor's.
+        child = Child(args, environment, lambda level, message: print(message, file=sys.stderr, flush=True))
+        status = child.ended(wait_seconds=None) or 0
+        return (child.last_error or f"It ended with status {status}.") if status > 0 else None
+
+
+@dataclass
+class _Seat:
+    """One bundle of a replica's placement group, and the worker that now sits there."""
+
+    replica: int
+    bundle: int
+    actor: Any = None
+    started_at: float = 0.0
+    restarts: int = 0  # In a row.
 
 
 class Cluster(Endpoint):
-    def __init__(self, options: Options, cleanup: ExitStack) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._api_key, self._join_token = secrets.token_urlsafe(), secrets.token_urlsafe()
         self._join_address: str | None = None
         self._url: str | None = None
-        self._actors: list[Any] = []
-        self._runs: dict[Any, int] = {}  # Each worker's call, and its replica.
+        self._runs: dict[Any, _Seat] = {}  # By the call that ends when the worker does.
         self._lost: set[int] = set()
         self._resource, shapes = _plan(options)
-        self._device = "cuda" if self._resource == "GPU" else "cpu"
-        self._groups: list[PlacementGroup] = []
-        for shape in shapes:
-            self._groups.append(placement_group([{self._resource: ranks} for ranks in shape], strategy="PACK"))
-            cleanup.callback(remove_placement_group, self._groups[-1])  # Which ends its actors.
+        self._device: Device = "cuda" if self._resource == "GPU" else "cpu"
         self._coordinator = self._start_coordinator()
-        cleanup.callback(self._coordinator.stop)
+        self._groups = [placement_group([{self._resource: ranks} for ranks in shape], "PACK") for shape in shapes]
 
     def wait_until_serving(self) -> Server:
         """Loading has no deadline here, since the coordinator has its own for each stage."""
@@ -81,25 +88,40 @@ class Cluster(Endpoint):
         while self._join_address is None:
             self.check()
             time.sleep(_POLL_SECONDS)
-        self._start_workers()
+        for replica, group in enumerate(self._groups):
+            for bundle in range(group.bundle_count):
+                self._start_worker(_Seat(replica, bundle))
         while self._url is None:
             self.check()
             time.sleep(_POLL_SECONDS)
         return self._options.server(self._url, self._api_key)
 
     def check(self) -> None:
+        """Also replaces the workers that were killed. Ray moves a bundle whose node is lost."""
         self._check_coordinator(0)
         for run in ray.wait(list(self._runs), num_returns=len(self._runs), timeout=0)[0] if self._runs else ():
+            seat = self._runs.pop(run)
             try:
-                reason = ray.get(run)
+                refusal, reason = ray.get(run), "A signal ended its worker."
             except ray.exceptions.RayError as error:
-                reason = str(error)
-            replica = self._runs.pop(run)
-            self._lost.add(replica)
+                refusal, reason = None, str(error)
+            ray.kill(seat.actor)
+            seat.restarts = 1 + (seat.restarts if time.monotonic() - seat.started_at < _STEADY_SECONDS else 0)
+            if refusal is None and seat.restarts <= self._options.settings.max_restarts:
+                self._start_worker(seat)
+                continue
+            self._lost.add(seat.replica)
             if len(self._lost) == len(self._groups):
-                self._check_coordinator(1)  # If it is ending too, it knows the root cause.
-                raise UnavailableError(f"No replica is left. {reason}")
-            log.warning("Going on without replica %d. %s", replica, reason)
+                self._check_coordinator(2)  # If it is ending too, it knows the root cause.
+                raise UnavailableError(f"No replica is left. {refusal or reason}")
+            log.warning("Going on without replica %d. %s", seat.replica, refusal or reason)
+
+    def close(self) -> None:
+        self._coordinator.stop()  # Before its workers, whose loss it would report.
+        for seat in self._runs.values():
+            ray.kill(seat.actor)
+        for group in self._groups:
+            remove_placement_group(group)
 
     def _check_coordinator(self, wait_seconds: float) -> None:
         if (status := self._coordinator.ended(wait_seconds)) is not None:
@@ -110,7 +132,7 @@ class Cluster(Endpoint):
         settings = self._options.settings
         settings = replace(
             settings,
-            device="cuda" if self._device == "cuda" else "cpu",
+            device=self._device,
             port=0,
             grpc_port=0,
             worker_host=_this_node(),
@@ -126,7 +148,7 @@ class Cluster(Endpoint):
             self._join_address = found[1]
         elif found := _SERVING.match(message):
             self._url = found[1]
-        else:
+        elif not _OF_NO_INTEREST.match(message):
             log.log(level, "%s", message)
 
     def _wait_for_placement(self) -> None:
@@ -144,37 +166,26 @@ class Cluster(Endpoint):
                 log.info("Waiting up to %g s for Ray to find free %ss.", seconds, self._resource)
                 told = True
 
-    def _start_workers(self) -> None:
-        restarts = self._options.settings.max_restarts
-        threads = _cpu_threads(self._groups)
-        for replica, group in enumerate(self._groups):
-            for index, bundle in enumerate(group.bundle_specs):
-                ranks = int(bundle[self._resource])
-                args = ["worker", f"--coordinator={self._join_address}", f"--ranks={ranks}", f"--device={self._device}"]
-                args += [f"--gang=replica-{replica}", f"--name=replica-{replica}-{index}"]
-                environment = {"SHARDLINE_JOIN_TOKEN": self._join_token}
-                if self._resource == "CPU":  # Ray's own value is the actor's CPUs, which each rank would take.
-                    environment["OMP_NUM_THREADS"] = str(threads)
-                actor: Any = (
-                    ray.remote(_Worker)
-                    .options(
-                        num_cpus=bundle.get("CPU", 0),
-                        num_gpus=bundle.get("GPU", 0),
-                        max_restarts=restarts,  # On another node, if its own is lost.
-                        max_task_retries=restarts,
-                        scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-                    )
-                    .remote()
-                )
-                self._actors.append(actor)
-                self._runs[actor.run.remote(args, environment, restarts)] = replica
+    def _start_worker(self, seat: _Seat) -> None:
+        group = self._groups[seat.replica]
+        bundle, gang = group.bundle_specs[seat.bundle], f"replica-{seat.replica}"
+        args = ["worker", f"--coordinator={self._join_address}", f"--ranks={bundle[self._resource]:g}"]
+        args += [f"--device={self._device}", f"--gang={gang}", f"--name={gang}-{seat.bundle}"]
+        environment = {"SHARDLINE_JOIN_TOKEN": self._join_token}
+        if self._resource == "CPU":  # Ray's own value is the actor's CPUs, which each rank would take.
+            environment["OMP_NUM_THREADS"] = str(_cpu_threads(self._groups))
+        actor = ray.remote(_Worker).options(
+            num_cpus=bundle.get("CPU", 0),
+            num_gpus=bundle.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.bundle),
+        )
+        seat.actor, seat.started_at = actor.remote(), time.monotonic()
+        self._runs[seat.actor.run.remote(args, environment)] = seat
 
 
-@contextmanager
-def open_server(options: Options) -> Iterator[Endpoint]:
+def open_server(options: Options) -> closing[Endpoint]:
     """Starts the job's own, unless it has an endpoint. Does not wait for it."""
-    with ExitStack() as cleanup:
-        yield Cluster(options, cleanup) if options.endpoint is None else Endpoint(options)
+    return closing(Cluster(options) if options.endpoint is None else Endpoint(options))
 
 
 def _this_node() -> str:

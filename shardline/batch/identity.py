@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shardline.batch.options import Options
-from shardline.errors import ConfigError
 from shardline.files import read_text
+from shardline.fingerprint import config_digest, weights_digest
 from shardline.hub import locate
 from shardline.model_spec import load_model_spec
 from shardline.settings import Settings
@@ -23,8 +23,7 @@ _DECIDING_SETTINGS = (
     "skip_tokenizer_init",
     "max_model_len",
 )
-_MODEL_FILES = (".safetensors", ".json", ".jinja")
-_SAMPLES, _SAMPLE_BYTES = 64, 2**14
+_TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def job_identity(options: Options, input_digest: str) -> dict[str, Any]:
@@ -59,19 +58,10 @@ def _checkpoint(settings: Settings) -> str:
     load_model_spec(source.folder, settings.hf_overrides, settings.quantization)
     if source.repo is not None:
         return source.folder.name  # The commit.
-    digest = hashlib.sha256()
-    for path in sorted(source.folder.iterdir()):
-        if path.suffix in _MODEL_FILES and not path.name.startswith("."):
-            try:
-                digest.update(os.fsencode(path.name) + _sample(path))
-            except OSError as error:
-                raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    digest = hashlib.sha256(config_digest(source.folder).encode())
+    for name in _TEXT_FILES:
+        if (source.folder / name).exists():
+            digest.update(read_text(source.folder / name).encode())
+    if settings.load_format != "dummy" and any(source.folder.glob("*.safetensors")):  # Only the workers need them.
+        digest.update(weights_digest(source.folder).encode())
     return f"sha256:{digest.hexdigest()}"
-
-
-def _sample(path: Path) -> bytes:
-    """All of a small file. Of weights, which would take minutes to hash, pieces from end to end."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
-        return str(size).encode() + b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)

@@ -1,19 +1,19 @@
 """The command's Ray Data pipeline: read the parts that are not saved, answer them, and save each as it finishes.
 
-To Ray Data a part is one row and one block, so that nothing on the way can split or merge it. Both ends run on the
+To Ray Data a part is one row and one block, so that nothing on the way can split or merge it. Both stages run on the
 driver's node, which is thus the only one that needs to see the files.
 """
 
 import pickle
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 import ray.data
-from ray.data import Datasink, Datasource, ReadTask
+from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
 from shardline.batch.inputs import Input
@@ -22,16 +22,17 @@ from shardline.batch.output import part_path, save_part, saved_parts
 from shardline.batch.pipeline import Answerer, beside_driver, configure, open_blocks, stage_arguments
 from shardline.batch.rows import result_line
 
-_SPARE_PARTS = 8  # On their way to or from the Answerer.
+_SPARE_PARTS = 8  # On their way to the Answerer.
 
 
 def answer_parts(board: Any, options: Options, source: Input, part_rows: int, folder: Path) -> None:
     reader = _ReadParts(source, part_rows, folder, open_blocks(options) + _SPARE_PARTS)
     # An actor has no max_calls, so Ray cannot fuse this stage and the next into one task that takes parts in turn.
     parts = ray.data.read_datasource(reader, override_num_blocks=1, max_calls=1, **beside_driver())
-    answered = configure(parts.map(_AnswerPart, **stage_arguments(board, options)))
-    answered.context.target_max_block_size = 1
-    answered.write_datasink(_SaveParts(folder), ray_remote_args=beside_driver(), concurrency=1)
+    saved = configure(parts.map(_AnswerAndSave, fn_args=(folder,), **stage_arguments(board, options)))
+    saved.context.target_max_block_size = 1
+    for _ in saved.iter_internal_ref_bundles():
+        pass
 
 
 class _ReadParts(Datasource):
@@ -64,18 +65,12 @@ class _ReadParts(Datasource):
                 unsaved = [path for path in unsaved if not path.exists()]
 
 
-class _AnswerPart(Answerer):
-    def __call__(self, part: dict[str, Any]) -> dict[str, Any]:
-        rows = pickle.loads(part["rows"])
-        outcomes = self.answer([row.work for row in rows])
-        return {"part": part["part"], "lines": b"".join(map(result_line, rows, outcomes))}
+class _AnswerAndSave(Answerer):
+    """A write stage of its own would be tasks, and Ray starts a process anew for each that comes after a pause."""
 
-
-class _SaveParts(Datasink[None]):
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def write(self, blocks: Iterable[Any], ctx: Any) -> None:
-        for block in blocks:
-            for part in block.to_pylist():
-                save_part(self._folder, part["part"], part["lines"])
+    def __call__(self, part: dict[str, Any], folder: Path) -> dict[str, Any]:
+        number = int(part["part"])
+        if not part_path(folder, number).exists():  # Ray may run a block again that was saved just before a crash.
+            rows = pickle.loads(part["rows"])
+            save_part(folder, number, b"".join(map(result_line, rows, self.answer([row.work for row in rows]))))
+        return {"part": number}

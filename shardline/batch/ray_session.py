@@ -25,10 +25,11 @@ def ray_session(options: Options) -> Iterator[None]:
     data_log = logging.getLogger("ray.data")
     data_log.handlers = [handler for handler in data_log.handlers if handler.name != "console"]
     try:
-        if address:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        else:
-            _start_local(options)
+        with _quietly():
+            if address:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            else:
+                _start_local(options)
     except ConnectionError as error:
         raise ConfigError(f"Cannot join the Ray cluster in RAY_ADDRESS: {error}") from error
     try:
@@ -37,6 +38,19 @@ def ray_session(options: Options) -> Iterator[None]:
         raise UnavailableError(f"Ray failed: {error}") from error
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Ray's core announces its settings straight to standard error. What goes wrong comes as an exception."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _start_local(options: Options) -> None:

@@ -54,6 +54,7 @@ class Sender:
         self._server = server
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),  # A load balancer's cookie would send every row to one server.
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_PING_SECONDS),  # `watch` notices a silent server.
             headers={"Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}),

@@ -71,6 +71,7 @@ def entrypoint(options: Options, input_path: Path, output_path: Path) -> str:
 def _connect(address: str) -> JobSubmissionClient:
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray's client would prefer either to the address given.
         os.environ.pop(name, None)
+    logging.getLogger(JobSubmissionClient.__module__).setLevel(logging.WARNING)
     url = address if "://" in address else f"http://{address}"
     wanted = "--address takes the URL of Ray's dashboard, such as http://127.0.0.1:8265."
     if not url.startswith(("http://", "https://")):

@@ -12,12 +12,12 @@ from shardline.errors import ConfigError
 from shardline.logs import configure_logging
 from shardline.settings import Settings
 
-# A job's server is private, so it picks its own ports.
-_PUBLIC_PORT_FLAGS = ("host", "port", "grpc_port", "ssl_certfile", "ssl_keyfile")
+# A job's server is private, so it picks its own ports and has no other clients.
+_FOR_CLIENTS = ("host", "port", "grpc_port", "ssl_certfile", "ssl_keyfile", "enable_log_requests", "enable_profiler")
 _INTERRUPTED = 130
 
 
-@with_settings(without=(*COORDINATOR_ONLY, *_PUBLIC_PORT_FLAGS))
+@with_settings(without=(*COORDINATOR_ONLY, *_FOR_CLIENTS))
 def batch(
     settings: Settings,
     input: Annotated[str, typer.Option("--input", "-i", help="A JSONL, CSV or Parquet file, or a folder of them.")],

@@ -38,9 +38,8 @@ def private_environment(home: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def private_home() -> Iterator[dict[str, str]]:
     """Yields the environment, and afterwards kills whatever still runs in it."""
-    with tempfile.TemporaryDirectory(
-        prefix="r", dir="/tmp", ignore_cleanup_errors=True
-    ) as home:  # Sockets' paths are short.
+    # Ray puts sockets in it, whose paths must be short.
+    with tempfile.TemporaryDirectory(prefix="r", dir="/tmp", ignore_cleanup_errors=True) as home:
         environment = private_environment(Path(home))
         try:
             yield environment
