@@ -187,6 +187,7 @@ class Engine:
 
     def _begin_trial(self, replica: Replica) -> None:
         self._unplaced.extendleft(reversed(self._take(replica.scheduler.take_all())))
+        replica.settle()  # Or a loss could not be put down to the suspect.
         while self._suspects and replica not in self._trials:
             if self._place(request := self._suspects.popleft(), replica):
                 self._trials[replica] = request

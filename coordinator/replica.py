@@ -25,6 +25,7 @@ class Replica:
         self._send_step, self._on_bug = send_step, on_bug
         self._loop = asyncio.get_running_loop()
         self._plan_is_due = False
+        self._is_settling = False
 
     @property
     def load(self) -> int:
@@ -40,6 +41,10 @@ class Replica:
         self.scheduler.abort(request)
         self._plan_soon()
 
+    def settle(self) -> None:
+        """Plan nothing until the steps in flight have ended."""
+        self._is_settling = True
+
     def record(self, result: worker_pb2.StepResult) -> list[Request]:
         """Returns the requests that grew or ended."""
         changed = self.scheduler.record(result)
@@ -47,6 +52,9 @@ class Replica:
         return changed
 
     def _plan(self) -> None:
+        if self._is_settling and self.scheduler.requests_in_flight():
+            return
+        self._is_settling = False
         try:
             step = self.scheduler.plan()
         except Exception as error:  # The loop would only log it, and every request would hang.

@@ -220,3 +220,20 @@ async def test_gangs_that_die_whatever_they_run_get_no_request_blamed(engine):
         gang = ManualGang(engine)
     await gang.finish()
     assert await read_all(stream) == expected_output([1], sampling)
+
+
+async def test_a_suspect_waits_for_earlier_steps_so_that_it_runs_truly_alone(engine):
+    first, second, spare = (ManualGang(engine) for _ in range(3))
+    suspect = engine.submit([1], Sampling(9, seed=0))
+    await asyncio.sleep(0)
+    engine.remove_replica(first.replica, "It died.")
+    bystander = engine.submit([2], Sampling(9, seed=1))
+    while len(spare.steps) < 2:
+        await asyncio.sleep(0)
+    engine.remove_replica(second.replica, "It died.")
+    await spare.answer()
+    await asyncio.sleep(0)
+    assert len(spare.steps) == 1
+    await spare.finish()
+    assert await read_all(suspect) == expected_output([1], Sampling(9, seed=0))
+    assert await read_all(bystander) == expected_output([2], Sampling(9, seed=1))

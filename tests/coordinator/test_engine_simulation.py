@@ -103,7 +103,7 @@ class Simulation:
             self.seen["not finite"] += 1
         elif client.kills_at is not None:
             assert isinstance(error, GenerationError) and str(error).endswith("not tried again. The last: It died.")
-            assert 0 < client.kills <= 8
+            assert 0 < client.kills <= 5  # Four, and one more if it gets a good way further after the first.
             self.seen["convicted"] += 1
         else:
             assert error is None
@@ -135,9 +135,9 @@ class Simulation:
 
     def lose(self) -> None:
         """Never under a request that has lost a gang alone before: at the second, it is taken for the cause."""
-        if gang := self.pick(lambda gang: not gang.dead):
-            if not any(request.losses.alone for request in gang.replica.scheduler.requests_in_flight()):
-                self.end(gang, "It died.")
+        gang = self.pick(lambda gang: not gang.dead)
+        if gang and not any(request.losses.alone for request in gang.replica.scheduler.requests_in_flight()):
+            self.end(gang, "It died.")
 
     def drain(self) -> None:
         if gang := self.pick(lambda gang: not gang.replica.draining):
@@ -160,12 +160,12 @@ class Simulation:
 
     def remove(self) -> None:
         """A death is noticed late, and a drain may run out of time."""
+        is_late = self.rng.random() < 0.2
         if gang := self.pick(lambda gang: gang.dead):
             self.end(gang, "It died.")
-        elif gang := self.pick(lambda gang: gang.replica.draining):
-            if not gang.replica.load or self.rng.random() < 0.2:
-                self.seen["drained late" if gang.replica.load else "drained"] += 1
-                self.end(gang, None)
+        elif gang := self.pick(lambda gang: gang.replica.draining and (is_late or not gang.replica.load)):
+            self.seen["drained late" if gang.replica.load else "drained"] += 1
+            self.end(gang, None)
 
     def end(self, gang: Gang, cause: str | None) -> None:
         self.gangs.remove(gang)
