@@ -32,7 +32,7 @@ def run(settings: Settings, own_workers: bool) -> None:
         uvloop.run(_serve(settings, own_workers))
     except GangError as error:
         if error.traceback:
-            log.info("%s", error.traceback.rstrip())
+            log.info("The failure was raised:\n%s", error.traceback.rstrip())
         raise
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
+import pytest
 
 SHARDLINE = (sys.executable, "-m", "shardline")
 _READY_LINE = re.compile(r"^Serving (.+) at (http://\S+) and grpc://(\S+)$", re.MULTILINE)
@@ -23,6 +24,15 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 240)
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
     return outcome
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def with_fault(fault: str) -> dict[str, str]:
+    """An environment in which workers fail as this function of tests/worker/faults/sitecustomize.py says."""
+    return {"PYTHONPATH": str(Path(__file__).parent / "worker" / "faults"), "TEST_FAULT": fault}
 
 
 class Server:
@@ -51,7 +61,7 @@ class Server:
         return status
 
     def workers(self) -> dict[int, psutil.Process]:
-        """This server's live workers by rank, orphans included."""
+        """This server's live workers by slot, orphans included."""
         found = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

@@ -7,11 +7,13 @@ import signal
 import socket
 import urllib.request
 
+import psutil
 import pytest
 
 from shardline import Client, GenerationError, InvalidRequestError, QueueFullError, UnavailableError
+from shardline.worker.collectives.choice import FORCE
 from tests.checkpoints import edit_tensors, save_random_checkpoint
-from tests.serving import launch, serve, wait_until
+from tests.serving import full, launch, serve, wait_until, with_fault
 
 CONTEXT = 100_000
 ENDLESS = {"max_tokens": CONTEXT - 10, "ignore_eos": True}
@@ -150,25 +152,43 @@ class TestBadRequests:
         assert server.metric("requests_running") == server.metric("kv_usage_ratio") == 0
 
 
-@pytest.mark.parametrize(
-    ("number", "cause"),
-    [(signal.SIGKILL, "Worker 1 was killed"), (signal.SIGSTOP, "Worker 1 is frozen")],
-    ids=["killed", "frozen"],
-)
-def test_a_lost_worker_fails_its_streams_and_the_server(checkpoint, number, cause):
-    with serve(checkpoint, NO_TOKENIZER, "-tp", 2) as server, Client(server.grpc_address) as client:
+def test_with_no_restarts_left_a_lost_worker_fails_its_streams_and_the_server(checkpoint):
+    with serve(checkpoint, NO_TOKENIZER, "--max-restarts", 0) as server, Client(server.grpc_address) as client:
         stream = client.stream([1], **ENDLESS)
         next(stream)
-        server.workers()[1].send_signal(number)
-        with pytest.raises(UnavailableError, match=cause):
+        server.workers()[0].kill()
+        with pytest.raises(UnavailableError, match="Worker 0 was killed"):
             list(stream)
-        assert_failed(server, cause)
+        assert_failed(server, "Worker 0 was killed")
 
 
-def test_workers_do_not_outlive_a_killed_coordinator(checkpoint):
-    with serve(checkpoint, NO_TOKENIZER) as server:
+@pytest.mark.parametrize(
+    ("fault", "ranks"), [("failing_to_load", 2), full("failing_to_load", 8), full("failing_every_step", 8)]
+)
+def test_one_failure_on_all_ranks_is_told_briefly_with_its_cause_last(checkpoint, fault, ranks):
+    with launch(checkpoint, NO_TOKENIZER, "-tp", ranks, env=with_fault(fault)) as server:
+        if fault == "failing_every_step":
+            server.wait_ready()
+            with Client(server.grpc_address) as client, pytest.raises(UnavailableError, match="6 times in a row"):
+                client.generate([1], max_tokens=1)
+        assert server.wait_exit() == 1
+        lines = server.log.splitlines()
+    assert len(lines) < 20 and sum("sitecustomize.py" in line for line in lines) == 1
+    assert lines[-1].startswith("Error: ") and lines[-1].endswith("failed: ZeroDivisionError: division by zero")
+
+
+def test_nothing_outlives_a_killed_coordinator(checkpoint):
+    with serve(checkpoint, NO_TOKENIZER, "-tp", 2, env={FORCE: "1"}) as server:
+        with Client(server.grpc_address) as client:
+            client.generate([1], max_tokens=2)
+        processes = [psutil.Process(server.process.pid), *server.workers().values()]
+        mapped = {each.path for process in processes for each in process.memory_maps()}
+        opened = {each.path for process in processes for each in process.open_files()}
+        assert any("shardline-all-reduce" in path for path in mapped)
+        server.workers()[1].suspend()
         server.process.kill()
-        wait_until(lambda: not server.workers(), "the workers to exit", seconds=30)
+        wait_until(lambda: not server.workers(), "the workers to exit", seconds=10)
+    assert not [path for path in mapped | opened if path.startswith("/dev/shm/") and os.path.exists(path)]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])

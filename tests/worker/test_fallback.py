@@ -1,7 +1,5 @@
 """Real gangs on the CPU choose an all-reduce, with working and with broken peer access."""
 
-from pathlib import Path
-
 import psutil
 import pytest
 
@@ -9,14 +7,10 @@ from shardline import Client, UnavailableError
 from shardline.worker.collectives.choice import FORCE
 from tests.checkpoints import load_reference, save_random_checkpoint
 from tests.e2e.reference import assert_greedy, generate_together, reference_logprobs
-from tests.serving import launch, serve, wait_until
+from tests.serving import full, launch, serve, wait_until, with_fault
 
 FLAGS = ("-tp", 2, "--skip-tokenizer-init", "--max-num-batched-tokens", 600)
 PROMPTS = [list(range(3, 303)), list(range(400, 700)), [5]]
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +22,6 @@ def checkpoint(tmp_path_factory):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDLINE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-def with_fault(fault):
-    return {"PYTHONPATH": str(Path(__file__).parent / "faults"), "TEST_FAULT": fault}
 
 
 def explanation(checkpoint, *flags, env=None):

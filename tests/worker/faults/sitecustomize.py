@@ -1,10 +1,17 @@
-"""On PYTHONPATH, this breaks worker 1's peer access in the way that TEST_FAULT names. Its probe inherits the fault."""
+"""On PYTHONPATH, this breaks workers in the way that TEST_FAULT names.
+
+A function that takes `peers` breaks worker 1's peer access, and its probe inherits the fault. One that takes `runner`
+applies to every worker.
+"""
 
 import itertools
 import os
+import signal
 import sys
 import time
 from pathlib import Path
+
+KILLING_SEED = 666
 
 
 def missing(peers):
@@ -51,13 +58,39 @@ def stalling(peers):
     peers._meet = lambda self: real(self) if next(calls) < 30 else time.sleep(3600)
 
 
+def on_cue(runner):
+    """Worker 1 sticks once the file TEST_CUE appears. Any worker dies at a request with the killing seed."""
+    real, cue = runner.run, Path(os.environ["TEST_CUE"])
+
+    def run(self, step):
+        if slot == "1" and cue.exists():
+            cue.unlink()
+            time.sleep(3600)
+        if any(row.seed == KILLING_SEED for row in step.new_rows):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(self, step)
+
+    runner.run = run
+
+
+def failing_to_load(runner):
+    runner.__init__ = lambda *_: 1 / 0
+
+
+def failing_every_step(runner):
+    runner.run = lambda *_: 1 / 0
+
+
 if "shardline.worker" in sys.orig_argv:
     from shardline.worker.collectives import group, host_peers, trial
+    from shardline.worker.runner import Runner
 
-    fault = os.environ["TEST_FAULT"]
+    fault, slot = os.environ["TEST_FAULT"], sys.orig_argv[sys.orig_argv.index("--slot") + 1]
     if fault == "hanging":
         trial._STAGE_SECONDS["sums"] = 2
     if fault == "stalling":
         group._PATIENCE_SECONDS["cpu"] = 2
-    if sys.orig_argv[sys.orig_argv.index("--slot") + 1] == "1":
+    if globals()[fault].__code__.co_varnames[0] == "runner":
+        globals()[fault](Runner)
+    elif slot == "1":
         globals()[fault](host_peers.HostPeers)
