@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import secrets
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from shardline.bench.floors import Ceilings, floor
 from shardline.bench.workloads import WORKLOADS, Load
 from shardline.errors import ConfigError
+from shardline.keys import KEY_VARIABLE
 from shardline.model_spec import DTYPE_BYTES, ModelSpec
 from shardline.sdk.async_client import AsyncClient
 from shardline.settings import Settings
@@ -47,9 +49,12 @@ class Report:
 
 async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSpec, names: list[str]) -> Report:
     """`serve_args` is the command line that gives `settings`."""
+    _check_flags(settings)
     workloads = {name: WORKLOADS[name] for name in names if name != "start"}
     starts, found = [], {}
-    environment = dict(os.environ)
+    # The server has our flags and our environment, so it would take a key from either. It is always given one.
+    key = settings.api_key[0].strip() if settings.api_key else secrets.token_hex(16)
+    environment = os.environ | {KEY_VARIABLE: key}
     with tempfile.TemporaryDirectory() as empty_cache:
         if "start" in names:
             environment |= {"TRITON_CACHE_DIR": empty_cache}
@@ -70,6 +75,16 @@ async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSp
     return Report(settings.model, device, ranks, dtype, ceilings.bytes_per_second, ceilings.flops, figures + starts)
 
 
+def _check_flags(settings: Settings) -> None:
+    if settings.data_parallel_size > 1:
+        raise ConfigError(
+            "The workloads and their floors are for one replica, so leave out --data-parallel-size. "
+            "To load several, start `shardline serve` and pass its address to `shardline bench --url`."
+        )
+    if settings.ssl_certfile:
+        raise ConfigError("The workloads run without TLS, so leave out --ssl-certfile, or use `shardline bench --url`.")
+
+
 @asynccontextmanager
 async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec) -> AsyncIterator[tuple[Load, float]]:
     """Yields a load generator, and the seconds from launch to the first finished request."""
@@ -85,7 +100,7 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
         async for raw in server.stderr:
             line = raw.decode(errors="replace").rstrip()
             log.info("%s", line)
-            if not address.done() and (ready := _READY.fullmatch(line)):
+            if not address.done() and (ready := _READY.fullmatch(_message(line))):
                 address.set_result(ready)
         if not address.done():
             address.set_result(None)
@@ -94,8 +109,8 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
     try:
         if (target := await address) is None:
             raise ConfigError("The server did not start; its reason is above.")
-        async with AsyncClient(target["grpc"]) as client:
-            load = Load(client, target["http"], spec.vocab)
+        async with AsyncClient(target["grpc"], api_key=environment[KEY_VARIABLE]) as client:
+            load = Load(client, target["http"], environment[KEY_VARIABLE], spec.vocab)
             await load.run([(128, 8)])
             yield load, time.perf_counter() - launched
     finally:
@@ -103,6 +118,13 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
             server.terminate()
         await server.wait()
         await relay
+
+
+def _message(line: str) -> str:
+    """What a line of the log says, in either format."""
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(line)["message"])
+    return line
 
 
 async def _measure_ceilings(settings: Settings, spec: ModelSpec) -> tuple[str, str, Ceilings]:

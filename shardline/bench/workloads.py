@@ -55,8 +55,9 @@ class Measurement(NamedTuple):
 class Load:
     """Sends fresh random prompts, so that none hits the prefix cache."""
 
-    def __init__(self, client: AsyncClient, http_url: str, vocab: int) -> None:
+    def __init__(self, client: AsyncClient, http_url: str, api_key: str, vocab: int) -> None:
         self._client, self._http_url = client, http_url
+        self._headers = {"Authorization": f"Bearer {api_key}"}
         self._vocab, self._random = range(vocab), random.Random(0)
 
     async def measure(self, workload: Workload) -> Measurement:
@@ -78,7 +79,9 @@ class Load:
 
     def _counters(self) -> list[float]:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"{self._http_url}/metrics", timeout=30) as reply:
+        with direct.open(
+            urllib.request.Request(f"{self._http_url}/metrics", headers=self._headers), timeout=30
+        ) as reply:
             families = text_string_to_metric_families(reply.read().decode())
             totals = {sample.name: sample.value for family in families for sample in family.samples}
         return [totals[f"shardline_{name}_total"] for name in ("experts_chosen", "expert_routings", "busy_seconds")]
