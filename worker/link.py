@@ -62,7 +62,7 @@ class Link:
         self._leaving = False
         self._timeout = 0.0
         self._exit_timer: threading.Timer | None = None
-        self._last_note = ""
+        self._last_note = self._failure = ""
         self.spawn(self._stay_connected)
         self.spawn(self._beat)
 
@@ -111,11 +111,17 @@ class Link:
         failure = _describe_failure(error)
         if self._holding is None and not self._joined.wait(_LAST_WORDS_SECONDS):
             self._refuse(failure.message)  # The machine is at fault, and no coordinator is there to say so.
-        self.note(failure.message)
+        self._failure = self._failure or failure.message
         if self._joined.is_set():
             self.send(WorkerMessage(failure=failure))
             time.sleep(_LAST_WORDS_SECONDS)  # The coordinator ends the stream sooner.
-        os._exit(1)
+        self._exit(1)
+
+    def _exit(self, status: int = 0) -> NoReturn:
+        """No clean-up: the main thread may be stuck, and the kernel frees all that we hold."""
+        if self._failure:  # Not before now, since a refusal would have repeated it.
+            self.note(self._failure)
+        os._exit(status)
 
     def _refuse(self, reason: str) -> NoReturn:
         self.tell("refused", reason)
@@ -139,8 +145,8 @@ class Link:
                 time.sleep(_RETRY_SECONDS)
                 continue
             self._joined.clear()
-            if self._holding is None or self._leaving or not grace:
-                os._exit(0)  # No clean-up: the main thread may be stuck, and the kernel frees all that we hold.
+            if self._holding is None or self._leaving or self._failure or not grace:
+                self._exit()
             if self._exit_timer is None:  # Otherwise it has not run a step since the last time.
                 self.note(f"The coordinator has gone. The weights are kept for {grace:g} s.")
                 self._exit_after(_CATCH_UP_SECONDS, "The gang's other ranks are out of reach. Starting again.")
@@ -197,7 +203,7 @@ class Link:
                 self._exit_after(None)
                 self.note("Rejoined the coordinator, with the weights still loaded.")
             case "dismiss":
-                os._exit(0)
+                self._exit()
             case _:
                 self._inbox.put(message)
 
@@ -225,7 +231,7 @@ class Link:
 
         def give_up() -> None:
             self.note(reason)
-            os._exit(0)
+            self._exit()
 
         if self._exit_timer:
             self._exit_timer.cancel()

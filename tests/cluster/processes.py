@@ -87,6 +87,10 @@ class Coordinator(Process):
         with self._ask("GET", "/status") as reply:
             return json.load(reply)
 
+    def metric(self, name: str) -> float:
+        with self._ask("GET", "/metrics") as reply:
+            return float(re.findall(rf"^shardline_{name} (\S+)", reply.read().decode(), re.MULTILINE)[0])
+
     def wait_gangs(self, *states: str) -> None:
         wanted = sorted(states)
         wait_until(lambda: sorted(gang["state"] for gang in self.status()["gangs"]) == wanted, f"gangs {wanted}")

@@ -1,0 +1,140 @@
+"""Which ranks form a gang and which are refused, with no processes."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import pytest
+
+from shardline.coordinator.gang import lobby as lobby_module
+from shardline.coordinator.gang.lobby import Lobby, Offer
+from shardline.coordinator.gang.port import Member
+from shardline.coordinator.gang.restarts import Restarts
+from shardline.v1.worker_pb2 import Hello, Holding, Model, Prepared, Setup, WorkerMessage
+from shardline.worker_contract import PROTOCOL
+
+MODEL = Model(model="/model", settings_json="{}")
+PROTO = Path(__file__).parents[2] / "proto" / "shardline" / "v1" / "worker.proto"
+# Add a line for each new PROTOCOL. Never change one.
+PROTO_DIGESTS = {3: "b90caf41763c495f"}
+
+
+def test_a_change_to_the_messages_raises_the_protocol_version():
+    code = "".join(re.sub("//.*", "", PROTO.read_text()).split())
+    digest = hashlib.sha256(code.encode()).hexdigest()[:16]
+    assert PROTO_DIGESTS.get(PROTOCOL) == digest, f"raise worker_contract.PROTOCOL, and add {digest} for it above"
+
+
+def open_lobby(gang_size, weights="w"):
+    lobby = Lobby(gang_size, Restarts(), lambda: None, lambda member, error: lobby.refusals.append(str(error)))
+    lobby.refusals = []
+    lobby.open(Offer(MODEL, "c", weights))
+    return lobby
+
+
+def prepared(name, **changes):
+    fields = {"config_digest": "c", "weights_digest": "w", "kind": "cpu", "host": name}
+    return Prepared(**fields | {"rendezvous": f"192.0.2.{ord(name)}:1"} | changes)
+
+
+def join(lobby, name, slots=1, label="", **changes):
+    members = [Member(Hello(name=name, supervisor=name, slot=slot, slots=slots, label=label)) for slot in range(slots)]
+    for member in members:
+        lobby.admit(member)
+        lobby.hear(member, WorkerMessage(prepared=prepared(name, **changes)))
+    return members
+
+
+def rejoin(lobby, name, rank, model=MODEL, **changes):
+    holding = Holding(model=model, prepared=prepared(name, **changes), setup=Setup(gang_id="old", rank=rank))
+    lobby.admit(member := Member(Hello(name=name, supervisor=name, slots=1, holding=holding)))
+    return member
+
+
+def mail(member):
+    return [member.outbox.get_nowait() for _ in range(member.outbox.qsize())]
+
+
+def is_dismissed(member):
+    return [message and message.WhichOneof("kind") for message in mail(member)] == ["dismiss", None]
+
+
+def test_whole_workers_add_up_to_a_gang_and_watch_each_other():
+    lobby = open_lobby(4)
+    a, _ = join(lobby, "a", 3), join(lobby, "b", 2)
+    assert lobby.take_gang() is None
+    c = join(lobby, "c", 1)
+    assert lobby.take_gang() == a + c and len(lobby) == 2
+    watched = [[message.peer.name for message in mail(member) if message.HasField("peer")] for member in a + c]
+    assert watched == [["c"], ["c"], ["c"], ["a"]]
+
+
+def test_a_large_worker_forms_gangs_alone():
+    lobby = open_lobby(2)
+    join(lobby, "a", 1)
+    ranks = join(lobby, "b", 4, rendezvous="127.0.0.1:1")
+    assert [lobby.take_gang() for _ in range(3)] == [ranks[:2], ranks[2:], None]
+
+
+@pytest.mark.parametrize("difference", [{"label": "other"}, {"kind": "cuda"}])
+def test_unlike_workers_do_not_mix(difference):
+    lobby = open_lobby(2)
+    join(lobby, "a")
+    b = join(lobby, "b", **difference)
+    assert lobby.take_gang() is None
+    c = join(lobby, "c", **difference)
+    assert lobby.take_gang() == b + c
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [({"config_digest": "x"}, "config.json differs"), ({"weights_digest": "x"}, "weights differ")]
+)
+def test_another_checkpoint_is_refused_once_for_all_its_ranks(change, reason):
+    lobby = open_lobby(2)
+    for member in join(lobby, "a", 2, **change):
+        assert reason in mail(member)[-1]
+    assert len(lobby.refusals) == 1 and not len(lobby)
+
+
+def test_without_weights_at_the_coordinator_the_first_workers_stand():
+    lobby = open_lobby(1, weights=None)
+    first = join(lobby, "a", weights_digest="x")
+    assert "weights differ" in mail(join(lobby, "b")[0])[-1]
+    assert lobby.take_gang() == first
+
+
+def test_a_loopback_address_is_refused_in_a_gang_of_several_hosts():
+    lobby = open_lobby(2)
+    (hidden,), b = join(lobby, "a", rendezvous="127.0.0.1:1"), join(lobby, "b")
+    assert lobby.take_gang() is None and "--advertise-address" in mail(hidden)[-1]
+    c = join(lobby, "c")
+    assert lobby.take_gang() == b + c
+
+
+def test_ranks_that_kept_their_weights_take_their_old_places():
+    lobby = open_lobby(2)
+    second = rejoin(lobby, "a", 1)
+    join(lobby, "c")
+    assert lobby.take_gang() is None
+    first = rejoin(lobby, "b", 0)
+    assert lobby.take_gang() == [first, second]
+
+
+@pytest.mark.parametrize("change", [{"model": Model(model="/model", settings_json="1")}, {"weights_digest": "x"}])
+def test_ranks_that_kept_something_else_start_again(change):
+    assert is_dismissed(rejoin(open_lobby(1), "a", 0, **change))
+
+
+def test_half_a_gang_does_not_wait_for_ever(monkeypatch):
+    lobby = open_lobby(2)
+    member = rejoin(lobby, "a", 0)
+    assert lobby.take_gang() is None and not mail(member)
+    monkeypatch.setattr(lobby_module, "_REUNION_SECONDS", -1)
+    assert lobby.take_gang() is None and is_dismissed(member)
+
+
+def test_a_ranks_new_stream_replaces_its_old_one():
+    lobby = open_lobby(2)
+    old = rejoin(lobby, "a", 0)
+    rejoin(lobby, "a", 0)
+    assert lobby.take_gang() is None and is_dismissed(old)
