@@ -26,7 +26,7 @@ from shardline.v1 import inference_pb2 as pb
 from shardline.v1.inference_pb2_grpc import InferenceStub
 
 WORDS = ["".join(pair) for pair in product(string.ascii_lowercase, repeat=2)]  # Each is one of the tiny model's tokens.
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 400
 _WORKER = Path(__file__).with_name("simulated_worker.py")
 
 
@@ -168,7 +168,8 @@ class GrpcCaller:
 
 @asynccontextmanager
 async def _http_caller(url: str) -> AsyncIterator[HttpCaller]:
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+    patient = aiohttp.ClientTimeout()  # Its default for connecting counts the client's own backlog.
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), timeout=patient) as session:
         yield HttpCaller(session)
 
 
