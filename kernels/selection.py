@@ -1,10 +1,11 @@
 """Which version of each op runs. Decided from plain data, without torch, so that anyone can ask."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardline.model_spec import ModelSpec
+from shardline.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Platform:
     capability: int = 0  # 90 for sm_90.
     shared_memory_bytes: int = 0  # The most that one program may take.
     processors: int = 1  # Streaming multiprocessors or compute units.
+    has_nvrtc: bool = True
 
     @property
     def has_fp8_units(self) -> bool:
@@ -37,10 +39,14 @@ class Workload:
     value_width: int
     fp8_weights: bool = False
     has_experts: bool = False
+    group: int = 1  # Query heads for each KV head.
+    block_size: int = Settings.block_size
+    fp8_cache: bool = False
 
 
-def workload_of(spec: ModelSpec, dtype: str) -> Workload:
-    return Workload(dtype, spec.hidden, spec.head_dim, spec.head_dim, bool(spec.fp8), bool(spec.mixture))
+def workload_of(spec: ModelSpec, dtype: str, settings: Settings) -> Workload:
+    cache = (spec.heads // spec.kv_heads, settings.block_size, settings.kv_cache_dtype != "auto")
+    return Workload(dtype, spec.hidden, spec.head_dim, spec.head_dim, bool(spec.fp8), bool(spec.mixture), *cache)
 
 
 # Says why a version cannot run, or None if it can.
@@ -52,6 +58,8 @@ class Version:
     name: str
     module: str  # Under shardline.kernels; it has a function named as the op, if the op is one of Ops.
     needs: tuple[Need, ...] = ()
+    # A version for a narrow case says here whether this is that case. Missing it needs no explaining.
+    suits: Callable[[Platform, Workload], bool] = lambda platform, workload: True
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,22 @@ def _hopper(platform: Platform, workload: Workload) -> str | None:
     return None if platform.is_hopper else "cuBLAS scales by block on sm_90 only"
 
 
+def _suits_cuda(platform: Platform, workload: Workload) -> bool:
+    return platform.is_hopper and platform.has_nvrtc and workload.dtype != "float32"
+
+
+def suits_cuda_attention(platform: Platform, workload: Workload) -> bool:
+    plain_pages = workload.key_width == workload.value_width == 128 and not workload.fp8_cache
+    return _suits_cuda(platform, workload) and plain_pages and workload.block_size >= 64 and workload.group <= 16
+
+
+def _with_cuda(
+    name: str, suits: Callable[[Platform, Workload], bool], versions: tuple[Version, ...]
+) -> tuple[Version, ...]:
+    """The Triton version's module hands over to kernels/hopper."""
+    return replace(versions[0], name=name, suits=suits), *versions
+
+
 def _versions(fused: str, reference: str, *needs: Need) -> tuple[Version, ...]:
     return (
         Version("triton", f"fused.{fused}", (_triton_target, *needs)),
@@ -103,8 +127,10 @@ VERSIONS = {
     "add_rms_norm": _versions("elementwise", "dense", _hidden_fits_one_program),
     "linear": _versions("products", "dense"),
     "norm_linear": _versions("products", "dense", _hidden_fits_one_program),
-    "gated_mlp": _versions("products", "dense", _hidden_fits_one_program),
-    "mix_experts": _versions("experts", "experts", _hidden_fits_one_program),
+    "gated_mlp": _with_cuda("triton and CUDA", _suits_cuda, _versions("products", "dense", _hidden_fits_one_program)),
+    "mix_experts": _with_cuda(
+        "triton and CUDA", _suits_cuda, _versions("experts", "experts", _hidden_fits_one_program)
+    ),
     # How the ops above multiply FP8 weights. Masks let any N and K through; multiples of 16 load fastest.
     "scaled_matmul": (
         Version("triton and cuBLAS W8A8", "fused.blas_fp8", (_triton_target, _fp8_units, _hopper)),
@@ -113,7 +139,7 @@ VERSIONS = {
         Version("reference", "reference.fp8"),
     ),
     "rope_and_cache": _versions("rope", "attention"),
-    "paged_attention": _versions("attention", "attention", _heads_fit_a_tile),
+    "paged_attention": _with_cuda("CUDA", suits_cuda_attention, _versions("attention", "attention", _heads_fit_a_tile)),
     "draw_candidates": _versions("sampling", "sampling"),
     "commit_tokens": _versions("rows", "rows"),
     "top_logprobs": _versions("logprobs", "sampling"),
@@ -144,6 +170,8 @@ def describe(choices: dict[str, Choice]) -> str:
 def _first_that_runs(versions: tuple[Version, ...], platform: Platform, workload: Workload) -> Choice:
     reason = None
     for version in versions[:-1]:
+        if not version.suits(platform, workload):
+            continue
         unmet = [why for need in version.needs if (why := need(platform, workload))]
         if not unmet:
             return Choice(version, reason)

@@ -89,7 +89,7 @@ class AttentionTiles:
 
 
 def prefill_tiles(platform: Platform, head_bytes: int, block_size: int, plain_pages: bool) -> AttentionTiles:
-    """`plain_pages`: keys and values are in the queries' dtype, and their widths are powers of two."""
+    """`plain_pages`: keys and values are in the queries' 16-bit dtype, and their widths are powers of two."""
     if platform.is_hopper and head_bytes <= 256:
         if block_size >= 64 and plain_pages:
             return AttentionTiles(128, 64, 4, 2, copy_engine=True)  # 510 TFLOP/s on an H100 at 8,192 tokens.

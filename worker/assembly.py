@@ -3,7 +3,7 @@
 import torch
 
 from shardline.kernels.ops import Ops
-from shardline.kernels.selection import Platform, Workload
+from shardline.kernels.selection import Platform
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
@@ -15,10 +15,6 @@ from shardline.worker.models import build_model
 from shardline.worker.models.llama import Llama
 from shardline.worker.rope import build_rope
 from shardline.worker.weights import Weights
-
-
-def workload_of(spec: ModelSpec, dtype: str) -> Workload:
-    return Workload(dtype, spec.hidden, spec.head_dim, spec.head_dim, bool(spec.fp8), bool(spec.mixture))
 
 
 def assemble(

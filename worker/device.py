@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from shardline.errors import ConfigError
+from shardline.kernels.hopper import nvrtc
 from shardline.kernels.selection import Platform
 
 SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
@@ -68,6 +69,7 @@ def describe_device(device: torch.device) -> Platform:
         found.major * 10 + found.minor,
         getattr(found, "shared_memory_per_block_optin", 64 * 1024),
         found.multi_processor_count,
+        has_nvrtc=found.major == 9 and nvrtc.is_usable(),
     )
 
 

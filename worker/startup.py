@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardline.kernels.ops import Ops, bind_ops
-from shardline.kernels.selection import choose_versions, describe
+from shardline.kernels.selection import choose_versions, describe, workload_of
 from shardline.model_spec import load_model_spec
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
-from shardline.worker.assembly import assemble, workload_of
+from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import (
     check_triton_toolchain,
@@ -44,7 +44,7 @@ class Startup:
             self._memory = Memory(self.device, settings, slots)
         self._platform = describe_device(self.device)
         self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
-        workload = workload_of(spec, self._dtype)
+        workload = workload_of(spec, self._dtype, settings)
         self._choices = choose_versions(self._platform, workload, settings.kernels == "reference")
         self._launcher: Launcher | None = None
         if any(choice.version.name != "reference" for choice in self._choices.values()):

@@ -13,12 +13,12 @@ from shardline.errors import ConfigError
 from shardline.kernels import tuning
 from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.ops import bind_ops
-from shardline.kernels.selection import Platform, choose_versions
+from shardline.kernels.selection import Platform, choose_versions, workload_of
 from shardline.kernels.tables import read_table, table_path, write_table
 from shardline.kernels.tiles import Product
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
-from shardline.worker.assembly import assemble, workload_of
+from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import check_triton_toolchain, choose_dtype, describe_device, usable_cores
 from shardline.worker.loading.inventory import Inventory
@@ -61,7 +61,7 @@ def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list
     dtype, meta = choose_dtype(settings.dtype, spec.dtype, platform), torch.device("meta")
     recorder = _Recorder(platform, meta)
     recorder.table.clear()
-    ops = bind_ops(choose_versions(platform, workload_of(spec, dtype), False), recorder)
+    ops = bind_ops(choose_versions(platform, workload_of(spec, dtype, settings), False), recorder)
     for index in range(settings.tensor_parallel_size):
         model, rank = assemble(settings, spec, index, Group(), ops, platform, meta, Inventory(None, spec.fp8))
         Runner(model, rank, settings, settings.block_size, settings.max_num_batched_tokens or 8192).rehearse()
@@ -76,7 +76,9 @@ class _Recorder(Launcher):
 @cache
 def _launcher() -> Launcher:
     device = torch.device("cuda", 0)
-    return Launcher(describe_device(device), device)
+    launcher = Launcher(describe_device(device), device)
+    launcher.runs_hopper_programs = False  # They have no tiles to choose.
+    return launcher
 
 
 def _compile(product: Product) -> None:

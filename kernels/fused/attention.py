@@ -22,6 +22,7 @@ from shardline.kernels.fused.launcher import (
     power_of_two,
     prefetch,
 )
+from shardline.kernels.hopper.attention import hopper_attends, hopper_attention
 from shardline.kernels.layouts import Batch, KVCache
 from shardline.kernels.tiles import decode_tiles, prefill_tiles
 
@@ -31,6 +32,8 @@ _MERGED_AT_ONCE = 4096  # Values; more would cost the decode kernel its occupanc
 
 def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
     assert q.is_contiguous()
+    if hopper_attends(gpu, q, cache):
+        return hopper_attention(gpu, q, batch, cache, scale)
     tokens, heads, key_width = q.shape
     _, kv_heads, block_size, value_width = cache.values.shape
     group, entries = heads // kv_heads, len(batch.context_lens)
@@ -48,7 +51,7 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
     }  # fmt: skip
 
     if batch.max_chunks:
-        plain = cache.keys.dtype == q.dtype and (key_width, value_width) == (key_span, value_span)
+        plain = cache.keys.dtype == q.dtype and q.itemsize == 2 and (key_width, value_width) == (key_span, value_span)
         tiles = prefill_tiles(gpu.platform, head_bytes, block_size, plain)
         sources = [
             TensorDescriptor.from_tensor(part.flatten(0, 2), [tiles.keys, part.shape[3]]) if tiles.copy_engine else part

@@ -13,6 +13,7 @@ from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, p
 from shardline.kernels.fused.one_row import one_row_experts_down, one_row_product
 from shardline.kernels.fused.products import classify, enter
 from shardline.kernels.fused.tiled import COUNT_STRIDE, Assignment, tiled_product
+from shardline.kernels.hopper.product import hopper_product, hopper_takes
 from shardline.kernels.layouts import Experts, Matrix, Norm, Router
 
 _TAKEN = tl.constexpr(-(2**31) + 1)
@@ -42,11 +43,12 @@ def mix_experts(
     logits = tiled_product(gpu, scoring, Activations(normed), gate, torch.float32).values
     places, weights, assignment = route(gpu, logits, router, slots, listed=True)
     choices = places.shape[1]
-    inputs = tiled_product(gpu, first, inputs, gate_up, x.dtype, down, assignment, choices)
-    outputs = tiled_product(gpu, second, inputs, down, x.dtype, None, assignment, choices).values
+    for product, matrix, then in ((first, gate_up, down), (second, down, None)):
+        multiply = hopper_product if hopper_takes(gpu, product, matrix, x.dtype) else tiled_product
+        inputs = multiply(gpu, product, inputs, matrix, x.dtype, then, assignment, choices)
     out = torch.empty_like(x)
     gpu.launch(
-        _sum_choices, (len(x), ceil_div(x.shape[1], 512)), outputs, places, weights, out, gpu.expert_counts,
+        _sum_choices, (len(x), ceil_div(x.shape[1], 512)), inputs.values, places, weights, out, gpu.expert_counts,
         router.usage, HIDDEN=x.shape[1], SPAN=512, CHOICES=choices, ROUTED=len(router.weight),
         EXPERT_SPAN=power_of_two(len(router.held)), num_warps=2,
     )  # fmt: skip

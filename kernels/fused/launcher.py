@@ -1,7 +1,7 @@
 """Launching Triton kernels on one GPU, overlapped with their predecessors where it allows."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from shardline.kernels.hopper import nvrtc
 from shardline.kernels.selection import Platform
 from shardline.kernels.tables import load_tables
 from shardline.kernels.tiles import Product, ProductTiles, default_tiles
@@ -21,11 +22,13 @@ class Launcher:
         self.platform = platform
         self.overlap = platform.vendor == "nvidia" and platform.capability >= 90
         self.fp8_units = platform.has_fp8_units
+        self.runs_hopper_programs = platform.is_hopper and platform.has_nvrtc and device.type == "cuda"
         self.table = load_tables(platform)
         # Both are zero between uses: the last program to read a count clears it.
         self.counters = torch.zeros(1 << 19, dtype=torch.int32, device=device)
         self.expert_counts = torch.zeros(1 << 16, dtype=torch.int32, device=device)
-        self._compile_only = False
+        self._compilers: ThreadPoolExecutor | None = None
+        self._programs: dict[nvrtc.Program, Future[bytes]] = {}
 
     def tiles(self, product: Product) -> ProductTiles:
         if product not in self.table:
@@ -47,17 +50,24 @@ class Launcher:
         self._run(kernel, grid, args, options)
 
     def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
+        kernel.run(*args, grid=grid, warmup=self._compilers is not None, **options)
+
+    def launch_program(self, program: nvrtc.Program, *args: Any) -> None:
+        """A kernel of kernels/hopper, with a block on every processor."""
+        if self._compilers is None:
+            nvrtc.launch_program(program, self.platform.processors, args)
+        elif program not in self._programs:
+            self._programs[program] = self._compilers.submit(nvrtc.compile_program, program)
 
     @contextmanager
     def compiling(self, threads: int) -> Iterator[None]:
         """Inside, launches run nothing and leave their outputs undefined; their kernels compile in parallel."""
-        self._compile_only = True
+        self._compilers = ThreadPoolExecutor(threads)
         try:
-            with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+            with self._compilers as pool, triton.AsyncCompileMode(pool):
                 yield
         finally:
-            self._compile_only = False
+            self._compilers = None
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from shardline.kernels.fused.fp8 import Activations, quantise, takes_fp8_inputs
 from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.fused.one_row import one_row_product
 from shardline.kernels.fused.tiled import tiled_product
+from shardline.kernels.hopper.product import hopper_product, hopper_takes
 from shardline.kernels.layouts import Matrix, Norm, Router
 from shardline.kernels.tiles import LIBRARY, TOKEN_BUCKETS, Arithmetic, Product, Role
 
@@ -84,6 +85,8 @@ def enter(
 def multiply(
     gpu: Launcher, product: Product, x: Activations, matrix: Matrix, dtype: torch.dtype, then: Matrix | None = None
 ) -> Activations:
+    if hopper_takes(gpu, product, matrix, dtype):
+        return hopper_product(gpu, product, x, matrix, dtype, then)
     if blas_takes(gpu, x, matrix, dtype):
         out = blas_product(x, matrix)
     elif gpu.tiles(product) == LIBRARY:

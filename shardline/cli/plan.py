@@ -81,5 +81,6 @@ def _kernels(layout: "Layout") -> dict[str, str]:
     from shardline.kernels.selection import Platform, choose_versions, workload_of
 
     platform = Platform(layout.card.vendor, layout.card.name, layout.card.capability)
-    choices = choose_versions(platform, workload_of(layout.spec, layout.dtype), layout.settings.kernels == "reference")
+    workload = workload_of(layout.spec, layout.dtype, layout.settings)
+    choices = choose_versions(platform, workload, layout.settings.kernels == "reference")
     return {op: choice.label for op, choice in choices.items()}

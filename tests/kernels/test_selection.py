@@ -18,7 +18,14 @@ FP8 = replace(DENSE, fp8_weights=True, has_experts=True)
         (Platform("nvidia", "T4", 75), DENSE, "reference (sm_75 is older than sm_80) for all ops"),
         (TARGETS["sm_80"], DENSE, "triton for all ops"),
         (TARGETS["sm_80"], FP8, "triton W8A16 (A100 has no FP8 units) for scaled_matmul; triton for all other ops"),
-        (TARGETS["sm_90"], FP8, "triton and cuBLAS W8A8 for scaled_matmul; triton for all other ops"),
+        (
+            TARGETS["sm_90"],
+            FP8,
+            "triton and cuBLAS W8A8 for scaled_matmul; CUDA for paged_attention; "
+            "triton and CUDA for gated_mlp, mix_experts; triton for all other ops",
+        ),
+        (TARGETS["sm_90"], replace(DENSE, fp8_cache=True), "triton and CUDA for gated_mlp; triton for all other ops"),
+        (replace(TARGETS["sm_90"], has_nvrtc=False), DENSE, "triton for all ops"),
         (
             TARGETS["gfx942"],
             FP8,
@@ -26,7 +33,7 @@ FP8 = replace(DENSE, fp8_weights=True, has_experts=True)
         ),
         (
             TARGETS["sm_90"],
-            replace(DENSE, key_width=512),
+            replace(DENSE, dtype="float32", key_width=512),
             "reference (head width 512 is over 256) for paged_attention; triton for all other ops",
         ),
     ],

@@ -1,0 +1,228 @@
+// tiled.py's product, in tiles of 128 tokens x 256 rows of weights: 256 outputs, or the gates and ups of 128.
+// The host defines INPUTS, OUTPUTS, GATED, FP8 (scaled in blocks of 128 x 128), CHOICES, COUNT_STRIDE, and EXPERTS,
+// which is 0 for a dense product. A gated FP8 product quantises its outputs.
+//
+// Four warps gather tokens and copy weights, running ahead into the next tile. Two groups of four take 64 tokens each.
+
+constexpr int TOKENS = 128, STAGES = 4, ROW_BYTES = INPUTS * (FP8 ? 1 : 2), STEPS = ROW_BYTES / 128;
+constexpr int OUTPUT_TILES = OUTPUTS / (GATED ? 128 : 256);
+constexpr int TOKEN_TILES_TOGETHER = 16;  // Dense tiles in flight cover a square of the output, which keeps L2 warm.
+
+struct Shared {
+  char weights[STAGES][2][128][128], inputs[STAGES][TOKENS][128];
+  float input_scales[STAGES][TOKENS], weight_scales[STAGES][2];
+  Ring<STAGES> ring;
+  int ends[EXPERTS + 64];  // The held experts' token tiles are laid end to end.
+  int counts[EXPERTS + 32], places[EXPERTS + 32];
+};
+
+INLINE void list_experts(Shared& shared, const int* counts, const int* held) {
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) {
+    shared.places[expert] = held[expert];
+    shared.counts[expert] = held[expert] >= 0 ? counts[expert * COUNT_STRIDE] : 0;
+  }
+  __syncthreads();
+  for (int expert = threadIdx.x, before = 0; threadIdx.x < 32 && expert - threadIdx.x < EXPERTS + 32; expert += 32) {
+    const int end = before + sum_up_to_lane(expert < EXPERTS ? (shared.counts[expert] + TOKENS - 1) / TOKENS : 0);
+    shared.ends[expert] = expert < EXPERTS ? end : 0x7fffffff;
+    before = __shfl_sync(WARP, end, 31);
+  }
+  __syncthreads();
+}
+
+struct Tile {
+  int number = blockIdx.x, expert = 0;
+  int place, output_tile, first, count;  // It has members `first` onwards of the expert's `count` pairs.
+
+  // Returns whether this block has a tile left. For a whole warp.
+  INLINE bool find(const Shared& shared, int tokens) {
+    int first_tile, tiles;
+    if (EXPERTS) {
+      while (const u32 passed = __ballot_sync(WARP, shared.ends[expert + threadIdx.x % 32] <= number / OUTPUT_TILES)) {
+        expert += __popc(passed);
+      }
+      if (expert == EXPERTS) return false;
+      place = shared.places[expert], count = shared.counts[expert];
+      tiles = (count + TOKENS - 1) / TOKENS, first_tile = shared.ends[expert] - tiles;
+    } else {
+      const int all_tiles = (tokens + TOKENS - 1) / TOKENS;
+      if (number / OUTPUT_TILES >= all_tiles) return false;
+      place = 0, count = tokens, first_tile = number / OUTPUT_TILES / TOKEN_TILES_TOGETHER * TOKEN_TILES_TOGETHER;
+      tiles = min(all_tiles - first_tile, TOKEN_TILES_TOGETHER);
+    }
+    const u32 within = number - first_tile * OUTPUT_TILES;
+    output_tile = within / tiles, first = ((EXPERTS ? 0 : first_tile) + within % tiles) * TOKENS;
+    number += gridDim.x;
+    return true;
+  }
+
+  // The output's row for one of the tile's, or -1.
+  INLINE int pair(const int* pairs, int tokens, int row) const {
+    return first + row >= count ? -1 : EXPERTS ? pairs[expert * tokens + first + row] : first + row;
+  }
+  // Of either half of the weights, in blocks of 128 rows.
+  INLINE int block(int half) const { return GATED ? half * OUTPUT_TILES + output_tile : 2 * output_tile + half; }
+};
+
+INLINE void copy_16(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+INLINE void copy_4(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+INLINE void load_tiles(Shared& shared, const TensorMap& weights, const float* scales, const char* x,
+                       const float* x_scales, const int* pairs, int tokens) {
+  // The first product of experts reads tokens, the second reads the first's pairs.
+  constexpr int PAIRS_A_ROW = GATED ? CHOICES : 1;
+  const int x_rows = tokens * (CHOICES / PAIRS_A_ROW), row = threadIdx.x / 8, piece = threadIdx.x % 8;
+  Tile tile;
+  for (u32 turn = 0; tile.find(shared, tokens);) {
+    int x_row[8];
+    UNROLLED (int i = 0; i < 8; i++) x_row[i] = tile.pair(pairs, tokens, row + 16 * i);
+    int scaled_row = FP8 ? tile.pair(pairs, tokens, threadIdx.x) : -1;
+    const float* block_scales = scales + (tile.place * 2 * OUTPUT_TILES + tile.block(threadIdx.x % 2)) * STEPS;
+    ROLLED (int step = 0; step < STEPS; step++, turn++) {
+      const int stage = turn % STAGES;
+      Barrier& filled = shared.ring.claim(turn);
+      if (threadIdx.x == 0) {
+        filled.arrive_expecting(sizeof(shared.weights[0]));
+        UNROLLED (int half = 0; half < 2; half++) {
+          copy_box(weights, shared.weights[stage][half], filled, step * (FP8 ? 128 : 64), 128 * tile.block(half),
+                   tile.place);
+        }
+      }
+      // Rows with no token keep what they held. That reaches only their own sums, which are not stored.
+      UNROLLED (int i = 0; i < 8; i++) {
+        const char* source = x + u64(u32(x_row[i]) / PAIRS_A_ROW) * ROW_BYTES + step * 128 + piece * 16;
+        if (x_row[i] >= 0) copy_16(&shared.inputs[stage][row + 16 * i][(piece ^ row % 8) * 16], source);
+      }
+      if (scaled_row >= 0)
+        copy_4(&shared.input_scales[stage][threadIdx.x], x_scales + step * x_rows + scaled_row / PAIRS_A_ROW);
+      if (FP8 && threadIdx.x < 2) copy_4(&shared.weight_scales[stage][threadIdx.x], block_scales + step);
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&filled)) : "memory");
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+INLINE void read_inputs(u32 (&left)[16], Shared& shared, u32 turn) {
+  const int row = (threadIdx.x - 128) / 32 * 16 + threadIdx.x % 16;
+  shared.ring.await(turn);
+  UNROLLED (int k = 0; k < 4; k++) {
+    read_matrices<false>(left + 4 * k,
+                         &shared.inputs[turn % STAGES][row][((2 * k + threadIdx.x % 32 / 16) ^ row % 8) * 16]);
+  }
+}
+
+// FP8 units sum with few bits, so each step's product is scaled into a float32 total of its own.
+INLINE void sum_fp8(float (&sums)[2][64], Shared& shared, u32& turn, int row) {
+  ROLLED (int step = 0; step < STEPS; step++, turn++) {
+    const int stage = turn % STAGES;
+    u32 left[16];
+    read_inputs(left, shared, turn);
+    UNROLLED (int half = 0; half < 2; half++) {
+      float part[64];
+      const u64 right = describe_operand(shared.weights[stage][half]);
+      begin_products();
+      UNROLLED (int k = 0; k < 4; k++) multiply_fp8(part, left + 4 * k, right + 2 * k, k > 0);
+      commit_products();
+      const float scale = shared.weight_scales[stage][half];
+      const float factors[2] = {shared.input_scales[stage][row] * scale, shared.input_scales[stage][row + 8] * scale};
+      await_products<0>(part);
+      if (half == 1) shared.ring.release(turn);
+      UNROLLED (int i = 0; i < 64; i++) sums[half][i] += part[i] * factors[i / 2 % 2];
+    }
+  }
+}
+
+INLINE void sum_16_bit(float (&sums)[2][64], Shared& shared, u32& turn) {
+  ROLLED (int step = 0; step < STEPS; step++, turn++) {
+    u32 left[16];
+    read_inputs(left, shared, turn);
+    begin_products();
+    UNROLLED (int i = 0; i < 8; i++) {
+      multiply<false>(sums[i % 2], left + i / 2 * 4, describe_operand(shared.weights[turn % STAGES][i % 2]) + i / 2 * 2,
+                      true);
+    }
+    commit_products();
+    await_products<0>(sums[0]), await_products<0>(sums[1]);
+    shared.ring.release(turn);
+  }
+}
+
+// As fp8.py's quantise_rows, for one of a lane's two rows. Returns the scale. All lanes must call it.
+INLINE float store_quantised(char* target, const float (&sums)[64], int half, const float* fixed_scale, bool wanted) {
+  float peak = LEAST_PEAK;
+  UNROLLED (int i = 0; i < 32; i++) peak = fmaxf(peak, fabsf(sums[i / 2 * 4 + 2 * half + i % 2]));
+  peak = row_maximum(peak);
+  const float scale = fixed_scale ? *fixed_scale : peak * (1.f / 448), factor = __fdividef(1, scale);
+  UNROLLED (int run = 0; run < 2; run++) {
+    u32 words[4];
+    UNROLLED (int j = 0; j < 4; j++) {
+      const float* four = sums + 32 * run + 8 * j + 2 * half;
+      asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+          "mov.b32 %0, {low, high}; }"
+          : "=r"(words[j])
+          : "f"(four[0] * factor), "f"(four[1] * factor), "f"(four[4] * factor), "f"(four[5] * factor));
+    }
+    // Word c now has columns 2 c and 2 c + 1 of the first eight, then of the second eight.
+    const uint4 v = gather_run(words[0], words[1], words[2], words[3]);
+    const uint4 ordered = {__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.z, v.w, 0x5410), __byte_perm(v.x, v.y, 0x7632),
+                           __byte_perm(v.z, v.w, 0x7632)};
+    if (wanted) ((uint4*)target)[4 * run + threadIdx.x % 4] = ordered;
+  }
+  return scale;
+}
+
+extern "C" __global__ __launch_bounds__(384, 1) void product(const __grid_constant__ TensorMap weights,
+                                                             const float* scales, const char* x, const float* x_scales,
+                                                             char* out, float* out_scales, const float* fixed_scale,
+                                                             const int* counts, const int* pairs, const int* held,
+                                                             int tokens) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *(Shared*)memory;
+  static_assert(sizeof(Shared) <= SHARED_BYTES);
+  if (threadIdx.x == 0) shared.ring.prepare(128 + 1);
+  __syncthreads();
+  let_next_kernel_start(), await_inputs();
+  if (EXPERTS) list_experts(shared, counts, held);
+
+  const int group = __shfl_sync(WARP, threadIdx.x / 128, 0) - 1;
+  if (group < 0) {
+    give_up_registers<40>();
+    load_tiles(shared, weights, scales, x, x_scales, pairs, tokens);
+  } else {
+    take_registers<232>();
+    const int row = (threadIdx.x - 128) / 32 * 16 + threadIdx.x % 32 / 4;
+    Tile tile;
+    for (u32 turn = 0; tile.find(shared, tokens);) {
+      if (tile.first + 64 * group >= tile.count) {  // The matrix units are all the other group's.
+        for (int step = 0; step < STEPS; step++, turn++)
+          shared.ring.await(turn), __syncwarp(), shared.ring.release(turn);
+        continue;
+      }
+      const int pair[2] = {tile.pair(pairs, tokens, row), tile.pair(pairs, tokens, row + 8)};
+      float sums[2][64] = {};
+      if (FP8)
+        sum_fp8(sums, shared, turn, row);
+      else
+        sum_16_bit(sums, shared, turn);
+      if (GATED)
+        UNROLLED (int i = 0; i < 64; i++) {
+          sums[0][i] = __fdividef(sums[0][i], 1 + power_of_two(-1.44269504f * sums[0][i])) * sums[1][i];
+        }
+      UNROLLED (int half = 0; half < 2; half++) {
+        const u64 at = u64(pair[half]) * OUTPUTS + 128 * tile.block(0);
+        const bool real = pair[half] >= 0;
+        if (GATED && FP8) {
+          const float scale = store_quantised(out + at, sums[0], half, fixed_scale, real);
+          if (real && threadIdx.x % 4 == 0) out_scales[tile.output_tile * tokens * CHOICES + pair[half]] = scale;
+        } else {
+          UNROLLED (int part = 0; part < (GATED ? 1 : 2); part++)
+            store_row((half_t*)out + at + 128 * part, sums[part], half, 1, real);
+        }
+      }
+    }
+  }
+}

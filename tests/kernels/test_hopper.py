@@ -1,0 +1,170 @@
+"""The CUDA kernels. test_attention.py holds those for attention to their reference, when it runs on an H100."""
+
+import pytest
+import torch
+
+from shardline.kernels.fused.experts import route
+from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.fused.products import classify, enter
+from shardline.kernels.hopper import nvrtc
+from shardline.kernels.hopper.product import hopper_product, hopper_takes
+from shardline.kernels.layouts import Matrix
+from shardline.kernels.reference.fp8 import widen
+from tests.kernels.cases import (
+    DEVICE,
+    assert_close,
+    block_inputs,
+    fused_ops,
+    make_batch,
+    make_launcher,
+    randn,
+    random_cache,
+    random_experts,
+    random_matrix,
+)
+from tests.kernels.compile_for import TARGETS
+
+pytestmark = pytest.mark.skipif(not nvrtc.is_usable(), reason="needs NVRTC")
+BLOCKS = [None, (128, 128)]
+
+
+class ListingLauncher(Launcher):
+    """Runs nothing."""
+
+    def __init__(self):
+        super().__init__(TARGETS["sm_90"], DEVICE)
+        self.runs_hopper_programs, self.programs = True, []
+
+    def _run(self, *args):
+        pass
+
+    def launch_program(self, program, *args):
+        self.programs.append(program)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDLINE_CACHE_DIR", str(tmp_path))
+    nvrtc.compile_program.cache_clear()
+
+
+@pytest.fixture
+def gpu():
+    if not (launcher := make_launcher()).runs_hopper_programs:
+        pytest.skip("needs sm_90")
+    return launcher
+
+
+def attention_programs(heads, kv_heads, block_size, rows, dtype):
+    launcher = ListingLauncher()
+    batch, blocks = make_batch([(1, 9), (5, 9)], block_size, rows=rows)
+    cache = random_cache(blocks, kv_heads, block_size, 128, 128, dtype)
+    fused_ops(launcher).paged_attention(randn(6, heads, 128, dtype=dtype), batch, cache, 1.0)
+    return launcher.programs
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(16, 1, 256, 4096, torch.float16), pytest.param((7, 7, 64, 3, torch.bfloat16), marks=pytest.mark.full)],
+)
+def test_attention_compiles_and_fits(shape):
+    programs = attention_programs(*shape)
+    assert [program.name for program in programs] == ["prefill", "decode"]
+    for program in programs:
+        assert nvrtc.compile_program(program).startswith(b"\x7fELF")
+        assert program.shared_bytes <= TARGETS["sm_90"].shared_memory_bytes
+
+
+@pytest.mark.parametrize("block", [pytest.param(None, marks=pytest.mark.full), (128, 128)])
+def test_products_compile(block):
+    launcher, dtype = ListingLauncher(), torch.bfloat16
+    experts = random_experts(256, 128, 4, dtype, block, shared=1)
+    slots = torch.zeros(300, dtype=torch.int32, device=DEVICE)
+    fused_ops(launcher).mix_experts(*block_inputs(300, 256, dtype), experts, slots)
+    assert len(launcher.programs) == 2
+    assert all(nvrtc.compile_program(program).startswith(b"\x7fELF") for program in launcher.programs)
+
+
+def test_a_cached_binary_is_used_unless_it_is_damaged(tmp_path):
+    program = attention_programs(2, 2, 64, 2, torch.float16)[1]
+    compile_again = nvrtc.compile_program.__wrapped__
+    binary = compile_again(program)
+    (file,) = (tmp_path / "cubins").iterdir()
+    written = file.stat().st_ino
+    assert compile_again(program) == binary and file.stat().st_ino == written
+    file.write_bytes(file.read_bytes()[:-9])
+    assert compile_again(program) == binary and file.read_bytes().endswith(binary)
+
+
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [
+        (192, {}),
+        (128, {"bias": True}),
+        (128, {"block": (1, None)}),
+        (128, {"block": (128, 128), "quantise_inputs": False}),
+    ],
+)
+def test_other_matrices_are_left_to_triton(width, options):
+    launcher, x = ListingLauncher(), randn(2000, 256, dtype=torch.float16)
+
+    def is_taken(width, **options):
+        gate_up, down = (random_matrix(*shape, dtype=x.dtype, **options) for shape in ((2 * width, 256), (256, width)))
+        return hopper_takes(launcher, classify(launcher, "gate_up", x, gate_up, down), gate_up, x.dtype)
+
+    assert is_taken(128) and not is_taken(width, **options)
+
+
+def widened(x):
+    return x.values.float() if x.scales is None else widen(Matrix(x.values, None, x.scales.T), torch.float32)
+
+
+def expected_product(x, matrix, gated, expert=None):
+    weights = matrix.values.float() if matrix.scales is None else widen(matrix, torch.float32)
+    out = x @ (weights if expert is None else weights[expert]).T
+    return torch.nn.functional.silu(out.chunk(2, 1)[0]) * out.chunk(2, 1)[1] if gated else out
+
+
+def assert_product_close(actual, rows, expected):
+    if actual.scales is None:
+        assert_close(actual.values[rows], expected.to(actual.values.dtype))
+    else:
+        assert_close(widened(actual)[rows], expected, 0.06)  # One rounding to FP8, of a row of 128 or more.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "dtype", "fixed_scale"),
+    [(4321, 4096, 3072, torch.bfloat16, None), (3, 256, 128, torch.float16, 0.03)],
+)
+def test_dense_product(gpu, tokens, hidden, width, dtype, fixed_scale, block):
+    gate_up, down = (
+        random_matrix(*shape, dtype=dtype, block=block) for shape in ((2 * width, hidden), (hidden, width))
+    )
+    if fixed_scale and block:
+        down = down._replace(input_scale=torch.tensor([fixed_scale], device=DEVICE))
+    x = randn(tokens, hidden, dtype=dtype)
+    inputs, _ = enter(gpu, x, None, None, gate_up)
+    out = hopper_product(gpu, classify(gpu, "gate_up", x, gate_up, down), inputs, gate_up, dtype, down)
+    assert_product_close(out, slice(None), expected_product(widened(inputs), gate_up, gated=True))
+    assert down.input_scale is None or (out.scales == down.input_scale).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(("tokens", "held"), [(1500, None), (40, [*range(1, 70, 3), 70])])
+def test_products_of_experts(gpu, tokens, held, block):
+    dtype = torch.bfloat16
+    router, gate_up, down = random_experts(512, 384, 70, dtype, block, shared=1, held=held, top_k=4)
+    x, slots = randn(tokens, 512, dtype=dtype), torch.zeros(tokens, dtype=torch.int32, device=DEVICE)
+    places, _, assignment = route(gpu, randn(tokens, 70) + randn(70), router, slots, listed=True)
+    inputs, _ = enter(gpu, x, None, None, gate_up)
+    rows = widened(inputs).repeat_interleave(5, 0)
+    for role, matrix, then in (("experts_gate_up", gate_up, down), ("experts_down", down, None)):
+        product = classify(gpu, role, x, matrix, then, router)
+        inputs = hopper_product(gpu, product, inputs, matrix, dtype, then, assignment, 5)
+        for place in range(len(matrix.values)):
+            pairs = places.flatten() == place
+            assert_product_close(inputs, pairs, expected_product(rows[pairs], matrix, product.gated, place))
+        rows = widened(inputs)
