@@ -23,7 +23,7 @@ from simulated_cluster import WORDS, simulated_cluster
 from shardline import AsyncClient
 
 SHARDLINE = (sys.executable, "-m", "shardline")
-SAMPLE_SECONDS = 1.0
+SAMPLE_SECONDS = 2.0
 
 
 class Meter:
@@ -52,15 +52,17 @@ def write_rows(path: Path, rows) -> Path:
     return path
 
 
-def run_batch(folder: Path, *args: object, each_second=lambda meter: meter.sample()) -> tuple[str, float, Meter]:
+def run_batch(folder: Path, *args: object, sample=lambda meter: meter.sample()) -> tuple[str, float, Meter]:
     """Its log, its seconds and its meter."""
     began = time.monotonic()
     with (folder / "log").open("wb") as log:
-        job = subprocess.Popen([*SHARDLINE, "batch", *map(str, args), "-o", folder / "out.jsonl"], stderr=log)
+        job = subprocess.Popen(
+            [*SHARDLINE, "batch", *map(str, args), "-o", folder / "out.jsonl"], stderr=log, start_new_session=True
+        )
     meter = Meter(job.pid)
     try:
         while job.poll() is None:
-            each_second(meter)
+            sample(meter)
             with suppress(subprocess.TimeoutExpired):
                 job.wait(SAMPLE_SECONDS)
     finally:
@@ -83,7 +85,7 @@ def scale(sizes: list[int]) -> None:
             servers = [Meter(process.pid) for process in (cluster.coordinator, *cluster.workers)]
             flags = ("-i", write_rows(folder / "in.jsonl", rows), "--endpoint", cluster.http_url, "--max-tokens", 4)
             _, seconds, job = run_batch(
-                folder, "tiny", *flags, each_second=lambda job, servers=servers: [m.sample() for m in (job, *servers)]
+                folder, "tiny", *flags, sample=lambda job, servers=servers: [m.sample() for m in (job, *servers)]
             )
             with (folder / "out.jsonl").open() as lines:
                 if not all(
@@ -139,7 +141,7 @@ def engine(model: str, flags: list[str], requests: int, prompt_tokens: int, long
     )
     with tempfile.TemporaryDirectory() as name:
         source = write_rows(Path(name) / "in.jsonl", rows)
-        log, whole, job = run_batch(Path(name), model, "-i", source, *flags, each_second=lambda job: job.sample(False))
+        log, whole, job = run_batch(Path(name), model, "-i", source, *flags, sample=lambda job: job.sample(False))
     generated, seconds = (float(n.replace(",", "")) for n in re.search(r"generated (\S+) in (\S+) s", log).groups())
     print(
         f"batch: {generated:,.0f} tokens in {seconds:.1f} s, {generated / seconds:,.1f} a second; "

@@ -3,6 +3,7 @@
 import logging
 import re
 import secrets
+import socket
 import sys
 import time
 from collections import Counter
@@ -19,7 +20,7 @@ from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
 from shardline.batch.sender import Server
 from shardline.errors import ConfigError, UnavailableError
-from shardline.settings import Device
+from shardline.settings import Device, Settings
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _JOINING = re.compile(r"Workers join at (\S+)")
 _SERVING = re.compile(r"Serving .* at (http://\S+) and grpc://\S+")
 _OF_NO_INTEREST = re.compile(r"Request \S+ ended|Nothing outside this container")
 _POLL_SECONDS = 0.1
+_CONNECT_SECONDS = 30.0
 _STEADY_SECONDS = 300.0  # A worker that ran this long was not failing in a loop.
 
 
@@ -49,9 +51,14 @@ class Endpoint:
 class _Worker:
     """The actor that holds a gang's share of one node, and runs `shardline worker` there."""
 
-    def run(self, args: list[str], environment: dict[str, str]) -> str | None:
+    def run(self, coordinator: str, args: list[str], environment: dict[str, str]) -> str | None:
         """Returns once the worker has ended: with its reason if it gave up, and with None if a signal ended it."""
-        args = [*args, f"--advertise-address={_this_node()}"]
+        host, _, port = coordinator.rpartition(":")
+        try:  # The worker itself would wait for ever.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        except OSError as error:
+            return f"{_this_node()} cannot reach the coordinator at {coordinator} ({error}). Check the firewall."
+        args = ["worker", f"--coordinator={coordinator}", f"--advertise-address={_this_node()}", *args]
         # The child inherits the CUDA_VISIBLE_DEVICES that Ray set. Its log goes to the actor's.
         child = Child(args, environment, lambda level, message: print(message, file=sys.stderr, flush=True))
         status = child.ended(wait_seconds=None) or 0
@@ -133,8 +140,11 @@ class Cluster(Endpoint):
         settings = replace(
             settings,
             device=self._device,
+            host=Settings.host,
             port=0,
             grpc_port=0,
+            ssl_certfile=None,
+            ssl_keyfile=None,
             worker_host=_this_node(),
             worker_port=0,
             max_queued_requests=max(settings.max_queued_requests, self._options.rows_in_flight),
@@ -169,8 +179,8 @@ class Cluster(Endpoint):
     def _start_worker(self, seat: _Seat) -> None:
         group = self._groups[seat.replica]
         bundle, gang = group.bundle_specs[seat.bundle], f"replica-{seat.replica}"
-        args = ["worker", f"--coordinator={self._join_address}", f"--ranks={bundle[self._resource]:g}"]
-        args += [f"--device={self._device}", f"--gang={gang}", f"--name={gang}-{seat.bundle}"]
+        args = [f"--ranks={bundle[self._resource]:g}", f"--device={self._device}"]
+        args += [f"--gang={gang}", f"--name={gang}-{seat.bundle}"]
         environment = {"SHARDLINE_JOIN_TOKEN": self._join_token}
         if self._resource == "CPU":  # Ray's own value is the actor's CPUs, which each rank would take.
             environment["OMP_NUM_THREADS"] = str(_cpu_threads(self._groups))
@@ -180,7 +190,7 @@ class Cluster(Endpoint):
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.bundle),
         )
         seat.actor, seat.started_at = actor.remote(), time.monotonic()
-        self._runs[seat.actor.run.remote(args, environment)] = seat
+        self._runs[seat.actor.run.remote(self._join_address, args, environment)] = seat
 
 
 def open_server(options: Options) -> closing[Endpoint]:

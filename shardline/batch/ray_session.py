@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
@@ -14,10 +15,12 @@ from shardline.errors import ConfigError, UnavailableError
 def ray_session(options: Options) -> Iterator[None]:
     """Must come before anything imports Ray, which reads its variables then."""
     address = os.environ.get("RAY_ADDRESS")  # The Jobs API sets it.
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # At "error", Ray's core complains of Ray Data's actors.
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback.
+        os.environ.setdefault("RAY_enable_metrics_collection", "0")  # Nothing would read them.
     import ray
     import ray.data
 
@@ -32,6 +35,9 @@ def ray_session(options: Options) -> Iterator[None]:
                 _start_local(options)
     except ConnectionError as error:
         raise ConfigError(f"Cannot join the Ray cluster in RAY_ADDRESS: {error}") from error
+    except Exception as error:  # Ray raises the bare class when a machine is too busy for it to start in time.
+        raise UnavailableError(f"Ray did not start: {error}") from error
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own.
     try:
         yield
     except ray.exceptions.RayError as error:
@@ -61,8 +67,9 @@ def _start_local(options: Options) -> None:
     settings = options.settings
     ranks = settings.tensor_parallel_size * settings.data_parallel_size
     # Even with no dashboard and no reporting, Ray starts a process whose one job is to ask cloud metadata services
-    # where it runs. There is no setting against it.
-    with mock.patch.object(Node, "start_api_server", create=True):
+    # where it runs. There is no setting against it, nor against the autoscaler and the log relay, which would idle.
+    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
+    with mock.patch.multiple(Node, create=True, **unwanted):
         ray.init(
             "local",
             # Like `serve`, this lets ranks share cores.

@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from shardline.rpc_contract import MAX_REQUEST_BYTES
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ID_FIELDS = ("custom_id", "id")
 CONTENT_FIELDS = ("prompt", "messages", "body")
@@ -92,9 +94,12 @@ def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Requ
     if not isinstance(body["model"], str):
         raise BadRow(f"'model' is {reprlib.repr(body['model'])}; it must be a string.")
     try:
-        return Request(url, _to_json(body).encode(), body["model"])
+        encoded = _to_json(body).encode()
     except (TypeError, RecursionError) as error:
         raise BadRow(f"The row cannot be sent as JSON: {error}.") from None
+    if len(encoded) > MAX_REQUEST_BYTES:  # A server may just hang up on it, which would look like an outage.
+        raise BadRow(f"The request has {len(encoded):,} bytes; the limit is {MAX_REQUEST_BYTES:,}.")
+    return Request(url, encoded, body["model"])
 
 
 def _read_body(fields: Mapping[str, Any]) -> dict[str, Any]:

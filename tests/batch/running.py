@@ -62,10 +62,12 @@ def descendants(environment: dict[str, str], *words: str) -> list[psutil.Process
 class Run:
     """One command, with its output in `log`."""
 
-    def __init__(self, environment, *command, cwd=None):
+    def __init__(self, environment, *command):
         self._log = Path(environment["HOME"]) / f"{secrets.token_hex(4)}.log"
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log, cwd=cwd)
+            self.process = subprocess.Popen(
+                list(map(str, command)), env=environment, stdout=log, stderr=log, start_new_session=True
+            )
 
     @property
     def log(self) -> str:
@@ -82,8 +84,8 @@ class Run:
         return self.log
 
 
-def batch(environment, *args, cwd=None) -> Run:
-    return Run(environment, *SHARDLINE, "batch", *args, cwd=cwd)
+def batch(environment, *args) -> Run:
+    return Run(environment, *SHARDLINE, "batch", *args)
 
 
 def write_rows(path: Path, rows) -> Path:
@@ -109,23 +111,27 @@ class RayCluster:
     address: str
 
     def add_node(self, *flags) -> Run:
+        environment = self.environment | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}  # Else it refuses a second node.
+        return self.start(environment, "--address", self.address, "--node-ip-address", "127.0.0.3", *flags)
+
+    def start(self, environment, *flags) -> Run:
         ports = ["--dashboard-agent-listen-port", free_port(), "--min-worker-port", 0, "--max-worker-port", 0]
-        node = Run(self.environment, RAY, "start", "--block", "--disable-usage-stats", *ports, *flags)
+        node = Run(environment, RAY, "start", "--block", "--disable-usage-stats", *ports, *flags)
         node.wait_for(lambda: "Ray runtime started" in node.log, "Ray's start")
         return node
 
 
 @contextlib.contextmanager
-def ray_cluster(*head_flags) -> Iterator[RayCluster]:
+def ray_cluster(*head_flags, host="127.0.0.1") -> Iterator[RayCluster]:
     """With token authentication, as users' clusters have."""
     with private_home() as environment:
         token = Path(environment["HOME"]) / "token"
         token.write_text(secrets.token_hex(32))
         environment |= {"RAY_AUTH_TOKEN_PATH": str(token), "PYTHONUNBUFFERED": "1"}
         port, dashboard = free_port(), free_port()
-        cluster = RayCluster(environment, f"http://127.0.0.1:{dashboard}", f"127.0.0.1:{port}")
+        cluster = RayCluster(environment, f"http://127.0.0.1:{dashboard}", f"{host}:{port}")
         ports = ["--port", port, "--dashboard-port", dashboard, "--ray-client-server-port", free_port()]
-        head = cluster.add_node("--head", *ports, *head_flags)
+        head = cluster.start(environment, "--head", "--node-ip-address", host, *ports, *head_flags)
         try:
             yield cluster
         finally:

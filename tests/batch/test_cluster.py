@@ -88,7 +88,7 @@ def test_a_submitted_job_survives_a_killed_worker_and_matches_serve(cluster, ser
     victim.kill()
     log = run.ends()
     check(tmp_path / "out", served)
-    assert "SIGKILL" in log and f"{ROWS} answers and 3 errors" in log
+    assert "Gang 0 is lost" in log and f"{ROWS} answers and 3 errors" in log
     wait_until_none_is_left(cluster.environment)
 
 
@@ -133,8 +133,8 @@ def test_a_local_ray_and_its_workers_end_with_a_killed_driver(served, files, tmp
 
 @pytest.mark.full
 def test_a_gang_spans_nodes_and_outlives_its_actor(served, files, tmp_path):
-    with ray_cluster("--num-cpus", 1) as cluster:
-        cluster.add_node("--address", cluster.address, "--num-cpus", 1)
+    with ray_cluster("--num-cpus", 1, host="127.0.0.2") as cluster:  # A node would not take 127.0.0.1 literally.
+        cluster.add_node("--num-cpus", 1)
         run = batch(cluster.environment | {"RAY_ADDRESS": cluster.address}, *JOB, "-tp", 2, *files)
         first_part(run, tmp_path)
         [worker] = descendants(cluster.environment, "worker", "--name=replica-0-1")
@@ -159,7 +159,7 @@ def test_each_replica_sees_only_the_gpus_that_ray_gave_it(files):
         run.wait_for(both_started, "both workers")
         assert sorted(gpu for gpus in seen.values() for gpu in gpus) == ["0", "1", "2", "3"]
         run.process.send_signal(signal.SIGTERM)
-        run.process.wait(60)
+        run.process.wait(120)
         wait_until_none_is_left(cluster.environment)
 
 

@@ -129,6 +129,18 @@ def test_ray_runs_a_lost_stage_again(home, server, args, tmp_path, victim):
 
 
 @pytest.mark.full
+def test_an_input_that_changes_during_the_job_ends_it(home, server, args, tmp_path):
+    rows = [{"prompt": str(n), "_": "x" * 2**17} for n in range(640)]  # More parts than are read ahead.
+
+    async def touch(text):
+        os.utime(tmp_path / "in.jsonl")
+
+    write_rows(tmp_path / "in.jsonl", rows)
+    server.before = touch
+    assert re.search(r"\nError: \S+in.jsonl changed while the job ran. [^\n]*\n$", batch(home, *args).ends(1))
+
+
+@pytest.mark.full
 def test_a_terminal_shows_the_bar_and_ctrl_c_stops_cleanly(home, server, args, tmp_path):
     stall(server, ROWS - 1)
     ours, theirs = pty.openpty()

@@ -104,6 +104,7 @@ def test_bad_json_rows_give_their_lines_and_the_rest_go_on(tmp_path):
         {"id": "g", "method": "GET", "url": CHAT, "body": {}},
         "[" * 100_000,
         '{"id": "\\ud800", "prompt": "3"}',
+        {"id": "h", "prompt": "x" * 2**24},
     )
     assert read(write(tmp_path / "in.jsonl", text.encode() + b'{"prompt": "caf\xe9"}'))[1:] == [
         (None, "invalid_json", 2),
@@ -116,7 +117,8 @@ def test_bad_json_rows_give_their_lines_and_the_rest_go_on(tmp_path):
         ("g", "invalid_row", 10),
         (None, "invalid_json", 11),
         ("\ud800", COMPLETIONS, {"model": "m", "prompt": "3"}),
-        (None, "invalid_json", 13),
+        ("h", "invalid_row", 13),
+        (None, "invalid_json", 14),
     ]
 
 
