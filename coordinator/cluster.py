@@ -59,6 +59,7 @@ class Cluster:
         self._last_loss: GangError | None = None
         self._last_left_on_purpose = False
         self._warnings: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
+        self._disbanded_pids: deque[int] = deque(maxlen=settings.tensor_parallel_size * settings.data_parallel_size)
         self._has_described_a_gang = False
         self._watcher = asyncio.create_task(self._watch())
 
@@ -93,6 +94,8 @@ class Cluster:
                     return
         if not self.started.done():
             self._fail(GangError(f"Worker {slot} {ending}"))
+        elif pid not in self._disbanded_pids:
+            self._warn_once(f"Before it had joined a gang, the worker in slot {slot} {ending}")
 
     def abandon(self, error: Exception) -> None:
         """End the service, because a bug has left the coordinator's books in doubt."""
@@ -213,6 +216,7 @@ class Cluster:
     def _end(self, life: _Life, cause: GangError | None, refusal: str | None) -> None:
         del self._lives[life.index]
         life.gang.disband(refusal)
+        self._disbanded_pids += [member.hello.pid for member in life.gang.members]
         if life.replica:
             self.engine.remove_replica(life.replica, str(cause) if cause else None)
         if self.supervisor and cause:
@@ -249,7 +253,10 @@ class Cluster:
         timeout, empty_seconds = self._settings.recovery_timeout, 0.0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self._form_gangs()  # A back-off may have ended.
+            try:
+                self._form_gangs()  # A back-off may have ended.
+            except Exception as error:
+                self.abandon(error)
             empty_seconds = 0 if self._lives or self.engine.phase != "recovering" else empty_seconds + _TICK_SECONDS
             if empty_seconds > timeout and self._last_left_on_purpose:
                 self.engine.close("vacant", "All workers have left. Start `shardline worker` to go on serving.")

@@ -117,20 +117,20 @@ class Engine:
         requests = self._take(replica.scheduler.take_all())
         self._history = _add_up([self._history, replica.scheduler.stats()])
         self._history = replace(self._history, resumed_requests=self._history.resumed_requests + resumed)
+        if on_trial and not on_trial.losses.in_a_row:  # The canary.
+            requests.remove(on_trial)
+            del self._streams[on_trial]
+        for request in in_flight:  # Also one that moved on before the loss was noticed.
+            suspicion.record_loss(request, alone=len(in_flight) == 1)
         cleared = []
         for request in requests:
-            if request is on_trial and not request.losses.in_a_row:
-                del self._streams[request]  # The canary.
-                continue
-            if request in in_flight:
-                suspicion.record_loss(request, alone=len(in_flight) == 1)
             match suspicion.verdict(request):
                 case "clear":
                     cleared.append(request)
-                case "suspect":
-                    self._suspects.append(request)
-                case "guilty":
+                case "guilty" if cause:
                     self._convict(request, cause)
+                case _:
+                    self._suspects.append(request)
         self._unplaced.extendleft(reversed(cleared))
         self._place_all()
 
@@ -161,7 +161,7 @@ class Engine:
         if self._trials:
             self._place_all()
 
-    def _convict(self, request: Request, cause: str | None) -> None:
+    def _convict(self, request: Request, cause: str) -> None:
         losses = request.losses.in_a_row
         log.warning(
             "Request %s is failed: it was running at %d losses of a gang in a row.",

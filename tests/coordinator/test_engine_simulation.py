@@ -103,7 +103,7 @@ class Simulation:
             self.seen["not finite"] += 1
         elif client.kills_at is not None:
             assert isinstance(error, GenerationError) and str(error).endswith("not tried again. The last: It died.")
-            assert 0 < client.kills <= 5  # Four, and one more if it gets a good way further after the first.
+            assert 0 < client.kills <= 5  # Four, and one more if it gets further or moves before a loss is noticed.
             self.seen["convicted"] += 1
         else:
             assert error is None

@@ -177,6 +177,19 @@ async def test_a_repeated_failure_is_told_once_whichever_ranks_report_it(start, 
     assert log.text.count("Traceback") == 1 and not rig.cluster.failed.result().traceback
 
 
+async def test_a_death_outside_any_gang_is_logged_unless_it_is_part_of_a_teardown(start, log):
+    rig = await start()
+    (rank,) = await rig.serve("healthy")
+    rig.cluster.note_exit(0, rank.hello.pid, "exited with status 3.")
+    await rank.ending
+    rig.cluster.note_exit(0, rank.hello.pid, "was killed.")
+    rig.cluster.note_exit(0, rank.hello.pid + 1, "exited with status 4.")
+    assert [record.message for record in log.records if record.levelname == "WARNING"] == [
+        "Gang 0 is lost, and will be formed again. Worker 0 exited with status 3.",
+        "Before it had joined a gang, the worker in slot 0 exited with status 4.",
+    ]
+
+
 async def test_a_gang_waits_out_its_back_off(start, monkeypatch):
     now = [1.0]
     monkeypatch.setattr(restarts, "time", SimpleNamespace(monotonic=lambda: now[0]))
