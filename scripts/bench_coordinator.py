@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import random
 import resource
-import signal
 import statistics
 import time
 from collections import Counter
@@ -105,24 +104,23 @@ def ceiling(options: argparse.Namespace) -> None:
 
 
 async def burst(cluster: Cluster, api: str, target: str) -> None:
-    """The worker is frozen meanwhile, so no refusal can have waited for a request to end."""
+    """Every row holds a reply that outlasts the burst, so no refusal can have waited for one to end."""
 
     async def timed() -> tuple[str, float]:
         start = time.monotonic()
         return (await door.send(chat)).status, time.monotonic() - start
 
-    chat, worker = Chat(fresh_text(), 200), cluster.workers[0]
+    chat = Chat(fresh_text(), 2)
     async with caller(target) as door:
-        running = [asyncio.create_task(door.send(Chat(fresh_text(), 4000))) for _ in range(ROWS)]
+        running = [asyncio.create_task(door.send(Chat("Hello", 2000))) for _ in range(ROWS)]
         await until(lambda: cluster.metrics()["requests_running"] == ROWS)
-        worker.send_signal(signal.SIGSTOP)
         cpu = cluster.metrics()[_CPU]
         sent = [asyncio.create_task(timed()) for _ in range(10 * QUEUE)]
         await until(lambda: sum(task.done() for task in sent) >= 9 * QUEUE)
         cpu = cluster.metrics()[_CPU] - cpu
         at_once = [task.result()[1] for task in sent if task.done()]
         in_turn = [(await timed())[1] for _ in range(500)]
-        worker.send_signal(signal.SIGCONT)
+        assert not any(task.done() for task in running), "the burst outlasted a reply"
         for task in running:
             task.cancel()
         counts = Counter(status for status, _ in await asyncio.gather(*sent))
@@ -135,7 +133,7 @@ async def burst(cluster: Cluster, api: str, target: str) -> None:
 
 def overload(options: argparse.Namespace) -> None:
     flags = ("--max-num-seqs", ROWS, "--max-queued-requests", QUEUE, "--worker-timeout", 600)
-    with simulated_cluster(options.model, *flags, step_seconds=STEP_SECONDS) as cluster:
+    with simulated_cluster(options.model, *flags, step_seconds=0.25) as cluster:
         for api, target in targets(cluster).items():
             uvloop.run(burst(cluster, api, target))
 

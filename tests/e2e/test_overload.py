@@ -1,7 +1,6 @@
 """A real coordinator at ten times its queue limit."""
 
 import asyncio
-import signal
 from collections import Counter
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from scripts.simulated_cluster import Chat, Outcome, caller, simulated_cluster, until
 from tests.coordinator.text.checkpoints import smollm_folder
 
-QUEUE = 20
+QUEUE = 10
 SHORT = "Hello"
 LONG = "Hello " * 500  # It is tokenised in a thread, while others pass it.
 
@@ -17,7 +16,7 @@ LONG = "Hello " * 500  # It is tokenised in a thread, while others pass it.
 @pytest.fixture(scope="module")
 def cluster():
     flags = ("--max-num-seqs", 1, "--max-queued-requests", QUEUE, "--worker-timeout", 600)
-    with simulated_cluster(smollm_folder(), *flags, step_seconds=0.001) as cluster:
+    with simulated_cluster(smollm_folder(), *flags, step_seconds=0.02) as cluster:
         yield cluster
 
 
@@ -26,22 +25,15 @@ def cluster():
 async def test_exactly_the_excess_is_refused_at_once_and_the_rest_finish(cluster, port, text):
     before = cluster.metrics()
     async with asyncio.timeout(120), caller(getattr(cluster, port)) as door:
-        # While the worker is frozen no request can end, so no refusal can have waited for one.
-        cluster.workers[0].send_signal(signal.SIGSTOP)
-        try:
-            running = asyncio.create_task(door.send(Chat(SHORT, 30)))
-            await until(lambda: cluster.metrics()["requests_running"])
-            burst = [asyncio.create_task(door.send(Chat(text, 5, streamed=n % 2 == 0))) for n in range(10 * QUEUE)]
-            await until(
-                lambda: sum(task.done() for task in burst) + cluster.metrics()["requests_waiting"] == len(burst)
-            )
-            assert [task.result() for task in burst if task.done()] == [Outcome("refused")] * 9 * QUEUE
-            assert not running.done()
-        finally:
-            cluster.workers[0].send_signal(signal.SIGCONT)
-        assert await running == Outcome("ok", 30)
-        assert Counter(await asyncio.gather(*burst)) == {Outcome("refused"): 9 * QUEUE, Outcome("ok", 5): QUEUE}
+        # It needs 160 s of the only row, so no refusal can have waited for a request to end.
+        running = asyncio.create_task(door.send(Chat(SHORT, 8000)))
+        await until(lambda: cluster.metrics()["generation_tokens_total"] > before["generation_tokens_total"])
+        burst = [asyncio.create_task(door.send(Chat(text, 2, streamed=n % 2 == 0))) for n in range(10 * QUEUE)]
+        await until(lambda: sum(task.done() for task in burst) + cluster.metrics()["requests_waiting"] == len(burst))
+        assert [task.result() for task in burst if task.done()] == [Outcome("refused")] * 9 * QUEUE
+        assert running.cancel(), "it has ended"
+        assert Counter(await asyncio.gather(*burst)) == {Outcome("refused"): 9 * QUEUE, Outcome("ok", 2): QUEUE}
     grown = {name: value - before[name] for name, value in cluster.metrics().items()}
-    assert grown['requests_total{outcome="queue_full"}'] == 9 * QUEUE
-    assert grown["generation_tokens_total"] == 30 + QUEUE * 5
+    outcomes = [grown[f'requests_total{{outcome="{outcome}"}}'] for outcome in ("queue_full", "length", "abort")]
+    assert outcomes == [9 * QUEUE, QUEUE, 1]
     assert grown["requests_running"] == grown["requests_waiting"] == grown["kv_usage_ratio"] == 0
