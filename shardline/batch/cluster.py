@@ -58,7 +58,7 @@ class _Worker:
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         except OSError as error:
             return f"{_this_node()} cannot reach the coordinator at {coordinator} ({error}). Check the firewall."
-        args = ["worker", f"--coordinator={coordinator}", f"--advertise-address={_this_node()}", *args]
+        args = ["worker", f"--coordinator={coordinator}", *args]
         # The child inherits the CUDA_VISIBLE_DEVICES that Ray set. Its log goes to the actor's.
         child = Child(args, environment, lambda level, message: print(message, file=sys.stderr, flush=True))
         status = child.ended(wait_seconds=None) or 0

@@ -17,6 +17,7 @@ def ray_session(options: Options) -> Iterator[None]:
     address = os.environ.get("RAY_ADDRESS")  # The Jobs API sets it.
     on_sigterm = signal.getsignal(signal.SIGTERM)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or a thread of a failed job could start Ray anew after its shutdown.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # At "error", Ray's core complains of Ray Data's actors.
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback.

@@ -177,6 +177,7 @@ def test_a_job_that_cannot_start_says_why_once_and_leaves_nothing(cluster, files
     log = batch(cluster.environment, *JOB, *files, *flags, "--address", cluster.dashboard).ends(1)
     [error] = re.findall("^Error: .*", log, re.MULTILINE)
     assert re.search(message, error)
+    assert "WARNING" not in log  # Ray's own.
     assert not (tmp_path / "out").exists()
     wait_until_none_is_left(cluster.environment)
 
