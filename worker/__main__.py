@@ -85,7 +85,7 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
     )
     link.progress = lambda: group.sums
     link.hold(holding, group.exchange)
-    signal.signal(signal.SIGTERM, lambda *_: link.leave())
+    link.leave_on_sigterm()
     link.send(WorkerMessage(ready=ready))
     return startup, group
 

@@ -4,6 +4,7 @@ import faulthandler
 import json
 import os
 import re
+import signal
 import threading
 import time
 import traceback
@@ -85,7 +86,21 @@ class Link:
         self.tell("holding")
         self.note("The model is loaded.")
 
-    def leave(self) -> None:
+    def leave_on_sigterm(self) -> None:
+        """From a thread of its own: a handler needs the main thread, which sleeps on if another takes the signal."""
+        signals, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+
+        def listen() -> None:
+            while True:
+                if signal.SIGTERM in os.read(signals, 64):
+                    self._leave()
+
+        self.spawn(listen)
+
+    def _leave(self) -> None:
         self._leaving = True
         if not (self._holding and self._joined.is_set()):
             os._exit(0)

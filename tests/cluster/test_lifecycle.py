@@ -8,6 +8,7 @@ import socket
 import threading
 from contextlib import closing, suppress
 
+import psutil
 import pytest
 
 from tests.checkpoints import SMOLLM2, smollm2_folder
@@ -73,6 +74,9 @@ def test_a_killed_coordinator_gets_the_same_ranks_back_though_they_had_different
         assert "with the weights that it had kept" in second.log
         assert len(ranks) == 2 and a.ranks() | b.ranks() == ranks and ready.exists()
 
+        (rank,) = a.ranks()
+        os.kill(psutil.Process(rank).threads()[-1].id, signal.SIGTERM)  # Any thread may be given a signal.
+        second.wait_for("has drained and left")
         a.process.terminate()
         assert a.wait_exit() == 0 and not ready.exists() and not alive.exists()
 
