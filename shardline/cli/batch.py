@@ -49,7 +49,8 @@ def batch(
     require_ray()
     if address is None and os.environ.get("RAY_ADDRESS", "").startswith(("http://", "https://")):
         address = os.environ["RAY_ADDRESS"]  # As `ray job submit` reads it.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         if address is not None:
             from shardline.batch.submit import submit_job

@@ -16,6 +16,8 @@ from tests.batch.running import RAY, Run, batch, descendants, free_port, private
 from tests.checkpoints import SMOLLM2, smollm2_folder
 from tests.serving import SHARDLINE, serve, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The openai client, of /v1/completions.
+
 ROWS = 24  # Three parts.
 FLAGS = ["--dtype", "float32", "--max-model-len", 128, "--num-gpu-blocks-override", 32]
 # One part at a time, so that there is work left when the first is saved.

@@ -50,6 +50,7 @@ def answers(path):
     return [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in results(path)]
 
 
+@pytest.mark.full
 def test_slow_rows_hold_up_nothing_and_a_killed_driver_redoes_no_saved_row(home, server, args, tmp_path):
     state = tmp_path / "out.jsonl.state"
     stall(server, 0, 9, 100)
