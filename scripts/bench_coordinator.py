@@ -158,10 +158,11 @@ async def soak(cluster: Cluster, requests: int) -> None:
                 now = cluster.metrics()
                 print(f"{sent:9,}{now[_RESIDENT] / 2**20:14.1f}{now['process_open_fds']:12.0f}", flush=True)
     print(", ".join(f"{count:,} {status}" for status, count in counts.most_common()))
+    assert len(counts) == 4, "a kind of request never came up"
 
 
 def memory(options: argparse.Namespace) -> None:
-    flags = ("--max-num-seqs", 32, "--max-queued-requests", 80, "--log-format", "json")
+    flags = ("--max-num-seqs", 16, "--max-queued-requests", 32, "--log-format", "json")
     with simulated_cluster(options.model, *flags, step_seconds=0.001) as cluster:
         uvloop.run(soak(cluster, options.requests))
 

@@ -27,6 +27,7 @@ from shardline.v1.inference_pb2_grpc import InferenceStub
 
 WORDS = ["".join(pair) for pair in product(string.ascii_lowercase, repeat=2)]  # Each is one of the tiny model's tokens.
 _PATIENCE_SECONDS = 400
+_CONNECTIONS = 4096  # Linux's usual listen backlog. Past it, the kernel may drop or reset new connections.
 _WORKER = Path(__file__).with_name("simulated_worker.py")
 
 
@@ -169,7 +170,8 @@ class GrpcCaller:
 @asynccontextmanager
 async def _http_caller(url: str) -> AsyncIterator[HttpCaller]:
     patient = aiohttp.ClientTimeout()  # Its default for connecting counts the client's own backlog.
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), timeout=patient) as session:
+    pool = aiohttp.TCPConnector(limit=_CONNECTIONS)
+    async with aiohttp.ClientSession(url, connector=pool, timeout=patient) as session:
         yield HttpCaller(session)
 
 

@@ -27,7 +27,7 @@ _PROBES = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")  # Th
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _HEALTH_POLL_SECONDS = 0.2
 _MAX_DETAILS = 600  # Characters. Escaped, they must fit in gRPC's 8 KiB of trailers.
-_BURST_CALLS = 2**16
+_BURST_CALLS, _BURST_SECONDS = 2**16, 3600
 
 
 def create_server(service: Service) -> grpc.aio.Server:
@@ -36,9 +36,10 @@ def create_server(service: Service) -> grpc.aio.Server:
         options=[
             ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-            # By default gRPC cancels calls once 1000 await Python. The engine's queue is to decide that.
+            # By default gRPC cancels calls once 1000 await Python, or one has for 30 s. The engine's queue is to decide that.
             ("grpc.server.max_pending_requests", _BURST_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _BURST_CALLS),
+            ("grpc.server_max_unrequested_time_in_server", _BURST_SECONDS),
             ("grpc.http2.max_ping_strikes", 0),  # By default a client that pings while it is queued is cut off.
         ],
     )
