@@ -2,13 +2,13 @@
 
 import torch
 
+from shardline.defaults import choose_dtype
 from shardline.kernels.ops import Ops
 from shardline.kernels.selection import Platform
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
 from shardline.worker.collectives import Group
-from shardline.worker.device import choose_dtype
 from shardline.worker.layers import Rank
 from shardline.worker.loading.inventory import Inventory
 from shardline.worker.models import build_model

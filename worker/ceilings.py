@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import torch
 
+from shardline.defaults import choose_dtype
 from shardline.settings import Settings
-from shardline.worker.device import choose_dtype, claim_device, describe_device
+from shardline.worker.device import claim_device, describe_device
 
 
 def main(settings: Settings, checkpoint_dtype: str) -> None:

@@ -73,16 +73,6 @@ def describe_device(device: torch.device) -> Platform:
     )
 
 
-def choose_dtype(wanted: str, stored: str, platform: Platform) -> str:
-    if wanted != "auto":
-        return wanted
-    if platform.vendor == "cpu":
-        return "float32"  # Most CPUs have no fast 16-bit products.
-    if stored == "bfloat16" and platform.vendor == "nvidia" and platform.capability < 80:
-        return "float16"
-    return stored
-
-
 def check_triton_toolchain() -> None:
     """Triton builds a small C module for its launches, and fails obscurely without these."""
     otherwise = "or pass --kernels reference, which is much slower."

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from shardline.defaults import choose_dtype
 from shardline.doctor.findings import Finding, run_as_check
 from shardline.errors import ConfigError
 from shardline.worker.collectives.choice import weigh_evidence
@@ -29,7 +30,7 @@ def examine_gang(
     device, gpus = claim_device(device_type, rank, ranks), count_gpus(device_type, ranks)
     gpu = describe_device(device)
     has_kernels = gpu.vendor == "amd" or gpu.capability >= 80
-    dtype = "float32" if not gpus else "bfloat16" if has_kernels else "float16"
+    dtype = choose_dtype("auto", "bfloat16", gpu)
     seat = Seat(rank, ranks, rendezvous, str(device), hidden, dtype)
     meeting = Meeting(seat, "doctor", listener if rank == 0 else None)
     obstacle = meeting.first_complaint(find_obstacle(seat, meeting.exchange(describe_rank(seat)), has_kernels))

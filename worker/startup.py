@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from shardline.defaults import choose_dtype, default_step_tokens
 from shardline.kernels.ops import Ops, bind_ops
 from shardline.kernels.selection import choose_versions, describe, workload_of
 from shardline.model_spec import load_model_spec
@@ -14,16 +15,10 @@ from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
-from shardline.worker.device import (
-    check_triton_toolchain,
-    choose_dtype,
-    claim_device,
-    describe_device,
-    usable_cores,
-)
+from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
 from shardline.worker.layers import Rank
 from shardline.worker.loading.inventory import Inventory
-from shardline.worker.memory import GIB, Memory, explaining_out_of_memory
+from shardline.worker.memory import Memory, explaining_out_of_memory
 from shardline.worker.models.llama import Llama
 from shardline.worker.runner import Runner
 
@@ -67,7 +62,8 @@ class Startup:
         inventory = Inventory(None if settings.load_format == "dummy" else self._folder, self._spec.fp8)
         # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
         self._memory.check_weights_fit(self._build(torch.device("meta"), inventory)[1].weights.bytes)
-        max_step_tokens = settings.max_num_batched_tokens or self._default_step_tokens()
+        gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
+        max_step_tokens = settings.max_num_batched_tokens or default_step_tokens(gpu_bytes)
         with explaining_out_of_memory():
             model, rank = self._build(self.device, inventory)
             if settings.load_format == "dummy":
@@ -108,9 +104,3 @@ class Startup:
     def _build(self, device: torch.device, inventory: Inventory) -> tuple[Llama, Rank]:
         rank = (self._group.rank, self._group, self._ops)
         return assemble(self._settings, self._spec, *rank, self._platform, device, inventory)
-
-    def _default_step_tokens(self) -> int:
-        """Enough to keep the device busy, and few enough that a long prompt does not stall other streams."""
-        if self.device.type == "cpu":
-            return 512
-        return 8192 if torch.cuda.get_device_properties(self.device).total_memory > 60 * GIB else 2048

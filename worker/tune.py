@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardline.defaults import LARGE_GPU_STEP_TOKENS, choose_dtype
 from shardline.errors import ConfigError
 from shardline.kernels import tuning
 from shardline.kernels.fused.launcher import Launcher
@@ -20,7 +21,7 @@ from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
-from shardline.worker.device import check_triton_toolchain, choose_dtype, describe_device, usable_cores
+from shardline.worker.device import check_triton_toolchain, describe_device, usable_cores
 from shardline.worker.loading.inventory import Inventory
 from shardline.worker.runner import Runner
 
@@ -62,9 +63,10 @@ def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list
     recorder = _Recorder(platform, meta)
     recorder.table.clear()
     ops = bind_ops(choose_versions(platform, workload_of(spec, dtype, settings), False), recorder)
+    step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS
     for index in range(settings.tensor_parallel_size):
         model, rank = assemble(settings, spec, index, Group(), ops, platform, meta, Inventory(None, spec.fp8))
-        Runner(model, rank, settings, settings.block_size, settings.max_num_batched_tokens or 8192).rehearse()
+        Runner(model, rank, settings, settings.block_size, step_tokens).rehearse()
     return sorted(recorder.table)
 
 

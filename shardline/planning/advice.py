@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardline.defaults import LARGE_GPU_STEP_TOKENS
 from shardline.errors import ConfigError
 from shardline.fp8_spec import QUANTISE_WHILE_LOADING
 from shardline.gpus import find_gpus, installed_gpus, why_torch_cannot_use
@@ -131,7 +132,7 @@ def _savings(settings: Settings, spec: ModelSpec, card: Card) -> Iterator[Change
         yield {"gpu_memory_utilization": 0.95}
     if settings.max_num_seqs > 32:
         yield {"max_num_seqs": 32}
-    if (settings.max_num_batched_tokens or 0) > 8192:
+    if (settings.max_num_batched_tokens or 0) > LARGE_GPU_STEP_TOKENS:
         yield {"max_num_batched_tokens": 2048}
     if settings.num_gpu_blocks_override and (blocks := Layout(settings, spec, card).room_blocks * 19 // 20):
         yield {"num_gpu_blocks_override": blocks}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from shardline.defaults import choose_dtype, default_step_tokens
 from shardline.model_spec import DTYPE_BYTES, ModelSpec
 from shardline.planning.cards import GIB, Card
 from shardline.planning.weights import Unconverted, weight_bytes
@@ -44,10 +45,7 @@ class Layout:
 
     @property
     def dtype(self) -> str:
-        if self.settings.dtype != "auto":
-            return self.settings.dtype
-        lacks_bfloat16 = self.card.vendor == "nvidia" and self.card.capability < 80
-        return "float16" if self.spec.dtype == "bfloat16" and lacks_bfloat16 else self.spec.dtype
+        return choose_dtype(self.settings.dtype, self.spec.dtype, self.card)
 
     @property
     def value_bytes(self) -> int:
@@ -59,7 +57,7 @@ class Layout:
 
     @property
     def step_tokens(self) -> int:
-        return self.settings.max_num_batched_tokens or (8192 if self.card.memory_bytes > 60 * GIB else 2048)
+        return self.settings.max_num_batched_tokens or default_step_tokens(self.card.memory_bytes)
 
     @cached_property
     def shards(self) -> list[Shard]:

@@ -4,11 +4,12 @@ import pytest
 import torch
 import triton
 
+from shardline.defaults import choose_dtype
 from shardline.errors import ConfigError
 from shardline.kernels.selection import Platform
 from shardline.settings import Settings
 from shardline.worker import memory
-from shardline.worker.device import check_triton_toolchain, choose_dtype
+from shardline.worker.device import check_triton_toolchain
 from shardline.worker.memory import GIB, Memory, free_host_bytes
 
 
