@@ -147,7 +147,7 @@ class Supervisor:
         try:
             slot.process = subprocess.Popen(
                 [*self._command, "--slot", str(slot.index)],
-                env=_environment() | self._options.to_environment(),
+                env=child_environment() | self._options.to_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output.writing_fd,
                 stderr=self._output.writing_fd,
@@ -199,7 +199,8 @@ def _describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})."
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
+    """For a process that runs one of our modules with -P."""
     # A rank's children never use gRPC, whose fork handlers would only log a line at each launch.
     environment = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE", **os.environ}
     environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warnings give a page of stack for each lost peer.

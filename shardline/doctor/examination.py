@@ -9,12 +9,12 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import IO
 
 from shardline.doctor.findings import MARK, Finding
 from shardline.doctor.host import examine_host
 from shardline.errors import ConfigError
+from shardline.supervisor import child_environment
 
 _TRIAL_STAGES = 10  # Starting, two trials of ours, and one of the library alone. Few of them can hang in one run.
 _REAP_SECONDS = 5
@@ -62,9 +62,6 @@ def run_check(
     check: str, module: str, arguments: Sequence[Sequence[object]], seconds: float, descriptors: Sequence[int] = ()
 ) -> list[Finding]:
     """One process for each list of arguments. The first one's findings count, and any one's crash."""
-    environment = dict(os.environ)
-    if Path(sys.path[0]).resolve() == Path(__file__).parents[2].resolve():  # A checkout, which -P would hide.
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
     with ExitStack() as stack:
         outputs: dict[subprocess.Popen[bytes], IO[bytes]] = {}
         for own in arguments:
@@ -77,7 +74,7 @@ def run_check(
                 stderr=output,
                 pass_fds=descriptors,
                 process_group=0,
-                env=environment,
+                env=child_environment(),
             )
             stack.callback(_end, process)
             outputs[process] = output
