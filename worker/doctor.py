@@ -10,7 +10,7 @@ from shardline.errors import ConfigError
 from shardline.gpus import find_gpus, why_torch_cannot_use
 from shardline.kernels.layouts import Norm
 from shardline.kernels.reference import dense
-from shardline.kernels.selection import Workload, choose_versions
+from shardline.kernels.selection import Platform, Workload, choose_versions
 from shardline.worker.collectives.errors import headline
 from shardline.worker.device import check_triton_toolchain, describe_device, usable_cores
 from shardline.worker.memory import GIB, free_host_bytes
@@ -68,7 +68,15 @@ def _try_kernel(device: torch.device) -> Finding:
     if not torch.allclose(elementwise.add_rms_norm(Launcher(gpu, device), x, residual, norm)[0], expected, 1e-3, 1e-3):
         advice = "Reinstall torch and Triton. If it stays so, the card may be faulty."
         return Finding("kernel", "error", f"{device} got a wrong result from a Triton kernel.", advice)
-    return Finding("kernel", "ok", f"{device} built a Triton kernel and got the right result.")
+    return judge_working_gpu(str(device), gpu)
+
+
+def judge_working_gpu(device: str, gpu: Platform) -> Finding:
+    text = f"{device} built a Triton kernel and got the right result."
+    if gpu.is_hopper and not gpu.has_nvrtc:
+        advice = "Serving works, with Triton's alone. torch's builds for CUDA 13 bring NVRTC and cuda-bindings."
+        return Finding("kernel", "warning", f"{text} It cannot build our faster CUDA kernels.", advice)
+    return Finding("kernel", "ok", text)
 
 
 if __name__ == "__main__":

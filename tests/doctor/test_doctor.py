@@ -21,9 +21,11 @@ from shardline.doctor.driver import examine_driver
 from shardline.doctor.examination import run_check
 from shardline.doctor.findings import Finding
 from shardline.errors import ConfigError
+from shardline.kernels.selection import Platform
 from shardline.worker.collectives.probe import Outcome
 from shardline.worker.collectives.seat import Seat
 from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, TWO_SHOT
+from shardline.worker.doctor import judge_working_gpu
 from shardline.worker.doctor_gang import judge_gang
 from tests.fake_nvml import install_fake_nvml
 
@@ -120,6 +122,11 @@ def test_a_containers_defaults_get_advice(monkeypatch, tmp_path):
     monkeypatch.setattr(host.resource, "getrlimit", lambda _: (1024, 1024))
     memory, files, _ = host.examine_host(tmp_path)
     assert memory.status == files.status == "warning" and "--shm-size" in memory.advice and "nofile" in files.advice
+
+
+def test_a_hopper_that_cannot_build_the_cuda_kernels_is_a_warning():
+    gpus = [Platform("nvidia", capability=sm, has_nvrtc=has) for sm, has in ((90, True), (90, False), (89, False))]
+    assert [judge_working_gpu("cuda:0", gpu).status for gpu in gpus] == ["ok", "warning", "ok"]
 
 
 def test_nccl_that_works_only_without_peer_transport():
