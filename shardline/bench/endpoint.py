@@ -83,8 +83,6 @@ class Endpoint:
         self._target = target
         self._sends_done = False
         self._random = random.Random()  # Unseeded, or a second run would find its prompts in the prefix cache.
-        if target.api_key and not (target.api_key.isascii() and target.api_key.isprintable()):
-            raise ConfigError("The API key has a character that is not printable ASCII; copy it again.")
         if target.ca_file and not self.base_url.startswith("https:"):
             raise ConfigError("--ca-file is for TLS, but --url starts with http://; use https://.")
         authorities = read_certificates(target.ca_file, "--ca-file").decode() if target.ca_file else None

@@ -12,6 +12,7 @@ import typer
 
 from shardline.cli.flags import parse_settings, parse_token_count
 from shardline.errors import ConfigError, UnavailableError
+from shardline.keys import clean_key, client_key
 
 if TYPE_CHECKING:
     from shardline.bench.endpoint import Target
@@ -75,11 +76,13 @@ def bench(
         return
     from shardline.bench.endpoint import Target
 
-    keys = os.environ.get("SHARDLINE_API_KEY", "").split() or os.environ.get("OPENAI_API_KEY", "").split()
+    key = client_key(api_key)
+    if key is None and api_key is None and (fallback := os.environ.get("OPENAI_API_KEY")):
+        key = clean_key(fallback, "OPENAI_API_KEY")
     target = Target(
         url=url,
         model=model,
-        api_key=next(iter(keys), None) if api_key is None else api_key.strip(),
+        api_key=key,
         ca_file=ca_file,
         input_len=_length("--input-len", input_len),
         output_len=_length("--output-len", output_len),

@@ -159,7 +159,6 @@ async def test_a_stuck_server_times_out_and_ends_the_sweep(server):
     [
         ({"key": "k"}, {}, "needs an API key"),
         ({"key": "k"}, {"api_key": "wrong"}, "refused the API key"),
-        ({}, {"api_key": "a\nb"}, "not printable"),
         ({}, {"model": "third"}, "does not serve 'third'; it has first, second"),
         ({"models": []}, {}, "lists no model"),
         ({"routes": []}, {}, "HTTP 404.*Check --url"),

@@ -96,6 +96,7 @@ async def test_running_out_of_sockets_is_not_blamed_on_the_server(server):
         ("--url URL --ca-file ca.pem", "use https://"),
         ("--url URL --plot a.png", "must end in .svg"),
         ("--url URL --plot missing/a.svg", "Cannot write missing/a.svg"),
+        ("--url URL --api-key cl\u00e9", "no header can carry"),
         ("--url URL --api-key wrong", "refused the API key"),
     ],
 )
