@@ -28,11 +28,11 @@ def test_the_build_context_is_enough_for_a_whole_wheel(tmp_path):
     wanted = {
         f"shardline/{path.relative_to(ROOT)}".replace("shardline/shardline/", "shardline/")
         for folder in ("shardline", "coordinator", "worker", "kernels")
-        for path in (ROOT / folder).rglob("*.*")
-        if path.suffix in (".py", ".json")
+        for path in (ROOT / folder).rglob("[!.]*.*")
+        if path.suffix != ".pyc"
     }
     assert wanted - packed == set()
-    assert "shardline/kernels/ops.py" in wanted
+    assert {"shardline/kernels/ops.py", "shardline/kernels/hopper/common.cuh"} <= wanted
 
 
 def test_the_ray_job_has_valid_flags_and_a_gpu_for_each_rank():
