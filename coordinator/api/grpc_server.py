@@ -36,7 +36,7 @@ def create_server(service: Service) -> grpc.aio.Server:
         options=[
             ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-            # By default gRPC cancels calls once 1000 await Python, or one has for 30 s. The engine's queue is to decide that.
+            # By default gRPC cancels calls once 1000 await Python, or one has for 30 s. Our queue is to decide that.
             ("grpc.server.max_pending_requests", _BURST_CALLS),
             ("grpc.server.max_pending_requests_hard_limit", _BURST_CALLS),
             ("grpc.server_max_unrequested_time_in_server", _BURST_SECONDS),
