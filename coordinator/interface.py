@@ -26,6 +26,7 @@ class TokenChunk:
     logprobs: list[TokenLogprobs] | None  # One a token, if asked for.
     finish_reason: FinishReason | None  # On "stop", the last token is the stop token.
     cached_tokens: int  # Prompt tokens that the prefix cache supplied.
+    scheduled_at: float  # When the request first got a row, on time.monotonic().
 
 
 class TokenStream(Protocol):

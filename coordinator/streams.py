@@ -73,7 +73,7 @@ class RequestStream:
         logprobs = request.logprobs
         if logprobs is not None:
             request.logprobs = []
-        return TokenChunk(tokens, logprobs, request.finish_reason, request.cached_tokens or 0)
+        return TokenChunk(tokens, logprobs, request.finish_reason, request.cached_tokens or 0, request.scheduled_at)
 
     def close(self) -> None:
         self._on_close(self._request)

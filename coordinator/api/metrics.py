@@ -36,6 +36,8 @@ _VLLM_NAMES = {
     "request_generation_tokens": "request_generation_tokens",
     "time_to_first_token_seconds": "time_to_first_token_seconds",
     "inter_token_latency_seconds": "inter_token_latency_seconds",
+    "request_queue_time_seconds": "request_queue_time_seconds",
+    "request_prefill_time_seconds": "request_prefill_time_seconds",
     "request_decode_time_seconds": "request_decode_time_seconds",
     "request_time_per_output_token_seconds": "request_time_per_output_token_seconds",
 }
@@ -73,6 +75,7 @@ class Metrics:
         self.generated_tokens = 0
         self.prompt_lengths, self.reply_lengths = Histogram(_TOKENS), Histogram(_TOKENS)
         self.first_token_seconds = Histogram(_SECONDS)
+        self.queue_seconds, self.prefill_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
         self.request_seconds, self.decode_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
         self.gap_seconds, self.mean_gap_seconds = Histogram(_GAP_SECONDS), Histogram(_GAP_SECONDS)
         self._settings = settings
@@ -111,6 +114,8 @@ class Metrics:
             ("time_to_first_token_seconds", "From joining the queue to the first token.", self.first_token_seconds),
             ("inter_token_latency_seconds", "From one token to the next.", self.gap_seconds),
             ("request_duration_seconds", "From joining the queue to the end of a reply.", self.request_seconds),
+            ("request_queue_time_seconds", "From joining the queue to first joining a batch.", self.queue_seconds),
+            ("request_prefill_time_seconds", "From first joining a batch to the first token.", self.prefill_seconds),
             ("request_decode_time_seconds", "From a reply's first token to its last.", self.decode_seconds),
             ("request_time_per_output_token_seconds", "A reply's mean time between tokens.", self.mean_gap_seconds),
         ):

@@ -64,6 +64,8 @@ class Reply:
         else:
             self.cached_tokens, self.first_token_at, self._first_chunk_tokens = chunk.cached_tokens, now, count
             metrics.prompt_tokens += self.prompt_tokens
+            metrics.queue_seconds.observe(chunk.scheduled_at - self._submitted_at)
+            metrics.prefill_seconds.observe(now - chunk.scheduled_at)
             metrics.first_token_seconds.observe(now - self._submitted_at)
         self._last_token_at = now
         self.completion_tokens += count

@@ -40,6 +40,7 @@ class Request:
         "published_blocks",
         "row",
         "sampling",
+        "scheduled_at",
         "tokens",
     )
 
@@ -54,6 +55,7 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.not_finite = False
         self.cached_tokens: int | None = None  # Prompt tokens that the cache supplied at first admission.
+        self.scheduled_at = 0.0  # Of the first admission, on time.monotonic(). Only metrics read it.
         self.losses = Losses()
 
         # The serial of the plan that added the row. Results of earlier ones belong to a row that was dropped.

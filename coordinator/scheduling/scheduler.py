@@ -4,6 +4,7 @@ Workers run steps in order. So whatever a planned step writes is there for every
 or block may go to a new owner while steps that use it for the old one are still in flight.
 """
 
+import time
 from array import array
 from collections import deque
 from dataclasses import dataclass
@@ -267,7 +268,7 @@ class Scheduler:
         self._grow(plan, request, self._blocks_for(len(request.tokens)))
         plan.new_rows.append(encode_new_row(request))
         if request.cached_tokens is None:
-            request.cached_tokens = request.computed
+            request.cached_tokens, request.scheduled_at = request.computed, time.monotonic()
             if self._limits.prefix_caching:
                 self._prefix_query_tokens += request.prompt_length
                 self._prefix_hit_tokens += request.computed

@@ -37,3 +37,7 @@ async def test_exactly_the_excess_is_refused_at_once_and_the_rest_finish(cluster
     outcomes = [grown[f'requests_total{{outcome="{outcome}"}}'] for outcome in ("queue_full", "length", "abort")]
     assert outcomes == [9 * QUEUE, QUEUE, 1]
     assert grown["requests_running"] == grown["requests_waiting"] == grown["kv_usage_ratio"] == 0
+    # Each waited for all that were before it, and then had the one row to itself.
+    queue, prefill = (grown[f"request_{part}_time_seconds_sum"] for part in ("queue", "prefill"))
+    assert grown["request_queue_time_seconds_count"] == 1 + QUEUE and 0 < prefill < queue
+    assert queue + prefill == pytest.approx(grown["time_to_first_token_seconds_sum"])

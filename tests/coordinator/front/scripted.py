@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -51,8 +52,10 @@ class ScriptedStream:
         self._engine = engine
         self._script = list(engine.script)
         self._drawn = 0
+        self._scheduled_at = 0.0
 
     async def read(self) -> TokenChunk:
+        self._scheduled_at = self._scheduled_at or time.monotonic()
         await asyncio.sleep(0)
         if not self._script:
             raise await asyncio.shield(self._engine.error)
@@ -67,7 +70,7 @@ class ScriptedStream:
         logprobs = None
         if (count := self.sampling.logprobs) is not None:
             logprobs = [TokenLogprobs(-0.5, [(drawn, -0.5), (EOS + 1, float("-inf"))][:count]) for drawn in token_ids]
-        return TokenChunk(token_ids, logprobs, reason, CACHED_TOKENS)
+        return TokenChunk(token_ids, logprobs, reason, CACHED_TOKENS, self._scheduled_at)
 
     def close(self) -> None:
         self.closed.set()
