@@ -92,7 +92,8 @@ class _Inference:
 
             with self._service.preparing() as hold:
                 hold(size := request.ByteSize())
-                prompt, job = await self._service.prepare(size, prepare)
+                is_cheap = request.prompt.HasField("token_ids") and size <= _INLINE_ID_BYTES
+                prompt, job = await self._service.prepare(0 if is_cheap else size, prepare)
             call.log_prompt(prompt)
             with self._service.submit(job, call) as reply:
                 while (delta := await reply.read()).finish_reason is None:
