@@ -26,6 +26,7 @@ _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _PROBES = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")  # The only methods that need no key.
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _HEALTH_POLL_SECONDS = 0.2
+_INLINE_ID_BYTES = 32 * 1024  # Checking so many token ids takes less time than a trip to a thread and back.
 _MAX_DETAILS = 600  # Characters. Escaped, they must fit in gRPC's 8 KiB of trailers.
 _BURST_CALLS, _BURST_SECONDS = 2**16, 3600
 
@@ -192,7 +193,7 @@ def _read_prompt(prompt: pb.Prompt) -> Prompt:
         values["add_special_tokens"] = prompt.add_special_tokens
     match prompt.WhichOneof("kind"):
         case "token_ids":
-            return list(prompt.token_ids.ids)
+            return prompt.token_ids.ids[:]
         case "text":
             return read_plain_prompt(Fields({**values, "prompt": prompt.text}))
         case "chat":

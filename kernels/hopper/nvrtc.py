@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardline.files import cache_folder
-
 _FOLDER = Path(__file__).parent
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
@@ -43,14 +41,15 @@ def is_usable() -> bool:
 
 @cache
 def compile_program(program: Program) -> bytes:
-    """Any thread may call this."""
+    """Any thread may call this. Binaries are cached with Triton's, so that one folder holds all kernels."""
+    import triton
     from cuda.bindings import nvrtc
 
     source = "".join((_FOLDER / name).read_text() for name in ("common.cuh", f"{program.name}.cu"))
     constants = (*program.constants, ("TYPE", f'"{_TYPES[program.dtype]}"'), ("SHARED_BYTES", program.shared_bytes))
     options = ["--gpu-architecture=sm_90a", "--std=c++17", *(f"-D{name}={value}" for name, value in constants)]
     digest = hashlib.sha256(repr((source, options, _checked(nvrtc.nvrtcVersion()))).encode()).hexdigest()
-    file = cache_folder() / "cubins" / f"{program.name}-{digest[:32]}"
+    file = Path(triton.knobs.cache.dir, "shardline", f"{program.name}-{digest[:32]}")
     with suppress(OSError):
         stored = file.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:  # The driver trusts a binary's own sizes.

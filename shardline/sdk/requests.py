@@ -46,7 +46,7 @@ def plain_prompt(prompt: str | Sequence[int]) -> pb.Prompt:
             return pb.Prompt(text=prompt)
         if isinstance(prompt, bytes | bytearray):  # These would pass for token ids.
             raise TypeError("decode it to a string")
-        return pb.Prompt(token_ids=pb.TokenIds(ids=list(prompt)))
+        return pb.Prompt(token_ids={"ids": list(prompt)})  # Built in place: a message would be copied.
 
 
 def chat_prompt(messages: Messages, template_kwargs: Mapping[str, Any] | None) -> pb.Prompt:

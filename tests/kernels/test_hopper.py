@@ -44,7 +44,7 @@ class ListingLauncher(Launcher):
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDLINE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     nvrtc.compile_program.cache_clear()
 
 
@@ -89,7 +89,7 @@ def test_a_cached_binary_is_used_unless_it_is_damaged(tmp_path):
     program = attention_programs(2, 2, 64, 2, torch.float16)[1]
     compile_again = nvrtc.compile_program.__wrapped__
     binary = compile_again(program)
-    (file,) = (tmp_path / "cubins").iterdir()
+    (file,) = (tmp_path / "shardline").iterdir()
     written = file.stat().st_ino
     assert compile_again(program) == binary and file.stat().st_ino == written
     file.write_bytes(file.read_bytes()[:-9])
