@@ -89,6 +89,12 @@ def test_arguments_arrive_as_they_were_written():
     assert (settings.max_model_len, settings.drain_timeout) == (1_000_000, 1_000_000)
 
 
+def test_an_empty_key_secret_differs_from_no_keys():
+    objects = render(model="a/b", secrets={"apiKeys": [{"name": "keys", "key": "first"}]})
+    variable = pod_spec(objects["Deployment", "llm-coordinator"])["containers"][0]["env"][-1]
+    assert variable["name"] == "SHARDLINE_API_KEY" and expand(variable["value"], {"API_KEY_0": ""}).isspace()
+
+
 def test_similar_long_release_names_do_not_collide():
     first, second = (render(release="a" * 52 + end, **EVERYTHING) for end in "12")
     assert first.keys().isdisjoint(second)

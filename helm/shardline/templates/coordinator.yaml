@@ -47,8 +47,9 @@ spec:
               valueFrom: {secretKeyRef: {{ toJson $entry }}}
             {{- end }}
             {{- with .Values.secrets.apiKeys }}
+            # Starts with a space, so that an empty Secret differs from no keys.
             - name: SHARDLINE_API_KEY
-              value: {{ range $index, $_ := . }} $(API_KEY_{{ $index }}){{ end }}
+              value: "{{ range $index, $_ := . }} $(API_KEY_{{ $index }}){{ end }}"
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
