@@ -211,7 +211,12 @@ def parse_settings(args: list[str]) -> Settings:
 
 
 def _keys_from_environment() -> list[str]:
-    return (os.environ.get("SHARDLINE_API_KEY") or os.environ.get("VLLM_API_KEY") or "").split()
+    for variable in ("SHARDLINE_API_KEY", "VLLM_API_KEY"):
+        if text := os.environ.get(variable):
+            if not text.split():  # Such as a secret made from an empty file: the server must not be left open.
+                raise ConfigError(f"{variable} holds only white space. Put a key in it, or unset it.")
+            return text.split()
+    return []
 
 
 def parse_token_count(flag: str, text: str | None) -> int | None:

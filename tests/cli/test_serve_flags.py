@@ -96,6 +96,13 @@ def test_replicas_with_expert_parallelism_are_refused_with_a_command_that_works(
     assert equivalent == Settings("org/model", tensor_parallel_size=8, enable_expert_parallel=True)
 
 
+@pytest.mark.parametrize("variable", ["SHARDLINE_API_KEY", "VLLM_API_KEY"])
+def test_a_blank_key_does_not_leave_the_server_open(parse, monkeypatch, variable):
+    monkeypatch.setenv(variable, " \n")
+    with pytest.raises(ConfigError, match=f"^{variable} holds only white space"):
+        parse("")
+
+
 def test_workers_are_told_no_secret():
     secrets = {"api_key": ["secret"], "join_token": "secret", "ssl_keyfile": "secret", "mtls_keyfile": "secret"}
     settings = Settings("org/model", dtype="float16", **secrets)
