@@ -17,6 +17,7 @@ from simulated_cluster import WORDS, Chat, Cluster, caller, simulated_cluster, u
 
 ROWS, QUEUE, STEP_SECONDS = 256, 1024, 0.005
 PROMPT_WORDS = 128
+_LINGER_SECONDS = 0.5  # Clients go on this long, so that the last scrape still sees their load.
 _CPU, _RESIDENT = "process_cpu_seconds_total", "process_resident_memory_bytes"
 _ENDED = 'requests_total{outcome="length"}'
 
@@ -59,9 +60,11 @@ def run_clients(stage: Stage) -> int:
             await asyncio.sleep(stage.start - time.monotonic())
             before = door.chunks
             await asyncio.sleep(stage.end - time.monotonic())
+            chunks = door.chunks - before
+            await asyncio.sleep(_LINGER_SECONDS)
             for task in clients:
                 task.cancel()
-            return door.chunks - before
+            return chunks
 
     return uvloop.run(run())
 
@@ -79,9 +82,12 @@ def ceiling(options: argparse.Namespace) -> None:
         chunks = sum(load.result() for load in loads) / options.seconds
         names = (_CPU, _ENDED, "generation_tokens_total", "busy_seconds_total")
         cpu, requests, tokens, busy = ((after[name] - before[name]) / seconds for name in names)
-        rates = "".join(f"{rate:10,.0f}{rate / cpu:11,.0f}" for rate in (requests, chunks, tokens))
-        gap = f"{after['requests_running'] / chunks * 1e3:8.0f}" if chunks and len(reply_tokens) > 1 else ""
-        print(f"{name:18}{gangs:6}{cpu:6.0%}{rates}{busy / gangs:6.0%}{gap}", flush=True)
+        if abs(seconds - options.seconds) > _LINGER_SECONDS:
+            print(f"{name:18}{gangs:6}  overloaded: a scrape took over {_LINGER_SECONDS} s", flush=True)
+        else:
+            rates = "".join(f"{rate:10,.0f}{rate / cpu:11,.0f}" for rate in (requests, chunks, tokens))
+            gap = f"{after['requests_running'] / chunks * 1e3:8.0f}" if chunks and len(reply_tokens) > 1 else ""
+            print(f"{name:18}{gangs:6}{cpu:6.0%}{rates}{busy / gangs:6.0%}{gap}", flush=True)
         while (state := cluster.metrics())["requests_running"] + state["requests_waiting"]:
             time.sleep(0.05)
 
@@ -172,10 +178,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help="whose config and tokenizer to use, in place of tiny ones")
-    parser.add_argument("--gangs", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="ceiling: the sizes to try")
+    parser.add_argument("--gangs", type=int, nargs="+", default=[1, 2, 4, 8], help="ceiling: the sizes to try")
     parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="ceiling: the length of a step")
-    parser.add_argument("--seconds", type=float, default=2, help="ceiling: how long each line is measured")
-    parser.add_argument("--warm-up", type=float, default=1, help="ceiling: seconds before that; more with more gangs")
+    parser.add_argument("--seconds", type=float, default=4, help="ceiling: how long each line is measured")
+    parser.add_argument("--warm-up", type=float, default=2, help="ceiling: seconds before that; more with more gangs")
     parser.add_argument("--processes", type=int, default=max(1, (os.cpu_count() or 1) // 4), help="ceiling: of clients")
     parser.add_argument("--requests", type=int, default=100_000, help="memory: how many to send")
     options = parser.parse_args()
