@@ -7,7 +7,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -30,6 +30,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _HEADER_LINES = 20  # Reports put a title above the header.
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
+_NO_CONTENT = "has no column named prompt, messages or body."
 
 
 def _open_text(path: Path) -> TextIO:
@@ -108,17 +109,45 @@ def _find_header(path: Path, file: TextIO) -> tuple[int, str, bool, list[str]] |
 
     Unless the header is padded, a space that starts a cell is part of the text, as in indented code.
     """
-    blank = True
-    for number, line in enumerate(islice(iter(file.readline, ""), _HEADER_LINES), 1):
-        blank = blank and not line.strip()
-        for delimiter in (_NO_DELIMITER, *_DELIMITERS):
-            names = [field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-            if not set(names).isdisjoint(CONTENT_FIELDS):
-                _check_names(path, names)
-                return number, delimiter, line.count(f"{delimiter} ") == len(names) - 1 > 0, names
-    if blank and not any(line.strip() for line in file):
-        return None
-    raise ConfigError(f"{path} has no column named prompt, messages or body. Name the columns in its first line.")
+    lines = list(islice(iter(file.readline, ""), _HEADER_LINES))
+    found = [(number, *header) for number, line in enumerate(lines, 1) if (header := _as_header(line))]
+    if not found:
+        if not any(line.strip() for line in chain(lines, file)):
+            return None
+        raise ConfigError(f"{path} {_NO_CONTENT} Name the columns in its first line.")
+    number, delimiter, names = found[0]
+    # A title, or a cell of a row, may be a word such as "Prompt". Two known names together are no accident.
+    if _count_known(names) == 1:
+        width = sum(map(bool, names))
+        following = next((n for n, line in enumerate(lines, 1) if n > number and line.strip(f"{_DELIMITERS} \n")), 0)
+        if width == 1 and found[1:] and found[1][0] == following and _count_known(found[1][2]) > 1:
+            number, delimiter, names = found[1]
+        for above, line in enumerate(lines[: number - 1], 1):
+            if sum(map(bool, _names(line, delimiter))) == width > 1:
+                raise ConfigError(
+                    f"{path} {_NO_CONTENT} Line {number} has such a name, but line {above} looks like the header. "
+                    "Rename a column, or remove the lines above the header."
+                )
+    _check_names(path, names)
+    file.seek(0)
+    for _ in range(number):
+        file.readline()
+    return number, delimiter, lines[number - 1].count(f"{delimiter} ") == len(names) - 1 > 0, names
+
+
+def _as_header(line: str) -> tuple[str, list[str]] | None:
+    for delimiter in (_NO_DELIMITER, *_DELIMITERS):
+        if not set(names := _names(line, delimiter)).isdisjoint(CONTENT_FIELDS):
+            return delimiter, names
+    return None
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return [field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _count_known(names: list[str]) -> int:
+    return len(KNOWN_FIELDS.intersection(names))
 
 
 def _check_names(path: Path, names: list[str]) -> None:
@@ -139,7 +168,9 @@ def _read_cells(names: list[str], cells: list[str]) -> tuple[dict[str, Any], Bad
     for name in fields.keys() & {*ID_FIELDS, "url", "method"}:
         fields[name] = fields[name].strip()
     width = max((index for index, name in enumerate(names, 1) if name), default=0)
-    if any(cell.strip() for cell in cells[width:]):
+    # Empty cells too many are a stray delimiter, unless the cell after the prompt reads like the rest of it.
+    cut_short = len(cells) > len(names) and "prompt" in fields and re.match(r" \S", cells[names.index("prompt") + 1])
+    if cut_short or any(cell.strip() for cell in cells[width:]):
         return fields, BadRow(f"The row has more cells than the {width} in the header. Quote text that has commas.")
     try:
         return fields | {name: _read_option(name, fields[name]) for name in fields.keys() & OPTIONS}, None
@@ -170,7 +201,7 @@ def _read_parquet(path: Path) -> Iterator[Record]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             names = {column: field_name(column) for column in file.schema_arrow.names}
             if set(names.values()).isdisjoint(CONTENT_FIELDS):
-                raise ConfigError(f"{path} has no column named prompt, messages or body. Rename one of {list(names)}.")
+                raise ConfigError(f"{path} {_NO_CONTENT} Rename one of {list(names)}.")
             _check_names(path, list(names.values()))
             wanted = [column for column, name in names.items() if name in KNOWN_FIELDS]
             unread = dict.fromkeys(name for name in names.values() if name not in KNOWN_FIELDS)

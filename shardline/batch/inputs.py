@@ -58,6 +58,7 @@ class Input:
                     except BadRow as bad:
                         work = Outcome(code=bad.code, message=str(bad))
                     yield Row(number, name, line, custom_id, work)
+                self.check_unchanged(name)  # If it has lost rows, those that follow would take their numbers.
 
     def check_unchanged(self, name: str) -> None:
         """`name` is a row's `file`."""

@@ -67,7 +67,7 @@ def read_id(fields: Mapping[str, Any]) -> str | None:
     value = next((fields[name] for name in ID_FIELDS if not _absent(fields.get(name)) and fields[name] != ""), None)
     if isinstance(value, float) and value.is_integer():  # pandas stores a column of integers with gaps as floats.
         value = int(value)
-    if isinstance(value, list | dict | bool):
+    if isinstance(value, list | dict | bool | bytes):
         raise BadRow(f"The id is {reprlib.repr(value)}; it must be a string or a number.")
     return None if value is None else str(value)
 
@@ -75,7 +75,8 @@ def read_id(fields: Mapping[str, Any]) -> str | None:
 def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
     """`defaults` has the model's name, and any options for rows that do not set them."""
     fields = {name: value for name, value in fields.items() if not _absent(value)}
-    if "prompt" in fields or "messages" in fields:
+    is_openai_form = "body" in fields and fields.get("url") in (CHAT, COMPLETIONS)
+    if ("prompt" in fields or "messages" in fields) and not is_openai_form:
         body = {name: value for name, value in fields.items() if name in OPTIONS or name in ("prompt", "messages")}
         if isinstance(body.get("messages"), str):
             body["messages"] = _parse_cell("messages", body["messages"])

@@ -70,16 +70,18 @@ def test_encodings_and_line_endings_read_like_a_clean_file(tmp_path, encoding, n
         'custom_id\tprompt\ttemperature\na\t"Café, s\'il\nvous plaît; ""oui"""\t0.5\nb\t007',
         f"sep=,\nPrompts for Monday,,\n\n{CLEAN_CSV}\n,,\n",
         'custom_id, prompt, temperature\na, "Café, s\'il\nvous plaît; ""oui""", 0.5\nb, 007, \n',
+        f"Prompt\n\n{CLEAN_CSV}",
+        f"Exported,Monday,noon\nMessages,,\n{CLEAN_CSV}",
         CLEAN_CSV.replace("b,", "\ufeffcustom_id,prompt,temperature\nb,"),
     ],
-    ids=["semicolons", "tabs", "title-and-blanks", "padded", "joined"],
+    ids=["semicolons", "tabs", "title-and-blanks", "padded", "title-like-a-column", "titles-like-a-header", "joined"],
 )
 def test_spreadsheets_read_like_a_clean_file(tmp_path, text):
     assert read(write(tmp_path / "IN.CSV", text)) == CSV_ROWS
 
 
 def test_a_single_column_keeps_its_commas_and_long_text(tmp_path):
-    prompts = ["One, two; three", "prompt", "    indented", "x" * 200_000]
+    prompts = ["One, two; three", "Explain method, url, body", "prompt", "    indented", "x" * 200_000]
     assert [body["prompt"] for *_, body in read(write(tmp_path / "in.csv", "\n".join(["prompt", *prompts])))] == prompts
 
 
@@ -172,6 +174,7 @@ def test_a_folder_is_read_in_order_with_ids_unique_across_its_files(tmp_path):
         ("in.json", '[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "one JSON document"),
         ("in.txt", "Hi", "must end in one of .jsonl"),
         ("in.csv", "question\nHi\n", "no column named prompt"),
+        ("in.csv", "text,kind\nHi,prompt\nHello,reply\n", "Line 2 has such a name, but line 1 looks like the header"),
         ("in.csv", "prompt,Prompt\na,b\n", "two columns named prompt"),
         ("in.csv", 'id,prompt\na,b\nc,"open\nd,e\n', "line 3: a quotation mark is never closed"),
         ("in.csv", "prompt\ncafé\n".encode("cp1252"), r"not UTF-8 text \(line 2\)"),
@@ -202,3 +205,36 @@ def test_the_digest_follows_the_contents_and_a_change_during_the_run_is_noticed(
     assert Input(first, {"model": "m"}).survey().digest != digest
     with pytest.raises(ConfigError, match="changed while the job ran"):
         source.check_unchanged("in.jsonl")
+
+
+def test_a_file_that_is_emptied_during_the_run_does_not_shift_the_later_rows(tmp_path):
+    for name in "abc":
+        write(tmp_path / f"{name}.jsonl", jsonl({"prompt": name}))
+    rows = Input(tmp_path, {"model": "m"}).rows()
+    next(rows)
+    write(tmp_path / "b.jsonl", "")
+    with pytest.raises(ConfigError, match=r"b\.jsonl changed while the job ran"):
+        next(rows)
+
+
+def test_an_unquoted_comma_does_not_cut_a_prompt_short_when_the_last_cell_is_empty(tmp_path):
+    assert read(write(tmp_path / "in.csv", "id,prompt,notes\na,Hello, world,\nb,Hello,short,\n")) == [
+        ("a", "invalid_row", 2),
+        ("b", COMPLETIONS, {"model": "m", "prompt": "Hello"}),
+    ]
+
+
+def test_the_url_decides_between_a_body_and_a_prompt(tmp_path):
+    text = jsonl(
+        {"id": "a", "url": CHAT, "body": {"messages": HELLO}, "prompt": "version 2"},
+        {"id": "b", "url": "/news/1", "body": "An article.", "prompt": "Hi"},
+    )
+    assert read(write(tmp_path / "in.jsonl", text)) == [
+        ("a", CHAT, {"model": "m", "messages": HELLO}),
+        ("b", COMPLETIONS, {"model": "m", "prompt": "Hi"}),
+    ]
+
+
+def test_a_binary_id_is_not_turned_into_its_repr(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"id": [b"a"], "prompt": ["Hi"]}), tmp_path / "in.parquet")
+    assert read(tmp_path / "in.parquet") == [(None, "invalid_row", 1)]
