@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import reprlib
+import socket
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -47,13 +48,23 @@ def base_url(endpoint: str) -> str:
     return url
 
 
+def _probed_socket(address: tuple[Any, ...]) -> socket.socket:
+    """A host that vanishes behind a load balancer closes nothing, and the others still answer `Sender.watch`."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):
+        if hasattr(socket, name):  # macOS lacks the first.
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), int(_PING_SECONDS))
+    return made
+
+
 class Sender:
     """Make and use it in one event loop. Any ShardlineError that it raises ends the job, and is no row's result."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket),
             cookie_jar=aiohttp.DummyCookieJar(),  # A load balancer's cookie would send every row to one server.
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_PING_SECONDS),  # `watch` notices a silent server.
             headers={"Content-Type": "application/json"}
@@ -96,9 +107,10 @@ class Sender:
             if status in _ROWS_FAULT and (status == 413 or "error" in body):
                 return Outcome(status, body, "invalid_request", _message(status, body))
             if status == 500:
-                server_errors += 1
-                if server_errors >= _SERVER_ERROR_TRIES and await self._serves_others():
+                if server_errors + 1 >= _SERVER_ERROR_TRIES:
                     return Outcome(status, body, "server_error", _message(status, body))
+                # The last try comes after the probe, so a server that has only just recovered gets the row again.
+                server_errors = server_errors + 1 if await self._serves_others() else 0
             elif status is not None and status not in _TRY_LATER:
                 raise self._refusal(status, body)
             now = time.monotonic()
@@ -123,7 +135,9 @@ class Sender:
 
     async def _serves_others(self) -> bool:
         probe = json.dumps({"model": self._server.model, "prompt": [0], "max_tokens": 1}).encode()
-        return (await self._ask(COMPLETIONS, probe))[0] == 200
+        if serves := (await self._ask(COMPLETIONS, probe))[0] == 200:
+            self._answered_at = time.monotonic()
+        return serves
 
     async def _ask(self, route: str, data: bytes | None = None) -> tuple[int | None, dict[str, Any]]:
         """The status is None if there was no reply. The body is always an object."""

@@ -43,7 +43,7 @@ def script(server, *responses):
 async def test_a_busy_or_recovering_server_is_asked_again(server):
     script(server, refusal(429), refusal(503), web.Response(status=502, text="<html>"), refusal(500))
     outcome = await send(server)
-    assert (outcome.code, outcome.body["choices"][0]["text"], len(server.asked)) == (None, "Hi", 5)
+    assert (outcome.code, outcome.body["choices"][0]["text"], server.asked.count({"prompt": "Hi"})) == (None, "Hi", 5)
 
 
 async def test_a_full_queue_is_waited_for_beyond_the_recovery_timeout(server):
@@ -117,3 +117,32 @@ def test_endpoints_as_people_write_them():
     for text in ("grpc://h:50051", "", "h:port", "http://me:secret@h"):
         with pytest.raises(ConfigError, match="HTTP address"):
             base_url(text)
+
+
+@pytest.mark.parametrize("failures", range(1, 9))
+async def test_a_spell_of_500s_is_no_rows_error_whenever_it_ends(server, failures):
+    async def before(text):
+        return refusal(500) if len(server.asked) <= failures else None
+
+    server.before = before
+    assert (await send(server)).code is None
+
+
+async def test_a_row_that_is_slow_to_fail_does_not_fail_the_job(server):
+    async def before(text):
+        if text == "Hi":
+            await asyncio.sleep(0.2)
+            return refusal(500)
+
+    server.before = before
+    assert (await send(server, patience=0.1)).code == "server_error"
+    assert server.asked.count({"prompt": "Hi"}) == 3
+
+
+async def test_the_system_probes_a_connection_that_waits_for_its_reply(server):
+    async with Sender(target(server)) as sending:
+        await sending.models()
+        [[(connection, _)]] = sending._session.connector._conns.values()
+        ours = connection.transport.get_extra_info("socket")
+        assert ours.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) <= 60
