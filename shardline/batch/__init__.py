@@ -30,7 +30,10 @@ def generate(
     """
     from shardline.batch.dataset import answer_dataset
     from shardline.batch.options import Options
+    from shardline.cli.flags import parse_settings
 
+    if endpoint is not None and not settings.get("api_key"):
+        settings["api_key"] = parse_settings(["--", model]).api_key  # From the environment.
     options = Options(Settings(model, **settings), max_tokens, temperature, endpoint, concurrency, placement_timeout)
     return answer_dataset(dataset, options)
 

@@ -61,7 +61,7 @@ def _common_options(
 
 def repeat_list_flags(arguments: list[str]) -> list[str]:
     """Turn vLLM's `--api-key a b` into `--api-key a --api-key b`, unless `b` may be the model."""
-    if len(arguments) < 2 or arguments[0] not in ("serve", "coordinator") or arguments[1].startswith("-"):
+    if len(arguments) < 2 or arguments[0] not in ("serve", "coordinator", "batch") or arguments[1].startswith("-"):
         return arguments
     spelled, flag = arguments[:2], None
     for previous, word in pairwise(arguments[1:]):

@@ -2,12 +2,16 @@
 
 import random
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 
+from shardline.batch import generate
 from shardline.batch.identity import job_identity
 from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
+from shardline.cli import repeat_list_flags
 from shardline.cli.flags import parse_settings
 from shardline.errors import ConfigError
 from shardline.settings import Settings
@@ -38,6 +42,7 @@ def test_settings_survive_the_command_line_but_for_secrets(monkeypatch):
         ({}, {"temperature": float("nan")}, "--temperature is nan"),
         ({}, {"concurrency": 0}, "--concurrency is 0"),
         ({"dtype": "float16"}, {"endpoint": "127.0.0.1:1"}, "--dtype has no effect with --endpoint"),
+        ({"device": "gpu"}, {}, "--device is 'gpu'"),
         ({"served_model_name": "name"}, {}, "must be a list"),
         ({"api_key": ["a\nb"]}, {}, "header cannot carry"),
     ],
@@ -95,3 +100,16 @@ def test_a_job_is_known_by_what_decides_its_results(tmp_path):
     others = [identity("moved"), identity(max_tokens=5), identity(quantization="fp8"), templated]
     assert first not in others
     assert templated != identity(chat_template=str(template))
+
+
+def test_several_names_may_follow_one_flag_as_in_serve():
+    spelled = repeat_list_flags(["batch", "m", "--served-model-name", "a", "b", "-i", "in.csv"])
+    assert spelled == ["batch", "m", "--served-model-name", "a", "--served-model-name", "b", "-i", "in.csv"]
+
+
+def test_generate_takes_an_endpoints_key_from_the_environment(monkeypatch):
+    stand_in = SimpleNamespace(answer_dataset=lambda dataset, options: options.server().api_key)
+    monkeypatch.setitem(sys.modules, "shardline.batch.dataset", stand_in)
+    monkeypatch.setenv("SHARDLINE_API_KEY", "first second")
+    assert generate(None, "m", endpoint="127.0.0.1:1") == "first"
+    assert generate(None, "m", endpoint="127.0.0.1:1", api_key=["given"]) == "given"
