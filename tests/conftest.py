@@ -1,6 +1,11 @@
 import os
 
 import pytest
+
+# Tests and their servers share the cores. Threads that spin for each other would make them several times slower.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 # Triton reads this when a kernel is defined, so it must be set before any is imported.

@@ -99,6 +99,7 @@ class Cluster(Endpoint):
             for bundle in range(group.bundle_count):
                 self._start_worker(_Seat(replica, bundle))
         while self._url is None:
+            self._wait_for_placement()  # Again, if the gang's node has been lost meanwhile.
             self.check()
             time.sleep(_POLL_SECONDS)
         return self._options.server(self._url, self._api_key)
@@ -164,8 +165,9 @@ class Cluster(Endpoint):
     def _wait_for_placement(self) -> None:
         """For the first gang. The others join when Ray finds room for them."""
         seconds = self._options.placement_timeout or self._options.settings.recovery_timeout
-        placed, began, told = [group.ready() for group in self._groups], time.monotonic(), False
-        while not ray.wait(placed, timeout=_POLL_SECONDS)[0]:
+        began, told = time.monotonic(), False
+        while all(ray.util.placement_group_table(group)["state"] != "CREATED" for group in self._groups):
+            time.sleep(_POLL_SECONDS)
             self.check()
             if time.monotonic() - began > seconds:
                 raise UnavailableError(

@@ -40,7 +40,7 @@ def chat(model, tokenizer) -> tuple[list[int], list[int]]:
     return prompt, tokens[0, len(prompt) :].tolist()
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-workers".format)
+@pytest.fixture(scope="module", params=[1, 2, pytest.param(3, marks=pytest.mark.full)], ids="{}-workers".format)
 def server(request):
     flags = ["--dtype", "float32", "--block-size", 16, "--num-gpu-blocks-override", 40, "--max-num-batched-tokens", 96]
     with serve(SMOLLM2, "-tp", request.param, *flags) as server:
