@@ -6,9 +6,8 @@ waits for its slowest row. It runs on the driver's node, where the coordinator's
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -30,7 +29,8 @@ log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
-_REPORT_SECONDS = 0.25
+_OPENING_SECONDS = 0.25
+_REPORT_SECONDS = 1.0  # Every call through Ray takes a core from a model on the CPU.
 _STOP_SECONDS = 10.0
 _LEAST_OPEN_BLOCKS, _MOST_OPEN_BLOCKS = 64, 512
 
@@ -67,7 +67,7 @@ def configure(dataset: Dataset) -> Dataset:
 class _Block:
     outcomes: list[Request | Outcome]  # Each request gives way to its outcome.
     unanswered: int
-    done: threading.Event = field(default_factory=threading.Event)
+    done: Future[None] = field(default_factory=Future)
 
 
 class Answerer:
@@ -84,9 +84,9 @@ class Answerer:
     def answer(self, work: Sequence[Request | Outcome]) -> list[Outcome]:
         block = _Block(list(work), len(work))
         self._loop.call_soon_threadsafe(self._enqueue, block)
-        while not block.done.wait(1):
-            if self._ended.done():
-                self._ended.result()
+        wait([block.done, self._ended], return_when=FIRST_COMPLETED)
+        if not block.done.done():
+            self._ended.result()
         return cast(list[Outcome], block.outcomes)
 
     def _enqueue(self, block: _Block) -> None:
@@ -96,7 +96,7 @@ class Answerer:
             else:
                 self._record(block, index, work)
         if not block.outcomes:
-            block.done.set()
+            block.done.set_result(None)
 
     def _record(self, block: _Block, index: int, outcome: Outcome) -> None:
         self._news.count(outcome)
@@ -105,12 +105,12 @@ class Answerer:
         if not block.unanswered:
             if self._queue.empty():  # It may be the last block, after which Ray Data ends the actor at once.
                 self._post(None)
-            block.done.set()
+            block.done.set_result(None)
 
     async def _run(self) -> None:
         """Ends only by raising."""
         while (serving := (await self._report(None)).serving) is None:
-            await asyncio.sleep(_REPORT_SECONDS)
+            await asyncio.sleep(_OPENING_SECONDS)
         server, served = serving
         try:
             async with Sender(server) as sender, asyncio.TaskGroup() as tasks:

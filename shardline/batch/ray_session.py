@@ -22,6 +22,7 @@ def ray_session(options: Options) -> Iterator[None]:
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback.
         os.environ.setdefault("RAY_enable_metrics_collection", "0")  # Nothing would read them.
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Or the model would give way to every other process.
     import ray
     import ray.data
 
