@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
+from shardline.supervisor import child_environment
+
 _PARTING_SECONDS = 2.0  # From logging a fatal error to exiting.
 
 
@@ -28,7 +30,7 @@ class Child:
         self._process = subprocess.Popen(
             # -P keeps a user's own files, such as a `torch.py`, off the path.
             [sys.executable, "-P", "-m", __name__, args[0], "--log-format=json", *args[1:]],
-            env={**os.environ, **environment},
+            env={**child_environment(), **environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

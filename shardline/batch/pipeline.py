@@ -6,6 +6,7 @@ waits for its slowest row. It runs on the driver's node, where the coordinator's
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
@@ -77,6 +78,7 @@ class Answerer:
         self.options = options
         self._board = board
         self._news = Tally()
+        self._timed_until: float | None = None
         self._queue: asyncio.Queue[tuple[_Block, int, Request]] = asyncio.Queue()
         self._loop = uvloop.new_event_loop()
         self._ended = background.start(lambda: self._loop.run_until_complete(self._run()))
@@ -128,7 +130,11 @@ class Answerer:
     async def _send(self, sender: Sender, served: list[str]) -> None:
         while True:
             block, index, request = await self._queue.get()
-            self._record(block, index, await sender.send(request, served))
+            self._timed_until = self._timed_until or time.monotonic()
+            outcome = await sender.send(request, served)
+            since, self._timed_until = self._timed_until, time.monotonic()
+            self._news.seconds += self._timed_until - since
+            self._record(block, index, outcome)
 
     async def _report(self, trouble: str | None) -> Notices:
         notices: Notices = await self._post(trouble)

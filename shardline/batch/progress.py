@@ -25,6 +25,7 @@ class Tally:
     errors: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    seconds: float = 0.0  # From the first row's sending to the latest answer.
 
     def count(self, outcome: Outcome) -> None:
         self.rows += 1
@@ -44,7 +45,7 @@ class Progress:
     def __init__(self, total: int, saved: int, bar: bool = True) -> None:
         self._total, self._saved = total, saved
         self._recent: deque[tuple[float, Tally]] = deque()
-        self._began = self._logged_at = 0.0
+        self._logged_at = 0.0
         self._bar = None
         if bar and sys.stderr.isatty():
             columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
@@ -59,8 +60,8 @@ class Progress:
             self._bar.stop()
 
     def summary(self) -> str:
-        now, tally = self._recent[-1]
-        seconds = max(now - self._began, 1e-3)
+        tally = self._recent[-1][1]
+        seconds = max(tally.seconds, 1e-3)
         return (
             f"Read {tally.prompt_tokens:,} tokens and generated {tally.completion_tokens:,} in {seconds:,.1f} s: "
             f"{tally.completion_tokens / seconds:,.0f} tokens/s."
@@ -69,7 +70,7 @@ class Progress:
     def show(self, tally: Tally) -> None:
         now = time.monotonic()
         if not self._recent:
-            self._began = self._logged_at = now
+            self._logged_at = now
         self._recent.append((now, tally))
         while now - self._recent[0][0] > _RATE_SECONDS:
             self._recent.popleft()

@@ -10,6 +10,15 @@ from unittest import mock
 from shardline.batch.options import Options
 from shardline.errors import ConfigError, UnavailableError
 
+# For a private Ray. Whenever one of its processes wakes, all of a model's threads on the CPU wait for the one displaced.
+_SLOWER_TIMERS = {
+    "task_events_report_interval_ms": "0",
+    "raylet_report_resources_period_milliseconds": "1000",
+    "raylet_check_gc_period_milliseconds": "1000",
+    "object_manager_timer_freq_ms": "1000",
+    "event_stats": "0",
+}
+
 
 @contextmanager
 def ray_session(options: Options) -> Iterator[None]:
@@ -23,9 +32,14 @@ def ray_session(options: Options) -> Iterator[None]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback.
         os.environ.setdefault("RAY_enable_metrics_collection", "0")  # Nothing would read them.
         os.environ.setdefault("RAY_worker_niceness", "0")  # Or the model would give way to every other process.
+        for name, value in _SLOWER_TIMERS.items():
+            os.environ.setdefault(f"RAY_{name}", value)
     import ray
     import ray.data
+    from ray.data._internal.execution import streaming_executor_state
 
+    # Ray Data replans ten times a second, for 3% of a core. Dozens of parts are open, so none waits for a later turn.
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.5
     # Ray Data would print each plan, and each failure as a page of tracebacks. Its own log files still have them.
     data_log = logging.getLogger("ray.data")
     data_log.handlers = [handler for handler in data_log.handlers if handler.name != "console"]
