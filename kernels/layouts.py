@@ -43,6 +43,14 @@ class Entries(NamedTuple):
     starts: Tensor  # [entries + 1]: entry i owns tokens starts[i] to starts[i + 1].
 
 
+class Prompts(NamedTuple):
+    """What the host knows of the end of a step, from its first entry with several tokens on."""
+
+    first_entry: int
+    first_token: int
+    keys: int  # At least the sum of those entries' contexts.
+
+
 class Batch(NamedTuple):
     """A step as the model sees it. Padding and the tokens of frozen rows have id 0, position 0, slot -1."""
 
@@ -54,6 +62,7 @@ class Batch(NamedTuple):
     blocks: Tensor  # RowTable.blocks
     # At least the number of entries with several tokens. A bound, so that one graph serves many steps.
     max_chunks: int
+    prompts: Prompts | None = None  # Never in a graph. Latent attention has a faster form that needs it.
 
 
 class KVCache(NamedTuple):
@@ -66,6 +75,17 @@ class KVCache(NamedTuple):
     value_scale: float = 1.0
 
 
+class LatentCache(NamedTuple):
+    """As KVCache, for latent attention: every head reads the same rows."""
+
+    rows: Tensor  # [blocks, block size, rank + rope width]: the normed latent, then the turned key.
+    index_keys: Tensor  # [blocks, block size, indexer's width or 0], always in the model's dtype.
+    scale: float = 1.0  # Of rows in float8_e4m3fn.
+
+
+Cache = KVCache | LatentCache  # Either starts with its two tensors of pages.
+
+
 class Rope(NamedTuple):
     cos_sin: Tensor  # [positions, 2, pairs], float32. The first 2 * pairs dimensions of a head turn.
     interleaved: bool  # Pair dimensions (2i, 2i + 1), not (i, i + pairs).
@@ -74,6 +94,20 @@ class Rope(NamedTuple):
 class Norm(NamedTuple):
     gain: Tensor  # [width]
     eps: float
+
+
+class Latent(NamedTuple):
+    norm: Norm  # Of the latent, [rank].
+    # Makes each head's key and value from the latent: [heads, plain + value width, rank], in the model's dtype.
+    up: Tensor
+    plain: int  # The dimensions of a query or key, from the first, that do not turn.
+    scale: float  # Of the scores.
+
+
+class Indexer(NamedTuple):
+    norm: Norm  # With `bias`, the keys' LayerNorm.
+    bias: Tensor
+    top_k: int
 
 
 class Matrix(NamedTuple):

@@ -4,7 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shardline.kernels.reference import attention, dense, experts, rows, sampling
+from shardline.kernels.reference import attention, dense, experts, latent, rows, sampling
 from shardline.kernels.selection import Choice
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ class Ops:
     mix_experts = staticmethod(experts.mix_experts)
     rope_and_cache = staticmethod(attention.rope_and_cache)
     paged_attention = staticmethod(attention.paged_attention)
+    latent_attention = staticmethod(latent.latent_attention)
+    choose_keys = staticmethod(latent.choose_keys)
     draw_candidates = staticmethod(sampling.draw_candidates)
     commit_tokens = staticmethod(rows.commit_tokens)
     top_logprobs = staticmethod(sampling.top_logprobs)

@@ -23,7 +23,7 @@ def rope_and_cache(
     widths = [kv_heads * key_width, kv_heads * value_width]
     q, k, v = qkv.split_with_sizes([qkv.shape[1] - sum(widths), *widths], dim=1)
     q, k = (
-        _rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
+        rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
         for x, norm in (
             (torch.unflatten(q, 1, (-1, key_width)), q_norm),
             (torch.unflatten(k, 1, (-1, key_width)), k_norm),
@@ -32,16 +32,16 @@ def rope_and_cache(
     v = torch.unflatten(v, 1, (-1, value_width))
     live = batch.slots >= 0
     blocks, offsets = batch.slots[live] // block_size, batch.slots[live] % block_size
-    cache.keys[blocks, :, offsets] = _stored(k[live], cache.keys.dtype, cache.key_scale)
-    cache.values[blocks, :, offsets] = _stored(v[live], cache.values.dtype, cache.value_scale)
+    cache.keys[blocks, :, offsets] = stored(k[live], cache.keys.dtype, cache.key_scale)
+    cache.values[blocks, :, offsets] = stored(v[live], cache.values.dtype, cache.value_scale)
     return q
 
 
-def _stored(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+def stored(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
     return x if x.dtype == dtype else narrow(x.float() / scale, dtype)
 
 
-def _rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     cos, sin = rope.cos_sin[positions, None].unbind(2)
     pairs = cos.shape[-1]
     first = slice(0, 2 * pairs, 2) if rope.interleaved else slice(0, pairs)
