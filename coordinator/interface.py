@@ -27,6 +27,8 @@ class TokenChunk:
     finish_reason: FinishReason | None  # On "stop", the last token is the stop token.
     cached_tokens: int  # Prompt tokens that the prefix cache supplied.
     scheduled_at: float  # When the request first got a row, on time.monotonic().
+    # In the first chunk, if asked for: one for each token of the prompt after its first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
 
 
 class TokenStream(Protocol):

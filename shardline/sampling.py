@@ -29,3 +29,6 @@ class Sampling:
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # Holds the model's EOS ids unless they are ignored.
     logprobs: int | None = None  # How many alternatives go with each token's logprob; None for no logprobs.
+    prompt_logprobs: int | None = None  # The same for the prompt's tokens after its first.
+    grammar: str | None = None  # An llguidance grammar that the whole output must follow, reasoning included.
+    priority: int = 0  # Lower goes first.

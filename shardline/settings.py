@@ -55,6 +55,8 @@ class Settings:
     served_model_name: list[str] = field(default_factory=list)
     skip_tokenizer_init: bool = False
     chat_template: str | None = None
+    tool_call_parser: str | None = None  # None picks it from the model and its template, as for the next.
+    reasoning_parser: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
@@ -72,6 +74,7 @@ class Settings:
     kernels: KernelChoice = "auto"
     enforce_eager: bool = False
     disable_custom_all_reduce: bool = False
+    speculative_config: dict[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None  # None leaves it to the workers, who know the device.

@@ -56,6 +56,8 @@ def _read_flags(
         bool, _option("Load no tokenizer: token ids in and out.", "--skip-tokenizer-init")
     ] = False,
     chat_template: Annotated[str | None, _option("A Jinja file or string, in place of the model's template.")] = None,
+    tool_call_parser: Annotated[str | None, _option("The syntax of tool calls. By default the model's own.")] = None,
+    reasoning_parser: Annotated[str | None, _option("The syntax of reasoning. By default the model's own.")] = None,
     served_model_name: Annotated[
         list[str] | None, _option("The model's name in the APIs. Repeat the flag for aliases.")
     ] = None,
@@ -86,6 +88,9 @@ def _read_flags(
     disable_custom_all_reduce: Annotated[
         bool, _option("Sum over the workers with NCCL (gloo on CPUs) alone.", "--disable-custom-all-reduce")
     ] = False,
+    speculative_config: Annotated[
+        str | None, _option("How to draft tokens: its method and num_speculative_tokens.", metavar="JSON")
+    ] = None,
     max_model_len: Annotated[
         str | None,
         _option(
@@ -137,13 +142,15 @@ def _read_flags(
     return Settings(
         model=model,
         revision=revision,
-        hf_overrides=parse_overrides(hf_overrides),
+        hf_overrides=parse_object("--hf-overrides", hf_overrides, '{"max_position_embeddings": 8192}'),
         load_format=_choice("--load-format", load_format, LoadFormat),
         dtype=_choice("--dtype", _DTYPE_ALIASES.get(dtype, dtype), Dtype),
         quantization=None if quantization is None else _choice("--quantization", quantization, Quantization),
         kv_cache_dtype=_choice("--kv-cache-dtype", kv_cache_dtype, KVCacheDtype),
         skip_tokenizer_init=skip_tokenizer_init,
         chat_template=chat_template,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
         served_model_name=list(served_model_name or []),
         host=host,
         port=port,
@@ -159,6 +166,7 @@ def _read_flags(
         kernels=_choice("--kernels", kernels, KernelChoice),
         enforce_eager=enforce_eager,
         disable_custom_all_reduce=disable_custom_all_reduce,
+        speculative_config=parse_object("--speculative-config", speculative_config, '{"method": "ngram"}'),
         max_model_len=parse_token_count("--max-model-len", max_model_len),
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=parse_token_count("--max-num-batched-tokens", max_num_batched_tokens),
@@ -230,17 +238,17 @@ def parse_token_count(flag: str, text: str | None) -> int | None:
     return int(count)
 
 
-def parse_overrides(text: str | None) -> dict[str, Any]:
-    example = """such as '{"max_position_embeddings": 8192}'"""
+def parse_object(flag: str, text: str | None, example: str) -> dict[str, Any]:
     try:
-        overrides = json.loads(text or "{}")
+        values = json.loads(text or "{}")
     except json.JSONDecodeError as error:
         raise ConfigError(
-            f"--hf-overrides is not valid JSON ({error.msg} at column {error.colno}); it must be an object, {example}."
+            f"{flag} is not valid JSON ({error.msg} at column {error.colno}); "
+            f"it must be an object, such as '{example}'."
         ) from error
-    if not isinstance(overrides, dict):
-        raise ConfigError(f"--hf-overrides must be a JSON object, {example}.")
-    return overrides
+    if not isinstance(values, dict):
+        raise ConfigError(f"{flag} must be a JSON object, such as '{example}'.")
+    return values
 
 
 def _choice(flag: str, value: str, choices: Any) -> Any:
