@@ -15,9 +15,9 @@ from shardline.coordinator.api.http_server import create_runner
 from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.api.service import Service
 from shardline.coordinator.interface import TokenEngine
-from shardline.coordinator.ports import address, is_loopback, listen
 from shardline.errors import ConfigError
 from shardline.model_spec import ModelSpec
+from shardline.ports import address, is_loopback, listen
 from shardline.settings import Settings
 from shardline.tls import KeyPair, read_key_pair
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import os
 from contextlib import AsyncExitStack
@@ -17,6 +16,7 @@ from shardline.coordinator.gang.lobby import Offer
 from shardline.fingerprint import config_digest, weights_digest
 from shardline.model_spec import ModelSpec, load_model_spec
 from shardline.planning import check_fit
+from shardline.ports import host_of, is_loopback
 from shardline.progress import byte_progress
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Model
@@ -30,7 +30,7 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
     """Returns once requests are being served. What must be closed afterwards goes on `cleanup`."""
     front = await Front.bind(settings)
     cleanup.push_async_callback(front.stop)
-    _warn_if_unreachable(settings.host)
+    _warn_if_unreachable(host_of(front.grpc_address))
     own_workers = cluster.supervisor is not None
     folder, spec, offer = await asyncio.wrap_future(background.start(lambda: _prepare_model(settings, own_workers)))
     workers = plural(settings.tensor_parallel_size * settings.data_parallel_size, "worker")
@@ -69,12 +69,8 @@ def _prepare_model(settings: Settings, own_workers: bool) -> tuple[Path, ModelSp
 
 
 def _warn_if_unreachable(host: str) -> None:
-    try:
-        on_loopback = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        on_loopback = host == "localhost"
     in_container = "KUBERNETES_SERVICE_HOST" in os.environ or any(
         Path(marker).exists() for marker in ("/.dockerenv", "/run/.containerenv")
     )
-    if on_loopback and in_container:
+    if is_loopback(host) and in_container:
         log.warning("Nothing outside this container can reach %s. To allow it, pass --host 0.0.0.0.", host)

@@ -38,6 +38,11 @@ class RankOptions:
     mtls_files: tuple[str | None, ...] = (None, None, None)
     events_fd: int = -1
 
+    @property
+    def belongs_to_serve(self) -> bool:
+        """Its supervisor is its coordinator. Every `shardline worker` has a name."""
+        return not self.name
+
     def to_environment(self) -> dict[str, str]:
         return {_OPTIONS_VARIABLE: json.dumps(asdict(self))}
 
@@ -67,7 +72,3 @@ def keepalive_options(seconds: float) -> list[tuple[str, int]]:
     names = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
     milliseconds = int(min(seconds, 86400) * 1000)
     return [*((name, milliseconds) for name in names), ("grpc.http2.max_pings_without_data", 0)]
-
-
-def host_of(address: str) -> str:
-    return address.rsplit(":", 1)[0].strip("[]")

@@ -1,15 +1,14 @@
 """One rank's process: join the coordinator, load the shard, then run steps. A supervisor starts it."""
 
 import argparse
-import ctypes
 import gc
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
+from shardline.process import die_with_parent
 from shardline.v1.worker_pb2 import Holding, LoadProgress, Ready, WorkerMessage
 from shardline.worker.link import Link
 from shardline.worker_contract import RankOptions
@@ -18,15 +17,12 @@ if TYPE_CHECKING:
     from shardline.worker.collectives import Group
     from shardline.worker.startup import Startup
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slot", type=int, required=True)
     slot = parser.parse_args().slot
-    if sys.platform == "linux":  # Even a rank that is stopped or stuck then dies with its supervisor.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     # The threads that talk to the coordinator must not wait long behind the one that launches kernels.
     sys.setswitchinterval(0.001)
     link = Link(RankOptions.from_environment(), slot)
@@ -47,7 +43,7 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
 
     torch.set_grad_enabled(False)
     options = link.options
-    if options.device != "auto" or not options.name:  # Otherwise the coordinator's --device has a say.
+    if options.device != "auto" or options.belongs_to_serve:  # Otherwise the coordinator's --device has a say.
         count_gpus(options.device, options.slots)
     link.tell("running")
     gc.freeze()

@@ -2,21 +2,21 @@
 
 import os
 import socket
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import cast
 
 import psutil
 
+from shardline import ports
 from shardline.checkpoint import read_headers
 from shardline.errors import ConfigError
 from shardline.fingerprint import config_digest, weights_digest
+from shardline.process import installed_version
 from shardline.settings import Device, Settings
 from shardline.v1.worker_pb2 import Model, Prepared
 from shardline.worker.link import Link
-from shardline.worker_contract import RankOptions, host_of
+from shardline.worker_contract import RankOptions
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ def read_settings(options: RankOptions, model: Model) -> Settings:
 def prepare(link: Link, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
-    if has_weights and link.options.name:  # `serve` has done so itself.
+    if has_weights and not link.options.belongs_to_serve:  # `serve` has done so itself.
         read_headers(folder)  # A broken download must not become the checkpoint that all others are held to.
     listener = _listen(link.options, settings.tensor_parallel_size)
     host, port = listener.getsockname()[:2]
     prepared = Prepared(
         config_digest=config_digest(folder),
         weights_digest=weights_digest(folder) if has_weights else "",
-        rendezvous=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+        rendezvous=ports.address(host, port),
         host=socket.gethostname(),
-        kind=f"{device_type}, shardline {_release()}",
+        kind=f"{device_type}, shardline {installed_version('shardline') or 'from source'}",
     )
     return Candidate(folder, listener, prepared)
 
@@ -81,14 +81,8 @@ def _listen(options: RankOptions, gang_size: int) -> socket.socket:
 
 def _towards(coordinator: str) -> str:
     """This machine's address on its route to the coordinator. Connecting a UDP socket sends nothing."""
-    found = socket.getaddrinfo(host_of(coordinator), int(coordinator.rsplit(":", 1)[1]), type=socket.SOCK_DGRAM)
+    found = socket.getaddrinfo(ports.host_of(coordinator), int(coordinator.rsplit(":", 1)[1]), type=socket.SOCK_DGRAM)
     family, kind, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])
-
-
-def _release() -> str:
-    with suppress(PackageNotFoundError):
-        return version("shardline")
-    return "from source"

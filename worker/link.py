@@ -15,6 +15,7 @@ from typing import NoReturn
 
 import grpc
 
+from shardline import ports
 from shardline import worker_contract as contract
 from shardline.errors import ShardlineError
 from shardline.v1.worker_pb2 import (
@@ -228,7 +229,7 @@ class Link:
         except OSError as error:
             # Without the port, which differs at each attempt: the same cause is logged once.
             raise PeerError(
-                f"It cannot reach the worker {peer.name} at {contract.host_of(peer.address)} "
+                f"It cannot reach the worker {peer.name} at {ports.host_of(peer.address)} "
                 f"({error.strerror or 'no answer'}). A gang's hosts must reach each other on every TCP port. "
                 "To choose another network, pass --advertise-address."
             ) from error
@@ -261,7 +262,7 @@ class Link:
                 finished_step_id=self._finished_step_id, busy_seconds=self._busy_seconds, progress=self.progress()
             )
             self.send(WorkerMessage(heartbeat=beat))
-            if self._holding and self.options.name:
+            if self._holding and not self.options.belongs_to_serve:
                 # Far from its coordinator, a rank that is stuck holding the GIL can only be ended from C.
                 patience = 3 * min(self._timeout, 86400) + self.profiling * contract.PROFILING_SECONDS
                 faulthandler.dump_traceback_later(patience, exit=True)
@@ -273,7 +274,7 @@ def _open_channel(options: contract.RankOptions) -> grpc.Channel:
         ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),
     ]
-    if options.name:  # The ranks of `serve` die with it, and must sit out its Ctrl-Z.
+    if not options.belongs_to_serve:  # Those die with it, and must sit out its Ctrl-Z.
         settings += contract.keepalive_options(_KEEPALIVE_SECONDS)
     if tls := contract.read_mutual_tls(*options.mtls_files):
         credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)

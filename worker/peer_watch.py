@@ -8,7 +8,7 @@ import socket
 import sys
 from contextlib import suppress
 
-from shardline.worker_contract import host_of
+from shardline.ports import host_of
 
 
 def watch_peer(address: str, seconds: float) -> None:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from shardline.coordinator.gang.faults import GangError, name_workers
 from shardline.coordinator.gang.port import Member
 from shardline.coordinator.gang.restarts import Restarts, Squad, squad_of
-from shardline.coordinator.ports import is_loopback
+from shardline.ports import host_of, is_loopback
 from shardline.v1.worker_pb2 import CoordinatorMessage, Model, Peer, Prepared, WorkerMessage
-from shardline.worker_contract import host_of
 
 _REUNION_SECONDS = 20  # For the rest of a gang that has kept its weights to come back too.
 

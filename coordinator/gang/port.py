@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 import grpc
 
+from shardline import ports
 from shardline import worker_contract as contract
-from shardline.coordinator import ports
 from shardline.errors import ConfigError
 from shardline.settings import Settings
 from shardline.v1 import worker_pb2_grpc
@@ -151,7 +151,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
         return first.hello
 
     async def _turn_away(self, context: _Stream, status: grpc.StatusCode, reason: str) -> None:
-        host = contract.host_of(unquote(context.peer()).partition(":")[2])
+        host = ports.host_of(unquote(context.peer()).partition(":")[2])
         self._on_refusal(f"Refused a worker at {host}: {reason}")
         await context.abort(status, reason)
 

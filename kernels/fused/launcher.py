@@ -1,7 +1,7 @@
 """Launching Triton kernels on one GPU, overlapped with their predecessors where it allows."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +28,7 @@ class Launcher:
         self.counters = torch.zeros(1 << 19, dtype=torch.int32, device=device)
         self.expert_counts = torch.zeros(1 << 16, dtype=torch.int32, device=device)
         self._compilers: ThreadPoolExecutor | None = None
-        self._programs: dict[nvrtc.Program, Future[bytes]] = {}
+        self._programs: set[nvrtc.Program] = set()
 
     def tiles(self, product: Product) -> ProductTiles:
         if product not in self.table:
@@ -57,7 +57,8 @@ class Launcher:
         if self._compilers is None:
             nvrtc.launch_program(program, self.platform.processors, args)
         elif program not in self._programs:
-            self._programs[program] = self._compilers.submit(nvrtc.compile_program, program)
+            self._programs.add(program)
+            self._compilers.submit(nvrtc.compile_program, program)
 
     @contextmanager
     def compiling(self, threads: int) -> Iterator[None]:

@@ -10,7 +10,7 @@ from unittest import mock
 from shardline.batch.options import Options
 from shardline.errors import ConfigError, UnavailableError
 
-# For a private Ray. Whenever one of its processes wakes, all of a model's threads on the CPU wait for the one displaced.
+# For a private Ray. When one of its processes wakes, all of a CPU model's threads wait for the one displaced.
 _SLOWER_TIMERS = {
     "task_events_report_interval_ms": "0",
     "raylet_report_resources_period_milliseconds": "1000",

@@ -4,12 +4,12 @@ import os
 import socket
 import sys
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from shardline.process import installed_version
 from shardline.worker.collectives.seat import Seat
 from shardline.worker.device import usable_cores
 
@@ -23,7 +23,7 @@ def describe_rank(seat: Seat) -> dict[str, Any]:
         "boot": _read("/proc/sys/kernel/random/boot_id"),
         "device": seat.device_name,
         "shape": [seat.hidden, seat.dtype_name],
-        "versions": {package: _version(package) for package in ("shardline", "torch", "triton")},
+        "versions": {package: installed_version(package) for package in ("shardline", "torch", "triton")},
     }
     if not seat.on_gpu:
         # Ranks name their memory by process id, and two containers can have one host name.
@@ -68,10 +68,4 @@ def _read(path: str) -> str | None:
 def _pid_namespace() -> str | None:
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid")
-    return None
-
-
-def _version(package: str) -> str | None:
-    with suppress(PackageNotFoundError):
-        return version(package)
     return None

@@ -1,6 +1,5 @@
 """Running a probe for each rank under deadlines. A hung CUDA context cannot be rescued, but a process can be killed."""
 
-import ctypes
 import json
 import os
 import signal
@@ -11,6 +10,7 @@ from typing import NoReturn, cast
 
 import torch
 
+from shardline.process import die_with_parent
 from shardline.worker.collectives.probe import OUTCOME_KEY, STAGE_KEY, Job, Outcome, Stage, probe, settle
 from shardline.worker.collectives.seat import Meeting, Seat
 
@@ -18,17 +18,16 @@ from shardline.worker.collectives.seat import Meeting, Seat
 _STAGE_SECONDS: dict[Stage, float] = {"start": 300, "library": 150, "sums": 60, "timing": 60}
 _REAP_SECONDS = 10.0
 _TICK_SECONDS = 0.01
-_PR_SET_PDEATHSIG = 1
 _PROGRAM = "import sys; from shardline.worker.collectives.probe import main; main(sys.argv[1])"
 
 
 def run_trial(seat: Seat, job: Job, stage_seconds: float | None = None) -> Outcome:
     """All ranks call this together, from their main threads, and get the same outcome."""
     meeting = Meeting(seat, job.meeting_name)
-    worker, libc = os.getpid(), ctypes.CDLL(None)
+    worker = os.getpid()
     child = os.fork()
     if child == 0:
-        _become_probe(seat, job, worker, libc)
+        _become_probe(seat, job, worker)
     try:
         return _await_outcome(seat, meeting, child, stage_seconds)
     finally:
@@ -39,9 +38,9 @@ def run_trial(seat: Seat, job: Job, stage_seconds: float | None = None) -> Outco
             time.sleep(_TICK_SECONDS)
 
 
-def _become_probe(seat: Seat, job: Job, worker: int, libc: ctypes.CDLL) -> NoReturn:
+def _become_probe(seat: Seat, job: Job, worker: int) -> NoReturn:
     try:
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() == worker:  # Or it died before we could ask to die with it.
             silence = os.open(os.devnull, os.O_WRONLY)
             for output in () if "NCCL_DEBUG" in os.environ else (1, 2):

@@ -1,4 +1,4 @@
-"""Taking a TCP port, with errors that name the flag to change."""
+"""Addresses, and taking a TCP port with errors that name the flag to change."""
 
 import errno
 import ipaddress
@@ -28,6 +28,10 @@ def listen(host: str, port: int, flag: str, host_flag: str = "--host") -> socket
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_of(address: str) -> str:
+    return address.rsplit(":", 1)[0].strip("[]")
 
 
 def is_loopback(bound_host: str) -> bool:
