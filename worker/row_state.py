@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from shardline.kernels.layouts import Entries, RowTable
+from shardline.kernels.layouts import Entries, Prompts, RowTable
 from shardline.sampling import MAX_STOP_TOKENS
 from shardline.v1.worker_pb2 import NewRow, Step
 
@@ -50,13 +50,20 @@ class RowState:
         # The host's copy of what decides which sampler a step needs.
         self.wants_logprobs = np.zeros(rows, dtype=bool)
         self.wants_whole_vocabulary = np.zeros(rows, dtype=bool)
+        self._computed = np.zeros(rows, np.int64)  # After the current step: an upper bound, exact inside a prompt.
 
     def entries(self, count: int) -> Entries:
         """The current step's entries, padded to `count`."""
         return Entries(self._entries.rows[:count], self._entries.starts[: count + 1])
 
+    def prompts(self, rows: Ints, counts: Ints) -> Prompts:
+        """Of the current step, which has an entry with several tokens."""
+        first = int((counts > 1).argmax())
+        return Prompts(first, first, int(self._computed[rows[first:]].sum()))
+
     def apply(self, step: Step, rows: Ints, counts: Ints) -> None:
         changes = [change for new in step.new_rows for change in self._add_row(new)]
+        self._computed[rows] += counts if step.token_counts else step.repeat
         if step.new_blocks:
             row, index, block = np.frombuffer(step.new_blocks, np.int32).reshape(-1, 3).T
             changes.append((self._offsets["blocks"] + row.astype(np.int64) * self.table.blocks.shape[1] + index, block))
@@ -79,6 +86,7 @@ class RowState:
         if adjusted:
             self._fill_adjustments(new, tokens)
         filtered = new.temperature > 0 and (new.top_k > 0 or new.top_p < 1 or new.min_p > 0)
+        self._computed[new.row] = new.computed
         self.wants_logprobs[new.row] = new.HasField("logprobs")
         self.wants_whole_vocabulary[new.row] = filtered or new.HasField("logprobs")
         integers = {

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.kernels.layouts import KVCache
+from shardline.kernels.layouts import Cache, Prompts
 from shardline.kernels.tiles import TOKEN_BUCKETS
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
@@ -26,6 +26,7 @@ class ForwardShape(NamedTuple):
     tokens: int
     entries: int
     max_chunks: int  # 0 for pure decode.
+    prompts: Prompts | None = None  # Only in eager steps.
 
 
 class SampleShape(NamedTuple):
@@ -37,7 +38,7 @@ class Runner:
     def __init__(self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int) -> None:
         embeddings = model.embedding.weight
         self._model, self._ops, self._group = model, rank.ops, rank.group
-        self._block_size, self._max_step_tokens = settings.block_size, max_step_tokens
+        self._block_size, self._max_step_tokens, self._context = settings.block_size, max_step_tokens, context
         self._max_entries = min(settings.max_num_seqs, max_step_tokens)
         self._first_id = rank.shard.vocab.start
         self._vocab_widths = [len(shard.vocab) for shard in plan_shards(rank.spec, rank.group.size)]
@@ -48,7 +49,7 @@ class Runner:
         self._may_graph = not settings.enforce_eager and settings.kernels == "auto"
         self._row_buckets: list[int] = []
         self._token_buckets: list[int] = []
-        self._caches: list[KVCache] = []
+        self._caches: list[Cache] = []
         self.allocate_cache(1)
 
     @property
@@ -68,7 +69,10 @@ class Runner:
         counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
         self._state.apply(step, rows, counts)
         result = PendingResult(step, len(rows), bool(self._state.wants_logprobs[rows].any()), self._hidden.is_cuda)
-        forward = self._forward_shape(int(counts.sum()), len(rows), int((counts > 1).sum()))
+        tokens, chunks = int(counts.sum()), int((counts > 1).sum())
+        forward = self._padded_shape(tokens, len(rows), chunks) or ForwardShape(
+            tokens, len(rows), chunks, self._state.prompts(rows, counts) if chunks else None
+        )
         sample = SampleShape(
             bucket_for(len(rows), self._row_buckets) or len(rows),
             bool(self._state.wants_whole_vocabulary[rows].any()),
@@ -85,6 +89,8 @@ class Runner:
         smaller = [tokens for tokens in sorted({*TOKEN_BUCKETS, 2}, reverse=True) if tokens < self._max_step_tokens]
         for tokens in (self._max_step_tokens, *smaller):
             shape = ForwardShape(tokens, min(self._max_entries, tokens), int(tokens > 1))
+            for prompts in self._rehearsed_prompts(shape):
+                self._forward(shape._replace(prompts=prompts))
             self._forward(shape)
             for whole_vocabulary in (True, False):
                 self._sample(SampleShape(shape.entries, whole_vocabulary))
@@ -94,30 +100,41 @@ class Runner:
         self._token_buckets = token_buckets(self._max_step_tokens)
         pool = torch.cuda.graph_pool_handle()
         self._sample.capture((SampleShape(n, whole) for n in self._row_buckets[::-1] for whole in (True, False)), pool)
-        self._forward.capture((self._forward_shape(tokens, 1, 1) for tokens in self._token_buckets[::-1]), pool)
-        self._forward.capture((self._forward_shape(rows, rows, 0) for rows in self._row_buckets[::-1]), pool)
+        self._forward.capture(map(self._chunked_shape, self._token_buckets[::-1]), pool)
+        self._forward.capture((ForwardShape(rows, rows, 0) for rows in self._row_buckets[::-1]), pool)
         return len(self._sample) + len(self._forward)
 
     def _rehearse_graphs(self) -> None:
         """The largest graph of each kind, eagerly and in the order of capture. The others fit in their memory."""
         rows, tokens = self._max_entries, token_buckets(self._max_step_tokens)[-1]
         self._sample(SampleShape(rows, whole_vocabulary=True))
-        self._forward(ForwardShape(tokens, min(tokens, rows), _CHUNKS_IN_A_GRAPH))
+        self._forward(self._chunked_shape(tokens))
         self._forward(ForwardShape(rows, rows, 0))
 
-    def _forward_shape(self, tokens: int, entries: int, chunks: int) -> ForwardShape:
-        """Pad to a graph's shape if there is one."""
+    def _rehearsed_prompts(self, shape: ForwardShape) -> list[Prompts]:
+        if not shape.max_chunks:
+            return []
+        before = int(shape.entries > 1 and shape.tokens > 2)  # A row that decodes.
+        contexts = (self._context, 0) if shape.tokens == self._max_step_tokens else (0,)
+        return [Prompts(before, before, shape.tokens + context) for context in contexts]
+
+    def _padded_shape(self, tokens: int, entries: int, chunks: int) -> ForwardShape | None:
+        """That of the graph which holds such a step, if there is one."""
         if chunks == 0 and (padded := bucket_for(entries, self._row_buckets)):
             return ForwardShape(padded, padded, 0)
         if chunks <= _CHUNKS_IN_A_GRAPH and (padded := bucket_for(tokens, self._token_buckets)):
-            return ForwardShape(padded, min(padded, self._max_entries), _CHUNKS_IN_A_GRAPH)
-        return ForwardShape(tokens, entries, chunks)
+            return self._chunked_shape(padded)
+        return None
+
+    def _chunked_shape(self, tokens: int) -> ForwardShape:
+        return ForwardShape(tokens, min(tokens, self._max_entries), _CHUNKS_IN_A_GRAPH)
 
     def _run_forward(self, shape: ForwardShape) -> None:
         entries = self._state.entries(shape.entries)
         # cuBLAS's FP8 product, which takes the large steps, needs a multiple of 4.
         tokens = shape.tokens if shape.tokens < 256 else -(-shape.tokens // 4) * 4
         batch = self._ops.prepare_batch(self._state.table, entries, tokens, self._block_size, shape.max_chunks)
+        batch = batch._replace(prompts=shape.prompts)
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
         if shape.max_chunks:
             torch.index_select(hidden, 0, (entries.starts[1:] - 1).clamp_(min=0), out=self._hidden[: shape.entries])
