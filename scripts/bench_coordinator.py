@@ -7,16 +7,20 @@ import os
 import random
 import resource
 import statistics
+import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import uvloop
 from simulated_cluster import WORDS, Chat, Cluster, caller, simulated_cluster, until
 
 ROWS, QUEUE, STEP_SECONDS = 256, 1024, 0.005
-PROMPT_WORDS = 128
+PROMPT_WORDS, REPLY_TOKENS = 128, range(256, 769)
+STREAMS, STREAMS_TARGET, STREAMS_STEP_SECONDS = 512, 20_000, 0.023  # The gangs can draw 22,260 tokens a second.
 _LINGER_SECONDS = 0.5  # Clients go on this long, so that the last scrape still sees their load.
 _CPU, _RESIDENT = "process_cpu_seconds_total", "process_resident_memory_bytes"
 _ENDED = 'requests_total{outcome="length"}'
@@ -69,44 +73,96 @@ def run_clients(stage: Stage) -> int:
     return uvloop.run(run())
 
 
+@dataclass(frozen=True)
+class Rates:
+    """Each a second, but for the last two."""
+
+    cpu: float  # The coordinator's own.
+    requests: float
+    chunks: float
+    tokens: float
+    busy: float  # Of the mean gang.
+    running: float
+    waits: list[float]
+
+
+@contextmanager
+def client_processes(count: int) -> Iterator[ProcessPoolExecutor]:
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(time.sleep, [0.5] * count))  # Their imports must not count.
+        yield pool
+
+
+def measure(cluster: Cluster, pool: ProcessPoolExecutor, processes: int, stage: Stage) -> Rates | None:
+    """None if the coordinator was too busy to be scraped in time."""
+    shares = [len(range(process, stage.clients, processes)) for process in range(processes)]
+    loads = [pool.submit(run_clients, replace(stage, clients=share)) for share in shares]
+    time.sleep(stage.start - time.monotonic())
+    before, began = cluster.metrics(), time.monotonic()
+    time.sleep(max(0, stage.end - began))
+    after, seconds = cluster.metrics(), time.monotonic() - began
+    chunks = sum(load.result() for load in loads) / (stage.end - stage.start)
+    while (state := cluster.metrics())["requests_running"] + state["requests_waiting"]:
+        time.sleep(0.05)
+    if abs(seconds - (stage.end - stage.start)) > _LINGER_SECONDS:
+        return None
+    names = (_CPU, _ENDED, "generation_tokens_total", "busy_seconds_total")
+    cpu, requests, tokens, busy = ((after[name] - before[name]) / seconds for name in names)
+    waits = cluster.waits(stage.start, stage.end)
+    return Rates(cpu, requests, chunks, tokens, busy / len(cluster.workers), after["requests_running"], waits)
+
+
+def streams(options: argparse.Namespace) -> None:
+    """Exits with 1 unless the streams get their tokens at the target's rate and no worker ever waits."""
+    flags = ("--max-num-seqs", ROWS)
+    with (
+        client_processes(options.processes) as pool,
+        simulated_cluster(options.model, *flags, step_seconds=STREAMS_STEP_SECONDS) as cluster,
+    ):
+        cluster.grow_to(STREAMS // ROWS, STREAMS_STEP_SECONDS)
+        start, seconds = time.monotonic() + 2 * options.warm_up, options.seconds or 20
+        stage = Stage(cluster.http_url, STREAMS, REPLY_TOKENS, True, start, start + seconds)
+        rates = measure(cluster, pool, options.processes, stage)
+    if rates is None:
+        sys.exit(f"Overloaded: a scrape took over {_LINGER_SECONDS} s.")
+    print(f"{STREAMS} HTTP streams for {seconds:g} s, on gangs of {ROWS} rows and {STREAMS_STEP_SECONDS:g} s steps:")
+    print(f"  {rates.tokens:,.0f} tokens/s in {rates.chunks:,.0f} chunks/s, and {rates.requests:,.0f} requests/s.")
+    print(f"  A stream got a chunk every {STREAMS / rates.chunks * 1e3:.0f} ms.")
+    each = f"{rates.cpu / rates.tokens * 1e6:.0f} us a token, {rates.cpu / rates.chunks * 1e6:.0f} us a chunk"
+    print(f"  The coordinator took {rates.cpu:.0%} of a core: {each}.")
+    print(f"  The workers waited for a step {len(rates.waits)} times, {sum(rates.waits) * 1e3:.1f} ms in all.")
+    if rates.tokens < STREAMS_TARGET or rates.waits:
+        sys.exit(f"That misses the target: {STREAMS_TARGET:,} tokens/s with no wait.")
+
+
 def ceiling(options: argparse.Namespace) -> None:
-    def measure(name: str, target: str, clients: int, reply_tokens: range, streamed: bool) -> None:
+    def print_line(name: str, target: str, clients: int, reply_tokens: range, streamed: bool) -> None:
         gangs = len(cluster.workers)
         start = time.monotonic() + options.warm_up * (1 + gangs / 8)
-        stage = Stage(target, clients // options.processes, reply_tokens, streamed, start, start + options.seconds)
-        loads = [pool.submit(run_clients, stage) for _ in range(options.processes)]
-        time.sleep(start - time.monotonic())
-        before, began = cluster.metrics(), time.monotonic()
-        time.sleep(max(0, stage.end - began))
-        after, seconds = cluster.metrics(), time.monotonic() - began
-        chunks = sum(load.result() for load in loads) / options.seconds
-        names = (_CPU, _ENDED, "generation_tokens_total", "busy_seconds_total")
-        cpu, requests, tokens, busy = ((after[name] - before[name]) / seconds for name in names)
-        if abs(seconds - options.seconds) > _LINGER_SECONDS:
+        stage = Stage(target, clients, reply_tokens, streamed, start, start + (options.seconds or 4))
+        if (rates := measure(cluster, pool, options.processes, stage)) is None:
             print(f"{name:18}{gangs:6}  overloaded: a scrape took over {_LINGER_SECONDS} s", flush=True)
-        else:
-            rates = "".join(f"{rate:10,.0f}{rate / cpu:11,.0f}" for rate in (requests, chunks, tokens))
-            gap = f"{after['requests_running'] / chunks * 1e3:8.0f}" if chunks and len(reply_tokens) > 1 else ""
-            print(f"{name:18}{gangs:6}{cpu:6.0%}{rates}{busy / gangs:6.0%}{gap}", flush=True)
-        while (state := cluster.metrics())["requests_running"] + state["requests_waiting"]:
-            time.sleep(0.05)
+            return
+        counts = (rates.requests, rates.chunks, rates.tokens)
+        columns = "".join(f"{rate:10,.0f}{rate / rates.cpu:11,.0f}" for rate in counts)
+        gap = f"{rates.running / rates.chunks * 1e3:8.0f}" if rates.chunks and streamed else ""
+        print(f"{name:18}{gangs:6}{rates.cpu:6.0%}{columns}{rates.busy:6.0%}{len(rates.waits):6}{gap}", flush=True)
 
     print(f"Gangs of {ROWS} rows and {options.step_seconds * 1e3:g} ms steps. A CPU second is the coordinator's own.")
-    rates = "".join(f"{unit + '/s':>10}{'/CPU s':>11}" for unit in ("requests", "chunks", "tokens"))
-    print(f"{'':18}{'gangs':>6}{'CPU':>6}{rates}{'busy':>6}{'gap, ms':>8}")
+    headings = "".join(f"{unit + '/s':>10}{'/CPU s':>11}" for unit in ("requests", "chunks", "tokens"))
+    print(f"{'':18}{'gangs':>6}{'CPU':>6}{headings}{'busy':>6}{'waits':>6}{'gap, ms':>8}")
     flags = ("--max-num-seqs", ROWS, "--max-queued-requests", 2 * ROWS * max(options.gangs))
     with (
-        ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool,
+        client_processes(options.processes) as pool,
         simulated_cluster(options.model, *flags, step_seconds=options.step_seconds) as cluster,
     ):
-        list(pool.map(time.sleep, [0.5] * options.processes))  # Their imports must not count.
         for api, target in targets(cluster).items():
-            measure(f"{api}, one token", target, ROWS, range(1, 2), streamed=False)
+            print_line(f"{api}, one token", target, ROWS, range(1, 2), streamed=False)
         for gangs in sorted(options.gangs):
             cluster.grow_to(gangs, options.step_seconds)
             for api, target in targets(cluster).items():
                 # The extra clients wait in the queue, so that the rows stay full.
-                measure(f"{api}, streamed", target, gangs * ROWS * 9 // 8, range(256, 769), streamed=True)
+                print_line(f"{api}, streamed", target, gangs * ROWS * 9 // 8, REPLY_TOKENS, streamed=True)
 
 
 async def burst(cluster: Cluster, api: str, target: str) -> None:
@@ -174,15 +230,15 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (ceiling, overload, memory)}
+    parts = {part.__name__: part for part in (streams, ceiling, overload, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help="whose config and tokenizer to use, in place of tiny ones")
     parser.add_argument("--gangs", type=int, nargs="+", default=[1, 2, 4, 8], help="ceiling: the sizes to try")
     parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="ceiling: the length of a step")
-    parser.add_argument("--seconds", type=float, default=4, help="ceiling: how long each line is measured")
-    parser.add_argument("--warm-up", type=float, default=2, help="ceiling: seconds before that; more with more gangs")
-    parser.add_argument("--processes", type=int, default=max(1, (os.cpu_count() or 1) // 4), help="ceiling: of clients")
+    parser.add_argument("--seconds", type=float, help="how long to measure: 20 for streams, 4 a line of ceiling")
+    parser.add_argument("--warm-up", type=float, default=2, help="seconds before that; more with more gangs")
+    parser.add_argument("--processes", type=int, default=max(1, (os.cpu_count() or 1) // 4), help="of clients")
     parser.add_argument("--requests", type=int, default=100_000, help="memory: how many to send")
     options = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -28,7 +28,7 @@ from shardline.v1.inference_pb2_grpc import InferenceStub
 WORDS = ["".join(pair) for pair in product(string.ascii_lowercase, repeat=2)]  # Each is one of the tiny model's tokens.
 _PATIENCE_SECONDS = 400
 _CONNECTIONS = 4096  # Linux's usual listen backlog. Past it, the kernel may drop or reset new connections.
-_WORKER = Path(__file__).with_name("simulated_worker.py")
+_WORKER = Path(__file__).with_name("watched_worker.py")
 
 
 def write_tiny_model(folder: Path) -> Path:
@@ -72,6 +72,11 @@ class Cluster:
         with direct.open(f"{self.http_url}/metrics", timeout=60) as reply:
             samples = [line.rsplit(" ", 1) for line in reply.read().decode().splitlines() if line[0] != "#"]
         return {name.removeprefix("shardline_"): float(value) for name, value in samples}
+
+    def waits(self, start: float, end: float) -> list[float]:
+        """The seconds of each wait of a worker for a step, between two times on time.monotonic()."""
+        spans = [tuple(map(float, span)) for span in re.findall(r"Waited from ([\d.]+) to ([\d.]+)", self.log)]
+        return [min(until, end) - max(since, start) for since, until in spans if since < end and until > start]
 
     def _start(self, *args: object) -> subprocess.Popen:
         keyless = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
