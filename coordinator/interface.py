@@ -32,9 +32,10 @@ class TokenChunk:
 
 
 class TokenStream(Protocol):
-    async def read(self) -> TokenChunk:
+    async def read(self, cost: float = 1.0) -> TokenChunk:
         """Wait for more tokens. Not to be called again after a chunk with a finish reason.
 
+        `cost` is what the reader will spend on the chunk, where a write over gRPC is 1. Cheap readers wait less.
         Raises GenerationError or UnavailableError, once the tokens before the failure have been read.
         """
 

@@ -8,10 +8,10 @@ from shardline.coordinator.interface import TokenChunk
 from shardline.coordinator.scheduling.request import Request
 from shardline.errors import ShardlineError, UnavailableError
 
-# A reader costs about 0.1 ms, mostly to write to its client, and the workers' messages share gRPC's one
+# A reader over gRPC costs about 0.1 ms, mostly to write to its client, and the workers' messages share gRPC's one
 # completion queue with those writes. At 256 streams and 6 ms steps, a simulated device sat idle for
 # 5 to 20% of the time with no pause between turns, and not at all with one.
-READERS_PER_TURN = 4
+READERS_PER_TURN = 4  # Of that cost; more of those that cost less.
 _PAUSE_SECONDS = 0.001
 # With more readers than this the pauses thin out, or each further gang would add their time to every stream's gaps.
 _READERS_AT_FULL_PAUSE = 256
@@ -23,22 +23,26 @@ class WakeQueue:
     def __init__(self, device_is_busy: Callable[[], bool]) -> None:
         self._loop = asyncio.get_running_loop()
         self._device_is_busy = device_is_busy
-        self._urgent: deque[asyncio.Future[None]] = deque()
-        self._others: deque[asyncio.Future[None]] = deque()
+        self._urgent: deque[tuple[asyncio.Future[None], float]] = deque()
+        self._others: deque[tuple[asyncio.Future[None], float]] = deque()
         self._pause_due = 0.0
 
-    def push(self, reader: asyncio.Future[None], is_urgent: bool) -> None:
+    def push(self, reader: asyncio.Future[None], is_urgent: bool, cost: float = 1.0) -> None:
         """A reader may be pushed again, to make it urgent."""
         if not self._urgent and not self._others:
             self._loop.call_soon(self._wake_some)
-        (self._urgent if is_urgent else self._others).append(reader)
+        if is_urgent:
+            self._urgent.append((reader, 1.0))  # Beginning or ending a reply is not cheap for any reader.
+        else:
+            self._others.append((reader, cost))
 
     def _wake_some(self) -> None:
-        woken = 0
-        while woken < READERS_PER_TURN and (queue := self._urgent or self._others):
-            if not (reader := queue.popleft()).done():
+        spent = 0.0
+        while spent < READERS_PER_TURN and (queue := self._urgent or self._others):
+            reader, cost = queue.popleft()
+            if not reader.done():
                 reader.set_result(None)
-                woken += 1
+                spent += cost
         if not (backlog := len(self._urgent) + len(self._others)):
             return
         self._pause_due += min(1, _READERS_AT_FULL_PAUSE / backlog)
@@ -57,9 +61,10 @@ class RequestStream:
         self._error: ShardlineError | None = None
         self._reader: asyncio.Future[None] | None = None
         self._is_asleep = False  # The reader waits, and is not yet in the wake queue.
+        self._cost = 1.0
 
-    async def read(self) -> TokenChunk:
-        request = self._request
+    async def read(self, cost: float = 1.0) -> TokenChunk:
+        request, self._cost = self._request, cost
         reader = self._reader = asyncio.get_running_loop().create_future()
         self._is_asleep = True
         if self._error or self._position < len(request.tokens):
@@ -84,7 +89,7 @@ class RequestStream:
         # A client sends its next request only once it has the end of this one.
         has_ended = self._request.finish_reason is not None
         if (self._is_asleep or has_ended) and self._reader is not None and not self._reader.done():
-            self._wake_queue.push(self._reader, has_ended or self._position == self._request.prompt_length)
+            self._wake_queue.push(self._reader, has_ended or self._position == self._request.prompt_length, self._cost)
             self._is_asleep = False
 
     def fail(self, error: ShardlineError) -> None:

@@ -54,7 +54,7 @@ class ScriptedStream:
         self._drawn = 0
         self._scheduled_at = 0.0
 
-    async def read(self) -> TokenChunk:
+    async def read(self, cost=1.0) -> TokenChunk:
         self._scheduled_at = self._scheduled_at or time.monotonic()
         await asyncio.sleep(0)
         if not self._script:
