@@ -38,9 +38,19 @@ class StopStrings:
 
 class Detokenizer:
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], *, skip_special_tokens: bool, min_tokens: int = 0
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        *,
+        skip_special_tokens: bool,
+        min_tokens: int = 0,
+        marker_ids: frozenset[int] = frozenset(),
     ) -> None:
-        """Stop strings that are completed within the first `min_tokens` tokens are ordinary text."""
+        """Stop strings that are completed within the first `min_tokens` tokens are ordinary text.
+
+        A skipped token in `marker_ids` is given out all the same, for a parser, but stop strings do not see it.
+        """
+        self._marker_ids = marker_ids
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -55,7 +65,7 @@ class Detokenizer:
     def push(self, token_id: int) -> str:
         self._unstoppable_tokens -= 1
         if token_id in self._skipped:
-            return ""
+            return self._marker(token_id) if token_id in self._marker_ids else ""
         text = self._utf8.decode(self._token_bytes(token_id))
         return text if self._stops is None else self._stops.feed(text, self._unstoppable_tokens < 0)
 
@@ -64,3 +74,6 @@ class Detokenizer:
         if self.stopped:
             return ""
         return (self._stops.flush() if self._stops else "") + self._utf8.decode(b"", final=True)
+
+    def _marker(self, token_id: int) -> str:
+        return self.finish() + self._token_bytes(token_id).decode()
