@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 from shardline.kernels.selection import Platform
 
 # A product takes the tiles of the first bucket that holds its tokens, or else of the last.
-TOKEN_BUCKETS = (1, 16, 32, 64, 128, 256, 1024, 8192)
+TOKEN_BUCKETS = (1, 2, 3, 4, 16, 32, 64, 128, 256, 1024, 8192)
+FEW_TOKENS = 4  # Up to this many need no matrix units.
 
 Role = Literal["linear", "norm_linear", "gate_up", "router", "experts_gate_up", "experts_down"]
 Arithmetic = Literal["16-bit", "32-bit", "fp8", "fp8-widened", "fp8-widened-32"]
@@ -30,6 +31,10 @@ class Product(NamedTuple):
     def gated(self) -> bool:
         return self.role.endswith("gate_up")
 
+    @property
+    def has_few_tokens(self) -> bool:
+        return self.tokens <= FEW_TOKENS
+
 
 class ProductTiles(NamedTuple):
     tokens: int
@@ -52,10 +57,12 @@ _OPERAND_BYTES = {
 
 def default_tiles(product: Product, platform: Platform) -> ProductTiles:
     fp8 = product.arithmetic.startswith("fp8")
-    if product.tokens == 1:
+    if product.has_few_tokens:
         if product.role == "experts_down":
             return ProductTiles(1, 2, 256, 4)
         rows = 4 if fp8 or product.role != "linear" else 2
+        if product.tokens > 1 and product.experts == 1 and product.role != "router":
+            rows *= 2  # Every program reads all the tokens, so there are fewer.
         inputs, threads = (2048, 128) if product.inputs >= 2048 else (512, 64)
         return ProductTiles(1, rows // (1 + product.gated), inputs, threads // (64 if platform.vendor == "amd" else 32))
     if not fp8 and product.role in ("linear", "norm_linear", "gate_up"):
@@ -112,3 +119,22 @@ def _fit_heads(tiles: AttentionTiles, head_bytes: int) -> AttentionTiles:
         return tiles
     queries, keys = max(16, tiles.queries // excess), max(16, tiles.keys // excess)
     return replace(tiles, queries=queries, keys=keys, warps=4, stages=2 if excess < 4 else 1)
+
+
+def absorbed_tiles(platform: Platform, heads: int, itemsize: int) -> AttentionTiles:
+    """A latent row has 576 values, so few fit shared memory."""
+    if itemsize > 2:
+        return AttentionTiles(16, 16, 4, 1)
+    if platform.is_hopper and heads > 16:
+        return AttentionTiles(64, 32, 8, 3)
+    if platform.shared_memory_bytes >= 160 * 1024:
+        return AttentionTiles(16, 64, 8, 2)
+    return AttentionTiles(16, 32, 4, 2)
+
+
+def expanded_tiles(platform: Platform, head_bytes: int) -> AttentionTiles:
+    if head_bytes > 512:
+        return AttentionTiles(32, 16, 4, 1)
+    if platform.is_hopper:
+        return AttentionTiles(128, 64, 8, 2)
+    return AttentionTiles(64, 32, 4, 2) if platform.vendor == "nvidia" else AttentionTiles(64, 16, 4, 2)

@@ -26,7 +26,7 @@ _WORTH_LEAVING_DEFAULT = 0.98  # Below noise, the default wins: it is usually co
 
 def candidates(product: Product, platform: Platform) -> list[ProductTiles]:
     """The default comes first."""
-    others = _one_row_candidates(product) if product.tokens == 1 else _tiled_candidates(product, platform)
+    others = _one_row_candidates(product) if product.has_few_tokens else _tiled_candidates(product, platform)
     return list(dict.fromkeys([default_tiles(product, platform), *others]))
 
 
@@ -35,7 +35,9 @@ def _one_row_candidates(product: Product) -> Iterator[ProductTiles]:
         shapes = [(1, 256, 2), (1, 256, 4), (2, 256, 8), (4, 256, 8), (1, 1024, 4), (1, 1024, 8), (2, 1024, 8)]
         yield from (ProductTiles(1, *shape) for shape in shapes)
         return
-    for rows, (inputs, warps) in itertools.product((2, 4, 8), ((512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8))):
+    for rows, (inputs, warps) in itertools.product(
+        (2, 4, 8) if product.tokens == 1 else (2, 4, 8, 16), ((512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8))
+    ):
         if inputs <= product.inputs < inputs * 8:
             yield ProductTiles(1, rows // (1 + product.gated), inputs, warps)
 
@@ -139,15 +141,16 @@ def _rehearsal(gpu: Launcher, product: Product, real_size: bool) -> Callable[[],
     if then:
         then = then._replace(values=then.values.view(1, -1))
     x = Activations(random(product.tokens * (product.top_k if role == "experts_down" else 1), product.inputs))
-    if product.tokens == 1:
+    if product.has_few_tokens:
         norm = Norm(random(product.inputs), 1e-6) if role != "linear" else None
         residual = x.values if norm and not routed else None
+        router = _plain_router(product, device)
         routes = [_random_route(gpu, product)[:2] for _ in range(8)] if routed else [(None, None)] * len(matrices)
 
         def run_one_row() -> int:
             for weights, (places, shares) in zip(itertools.cycle(matrices), routes):
                 if role == "experts_down" and places is not None:
-                    one_row_experts_down(gpu, product, x.values, weights, places)
+                    one_row_experts_down(gpu, product, x.values, weights, places, router)
                 else:
                     one_row_product(gpu, product, x.values, residual, norm, weights, places, shares)
             return len(routes)
@@ -169,11 +172,14 @@ def _rehearsal(gpu: Launcher, product: Product, real_size: bool) -> Callable[[],
     return run_tiled
 
 
-def _random_route(gpu: Launcher, product: Product) -> tuple[Tensor, Tensor, Assignment | None]:
-    device = gpu.counters.device
-    logits = torch.randn(product.tokens, product.experts, device=device)
+def _plain_router(product: Product, device: torch.device) -> Router:
     held = torch.arange(product.experts, dtype=torch.int32, device=device)
     usage = torch.zeros(2, dtype=torch.int64, device=device)
-    router = Router(logits.T, None, False, product.top_k, 1, 1, True, 1.0, held, 0, 1, usage)
+    return Router(held[:, None], None, False, product.top_k, 1, 1, True, 1.0, held, 0, 1, usage)
+
+
+def _random_route(gpu: Launcher, product: Product) -> tuple[Tensor, Tensor, Assignment | None]:
+    router = _plain_router(product, gpu.counters.device)
+    logits = torch.randn(product.tokens, product.experts, device=router.held.device)
     gpu.expert_counts.zero_()
-    return route(gpu, logits, router, held.new_zeros(product.tokens), listed=product.tokens > 1)
+    return route(gpu, logits, router, router.held.new_zeros(product.tokens), listed=not product.has_few_tokens)

@@ -1,4 +1,4 @@
-"""A mixture of experts with no host sync: four launches for one token, six for more.
+"""A mixture of experts with no host sync: four launches for a few tokens, six for more.
 
 Routing appends each token to its experts' lists as it goes, so there is no sorting pass.
 """
@@ -12,7 +12,7 @@ from shardline.kernels.fused.fp8 import Activations, takes_fp8_inputs
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.fused.one_row import one_row_experts_down, one_row_product
 from shardline.kernels.fused.products import classify, enter
-from shardline.kernels.fused.tiled import COUNT_STRIDE, Assignment, tiled_product
+from shardline.kernels.fused.tiled import COUNT_STRIDE, Assignment, count_chosen, tiled_product
 from shardline.kernels.hopper.product import hopper_product, hopper_takes
 from shardline.kernels.layouts import Experts, Matrix, Norm, Router
 
@@ -29,11 +29,11 @@ def mix_experts(
     scoring = classify(gpu, "router", x, gate)
     first = classify(gpu, "experts_gate_up", x, gate_up, down, router)
     second = classify(gpu, "experts_down", x, down, None, router)
-    if scoring.tokens == 1:
+    if scoring.has_few_tokens:
         logits, summed = one_row_product(gpu, scoring, x, residual, norm, gate)
         places, weights, _ = route(gpu, logits, router, slots, listed=False)
         hidden, _ = one_row_product(gpu, first, summed if norm else x, None, norm, gate_up, places, weights)
-        return one_row_experts_down(gpu, second, hidden, down, places), summed
+        return one_row_experts_down(gpu, second, hidden, down, places, router), summed
 
     # The router reads its inputs unquantised.
     normed = torch.empty_like(x) if norm and takes_fp8_inputs(gpu, gate_up) else None
@@ -58,7 +58,7 @@ def mix_experts(
 def route(
     gpu: Launcher, logits: Tensor, router: Router, slots: Tensor, listed: bool
 ) -> tuple[Tensor, Tensor, Assignment | None]:
-    """As the reference. If `listed`, also the assignment, whose counts _sum_choices clears again."""
+    """As the reference. If `listed`, also the assignment. The last kernel clears the experts' counts again."""
     tokens, routed = logits.shape
     shared = len(router.held) - routed
     places = slots.new_empty(tokens, router.top_k + shared)
@@ -68,7 +68,7 @@ def route(
         Assignment(gpu.expert_counts, slots.new_empty(len(router.held), tokens), router.held) if listed else None
     )
     gpu.launch(
-        _route, (tokens,), logits, slots, router.bias, router.held, router.usage, places, weights, assignment,
+        _route, (tokens,), logits, slots, router.bias, router.held, gpu.expert_counts, places, weights, assignment,
         router.scale, router.turn, router.turns, ROUTED=routed, SHARED=shared, TOP_K=router.top_k,
         SIGMOID=router.sigmoid, RENORMALISE=router.renormalise, GROUPS=router.groups, TOP_GROUPS=router.top_groups,
         GROUP_SPAN=power_of_two(router.groups), MEMBER_SPAN=power_of_two(routed // router.groups),
@@ -79,7 +79,7 @@ def route(
 
 @triton.jit(do_not_specialize=["turn", "turns"])
 def _route(
-    logits: tl.tensor, slots: tl.tensor, bias: tl.tensor, held: tl.tensor, usage: tl.tensor, places: tl.tensor,
+    logits: tl.tensor, slots: tl.tensor, bias: tl.tensor, held: tl.tensor, counts: tl.tensor, places: tl.tensor,
     weights: tl.tensor, assignment: tl.tuple, scale: tl.tensor, turn: tl.tensor, turns: tl.tensor,
     ROUTED: tl.constexpr, SHARED: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SPAN: tl.constexpr, MEMBER_SPAN: tl.constexpr,
@@ -126,9 +126,9 @@ def _route(
     tl.store(places + pair, tl.load(held + chosen, taken, other=-1), exists)
     tl.store(weights + pair, tl.where(choice < TOP_K, weight * scale, 1.0), exists)
     if assignment is None:
-        _count_usage(usage, TOP_K * live.to(tl.int32))
+        tl.store(counts + chosen * COUNT_STRIDE, 1, taken)
     else:
-        index = tl.atomic_add(assignment.counts + chosen * COUNT_STRIDE, 1, taken, sem="relaxed")
+        index = tl.atomic_add(counts + chosen * COUNT_STRIDE, 1, taken, sem="relaxed")
         tl.store(assignment.pairs + chosen * tl.num_programs(0) + index, pair, taken)
 
 
@@ -148,14 +148,4 @@ def _sum_choices(
         total += tl.where(tl.load(places + pair) >= 0, output, 0.0)
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
     if (token == 0) & (tl.program_id(1) == 0):
-        expert = tl.arange(0, EXPERT_SPAN)
-        chosen = tl.load(counts + expert * COUNT_STRIDE, expert < ROUTED, other=0) > 0
-        _count_usage(usage, tl.sum(chosen.to(tl.int32)))
-        tl.debug_barrier()
-        tl.store(counts + expert * COUNT_STRIDE, 0)
-
-
-@triton.jit
-def _count_usage(usage: tl.tensor, distinct: tl.tensor) -> None:
-    tl.atomic_add(usage, distinct.to(tl.int64), sem="relaxed")
-    tl.atomic_add(usage + 1, (distinct > 0).to(tl.int64), sem="relaxed")
+        count_chosen(counts, usage, ROUTED, EXPERT_SPAN)

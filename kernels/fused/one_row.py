@@ -1,7 +1,7 @@
-"""Products for a single token, which are bound by reading the weights.
+"""Products for one token or a few, which are bound by reading the weights.
 
 The norm and the activation are folded in, FP8 weights are widened in registers, and a kernel starts on its weights
-while the one before it still runs.
+while the one before it still runs. Each choice of an expert reads it anew, but at the same moment as any other.
 """
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from shardline.kernels.fused.elementwise import add_residual, plan_residual, silu_times
 from shardline.kernels.fused.fp8 import widen
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
-from shardline.kernels.layouts import Matrix, Norm
+from shardline.kernels.fused.tiled import count_chosen
+from shardline.kernels.layouts import Matrix, Norm, Router
 from shardline.kernels.tiles import Product
 
 _RUN = tl.constexpr(8)  # Inputs that one thread loads together. They share a scale.
@@ -26,26 +27,32 @@ def one_row_product(
     places: Tensor | None = None, weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns (product, summed). With experts, `places` and `weights` are from routing, and each place gets a row."""
-    assert x.is_contiguous() and matrix.values.is_contiguous()
-    tiles = gpu.tiles(product)
-    choices = 1 if places is None else places.shape[1]
-    out = x.new_empty((choices, product.outputs), dtype=torch.float32 if product.role == "router" else x.dtype)
+    assert x.stride(1) == 1 and matrix.values.is_contiguous()
+    tiles, choices = gpu.tiles(product), 1 if places is None else places.shape[1]
+    dtype = torch.float32 if product.role == "router" else x.dtype
+    out = x.new_empty((len(x) * choices, product.outputs), dtype=dtype)
     added, summed = plan_residual(x, residual, norm)
+    assert added is None or x.is_contiguous()
     gpu.launch(
-        _one_row, (ceil_div(product.outputs, tiles.outputs), choices), x, added, *(norm or (None, 0.0)), summed,
-        gpu.loadable(matrix.values), matrix.scales, matrix.bias, places, weights, out,
-        GATED=product.gated, ROWS=tiles.outputs, **_constants(gpu, product, matrix),
+        _one_row, (ceil_div(product.outputs, tiles.outputs) * (1 if places is None else len(out)),), x, added,
+        *(norm or (None, 0.0)), summed, gpu.loadable(matrix.values), matrix.scales, matrix.bias, places, weights, out,
+        GATED=product.gated, ROWS=tiles.outputs, TOKENS=len(x), CHOICES=choices,
+        STRIDE=x.stride(0) if len(x) > 1 else 0, **_constants(gpu, product, matrix),
     )  # fmt: skip
     return out, summed
 
 
-def one_row_experts_down(gpu: Launcher, product: Product, hidden: Tensor, matrix: Matrix, places: Tensor) -> Tensor:
-    """hidden: [choices, inputs], already weighted. Returns the sum over the choices, [1, outputs]."""
-    rows, out = gpu.tiles(product).outputs, hidden.new_empty(1, product.outputs)
+def one_row_experts_down(
+    gpu: Launcher, product: Product, hidden: Tensor, matrix: Matrix, places: Tensor, router: Router
+) -> Tensor:
+    """hidden: [tokens * choices, inputs], already weighted. Returns the sums over the choices, [tokens, outputs]."""
+    (tokens, choices), rows = places.shape, gpu.tiles(product).outputs
+    out = hidden.new_empty(tokens, product.outputs)
     gpu.launch(
-        _one_row_experts_down, (ceil_div(product.outputs, rows),), hidden, gpu.loadable(matrix.values), matrix.scales,
-        places, out, CHOICES=len(hidden), CHOICE_SPAN=power_of_two(len(hidden)), ROWS=rows,
-        **_constants(gpu, product, matrix),
+        _one_row_experts_down, (tokens * ceil_div(product.outputs, rows),), hidden, gpu.loadable(matrix.values),
+        matrix.scales, places, out, gpu.expert_counts, router.usage, TOKENS=tokens, CHOICES=choices,
+        CHOICE_SPAN=power_of_two(choices), ROWS=rows, ROUTED=len(router.weight),
+        EXPERT_SPAN=power_of_two(len(router.held)), **_constants(gpu, product, matrix),
     )  # fmt: skip
     return out
 
@@ -65,65 +72,75 @@ def _constants(gpu: Launcher, product: Product, matrix: Matrix) -> dict[str, obj
 def _one_row(
     x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, summed: tl.tensor, values: tl.tensor,
     scales: tl.tensor, bias: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, CHOICES: tl.constexpr, STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    output, choice = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    """A program takes a few rows for all the tokens, or for one token's choice of an expert."""
+    TOGETHER: tl.constexpr = TOKENS if places is None else 1
+    PAIRS: tl.constexpr = 1 if places is None else TOKENS * CHOICES
+    first, pair = tl.program_id(0) // PAIRS * ROWS, tl.program_id(0) % PAIRS
+    output = first + tl.arange(0, ROWS)
     row = tl.minimum(output, OUTPUTS - 1)
     if GATED:
         index = tl.arange(0, 2 * ROWS)
-        row = tl.minimum(tl.program_id(0) * ROWS + index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
+        row = tl.minimum(first + index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
     if places is not None:
         await_inputs(OVERLAP)
-        place = tl.load(places + choice)
+        place = tl.load(places + pair)
         if place < 0:
             return
         row += place * 2 * OUTPUTS
-        weight = tl.load(weights + choice)
-    result = _dot_rows(
-        x, residual, gain, eps, summed, values, scales, row, None,
+        weight = tl.load(weights + pair)
+    results = _dot_rows(
+        x + pair // CHOICES * STRIDE, residual, gain, eps, summed, values, scales, row, None, TOGETHER, STRIDE,
         INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, OVERLAP and places is None,
     )  # fmt: skip
-    if bias is not None:
-        result += tl.load(bias + row).to(tl.float32)
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, (ROWS, 2)))
-        result = silu_times(gate, up)
-    if places is not None:
-        result *= weight
-    tl.store(out + choice * OUTPUTS + output, result, output < OUTPUTS)
+    for token in tl.static_range(TOGETHER):
+        result = results[token]
+        if bias is not None:
+            result += tl.load(bias + row).to(tl.float32)
+        if GATED:
+            gate, up = tl.split(tl.reshape(result, (ROWS, 2)))
+            result = silu_times(gate, up)
+        if places is not None:
+            result *= weight
+        tl.store(out + (pair + token) * OUTPUTS + output, result, output < OUTPUTS)
 
 
 @triton.jit
 def _one_row_experts_down(
-    hidden: tl.tensor, values: tl.tensor, scales: tl.tensor, places: tl.tensor, out: tl.tensor,
-    CHOICES: tl.constexpr, CHOICE_SPAN: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr,
-    COLUMN_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    hidden: tl.tensor, values: tl.tensor, scales: tl.tensor, places: tl.tensor, out: tl.tensor, counts: tl.tensor,
+    usage: tl.tensor, TOKENS: tl.constexpr, CHOICES: tl.constexpr, CHOICE_SPAN: tl.constexpr, ROWS: tl.constexpr,
+    ROUTED: tl.constexpr, EXPERT_SPAN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes the same few outputs of every chosen expert, so it can also sum them."""
+    """A program takes the same few outputs of all one token's experts, so it can also sum them."""
+    first, token = tl.program_id(0) // TOKENS * ROWS, tl.program_id(0) % TOKENS
     index = tl.arange(0, ROWS * CHOICE_SPAN)
-    choice = index % CHOICE_SPAN
+    pair = token * CHOICES + index % CHOICE_SPAN
     await_inputs(OVERLAP)
-    place = tl.load(places + choice, choice < CHOICES, other=-1)
-    row = place * OUTPUTS + tl.minimum(tl.program_id(0) * ROWS + index // CHOICE_SPAN, OUTPUTS - 1)
+    place = tl.load(places + pair, index % CHOICE_SPAN < CHOICES, other=-1)
+    row = place * OUTPUTS + tl.minimum(first + index // CHOICE_SPAN, OUTPUTS - 1)
     result = _dot_rows(
-        hidden + _along_rows(choice) * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0,
+        hidden + _along_rows(pair) * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0, 1, 0,
         INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
-    )  # fmt: skip
-    output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    tl.store(out + output, tl.sum(tl.reshape(result, (ROWS, CHOICE_SPAN)), 1), output < OUTPUTS)
+    )[0]  # fmt: skip
+    output = first + tl.arange(0, ROWS)
+    tl.store(out + token * OUTPUTS + output, tl.sum(tl.reshape(result, (ROWS, CHOICE_SPAN)), 1), output < OUTPUTS)
+    if tl.program_id(0) == 0:
+        count_chosen(counts, usage, ROUTED, EXPERT_SPAN)
 
 
 @triton.jit
 def _dot_rows(
     x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, summed: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, row: tl.tensor, live: tl.tensor, INPUTS: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Some rows of the matrix times x. The norm's scale is one number, so it can wait until the end."""
+    scales: tl.tensor, row: tl.tensor, live: tl.tensor, TOKENS: tl.constexpr, STRIDE: tl.constexpr,
+    INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Some rows of the matrix times each token of x. A norm's scale is one number, so it can wait until the end."""
     run = tl.expand_dims(tl.arange(0, SPAN // _RUN), 1 - _RUNS_AXIS)[:, :, None] * _RUN
     column = run + tl.arange(0, _RUN)[None, None, :]
     row = _along_rows(row).to(tl.int64)
@@ -133,30 +150,38 @@ def _dot_rows(
     tile = tl.load(weights, wanted & (column < INPUTS), other=0.0, eviction_policy="evict_first")
     await_inputs(OVERLAP)
 
-    products = tl.zeros((tile.shape[0], tile.shape[1], 1), tl.float32)
-    squares = tl.zeros(run.shape, tl.float32)
+    sums: tl.tuple = ()  # For each token: its products, and its squares.
+    for _ in tl.static_range(TOKENS):
+        sums += ((tl.zeros((tile.shape[0], tile.shape[1], 1), tl.float32), tl.zeros(run.shape, tl.float32)),)
     for start in tl.static_range(0, INPUTS, SPAN):
         current = tile
         if start + SPAN < INPUTS:
             ahead = wanted & (start + SPAN + column < INPUTS)
             tile = tl.load(weights + start + SPAN, ahead, other=0.0, eviction_policy="evict_first")
         inside = wanted & (start + column < INPUTS)
-        vector = add_residual(x, residual, start + column, inside)
-        if residual is not None:
-            tl.store(summed + start + column, vector, inside & (tl.program_id(0) == 0))
-        if gain is not None:
-            squares += tl.sum(vector * vector, 2, keep_dims=True)
-            vector *= tl.load(gain + start + column, inside, other=0.0).to(tl.float32)
-        partial = tl.sum(widen(current, tl.float32) * vector, 2, keep_dims=True)
         if scales is not None:
             at = row // BLOCK_ROWS * ROW_STRIDE + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
-            partial *= tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
-        products += partial
+            scale = tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
+        earlier, sums = sums, ()
+        for token in tl.static_range(TOKENS):
+            products, squares = earlier[token]
+            vector = add_residual(x, residual, token * STRIDE + start + column, inside)
+            if residual is not None:
+                tl.store(summed + token * STRIDE + start + column, vector, inside & (tl.program_id(0) == 0))
+            if gain is not None:
+                squares += tl.sum(vector * vector, 2, keep_dims=True)
+                vector *= tl.load(gain + start + column, inside, other=0.0).to(tl.float32)
+            partial = tl.sum(widen(current, tl.float32) * vector, 2, keep_dims=True)
+            sums += ((products + (partial if scales is None else partial * scale), squares),)
 
-    result = tl.sum(tl.sum(products, 2), _RUNS_AXIS)
-    if gain is not None:
-        result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), _RUNS_AXIS) / INPUTS + eps)
-    return result
+    results: tl.tuple = ()
+    for token in tl.static_range(TOKENS):
+        products, squares = sums[token]
+        result = tl.sum(tl.sum(products, 2), _RUNS_AXIS)
+        if gain is not None:
+            result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), _RUNS_AXIS) / INPUTS + eps)
+        results += (result,)
+    return results
 
 
 @triton.jit

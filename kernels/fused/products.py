@@ -14,7 +14,7 @@ from shardline.kernels.fused.one_row import one_row_product
 from shardline.kernels.fused.tiled import tiled_product
 from shardline.kernels.hopper.product import hopper_product, hopper_takes
 from shardline.kernels.layouts import Matrix, Norm, Router
-from shardline.kernels.tiles import LIBRARY, TOKEN_BUCKETS, Arithmetic, Product, Role
+from shardline.kernels.tiles import FEW_TOKENS, LIBRARY, TOKEN_BUCKETS, Arithmetic, Product, Role
 
 
 def linear(gpu: Launcher, x: Tensor, matrix: Matrix) -> Tensor:
@@ -46,7 +46,7 @@ def _block(
         _, summed = enter(gpu, x, residual, norm)
         out = x.new_zeros(len(x), product.outputs)
         return Activations(out if matrix.bias is None or product.gated else out + matrix.bias), summed
-    if product.tokens == 1:
+    if product.has_few_tokens:
         out, summed = one_row_product(gpu, product, x, residual, norm, matrix)
         return Activations(out), summed
     inputs, summed = enter(gpu, x, residual, norm, matrix)
@@ -63,7 +63,7 @@ def classify(
     if matrix.scales is not None:
         widened: Arithmetic = "fp8-widened-32" if x.dtype == torch.float32 else "fp8-widened"
         arithmetic, group = "fp8" if takes_fp8_inputs(gpu, matrix) else widened, matrix.block_columns
-        if then is not None and takes_fp8_inputs(gpu, then) and tokens > 1:
+        if then is not None and takes_fp8_inputs(gpu, then) and tokens > FEW_TOKENS:
             output_group = then.block_columns
     rows, inputs = matrix.values.shape[-2:]
     experts = (1, 1) if router is None else (len(router.weight), router.top_k)
@@ -76,6 +76,7 @@ def enter(
     normed: Tensor | None = None,
 ) -> tuple[Activations, Tensor]:  # fmt: skip
     """The reference's enter_block, with the result in the form that `matrix` takes."""
+    x = x.contiguous()
     if matrix is not None and takes_fp8_inputs(gpu, matrix):
         return quantise(gpu, x, residual, norm, matrix, normed)
     values, summed = add_rms_norm(gpu, x, residual, norm) if norm else (x, plan_residual(x, residual, None)[1])

@@ -196,3 +196,14 @@ def _assigned_pairs(
     real = index < tl.load(assignment.counts + expert * COUNT_STRIDE, expert < experts, other=0)
     pairs = tl.load(assignment.pairs + expert * tokens + index, real, other=0)
     return tl.load(assignment.held + expert, expert < experts, other=-1), pairs, real
+
+
+@triton.jit
+def count_chosen(counts: tl.tensor, usage: tl.tensor, ROUTED: tl.constexpr, EXPERT_SPAN: tl.constexpr) -> None:
+    """Add a routing to Router.usage, and clear its counts."""
+    expert = tl.arange(0, EXPERT_SPAN)
+    distinct = tl.sum((tl.load(counts + expert * COUNT_STRIDE, expert < ROUTED, other=0) > 0).to(tl.int32))
+    tl.atomic_add(usage, distinct.to(tl.int64), sem="relaxed")
+    tl.atomic_add(usage + 1, (distinct > 0).to(tl.int64), sem="relaxed")
+    tl.debug_barrier()
+    tl.store(counts + expert * COUNT_STRIDE, 0)

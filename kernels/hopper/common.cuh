@@ -47,6 +47,9 @@ template <int COUNT> INLINE void give_up_registers() {
 }
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// The matrix units then see what threads have written to shared memory.
+INLINE void publish_operands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 struct Barrier {
   u64 state;
 
@@ -57,6 +60,9 @@ struct Barrier {
   INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
+  }
+  INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
   // Until the phase of this parity has completed.
   INLINE void wait(u32 parity) {
@@ -77,7 +83,7 @@ template <int DEPTH, int READERS = 8> struct Ring {
       filled[stage].expect_arrivals(producers);
       emptied[stage].expect_arrivals(READERS);
     }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_operands();
   }
   INLINE Barrier& claim(u32 turn) {
     emptied[turn % DEPTH].wait((turn / DEPTH + 1) % 2);
@@ -88,6 +94,11 @@ template <int DEPTH, int READERS = 8> struct Ring {
     if (threadIdx.x % 32 == 0) emptied[turn % DEPTH].arrive();
   }
 };
+
+INLINE void copy_16(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 enum Eviction : u64 { READ_AGAIN = 0x1000000000000000, READ_ONCE = 0x12f0000000000000 };  // L2's policies.
 
@@ -153,7 +164,31 @@ template <bool TRANSPOSED> INLINE void multiply(float (&sums)[64], const u32* le
                  "n"(int(TRANSPOSED)));
 }
 
-// The same for FP8, with left[64 x 32]: the same bytes.
+// sums[64 x 64] = left[64 x 64 RUNS] times the transpose of right[64 x 64 RUNS]. Both lie in runs of 64 columns.
+template <int RUNS> INLINE void score_tile(float (&sums)[32], const void* left, const void* right) {
+  const u64 first = describe_operand(left), second = describe_operand(right);
+  begin_products();
+  UNROLLED (int k = 0; k < 4 * RUNS; k++) {
+    const int offset = (k / 4 * 64 * 128 + k % 4 * 32) / 16;
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "
+                 "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, add, 1, 1, 0, 0; }"
+                 : SUMS_16(0), SUMS_16(16)
+                 : "l"(first + offset), "l"(second + offset), "r"(int(k > 0)));
+  }
+  commit_products();
+}
+
+// sums[64 x 128 PAIRS] += weights[64 x 64] values[64 x 128 PAIRS], which lie in runs of 64 columns.
+template <int PAIRS> INLINE void mix_tile(float (&sums)[PAIRS][64], const u32 (&weights)[16], const void* values) {
+  const u64 right = describe_operand(values, 64 * 128);
+  begin_products();
+  UNROLLED (int i = 0; i < 4 * PAIRS; i++)
+    multiply<true>(sums[i % PAIRS], weights + i / PAIRS * 4, right + (i % PAIRS * 128 + i / PAIRS * 16) * 128 / 16, true);
+  commit_products();
+}
+
+// `multiply` for FP8, with left[64 x 32]: the same bytes.
 INLINE void multiply_fp8(float (&sums)[64], const u32* left, u64 right, bool adding) {
   asm volatile(
       "{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " FIRST_64_OPERANDS
@@ -197,4 +232,43 @@ INLINE int sum_up_to_lane(int value) {
     if (threadIdx.x % 32 >= step) value += below;
   }
   return value;
+}
+
+// A row's reference score is raised only when a score exceeds it by this much, in base 2. Most tiles then need no
+// rescaling, and weights of up to 2^8 lose nothing in either 16-bit type.
+constexpr float SLACK = 8;
+
+struct Softmax {
+  float peak[2] = {-1e30f, -1e30f}, total[2] = {0, 0}, decay[2];
+  bool decays;
+
+  // Turns scores into weights in place.
+  template <int COUNT> INLINE void weigh(float (&scores)[COUNT], float scale) {
+    float highest[2];
+    UNROLLED (int half = 0; half < 2; half++) {
+      float& most = highest[half] = scores[2 * half];
+      UNROLLED (int j = 0; j < COUNT / 4; j++)
+        most = fmaxf(most, fmaxf(scores[4 * j + 2 * half], scores[4 * j + 2 * half + 1]));
+      most = row_maximum(most) * scale;
+    }
+    const bool rises[2] = {highest[0] > peak[0] + SLACK, highest[1] > peak[1] + SLACK};
+    decays = __any_sync(WARP, rises[0] || rises[1]);
+    UNROLLED (int half = 0; half < 2; half++) {
+      const float reference = rises[half] ? highest[half] : peak[half];
+      decay[half] = power_of_two(peak[half] - reference), peak[half] = reference;
+      total[half] *= decay[half];
+    }
+    UNROLLED (int i = 0; i < COUNT; i++) total[i / 2 % 2] += scores[i] = power_of_two(scores[i] * scale - peak[i / 2 % 2]);
+  }
+};
+
+// Two groups of four warps take turns at the matrix units.
+INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+
+// Of one of a lane's two rows of `score_tile`, all but the first `visible`.
+INLINE void hide_keys(float (&scores)[32], int half, int visible) {
+  UNROLLED (int i = 0; i < 16; i++) {
+    if (i / 2 * 8 + i % 2 + int(threadIdx.x % 4) * 2 >= visible) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITE;
+  }
 }

@@ -5,9 +5,6 @@
 // the matrix units: while one multiplies, the other computes its softmax.
 
 constexpr int WIDTH = 128, QUERIES = 128, KEYS = 128, PAGE = 64, STAGES = 3;
-// A row's reference score is raised only when a score exceeds it by this much, in base 2. Most tiles then need no
-// rescaling, and weights of up to 2^8 lose nothing in either 16-bit type.
-constexpr float SLACK = 8;
 
 struct Tile {
   int first_token, pairs;  // Of its entry.
@@ -60,30 +57,6 @@ INLINE void copy_tile(const TensorMap& map, half_t (&target)[2][KEYS][64], Barri
   }
 }
 
-struct Softmax {
-  float peak[2] = {-1e30f, -1e30f}, total[2] = {0, 0}, decay[2];
-  bool decays;
-
-  // Turns scores into weights in place.
-  INLINE void weigh(float (&scores)[64], float scale) {
-    float highest[2];
-    UNROLLED (int half = 0; half < 2; half++) {
-      float& most = highest[half] = scores[2 * half];
-      UNROLLED (int j = 0; j < 16; j++)
-        most = fmaxf(most, fmaxf(scores[4 * j + 2 * half], scores[4 * j + 2 * half + 1]));
-      most = row_maximum(most) * scale;
-    }
-    const bool rises[2] = {highest[0] > peak[0] + SLACK, highest[1] > peak[1] + SLACK};
-    decays = __any_sync(WARP, rises[0] || rises[1]);
-    UNROLLED (int half = 0; half < 2; half++) {
-      const float reference = rises[half] ? highest[half] : peak[half];
-      decay[half] = power_of_two(peak[half] - reference), peak[half] = reference;
-      total[half] *= decay[half];
-    }
-    UNROLLED (int i = 0; i < 64; i++) total[i / 2 % 2] += scores[i] = power_of_two(scores[i] * scale - peak[i / 2 % 2]);
-  }
-};
-
 INLINE void hide_later_keys(float (&scores)[64], const Tile& tile, int first_key, int pair) {
   if (first_key + KEYS <= tile.history + tile.first_pair / GROUP + 1) return;
   UNROLLED (int page = 0; page < KEYS / PAGE; page++) {
@@ -96,9 +69,6 @@ INLINE void hide_later_keys(float (&scores)[64], const Tile& tile, int first_key
     }
   }
 }
-
-INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 
 INLINE void score(float (&scores)[64], const u32 (&queries)[32], Shared& shared, u32 turn) {
   const u64 keys = describe_operand(shared.keys[turn % STAGES]);

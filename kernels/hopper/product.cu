@@ -64,9 +64,6 @@ struct Tile {
   INLINE int block(int half) const { return GATED ? half * OUTPUT_TILES + output_tile : 2 * output_tile + half; }
 };
 
-INLINE void copy_16(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
-}
 INLINE void copy_4(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
@@ -100,10 +97,10 @@ INLINE void load_tiles(Shared& shared, const TensorMap& weights, const float* sc
       if (scaled_row >= 0)
         copy_4(&shared.input_scales[stage][threadIdx.x], x_scales + step * x_rows + scaled_row / PAIRS_A_ROW);
       if (FP8 && threadIdx.x < 2) copy_4(&shared.weight_scales[stage][threadIdx.x], block_scales + step);
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&filled)) : "memory");
+      filled.arrive_after_copies();
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_copies();
 }
 
 INLINE void read_inputs(u32 (&left)[16], Shared& shared, u32 turn) {

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.layouts import Entries, Experts, KVCache, Matrix, Norm, Router
+from shardline.kernels.layouts import Entries, Experts, KVCache, Latent, Matrix, Norm, Prompts, Rope, Router
 from shardline.kernels.ops import Ops, bind_ops
 from shardline.kernels.reference.fp8 import narrow
 from shardline.kernels.selection import VERSIONS, Choice, Platform
@@ -138,3 +138,21 @@ def make_batch(sizes, block_size=16, frozen=(), padding=0, rows=None):
 
 def random_cache(blocks, kv_heads, block_size, key_width, value_width, dtype):
     return KVCache(*(randn(blocks, kv_heads, block_size, width, dtype=dtype) for width in (key_width, value_width)))
+
+
+def with_prompts(batch):
+    """As the runner does in an eager step."""
+    first = int((batch.entries.starts.diff() > 1).nonzero()[0])
+    return batch._replace(
+        prompts=Prompts(first, int(batch.entries.starts[first]), int(batch.context_lens[first:].sum()))
+    )
+
+
+def random_rope(positions, width, interleaved=True):
+    angles = randn(positions, width // 2, scale=3)
+    return Rope(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
+
+
+def random_latent(heads, rank, plain, rope, value, dtype):
+    up = randn(heads, plain + value, rank, dtype=dtype, scale=rank**-0.5)
+    return Latent(random_norm(rank, dtype), up, plain, (plain + rope) ** -0.5)

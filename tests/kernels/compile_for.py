@@ -13,7 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.layouts import Experts, Rope
+from shardline.kernels.layouts import Experts, Indexer, LatentCache, Rope
 from shardline.kernels.selection import Platform
 from shardline.kernels.tables import SHIPPED, read_table
 from shardline.kernels.tuning import compile_candidates
@@ -28,8 +28,11 @@ from tests.kernels.cases import (
     randn,
     random_cache,
     random_experts,
+    random_latent,
     random_matrix,
     random_norm,
+    random_rope,
+    with_prompts,
 )
 from tests.worker.all_reduce_ranks import launch_all_reduce
 
@@ -69,6 +72,18 @@ def launch_attention(ops, dtype, width, block_size, pages=None):
     ops.paged_attention(q, batch, cache, 1.0)
 
 
+def launch_latent(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5):
+    heads, _, plain, _, _ = shape
+    batch, blocks = make_batch([(1, 9), (tokens - 1, tokens)], 64, rows=256)
+    batch = batch._replace(blocks=batch.blocks.new_zeros(256, 202752 // 64))
+    cache = LatentCache(randn(blocks, 64, 576, dtype=pages or dtype), randn(blocks, 64, 128, dtype=dtype))
+    q, kv, key, weights = (randn(tokens, width, dtype=dtype) for width in (heads * (plain + 64), 576, 128, 32))
+    indexer, rope = Indexer(random_norm(128, dtype), key[0], 2048), random_rope(9, 64)
+    chosen = ops.choose_keys(key.repeat(1, 32), key, weights, batch, cache, indexer, rope)
+    for step, keys in ((with_prompts(batch), None), (batch, chosen)):
+        ops.latent_attention(q, kv, step, cache, random_latent(*shape, dtype), rope, keys)
+
+
 def launch_the_rest(ops, dtype, fp8, token_counts):
     table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
     ops.embed(ops.prepare_batch(table, entries, 1, 16, 0).token_ids, randn(16, 4096, dtype=dtype), 0)
@@ -101,13 +116,16 @@ def main(target, wide):
     fp8 = getattr(torch, launcher.platform.fp8_dtype)
     if wide:
         launch_attention(ops, torch.bfloat16, 128, 64, pages=FP8)
-        launch_the_rest(ops, torch.bfloat16, fp8, (100, 2000))
+        launch_latent(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
+        launch_latent(ops, torch.float32, tokens=100)
+        launch_the_rest(ops, torch.bfloat16, fp8, (3, 100, 2000))
         launch_the_rest(ops, torch.float32, fp8, (2000,))
         for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
             for block_size in (16, 256):
                 launch_attention(ops, dtype, width, block_size)
     else:
         launch_attention(ops, torch.bfloat16, 128, 64)
+        launch_latent(ops, torch.bfloat16)
         launch_the_rest(ops, torch.bfloat16, fp8, (1, 5))
         launch_all_reduce(launcher)
     return launcher.compiled

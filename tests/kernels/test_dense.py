@@ -38,7 +38,7 @@ def test_add_rms_norm(fused, shape, has_residual, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 5, on_gpu(64), on_gpu(200), on_gpu(2000)])
+@pytest.mark.parametrize("tokens", [1, 3, 5, on_gpu(64), on_gpu(200), on_gpu(2000)])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "bias"),
     [(37, 2100, True), (16, 0, True), on_gpu(4096, 12288, False), on_gpu(151936, 1024, False)],
@@ -49,7 +49,7 @@ def test_linear(fused, tokens, outputs, inputs, bias, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("tokens", [1, 3, 5])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "entry"),
     [(37, 576, "first"), (37, 576, "normed"), (0, 64, "usual"), on_gpu(6144, 4096, "usual")],
@@ -60,12 +60,19 @@ def test_norm_linear(fused, tokens, outputs, inputs, entry, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 5, on_gpu(64), on_gpu(2000)])
+@pytest.mark.parametrize("tokens", [1, on_gpu(3), 5, on_gpu(64), on_gpu(2000)])
 @pytest.mark.parametrize(("hidden", "width", "bias"), [(100, 1101, True), on_gpu(4096, 12288, False)])
 def test_gated_mlp(fused, tokens, hidden, width, bias, dtype):
     matrices = [random_matrix(*shape, dtype=dtype, bias=bias) for shape in ((2 * width, hidden), (hidden, width))]
     args = (*block_inputs(tokens, hidden, dtype), *matrices)
     assert_blocks_agree(fused.gated_mlp(*args), REFERENCE.gated_mlp(*args))
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 5])
+def test_norm_linear_takes_a_slice_of_columns(fused, tokens):
+    x, _, norm = block_inputs(tokens, 48, torch.float32)
+    args = (x.repeat(1, 3)[:, 8:56], None, norm, random_matrix(12, 48, dtype=torch.float32))
+    assert_blocks_agree(fused.norm_linear(*args), REFERENCE.norm_linear(*args))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

@@ -53,7 +53,7 @@ def test_nan_logits_still_choose_distinct_experts():
     assert len(set(places)) == 4 and set(places) <= set(range(18))
 
 
-@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("tokens", [1, on_gpu(4), 40])
 @pytest.mark.parametrize(
     ("dtype", "block", "entry", "options"),
     [
@@ -67,14 +67,18 @@ def test_mix_experts(fused, tokens, dtype, block, entry, options):
     check_experts(fused, random_experts(160, 96, 6, dtype, block, **options), tokens, dtype, entry)
 
 
+def test_mix_experts_for_a_few_tokens(fused):
+    check_experts(fused, random_experts(8, 8, 6, torch.float32, shared=1), 4, torch.float32, "usual")
+
+
 @pytest.mark.parametrize("block", [None, (128, 128)])
-@pytest.mark.parametrize("tokens", [on_gpu(n) for n in (1, 16, 64, 256, 1000, 4000)])
+@pytest.mark.parametrize("tokens", [on_gpu(n) for n in (1, 2, 16, 64, 256, 1000, 4000)])
 def test_mix_experts_at_real_shapes(fused, tokens, block):
     check_experts(fused, random_experts(2048, 768, 128, HALF, block, top_k=8), tokens, HALF, "normed")
 
 
 def check_experts(fused, experts, tokens, dtype, entry):
-    padding = 3 * (tokens > 1)
+    padding = min(3, tokens // 4)
     args = (*block_inputs(tokens, experts.router.weight.shape[1], dtype, entry), experts, slots_for(tokens, padding))
     expected, expected_sum = REFERENCE.mix_experts(*args)
     usage = experts.router.usage.clone()
@@ -91,5 +95,5 @@ def check_experts(fused, experts, tokens, dtype, entry):
     assert idle[tokens - padding :].all() and not out[idle].any()
     compared = clear & ~idle
     assert compared.float().mean() > 0.7
-    quantises = experts.down.scales is not None and tokens > 1
+    quantises = experts.down.scales is not None and tokens > 4
     assert_close(out[compared], expected[compared], QUANTISED_TOLERANCE if quantises else None)
