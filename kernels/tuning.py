@@ -35,9 +35,8 @@ def _one_row_candidates(product: Product) -> Iterator[ProductTiles]:
         shapes = [(1, 256, 2), (1, 256, 4), (2, 256, 8), (4, 256, 8), (1, 1024, 4), (1, 1024, 8), (2, 1024, 8)]
         yield from (ProductTiles(1, *shape) for shape in shapes)
         return
-    for rows, (inputs, warps) in itertools.product(
-        (2, 4, 8) if product.tokens == 1 else (2, 4, 8, 16), ((512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8))
-    ):
+    heights = (2, 4, 8) if product.tokens == 1 or product.experts > 1 else (4, 8, 16)
+    for rows, (inputs, warps) in itertools.product(heights, ((512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8))):
         if inputs <= product.inputs < inputs * 8:
             yield ProductTiles(1, rows // (1 + product.gated), inputs, warps)
 
