@@ -123,6 +123,7 @@ class Matrix(NamedTuple):
     block_columns: int = 128  # 32, 64 or 128. Inputs are quantised in groups of this many.
     input_scale: Tensor | None = None  # [1], float32. None to scale each group of inputs by its own largest.
     quantise_inputs: bool = True  # False keeps the inputs in 16 bits even where there are FP8 units.
+    power_of_two_scales: bool = False  # Round the inputs' own scales up to one.
 
 
 class Router(NamedTuple):

@@ -47,8 +47,8 @@ def quantise(
     span = max(power_of_two(width if norm else min(width, 2048)), matrix.block_columns)
     gpu.launch(
         _quantise, (len(x), ceil_div(width, span)), x, added, *(norm or (None, 0.0)), normed, summed, *inputs,
-        matrix.input_scale, GATED=gated, WIDTH=width, GROUP=matrix.block_columns, SPAN=span,
-        num_warps=min(16, max(1, span // 512)),
+        matrix.input_scale, ROUND_UP=matrix.power_of_two_scales, GATED=gated, WIDTH=width,
+        GROUP=matrix.block_columns, SPAN=span, num_warps=min(16, max(1, span // 512)),
     )  # fmt: skip
     return inputs, summed
 
@@ -56,7 +56,7 @@ def quantise(
 @triton.jit
 def _quantise(
     x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, normed: tl.tensor, summed: tl.tensor,
-    values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor, ROUND_UP: tl.constexpr,
     GATED: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -75,17 +75,21 @@ def _quantise(
         wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * tl.load(gain + column, inside, other=0.0).to(tl.float32)
     if normed is not None:
         tl.store(normed + at, wide, inside)
-    narrowed, scale = quantise_rows(wide, input_scale, values.dtype.element_ty)
+    narrowed, scale = quantise_rows(wide, input_scale, ROUND_UP, values.dtype.element_ty)
     tl.store(values + at, narrowed, inside)
     tl.store(scales + group * tl.num_programs(0) + token, scale, group * GROUP < WIDTH)
 
 
 @triton.jit
-def quantise_rows(wide: tl.tensor, input_scale: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def quantise_rows(
+    wide: tl.tensor, input_scale: tl.tensor, ROUND_UP: tl.constexpr, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Each row is a group with a scale of its own."""
     if input_scale is None:
         limit: tl.constexpr = 224.0 if tl.float8e4b8 == DTYPE else 448.0
         scale = tl.maximum(tl.max(tl.abs(wide), 1), _LEAST_PEAK) / limit
+        if ROUND_UP:
+            scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     else:
         scale = tl.zeros((wide.shape[0],), tl.float32) + tl.load(input_scale)
     return narrow(wide * (1 / scale)[:, None], DTYPE), scale

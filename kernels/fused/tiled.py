@@ -68,6 +68,7 @@ def tiled_product(
         GATED=product.gated, CHOICES=choices, EXPERT_SPAN=power_of_two(experts), BLOCK_ROWS=matrix.block_rows,
         TOKENS=tiles.tokens, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs, SPLITS=tiles.splits,
         STAGES=tiles.stages, RAGGED=product.inputs % tiles.inputs != 0,
+        ROUND_UP=then is not None and then.power_of_two_scales,
         PREFETCH_LINES=row_bytes // 128 if gpu.overlap and assignment is None and product.tokens <= 256 else 0,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -81,7 +82,8 @@ def _tiled(
     tokens: tl.tensor, experts: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, row_stride: tl.tensor,
     column_stride: tl.tensor, GATED: tl.constexpr, CHOICES: tl.constexpr, EXPERT_SPAN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
-    STAGES: tl.constexpr, RAGGED: tl.constexpr, PREFETCH_LINES: tl.constexpr, OVERLAP: tl.constexpr,
+    STAGES: tl.constexpr, RAGGED: tl.constexpr, ROUND_UP: tl.constexpr, PREFETCH_LINES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     program, output_tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
     steps = tl.cdiv(tl.cdiv(inputs, INPUTS), SPLITS)
@@ -156,7 +158,7 @@ def _tiled(
     if GATED:
         result = silu_times(result, up)
     if out_scales is not None:
-        result, out_scale = quantise_rows(result, input_scale, out.dtype.element_ty)
+        result, out_scale = quantise_rows(result, input_scale, ROUND_UP, out.dtype.element_ty)
         tl.store(out_scales + first_output // OUTPUTS * tokens * CHOICES + out_row, out_scale, real)
     tl.store(
         out + out_row[:, None].to(tl.int64) * outputs + output[None, :],

@@ -152,8 +152,9 @@ INLINE void sum_16_bit(float (&sums)[2][64], Shared& shared, u32& turn) {
 INLINE float store_quantised(char* target, const float (&sums)[64], int half, const float* fixed_scale, bool wanted) {
   float peak = LEAST_PEAK;
   UNROLLED (int i = 0; i < 32; i++) peak = fmaxf(peak, fabsf(sums[i / 2 * 4 + 2 * half + i % 2]));
-  peak = row_maximum(peak);
-  const float scale = fixed_scale ? *fixed_scale : peak * (1.f / 448), factor = __fdividef(1, scale);
+  float own = row_maximum(peak) * (1.f / 448);
+  if (ROUND_UP) own = __int_as_float((__float_as_int(own) + 0x7fffff) & 0x7f800000);
+  const float scale = fixed_scale ? *fixed_scale : own, factor = __fdividef(1, scale);
   UNROLLED (int run = 0; run < 2; run++) {
     u32 words[4];
     UNROLLED (int j = 0; j < 4; j++) {

@@ -59,6 +59,7 @@ def hopper_product(
         "INPUTS": product.inputs, "OUTPUTS": product.outputs, "GATED": int(product.gated), "CHOICES": choices,
         "FP8": int(matrix.scales is not None), "EXPERTS": len(assignment.held) if assignment else 0,
         "COUNT_STRIDE": COUNT_STRIDE.value, "LEAST_PEAK": LEAST_PEAK,
+        "ROUND_UP": int(then is not None and then.power_of_two_scales),
     }  # fmt: skip
     weights = Boxes(matrix.values.view(-1, *matrix.values.shape[-2:]), _BLOCK)
     gpu.launch_program(

@@ -28,6 +28,8 @@ def quantise(x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
     dtype, inputs = matrix.values.dtype, x.shape[1]
     groups = torch.unflatten(F.pad(x.float(), (0, -inputs % matrix.block_columns)), 1, (-1, matrix.block_columns))
     scales = groups.abs().amax(2).clamp(min=LEAST_PEAK) / LIMITS[dtype]
+    if matrix.power_of_two_scales:
+        scales = scales.double().log2().ceil().exp2().float()
     if matrix.input_scale is not None:
         scales = matrix.input_scale.expand_as(scales)
     return narrow(groups / scales[..., None], dtype).flatten(1)[:, :inputs], scales

@@ -31,16 +31,18 @@ def widened(values, scales, group):
     return fp8.widen(Matrix(values, None, scales, 1, group), torch.float32)
 
 
-@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kind", ["dynamic", "static", "power of two"])
 @pytest.mark.parametrize(("width", "group"), [(576, 128), (96, 32)])
-def test_quantise(width, group, static):
+def test_quantise(width, group, kind):
     x = randn(7, width, scale=3)
     x[0, :group], x[1, 5] = 0, 1e4
-    input_scale = torch.tensor([0.02], device=DEVICE) if static else None
-    matrix = random_matrix(group, width, dtype=DTYPE, block=(group, group), input_scale=input_scale)
+    input_scale = torch.tensor([0.02], device=DEVICE) if kind == "static" else None
+    options = {"input_scale": input_scale, "power_of_two_scales": kind == "power of two"}
+    matrix = random_matrix(group, width, dtype=DTYPE, block=(group, group), **options)
     (values, scales), _ = quantise(make_launcher(), x, None, None, matrix)
     expected_values, expected_scales = fp8.quantise(x, matrix)
     torch.testing.assert_close(scales.T, expected_scales, rtol=1e-6, atol=0)
+    assert bool((scales.log2() % 1 == 0).all()) == (kind == "power of two")
     # Multiplying by a reciprocal may tip a near tie the other way.
     steps = (values.view(torch.uint8).int() - expected_values.view(torch.uint8).int()).abs()
     assert steps.max() <= 1 and steps.float().mean() < 0.002
@@ -79,8 +81,22 @@ def test_gated_mlp(tokens, hidden, width, mode, block):
     options = {"dtype": DTYPE, "block": block, "quantise_inputs": mode != "weights only"}
     matrices = [random_matrix(*shape, **options) for shape in ((2 * width, hidden), (hidden, width))]
     args = (*block_inputs(tokens, hidden, DTYPE), *matrices)
-    quantises = mode == "W8A8" and tokens > 1
+    quantises = mode == "W8A8" and tokens > 4
     assert_blocks_agree(ops.gated_mlp(*args), REFERENCE.gated_mlp(*args), QUANTISED_TOLERANCE if quantises else None)
+
+
+@pytest.mark.parametrize("tokens", [20, on_gpu(2000)])
+def test_a_gated_product_rounds_its_outputs_scales_up(tokens):
+    gpu, x = make_launcher(), randn(tokens, 128, dtype=DTYPE)
+    gate_up = random_matrix(512, 128, dtype=DTYPE, block=(128, 128))
+    down = random_matrix(128, 256, dtype=DTYPE, block=(128, 128))
+    inputs, product = quantise(gpu, x, None, None, gate_up)[0], classify(gpu, "gate_up", x, gate_up, down)
+    plain, rounded = (
+        multiply(gpu, product, inputs, gate_up, DTYPE, down._replace(power_of_two_scales=flag))
+        for flag in (False, True)
+    )
+    assert torch.equal(rounded.scales, plain.scales.double().log2().ceil().exp2().float())
+    assert_close(*(widened(each.values, each.scales.T, 128) for each in (rounded, plain)), QUANTISED_TOLERANCE)
 
 
 def test_every_byte_widens_without_fp8_units():
