@@ -1,6 +1,6 @@
 // tiled.py's product, in tiles of 128 tokens x 256 rows of weights: 256 outputs, or the gates and ups of 128.
-// The host defines INPUTS, OUTPUTS, GATED, FP8 (scaled in blocks of 128 x 128), CHOICES, COUNT_STRIDE, and EXPERTS,
-// which is 0 for a dense product. A gated FP8 product quantises its outputs.
+// The host defines INPUTS, OUTPUTS, GATED, FP8 (scaled in blocks of 128 x 128), ROUND_UP, CHOICES, COUNT_STRIDE, and
+// EXPERTS, which is 0 for a dense product. A gated FP8 product quantises its outputs.
 //
 // Four warps gather tokens and copy weights, running ahead into the next tile. Two groups of four take 64 tokens each.
 

@@ -1,4 +1,4 @@
-"""The CUDA kernels. test_attention.py holds those for attention to their reference, when it runs on an H100."""
+"""The CUDA kernels. On an H100, test_attention.py and test_latent.py hold those for attention to their references."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ from tests.kernels.cases import (
     random_experts,
     random_matrix,
 )
-from tests.kernels.compile_for import TARGETS
+from tests.kernels.compile_for import TARGETS, launch_latent
 
 pytestmark = pytest.mark.skipif(not nvrtc.is_usable(), reason="needs NVRTC")
 BLOCKS = [None, (128, 128)]
@@ -73,6 +73,16 @@ def test_attention_compiles_and_fits(shape):
     for program in programs:
         assert nvrtc.compile_program(program).startswith(b"\x7fELF")
         assert program.shared_bytes <= TARGETS["sm_90"].shared_memory_bytes
+
+
+@pytest.mark.parametrize(
+    "shape", [(20, 512, 192, 64, 256), pytest.param((8, 512, 128, 64, 128), marks=pytest.mark.full)]
+)
+def test_latent_attention_compiles_and_fits(shape):
+    launcher = ListingLauncher()
+    launch_latent(fused_ops(launcher), torch.bfloat16, shape)
+    assert [program.name for program in launcher.programs] == ["absorbed", "expanded", "absorbed"]
+    assert all(nvrtc.compile_program(program).startswith(b"\x7fELF") for program in launcher.programs)
 
 
 @pytest.mark.parametrize("block", [pytest.param(None, marks=pytest.mark.full), (128, 128)])
