@@ -1,16 +1,32 @@
 """How one model speaks: its template, and its syntaxes for reasoning and tool calls."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
-from shardline.coordinator.text.parser import ReplyParser
-from shardline.coordinator.text.template import ChatTemplate
+from shardline.coordinator.text.grammar import Grammars
+from shardline.coordinator.text.parser import NAME, ReplyForm, ReplyParser
+from shardline.coordinator.text.syntaxes import (
+    END_THINK,
+    REASONING_SYNTAXES,
+    THINK,
+    TOOL_SYNTAXES,
+    guess_reasoning_syntax,
+    guess_tool_syntax,
+)
+from shardline.coordinator.text.template import ChatTemplate, Message
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.coordinator.text.wishes import NO_TOOLS, OutputFormat, ToolUse
 from shardline.errors import InvalidRequestError
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
+from shardline.syntax_names import OFF, reasoning_syntax_name, tool_syntax_name
+
+log = logging.getLogger(__name__)
+
+_FORCE_A_CALL = "or set 'tool_choice' to 'required' or to one tool"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +34,9 @@ class ReplyPlan:
     grammar: str | None = None
     new_parser: Callable[[], ReplyParser] | None = None  # None if all of the reply is content.
     marker_ids: frozenset[int] = frozenset()  # Special tokens that the detokenizer must hand to the parser.
+
+
+_PLAIN = ReplyPlan()
 
 
 class Dialect:
@@ -32,19 +51,46 @@ class Dialect:
         settings: Settings,
     ) -> None:
         self._template = template
+        self._tool_template = template and (template.for_tools or template)
+        source = self._tool_template.source if self._tool_template else ""
+        tools, reasoning = settings.tool_call_parser, settings.reasoning_parser
+        self.tool_parser = tool_syntax_name(tools) if tools else guess_tool_syntax(source, spec.architecture) or OFF
+        self.reasoning_parser = reasoning_syntax_name(reasoning) if reasoning else guess_reasoning_syntax(source) or OFF
+        self._tools_by_flag = bool(tools)
+        # A grammar can make any model write a call, so one with no syntax of its own borrows the commonest.
+        self._syntax = TOOL_SYNTAXES.get(self.tool_parser, TOOL_SYNTAXES["hermes"])
+        self._reasoning = REASONING_SYNTAXES.get(self.reasoning_parser)
+        # If the template never opens the reasoning, only the flag can say that every reply starts inside it.
+        self._starts_open = bool(reasoning and self._reasoning and self._reasoning.always and THINK not in source)
+        tool_markers = " ".join(self._syntax.markers)
+        special = {text: token for text, token in tokenizer.added_tokens.items() if token in tokenizer.special_ids}
+        self._special_in_calls = {text: token for text, token in special.items() if text in tool_markers}
+        self._special_in_reasoning = {text: special[text] for text in (THINK, END_THINK) if text in special}
+        self.grammars = Grammars(tokenizer, spec.vocab, eos_token_ids, f"{tool_markers} {THINK} {END_THINK}")
+        if self._tool_template is not None:
+            log.info("Tool call parser: %s. Reasoning parser: %s.", self.tool_parser, self.reasoning_parser)
+            if tools and self.tool_parser != OFF and not self._tool_template.prints_tools:
+                log.warning(
+                    "The chat template never prints 'tools', so the model knows only those that the messages "
+                    "describe. Give one that does with --chat-template."
+                )
 
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         variables: Mapping[str, Any],
         tool_use: ToolUse = NO_TOOLS,
         continue_final_message: bool = False,
     ) -> str:
-        if self._template is None:
+        template = self._tool_template if tool_use.allowed else self._template
+        if template is None:
             raise InvalidRequestError(
                 "This model has no chat template. Send a plain prompt, or serve it with --chat-template.", "messages"
             )
-        return self._template.render(messages, variables)
+        if not tool_use.allowed:  # A model that sees no tools writes no calls.
+            return template.render(messages, variables, (), continue_final_message)
+        self._check_tools(tool_use, template)
+        return template.render(messages, variables, [t.definition for t in tool_use.tools], continue_final_message)
 
     def plan(
         self,
@@ -52,6 +98,54 @@ class Dialect:
         tool_use: ToolUse = NO_TOOLS,
         output_format: OutputFormat | None = None,
         skip_special_tokens: bool = True,
+        continued: str = "",
     ) -> ReplyPlan:
-        """`chat` is what `render` returned, or None for a plain prompt, whose reply is not parsed."""
-        return ReplyPlan()
+        """`chat` is what `render` returned, or None for a plain prompt, whose reply is not parsed.
+
+        `continued` is the final message's content, if the reply continues it.
+        """
+        reasoning = "none" if chat is None else self._reasoning_state(chat, continued)
+        calls = chat is not None and tool_use.allowed
+        if reasoning == "none" and not calls:
+            return _PLAIN if output_format is None else ReplyPlan(self.grammars.build(ReplyForm(), output_format))
+        form = ReplyForm(reasoning, bool(self._reasoning and self._reasoning.ended_by_call))
+        special = {} if reasoning == "none" else self._special_in_reasoning
+        if calls:
+            form, special = replace(form, syntax=self._syntax, tool_use=tool_use), special | self._special_in_calls
+        if special and skip_special_tokens:
+            form = replace(form, hidden=tuple(special))
+        constrained = calls and (tool_use.choice == "required" or any(tool.strict for tool in tool_use.tools))
+        grammar = self.grammars.build(form, output_format) if constrained or output_format else None
+        return ReplyPlan(grammar, partial(ReplyParser, form), frozenset(special.values()))
+
+    def _reasoning_state(self, chat: str, continued: str) -> Literal["none", "optional", "open"]:
+        """Only the prompt's end counts: markers further up may be a user's text."""
+        if self._reasoning is None:
+            return "none"
+        if continued.strip():
+            return "open" if continued.rfind(THINK) > continued.rfind(END_THINK) else "none"
+        end = chat.rstrip()
+        if end.endswith(END_THINK):
+            return "none"
+        return "open" if self._starts_open or end.endswith(THINK) else "optional"
+
+    def _check_tools(self, tool_use: ToolUse, template: ChatTemplate) -> None:
+        for index, tool in enumerate(tool_use.tools):
+            if not tool.name or tool.name != tool.name.strip() or not NAME.fullmatch(tool.name):
+                field = f"tools[{index}].function.name"
+                raise InvalidRequestError(
+                    f"'{field}' must not be empty, hold <, >, \" or a newline, or have a space at either end.", field
+                )
+        if tool_use.choice != "auto":
+            return
+        if not self._tools_by_flag and not template.prints_tools:
+            raise InvalidRequestError(
+                "This model's chat template never prints 'tools', so the model cannot choose among them. "
+                f"Serve it with a --chat-template that does, {_FORCE_A_CALL}.",
+                "tools",
+            )
+        if self.tool_parser == OFF:
+            raise InvalidRequestError(
+                f"This server has no parser for the model's calls. Start it with --tool-call-parser, {_FORCE_A_CALL}.",
+                "tool_choice",
+            )

@@ -33,6 +33,7 @@ class Tokenizer:
         self.named_tokens = _named_tokens(config)
         _add_configured_tokens(backend, config, list(self.named_tokens.values()))
         added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         eos = self.named_tokens.get("eos_token")
         self.eos_token_id: int | None = None if eos is None else backend.token_to_id(eos)
@@ -68,6 +69,11 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         return token_ids
+
+    def definition(self) -> str:
+        """The text of tokenizer.json, with the tokens that tokenizer_config.json adds."""
+        text: str = self._backend.to_str()
+        return text
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text before it, which may be part of a character."""

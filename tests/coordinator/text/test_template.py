@@ -67,6 +67,7 @@ def test_the_flag_beats_the_file_which_beats_the_config(tmp_path):
     named = [{"name": "tool_use", "template": "{{ 0 }}"}, {"name": "default", "template": "{{ 1 }}"}]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
     assert rendered() == "1"
+    assert load_chat_template(tmp_path, None, {}).for_tools.render(HELLO, {}) == "0"
     (tmp_path / "chat_template.jinja").write_text("{{ 2 }}")
     assert rendered() == "2"
     assert rendered("{{ 3 }}" + " " * 5000).strip() == "3"
@@ -105,4 +106,40 @@ def test_a_template_that_fails_or_leaves_the_sandbox_fails_the_request(source, m
 def test_developer_is_system_unless_the_template_knows_it():
     messages = [{"role": "developer", "content": ""}]
     assert ChatTemplate("{{ messages[0].role }}", "a test", {}).render(messages, {}) == "system"
-    assert ChatTemplate("{{ messages[0].role == 'developer' }}", "a test", {}).render(messages, {}) == "True"
+    knows = "{{ messages[0].role == 'developer' }}{{ messages[0].content }}"
+    assert ChatTemplate(knows, "a test", {}).render(messages, {}) == "True"
+    names_it_but_drops_it = "{{ messages[0].role if messages[0].role != 'developer' }}"
+    assert ChatTemplate(names_it_but_drops_it, "a test", {}).render(messages, {}) == "system"
+
+
+@pytest.mark.parametrize("path", [None, *OTHER_TEMPLATES], ids=lambda path: path and path.parent.name)
+def test_a_final_message_is_continued_as_in_transformers(reference, path):
+    template = load_chat_template(smollm_folder(), path and str(path), smollm_tokenizer().named_tokens)
+    for start in ("Hello", "Well, "):
+        messages = [*HELLO, {"role": "assistant", "content": start}]
+        expected = reference.apply_chat_template(
+            messages, chat_template=template.source, tokenize=False, continue_final_message=True
+        )
+        assert template.render(messages, {}, continue_final_message=True) == expected
+
+
+def test_a_final_message_that_is_not_printed_cannot_be_continued():
+    with pytest.raises(InvalidRequestError, match="cannot be continued"):
+        ChatTemplate("{{ 1 }}", "a test", {}).render(HELLO, {}, continue_final_message=True)
+
+
+@pytest.mark.parametrize("use", ["arguments | tojson", "arguments", "arguments + ''"])
+@pytest.mark.parametrize("arguments", ['{"a": "é"}', {"a": "é"}])
+def test_arguments_reach_a_template_in_the_form_that_it_needs(use, arguments):
+    template = ChatTemplate("{{ messages[-1].tool_calls[0].function." + use + " }}", "a test", {})
+    call = {"function": {"name": "f", "arguments": arguments}}
+    assert template.render([{"role": "assistant", "content": "", "tool_calls": [call]}], {}) == '{"a": "é"}'
+
+
+@pytest.mark.parametrize("arguments", ['{"a": ', "[1]", "[" * 5000], ids=["cut", "list", "deep"])
+def test_arguments_that_must_be_an_object_and_are_not_are_refused(arguments):
+    template = ChatTemplate("{{ messages[-1].tool_calls | tojson }}", "a test", {})
+    call = {"function": {"name": "f", "arguments": arguments}}
+    with pytest.raises(InvalidRequestError) as refusal:
+        template.render([*HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}], {})
+    assert refusal.value.field == "messages[1].tool_calls[0].function.arguments"

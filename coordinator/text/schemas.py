@@ -1,0 +1,122 @@
+"""What parsers and grammars need to know of JSON schemas. A tool's schema may be malformed, and must do no harm."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+Schema = Mapping[str, Any]
+
+_LITERALS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_MAX_STEPS = 4096  # References may form a cycle.
+
+
+def load_json(text: str) -> Any:
+    """Raises ValueError for all that is not JSON, such as NaN."""
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows, with references followed and at most one `type` in each."""
+    found: list[Schema] = []
+    pending = [schema]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return found
+        node = pending.pop()
+        if not isinstance(node, Mapping):
+            found += [] if node is False else [{}]
+        elif (split := _split(node, root)) is None:
+            found.append(node)
+        else:
+            rest = {key: value for key, value in node.items() if key != split[0]}
+            pending += [{**rest, **part} if isinstance(part, Mapping) else part for part in reversed(split[1])]
+    return [schema]
+
+
+def _split(node: Schema, root: Schema) -> tuple[str, list[Any]] | None:
+    """A keyword that offers alternatives, and those alternatives."""
+    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        if target is not None:
+            return "$ref", [target]
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        if isinstance(parts := node.get(keyword), list) and (keyword != "allOf" or len(parts) == 1):
+            return keyword, parts
+    if isinstance(names := node.get("type"), list):
+        return "type", [{"type": name} for name in names if isinstance(name, str)]
+    return None
+
+
+def listed_values(branch: Schema) -> list[Any] | None:
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    if not isinstance(values, list):
+        return None
+    return [value for value in values if "type" not in branch or branch["type"] in _types_of_value(value)]
+
+
+def types_of(alternatives: list[Schema]) -> set[str]:
+    types: set[str] = set()
+    for branch in alternatives:
+        if (values := listed_values(branch)) is not None:
+            types.update(_TYPE_NAMES[type(value)] for value in values)
+        else:
+            types.update([branch["type"]] if isinstance(branch.get("type"), str) else _TYPE_NAMES.values())
+    return types
+
+
+def argument_types(parameters: Schema | None, key: str) -> set[str]:
+    """An argument that the schema does not describe is a string."""
+    for branch in branches(parameters, parameters or {}):
+        properties = branch.get("properties")
+        schema = properties.get(key) if isinstance(properties, Mapping) else None
+        schema = (branch.get("additionalProperties") or None) if schema is None else schema
+        if schema is not None:
+            return types_of(branches(schema, parameters or {}))
+    return {"string"}
+
+
+def typed_json(text: str, types: set[str]) -> str:
+    """An unquoted value as JSON. It stays a string if it is not JSON, or if only a string fits `types`."""
+    literal = _LITERALS.get(text.strip().lower(), text.strip())
+    try:
+        value = load_json(literal)
+    except ValueError:
+        return json.dumps(text, ensure_ascii=False)
+    fits = not isinstance(value, str) and types.intersection(_types_of_value(value))
+    return literal if fits or "string" not in types else json.dumps(text, ensure_ascii=False)
+
+
+def _types_of_value(value: Any) -> tuple[str, ...]:
+    return ("integer", "number") if type(value) is int else (_TYPE_NAMES[type(value)],)
+
+
+def rebased(node: Any, base: str) -> Any:
+    """A schema whose references still hold once its root has moved to `base`."""
+    if isinstance(node, list):
+        return [rebased(item, base) for item in node]
+    if not isinstance(node, Mapping):
+        return node
+    moved = {key: value if key in ("const", "enum") else rebased(value, base) for key, value in node.items()}
+    if isinstance(properties := node.get("properties"), Mapping):  # Here "enum" is a name like any other.
+        moved["properties"] |= {key: rebased(properties[key], base) for key in ("const", "enum") if key in properties}
+    if isinstance(reference := node.get("$ref"), str) and reference.partition("/")[0] == "#":
+        moved["$ref"] = base + reference[1:]
+    return moved
