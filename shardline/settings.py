@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from shardline.errors import ConfigError
+from shardline.speculation import Speculation, parse_speculation
 
 Device = Literal["auto", "cuda", "cpu"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -20,6 +21,7 @@ LogFormat = Literal["text", "json"]
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 MAX_NUM_SEQS = 4096  # Attention kernels search a step's requests in one tile.
 WORKER_PORT = 50052
+COORDINATOR_ONLY = ("worker_host", "worker_port", "join_token", "mtls_certfile", "mtls_keyfile", "mtls_ca_certs")
 
 # All that a worker is told. Secrets stay out, and a coordinator may change the rest without a reload.
 _FOR_WORKERS = (
@@ -35,6 +37,7 @@ _FOR_WORKERS = (
     "kernels",
     "enforce_eager",
     "disable_custom_all_reduce",
+    "speculative_config",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -42,6 +45,10 @@ _FOR_WORKERS = (
     "block_size",
     "num_gpu_blocks_override",
 )
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
@@ -55,12 +62,17 @@ class Settings:
     served_model_name: list[str] = field(default_factory=list)
     skip_tokenizer_init: bool = False
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    generation_config: str = "auto"  # Or "vllm" for neutral defaults, or a folder.
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
     tool_call_parser: str | None = None  # None picks it from the model and its template, as for the next.
     reasoning_parser: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
     api_key: list[str] = field(default_factory=list, repr=False)
+    allowed_origins: list[str] = field(default_factory=list)
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     tensor_parallel_size: int = 1
@@ -118,7 +130,7 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not least <= value <= (math.inf if most is None else most):
                 bound = f"at least {least}" if most is None else f"from {least} to {most}"
-                raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be {bound}.")
+                raise ConfigError(f"{flag_of(name)} is {value}; it must be {bound}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(
                 f"--gpu-memory-utilization is {self.gpu_memory_utilization}; "
@@ -126,6 +138,11 @@ class Settings:
             )
         if self.block_size not in BLOCK_SIZES:
             raise ConfigError(f"--block-size is {self.block_size}; it must be one of {BLOCK_SIZES}.")
+        if (speculation := self.speculation) and (self.max_num_batched_tokens or math.inf) < speculation.width:
+            raise ConfigError(
+                f"--max-num-batched-tokens is {self.max_num_batched_tokens}, too few for a token and its drafts; "
+                f"it must be at least {speculation.width}."
+            )
         if self.data_parallel_size > 1 and self.enable_expert_parallel:
             gang, replicas = self.tensor_parallel_size, self.data_parallel_size
             raise ConfigError(
@@ -134,6 +151,10 @@ class Settings:
                 f"shardline serve {shlex.quote(self.model)} --tensor-parallel-size {gang * replicas} "
                 "--enable-expert-parallel"
             )
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return parse_speculation(self.speculative_config, dummy_weights=self.load_format == "dummy")
 
     def for_workers(self) -> str:
         return json.dumps({name: getattr(self, name) for name in _FOR_WORKERS}, sort_keys=True)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from shardline.batch.sender import Server, base_url
 from shardline.errors import ConfigError
-from shardline.settings import Device, Settings
+from shardline.settings import Device, Settings, flag_of
 
 _SECRETS = ("api_key", "join_token")
 _USED_WITH_ENDPOINT = ("api_key", "recovery_timeout", "log_format")
@@ -27,7 +27,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, least in (("max_tokens", 1), ("concurrency", 1), ("placement_timeout", 1)):
             if (value := getattr(self, name)) is not None and not value >= least:
-                raise ConfigError(f"{_flag(name)} is {value}; it must be at least {least}.")
+                raise ConfigError(f"{flag_of(name)} is {value}; it must be at least {least}.")
         if self.temperature is not None and not 0 <= self.temperature <= 1000:
             raise ConfigError(f"--temperature is {self.temperature}; it must be from 0 to 1000.")
         if self.settings.device not in get_args(Device):  # From Python. It would be taken for the CPU.
@@ -71,7 +71,7 @@ class Options:
     def flags(self) -> list[str]:
         """All but the model and the secrets."""
         own = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
-        return [f"{_flag(name)}={value}" for name, value in own.items() if value is not None] + settings_flags(
+        return [f"{flag_of(name)}={value}" for name, value in own.items() if value is not None] + settings_flags(
             self.settings
         )
 
@@ -84,12 +84,8 @@ def settings_flags(settings: Settings, without: Collection[str] = ()) -> list[st
         if value == getattr(defaults, name) or name in _SECRETS or name in without:
             continue
         if isinstance(value, bool):
-            flags.append(_flag(name if value else f"no_{name}"))
+            flags.append(flag_of(name if value else f"no_{name}"))
         else:
             values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
-            flags += [f"{_flag(name)}={each}" for each in values]
+            flags += [f"{flag_of(name)}={each}" for each in values]
     return flags
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

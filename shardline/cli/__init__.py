@@ -11,6 +11,7 @@ from shardline import background
 from shardline.cli.batch import batch
 from shardline.cli.bench import bench
 from shardline.cli.chat import chat
+from shardline.cli.command_line import ServeCommand
 from shardline.cli.doctor import doctor
 from shardline.cli.plan import plan
 from shardline.cli.serve import coordinator, serve
@@ -27,14 +28,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve)
-app.command()(coordinator)
+app.command(cls=ServeCommand)(serve)
+app.command(cls=ServeCommand)(coordinator)
 app.command()(worker)
-app.command()(plan)
+app.command(cls=ServeCommand)(plan)
 app.command()(doctor)
 app.command()(chat)
 app.command()(status)
-app.command()(batch)
+app.command(cls=ServeCommand)(batch)
 app.command()(bench)
 app.command()(tune)
 
@@ -59,26 +60,12 @@ def _common_options(
     """Shardline: a distributed LLM inference server."""
 
 
-def repeat_list_flags(arguments: list[str]) -> list[str]:
-    """Turn vLLM's `--api-key a b` into `--api-key a --api-key b`, unless `b` may be the model."""
-    if len(arguments) < 2 or arguments[0] not in ("serve", "coordinator", "batch") or arguments[1].startswith("-"):
-        return arguments
-    spelled, flag = arguments[:2], None
-    for previous, word in pairwise(arguments[1:]):
-        if word.startswith("-"):
-            flag = word if word in ("--api-key", "--served-model-name") else None
-        elif flag and previous != flag:
-            spelled.append(flag)
-        spelled.append(word)
-    return spelled
-
-
 def main() -> None:
     # A command learns its format only once every flag is valid, which is too late for the error about one that is not.
-    words = " ".join(sys.argv[1:]).replace("=", " ").split()
+    words = " ".join(sys.argv[1:]).replace("=", " ").replace("_", "-").split()
     configure_logging("json" if ("--log-format", "json") in pairwise(words) else "text")
     try:
-        app(repeat_list_flags(sys.argv[1:]), prog_name="shardline")
+        app(sys.argv[1:], prog_name="shardline")
     except ShardlineError as error:
         logging.getLogger(__name__).error("%s", error)
         background.exit_now_if_busy(1)

@@ -7,17 +7,18 @@ from typing import Annotated
 
 import typer
 
-from shardline.cli.flags import COORDINATOR_ONLY, with_settings
+from shardline.cli.flags import with_settings
 from shardline.errors import ConfigError
 from shardline.logs import configure_logging
-from shardline.settings import Settings
+from shardline.settings import COORDINATOR_ONLY, Settings
 
 # A job's server is private, so it picks its own ports and has no other clients.
-_FOR_CLIENTS = ("host", "port", "grpc_port", "ssl_certfile", "ssl_keyfile", "enable_log_requests", "enable_profiler")
+_FOR_CLIENTS = ("host", "port", "grpc_port", "allowed_origins", "ssl_certfile", "ssl_keyfile")
+_FOR_OPERATORS = ("enable_log_requests", "enable_profiler")
 _INTERRUPTED = 130
 
 
-@with_settings(without=(*COORDINATOR_ONLY, *_FOR_CLIENTS))
+@with_settings(without=(*COORDINATOR_ONLY, *_FOR_CLIENTS, *_FOR_OPERATORS))
 def batch(
     settings: Settings,
     input: Annotated[str, typer.Option("--input", "-i", help="A JSONL, CSV or Parquet file, or a folder of them.")],

@@ -1,7 +1,7 @@
 """A flag for every field of Settings, in vLLM's spelling where it has one."""
 
 import inspect
-import json
+import logging
 import os
 import re
 from collections.abc import Callable, Collection
@@ -10,8 +10,10 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from shardline.cli.command_line import ServeCommand, parse_object
 from shardline.errors import ConfigError
 from shardline.settings import (
+    COORDINATOR_ONLY,
     Device,
     Dtype,
     ExpertPlacement,
@@ -22,10 +24,13 @@ from shardline.settings import (
     Quantization,
     Settings,
 )
+from shardline.syntax_names import REASONING_PARSERS, TOOL_PARSERS, reasoning_syntax_name, tool_syntax_name
+
+log = logging.getLogger(__name__)
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
-COORDINATOR_ONLY = ("worker_host", "worker_port", "join_token", "mtls_certfile", "mtls_keyfile", "mtls_ca_certs")
+_GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def _option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -56,17 +61,34 @@ def _read_flags(
         bool, _option("Load no tokenizer: token ids in and out.", "--skip-tokenizer-init")
     ] = False,
     chat_template: Annotated[str | None, _option("A Jinja file or string, in place of the model's template.")] = None,
-    tool_call_parser: Annotated[str | None, _option("The syntax of tool calls. By default the model's own.")] = None,
-    reasoning_parser: Annotated[str | None, _option("The syntax of reasoning. By default the model's own.")] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, _option("Template variables, for requests that do not set them.", metavar="JSON")
+    ] = None,
+    generation_config: Annotated[
+        str, _option("Whose sampling defaults: auto for the model's, vllm for neutral ones, or a folder's.")
+    ] = Settings.generation_config,
+    override_generation_config: Annotated[
+        str | None, _option("Sampling defaults over those, and max_new_tokens to cap replies.", metavar="JSON")
+    ] = None,
+    seed: Annotated[int | None, _option("Fixes the sequence of seeds for requests that bring none.")] = None,
+    tool_call_parser: Annotated[
+        str | None, _option(f"The syntax of tool calls, if not the model's own: {', '.join(TOOL_PARSERS)}.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, _option(f"The syntax of reasoning, if not the model's own: {', '.join(REASONING_PARSERS)}.")
+    ] = None,
     served_model_name: Annotated[
-        list[str] | None, _option("The model's name in the APIs. Repeat the flag for aliases.")
+        list[str] | None, _option("The model's name in the APIs, and then its aliases.")
     ] = None,
     host: Annotated[str, _option("The address to listen on; 0.0.0.0 for all.")] = Settings.host,
     port: Annotated[int, _option("The HTTP port; 0 picks a free one.")] = Settings.port,
     grpc_port: Annotated[int, _option("The gRPC port; 0 picks a free one.")] = Settings.grpc_port,
     api_key: Annotated[
         list[str] | None,
-        _option("A key that clients must send. Repeat the flag for several. Else SHARDLINE_API_KEY or VLLM_API_KEY."),
+        _option("The keys that clients may send. Else SHARDLINE_API_KEY or VLLM_API_KEY."),
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, _option("The web origins whose pages may call the API, or * for all.")
     ] = None,
     ssl_certfile: Annotated[str | None, _option("A PEM certificate chain: both public ports then use TLS.")] = None,
     ssl_keyfile: Annotated[str | None, _option("Its private key, if that is in a file of its own.")] = None,
@@ -139,6 +161,10 @@ def _read_flags(
 ) -> Settings:
     if max_model_len in ("auto", "-1"):
         max_model_len = None
+    if tool_call_parser:
+        tool_syntax_name(tool_call_parser)
+    if reasoning_parser:
+        reasoning_syntax_name(reasoning_parser)
     return Settings(
         model=model,
         revision=revision,
@@ -149,13 +175,20 @@ def _read_flags(
         kv_cache_dtype=_choice("--kv-cache-dtype", kv_cache_dtype, KVCacheDtype),
         skip_tokenizer_init=skip_tokenizer_init,
         chat_template=chat_template,
-        tool_call_parser=tool_call_parser,
-        reasoning_parser=reasoning_parser,
+        default_chat_template_kwargs=parse_object(
+            "--default-chat-template-kwargs", default_chat_template_kwargs, '{"enable_thinking": false}'
+        ),
+        generation_config=_generation_config(generation_config),
+        override_generation_config=_generation_overrides(override_generation_config),
+        seed=seed,
+        tool_call_parser=tool_call_parser or None,
+        reasoning_parser=reasoning_parser or None,
         served_model_name=list(served_model_name or []),
         host=host,
         port=port,
         grpc_port=grpc_port,
         api_key=list(api_key or _keys_from_environment()),
+        allowed_origins=_origins(allowed_origins or []),
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
         tensor_parallel_size=tensor_parallel_size,
@@ -214,7 +247,7 @@ def with_settings(without: Collection[str] = COORDINATOR_ONLY) -> Callable[[Call
 def parse_settings(args: list[str]) -> Settings:
     """What `shardline serve` would make of these arguments."""
     app = typer.Typer(add_completion=False)
-    app.command("serve")(with_settings()(lambda settings: settings))
+    app.command("serve", cls=ServeCommand)(with_settings()(lambda settings: settings))
     return _read_flags(**typer.main.get_command(app).make_context("serve", list(args)).params)
 
 
@@ -238,17 +271,39 @@ def parse_token_count(flag: str, text: str | None) -> int | None:
     return int(count)
 
 
-def parse_object(flag: str, text: str | None, example: str) -> dict[str, Any]:
-    try:
-        values = json.loads(text or "{}")
-    except json.JSONDecodeError as error:
+def _generation_config(text: str) -> str:
+    if text in ("auto", "vllm"):
+        return text
+    folder = os.path.abspath(os.path.expanduser(text))
+    if not os.path.isfile(os.path.join(folder, "generation_config.json")):
         raise ConfigError(
-            f"{flag} is not valid JSON ({error.msg} at column {error.colno}); "
-            f"it must be an object, such as '{example}'."
-        ) from error
-    if not isinstance(values, dict):
-        raise ConfigError(f"{flag} must be a JSON object, such as '{example}'.")
-    return values
+            f"--generation-config is '{text}'; it must be auto, vllm, or a folder with a generation_config.json."
+        )
+    return folder
+
+
+def _generation_overrides(text: str | None) -> dict[str, Any]:
+    given = parse_object("--override-generation-config", text, '{"temperature": 0.6}')
+    if unused := [key for key in given if key not in _GENERATION_KEYS]:
+        log.warning(
+            "As in vLLM, --override-generation-config ignores %s. It sets only %s.",
+            ", ".join(unused),
+            ", ".join(_GENERATION_KEYS),
+        )
+    return {key: value for key, value in given.items() if key in _GENERATION_KEYS}
+
+
+def _origins(texts: list[str]) -> list[str]:
+    """vLLM takes them as one JSON list."""
+    origins = []
+    for text in texts:
+        for origin in filter(None, re.split(r"""[\s,"']+""", text.strip().removeprefix("[").removesuffix("]"))):
+            if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+/?", origin, re.ASCII | re.I):
+                raise ConfigError(
+                    f"--allowed-origins has '{origin}'; each must be * or an origin, such as https://chat.example.com."
+                )
+            origins.append(origin.lower().rstrip("/"))
+    return origins
 
 
 def _choice(flag: str, value: str, choices: Any) -> Any:

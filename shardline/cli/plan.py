@@ -18,7 +18,7 @@ _SERVES_FLAGS = {
     *("model", "revision", "hf_overrides", "load_format", "dtype", "quantization", "kv_cache_dtype"),
     *("enable_expert_parallel", "expert_placement_strategy", "kernels", "enforce_eager", "disable_custom_all_reduce"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "block_size"),
-    "num_gpu_blocks_override",
+    *("num_gpu_blocks_override", "speculative_config"),
 }
 
 

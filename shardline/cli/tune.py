@@ -16,10 +16,11 @@ def tune(
     output: Annotated[Path | None, typer.Option(help="The table's folder, if not the cache that serve reads.")] = None,
 ) -> None:
     """Time tile sizes for a model on this GPU, and store the best for serve to use."""
+    settings = parse_settings([model, *(serve_flags or [])])  # First, since it may say where the Hub's cache is.
+
     from shardline.hub import fetch_config
     from shardline.model_spec import load_model_spec
 
-    settings = parse_settings([model, *(serve_flags or [])])
     spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
 
     from shardline.worker.tune import tune_model

@@ -11,7 +11,6 @@ from shardline.batch import generate
 from shardline.batch.identity import job_identity
 from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
-from shardline.cli import repeat_list_flags
 from shardline.cli.flags import parse_settings
 from shardline.errors import ConfigError
 from shardline.settings import Settings
@@ -100,11 +99,6 @@ def test_a_job_is_known_by_what_decides_its_results(tmp_path):
     others = [identity("moved"), identity(max_tokens=5), identity(quantization="fp8"), templated]
     assert first not in others
     assert templated != identity(chat_template=str(template))
-
-
-def test_several_names_may_follow_one_flag_as_in_serve():
-    spelled = repeat_list_flags(["batch", "m", "--served-model-name", "a", "b", "-i", "in.csv"])
-    assert spelled == ["batch", "m", "--served-model-name", "a", "--served-model-name", "b", "-i", "in.csv"]
 
 
 def test_generate_takes_an_endpoints_key_from_the_environment(monkeypatch):

@@ -10,7 +10,6 @@ from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from shardline import AsyncClient, Client, QueueFullError, UnavailableError
-from shardline.cli import repeat_list_flags
 from shardline.cli.flags import parse_settings
 from shardline.coordinator import front
 from shardline.coordinator.api import http_server, service
@@ -164,7 +163,7 @@ async def test_a_key_that_no_client_could_send_is_refused_and_not_shown(key):
     ],
 )
 def test_several_values_may_follow_one_flag_as_in_vllm(line, keys, names):
-    parsed = parse_settings(repeat_list_flags(["serve", *line.split()])[1:])
+    parsed = parse_settings(line.split())
     assert (parsed.model, parsed.api_key, parsed.served_model_name) == ("model", keys, names)
 
 

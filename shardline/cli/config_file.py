@@ -1,0 +1,108 @@
+"""The YAML file of --config. It may hold keys, so no error quotes a value or a line of it."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardline.cli.spelling import Given, Vocabulary
+from shardline.errors import ConfigError
+from shardline.files import read_text
+
+VERSION = 1
+
+_NULL = "tag:yaml.org,2002:null"
+_QUOTED = re.compile(r""" ?('.*'|".*")""")
+
+
+def read_config(path: Path, vocabulary: Vocabulary) -> list[Given]:
+    entries = _entries(path)
+    if (version := entries.pop("version", None)) and version[1].value != str(VERSION):
+        raise ConfigError(
+            f"The version in {path} must be {VERSION}, the only one that this release reads. Upgrade Shardline."
+        )
+    flags = []
+    for name, (key, node) in entries.items():
+        try:
+            given = vocabulary.look_up(f"--{name}")
+            if given.flag == "--config":
+                raise ConfigError("One config file cannot name another.")
+            _fill(given, node)
+        except (ConfigError, yaml.YAMLError, RecursionError) as error:
+            cause = error if isinstance(error, ConfigError) else "Its value cannot be written as JSON."
+            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {cause}") from None
+        if given.values:
+            flags.append(given)
+    return flags
+
+
+def _entries(path: Path) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    """Nodes keep a value as it was typed. Loaded, the revision 0123 would be 83, and the name 1.10 would be 1.1."""
+    try:
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        if isinstance(root, yaml.MappingNode):
+            yaml.SafeLoader("").flatten_mapping(root)
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(
+            f"{path} is not valid YAML{line}: {_QUOTED.sub('', error.problem or '')}. "
+            "Write one `flag: value` a line, indent with spaces, and quote values that hold punctuation."
+        ) from None
+    except (yaml.YAMLError, RecursionError):
+        raise ConfigError(f"{path} is not YAML text. Save it as UTF-8, with one `flag: value` a line.") from None
+    if root is None or root.tag == _NULL:
+        return {}
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in root.value):
+        raise ConfigError(f"{path} must hold one `flag: value` a line, such as `tensor-parallel-size: 2`.")
+    entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    for key, node in root.value:
+        name, dot, keys = key.value.strip().lstrip("-").partition(".")
+        entries[name.replace("_", "-") + dot + keys] = key, node  # The last of a name wins, as in vLLM.
+    return entries
+
+
+def _fill(given: Given, node: yaml.Node) -> None:
+    items = node.value if isinstance(node, yaml.SequenceNode) and given.shape == "list" else [node]
+    items = [_untagged(item) for item in items if item.tag != _NULL]
+    if not items:
+        if given.flag == "--api-key":  # Such as from a template whose secret was unset.
+            raise ConfigError("api-key is empty, which would leave the server open. Give it a key, or remove it.")
+    elif given.shape == "object" and not isinstance(node, yaml.ScalarNode):
+        given.values = [json.dumps(_as_json(node))]
+    elif given.keys and not isinstance(value := _as_json(node), str):
+        given.values = [json.dumps(value)]
+    elif not all(isinstance(item, yaml.ScalarNode) for item in items):
+        wanted = "a value or a list of them" if given.shape == "list" else "one value"
+        raise ConfigError(f"{given.flag} takes {wanted}. Put quotes around one that holds brackets or a colon.")
+    elif given.shape == "switch":
+        given.switch(node.value)
+    else:
+        given.values = [item.value for item in items]
+
+
+def _untagged(node: yaml.Node) -> yaml.Node:
+    """Other programs fill in `!env KEY`. Here the key would be that word."""
+    if node.tag not in yaml.SafeLoader.yaml_constructors:
+        raise ConfigError("YAML tags are not supported. Put quotes around a value that starts with punctuation.")
+    return node
+
+
+def _as_json(node: yaml.Node) -> Any:
+    _untagged(node)
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_json(item) for item in node.value]
+    loader = yaml.SafeLoader("")
+    if isinstance(node, yaml.MappingNode):
+        loader.flatten_mapping(node)
+        return {str(key.value): _as_json(value) for key, value in node.value}
+    assert isinstance(node, yaml.ScalarNode)
+    if node.style is None:
+        with suppress(ValueError):
+            return json.loads(node.value)  # YAML would take 1e6 for text.
+        with suppress(ValueError):
+            if isinstance(value := loader.construct_document(node), int | float | None):
+                return value
+    return node.value
