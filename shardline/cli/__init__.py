@@ -11,8 +11,8 @@ from shardline import background
 from shardline.cli.batch import batch
 from shardline.cli.bench import bench
 from shardline.cli.chat import chat
-from shardline.cli.command_line import ServeCommand
 from shardline.cli.doctor import doctor
+from shardline.cli.flags import ServeCommand
 from shardline.cli.plan import plan
 from shardline.cli.serve import coordinator, serve
 from shardline.cli.status import status

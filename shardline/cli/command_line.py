@@ -8,9 +8,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from typer.core import TyperCommand
-
 from shardline.cli.spelling import Given, Shape, Vocabulary
+from shardline.cli.values import parse_object
 from shardline.cli.vllm_flags import ALIASES, ALWAYS_ON, FOREIGN, VARIABLES
 from shardline.errors import ConfigError
 from shardline.logs import configure_logging
@@ -24,57 +23,46 @@ _DEFAULTS = {flag_of(field.name): getattr(Settings(""), field.name) for field in
 _SAFETENSORS_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
-class ServeCommand(TyperCommand):
-    """A command that takes serve's flags, or some of them."""
+def plain_flags(args: list[str], command: str | None, parameters: list[Any]) -> list[str]:
+    """`parameters` are the command's, as typer made them."""
+    options = {option.opts[0]: option for option in parameters if option.param_type_name == "option"}
+    model, values = _read(args, _vocabulary(options))
+    if values.get("--log-format") == ["json"]:
+        configure_logging("json")
+    _translate(values, model)
+    _drop_others(command, values, options)
+    plain = []
+    for flag, given in values.items():
+        if not getattr(options[flag], "is_flag", False):
+            plain += [f"{flag}={value}" for value in given]
+        else:
+            plain += [flag] if given == ["true"] else options[flag].secondary_opts
+    return [*plain, "--", model]
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.epilog = (
-            "--config FILE reads these flags from YAML, and the command line wins. vLLM's spellings work too: "
-            "--model NAME, underscores, --no-SWITCH, and --speculative-config.method ngram for a key of a JSON flag."
-        )
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        before_the_model = args[: args.index("--")] if "--" in args else args
-        if any(word.partition("=")[0] in ("-h", "--help") for word in before_the_model):
-            return super().parse_args(ctx, ["--help"])
-        options = {option.opts[0]: option for option in self.params if option.param_type_name == "option"}
-        model, values = _read(args, _vocabulary(options))
-        if values.get("--log-format") == ["json"]:
-            configure_logging("json")
-        _translate(values, model)
-        self._drop_others(values, options)
-        plain = []
-        for flag, given in values.items():
-            if not getattr(options[flag], "is_flag", False):
-                plain += [f"{flag}={value}" for value in given]
-            else:
-                plain += [flag] if given == ["true"] else options[flag].secondary_opts
-        return super().parse_args(ctx, [*plain, "--", model])
-
-    def _drop_others(self, values: dict[str, list[str]], options: dict[str, Any]) -> None:
-        """Refuse the flags that this command cannot honour, all at once, and note those that it need not."""
-        ignored, refused = defaultdict(list), defaultdict(list)
-        for flag in [flag for flag in values if flag not in options]:
-            given, foreign = values.pop(flag), FOREIGN.get(flag)
-            if flag in map(flag_of, COORDINATOR_ONLY) and self.name == "serve":
-                refused["It is for `shardline coordinator`, whose workers run elsewhere."].append(flag)
-            elif foreign is None:
-                ignored[f"`{self.name}` has no use for it"].append(flag)
-            elif foreign.refuses(given):
-                shown = foreign.harmless and any(foreign.harmless) and not given[0].startswith("{")
-                refused[foreign.reason].append(f"{flag} {given[0]}" if shown else flag)
-            elif foreign.harmless is None and not (flag in ALWAYS_ON and given == ["true"]):
-                ignored[foreign.reason].append(f"--no-{flag[2:]}" if given == ["false"] else flag)
-        if refused:
-            raise ConfigError(
-                "\n".join(
-                    f"{', '.join(flags)} {'are' if flags[1:] else 'is'} not supported. {fix}"
-                    for fix, flags in refused.items()
-                )
+def _drop_others(command: str | None, values: dict[str, list[str]], options: dict[str, Any]) -> None:
+    """Refuse the flags that this command cannot honour, all at once, and note those that it need not."""
+    ignored, refused = defaultdict(list), defaultdict(list)
+    for flag in [flag for flag in values if flag not in options]:
+        given, foreign = values.pop(flag), FOREIGN.get(flag)
+        if flag in map(flag_of, COORDINATOR_ONLY) and command == "serve":
+            refused["It is for `shardline coordinator`, whose workers run elsewhere."].append(flag)
+        elif foreign is None:
+            ignored[f"`{command}` has no use for it"].append(flag)
+        elif foreign.refuses(given):
+            shown = foreign.harmless and any(foreign.harmless) and not given[0].startswith("{")
+            refused[foreign.reason].append(f"{flag} {given[0]}" if shown else flag)
+        elif foreign.harmless is None and not (flag in ALWAYS_ON and given == ["true"]):
+            ignored[foreign.reason].append(f"--no-{flag[2:]}" if given == ["false"] else flag)
+    if refused:
+        raise ConfigError(
+            "\n".join(
+                f"{', '.join(flags)} {'are' if flags[1:] else 'is'} not supported. {fix}"
+                for fix, flags in refused.items()
             )
-        if ignored:
-            log.info("Ignoring %s.", "; ".join(f"{', '.join(flags)} ({why})" for why, flags in ignored.items()))
+        )
+    if ignored:
+        log.info("Ignoring %s.", "; ".join(f"{', '.join(flags)} ({why})" for why, flags in ignored.items()))
 
 
 def _vocabulary(options: dict[str, Any]) -> Vocabulary:
@@ -187,18 +175,3 @@ def _translate(values: dict[str, list[str]], model: str) -> None:
         if parser := config.pop("reasoning_parser", None):
             values.setdefault("--reasoning-parser", [str(parser)])
         values[flag] = [json.dumps({key: value for key, value in config.items() if value and key != "backend"})]
-
-
-def parse_object(flag: str, text: str | None, example: str = '{"key": "value"}') -> dict[str, Any]:
-    try:
-        values = json.loads(text or "{}")
-    except json.JSONDecodeError as error:
-        raise ConfigError(
-            f"{flag} is not valid JSON ({error.msg} at column {error.colno}); "
-            f"it must be an object, such as '{example}'."
-        ) from error
-    except (ValueError, RecursionError):  # Too long a number, or too deep.
-        values = None
-    if not isinstance(values, dict):
-        raise ConfigError(f"{flag} must be a JSON object, such as '{example}'.")
-    return values

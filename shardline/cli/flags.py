@@ -1,16 +1,21 @@
 """A flag for every field of Settings, in vLLM's spelling where it has one."""
 
 import inspect
-import logging
 import os
-import re
 from collections.abc import Callable, Collection
-from decimal import Decimal
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from shardline.cli.command_line import ServeCommand, parse_object
+from shardline.cli.values import (
+    parse_choice,
+    parse_generation_config,
+    parse_generation_overrides,
+    parse_object,
+    parse_origins,
+)
+from shardline.cli.values import parse_token_count as parse_token_count
 from shardline.errors import ConfigError
 from shardline.settings import (
     COORDINATOR_ONLY,
@@ -26,11 +31,7 @@ from shardline.settings import (
 )
 from shardline.syntax_names import REASONING_PARSERS, TOOL_PARSERS, reasoning_syntax_name, tool_syntax_name
 
-log = logging.getLogger(__name__)
-
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
-_GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def _option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -169,17 +170,17 @@ def _read_flags(
         model=model,
         revision=revision,
         hf_overrides=parse_object("--hf-overrides", hf_overrides, '{"max_position_embeddings": 8192}'),
-        load_format=_choice("--load-format", load_format, LoadFormat),
-        dtype=_choice("--dtype", _DTYPE_ALIASES.get(dtype, dtype), Dtype),
-        quantization=None if quantization is None else _choice("--quantization", quantization, Quantization),
-        kv_cache_dtype=_choice("--kv-cache-dtype", kv_cache_dtype, KVCacheDtype),
+        load_format=parse_choice("--load-format", load_format, LoadFormat),
+        dtype=parse_choice("--dtype", _DTYPE_ALIASES.get(dtype, dtype), Dtype),
+        quantization=None if quantization is None else parse_choice("--quantization", quantization, Quantization),
+        kv_cache_dtype=parse_choice("--kv-cache-dtype", kv_cache_dtype, KVCacheDtype),
         skip_tokenizer_init=skip_tokenizer_init,
         chat_template=chat_template,
         default_chat_template_kwargs=parse_object(
             "--default-chat-template-kwargs", default_chat_template_kwargs, '{"enable_thinking": false}'
         ),
-        generation_config=_generation_config(generation_config),
-        override_generation_config=_generation_overrides(override_generation_config),
+        generation_config=parse_generation_config(generation_config),
+        override_generation_config=parse_generation_overrides(override_generation_config),
         seed=seed,
         tool_call_parser=tool_call_parser or None,
         reasoning_parser=reasoning_parser or None,
@@ -188,15 +189,17 @@ def _read_flags(
         port=port,
         grpc_port=grpc_port,
         api_key=list(api_key or _keys_from_environment()),
-        allowed_origins=_origins(allowed_origins or []),
+        allowed_origins=parse_origins(allowed_origins or []),
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
         tensor_parallel_size=tensor_parallel_size,
         data_parallel_size=data_parallel_size,
         enable_expert_parallel=enable_expert_parallel,
-        expert_placement_strategy=_choice("--expert-placement-strategy", expert_placement_strategy, ExpertPlacement),
-        device=_choice("--device", device, Device),
-        kernels=_choice("--kernels", kernels, KernelChoice),
+        expert_placement_strategy=parse_choice(
+            "--expert-placement-strategy", expert_placement_strategy, ExpertPlacement
+        ),
+        device=parse_choice("--device", device, Device),
+        kernels=parse_choice("--kernels", kernels, KernelChoice),
         enforce_eager=enforce_eager,
         disable_custom_all_reduce=disable_custom_all_reduce,
         speculative_config=parse_object("--speculative-config", speculative_config, '{"method": "ngram"}'),
@@ -212,7 +215,7 @@ def _read_flags(
         max_restarts=max_restarts,
         recovery_timeout=recovery_timeout,
         drain_timeout=drain_timeout,
-        log_format=_choice("--log-format", log_format, LogFormat),
+        log_format=parse_choice("--log-format", log_format, LogFormat),
         enable_log_requests=enable_log_requests,
         enable_profiler=enable_profiler,
         worker_host=worker_host,
@@ -222,6 +225,25 @@ def _read_flags(
         mtls_keyfile=mtls_keyfile,
         mtls_ca_certs=mtls_ca_certs,
     )
+
+
+class ServeCommand(TyperCommand):
+    """A command that takes serve's flags, or some of them."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.epilog = (
+            "--config FILE reads these flags from YAML, and the command line wins. vLLM's spellings work too: "
+            "--model NAME, underscores, --no-SWITCH, and --speculative-config.method ngram for a key of a JSON flag."
+        )
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        before_the_model = args[: args.index("--")] if "--" in args else args
+        if any(word.partition("=")[0] in ("-h", "--help") for word in before_the_model):
+            return super().parse_args(ctx, ["--help"])
+        from shardline.cli.command_line import plain_flags
+
+        return super().parse_args(ctx, plain_flags(args, self.name, self.params))
 
 
 def with_settings(without: Collection[str] = COORDINATOR_ONLY) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -258,56 +280,3 @@ def _keys_from_environment() -> list[str]:
                 raise ConfigError(f"{variable} holds only white space. Put a key in it, or unset it.")
             return text.split()
     return []
-
-
-def parse_token_count(flag: str, text: str | None) -> int | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", text.strip())
-    count = Decimal(match[1]) * _SUFFIXES[match[2]] if match else None
-    # A bare 32.000 is probably thirty-two thousand.
-    if match is None or count is None or count != int(count) or ("." in text and not match[2]):
-        raise ConfigError(f"{flag} is '{text}'; it must be a whole number of tokens, such as 8192 or 32k.")
-    return int(count)
-
-
-def _generation_config(text: str) -> str:
-    if text in ("auto", "vllm"):
-        return text
-    folder = os.path.abspath(os.path.expanduser(text))
-    if not os.path.isfile(os.path.join(folder, "generation_config.json")):
-        raise ConfigError(
-            f"--generation-config is '{text}'; it must be auto, vllm, or a folder with a generation_config.json."
-        )
-    return folder
-
-
-def _generation_overrides(text: str | None) -> dict[str, Any]:
-    given = parse_object("--override-generation-config", text, '{"temperature": 0.6}')
-    if unused := [key for key in given if key not in _GENERATION_KEYS]:
-        log.warning(
-            "As in vLLM, --override-generation-config ignores %s. It sets only %s.",
-            ", ".join(unused),
-            ", ".join(_GENERATION_KEYS),
-        )
-    return {key: value for key, value in given.items() if key in _GENERATION_KEYS}
-
-
-def _origins(texts: list[str]) -> list[str]:
-    """vLLM takes them as one JSON list."""
-    origins = []
-    for text in texts:
-        for origin in filter(None, re.split(r"""[\s,"']+""", text.strip().removeprefix("[").removesuffix("]"))):
-            if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+/?", origin, re.ASCII | re.I):
-                raise ConfigError(
-                    f"--allowed-origins has '{origin}'; each must be * or an origin, such as https://chat.example.com."
-                )
-            origins.append(origin.lower().rstrip("/"))
-    return origins
-
-
-def _choice(flag: str, value: str, choices: Any) -> Any:
-    """Check a value against a Literal type, which older releases of typer cannot."""
-    if value not in get_args(choices):
-        raise ConfigError(f"{flag} is '{value}'; it must be one of {', '.join(get_args(choices))}.")
-    return value

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from shardline.cli import app
-from shardline.cli.flags import parse_token_count
 from shardline.cli.serve import serve
+from shardline.cli.values import parse_token_count
 from shardline.errors import ConfigError
 from shardline.settings import COORDINATOR_ONLY, Settings
 from tests.serving import SHARDLINE
