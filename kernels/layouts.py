@@ -15,6 +15,7 @@ class RowTable(NamedTuple):
     length: Tensor  # Tokens held: the prompt and the output so far.
     computed: Tensor  # How many of those have their KV cached.
     frozen: Tensor  # 1 once finished.
+    drafts: Tensor  # Guesses at the next tokens, which follow the row's own in `token_ids`.
     min_length: Tensor
     max_length: Tensor
     seed_low: Tensor
@@ -31,7 +32,7 @@ class RowTable(NamedTuple):
     frequency_penalty: Tensor
     stop_ids: Tensor  # [rows, MAX_STOP_TOKENS]
     token_ids: Tensor  # [rows, context]
-    blocks: Tensor  # [rows, context / block size]
+    blocks: Tensor  # [rows or more, context / block size]. No Batch has more entries than this has rows.
     seen: Tensor  # [rows, vocab]: twice a token's count in the output, plus 1 if it is in the prompt.
     bias: Tensor  # [rows, vocab], float32
 
@@ -73,6 +74,9 @@ class KVCache(NamedTuple):
     # Pages are in the model's dtype, or are float8_e4m3fn and multiplied by these when read.
     key_scale: float = 1.0
     value_scale: float = 1.0
+    # Every query also attends to these: [sinks, kv_heads, key or value width], in the model's dtype. Sinks are strided.
+    sink_keys: Tensor | None = None
+    sink_values: Tensor | None = None
 
 
 class LatentCache(NamedTuple):

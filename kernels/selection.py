@@ -42,11 +42,16 @@ class Workload:
     group: int = 1  # Query heads for each KV head.
     block_size: int = Settings.block_size
     fp8_cache: bool = False
+    latent: bool = False
+    sparse: bool = False
+    sinks: bool = False
 
 
 def workload_of(spec: ModelSpec, dtype: str, settings: Settings) -> Workload:
     cache = (spec.heads // spec.kv_heads, settings.block_size, settings.kv_cache_dtype != "auto")
-    return Workload(dtype, spec.hidden, spec.head_dim, spec.head_dim, bool(spec.fp8), bool(spec.mixture), *cache)
+    kinds = (bool(spec.latent), bool(spec.latent and spec.latent.indexer), bool(spec.sinks))
+    widths = (spec.hidden, spec.head_dim, spec.value_dim)
+    return Workload(dtype, *widths, bool(spec.fp8), bool(spec.mixture), *cache, *kinds)
 
 
 # Says why a version cannot run, or None if it can.
@@ -102,7 +107,7 @@ def _suits_cuda(platform: Platform, workload: Workload) -> bool:
 
 
 def suits_cuda_attention(platform: Platform, workload: Workload) -> bool:
-    plain_pages = workload.key_width == workload.value_width == 128 and not workload.fp8_cache
+    plain_pages = workload.key_width == workload.value_width == 128 and not (workload.fp8_cache or workload.sinks)
     return _suits_cuda(platform, workload) and plain_pages and workload.block_size >= 64 and workload.group <= 16
 
 
@@ -145,11 +150,22 @@ VERSIONS = {
     "draw_candidates": _versions("sampling", "sampling"),
     "commit_tokens": _versions("rows", "rows"),
     "top_logprobs": _versions("logprobs", "sampling"),
+    "prepare_verification": _versions("drafts", "drafts"),
+    "take_last_drawn": _versions("drafts", "drafts"),
+    "append_draft": _versions("drafts", "drafts"),
+    "look_up_drafts": _versions("drafts", "drafts"),
 }
 
 
 def choose_versions(platform: Platform, workload: Workload, force_reference: bool) -> dict[str, Choice]:
-    needed = {"mix_experts": workload.has_experts, "scaled_matmul": workload.fp8_weights}
+    needed = {
+        "mix_experts": workload.has_experts,
+        "scaled_matmul": workload.fp8_weights,
+        "rope_and_cache": not workload.latent,
+        "paged_attention": not workload.latent,
+        "latent_attention": workload.latent,
+        "choose_keys": workload.sparse,
+    }
     return {
         op: Choice(versions[-1], "--kernels reference")
         if force_reference

@@ -39,6 +39,13 @@ class Fields:
             raise self.refuse(key, "it must be a list of whole numbers")
         return [int(n) for n in values]
 
+    def layers_marked(self, key: str, layers: int, mark: str, other: str) -> frozenset[int]:
+        """From a list with one of two words for each layer. It may be longer, as when overrides cut a model short."""
+        marks = self.values.get(key)
+        if not isinstance(marks, list | str) or len(marks) < layers or any(each not in (mark, other) for each in marks):
+            raise self.refuse(key, f"it must give '{mark}' or '{other}' for each of the {layers} layers")
+        return frozenset(layer for layer in range(layers) if marks[layer] == mark)
+
     def section(self, key: str) -> "Fields":
         values = self.values.get(key, {})
         if not isinstance(values, dict):

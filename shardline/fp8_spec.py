@@ -18,6 +18,7 @@ class Scheme(NamedTuple):
     block_rows: int
     block_columns: int
     activations: Activations
+    power_of_two_scales: bool = False  # Dynamic activations' scales are rounded up to one.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ def _fp8_scheme(fields: Fields) -> Scheme:
     if activations not in ("static", "dynamic"):
         raise fields.refuse("activation_scheme", "it must be static or dynamic")
     block = _block(fields, "weight_block_size") if "weight_block_size" in fields.values else (WHOLE, WHOLE)
-    return Scheme(*block, "static" if activations == "static" else "dynamic")
+    scale_format = fields.get("scale_fmt", str, "float")
+    if scale_format not in ("float", "ue8m0"):
+        raise fields.refuse("scale_fmt", "it must be ue8m0 or float")
+    return Scheme(*block, "static" if activations == "static" else "dynamic", scale_format == "ue8m0")
 
 
 def _compressed_scheme(group: Fields) -> Scheme:

@@ -1,41 +1,48 @@
 """A model's shape, read from `config.json` without transformers or torch."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardline.config_fields import Fields
 from shardline.errors import ConfigError
 from shardline.files import read_json_object
 from shardline.fp8_spec import QUANTISE_WHILE_LOADING, Fp8Spec, parse_fp8_spec
-from shardline.mixture_spec import MixtureSpec, parse_glm4_mixture, parse_qwen3_mixture
+from shardline.latent_spec import LatentSpec, parse_indexer, parse_latent
+from shardline.mixture_spec import (
+    MixtureSpec,
+    parse_deepseek_v2_mixture,
+    parse_pangu_mixture,
+    parse_qwen3_mixture,
+    parse_sigmoid_mixture,
+)
+from shardline.rope_spec import RopeSpec, parse_rope, rope_settings, turning_width, whole_head_gain
 
+PANGU = "pangu_pro_moe_v2"  # Our name: its checkpoints share a `model_type` with an older, different model.
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "glm4_moe": "Glm4MoeForCausalLM",
+    "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
+    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
+    "deepseek_v2": "DeepseekV2ForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "deepseek_v32": "DeepseekV32ForCausalLM",
+    PANGU: "PanguProMoEV2ForCausalLM",
 }
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_MIXTURES = {"qwen3_moe": parse_qwen3_mixture, "glm4_moe": parse_glm4_mixture}
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    kind: str  # One of ROPE_TYPES.
-    theta: float
-    factor: float = 1.0
-    original_context: int = 0
-    # The band of frequencies that is blended, in turns per original context.
-    slow_turns: float = 0.0
-    fast_turns: float = 0.0
-    truncate: bool = True  # YaRN: round that band outwards to whole dimensions.
-    amplitude: float = 1.0  # Multiplies cos and sin.
-    share: float = 1.0  # Of a head's dimensions, from the first, that turn.
+_SPARSE = ("glm_moe_dsa", "deepseek_v32")
+_LATENT = ("glm4_moe_lite", "deepseek_v2", "deepseek_v3", *_SPARSE)
+_SIGMOID_MIXTURES = ("glm4_moe", "glm4_moe_lite", "deepseek_v3", *_SPARSE)
+_DRAFTING = (*_SIGMOID_MIXTURES, PANGU)
+_MIXTURES = dict.fromkeys(_SIGMOID_MIXTURES, parse_sigmoid_mixture) | {
+    "qwen3_moe": parse_qwen3_mixture,
+    "deepseek_v2": parse_deepseek_v2_mixture,
+    PANGU: parse_pangu_mixture,
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,9 @@ class ModelSpec:
     hidden: int
     intermediate: int
     heads: int
-    kv_heads: int
-    head_dim: int
+    kv_heads: int  # 1 with latent attention, whose heads all read the same rows.
+    head_dim: int  # Of queries and keys.
+    value_dim: int
     vocab: int
     max_context: int
     norm_eps: float
@@ -59,8 +67,30 @@ class ModelSpec:
     dtype: str  # The checkpoint's; a key of DTYPE_BYTES.
     eos_token_ids: tuple[int, ...]  # From config.json alone; generation_config.json may add more.
     mixture: MixtureSpec | None
+    latent: LatentSpec | None
+    sinks: int  # Learned keys that every query attends to.
+    sink_values: bool  # Or else their values are zeros.
+    sandwich_norms: bool  # A block's output is normed before it joins the residual stream.
     draft_layers: int  # Stored after the others, for multi-token prediction.
+    draft_chains_normed: bool  # A draft step passes its state to the next after its last norm, or else before.
     fp8: Fp8Spec | None
+
+    @property
+    def is_pangu(self) -> bool:
+        return self.architecture == ARCHITECTURES[PANGU]
+
+    def has_experts_at(self, layer: int) -> bool:
+        """A draft head always has them."""
+        return self.mixture is not None and (layer in self.mixture.layers or layer >= self.layers)
+
+
+class _Heads(NamedTuple):
+    kv_heads: int
+    key_width: int
+    value_width: int
+    turning: int
+    interleaved: bool
+    latent: LatentSpec | None = None
 
 
 def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: str | None = None) -> ModelSpec:
@@ -73,47 +103,49 @@ def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: st
 def parse_model_spec(config: Mapping[str, Any], where: str = "config.json") -> ModelSpec:
     fields = Fields(config, where)
     family = _family(fields)
-    _refuse_unsupported(fields)
-    hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
-    kv_heads = fields.get("num_key_value_heads", int, heads)
-    if heads % kv_heads:
-        raise fields.refuse("num_key_value_heads", f"it must divide num_attention_heads ({heads})")
-    head_dim = fields.get("head_dim", int, 128 if family == "qwen3" else hidden // heads)
-    if head_dim % 2:
-        raise ConfigError(f"{where} gives heads of {head_dim} dimensions; rope needs an even number.")
-    max_context = fields.get("max_position_embeddings", int)
-    is_glm = family == "glm4_moe"
-    rope = _rope(fields, max_context, head_dim, is_glm, where)
+    _refuse_unsupported(fields, family)
+    layers, max_context = fields.get("num_hidden_layers", int), fields.get("max_position_embeddings", int)
+    rope_fields = rope_settings(fields, where)
+    if family == PANGU:  # Its makers' code ignores any scaling.
+        rope_fields.values.pop("rope_type", None)
+    rope = parse_rope(rope_fields, max_context)
     if rope.kind == "yarn":
         max_context = max(max_context, int(rope.original_context * rope.factor))
+    heads = _heads(fields, rope_fields, family, layers, where)
+    is_glm4 = family == "glm4_moe"
     attention_bias = family != "qwen2" and fields.get("attention_bias", bool, False)
     dtype_key = fields.spelling("dtype", "torch_dtype")
     dtype = fields.get(dtype_key, str, "bfloat16")
     if dtype not in DTYPE_BYTES:
         raise fields.refuse(dtype_key, f"supported are {', '.join(DTYPE_BYTES)}")
-    layers = fields.get("num_hidden_layers", int)
     mixture = _MIXTURES[family](fields, layers) if family in _MIXTURES else None
     return ModelSpec(
         architecture=ARCHITECTURES[family],
         layers=layers,
-        hidden=hidden,
+        hidden=fields.get("hidden_size", int),
         intermediate=fields.get("intermediate_size", int),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        heads=fields.get("num_attention_heads", int),
+        kv_heads=heads.kv_heads,
+        head_dim=heads.key_width,
+        value_dim=heads.value_width,
         vocab=fields.get("vocab_size", int),
         max_context=max_context,
-        norm_eps=fields.get("rms_norm_eps", float, 1e-5 if is_glm else 1e-6),
-        rope=rope,
+        norm_eps=fields.get("rms_norm_eps", float, 1e-5 if family.startswith(("glm", PANGU)) else 1e-6),
+        rope=replace(rope, share=heads.turning / heads.key_width, interleaved=heads.interleaved),
         qkv_bias=family == "qwen2" or attention_bias,
-        output_bias=attention_bias and not is_glm,
+        output_bias=attention_bias and not is_glm4,
         mlp_bias=family == "llama" and fields.get("mlp_bias", bool, False),
-        qk_norm=fields.get("use_qk_norm", bool, False) if is_glm else family.startswith("qwen3"),
+        qk_norm=fields.get("use_qk_norm", bool, False) if is_glm4 else family.startswith("qwen3"),
         tied_embeddings=fields.get("tie_word_embeddings", bool, False),
         dtype=dtype,
         eos_token_ids=parse_token_ids(config.get("eos_token_id"), f"'eos_token_id' in {where}"),
         mixture=mixture if mixture and mixture.layers else None,
-        draft_layers=fields.count("num_nextn_predict_layers", 1) if is_glm else 0,
+        latent=heads.latent,
+        sinks=fields.count("param_sink_number", 0) if family == PANGU else 0,
+        sink_values=family == PANGU and fields.get("param_sink_with_value", bool, False),
+        sandwich_norms=family == PANGU and fields.get("sandwich_norm", bool, False),
+        draft_layers=fields.count("num_nextn_predict_layers", 1) if family in _DRAFTING else 0,
+        draft_chains_normed=not family.startswith("glm4"),
         fp8=parse_fp8_spec(fields),
     )
 
@@ -143,7 +175,10 @@ def _family(fields: Fields) -> str:
     raise fields.refuse(key, f"supported architectures are {', '.join(ARCHITECTURES.values())}")
 
 
-def _refuse_unsupported(fields: Fields) -> None:
+def _refuse_unsupported(fields: Fields, family: str) -> None:
+    for key in ("attention_bias", "qkv_bias", "mlp_bias") if family in (*_LATENT, PANGU) else ():
+        if fields.get(key, bool, False):
+            raise fields.refuse(key, "biases are not supported in this architecture")
     if fields.get("hidden_act", str, "silu") not in ("silu", "swish"):
         raise fields.refuse("hidden_act", "only 'silu' is supported")
     if fields.get("use_sliding_window", bool, False):
@@ -154,54 +189,24 @@ def _refuse_unsupported(fields: Fields) -> None:
         )
 
 
-def _rope(fields: Fields, max_context: int, head_dim: int, partial: bool, where: str) -> RopeSpec:
-    # transformers 4 wrote rope_theta and rope_scaling; 5 writes rope_parameters. Overrides may mix them.
-    values = {key: fields.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    for key in ("rope_parameters", "rope_scaling"):
-        section = fields.section(key).values
-        if "type" in section:
-            values["rope_type"] = section["type"]
-        values |= section
-    if "rope_theta" in fields.values:
-        values["rope_theta"] = fields.values["rope_theta"]
-    rope = Fields(values, f"the rope settings of {where}")
-    share = rope.get("partial_rotary_factor", float, 0.5 if partial else 1.0)
-    if share != 1 and not partial:
-        raise rope.refuse("partial_rotary_factor", "this architecture rotates whole heads, so it must be 1")
-    if int(head_dim * share) not in range(2, head_dim + 1, 2):
-        raise rope.refuse("partial_rotary_factor", f"it must select an even number of a head's {head_dim} dimensions")
-    return replace(_scaled_rope(rope, max_context), share=share)
+def _heads(fields: Fields, rope: Fields, family: str, layers: int, where: str) -> _Heads:
+    def turning(width: int) -> int:
+        if width % 2:
+            raise ConfigError(f"{where} gives heads of {width} dimensions; rope needs an even number.")
+        return turning_width(rope, width, partial=family == "glm4_moe")
 
-
-def _scaled_rope(rope: Fields, max_context: int) -> RopeSpec:
-    kind, theta = rope.get("rope_type", str, "default"), rope.get("rope_theta", float, 10000.0)
-    if kind not in ROPE_TYPES:
-        raise rope.refuse("rope_type", f"supported are {', '.join(ROPE_TYPES)}")
-    if kind == "default":
-        return RopeSpec(kind, theta)
-    factor = rope.get("factor", float)
-    original = rope.get("original_max_position_embeddings", int, max_context)
-    if kind == "linear":
-        return RopeSpec(kind, theta, factor)
-    if kind == "llama3":
-        slow, fast = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
-        if fast <= slow:
-            raise rope.refuse("high_freq_factor", f"it must exceed low_freq_factor ({slow})")
-        return RopeSpec(kind, theta, factor, original, slow, fast)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    amplitude = gain(1)
-    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        amplitude = gain(rope.get("mscale", float)) / gain(rope.get("mscale_all_dim", float))
-    return RopeSpec(
-        kind,
-        theta,
-        factor,
-        original,
-        slow_turns=rope.get("beta_slow", float, 1.0),
-        fast_turns=rope.get("beta_fast", float, 32.0),
-        truncate=rope.get("truncate", bool, True),
-        amplitude=rope.get("attention_factor", float, amplitude),
-    )
+    if family in _LATENT:
+        indexer = parse_indexer(fields, layers, interleaved=family == "glm_moe_dsa") if family in _SPARSE else None
+        latent = parse_latent(fields, whole_head_gain(rope), indexer)
+        widths = (latent.plain + latent.turning, fields.get("v_head_dim", int), turning(latent.turning))
+        return _Heads(1, *widths, fields.get("rope_interleave", bool, True), latent)
+    heads = fields.get("num_attention_heads", int)
+    kv_heads = fields.get("num_key_value_heads", int, heads)
+    if heads % kv_heads:
+        raise fields.refuse("num_key_value_heads", f"it must divide num_attention_heads ({heads})")
+    if family == PANGU:
+        rope.values.pop("partial_rotary_factor", None)  # `qk_rope_dim` says the same.
+        plain, turned = fields.get("qk_nope_dim", int), turning(fields.get("qk_rope_dim", int))
+        return _Heads(kv_heads, plain + turned, fields.get("v_channels", int), turned, interleaved=True)
+    width = fields.get("head_dim", int, 128 if family == "qwen3" else fields.get("hidden_size", int) // heads)
+    return _Heads(kv_heads, width, width, turning(width), interleaved=False)

@@ -1,5 +1,7 @@
 """Checkpoints for tests: a real small model, and random ones that transformers saves."""
 
+import copy
+import json
 import shutil
 from collections.abc import Callable
 from functools import cache
@@ -10,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardline import hub
+from shardline.model_spec import PANGU
+from tests import pangu
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_VOCAB = 49152
@@ -67,6 +71,44 @@ YARN_ROPE = {
     "original_max_position_embeddings": 128,
 }
 
+_TINY_LATENT = TINY_MIXTURES["glm4_moe"] | {
+    "attention_bias": False,
+    "num_key_value_heads": 6,
+    "head_dim": 16,  # To transformers, the width that turns.
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 20,
+    "q_lora_rank": 56,
+    "kv_lora_rank": 48,
+}
+# With few heads, ReLU would give many keys a score of exactly 0, and ties are broken differently.
+_TINY_SPARSE = _TINY_LATENT | {"index_n_heads": 32, "index_head_dim": 24, "index_topk": 12}
+_ONE_GROUP = {"n_group": 1, "topk_group": 1}
+_DEEPSEEK_ROPE = {"rope_parameters": YARN_ROPE | {"mscale": 1.0, "mscale_all_dim": 0.707}}
+TINY_LATENTS = {
+    "deepseek_v2": _TINY_LATENT | _ONE_GROUP | _DEEPSEEK_ROPE | {"q_lora_rank": None, "norm_topk_prob": False},
+    "deepseek_v3": _TINY_LATENT | _DEEPSEEK_ROPE,
+    "deepseek_v32": _TINY_SPARSE | _DEEPSEEK_ROPE,
+    "glm4_moe_lite": _TINY_LATENT | _ONE_GROUP,
+    "glm_moe_dsa": _TINY_SPARSE | _ONE_GROUP,
+}
+TINY_PANGU = TINY_MIXTURES["glm4_moe"] | {
+    "attention_bias": False,
+    "qk_nope_dim": 32,
+    "qk_rope_dim": 16,
+    "v_channels": 24,
+    "param_sink_number": 20,
+    "param_sink_with_value": True,
+    "sandwich_norm": True,
+    "router_enable_expert_bias": True,
+    "norm_topk_prob": True,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+}
+TINY_FAMILIES = TINY_MIXTURES | TINY_LATENTS | {PANGU: TINY_PANGU}
+DRAFTING_FAMILIES = [family for family in TINY_FAMILIES if family not in ("qwen3_moe", "deepseek_v2")]
+DRAFT_FOLDER = "draft"  # Beside a stored head: the same layer, embedding and head as a model of their own.
+
 
 @cache
 def smollm2_folder() -> Path:
@@ -84,21 +126,55 @@ def save_random_checkpoint(
     max_shard_size: str = "1GB",
     seed: int = 0,
     fused_experts: bool = False,
+    draft: bool = False,
     **config,
 ) -> Path:
-    """Save a small model of a `model_type`. `config` overrides the tiny shapes; the tokenizer is SmolLM2's."""
-    shape = TINY_SHAPE | TINY_MIXTURES.get(family, {}) | ({"vocab_size": SMOLLM2_VOCAB} if tokenizer else {}) | config
+    """Save a small model of a `model_type`. `config` overrides the tiny shapes; the tokenizer is SmolLM2's.
+
+    With `draft`, it also stores a multi-token-prediction head, with an embedding and a head of its own.
+    """
+    shape = TINY_SHAPE | TINY_FAMILIES.get(family, {}) | ({"vocab_size": SMOLLM2_VOCAB} if tokenizer else {}) | config
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape))
-        for tensor in model.state_dict().values():
-            if tensor.ndim == 1:  # At their defaults, norm weights and biases do nothing.
-                tensor.add_(0.3 * torch.randn_like(tensor))
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not fused_experts)
+        if family == PANGU:
+            pangu.save_pangu(folder, shape, dtype)
+        else:
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape)))
+            for tensor in model.state_dict().values():
+                if tensor.ndim == 1:  # At their defaults, norm weights and biases do nothing.
+                    tensor.add_(0.3 * torch.randn_like(tensor))
+            model.to(dtype).save_pretrained(
+                folder, max_shard_size=max_shard_size, save_original_format=not fused_experts
+            )
+        if draft:
+            _store_draft_head(folder, family, shape, dtype, seed + 1)
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
             shutil.copyfile(smollm2_folder() / name, folder / name)
     return folder
+
+
+def _store_draft_head(folder: Path, family: str, shape: dict, dtype: torch.dtype, seed: int) -> None:
+    alone = {
+        "num_hidden_layers": 1,
+        "first_k_dense_replace": 0,
+        "mlp_layer_types": ["sparse"],
+        "indexer_types": ["full"],
+    }
+    save_random_checkpoint(folder / DRAFT_FOLDER, family, dtype=dtype, seed=seed, **shape | alone)
+    hidden, layer = shape["hidden_size"], f"model.layers.{shape['num_hidden_layers']}."
+    head = {f"{norm}.weight": 1 + 0.3 * torch.randn(hidden) for norm in ("enorm", "hnorm")}
+    head["eh_proj.weight"] = shape["initializer_range"] * torch.randn(hidden, 2 * hidden)
+    renamed = {"model.norm.weight": "shared_head.norm.weight", "lm_head.weight": "shared_head.head.weight"}
+    for name, tensor in load_file(folder / DRAFT_FOLDER / "model.safetensors").items():
+        head[renamed.get(name, name).removeprefix("model.").removeprefix("layers.0.")] = tensor
+    edit_tensors(folder, lambda tensors: tensors.update({layer + name: each.to(dtype) for name, each in head.items()}))
+    edit_config(folder, num_nextn_predict_layers=1)
+
+
+def edit_config(folder: Path, **changes) -> None:
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_tensors(folder: Path, edit: Callable[[dict[str, torch.Tensor]], object]) -> None:
@@ -109,4 +185,6 @@ def edit_tensors(folder: Path, edit: Callable[[dict[str, torch.Tensor]], object]
 
 def load_reference(folder: Path):
     """The checkpoint in transformers, in fp32."""
+    if pangu.ARCHITECTURE in (folder / "config.json").read_text():
+        return pangu.PlainPangu(folder)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()

@@ -1,6 +1,5 @@
 """Writing a checkpoint again in each FP8 format's on-disk layout, beside the weights that it stands for."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from tests.checkpoints import edit_tensors, save_random_checkpoint
+from shardline.model_spec import PANGU
+from tests.checkpoints import TINY_LATENTS, edit_config, edit_tensors, save_random_checkpoint
 
 # Wide enough for several blocks. GLM has a dense layer, routed experts and a shared one.
 FP8_SHAPE = {
@@ -27,6 +27,24 @@ FP8_MIXTURE = FP8_SHAPE | {
     "topk_group": 1,
     "routed_scaling_factor": 1.0,
 }
+# As in GLM-5, a head's rows of kv_b_proj straddle blocks, and kv_a_proj_with_mqa ends inside one.
+FP8_LATENT = FP8_MIXTURE | {
+    "moe_intermediate_size": 128,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 32,
+    "qk_rope_head_dim": 32,
+    "qk_nope_head_dim": 96,
+    "v_head_dim": 128,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 128,
+    "index_head_dim": 128,
+}
+_SHAPES = dict.fromkeys(TINY_LATENTS, FP8_LATENT) | {
+    "glm4_moe": FP8_MIXTURE,
+    PANGU: FP8_MIXTURE | {"qk_nope_dim": 128, "qk_rope_dim": 64, "v_channels": 128},
+}
+_QUANTISED = r"((?<!\.eh)(?<!weights)_proj|_with_mqa|\.wk|\.wq_b)(\.weight)?$"  # As in the released checkpoints.
 
 
 class Format(NamedTuple):
@@ -77,11 +95,10 @@ def quantization_config(form: Format) -> dict:
 
 
 def save_fp8_checkpoint(
-    root: Path, name: str, family: str = "glm4_moe", *, quantised: str = r"_proj(\.weight)?$", **config
+    root: Path, name: str, family: str = "glm4_moe", *, quantised: str = _QUANTISED, **config
 ) -> Fp8Checkpoint:
     """`name` is one of FORMATS, or WHILE_LOADING. Tensors whose names match `quantised` become FP8."""
-    shape = FP8_MIXTURE if family == "glm4_moe" else FP8_SHAPE
-    folder = save_random_checkpoint(root / "fp8", family, **shape | config)
+    folder = save_random_checkpoint(root / "fp8", family, **_SHAPES.get(family, FP8_SHAPE) | config)
     dequantised = shutil.copytree(folder, root / "dequantised")
     form = FORMATS[BLOCKS if name == WHILE_LOADING else name]
     generator, stored = torch.Generator().manual_seed(0), {}
@@ -99,8 +116,7 @@ def save_fp8_checkpoint(
     if name == WHILE_LOADING:
         return Fp8Checkpoint(folder, dequantised, "fp8")
     edit_tensors(folder, lambda tensors: tensors.update(stored))
-    written = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization_config(form)}
-    (folder / "config.json").write_text(json.dumps(written))
+    edit_config(folder, quantization_config=quantization_config(form))
     return Fp8Checkpoint(folder, dequantised)
 
 

@@ -32,7 +32,8 @@ def assemble(
     shard = plan_shards(spec, settings.tensor_parallel_size, placement)[index]
     dtype = getattr(torch, choose_dtype(settings.dtype, spec.dtype, platform))
     weights = Weights(device, dtype, inventory, getattr(torch, platform.fp8_dtype))
-    rank = Rank(spec, shard, group, ops, weights, fp8_cache=settings.kv_cache_dtype != "auto")
+    fp8_cache, drafts = settings.kv_cache_dtype != "auto", bool(settings.speculation and settings.speculation.has_head)
+    rank = Rank(spec, shard, group, ops, weights, fp8_cache, drafts)
     # Arithmetic on meta tensors would import torch's compiler, which takes seconds.
     rope_place = (
         (0, torch.device("cpu")) if device.type == "meta" else (settings.max_model_len or spec.max_context, device)

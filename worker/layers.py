@@ -4,17 +4,19 @@ A layer's output is this rank's part of a sum. The next layer completes it, so t
 and the norm can be one kernel.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from shardline.kernels.layouts import Batch, KVCache, Matrix, Norm, Rope
+from shardline.kernels.layouts import Batch, Cache, KVCache, Matrix, Norm, Rope
 from shardline.kernels.ops import Ops
 from shardline.model_spec import ModelSpec
 from shardline.sharding import Shard
 from shardline.worker.collectives import Group
-from shardline.worker.loading.inventory import Part
+from shardline.worker.loading.inventory import Part, projection
 from shardline.worker.weights import Weights
 
 
@@ -28,6 +30,7 @@ class Rank:
     ops: Ops
     weights: Weights
     fp8_cache: bool = False
+    drafts: bool = False  # Build the checkpoint's multi-token-prediction head too.
 
     @property
     def dummy_output_gain(self) -> float:
@@ -37,28 +40,76 @@ class Rank:
         """
         return float((2 * self.spec.layers) ** -0.5)
 
-    def norm(self, name: str, width: int) -> Norm:
-        return Norm(self.weights.whole(f"{name}.weight", width, dummy_deviation=0), self.spec.norm_eps)
+    def norm(self, name: str, width: int, eps: float | None = None) -> Norm:
+        return Norm(self.weights.whole(f"{name}.weight", width, dummy_deviation=0), eps or self.spec.norm_eps)
+
+
+class AttentionBlock(Protocol):
+    def new_cache(self, blocks: int, block_size: int) -> Cache: ...
+
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Cache) -> tuple[Tensor, Tensor]: ...
+
+
+FeedForward = Callable[[Tensor, Tensor | None, Batch], tuple[Tensor, Tensor]]
 
 
 class BlockEntry:
-    """Where a block takes over from the last: the sum over ranks, the residual add and the norm."""
+    """Where a block takes over from the last: the sum over ranks, the residual add and the norm.
 
-    def __init__(self, rank: Rank, norm: str) -> None:
-        self._group, self._norm = rank.group, rank.norm(norm, rank.spec.hidden)
+    A `closing` norm is the last block's, and comes between the sum and the add.
+    """
+
+    def __init__(self, rank: Rank, norm: str, closing: str | None = None) -> None:
+        self._ops, self._group, self._norm = rank.ops, rank.group, rank.norm(norm, rank.spec.hidden)
+        self._closing = BlockEntry(rank, closing) if closing else None
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None, Norm | None]:
+        """Returns the first arguments of the block's op, which does what is left to do."""
+        if self._closing:
+            return self._closing.complete(x, None)[0], residual, self._norm
         return self._group.all_reduce(x, residual, self._norm)
+
+    def complete(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Leaves nothing to do. Returns (normed, summed)."""
+        x, residual, norm = self(x, residual)
+        if norm:
+            return self._ops.add_rms_norm(x, residual, norm)
+        assert residual is not None
+        return x, residual
+
+
+class CacheFormat:
+    """The dtype of a layer's pages, and for FP8 the checkpoint's scale of each of `kinds`: "k" and perhaps "v"."""
+
+    def __init__(self, rank: Rank, name: str, kinds: str) -> None:
+        weights = rank.weights
+        self._dtype, self._device = torch.float8_e4m3fn if rank.fp8_cache else weights.dtype, weights.device
+        self._scales = []
+        for kind in "kv":
+            spellings = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale", "kv_scale")
+            names = [f"{name}.{spelling}" for spelling in spellings]
+            weights.inventory.skip(*names, f"{name}.q_scale", f"{name}.prob_scale")
+            if rank.fp8_cache and kind in kinds:
+                self._scales.append(weights.scale(*names))
+
+    @property
+    def scales(self) -> list[float]:
+        return [scale.value for scale in self._scales]
+
+    def pages(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self._dtype, device=self._device)
+
+
+def head_rows(heads: int, held: range, width: int) -> tuple[int, range]:
+    """The rows of a projection with `width` for each head, and those of the `held` heads."""
+    return heads * width, range(held.start * width, held.stop * width)
 
 
 def split_outputs(rank: Rank, parts: dict[str, tuple[int, range]], bias: bool) -> Matrix:
     """Several projections of the hidden state as one. `parts` gives each one's width and the outputs held here."""
-    hidden, weights = rank.spec.hidden, rank.weights
-    matrix = weights.matrix(
-        [Part(f"{name}.weight", (outputs, hidden), held, range(hidden)) for name, (outputs, held) in parts.items()]
-    )
+    matrix = rank.weights.matrix([projection(name, rank.spec.hidden, *part) for name, part in parts.items()])
     biases = {f"{name}.bias": part for name, part in parts.items()}
-    return matrix._replace(bias=weights.rows(biases) if bias else None)
+    return matrix._replace(bias=rank.weights.rows(biases) if bias else None)
 
 
 def split_inputs(rank: Rank, name: str, inputs: int, held: range, bias: bool) -> Matrix:
@@ -76,44 +127,40 @@ def mlp_matrices(rank: Rank, name: str, width: int, held: range) -> tuple[Matrix
 
 
 class Attention:
-    def __init__(self, rank: Rank, name: str, norm: str, rope: Rope) -> None:
-        spec, width = rank.spec, rank.spec.head_dim
-        queries = (spec.heads * width, _times(rank.shard.heads, width))
-        keys = (spec.kv_heads * width, _times(rank.shard.kv_heads, width))
-        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._ops, self._rope = rank.ops, rope
-        self._kv_heads, self._width = len(rank.shard.kv_heads), width
-        self._entry = BlockEntry(rank, norm)
-        self._qkv = split_outputs(rank, parts, spec.qkv_bias)
+    _sinks: tuple[Tensor | None, Tensor | None] = (None, None)
+
+    def __init__(self, rank: Rank, name: str, entry: BlockEntry, rope: Rope) -> None:
+        spec, shard, width = rank.spec, rank.shard, rank.spec.head_dim
+        self._ops, self._entry, self._rope, self._format = rank.ops, entry, rope, CacheFormat(rank, name, "kv")
+        self._kv_heads, self._widths, self._scale = len(shard.kv_heads), (width, spec.value_dim), width**-0.5
+        keys_and_values = (head_rows(spec.kv_heads, shard.kv_heads, each) for each in self._widths)
+        self._qkv = self._projections(rank, name, [head_rows(spec.heads, shard.heads, width), *keys_and_values])
         self._q_norm = rank.norm(f"{name}.q_norm", width) if spec.qk_norm else None
         self._k_norm = rank.norm(f"{name}.k_norm", width) if spec.qk_norm else None
-        self._output = split_inputs(rank, f"{name}.o_proj", *queries, spec.output_bias)
-        self._cache_dtype = torch.float8_e4m3fn if rank.fp8_cache else rank.weights.dtype
-        self._device = rank.weights.device
-        self._cache_scales = []
-        for kind in "kv":
-            spellings = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale", "kv_scale")
-            names = [f"{name}.{spelling}" for spelling in spellings]
-            rank.weights.inventory.skip(*names, f"{name}.q_scale", f"{name}.prob_scale")
-            if rank.fp8_cache:
-                self._cache_scales.append(rank.weights.scale(*names))
+        mixed = head_rows(spec.heads, shard.heads, spec.value_dim)
+        self._output = split_inputs(rank, f"{name}.o_proj", *mixed, spec.output_bias)
 
     def new_cache(self, blocks: int, block_size: int) -> KVCache:
-        shape = (blocks, self._kv_heads, block_size, self._width)
-        keys, values = (torch.empty(shape, dtype=self._cache_dtype, device=self._device) for _ in "kv")
-        return KVCache(keys, values, *(scale.value for scale in self._cache_scales))
+        keys, values = (self._format.pages(blocks, self._kv_heads, block_size, width) for width in self._widths)
+        key_scale, value_scale = self._format.scales or (1.0, 1.0)
+        return KVCache(keys, values, key_scale, value_scale, *self._sinks)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Cache) -> tuple[Tensor, Tensor]:
+        assert isinstance(cache, KVCache)
         x, residual = self._ops.norm_linear(*self._entry(x, residual), self._qkv)
         if self._kv_heads:
             q = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm)
-            x = self._ops.paged_attention(q, batch, cache, self._width**-0.5).flatten(1)
+            x = self._ops.paged_attention(q, batch, cache, self._scale).flatten(1)
         return self._ops.linear(x, self._output), residual
+
+    def _projections(self, rank: Rank, name: str, parts: list[tuple[int, range]]) -> Matrix:
+        named = {f"{name}.{kind}_proj": part for kind, part in zip("qkv", parts, strict=True)}
+        return split_outputs(rank, named, rank.spec.qkv_bias)
 
 
 class GatedMLP:
-    def __init__(self, rank: Rank, name: str, norm: str) -> None:
-        self._ops, self._entry = rank.ops, BlockEntry(rank, norm)
+    def __init__(self, rank: Rank, name: str, entry: BlockEntry) -> None:
+        self._ops, self._entry = rank.ops, entry
         self._matrices = mlp_matrices(rank, name, rank.spec.intermediate, rank.shard.intermediate)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -137,24 +184,19 @@ class Embedding:
 
 
 class Head:
-    def __init__(self, rank: Rank, name: str, norm: str, tied: Embedding | None) -> None:
-        spec = rank.spec
-        self._ops, self._entry = rank.ops, BlockEntry(rank, norm)
-        if tied:
-            self._matrix = Matrix(tied.weight)
+    def __init__(self, rank: Rank, name: str, entry: BlockEntry, shared: Matrix | None) -> None:
+        """A `shared` matrix takes the place of the stored one."""
+        self._ops, self.entry = rank.ops, entry
+        if shared:
+            self.matrix = shared
             rank.weights.inventory.skip_module(name)
         else:
-            part = Part(f"{name}.weight", (spec.vocab, spec.hidden), rank.shard.vocab, range(spec.hidden))
-            self._matrix = rank.weights.matrix([part], quantisable=False)
+            part = projection(name, rank.spec.hidden, rank.spec.vocab, rank.shard.vocab)
+            self.matrix = rank.weights.matrix([part], quantisable=False)
 
     def normalise(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        x, residual, norm = self._entry(x, residual)
-        return x if norm is None else self._ops.add_rms_norm(x, residual, norm)[0]
+        return self.entry.complete(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For this rank's run of the vocabulary."""
-        return self._ops.linear(hidden, self._matrix)
-
-
-def _times(heads: range, width: int) -> range:
-    return range(heads.start * width, heads.stop * width)
+        return self._ops.linear(hidden, self.matrix)

@@ -13,10 +13,10 @@ _ExpertParts = tuple[list[Part], list[Part]]  # Gate and up; down.
 
 
 class Mixture:
-    def __init__(self, rank: Rank, name: str, norm: str, usage: Tensor) -> None:
+    def __init__(self, rank: Rank, name: str, entry: BlockEntry, usage: Tensor) -> None:
         spec, shard, weights = rank.spec.mixture, rank.shard.experts, rank.weights
         assert spec
-        self._ops, self._entry = rank.ops, BlockEntry(rank, norm)
+        self._ops, self._entry = rank.ops, entry
         parts = _routed_parts(rank, spec, f"{name}.experts")
         shared_name, shared_width = f"{name}.shared_experts", spec.shared * spec.width
         shared = [_mlp_parts(rank, shared_name, shared_width, index * spec.width) for index in range(spec.shared)]
@@ -29,7 +29,7 @@ class Mixture:
             parts += shared
         held = [*shard.routed, *range(spec.routed, len(parts))] if shard.width else []
         self._experts = Experts(
-            _router(rank, spec, f"{name}.gate", held, len(parts), usage),
+            _router(rank, spec, name, held, len(parts), usage),
             weights.stack([gate_up for gate_up, _ in parts], held),
             weights.stack([down for _, down in parts], held, rank.dummy_output_gain),
         )
@@ -46,10 +46,16 @@ def _router(rank: Rank, spec: MixtureSpec, name: str, held: list[int], experts: 
     weights, hidden = rank.weights, rank.spec.hidden
     places = {expert: place for place, expert in enumerate(held)}
     bias = None
-    if spec.sigmoid:  # In float32: rounding it changes the choice.
-        bias = weights.whole(f"{name}.e_score_correction_bias", spec.routed, dummy_deviation=1e-3, dtype=torch.float32)
+    if spec.biased:  # In float32: rounding it changes the choice.
+        spellings = (f"{name}.gate.e_score_correction_bias", f"{name}.e_score_correction_bias")
+        bias = weights.whole(
+            weights.inventory.first_present(*spellings) or spellings[0],
+            spec.routed,
+            dummy_deviation=1e-3,
+            dtype=torch.float32,
+        )
     return Router(
-        weight=weights.whole(f"{name}.weight", spec.routed, hidden, dummy_deviation=hidden**-0.5),
+        weight=weights.whole(f"{name}.gate.weight", spec.routed, hidden, dummy_deviation=hidden**-0.5),
         bias=bias,
         sigmoid=spec.sigmoid,
         top_k=spec.top_k,

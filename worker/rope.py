@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.layouts import Rope
-from shardline.model_spec import RopeSpec
+from shardline.rope_spec import RopeSpec
 
 
 def build_rope(spec: RopeSpec, head_dim: int, positions: int, device: torch.device) -> Rope:
-    width = int(head_dim * spec.share)
+    width = spec.width(head_dim)
     # Angles are rounded to float32 as in training, though float64 would be nearer the formula.
     frequencies = 1 / spec.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     slowed = _slowed_share(spec, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / spec.factor * slowed
     angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)
-    return Rope(torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude, interleaved=False)
+    return Rope(torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude, spec.interleaved)
 
 
 def _slowed_share(spec: RopeSpec, frequencies: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class Weights:
         self._storage = Storage(device, dtype, fp8_dtype)
         self._parameters: list[_Rows | MatrixParameter] = []
         self._scales: list[Scale] = []
+        self._finishers: list[Callable[[], object]] = []
 
     @property
     def bytes(self) -> int:
@@ -82,13 +83,25 @@ class Weights:
             self._parameters.append(_Rows(name, held, target, dummy_deviation))
         return stacked
 
-    def matrix(self, parts: list[Part], dummy_gain: float = 1.0, quantisable: bool = True) -> Matrix:
-        """The parts' rows, one part after another. Dummy outputs are `dummy_gain` times as large as the inputs."""
-        return self._declare([parts], [0], (), dummy_gain, quantisable)
+    def matrix(
+        self, parts: list[Part], dummy_gain: float = 1.0, quantisable: bool = True, padded: bool = False
+    ) -> Matrix:
+        """The parts' rows, one part after another. Dummy outputs are `dummy_gain` times as large as the inputs.
+
+        If it may be `padded`, spare rows complete the last block of FP8 scales: the fastest products need whole blocks.
+        """
+        return self._declare([parts], [0], (), dummy_gain, quantisable, padded=padded)
+
+    def widened(self, part: Part) -> Tensor:
+        """A projection in the model's dtype, however it is stored."""
+        return self._declare([[part]], [0], (), 1.0, quantisable=False, widened=True).values
 
     def stack(self, experts: list[list[Part]], held: Sequence[int], dummy_gain: float = 1.0) -> Matrix:
         """A `matrix` for each of the `held` experts. The others are checked, and count towards the input scale."""
         return self._declare(experts, held, (len(held),), dummy_gain, quantisable=True)
+
+    def after_loading(self, finish: Callable[[], object]) -> None:
+        self._finishers.append(finish)
 
     def scale(self, *spellings: str) -> Scale:
         scale = Scale(self.inventory.first_present(*spellings))
@@ -113,14 +126,26 @@ class Weights:
             for size in readers.map(read, self._parameters):
                 done += size
                 on_progress(done, total)
+        self._finish()
 
     def fill_randomly(self, rank: int) -> None:
         noise = Noise(self.device, rank)
         for parameter in self._parameters:
             parameter.fill_randomly(noise)
+        self._finish()
+
+    def _finish(self) -> None:
+        for finish in self._finishers:
+            finish()
 
     def _declare(
-        self, matrices: list[list[Part]], held: Sequence[int], outer: tuple[int, ...], gain: float, quantisable: bool
+        self,
+        matrices: list[list[Part]],
+        held: Sequence[int],
+        outer: tuple[int, ...],
+        gain: float,
+        quantisable: bool,
+        **layout: bool,
     ) -> Matrix:
         claim = self.inventory.claim_projection
         claimed = [[(part, claim(part, quantisable)) for part in parts] for parts in matrices]
@@ -131,6 +156,7 @@ class Weights:
             [pair for index in held for pair in claimed[index]],
             [encoding for pairs in claimed for _, encoding in pairs],
             dummy_deviation=gain * first[0].shape[-1] ** -0.5,
+            **layout,
         )
         self._parameters.append(parameter)
         return parameter.matrix

@@ -18,7 +18,7 @@ def hopper_attends(gpu: Launcher, q: Tensor, cache: KVCache) -> bool:
     _, kv_heads, block_size, key_width = cache.keys.shape
     workload = Workload(
         str(q.dtype).removeprefix("torch."), 0, key_width, cache.values.shape[3], group=q.shape[1] // kv_heads,
-        block_size=block_size, fp8_cache=cache.keys.itemsize == 1,
+        block_size=block_size, fp8_cache=cache.keys.itemsize == 1, sinks=cache.sink_keys is not None,
     )  # fmt: skip
     return gpu.runs_hopper_programs and suits_cuda_attention(gpu.platform, workload)
 

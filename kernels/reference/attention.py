@@ -53,7 +53,7 @@ def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
 
 
 def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
-    """Causal attention of each entry's tokens, the last of its context, over that context.
+    """Causal attention of each entry's tokens, the last of its context, over the sinks and that context.
 
     q: [tokens, heads, key width]. Returns [tokens, heads, value width], undefined at skipped tokens.
     """
@@ -64,15 +64,13 @@ def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Te
         if context == 0:
             continue
         blocks = batch.blocks[rows[entry], : -(-context // block_size)]
-        keys, values = (
-            pages[blocks].to(q.dtype).transpose(0, 1).flatten(1, 2)[None, :, :context]
-            for pages in (cache.keys, cache.values)
-        )
-        end = starts[entry + 1]
-        key_positions = torch.arange(context, device=q.device)
+        keys = _gather(cache.keys, blocks, context, cache.sink_keys, cache.key_scale, q.dtype)
+        values = _gather(cache.values, blocks, context, cache.sink_values, cache.value_scale, q.dtype)
+        end, seen = starts[entry + 1], keys.shape[2]
+        key_positions = torch.arange(seen, device=q.device)
         for first in range(starts[entry], end, _QUERIES_AT_ONCE):
             span = slice(first, min(end, first + _QUERIES_AT_ONCE))
-            query_positions = key_positions[span.start - end + context : span.stop - end + context]
+            query_positions = key_positions[span.start - end + seen : span.stop - end + seen]
             out[span] = F.scaled_dot_product_attention(
                 q[None, span].transpose(1, 2),
                 keys,
@@ -82,3 +80,11 @@ def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Te
                 enable_gqa=True,
             )[0].transpose(0, 1)
     return out * cache.value_scale
+
+
+def _gather(
+    pages: Tensor, blocks: Tensor, context: int, sinks: Tensor | None, scale: float, dtype: torch.dtype
+) -> Tensor:
+    """[1, kv_heads, sinks + context, width], in the pages' units."""
+    rows = pages[blocks].to(dtype).transpose(0, 1).flatten(1, 2)[None, :, :context]
+    return rows if sinks is None else torch.cat([sinks.transpose(0, 1)[None] / scale, rows], 2)

@@ -6,7 +6,8 @@ import pytest
 from shardline.config_fields import Fields
 from shardline.errors import ConfigError
 from shardline.fp8_spec import parse_fp8_spec
-from shardline.model_spec import RopeSpec, load_model_spec, parse_model_spec
+from shardline.model_spec import load_model_spec, parse_model_spec
+from shardline.rope_spec import RopeSpec
 from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
 
 GLM = QWEN3_MOE | {"architectures": ["Glm4MoeForCausalLM"], "n_routed_experts": 16}

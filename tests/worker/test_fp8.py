@@ -13,7 +13,7 @@ from shardline.kernels.reference.fp8 import widen
 from shardline.model_spec import parse_model_spec
 from shardline.sharding import plan_shards
 from shardline.worker.collectives import Group
-from shardline.worker.layers import Rank
+from shardline.worker.layers import BlockEntry, Rank
 from shardline.worker.loading.inventory import Inventory
 from shardline.worker.mixture import Mixture
 from shardline.worker.weights import Weights
@@ -100,7 +100,7 @@ def test_matrices_say_how_to_treat_inputs_with_stored_and_dummy_weights(tmp_path
     folder, form = save_fp8_checkpoint(tmp_path, name, num_hidden_layers=2).folder, FORMATS[name]
     for dummy in (False, True):
         model = ThreadedGang(folder, dummy=dummy).models[0]
-        assert model.head._matrix.scales is None
+        assert model.head.matrix.scales is None
         for matrix in matrices(model):
             assert (matrix.block_rows, matrix.block_columns) == (128 if form.strategy == "block" else 1, 128)
             assert (matrix.scales.stride(-1) == 0) == (form.strategy != "block")
@@ -172,7 +172,7 @@ def test_cache_scales_are_read_when_the_cache_is_fp8_and_skipped_otherwise(tmp_p
     for fp8_cache, dtype, expected in ((True, torch.float8_e4m3fn, (0.5, 0.25)), (False, torch.float32, (1, 1))):
         model = ThreadedGang(tmp_path, fp8_cache=fp8_cache).models[0]
         first, second = (attention.new_cache(1, 16) for attention in model.attentions)
-        assert (first.keys.dtype, first.values.dtype, first[2:], second[2:]) == (dtype, dtype, (1, 1), expected)
+        assert (first.keys.dtype, first.values.dtype, first[2:4], second[2:4]) == (dtype, dtype, (1, 1), expected)
 
 
 @pytest.mark.parametrize("ranks", [4, 8])
@@ -181,6 +181,7 @@ def test_qwen3_30b_in_fp8_is_balanced(ranks, placement):
     spec, held = parse_model_spec(QWEN3_MOE | BLOCK_FP8), []
     for shard in plan_shards(spec, ranks, placement):
         weights = Weights(torch.device("meta"), torch.bfloat16, Inventory(None, spec.fp8))
-        Mixture(Rank(spec, shard, Group(), Ops(), weights), "mlp", "norm", torch.zeros(2))
+        rank = Rank(spec, shard, Group(), Ops(), weights)
+        Mixture(rank, "mlp", BlockEntry(rank, "norm"), torch.zeros(2))
         held.append(weights.bytes)
     assert max(held) <= 1.1 * 128 * 3 * 768 * 2048 / ranks

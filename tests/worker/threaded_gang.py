@@ -1,6 +1,7 @@
 """A model's ranks as threads of the test's process: the real layers and loader, without a server's start-up."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.e2e.reference import LOGPROB_TOLERANCE
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(1000, (48,), generator=torch.Generator().manual_seed(0))
+_BLOCK_SIZE = 16
 
 
 class _ThreadGroup:
@@ -46,13 +48,14 @@ class ThreadedGang:
         fp8_dtype: torch.dtype = torch.float8_e4m3fn,
         fp8_cache: bool = False,
         dummy: bool = False,
+        drafts: bool = False,
     ):
         spec = load_model_spec(folder, {}, quantization)
         self._barrier, parts = threading.Barrier(ranks), [None] * ranks
         self.models, self.weights = [], []
         for rank, shard in enumerate(plan_shards(spec, ranks, placement)):
             weights = Weights(CPU, dtype, Inventory(None if dummy else folder, spec.fp8), fp8_dtype)
-            built_from = Rank(spec, shard, _ThreadGroup(rank, parts, self._barrier), Ops(), weights, fp8_cache)
+            built_from = Rank(spec, shard, _ThreadGroup(rank, parts, self._barrier), Ops(), weights, fp8_cache, drafts)
             self.models.append(build_model(built_from, build_rope(spec.rope, spec.head_dim, spec.max_context, CPU)))
             self.weights.append(weights)
             if dummy:
@@ -60,22 +63,42 @@ class ThreadedGang:
             else:
                 weights.load(lambda *_: None)
 
-    def logprobs(self, tokens: torch.Tensor = TOKENS) -> torch.Tensor:
-        """[tokens, vocab], for one prompt."""
-        count, positions = len(tokens), torch.arange(len(tokens))
-        entries = Entries(torch.tensor([0]), torch.tensor([0, count]))
-        batch = Batch(tokens, positions, positions, torch.tensor([count]), entries, torch.tensor([[0]]), 1)
+    def logprobs(self, tokens: torch.Tensor = TOKENS, chunk: int | None = None) -> torch.Tensor:
+        """[tokens, vocab], for one prompt, whole or a `chunk` at a time."""
 
         def logits(model):
+            caches = [attention.new_cache(*cache_size(tokens)) for attention in model.attentions]
+            steps = batches(tokens, chunk)
+            return model.head.logits(torch.cat([model.forward(model.embedding(b.token_ids), b, caches) for b in steps]))
+
+        return self.join_logits(logits)
+
+    def join_logits(self, logits: Callable) -> torch.Tensor:
+        """Logprobs, from a function that each rank calls with its model."""
+
+        def run(model):
             try:
-                caches = [attention.new_cache(1, count) for attention in model.attentions]
-                return model.head.logits(model.forward(model.embedding(tokens), batch, caches))
+                return logits(model)
             except Exception:
                 self._barrier.abort()
                 raise
 
         with ThreadPoolExecutor(len(self.models)) as threads:
-            return torch.cat(list(threads.map(logits, self.models)), 1).float().log_softmax(1)
+            return torch.cat(list(threads.map(run, self.models)), 1).float().log_softmax(1)
+
+
+def cache_size(tokens: torch.Tensor) -> tuple[int, int]:
+    return -(-len(tokens) // _BLOCK_SIZE), _BLOCK_SIZE
+
+
+def batches(tokens: torch.Tensor, chunk: int | None = None) -> list[Batch]:
+    """The steps of one prompt, whose blocks lie in the cache in reverse."""
+    blocks, steps = torch.arange(cache_size(tokens)[0], dtype=torch.int32).flip(0), []
+    for positions in torch.arange(len(tokens), dtype=torch.int32).split(chunk or len(tokens)):
+        slots = blocks[positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
+        entries = Entries(torch.tensor([0]), torch.tensor([0, len(positions)]))
+        steps.append(Batch(tokens[positions], positions, slots, positions[-1:] + 1, entries, blocks[None], 1))
+    return steps
 
 
 def assert_shardings_match(folder: Path, reference: Path, shardings, **options) -> list[ThreadedGang]:

@@ -24,6 +24,11 @@ class Part(NamedTuple):
     expert: tuple[int, ...] = ()  # The index on the axis of experts, if there is one.
 
 
+def projection(name: str, inputs: int, outputs: int, held: range | None = None) -> Part:
+    """The `held` outputs of a linear layer, or all of them."""
+    return Part(f"{name}.weight", (outputs, inputs), range(outputs) if held is None else held, range(inputs))
+
+
 class Encoding(NamedTuple):
     """How a projection is held in FP8, and the names of its scales if they are stored."""
 

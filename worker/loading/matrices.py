@@ -34,16 +34,19 @@ class MatrixParameter:
         held: list[tuple[Part, Encoding | None]],
         encodings: list[Encoding | None],
         dummy_deviation: float,
+        padded: bool = False,
+        widened: bool = False,
     ) -> None:
         """The `held` parts fill the rows in order. `encodings` covers other ranks' experts too."""
         self._held, self._dummy_deviation = held, dummy_deviation
         self._input_scales = [encoding.input_scale for encoding in encodings if encoding and encoding.input_scale]
         self._scales: Tensor | None = None  # Matrix.scales before it is expanded.
         device = storage.device
-        grid = _choose_grid(held, stacked=len(shape) == 3) if math.prod(shape) else None
+        grid = _choose_grid(held, len(shape) == 3, padded) if math.prod(shape) and not widened else None
         if grid is None:
             self.matrix = Matrix(torch.empty(shape, dtype=storage.dtype, device=device))
             return
+        shape = (*shape[:-2], shape[-2] + -shape[-2] % grid[0], shape[-1])
         schemes = {encoding.scheme for encoding in encodings if encoding}
         activations = {scheme.activations for scheme in schemes}
         rows, columns = shape[-2] // grid[0], -(-shape[-1] // grid[1])
@@ -56,6 +59,7 @@ class MatrixParameter:
             block_columns=grid[1],
             input_scale=torch.empty(1, dtype=torch.float32, device=device) if activations == {"static"} else None,
             quantise_inputs="unquantised" not in activations,
+            power_of_two_scales=any(scheme.power_of_two_scales for scheme in schemes),
         )
 
     @property
@@ -78,7 +82,9 @@ class MatrixParameter:
         if not matrix.values.numel():
             return
         stacked = matrix.values if self._scales is None else matrix.values.view(STORED_DTYPE)
-        targets = stacked.flatten(0, -2).split_with_sizes([len(part.rows) for part, _ in self._held])
+        rows, sizes = stacked.flatten(0, -2), [len(part.rows) for part, _ in self._held]
+        *targets, padding = rows.split_with_sizes([*sizes, len(rows) - sum(sizes)])
+        padding.view(torch.uint8).zero_()
         if self._scales is None:
             for target, (part, encoding) in zip(targets, self._held, strict=True):
                 if encoding is None:
@@ -100,14 +106,16 @@ class MatrixParameter:
             convert_to_fnuz(matrix.values, self._scales, matrix.input_scale)
 
 
-def _choose_grid(held: list[tuple[Part, Encoding | None]], stacked: bool) -> tuple[int, int] | None:
+def _choose_grid(held: list[tuple[Part, Encoding | None]], stacked: bool, padded: bool) -> tuple[int, int] | None:
     """The largest block that lies within one stored block everywhere. None if the matrix cannot be FP8."""
     rows = columns = _COARSEST_BLOCK
-    for part, encoding in held:
+    for index, (part, encoding) in enumerate(held, 1):
         if encoding is None:
             return None
         scheme = encoding.scheme
-        rows = math.gcd(rows, scheme.block_rows or 1, part.rows.start, len(part.rows))
+        rows = math.gcd(
+            rows, scheme.block_rows or 1, part.rows.start, 0 if padded and index == len(held) else len(part.rows)
+        )
         if scheme.block_columns != WHOLE:
             columns = math.gcd(columns, scheme.block_columns, part.columns.start)
     if columns < FINEST_BLOCK_COLUMNS:
