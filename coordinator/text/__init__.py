@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer, chat templates, and turning drawn tokens back into text."""
+"""Text in and out: the tokenizer, chat templates, grammars, and turning drawn tokens into text and calls."""

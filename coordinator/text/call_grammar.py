@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardline.coordinator.text.lark import ANY_TEXT, Lark, quoted, regex, without
-from shardline.coordinator.text.schemas import Schema, branches, listed_values, rebased, types_of
+from shardline.coordinator.text.schemas import (
+    Schema,
+    UnsupportedSchemaError,
+    branches,
+    listed_values,
+    rebased,
+    types_of,
+)
 from shardline.coordinator.text.syntaxes import Pairs, ToolSyntax
 from shardline.coordinator.text.wishes import Tool
 
@@ -28,10 +35,6 @@ _FORMATS = {
 }
 
 
-class UnsupportedSchemaError(ValueError):
-    pass
-
-
 def call_grammar(lark: Lark, syntax: ToolSyntax, tool: Tool) -> str:
     parameters = _closed(tool.parameters)
     if syntax.envelope:
@@ -51,7 +54,7 @@ def _closed(parameters: Schema | None) -> Schema:
     schema = {"type": "object", **(parameters or {"properties": {}})}
     properties, required = schema.get("properties"), schema.get("required", [])
     if isinstance(properties, Mapping) and isinstance(required, list) and not _COMBINING & schema.keys():
-        unlisted = {key: {} for key in required if isinstance(key, str) and key not in properties}
+        unlisted: Schema = {key: {} for key in required if isinstance(key, str) and key not in properties}
         return {"additionalProperties": False, **schema, "properties": {**properties, **unlisted}}
     return schema
 

@@ -1,15 +1,17 @@
 """One checked llguidance grammar for a whole reply: free reasoning, then a format or calls of tools."""
 
-import json
+import re
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from shardline.coordinator.text.call_grammar import UnsupportedSchemaError, call_grammar
+from shardline.coordinator.text.call_grammar import call_grammar
 from shardline.coordinator.text.lark import ANY_TEXT, Lark, quoted, regex, without
 from shardline.coordinator.text.parser import ReplyForm
+from shardline.coordinator.text.schema_limits import check_limits
+from shardline.coordinator.text.schemas import UnsupportedSchemaError
 from shardline.coordinator.text.syntaxes import END_THINK, MAX_GAP, THINK, ToolSyntax
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.coordinator.text.wishes import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat, ToolUse
@@ -19,8 +21,6 @@ from shardline.grammar_tokens import build_grammar_tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-MAX_SCHEMA_DEPTH = 64
-MAX_REFERENCES = 256
 MAX_GRAMMAR_LENGTH = 1_000_000
 
 _GAP = f"/\\n{{0,{MAX_GAP}}}/"
@@ -91,6 +91,8 @@ def _reply(lark: Lark, form: ReplyForm, output_format: OutputFormat | None) -> s
     if syntax is not None:
         free = output_format is None and form.tool_use.choice == "auto"
         text = without(ANY_TEXT, syntax.triggers) + (r" & ~/(?s:\n*\{.*)/" if syntax.bare else "")
+        if form.reasoning == "optional":
+            text += f" & ~({_GAP} {quoted(THINK)} {ANY_TEXT})"
         answers.append(_calls(lark, syntax, form.tool_use, before=text if free and not syntax.bare else _GAP))
         if free:
             answers.append(lark.lexeme(text))
@@ -108,7 +110,7 @@ def _calls(lark: Lark, syntax: ToolSyntax, tool_use: ToolUse, before: str) -> st
     call = lark.either(call_grammar(lark, syntax, tool) for tool in tool_use.tools)
     opening, closing = lark.literal(syntax.opening), lark.literal(syntax.closing)
     if syntax.bare:
-        return f"({opening})? {call}"
+        return f"({lark.literal(syntax.opening, after=before)})? {call}"
     if syntax.opening:
         first = f"{lark.literal(syntax.opening, after=before)} {call}"
     else:  # The marker is the call's own start, and must share a lexeme with the text before it.
@@ -141,25 +143,21 @@ def _source_of(output_format: OutputFormat) -> Any:
 
 
 def _check_limits(source: Any, field: str) -> None:
-    """llguidance recurses through nesting and references, on a stack whose end would be the process's."""
-    level, references = [source], set()
-    for _ in range(MAX_SCHEMA_DEPTH):
-        objects = [node for node in level if isinstance(node, Mapping)]
-        references |= {node["$ref"] for node in objects if isinstance(node.get("$ref"), str)}
-        level = [item for node in level if isinstance(node, list) for item in node]
-        level += [value for node in objects for value in node.values()]
-    if level:
-        raise _unusable(field, f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    if len(references) > MAX_REFERENCES:
-        raise _unusable(field, f"it refers to {len(references)} definitions, and the limit is {MAX_REFERENCES}")
     try:
-        json.dumps(source, ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:
-        raise _unusable(field, "it holds NaN, infinity or a lone surrogate") from None
+        check_limits(source)
+    except UnsupportedSchemaError as error:
+        raise _unusable(field, str(error)) from None
 
 
 def _brief(error: str) -> str:
-    return " ".join(error.split())[:300]
+    """llguidance's reason, without its listing of a grammar that the user never saw."""
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    if in_regex := re.search(r"^error: (.*)", error, re.MULTILINE):
+        return f"invalid regex: {in_regex[1][:300]}"
+    reason = re.split(r"\n *\d+ \|", error, maxsplit=1)[0]
+    reason = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", "", reason)
+    return " ".join(reason.split())[:300]
 
 
 def _unusable(field: str, fault: str) -> InvalidRequestError:

@@ -10,6 +10,8 @@ ANY_TEXT = "/(?s:.*)/"
 
 # JSON is one line with at most one space at a time: a model that may pad without limit sometimes never stops.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise llguidance writes out all text that a grammar leaves no choice in, and /(a{9999}){9999}/ stalls a worker.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class Lark:
@@ -21,7 +23,7 @@ class Lark:
         self._names: dict[str, str] = {}
 
     def finish(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+        return "\n".join([_OPTIONS, f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(f"({body})", f"r{len(self._names)}")
@@ -58,7 +60,7 @@ def quoted(text: str) -> str:
 def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
-    return f"/(?:{regex_to_lark(pattern, 'dw')})/"
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 
 def without(lexeme: str, markers: Iterable[str]) -> str:

@@ -115,7 +115,8 @@ class ReplyParser:
         """Read calls for as long as they follow each other. What was read of a broken one becomes content."""
         scanner = self._scanner
         start = words(syntax.before_name)[0] if syntax.before_name else "{"
-        scanner.record = written = []
+        written: list[str] = []
+        scanner.record = written
         try:
             yield from scanner.skip(syntax.opening)
             while True:
@@ -202,7 +203,7 @@ class ReplyParser:
         yield from scanner.expect(pairs.after_key)
         key, tool = "".join(pieces).strip(), self._tools.get(self._name)
         if not any(pairs.kinds):
-            types = argument_types(tool and tool.parameters, key)
+            types = argument_types(tool.parameters if tool else None, key)
         elif kind := (yield from scanner.take(*pairs.kinds)):
             types = {"string"} if kind == pairs.kinds[0] else set()
         else:
@@ -219,7 +220,7 @@ class ReplyParser:
             pieces.clear()
             yield from scanner.until(ends, pieces.append)
             yield from scanner.expect(pairs.after_value)
-            self._send(typed_json("".join(pieces), types))
+            self._send(typed_json("".join(pieces), types, pairs.python_literals))
 
     def _begin(self, name: str, must_be_offered: bool = False) -> None:
         """A name that was not offered still makes a call, so that the client can tell the model so."""

@@ -1,12 +1,14 @@
 """What parsers and grammars need to know of JSON schemas. A tool's schema may be malformed, and must do no harm."""
 
 import json
+import operator
 from collections.abc import Mapping
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
 
-_LITERALS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -16,7 +18,11 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-_MAX_STEPS = 4096  # References may form a cycle.
+_MAX_STEPS = 1024  # References may form a cycle.
+
+
+class UnsupportedSchemaError(ValueError):
+    """Says why, in words that can follow the name of the request's field."""
 
 
 def load_json(text: str) -> Any:
@@ -45,24 +51,37 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             found.append(node)
         else:
             rest = {key: value for key, value in node.items() if key != split[0]}
-            pending += [{**rest, **part} if isinstance(part, Mapping) else part for part in reversed(split[1])]
+            pending += [_merged(rest, part) if isinstance(part, Mapping) else part for part in reversed(split[1])]
     return [schema]
+
+
+def _merged(outer: Schema, inner: Schema) -> Schema:
+    merged = {**outer, **inner}
+    for keyword, kind, combine in (("properties", dict, operator.or_), ("required", list, operator.add)):
+        if isinstance(outer.get(keyword), kind) and isinstance(inner.get(keyword), kind):
+            merged[keyword] = combine(outer[keyword], inner[keyword])
+    return merged
 
 
 def _split(node: Schema, root: Schema) -> tuple[str, list[Any]] | None:
     """A keyword that offers alternatives, and those alternatives."""
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        if target is not None:
-            return "$ref", [target]
+    if isinstance(reference := node.get("$ref"), str) and (target := resolve(reference, root)) is not None:
+        return "$ref", [target]
     for keyword in ("anyOf", "oneOf", "allOf"):
         if isinstance(parts := node.get(keyword), list) and (keyword != "allOf" or len(parts) == 1):
             return keyword, parts
     if isinstance(names := node.get("type"), list):
         return "type", [{"type": name} for name in names if isinstance(name, str)]
     return None
+
+
+def resolve(reference: str, root: Schema) -> Any:
+    """What a reference such as "#/$defs/name" points to, or None."""
+    start, *steps = unquote(reference).split("/")
+    target: Any = root if start == "#" else None
+    for step in steps:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+    return target
 
 
 def listed_values(branch: Schema) -> list[Any] | None:
@@ -93,9 +112,11 @@ def argument_types(parameters: Schema | None, key: str) -> set[str]:
     return {"string"}
 
 
-def typed_json(text: str, types: set[str]) -> str:
+def typed_json(text: str, types: set[str], python_literals: bool) -> str:
     """An unquoted value as JSON. It stays a string if it is not JSON, or if only a string fits `types`."""
-    literal = _LITERALS.get(text.strip().lower(), text.strip())
+    literal = text.strip()
+    if python_literals or "string" not in types:
+        literal = _PYTHON_LITERALS.get(literal, literal)
     try:
         value = load_json(literal)
     except ValueError:
