@@ -74,7 +74,8 @@ class KVCache(NamedTuple):
     # Pages are in the model's dtype, or are float8_e4m3fn and multiplied by these when read.
     key_scale: float = 1.0
     value_scale: float = 1.0
-    # Every query also attends to these: [sinks, kv_heads, key or value width], in the model's dtype. Sinks are strided.
+    # Every query also attends to these: [sinks, kv_heads, key or value width], in the model's dtype.
+    # Both may be the same run of heads from wider tensors.
     sink_keys: Tensor | None = None
     sink_values: Tensor | None = None
 

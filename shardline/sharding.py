@@ -1,6 +1,7 @@
 """Which part of a model each rank holds. Pure arithmetic; shards may be uneven, so any rank count works."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from shardline.fp8_spec import FINEST_BLOCK_COLUMNS
 from shardline.model_spec import ModelSpec
@@ -54,6 +55,17 @@ def split(total: int, parts: int, unit: int = _ALIGNMENT, finest: int = 1) -> li
 def split_width(spec: ModelSpec, width: int, ranks: int, unit: int = _ALIGNMENT) -> list[range]:
     """Cut an MLP where its scales, if it has any, can be cut too."""
     return split(width, ranks, unit, finest=FINEST_BLOCK_COLUMNS if spec.fp8 else 1)
+
+
+def head_rows(heads: int, held: range, width: int) -> tuple[int, range]:
+    """The rows of a projection with `width` for each head, and those of the `held` heads."""
+    return heads * width, range(held.start * width, held.stop * width)
+
+
+def joined_rows(parts: list[tuple[int, range]]) -> list[range]:
+    """Where the held rows of several projections lie, if one tensor stores them one after another."""
+    firsts = accumulate((rows for rows, _ in parts), initial=0)
+    return [range(first + held.start, first + held.stop) for first, (_, held) in zip(firsts, parts, strict=False)]
 
 
 def _split_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Cache, Indexer, Latent, LatentCache, Rope
 from shardline.latent_spec import IndexerSpec
-from shardline.worker.layers import BlockEntry, CacheFormat, Rank, head_rows, split_inputs
+from shardline.sharding import head_rows
+from shardline.worker.layers import BlockEntry, CacheFormat, Rank, split_inputs
 from shardline.worker.loading.inventory import projection
 
 _INNER_EPS = 1e-6  # transformers gives the norms inside this layer no other, whatever `rms_norm_eps` says.

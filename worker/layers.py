@@ -14,7 +14,7 @@ from torch import Tensor
 from shardline.kernels.layouts import Batch, Cache, KVCache, Matrix, Norm, Rope
 from shardline.kernels.ops import Ops
 from shardline.model_spec import ModelSpec
-from shardline.sharding import Shard
+from shardline.sharding import Shard, head_rows
 from shardline.worker.collectives import Group
 from shardline.worker.loading.inventory import Part, projection
 from shardline.worker.weights import Weights
@@ -98,11 +98,6 @@ class CacheFormat:
 
     def pages(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self._dtype, device=self._device)
-
-
-def head_rows(heads: int, held: range, width: int) -> tuple[int, range]:
-    """The rows of a projection with `width` for each head, and those of the `held` heads."""
-    return heads * width, range(held.start * width, held.stop * width)
 
 
 def split_outputs(rank: Rank, parts: dict[str, tuple[int, range]], bias: bool) -> Matrix:

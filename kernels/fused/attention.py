@@ -43,12 +43,17 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
     out = q.new_empty(tokens, heads, value_width)
     args = (
         q, out, *batch.entries, batch.context_lens, batch.blocks, batch.blocks.stride(0), entries,
-        scale * cache.key_scale * math.log2(math.e), float(cache.value_scale),
+        scale * cache.key_scale * math.log2(math.e), float(cache.value_scale), cache.sink_keys, cache.sink_values,
+        None if cache.sink_keys is None else scale * math.log2(math.e),
     )  # fmt: skip
     shape = {
         "KV_HEADS": kv_heads, "GROUP": group, "BLOCK": block_size, "KEY": key_width, "VALUE": value_width,
         "KEY_SPAN": key_span, "VALUE_SPAN": value_span, "ENTRY_SPAN": power_of_two(len(batch.blocks)),
+        "SINKS": 0, "SINK_HEADS": 0,
     }  # fmt: skip
+    if cache.sink_keys is not None and cache.sink_values is not None:
+        shape |= {"SINKS": len(cache.sink_keys), "SINK_HEADS": cache.sink_keys.stride(0) // key_width}
+        assert cache.sink_values.stride(0) == shape["SINK_HEADS"] * value_width
 
     if batch.max_chunks:
         plain = cache.keys.dtype == q.dtype and q.itemsize == 2 and (key_width, value_width) == (key_span, value_span)
@@ -82,10 +87,10 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
 def _prefill(
     keys: tl.tensor, values: tl.tensor, q: tl.tensor, out: tl.tensor, rows: tl.tensor, starts: tl.tensor,
     context_lens: tl.tensor, blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor,
-    value_scale: tl.tensor,
+    value_scale: tl.tensor, sink_keys: tl.tensor, sink_values: tl.tensor, sink_scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, COPY_ENGINE: tl.constexpr, OVERLAP: tl.constexpr,
+    KEYS: tl.constexpr, COPY_ENGINE: tl.constexpr, SINKS: tl.constexpr, SINK_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of queries. Later tiles see more keys, so they go first."""
     kv_head = tl.program_id(0) % KV_HEADS
@@ -113,6 +118,12 @@ def _prefill(
     seen_by_any = tl.minimum(context - count + (first_query + QUERIES - 1) // GROUP + 1, context)
 
     peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
+    if SINKS > 0:
+        peak, total, mixed = _attend(
+            peak, total, mixed, queries, sink_keys, sink_values, None, kv_head, 0, SINKS, SINKS - 1, sink_scale,
+            SINK_HEADS, BLOCK, KEY, VALUE, KEYS, False,
+        )  # fmt: skip
+        mixed /= value_scale  # Into the pages' units.
     peak, total, mixed = _attend(
         peak, total, mixed, queries, keys, values, table, kv_head, 0, seen_by_all, None, scale,
         KV_HEADS, BLOCK, KEY, VALUE, KEYS, COPY_ENGINE,
@@ -128,11 +139,12 @@ def _prefill(
 def _decode(
     keys: tl.tensor, values: tl.tensor, q: tl.tensor, out: tl.tensor, rows: tl.tensor, starts: tl.tensor,
     context_lens: tl.tensor, blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor,
-    value_scale: tl.tensor, partials: tl.tensor, log_weights: tl.tensor, arrivals: tl.tensor,
+    value_scale: tl.tensor, sink_keys: tl.tensor, sink_values: tl.tensor, sink_scale: tl.tensor, partials: tl.tensor,
+    log_weights: tl.tensor, arrivals: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr,
     KEYS: tl.constexpr, LEAST_TILES: tl.constexpr, GROUP_SPAN: tl.constexpr, MERGE_SPAN: tl.constexpr,
-    PREFETCH_KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    PREFETCH_KEYS: tl.constexpr, SINKS: tl.constexpr, SINK_HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """All entries' key tiles are laid end to end, and each program takes an equal share of them.
 
@@ -171,6 +183,12 @@ def _decode(
             queries = _load_heads(q, first_head + member, real, KEY, KEY_SPAN)
             begin, end = (tile - first_tile) * KEYS, tl.minimum((end_tile - first_tile) * KEYS, context)
             peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
+            if SINKS > 0:  # They go with the entry's first part, so they count once.
+                peak, total, mixed = _attend(
+                    peak, total, mixed, queries, sink_keys, sink_values, None, kv_head, 0,
+                    tl.where(begin == 0, SINKS, 0), SINKS - 1, sink_scale, SINK_HEADS, BLOCK, KEY, VALUE, KEYS, False,
+                )  # fmt: skip
+                mixed /= value_scale
             peak, total, mixed = _attend(
                 peak, total, mixed, queries, keys, values, table, kv_head, begin, end, end - 1, scale,
                 KV_HEADS, BLOCK, KEY, VALUE, KEYS, False,
@@ -229,7 +247,10 @@ def _attend(
     KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     COPY_ENGINE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Fold keys `begin` to `end` into a running base-2 softmax. With no `last_visible`, nothing is masked."""
+    """Fold keys `begin` to `end` into a running base-2 softmax. With no `last_visible`, nothing is masked.
+
+    With no `table`, the keys are not paged but [keys, KV_HEADS, width].
+    """
     for start in range(begin, end, KEYS):
         position = start + tl.arange(0, KEYS)
         written = None if last_visible is None else position < end
@@ -237,14 +258,15 @@ def _attend(
             first = (tl.load(table + start // BLOCK) * KV_HEADS + kv_head) * BLOCK + start % BLOCK
             key_tile = keys.load([first, 0])
         else:
-            if BLOCK >= KEYS:
-                block, offset = tl.load(table + start // BLOCK), start % BLOCK + tl.arange(0, KEYS)
+            if table is None:
+                cached = position * KV_HEADS + kv_head
             else:
-                block, offset = (
-                    tl.load(table + tl.minimum(position, end - 1) // BLOCK),
-                    tl.arange(0, KEYS) % BLOCK,
-                )
-            cached = (block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + offset
+                if BLOCK >= KEYS:
+                    block, offset = tl.load(table + start // BLOCK), start % BLOCK + tl.arange(0, KEYS)
+                else:
+                    block = tl.load(table + tl.minimum(position, end - 1) // BLOCK)
+                    offset = tl.arange(0, KEYS) % BLOCK
+                cached = (block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + offset
             key_tile = widen(_load_heads(keys, cached, written, KEY, queries.shape[1]), queries.dtype)
         scores = tl.dot(queries, key_tile.T, input_precision="ieee")
         if last_visible is not None:

@@ -25,21 +25,56 @@ def _least_seconds(shapes: Shapes, spec: ModelSpec, ceilings: Ceilings) -> float
     """Prefill's operations at the peak rate, plus decode's weight and KV bytes at full bandwidth."""
     routers = len(spec.mixture.layers) * spec.mixture.routed * spec.hidden if spec.mixture else 0
     products = _projection_weights(spec, tokens=1) / (2 if spec.fp8 and ceilings.fp8_units else 1) + routers
-    operations = sum(2 * n * products + 2 * n * n * spec.layers * spec.heads * spec.head_dim for n, _ in shapes)
+    operations = sum(2 * n * products + _attention_operations(spec, n) for n, _ in shapes)
 
     batches = [sum(out > step for _, out in shapes) for step in range(1, max(out for _, out in shapes))]
     projections = sum(_projection_weights(spec, tokens) for tokens in batches)
     weight_bytes = projections * (1 if spec.fp8 else ceilings.value_bytes)
     weight_bytes += len(batches) * (routers + spec.vocab * spec.hidden) * ceilings.value_bytes
-    cached_tokens = sum((out - 1) * (n + out / 2) for n, out in shapes)
-    cache_bytes = cached_tokens * spec.layers * 2 * spec.kv_heads * spec.head_dim * ceilings.cache_bytes
+    cache_bytes = sum((out - 1) * _cache_bytes(spec, n + out / 2, ceilings) for n, out in shapes)
     return operations / ceilings.flops + (weight_bytes + cache_bytes) / ceilings.bytes_per_second
+
+
+def _attention_operations(spec: ModelSpec, prompt: int) -> float:
+    pairs, indexing = prompt * prompt / 2, 0.0
+    if spec.latent and (indexer := spec.latent.indexer):
+        indexing = _indexed_layers(spec) * pairs * indexer.heads * indexer.width
+        pairs -= max(0, prompt - indexer.top_k) ** 2 / 2
+    return 2 * (spec.layers * pairs * spec.heads * (spec.head_dim + spec.value_dim) + indexing)
+
+
+def _cache_bytes(spec: ModelSpec, context: float, ceilings: Ceilings) -> float:
+    """What one token reads."""
+    row = spec.latent.row_width if spec.latent else spec.kv_heads * (spec.head_dim + spec.value_dim)
+    index_bytes = 0.0
+    if spec.latent and (indexer := spec.latent.indexer):
+        index_bytes = _indexed_layers(spec) * context * indexer.width * ceilings.value_bytes
+        context = min(context, indexer.top_k)
+    return spec.layers * context * row * ceilings.cache_bytes + index_bytes
+
+
+def _indexed_layers(spec: ModelSpec) -> int:
+    return sum(bool(spec.latent and spec.latent.indexer_at(layer)) for layer in range(spec.layers))
+
+
+def _attention_weights(spec: ModelSpec) -> int:
+    """Of all layers."""
+    latent, hidden = spec.latent, spec.hidden
+    if not latent:
+        return spec.layers * (spec.heads + spec.kv_heads) * (spec.head_dim + spec.value_dim) * hidden
+    head = (latent.query_rank or hidden) * spec.head_dim + latent.rank * latent.plain
+    head += (latent.rank + hidden) * spec.value_dim
+    weights = spec.layers * ((latent.query_rank + latent.row_width) * hidden + spec.heads * head)
+    if indexer := latent.indexer:
+        each = (indexer.width + indexer.heads) * hidden + indexer.heads * indexer.width * latent.query_rank
+        weights += _indexed_layers(spec) * each
+    return weights
 
 
 def _projection_weights(spec: ModelSpec, tokens: int) -> float:
     """How many weights of the layers a step of this many tokens is expected to read."""
-    widths: float = spec.layers * (2 * (spec.heads + spec.kv_heads) * spec.head_dim + 3 * spec.intermediate)
+    widths: float = spec.layers * 3 * spec.intermediate
     if mixture := spec.mixture:
         experts = mixture.shared + mixture.routed * (1 - (1 - mixture.top_k / mixture.routed) ** tokens)
         widths += len(mixture.layers) * 3 * (experts * mixture.width - spec.intermediate)
-    return widths * spec.hidden
+    return widths * spec.hidden + _attention_weights(spec)

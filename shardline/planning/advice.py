@@ -41,7 +41,7 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
     stored_fp8 = bool(spec.fp8 and not spec.fp8.while_loading and not spec.tied_embeddings)
     for rank, shard in zip(layout.ranks, layout.shards, strict=True):
         doubt = rank.working + CONTEXT_BYTES + stored_fp8 * len(shard.vocab) * spec.hidden * (layout.value_bytes - 1)
-        if rank.left + doubt < layout.needed_tokens * rank.kv_per_token:
+        if rank.left + doubt + layout.draft_copy_bytes(shard) < layout.needed_tokens * rank.kv_per_token:
             raise ConfigError(explain_misfit(layout, len(gpus), find_remedies(layout, len(gpus))))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardline.defaults import choose_dtype, default_step_tokens
-from shardline.model_spec import DTYPE_BYTES, ModelSpec
+from shardline.model_spec import ARCHITECTURES, DTYPE_BYTES, ModelSpec
 from shardline.planning.cards import GIB, Card
 from shardline.planning.weights import Unconverted, weight_bytes
 from shardline.settings import Settings
@@ -15,6 +15,7 @@ LARGEST_GRAPH_TOKENS = 1536
 CONTEXT_BYTES = GIB // 2  # Taken before a worker looks, so it counts only against what is free.
 _LIBRARY_BYTES = GIB // 4  # Loaded kernels, cuBLAS's workspace and the allocator's rounding.
 _COLLECTIVE_BYTES = GIB // 2  # NCCL's buffers and ours. An estimate.
+_LATENT_SCRATCH_BYTES = GIB // 2  # The most for a prompt's expanded keys and values, or for an indexer's scores.
 _MOST_SLOTS = 2**31 - 1
 
 
@@ -59,6 +60,15 @@ class Layout:
     def step_tokens(self) -> int:
         return self.settings.max_num_batched_tokens or default_step_tokens(self.card.memory_bytes)
 
+    @property
+    def drafts(self) -> bool:
+        return bool(self.settings.speculation and self.settings.speculation.has_head)
+
+    def draft_copy_bytes(self, shard: Shard) -> int:
+        """A draft head's own embedding and head. No config says whether they are stored; most are, but not GLM-5's."""
+        stored = self.settings.load_format != "dummy" and self.spec.architecture != ARCHITECTURES["glm_moe_dsa"]
+        return (self.drafts and stored) * 2 * len(shard.vocab) * self.spec.hidden * self.value_bytes
+
     @cached_property
     def shards(self) -> list[Shard]:
         placement = self.settings.expert_placement_strategy if self.settings.enable_expert_parallel else None
@@ -73,10 +83,11 @@ class Layout:
         return [
             RankMemory(
                 allowance,
-                weight_bytes(spec, shard, rank, count, self.value_bytes, self.unconverted),
+                weight_bytes(spec, shard, rank, count, self.value_bytes, self.unconverted, self.drafts)
+                + self.draft_copy_bytes(shard),
                 self._table_bytes(),
                 self._working_bytes(shard),
-                2 * spec.layers * len(shard.kv_heads) * spec.head_dim * self.cache_bytes,
+                self._kv_bytes_per_token(shard),
             )
             for rank, shard in enumerate(self.shards)
         ]
@@ -104,28 +115,37 @@ class Layout:
 
     @property
     def longest_context(self) -> int:
-        return min(self.kv_tokens, self.settings.max_model_len or self.spec.max_context)
+        return min(self.kv_tokens, self._context)
+
+    def _kv_bytes_per_token(self, shard: Shard) -> int:
+        spec, latent, layers = self.spec, self.spec.latent, self.spec.layers + self.drafts
+        if not latent:
+            return layers * len(shard.kv_heads) * (spec.head_dim + spec.value_dim) * self.cache_bytes
+        index_keys = sum(indexer.width for layer in range(layers) if (indexer := latent.indexer_at(layer)))
+        return layers * latent.row_width * self.cache_bytes + index_keys * self.value_bytes
+
+    @property
+    def _context(self) -> int:
+        return self.settings.max_model_len or self.spec.max_context
 
     def _table_bytes(self) -> int:
         """As worker/row_state.py and worker/rope.py allocate them, in 32 bits."""
-        settings, spec = self.settings, self.spec
-        context = settings.max_model_len or spec.max_context
+        settings, spec, context = self.settings, self.spec, self._context
         row = 2 * spec.vocab + context + -(-context // settings.block_size)
-        return 4 * (settings.max_num_seqs * row + context * int(spec.head_dim * spec.rope.share))
+        return 4 * (settings.max_num_seqs * row + context * spec.rope.width(spec.head_dim))
 
     def _working_bytes(self, shard: Shard) -> int:
         settings = self.settings
-        total = self._scratch_bytes(shard, self.step_tokens) + _LIBRARY_BYTES + GRAPH_BYTES
+        total = self._scratch_bytes(shard, self.step_tokens, eager=True) + _LIBRARY_BYTES + GRAPH_BYTES
         if not settings.enforce_eager and settings.kernels == "auto":
             graphed = min(self.step_tokens, max(LARGEST_GRAPH_TOKENS, settings.max_num_seqs))
-            total += self._scratch_bytes(shard, graphed)
+            total += self._scratch_bytes(shard, graphed, eager=False)
         return total + (len(self.shards) > 1) * _COLLECTIVE_BYTES
 
-    def _scratch_bytes(self, shard: Shard, tokens: int) -> int:
+    def _scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
         """One layer's outputs and the sampler's. They add up, since torch keeps freed memory in its first sizes."""
         spec, mixture, value = self.spec, self.spec.mixture, self.value_bytes
         product_input = 1 if spec.fp8 else value
-        attention = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_dim * value
         feed_forward = len(shard.intermediate) * (2 * value + product_input)
         if mixture:
             choice = len(shard.experts.width) * product_input + spec.hidden * value
@@ -134,4 +154,19 @@ class Layout:
         stream = 4 * spec.hidden * value  # A block's input, its norm, and the residual before and after.
         gathered = 2 * spec.vocab if len(self.shards) > 1 else 0
         logits = (len(shard.vocab) + gathered) * value + 4 * spec.vocab  # Of two float32 copies, one finds a gap.
-        return tokens * (stream + attention + feed_forward) + min(tokens, self.settings.max_num_seqs) * logits
+        attention = self._attention_scratch_bytes(shard, tokens, eager)
+        return tokens * (stream + feed_forward) + attention + min(tokens, self.settings.max_num_seqs) * logits
+
+    def _attention_scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
+        spec, latent, heads, value = self.spec, self.spec.latent, len(shard.heads), self.value_bytes
+        key_and_value = spec.head_dim + spec.value_dim
+        if not latent:
+            return tokens * (heads * spec.head_dim + (heads + len(shard.kv_heads)) * key_and_value) * value
+        # Without the expanded form, a head also has its absorbed query and its mix of latents.
+        values = latent.query_rank + latent.row_width + heads * (key_and_value + latent.row_width + latent.rank)
+        if indexer := latent.indexer:
+            values += 2 * indexer.heads * indexer.width
+            scores = min(_LATENT_SCRATCH_BYTES, 4 * tokens * self._context)
+            return tokens * (values * value + 4 * indexer.top_k) + scores
+        expanded = (tokens + self._context) * heads * (latent.plain + spec.value_dim) * value
+        return tokens * values * value + eager * min(_LATENT_SCRATCH_BYTES, expanded)

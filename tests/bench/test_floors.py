@@ -13,7 +13,9 @@ H100 = Ceilings(bytes_per_second=3.05e12, flops=798e12, value_bytes=2, cache_byt
 
 
 @pytest.mark.skipif(not (SHARED / "benchmarks.md").exists(), reason="needs ../shared")
-@pytest.mark.parametrize("model", ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-8B-FP8", "Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8"])
+@pytest.mark.parametrize(
+    "model", ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-8B-FP8", "Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8", "GLM-4.7-Flash"]
+)
 def test_floors_match_the_table(model):
     row = next(line for line in (SHARED / "benchmarks.md").read_text().splitlines() if line.startswith(f"| {model} |"))
     spec = load_model_spec(SHARED / "configs" / model, {})

@@ -72,6 +72,13 @@ def launch_attention(ops, dtype, width, block_size, pages=None):
     ops.paged_attention(q, batch, cache, 1.0)
 
 
+def launch_sinks(ops, dtype, pages=None):
+    batch, blocks = make_batch([(1, 9), (5, 9)], 64, rows=256)
+    keys, values = (randn(128, 4, width, dtype=dtype) for width in (192, 128))
+    cache = random_cache(blocks, 4, 64, 192, 128, pages or dtype)._replace(sink_keys=keys, sink_values=values)
+    ops.paged_attention(randn(6, 64, 192, dtype=dtype), batch, cache, 1.0)
+
+
 def launch_latent(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5):
     heads, _, plain, _, _ = shape
     batch, blocks = make_batch([(1, 9), (tokens - 1, tokens)], 64, rows=256)
@@ -101,6 +108,12 @@ def launch_the_rest(ops, dtype, fp8, token_counts):
     logits = randn(1, 151936, dtype=dtype)
     drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)
     ops.top_logprobs(logits, drawn, table, entries)
+    candidates = ops.draw_candidates(randn(3, 151936, dtype=dtype), 0, table, entries, True)
+    drawn = ops.commit_tokens(candidates, table, entries, 0.7)
+    ops.prepare_verification(table, entries, 3, 16, False)
+    ops.take_last_drawn(randn(3, 6144, dtype=dtype), drawn.view(1, 3))
+    ops.append_draft(candidates[:1], table, entries, 0, 16)
+    ops.look_up_drafts(table, entries, range(2, 5), 3)
 
 
 def compile_shipped_table():
@@ -116,6 +129,8 @@ def main(target, wide):
     fp8 = getattr(torch, launcher.platform.fp8_dtype)
     if wide:
         launch_attention(ops, torch.bfloat16, 128, 64, pages=FP8)
+        launch_sinks(ops, torch.bfloat16)
+        launch_sinks(ops, torch.bfloat16, FP8)
         launch_latent(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
         launch_latent(ops, torch.float32, tokens=100)
         launch_the_rest(ops, torch.bfloat16, fp8, (3, 100, 2000))

@@ -79,6 +79,25 @@ def test_paged_attention(fused, sizes, heads, kv_heads, key_width, value_width, 
     assert torch.equal(out, fused.paged_attention(q, batch, cache, key_width**-0.5)[live])
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("sizes", "heads", "key_width", "value_width", "sinks", "dtype"),
+    [
+        (MIXED[:5], 4, 48, 24, 70, torch.float32),
+        on_gpu([*MIXED, (1, 30000), (700, 900)], 32, 192, 128, 128, torch.bfloat16),
+        on_gpu(MIXED, 8, 128, 128, 128, torch.bfloat16),  # Without sinks, the CUDA kernels would take this.
+    ],
+)
+def test_every_query_attends_to_the_sinks_once(fused, sizes, heads, key_width, value_width, sinks, dtype, fp8):
+    batch, blocks = make_batch(sizes, 64, frozen=[2], padding=3)
+    pages = random_cache(blocks, 2, 64, key_width, value_width, torch.float8_e4m3fn if fp8 else dtype)[:2]
+    held = (randn(sinks, 3, width, dtype=dtype)[:, 1:] for width in (key_width, value_width))
+    cache = KVCache(*pages, *((0.5, 3.0) if fp8 else (1.0, 1.0)), *held)
+    q, live = randn(len(batch.slots), heads, key_width, dtype=dtype, scale=2), batch.slots >= 0
+    expected = REFERENCE.paged_attention(q, batch, cache, key_width**-0.5)
+    assert_close(fused.paged_attention(q, batch, cache, key_width**-0.5)[live], expected[live])
+
+
 def test_reference_attention_follows_the_formula():
     batch, blocks = make_batch([(300, 310)])
     cache, q = random_cache(blocks, 2, 16, 8, 4, torch.float32), randn(300, 6, 8)

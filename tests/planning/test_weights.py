@@ -10,7 +10,7 @@ import torch
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops
 from shardline.kernels.selection import Platform
-from shardline.model_spec import ARCHITECTURES, load_model_spec, parse_model_spec
+from shardline.model_spec import ARCHITECTURES, PANGU, load_model_spec, parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.planning.memory import LARGEST_GRAPH_TOKENS, Layout
 from shardline.planning.weights import find_unconverted
@@ -21,14 +21,25 @@ from shardline.worker.graphs import token_buckets
 from shardline.worker.loading.inventory import Inventory
 from shardline.worker.rope import build_rope
 from shardline.worker.row_state import RowState
+from tests.checkpoints import TINY_LATENTS
 from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
 from tests.fp8_checkpoints import BLOCKS, FORMATS, quantization_config, save_fp8_checkpoint
 
 RELEASED = [
     path.parent
     for path in sorted(Path(__file__).resolve().parents[3].glob("shared/configs/*/config.json"))
-    if json.loads(path.read_text()).get("model_type") in ARCHITECTURES
+    if json.loads(path.read_text())["architectures"][0] in ARCHITECTURES.values()
 ]
+WIDTHS = [
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "v_head_dim",
+    "index_n_heads",
+    "index_head_dim",
+    "qk_nope_dim",
+    "v_channels",
+]
+DRAFTING = {"speculative_config": {"method": "mtp"}}
 
 
 def assert_as_the_worker(spec, folder=None, unconverted=None, card="H100", every=1, **flags):
@@ -38,6 +49,7 @@ def assert_as_the_worker(spec, folder=None, unconverted=None, card="H100", every
         place = (Group(index, ranks), Ops(), platform, torch.device("meta"), Inventory(folder, spec.fp8))
         model, rank = assemble(layout.settings, spec, index, *place)
         caches = [attention.new_cache(1, 1) for attention in model.attentions]
+        caches += [model.draft.attention.new_cache(1, 1)] if model.draft else []
         actual = (rank.weights.bytes, sum(cache[0].nbytes + cache[1].nbytes for cache in caches))
         assert (layout.ranks[index].weights, layout.ranks[index].kv_per_token) == actual, (spec, flags, index)
 
@@ -47,15 +59,25 @@ def assert_as_the_worker(spec, folder=None, unconverted=None, card="H100", every
 def test_released_models(folder, layers):
     for ranks, whole_experts, quantization in ((1, False, None), (3, False, "fp8"), (5, True, None), (16, False, None)):
         spec = load_model_spec(folder, {"num_hidden_layers": layers} if layers else {}, quantization)
-        assert_as_the_worker(spec, every=7, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts)
+        flags = DRAFTING | {"load_format": "dummy"} if spec.draft_layers and whole_experts else {}
+        assert_as_the_worker(spec, every=7, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts, **flags)
 
 
 def test_random_shapes_and_formats():
     rng = random.Random(0)
     for _ in range(150):
         kv_heads, form = rng.choice([1, 2, 3]), rng.choice([*FORMATS.values(), None, None, None])
+        family = rng.choice(list(ARCHITECTURES))
+        switches = [
+            "tie_word_embeddings",
+            "use_qk_norm",
+            "sandwich_norm",
+            "param_sink_with_value",
+            "router_enable_expert_bias",
+        ]
+        switches += [] if family in (*TINY_LATENTS, PANGU) else ["attention_bias", "mlp_bias"]
         config = {
-            "model_type": rng.choice(list(ARCHITECTURES)),
+            "model_type": family,
             "num_hidden_layers": 2,
             "hidden_size": rng.choice([96, 256, 320]),
             "intermediate_size": rng.choice([40, 200, 1024]),
@@ -70,10 +92,17 @@ def test_random_shapes_and_formats():
             "num_experts_per_tok": 2,
             "moe_intermediate_size": rng.choice([72, 192, 384]),
             "quantization_config": form and quantization_config(form),
-            **{key: rng.random() < 0.5 for key in ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_qk_norm")},
+            "q_lora_rank": rng.choice([48, 128] + [None] * (family == "deepseek_v2")),
+            "indexer_types": ["full", rng.choice(["full", "shared"])],
+            **{key: rng.choice([32, 128]) for key in WIDTHS},
+            **dict.fromkeys(("qk_rope_head_dim", "qk_rope_dim", "index_topk", "param_sink_number"), 32),
+            **{key: rng.random() < 0.5 for key in switches},
         }
+        spec = parse_model_spec(config)
         assert_as_the_worker(
-            parse_model_spec(config),
+            spec,
+            load_format="dummy",
+            **DRAFTING if spec.draft_layers and rng.random() < 0.5 else {},
             card=rng.choice(["H100", "T4"]),
             tensor_parallel_size=rng.randint(1, 7),
             enable_expert_parallel=rng.random() < 0.5,
@@ -91,6 +120,13 @@ def test_modules_that_a_checkpoint_leaves_unconverted(tmp_path):
     unconverted = find_unconverted({"quantization_config": {"modules_to_not_convert": left}}, spec)
     for ranks in (1, 3):
         assert_as_the_worker(spec, folder, unconverted, tensor_parallel_size=ranks)
+
+
+def test_a_stored_draft_head_with_its_own_embedding_and_head(tmp_path):
+    folder = save_fp8_checkpoint(
+        tmp_path, BLOCKS, "deepseek_v32", num_hidden_layers=1, first_k_dense_replace=0, draft=True
+    ).folder
+    assert_as_the_worker(load_model_spec(folder, {}), folder, tensor_parallel_size=3, **DRAFTING)
 
 
 @pytest.mark.parametrize("listed", ["lm_head", [3], ["re:("]])

@@ -2,6 +2,7 @@
 
 from shardline.kernels.layouts import Matrix, Norm, Rope
 from shardline.kernels.reference.dense import rms_norm
+from shardline.sharding import joined_rows
 from shardline.worker.layers import Attention, BlockEntry, Rank
 from shardline.worker.loading.inventory import projection
 from shardline.worker.models.moe import MixtureLlama
@@ -25,12 +26,8 @@ class SinkAttention(Attention):
 
     def _projections(self, rank: Rank, name: str, parts: list[tuple[int, range]]) -> Matrix:
         """One tensor holds all queries, then all keys, then all values."""
-        total, first, pieces = sum(outputs for outputs, _ in parts), 0, []
-        for outputs, held in parts:
-            rows = range(first + held.start, first + held.stop)
-            pieces.append(projection(f"{name}.qkv_proj", rank.spec.hidden, total, rows))
-            first += outputs
-        return rank.weights.matrix(pieces)
+        shape = (rank.spec.hidden, sum(outputs for outputs, _ in parts))
+        return rank.weights.matrix([projection(f"{name}.qkv_proj", *shape, rows) for rows in joined_rows(parts)])
 
 
 class Pangu(MixtureLlama):
