@@ -23,7 +23,7 @@ class Product(NamedTuple):
     tokens: int  # One of TOKEN_BUCKETS.
     group: int = 0  # FP8: the inputs that share a scale.
     output_group: int = 0  # The outputs that share a scale, if they are quantised for the next product.
-    experts: int = 1  # Routed ones, on all ranks.
+    experts: int = 1  # On all ranks. Shared ones count here and in `top_k`.
     top_k: int = 1
     row_scales: bool = False  # FP8: each output has a scale of its own.
 

@@ -32,7 +32,8 @@ def candidates(product: Product, platform: Platform) -> list[ProductTiles]:
 
 def _one_row_candidates(product: Product) -> Iterator[ProductTiles]:
     if product.role == "experts_down":
-        shapes = [(1, 256, 2), (1, 256, 4), (2, 256, 8), (4, 256, 8), (1, 1024, 4), (1, 1024, 8), (2, 1024, 8)]
+        shapes = [(1, 256, 1), (1, 256, 2), (1, 256, 4), (2, 256, 8), (4, 256, 8), (1, 512, 2), (2, 512, 2)]
+        shapes += [(1, 1024, 4), (1, 1024, 8), (2, 1024, 8), (1, 2048, 8)]
         yield from (ProductTiles(1, *shape) for shape in shapes)
         return
     heights = (2, 4, 8) if product.tokens == 1 or product.experts > 1 else (4, 8, 16)

@@ -42,27 +42,27 @@ def plan_residual(x: Tensor, residual: Tensor | None, norm: Norm | None) -> tupl
 
 
 def add_rms_norm(gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    assert x.is_contiguous() and (residual is None or residual.is_contiguous())
+    assert x.stride(1) == 1 and (residual is None or residual.is_contiguous())
     tokens, hidden = x.shape
-    normed = torch.empty_like(x)
+    normed = x.new_empty(tokens, hidden)
     _, summed = plan_residual(x, residual, norm)
     span = power_of_two(hidden)
-    args = (x, residual, norm.gain, normed, summed, norm.eps)
+    args = (x, x.stride(0) - hidden, residual, norm.gain, normed, summed, norm.eps)
     gpu.launch(_add_rms_norm, (tokens,), *args, HIDDEN=hidden, SPAN=span, num_warps=min(16, max(1, span // 512)))
     return normed, summed
 
 
 @triton.jit
 def _add_rms_norm(
-    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, normed: tl.tensor, summed: tl.tensor, eps: tl.tensor,
-    HIDDEN: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    x: tl.tensor, gap: tl.tensor, residual: tl.tensor, gain: tl.tensor, normed: tl.tensor, summed: tl.tensor,
+    eps: tl.tensor, HIDDEN: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, SPAN)
     inside = column < HIDDEN
     at = tl.program_id(0).to(tl.int64) * HIDDEN + column
     gains = tl.load(gain + column, inside).to(tl.float32)
     await_inputs(OVERLAP)
-    wide = add_residual(x, residual, at, inside)
+    wide = add_residual(x + tl.program_id(0).to(tl.int64) * gap, residual, at, inside)
     if residual is not None:
         tl.store(summed + at, wide, inside)
     tl.store(normed + at, wide * tl.rsqrt(tl.sum(wide * wide) / HIDDEN + eps) * gains, inside)

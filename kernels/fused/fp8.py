@@ -40,14 +40,14 @@ def quantise(
 
     Returns (inputs, summed), and leaves the unquantised inputs in `normed` if that is given.
     """
-    assert x.is_contiguous()
+    assert x.stride(1) == 1
     inputs, (added, summed) = empty_inputs(matrix, len(x)), plan_residual(x, residual, norm)
     width = inputs.values.shape[1]
     # A norm needs the whole token in one program.
     span = max(power_of_two(width if norm else min(width, 2048)), matrix.block_columns)
     gpu.launch(
-        _quantise, (len(x), ceil_div(width, span)), x, added, *(norm or (None, 0.0)), normed, summed, *inputs,
-        matrix.input_scale, ROUND_UP=matrix.power_of_two_scales, GATED=gated, WIDTH=width,
+        _quantise, (len(x), ceil_div(width, span)), x, x.stride(0) - width, added, *(norm or (None, 0.0)), normed,
+        summed, *inputs, matrix.input_scale, ROUND_UP=matrix.power_of_two_scales, GATED=gated, WIDTH=width,
         GROUP=matrix.block_columns, SPAN=span, num_warps=min(16, max(1, span // 512)),
     )  # fmt: skip
     return inputs, summed
@@ -55,18 +55,19 @@ def quantise(
 
 @triton.jit
 def _quantise(
-    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, normed: tl.tensor, summed: tl.tensor,
-    values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor, ROUND_UP: tl.constexpr,
+    x: tl.tensor, gap: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, normed: tl.tensor,
+    summed: tl.tensor, values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor, ROUND_UP: tl.constexpr,
     GATED: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside, at = column < WIDTH, token * WIDTH + column
+    x += token * gap
     await_inputs(OVERLAP)
     if GATED:
-        gate = tl.load(x + at + token * WIDTH, inside, other=0.0).to(tl.float32)
-        wide = silu_times(gate, tl.load(x + at + (token + 1) * WIDTH, inside, other=0.0).to(tl.float32))
+        gate = tl.load(x + at, inside, other=0.0).to(tl.float32)
+        wide = silu_times(gate, tl.load(x + at + WIDTH, inside, other=0.0).to(tl.float32))
     else:
         wide = add_residual(x, residual, at, inside)
     if residual is not None:

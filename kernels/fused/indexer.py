@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardline.kernels.fused.attention import _entry_sizes, _load_heads
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
-from shardline.kernels.fused.rope import _norm_and_rotate
+from shardline.kernels.fused.turning import load_angles, load_pairs, store_turned
 from shardline.kernels.layouts import Batch, Indexer, LatentCache, Rope
 
 SCORES_BYTES = 512 << 20  # More tokens than fit are taken in turns.
@@ -32,7 +32,7 @@ def choose_keys(
     gpu.launch(
         _index, (tokens,), q, key, *indexer.norm, indexer.bias, rope.cos_sin, batch.positions, batch.slots, turned,
         cache.index_keys, q.stride(0), key.stride(0), **shape, PAIRS=pairs, INTERLEAVED=rope.interleaved,
-        PAIR_SPAN=power_of_two(pairs), REST_SPAN=power_of_two(width - 2 * pairs),
+        PAIR_SPAN=power_of_two(pairs),
     )  # fmt: skip
 
     roomy = gpu.platform.shared_memory_bytes >= 160 * 1024 and q.itemsize == 2
@@ -71,42 +71,29 @@ def _index(
     q: tl.tensor, key: tl.tensor, gain: tl.tensor, eps: tl.tensor, bias: tl.tensor, cos_sin: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, turned: tl.tensor, cached: tl.tensor, q_stride: tl.tensor,
     key_stride: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_SPAN: tl.constexpr, WIDTH_SPAN: tl.constexpr,
-    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAIR_SPAN: tl.constexpr, REST_SPAN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAIR_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turn one token's queries; norm, turn and cache its key."""
     token = tl.program_id(0).to(tl.int64)
     slot, angles = tl.load(slots + token).to(tl.int64), cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS
-    pair, head = tl.arange(0, PAIR_SPAN)[None, :], tl.arange(0, HEAD_SPAN)[:, None]
-    cos, sin = tl.load(angles + pair, pair < PAIRS), tl.load(angles + PAIRS + pair, pair < PAIRS)
-    column = tl.arange(0, WIDTH_SPAN)
-    inside, turns = column < WIDTH, column < 2 * PAIRS
-    own_pair, leads = (column // 2, column % 2 == 0) if INTERLEAVED else (column % PAIRS, column < PAIRS)
-    partner = column + tl.where(leads, 1, -1) * (1 if INTERLEAVED else PAIRS)
-    own_cos, own_sin = tl.load(angles + own_pair, turns, other=1), tl.load(angles + PAIRS + own_pair, turns, other=0)
+    column, head = tl.arange(0, WIDTH_SPAN)[None, :], tl.arange(0, HEAD_SPAN)[:, None]
+    inside, still = column < WIDTH, (column >= 2 * PAIRS) & (column < WIDTH)
+    cos, sin = load_angles(angles, PAIRS, PAIR_SPAN)
+    gains, biases = load_pairs(gain, PAIRS, PAIR_SPAN, INTERLEAVED), load_pairs(bias, PAIRS, PAIR_SPAN, INTERLEAVED)
+    all_gains, all_biases = tl.load(gain + column, inside), tl.load(bias + column, inside)
+    source, heads = key + token * key_stride, q + token * q_stride + tl.minimum(head, HEADS - 1) * WIDTH
     await_inputs(OVERLAP)
 
-    source = key + token * key_stride
-    wide = tl.load(source + column, inside, other=0.0).to(tl.float32)
+    wide, whole_queries = tl.load(source + column, inside, other=0.0).to(tl.float32), tl.load(heads + column, inside)
+    first, second = load_pairs(source, PAIRS, PAIR_SPAN, INTERLEAVED)
+    queries, target = load_pairs(heads, PAIRS, PAIR_SPAN, INTERLEAVED), turned + (token * HEADS + head) * WIDTH
+    store_turned(target, queries, cos, sin, head < HEADS, 1.0, PAIRS, INTERLEAVED)
+    tl.store(target + column, whole_queries, still & (head < HEADS))
     mean = tl.sum(wide) / WIDTH
     scale = tl.rsqrt(tl.sum(tl.where(inside, (wide - mean) * (wide - mean), 0.0)) / WIDTH + eps)
-    own = _layer_norm(source, gain, bias, column, inside, mean, scale)
-    other = _layer_norm(source, gain, bias, partner, turns, mean, scale)
-    _norm_and_rotate(
-        q + token * q_stride + head * WIDTH, turned + (token * HEADS + head) * WIDTH, head < HEADS, None, 0.0, cos, sin,
-        pair, 1.0, WIDTH, PAIRS, INTERLEAVED, REST_SPAN,
-    )  # fmt: skip
-    tl.store(
-        cached + slot * WIDTH + column, own * own_cos + tl.where(leads, -other, other) * own_sin, inside & (slot >= 0)
-    )
-
-
-@triton.jit
-def _layer_norm(
-    x: tl.tensor, gain: tl.tensor, bias: tl.tensor, at: tl.tensor, inside: tl.tensor, mean: tl.tensor, scale: tl.tensor
-) -> tl.tensor:
-    centred = tl.load(x + at, inside, other=0.0).to(tl.float32) - mean
-    return centred * scale * tl.load(gain + at, inside, other=0.0) + tl.load(bias + at, inside, other=0.0)
+    normed = (first - mean) * scale * gains[0] + biases[0], (second - mean) * scale * gains[1] + biases[1]
+    store_turned(cached + slot * WIDTH, normed, cos, sin, slot >= 0, 1.0, PAIRS, INTERLEAVED)
+    tl.store(cached + slot * WIDTH + column, (wide - mean) * scale * all_gains + all_biases, still & (slot >= 0))
 
 
 @triton.jit(do_not_specialize=["entries", "first", "stop"])

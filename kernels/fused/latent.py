@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shardline.kernels.fused.latent_absorbed import attend_absorbed
 from shardline.kernels.fused.latent_expanded import attend_expanded, expansion_pays
-from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two, prefetch
-from shardline.kernels.fused.rope import _norm_and_rotate, _store
+from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.fused.turning import load_angles, load_pairs, store_scaled, store_turned
 from shardline.kernels.layouts import Batch, Latent, LatentCache, Rope
 
 
@@ -26,28 +26,34 @@ def latent_attention(
     plain, value = latent.plain, up_rows - latent.plain
     prompts = batch.prompts if chosen is None and expansion_pays(batch, latent, q) else None
     absorbing = prompts.first_token if prompts else tokens
-    # A few tokens are bound by reading the matrices, which many small programs do soonest.
-    token_tile, columns = (16, 32) if tokens <= 16 else (64, 128 if q.itemsize == 2 else 64)
+    # A few tokens are bound by reading the matrices: many small programs each load all of theirs while they wait.
+    is_small = tokens <= 16 and q.itemsize == 2 and max(rank, plain) <= 512
+    token_tile, columns = (16, 32) if is_small else (32 if tokens <= 64 else 64, 64 if tokens <= 256 else 128)
     shape = {
         "HEADS": heads, "PLAIN": plain, "VALUE": value, "RANK": rank, "TOKENS": token_tile, "COLUMNS": columns,
-        "PREFETCH": gpu.overlap and tokens <= 16, "num_stages": 1,
+        "num_stages": 2 if gpu.platform.vendor == "amd" or q.itemsize > 2 else 4,
     }  # fmt: skip
+    depths = [max(16, power_of_two(inputs)) if is_small else 128 // q.itemsize for inputs in (plain, rank)]
     tiles = ceil_div(absorbing, token_tile) * heads
 
     absorbed, turned = q.new_empty(absorbing, heads, rank), q.new_empty(tokens, heads, 2 * pairs)
-    gpu.launch(
-        _enter, (tokens + tiles * ceil_div(rank, columns),), q, kv, latent.up, *latent.norm, rope.cos_sin,
-        batch.positions, batch.slots, gpu.loadable(cache.rows), 1 / cache.scale, absorbed, turned, q.stride(0),
-        kv.stride(0), tokens, absorbing, **shape, PAIRS=pairs, INTERLEAVED=rope.interleaved,
-        HEAD_SPAN=power_of_two(heads), PAIR_SPAN=power_of_two(pairs), RANK_SPAN=power_of_two(rank),
-        PLAIN_SPAN=power_of_two(plain),
-    )  # fmt: skip
+    # In a large step the two jobs run apart, or the tiles' registers would leave room for few of the rows' programs.
+    for caches, absorbs in [(True, True)] if tokens <= 256 else [(True, False), (False, True)][: 1 + bool(absorbing)]:
+        gpu.launch(
+            _enter, (caches * tokens + absorbs * tiles * ceil_div(rank, columns),), q, kv, latent.up, *latent.norm,
+            rope.cos_sin, batch.positions, batch.slots, gpu.loadable(cache.rows), 1 / cache.scale,
+            absorbed if absorbs else None, turned, q.stride(0), kv.stride(0), caches * tokens, absorbing, **shape,
+            DEPTH=depths[0], PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=power_of_two(heads),
+            PAIR_SPAN=power_of_two(pairs), RANK_SPAN=power_of_two(rank),
+        )  # fmt: skip
 
     out, scale = q.new_empty(tokens, heads * value), latent.scale * math.log2(math.e)
     if absorbing:
         entries = prompts.first_entry if prompts else len(batch.context_lens)
         mixed = attend_absorbed(gpu, absorbed, turned, batch, entries, cache, scale, chosen)
-        gpu.launch(_leave, (tiles * ceil_div(value, columns),), mixed, latent.up, out, absorbing, **shape)
+        gpu.launch(
+            _leave, (tiles * ceil_div(value, columns),), mixed, latent.up, out, absorbing, **shape, DEPTH=depths[1]
+        )
     if prompts:
         attend_expanded(gpu, q, turned, out, batch, prompts, cache, latent, scale)
     return out
@@ -59,40 +65,34 @@ def _enter(
     positions: tl.tensor, slots: tl.tensor, cached: tl.tensor, fp8_factor: tl.tensor, absorbed: tl.tensor,
     turned: tl.tensor, q_stride: tl.tensor, kv_stride: tl.tensor, tokens: tl.tensor, absorbing: tl.tensor,
     HEADS: tl.constexpr, PLAIN: tl.constexpr, VALUE: tl.constexpr, RANK: tl.constexpr, TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr, RANK_SPAN: tl.constexpr, PLAIN_SPAN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr, RANK_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program caches one token's row and turns its queries, or else absorbs a tile of one head's queries."""
     ROPE: tl.constexpr = 2 * PAIRS
     if tl.program_id(0) < tokens:
         token = tl.program_id(0).to(tl.int64)
         slot, angles = tl.load(slots + token).to(tl.int64), cos_sin + tl.load(positions + token).to(tl.int64) * ROPE
-        pair, column = tl.arange(0, PAIR_SPAN)[None, :], tl.arange(0, RANK_SPAN)
-        cos, sin = tl.load(angles + pair, pair < PAIRS), tl.load(angles + PAIRS + pair, pair < PAIRS)
+        column, member = tl.arange(0, RANK_SPAN), tl.arange(0, HEAD_SPAN)[:, None]
         gains = tl.load(gain + column, column < RANK).to(tl.float32)
-        await_inputs(OVERLAP)
         source, row = kv + token * kv_stride, cached + slot * (RANK + ROPE)
-        wide = tl.load(source + column, column < RANK, other=0.0).to(tl.float32)
-        member = tl.arange(0, HEAD_SPAN)[:, None]
-        _norm_and_rotate(
-            q + token * q_stride + member * (PLAIN + ROPE) + PLAIN, turned + (token * HEADS + member) * ROPE,
-            member < HEADS, None, 0.0, cos, sin, pair, 1.0, ROPE, PAIRS, INTERLEAVED, 1,
-        )  # fmt: skip
-        _norm_and_rotate(
-            source + RANK, row + RANK, slot >= 0, None, 0.0, cos, sin, pair, fp8_factor, ROPE, PAIRS, INTERLEAVED, 1
-        )
-        normed = wide * tl.rsqrt(tl.sum(wide * wide) / RANK + eps) * gains
-        _store(row + column, normed, (column < RANK) & (slot >= 0), fp8_factor)
-    else:
-        tile, head, first = _place_tile(tl.program_id(0) - tokens, HEADS, RANK, TOKENS, COLUMNS)
-        matrix = up + head * (PLAIN + VALUE) * RANK
-        if PREFETCH:
-            prefetch(matrix + tl.minimum(tl.arange(0, PLAIN_SPAN), PLAIN - 1) * RANK, first, RANK, 1)
+        cos, sin = load_angles(angles, PAIRS, PAIR_SPAN)
         await_inputs(OVERLAP)
+        # All loads come before any store, so that they share one trip to memory.
+        wide = tl.load(source + column, column < RANK, other=0.0).to(tl.float32)
+        heads = q + token * q_stride + tl.minimum(member, HEADS - 1) * (PLAIN + ROPE) + PLAIN
+        queries = load_pairs(heads, PAIRS, PAIR_SPAN, INTERLEAVED)
+        key = load_pairs(source + RANK, PAIRS, PAIR_SPAN, INTERLEAVED)
+        target = turned + (token * HEADS + member) * ROPE
+        store_turned(target, queries, cos, sin, member < HEADS, 1.0, PAIRS, INTERLEAVED)
+        store_turned(row + RANK, key, cos, sin, slot >= 0, fp8_factor, PAIRS, INTERLEAVED)
+        normed = wide * tl.rsqrt(tl.sum(wide * wide) / RANK + eps) * gains
+        store_scaled(row + column, normed, (column < RANK) & (slot >= 0), fp8_factor)
+    elif absorbed is not None:
+        tile, head, output = _place_tile(tl.program_id(0) - tokens, HEADS, RANK, TOKENS, COLUMNS)
         _project(
-            q + tile * q_stride + head * (PLAIN + ROPE), matrix, absorbed + (tile * HEADS + head) * RANK,
-            tile < absorbing, first + tl.arange(0, COLUMNS)[None, :], PLAIN, RANK, RANK, 1,
+            q + tile * q_stride + head * (PLAIN + ROPE), up + head * (PLAIN + VALUE) * RANK,
+            absorbed + (tile * HEADS + head) * RANK, tile < absorbing, output, PLAIN, RANK, RANK, 1, DEPTH, OVERLAP,
         )  # fmt: skip
 
 
@@ -100,39 +100,37 @@ def _enter(
 def _leave(
     mixed: tl.tensor, up: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     HEADS: tl.constexpr, PLAIN: tl.constexpr, VALUE: tl.constexpr, RANK: tl.constexpr, TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """From each head's mix of latents to its values."""
-    tile, head, first = _place_tile(tl.program_id(0), HEADS, VALUE, TOKENS, COLUMNS)
-    matrix, output = up + (head * (PLAIN + VALUE) + PLAIN) * RANK, first + tl.arange(0, COLUMNS)
-    if PREFETCH:
-        prefetch(matrix + tl.minimum(output, VALUE - 1) * RANK, 0, RANK, 8)
-    await_inputs(OVERLAP)
-    at = tile * HEADS + head
-    _project(mixed + at * RANK, matrix, out + at * VALUE, tile < tokens, output[None, :], RANK, VALUE, 1, RANK)
+    tile, head, output = _place_tile(tl.program_id(0), HEADS, VALUE, TOKENS, COLUMNS)
+    matrix, at = up + (head * (PLAIN + VALUE) + PLAIN) * RANK, tile * HEADS + head
+    _project(mixed + at * RANK, matrix, out + at * VALUE, tile < tokens, output, RANK, VALUE, 1, RANK, DEPTH, OVERLAP)
 
 
 @triton.jit
 def _place_tile(
     program: tl.tensor, HEADS: tl.constexpr, OUTPUTS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its tokens, as a column, its head and its first output."""
+    """Its tokens, as a column, its head, and its outputs, as a row."""
     parts: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tokens = program // (parts * HEADS) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    return tokens.to(tl.int64), program // parts % HEADS, program % parts * COLUMNS
+    return tokens.to(tl.int64), program // parts % HEADS, program % parts * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit
 def _project(
     x: tl.tensor, matrix: tl.tensor, out: tl.tensor, real: tl.tensor, output: tl.tensor,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUT_STRIDE: tl.constexpr, OUTPUT_STRIDE: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    depth: tl.constexpr = 512 if x.shape[0] == 16 and INPUTS == 512 and x.dtype.element_ty != tl.float32 else 64
     result = tl.zeros((x.shape[0], output.shape[1]), tl.float32)
-    for start in tl.static_range(0, INPUTS, depth):
-        index = start + tl.arange(0, depth)
+    await_inputs(OVERLAP and DEPTH < INPUTS)
+    for start in range(0, INPUTS, DEPTH):
+        index = start + tl.arange(0, DEPTH)
         at = index[:, None] * INPUT_STRIDE + output * OUTPUT_STRIDE
         weights = tl.load(matrix + at, (index[:, None] < INPUTS) & (output < OUTPUTS), other=0.0)
+        await_inputs(OVERLAP and DEPTH >= INPUTS)
         inputs = tl.load(x + index[None, :], real & (index[None, :] < INPUTS), other=0.0)
         result = tl.dot(inputs, weights, result, input_precision="ieee")
     tl.store(out + output, result, real & (output < OUTPUTS))

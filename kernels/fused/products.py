@@ -66,7 +66,7 @@ def classify(
         if then is not None and takes_fp8_inputs(gpu, then) and tokens > FEW_TOKENS:
             output_group = then.block_columns
     rows, inputs = matrix.values.shape[-2:]
-    experts = (1, 1) if router is None else (len(router.weight), router.top_k)
+    experts = (1, 1) if router is None else (len(router.held), router.top_k + len(router.held) - len(router.weight))
     outputs, row_scales = rows // (1 + (then is not None)), bool(group) and matrix.block_rows == 1
     return Product(role, arithmetic, outputs, inputs, tokens, group, output_group, *experts, row_scales)
 
@@ -76,7 +76,6 @@ def enter(
     normed: Tensor | None = None,
 ) -> tuple[Activations, Tensor]:  # fmt: skip
     """The reference's enter_block, with the result in the form that `matrix` takes."""
-    x = x.contiguous()
     if matrix is not None and takes_fp8_inputs(gpu, matrix):
         return quantise(gpu, x, residual, norm, matrix, normed)
     values, summed = add_rms_norm(gpu, x, residual, norm) if norm else (x, plan_residual(x, residual, None)[1])

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Indexer, Latent, LatentCache, Rope
-from shardline.kernels.reference.attention import rotate, stored
+from shardline.kernels.reference.attention import rotate
 from shardline.kernels.reference.dense import rms_norm
+from shardline.kernels.reference.fp8 import narrow
 
 _QUERIES_AT_ONCE = 64  # Bounds the memory that scores take in a long context.
 
@@ -26,8 +27,10 @@ def latent_attention(
     key_up, value_up = latent.up[:, : latent.plain].float(), latent.up[:, latent.plain :].float()
     rows, live = cache.rows.flatten(0, 1), batch.slots >= 0
     turned = rotate(kv[:, None, rank:].float(), batch.positions, rope)[:, 0]
-    new_rows = torch.cat([rms_norm(kv[:, :rank], latent.norm), turned], 1).to(kv.dtype)
-    rows[batch.slots[live]] = stored(new_rows[live], rows.dtype, cache.scale)
+    new_rows = torch.cat([rms_norm(kv[:, :rank], latent.norm), turned], 1)[live]
+    rows[batch.slots[live]] = (
+        narrow(new_rows / cache.scale, rows.dtype) if rows.itemsize == 1 else new_rows.to(rows.dtype)
+    )
 
     q = torch.unflatten(q.float(), 1, (heads, -1))
     absorbed = torch.einsum("thp,hpr->thr", q[..., : latent.plain], key_up)

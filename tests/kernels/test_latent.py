@@ -74,7 +74,7 @@ def check_attention(ops, sizes, shape, block_size, dtype, form="absorbed", fp8=F
     live = batch.slots >= 0
     out = ops.latent_attention(q, kv, batch, cache, *weights)[live]
     expected = REFERENCE.latent_attention(q, kv, batch, expected_cache, *weights)[live]
-    # Rounding a new row once or twice can move it a whole step of FP8.
+    # A value on the edge between two steps of FP8 may take either.
     written = (each.rows.flatten(0, 1)[batch.slots[live]].to(dtype) for each in (cache, expected_cache))
     assert_close(*written, 0.04 if fp8 else None)
     assert_close(out, expected, 0.04 if fp8 else 1.5 * TOLERANCE[dtype])
