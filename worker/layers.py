@@ -40,8 +40,9 @@ class Rank:
         """
         return float((2 * self.spec.layers) ** -0.5)
 
-    def norm(self, name: str, width: int, eps: float | None = None) -> Norm:
-        return Norm(self.weights.whole(f"{name}.weight", width, dummy_deviation=0), eps or self.spec.norm_eps)
+    def norm(self, name: str, width: int, eps: float | None = None, dummy_deviation: float = 0) -> Norm:
+        gain = self.weights.whole(f"{name}.weight", width, dummy_deviation=dummy_deviation)
+        return Norm(gain, eps or self.spec.norm_eps)
 
 
 class AttentionBlock(Protocol):
@@ -59,9 +60,11 @@ class BlockEntry:
     A `closing` norm is the last block's, and comes between the sum and the add.
     """
 
-    def __init__(self, rank: Rank, norm: str, closing: str | None = None) -> None:
-        self._ops, self._group, self._norm = rank.ops, rank.group, rank.norm(norm, rank.spec.hidden)
-        self._closing = BlockEntry(rank, closing) if closing else None
+    def __init__(self, rank: Rank, norm: str, closing: str | None = None, dummy_deviation: float = 0) -> None:
+        self._ops, self._group = rank.ops, rank.group
+        self._norm = rank.norm(norm, rank.spec.hidden, dummy_deviation=dummy_deviation)
+        # A closing norm undoes `dummy_output_gain`, and magnifies what all tokens have in common.
+        self._closing = BlockEntry(rank, closing, dummy_deviation=rank.dummy_output_gain**2) if closing else None
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None, Norm | None]:
         """Returns the first arguments of the block's op, which does what is left to do."""

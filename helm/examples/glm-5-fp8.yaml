@@ -1,5 +1,4 @@
 # GLM-5-FP8 on one host with eight H200s.
-# Shardline does not serve this architecture (GlmMoeDsaForCausalLM) yet: the coordinator refuses it and exits.
 model: zai-org/GLM-5-FP8
 args:
   - --enable-expert-parallel

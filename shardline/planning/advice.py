@@ -10,7 +10,7 @@ from shardline.errors import ConfigError
 from shardline.fp8_spec import QUANTISE_WHILE_LOADING
 from shardline.gpus import find_gpus, installed_gpus, why_torch_cannot_use
 from shardline.model_spec import ModelSpec
-from shardline.planning.cards import GIB, Card, card_of
+from shardline.planning.cards import CATALOGUE, GIB, Card, card_of
 from shardline.planning.memory import CONTEXT_BYTES, Layout
 from shardline.settings import Settings
 
@@ -64,7 +64,20 @@ def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
     for remedy in remedies:
         more = f"on {remedy.gpus} GPUs: " if remedy.gpus > gpus else ""
         lines.append(f"  {' '.join(remedy.flags)}  ({more}a context of {remedy.longest_context:,} tokens)")
+    if not layout.shared_cards and all(remedy.gpus > gpus for remedy in remedies) and (cards := _larger_cards(layout)):
+        lines.append(f"With the same flags, it would fit these GPUs: {', '.join(cards)}.")
     return "\n".join(lines)
+
+
+def _larger_cards(layout: Layout) -> list[str]:
+    """The smallest few that would do."""
+    layouts = (replace(layout, card=card) for card in sorted(CATALOGUE, key=lambda card: card.memory_bytes))
+    fitting = [each.card for each in layouts if each.fits and each.longest_context >= _wanted_context(layout)]
+    return [f"{len(layout.ranks)} x {card.name}" for card in fitting[:3]]
+
+
+def _wanted_context(layout: Layout) -> int:
+    return layout.settings.max_model_len or min(layout.spec.max_context, _USEFUL_CONTEXT)
 
 
 def shortfall(layout: Layout) -> str:
@@ -81,7 +94,7 @@ def shortfall(layout: Layout) -> str:
 def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
     """Each change that is enough alone. If none is without more GPUs, then the first few together."""
     settings, spec = layout.settings, layout.spec
-    wanted = settings.max_model_len or min(spec.max_context, _USEFUL_CONTEXT)
+    wanted = _wanted_context(layout)
 
     def works(changes: Changes) -> bool:
         changed = replan(layout, changes)

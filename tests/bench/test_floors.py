@@ -6,7 +6,8 @@ import pytest
 
 from shardline.bench.floors import Ceilings, floor
 from shardline.bench.workloads import WORKLOADS
-from shardline.model_spec import load_model_spec
+from shardline.model_spec import load_model_spec, parse_model_spec
+from tests.configs import GLM_5
 
 SHARED = Path(__file__).parents[3] / "shared"
 H100 = Ceilings(bytes_per_second=3.05e12, flops=798e12, value_bytes=2, cache_bytes=2)
@@ -24,3 +25,9 @@ def test_floors_match_the_table(model):
         assert floor(workload, spec, H100) == pytest.approx(
             float(cell.split("/")[-1].replace(",", "")), rel=0.01, abs=0.5 * (workload.unit == "ms")
         )
+
+
+def test_a_sparse_model_reads_its_index_keys_and_only_the_chosen_rows():
+    chat, long = (floor(WORKLOADS[name], parse_model_spec(GLM_5), H100) for name in ("chat", "long"))
+    more_values = 78 * ((30000 - 128) * 128 + (2048 - 256) * 576)
+    assert long - chat == pytest.approx(1e3 * 2 * more_values / H100.bytes_per_second, rel=0.01)

@@ -1,13 +1,24 @@
 """Small random checkpoints of each family match transformers, however they are sharded."""
 
+import random
 from itertools import product
 
 import pytest
 import torch
 
-from tests.checkpoints import LLAMA3_ROPE, TINY_MIXTURES, YARN_ROPE, save_random_checkpoint
-from tests.e2e.reference import assert_serves_like_transformers
+from shardline.model_spec import PANGU
+from tests.checkpoints import (
+    LLAMA3_ROPE,
+    TINY_LATENTS,
+    TINY_MIXTURES,
+    YARN_ROPE,
+    load_reference,
+    save_random_checkpoint,
+)
+from tests.e2e.reference import assert_greedy, assert_serves_like_transformers, generate_together
+from tests.e2e.test_on_gpu import ON_GPU
 from tests.fp8_checkpoints import BLOCKS, FORMATS, WHILE_LOADING, save_fp8_checkpoint
+from tests.serving import serve
 
 # All have 2 KV heads unless they say otherwise, so 3 and 4 workers replicate them.
 CHECKPOINTS = {
@@ -46,6 +57,49 @@ def test_greedy_replies_match_transformers(tmp_path, name, workers):
 )
 def test_mixtures_match_transformers(tmp_path, family, workers, experts):
     assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), "-tp", workers, *EXPERT_FLAGS[experts])
+
+
+@pytest.mark.parametrize(
+    ("family", "workers", "experts"),
+    [
+        ("glm_moe_dsa", 2, "linear"),
+        (PANGU, 1, "sliced"),
+        *matrix(set(), TINY_LATENTS, [1], ["sliced"]),
+        *matrix(set(), ["deepseek_v3"], [2], ["sliced"]),
+        *matrix(set(), ["deepseek_v32"], [4], ["round_robin"]),
+        *matrix(set(), [PANGU], [3, 8], ["linear"]),
+    ],
+)
+def test_latent_caches_and_sinks_survive_chunks_preemption_and_prefix_hits(tmp_path, family, workers, experts):
+    folder, rng = save_random_checkpoint(tmp_path, family), random.Random(0)
+    prompts = [rng.choices(range(1000), k=length) for length in (1, 15, 16, 30, 45, 70)]
+    small = (
+        "--block-size",
+        16,
+        "--num-gpu-blocks-override",
+        14,
+        "--max-model-len",
+        128,
+        "--max-num-batched-tokens",
+        32,
+    )
+    flags = ("--skip-tokenizer-init", "--dtype", "float32", "-tp", workers, *EXPERT_FLAGS[experts], *small)
+    with serve(folder, *flags) as server:
+        replies = generate_together(server.grpc_address, prompts, [40] * len(prompts))
+        assert server.metric("preemptions_total") > 0
+        for ending in ([], [7, 8, 9]):
+            prompts.append(prompts[5] + ending)
+            replies += generate_together(server.grpc_address, prompts[-1:], [5])
+    assert replies[-1].usage.cached_tokens == 64
+    model = load_reference(folder)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(model, prompt, reply)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["deepseek_v2", "glm_moe_dsa", PANGU])
+def test_latent_attention_and_sinks_match_on_a_gpu(tmp_path, family):
+    assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), *ON_GPU)
 
 
 @pytest.mark.full

@@ -13,7 +13,7 @@ from shardline.errors import ConfigError
 from shardline.model_spec import parse_model_spec
 from shardline.planning import check_fit
 from shardline.settings import Settings
-from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
+from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fake_nvml import install_fake_nvml
 
 LLAMA_70B = LLAMA | {
@@ -73,6 +73,7 @@ def test_the_command_needs_no_torch_and_prints_every_part(tmp_path):
         (LLAMA_70B, 4, "L40S", ["--max-model-len", "128K"], "--kv-cache-dtype"),
         (LLAMA_70B, 8, "L40S", ["-dp", 4], "--data-parallel-size"),
         (QWEN3_MOE, 1, "H100", ["--dtype", "float32"], "--dtype"),
+        (GLM_5 | BLOCK_FP8, 8, "L40S", [], "--tensor-parallel-size"),
         (LLAMA_70B, 2, "H100", ["--max-model-len", "32K"], "--gpu-memory-utilization"),
         (QWEN3_MOE, 3, "L4", ["-ep", "--max-model-len", "40K"], "--quantization"),
         (QWEN3_MOE | BLOCK_FP8, 1, "A100-40GB", ["--max-num-seqs", 4096], "--max-num-seqs"),
@@ -86,6 +87,19 @@ def test_every_remedy_fits_when_it_is_typed(plan, config, count, card, flags, ex
     for remedy in remedies:
         again = plan(config, "--gpus", f"{remedy['gpus']}x{card}", *flags, *remedy["flags"])
         assert again["fits"] and again["longest_context"] == remedy["longest_context"] >= 1024
+
+
+def test_glm_5_is_told_which_cards_would_hold_it(run, plan):
+    refusal = str(run(GLM_5 | BLOCK_FP8, "--gpus", "8xL40S").exception)
+    assert "does not fit 8 x L40S" in refusal and "these GPUs: 8 x H200, 8 x B200" in refusal
+    plain, drafting = (
+        plan(GLM_5 | BLOCK_FP8, "--gpus", "1xH200", *flags)["ranks"][0]
+        for flags in ([], ["--speculative-config", '{"method": "mtp"}'])
+    )
+    assert plain["weights"] == pytest.approx(746.1e9, rel=0.003)  # kv_b_proj is held in 16 bits.
+    assert drafting["weights"] - plain["weights"] == pytest.approx(10.0e9, rel=0.01)
+    assert (plain["kv_per_token"], drafting["kv_per_token"]) == (78 * 704 * 2, 79 * 704 * 2)
+    assert plan(GLM_5 | BLOCK_FP8, "--gpus", "8xH200")["longest_context"] == 202752
 
 
 def test_a_context_fits_up_to_the_last_block(plan):

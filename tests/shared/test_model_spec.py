@@ -8,7 +8,7 @@ from shardline.errors import ConfigError
 from shardline.fp8_spec import parse_fp8_spec
 from shardline.model_spec import load_model_spec, parse_model_spec
 from shardline.rope_spec import RopeSpec
-from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
+from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 
 GLM = QWEN3_MOE | {"architectures": ["Glm4MoeForCausalLM"], "n_routed_experts": 16}
 FP8_TYPE = {"type": "float", "num_bits": 8}
@@ -56,6 +56,19 @@ def test_which_layers_have_experts():
     assert parse_model_spec(GLM | {"num_hidden_layers": 1}).mixture is None
 
 
+@pytest.mark.parametrize(
+    "sharing",
+    [
+        {"indexer_types": ["full"] * 3 + ["shared", "shared", "shared", "full"] * 9},
+        {"index_topk_pattern": "FFFSSSFS"},
+        {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+    ],
+)
+def test_each_spelling_of_which_layers_choose_keys(sharing):
+    spec = parse_model_spec(GLM_5 | {"num_hidden_layers": 8} | sharing)
+    assert spec.latent.indexer.layers == {0, 1, 2, 6, 8}  # The last is the draft head.
+
+
 @pytest.mark.parametrize(("stored", "while_loading"), [({}, True), (BLOCK_FP8, False)])
 def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, stored, while_loading):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | stored))
@@ -89,6 +102,17 @@ def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, store
         (GLM | {"n_group": 3}, "must divide n_routed_experts"),
         (GLM | {"n_group": 2, "topk_group": 3}, "at most n_group"),
         (GLM | {"n_group": 4}, "only 4 experts"),
+        (GLM_5 | {"q_lora_rank": None}, "no 'q_lora_rank'"),
+        (GLM_5 | {"qk_rope_head_dim": 63}, "even number"),
+        (GLM_5 | {"index_head_dim": 32}, "at least qk_rope_head_dim"),
+        (GLM_5 | {"indexer_types": ["full"]}, "each of the 78 layers"),
+        (GLM_5 | {"index_topk_pattern": "SF" * 39}, "first layer"),
+        (GLM_5 | {"mlp_layer_types": ["moe"] * 78}, "'sparse' or 'dense'"),
+        (GLM_5 | {"attention_bias": True}, "biases are not supported"),
+        (GLM_5 | {"scoring_func": "softmax"}, "only 'sigmoid'"),
+        (GLM_5 | {"architectures": ["DeepseekV2ForCausalLM"], "topk_method": "group_limited_greedy"}, "only 'greedy'"),
+        ({"architectures": None, "model_type": "PanguProMoE"}, "supported architectures"),
+        ({"quantization_config": {"quant_method": "fp8", "scale_fmt": "e4m3"}}, "ue8m0 or float"),
         ({"use_sliding_window": True}, "--hf-overrides"),
         ({"hidden_act": "gelu"}, "only 'silu'"),
         ({"eos_token_id": "</s>"}, "token id"),

@@ -8,7 +8,8 @@ import torch
 
 from shardline.checkpoint import read_headers
 from shardline.errors import ConfigError
-from tests.checkpoints import edit_tensors, save_random_checkpoint
+from shardline.model_spec import PANGU
+from tests.checkpoints import TINY_FAMILIES, TINY_SHAPE, edit_tensors, save_random_checkpoint
 from tests.configs import QWEN3_MOE
 from tests.worker.threaded_gang import ThreadedGang, assert_shardings_match
 
@@ -61,6 +62,23 @@ def test_dummy_weights_spread_tokens_evenly_at_full_depth(tmp_path, quantization
     chosen, routings = gang.models[0].expert_usage.tolist()
     assert routings == 48
     assert chosen / routings == pytest.approx(128 * (1 - (1 - 8 / 128) ** 16), rel=0.05)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", PANGU])
+def test_dummy_weights_spread_tokens_under_latent_attention_and_sandwich_norms(tmp_path, family):
+    experts = {
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 32,
+        "n_group": 1,
+        "topk_group": 1,
+    }
+    deep = {"model_type": family, "num_hidden_layers": 47, "hidden_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(TINY_SHAPE | TINY_FAMILIES[family] | experts | deep))
+    gang = ThreadedGang(tmp_path, dummy=True)
+    assert gang.logprobs(torch.arange(16)).isfinite().all()
+    chosen, routings = gang.models[0].expert_usage.tolist()
+    assert chosen / routings == pytest.approx(64 * (1 - (1 - 4 / 64) ** 16), rel=0.05)
 
 
 def test_dummy_routers_agree_across_ranks(tmp_path):

@@ -49,13 +49,16 @@ class ThreadedGang:
         fp8_cache: bool = False,
         dummy: bool = False,
         drafts: bool = False,
+        ops: Ops | None = None,
     ):
         spec = load_model_spec(folder, {}, quantization)
         self._barrier, parts = threading.Barrier(ranks), [None] * ranks
         self.models, self.weights = [], []
         for rank, shard in enumerate(plan_shards(spec, ranks, placement)):
             weights = Weights(CPU, dtype, Inventory(None if dummy else folder, spec.fp8), fp8_dtype)
-            built_from = Rank(spec, shard, _ThreadGroup(rank, parts, self._barrier), Ops(), weights, fp8_cache, drafts)
+            built_from = Rank(
+                spec, shard, _ThreadGroup(rank, parts, self._barrier), ops or Ops(), weights, fp8_cache, drafts
+            )
             self.models.append(build_model(built_from, build_rope(spec.rope, spec.head_dim, spec.max_context, CPU)))
             self.weights.append(weights)
             if dummy:
@@ -96,7 +99,7 @@ def batches(tokens: torch.Tensor, chunk: int | None = None) -> list[Batch]:
     blocks, steps = torch.arange(cache_size(tokens)[0], dtype=torch.int32).flip(0), []
     for positions in torch.arange(len(tokens), dtype=torch.int32).split(chunk or len(tokens)):
         slots = blocks[positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
-        entries = Entries(torch.tensor([0]), torch.tensor([0, len(positions)]))
+        entries = Entries(*(torch.tensor(each, dtype=torch.int32) for each in ([0], [0, len(positions)])))
         steps.append(Batch(tokens[positions], positions, slots, positions[-1:] + 1, entries, blocks[None], 1))
     return steps
 

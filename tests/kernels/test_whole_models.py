@@ -1,0 +1,18 @@
+"""Whole layers through the interpreted kernels, which thus get the views and paddings that layers really pass."""
+
+import pytest
+
+from shardline.model_spec import PANGU
+from tests.checkpoints import save_random_checkpoint
+from tests.e2e.reference import LOGPROB_TOLERANCE
+from tests.kernels.cases import DEVICE
+from tests.worker.threaded_gang import TOKENS, ThreadedGang, expected_logprobs
+
+pytestmark = [pytest.mark.full, pytest.mark.skipif(DEVICE.type != "cpu", reason="real servers do this on a GPU")]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v32", PANGU])
+def test_a_prompt_and_a_decode_match_the_reference(fused, tmp_path, family):
+    folder, tokens = save_random_checkpoint(tmp_path, family, num_hidden_layers=2), TOKENS[:21]
+    logprobs = ThreadedGang(folder, ops=fused).logprobs(tokens, chunk=20)
+    assert (logprobs - expected_logprobs(folder, tokens)).abs().max() <= LOGPROB_TOLERANCE
