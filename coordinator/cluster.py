@@ -152,6 +152,7 @@ class Cluster:
             max_rows=settings.max_num_seqs,
             max_step_tokens=min(rank.max_step_tokens for rank in loaded),
             prefix_caching=settings.enable_prefix_caching,
+            speculation=settings.speculation,
         )
         life.replica = replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, self.abandon)
         life.serving_since = time.monotonic()

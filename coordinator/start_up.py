@@ -55,6 +55,8 @@ def _prepare_model(settings: Settings, own_workers: bool) -> tuple[Path, ModelSp
     folder, has_weights = source.folder, settings.load_format != "dummy"
     spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
     check_context(settings, spec)
+    if speculation := settings.speculation:
+        speculation.check_model(spec.architecture, spec.draft_layers)
     if own_workers:
         check_fit(settings, spec)
     source.download(weights=has_weights and own_workers, tokenizer=not settings.skip_tokenizer_init)

@@ -4,7 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shardline.kernels.reference import attention, dense, experts, latent, rows, sampling
+from shardline.kernels.reference import attention, dense, drafts, experts, latent, rows, sampling
 from shardline.kernels.selection import Choice
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ class Ops:
     draw_candidates = staticmethod(sampling.draw_candidates)
     commit_tokens = staticmethod(rows.commit_tokens)
     top_logprobs = staticmethod(sampling.top_logprobs)
+    prepare_verification = staticmethod(drafts.prepare_verification)
+    take_last_drawn = staticmethod(drafts.take_last_drawn)
+    append_draft = staticmethod(drafts.append_draft)
+    look_up_drafts = staticmethod(drafts.look_up_drafts)
 
 
 def bind_ops(choices: dict[str, Choice], launcher: "Launcher") -> Ops:

@@ -10,6 +10,7 @@ MAX_TOP_LOGPROBS = 20
 # What a result holds in place of a token id.
 NO_TOKEN = -1  # The row drew nothing: it is inside its prompt, finished, or padding.
 NOT_FINITE = -2  # The row's logits held NaN or infinity; the row is now frozen.
+REJECTED = -3  # The draw would have followed a draft that was not kept.
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,11 +13,11 @@ from shardline.worker.link import Link
 
 
 class PendingResult:
-    def __init__(self, step: Step, entries: int, logprobs: bool, on_gpu: bool) -> None:
-        self._step_id, self._entries, self._on_gpu = step.id, entries, on_gpu
-        self._buffers = [torch.empty(step.repeat, entries, dtype=torch.int32, pin_memory=on_gpu)]
+    def __init__(self, step: Step, draws: int, logprobs: bool, on_gpu: bool) -> None:
+        self._step_id, self._draws, self._on_gpu = step.id, draws, on_gpu
+        self._buffers = [torch.empty(step.repeat, draws, dtype=torch.int32, pin_memory=on_gpu)]
         if logprobs:
-            shape = (step.repeat, entries, 1 + MAX_TOP_LOGPROBS)
+            shape = (step.repeat, draws, 1 + MAX_TOP_LOGPROBS)
             self._buffers += [
                 torch.empty(shape, dtype=kind, pin_memory=on_gpu) for kind in (torch.int32, torch.float32)
             ]
@@ -26,7 +26,7 @@ class PendingResult:
 
     def record(self, repeat: int, outputs: tuple[Tensor, ...]) -> None:
         for buffer, output in zip(self._buffers, outputs, strict=False):
-            buffer[repeat].copy_(output[: self._entries], non_blocking=True)
+            buffer[repeat].copy_(output[: self._draws], non_blocking=True)
 
     def close(self, expert_usage: Tensor | None) -> None:
         if expert_usage is not None:

@@ -20,13 +20,15 @@ Ints = NDArray[np.int32]
 class RowState:
     """All but the two vocabulary-wide tables are views of one arena, so that a step is one upload and one scatter."""
 
-    def __init__(self, rows: int, context: int, block_size: int, vocab: int, device: torch.device) -> None:
+    def __init__(
+        self, rows: int, context: int, block_size: int, vocab: int, device: torch.device, most_entries: int = 0
+    ) -> None:
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys((*_INTEGERS, *_FLOATS, "rows"), (rows,))
         shapes |= {
             "starts": (rows + 1,),
             "stop_ids": (rows, MAX_STOP_TOKENS),
             "token_ids": (rows, context),
-            "blocks": (rows, -(-context // block_size)),
+            "blocks": (max(rows, most_entries), -(-context // block_size)),
         }
         self._offsets, size = {}, 0
         for name, shape in shapes.items():
@@ -61,9 +63,9 @@ class RowState:
         first = int((counts > 1).argmax())
         return Prompts(first, first, int(self._computed[rows[first:]].sum()))
 
-    def apply(self, step: Step, rows: Ints, counts: Ints) -> None:
+    def apply(self, step: Step, rows: Ints, counts: Ints, width: int = 1) -> None:
         changes = [change for new in step.new_rows for change in self._add_row(new)]
-        self._computed[rows] += counts if step.token_counts else step.repeat
+        self._computed[rows] += counts if step.token_counts else step.repeat * width
         if step.new_blocks:
             row, index, block = np.frombuffer(step.new_blocks, np.int32).reshape(-1, 3).T
             changes.append((self._offsets["blocks"] + row.astype(np.int64) * self.table.blocks.shape[1] + index, block))
@@ -93,6 +95,7 @@ class RowState:
             "length": len(tokens),
             "computed": new.computed,
             "frozen": 0,
+            "drafts": 0,
             "min_length": new.min_length,
             "max_length": new.max_length,
             "seed_low": new.seed & 0xFFFFFFFF,

@@ -1,4 +1,4 @@
-"""Running steps: apply the changes, run the model, sample. Nothing here waits for the GPU."""
+"""Running steps: apply the changes, run the model, sample, draft. Nothing here waits for the GPU."""
 
 import math
 from collections.abc import Callable
@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.kernels.layouts import Cache, Prompts
+from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Prompts, RowTable
 from shardline.kernels.tiles import TOKEN_BUCKETS
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
 from shardline.v1.worker_pb2 import Step
+from shardline.worker.drafting import HeadDrafter
 from shardline.worker.graphs import Graphed, bucket_for, row_buckets, token_buckets
 from shardline.worker.layers import Rank
 from shardline.worker.models.llama import Llama
 from shardline.worker.results import PendingResult
-from shardline.worker.row_state import RowState
+from shardline.worker.row_state import Ints, RowState
 
 _CHUNKS_IN_A_GRAPH = 16  # Each one allowed for adds idle programs to the prefill kernel's grid.
 
@@ -27,34 +28,48 @@ class ForwardShape(NamedTuple):
     entries: int
     max_chunks: int  # 0 for pure decode.
     prompts: Prompts | None = None  # Only in eager steps.
+    width: int = 1  # Above 1, the step speculates, and each entry has this many of the tokens.
 
 
 class SampleShape(NamedTuple):
     entries: int
     whole_vocabulary: bool  # Filters and logprobs need all logits; otherwise ranks exchange one candidate a row.
+    width: int = 1
 
 
 class Runner:
     def __init__(self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int) -> None:
-        embeddings = model.embedding.weight
+        embeddings, rows = model.embedding.weight, settings.max_num_seqs
         self._model, self._ops, self._group = model, rank.ops, rank.group
         self._block_size, self._max_step_tokens, self._context = settings.block_size, max_step_tokens, context
-        self._max_entries = min(settings.max_num_seqs, max_step_tokens)
+        self._max_entries = min(rows, max_step_tokens)
         self._first_id = rank.shard.vocab.start
         self._vocab_widths = [len(shard.vocab) for shard in plan_shards(rank.spec, rank.group.size)]
-        self._state = RowState(settings.max_num_seqs, context, settings.block_size, rank.spec.vocab, embeddings.device)
+        self._speculation = speculation = settings.speculation
+        self._width = speculation.width if speculation else 1
+        self._max_speculating = speculation.most_rows(rows, max_step_tokens) if speculation else 0
+        most_draws = max(self._max_entries, self._max_speculating * self._width)
+        self._state = RowState(rows, context, settings.block_size, rank.spec.vocab, embeddings.device, most_draws)
         # The head's inputs: all that passes from a forward graph to a sampling graph.
-        self._hidden = embeddings.new_zeros(self._max_entries, rank.spec.hidden)
+        self._hidden = embeddings.new_zeros(most_draws, rank.spec.hidden)
+        self._drafter: HeadDrafter | None = None
+        if speculation and speculation.has_head:
+            assert model.draft is not None
+            all_hidden = embeddings.new_zeros(_aligned(max_step_tokens), rank.spec.hidden)
+            self._drafter = HeadDrafter(model.draft, rank.ops, self._state.table, settings.block_size, all_hidden)
         self._forward, self._sample = Graphed(self._run_forward), Graphed(self._run_sample)
+        self._fill_draft_cache = Graphed(self._run_fill_draft_cache)
         self._may_graph = not settings.enforce_eager and settings.kernels == "auto"
         self._row_buckets: list[int] = []
         self._token_buckets: list[int] = []
+        self._speculating_buckets: list[int] = []
         self._caches: list[Cache] = []
         self.allocate_cache(1)
 
     @property
     def block_bytes(self) -> int:
-        return sum(math.prod(pages.shape[1:]) * pages.element_size() for cache in self._caches for pages in cache[:2])
+        caches = [*self._caches, self._drafter.cache] if self._drafter else self._caches
+        return sum(math.prod(pages.shape[1:]) * pages.element_size() for cache in caches for pages in cache[:2])
 
     @property
     def rehearsals(self) -> list[Callable[[], None]]:
@@ -63,53 +78,75 @@ class Runner:
 
     def allocate_cache(self, blocks: int) -> None:
         self._caches = [attention.new_cache(blocks, self._block_size) for attention in self._model.attentions]
+        if self._drafter:
+            self._drafter.allocate_cache(blocks)
 
     def run(self, step: Step) -> PendingResult:
         rows = np.frombuffer(step.rows, np.int32)
         counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
-        self._state.apply(step, rows, counts)
-        result = PendingResult(step, len(rows), bool(self._state.wants_logprobs[rows].any()), self._hidden.is_cuda)
-        tokens, chunks = int(counts.sum()), int((counts > 1).sum())
-        forward = self._padded_shape(tokens, len(rows), chunks) or ForwardShape(
-            tokens, len(rows), chunks, self._state.prompts(rows, counts) if chunks else None
-        )
-        sample = SampleShape(
-            bucket_for(len(rows), self._row_buckets) or len(rows),
-            bool(self._state.wants_whole_vocabulary[rows].any()),
-        )
+        width, buckets = (self._width, self._speculating_buckets) if step.speculate else (1, self._row_buckets)
+        self._state.apply(step, rows, counts, width)
+        logprobs = bool(self._state.wants_logprobs[rows].any())
+        result = PendingResult(step, len(rows) * width, logprobs, self._hidden.is_cuda)
+        entries = bucket_for(len(rows), buckets) or len(rows)
+        forward = self._chunked_shape(rows, counts) if step.token_counts else _decode_shape(entries, width)
+        sample = SampleShape(entries, bool(self._state.wants_whole_vocabulary[rows].any()), width)
         for repeat in range(step.repeat):
             self._forward(forward)
             result.record(repeat, self._sample(sample))
+            if self._drafter and width == 1:
+                self._fill_draft_cache(forward)
         result.close(self._model.expert_usage)
         return result
 
     def rehearse(self) -> None:
         """Launch every kernel that a step can, on padding alone, largest first. Only before the first step."""
         # A few tokens may take another all-reduce than their bucket's largest, and so other kernels after it.
-        smaller = [tokens for tokens in sorted({*TOKEN_BUCKETS, 2}, reverse=True) if tokens < self._max_step_tokens]
-        for tokens in (self._max_step_tokens, *smaller):
+        sizes = sorted({*TOKEN_BUCKETS, 2}, reverse=True)
+        for tokens in (self._max_step_tokens, *(size for size in sizes if size < self._max_step_tokens)):
             shape = ForwardShape(tokens, min(self._max_entries, tokens), int(tokens > 1))
-            for prompts in self._rehearsed_prompts(shape):
-                self._forward(shape._replace(prompts=prompts))
-            self._forward(shape)
-            for whole_vocabulary in (True, False):
-                self._sample(SampleShape(shape.entries, whole_vocabulary))
+            for prompts in (*self._rehearsed_prompts(shape), None):
+                self._rehearse_forward(shape._replace(prompts=prompts))
+            self._rehearse_sampling(shape.entries, 1)
+        for rows in sorted({min(size, self._max_speculating) for size in (8, *sizes)} - {0}, reverse=True):
+            self._forward(_decode_shape(rows, self._width))
+            self._rehearse_sampling(rows, self._width)
 
     def capture_graphs(self) -> int:
         self._row_buckets = row_buckets(self._max_entries)
         self._token_buckets = token_buckets(self._max_step_tokens)
+        self._speculating_buckets = row_buckets(self._max_speculating) if self._max_speculating else []
+        decodes = [_decode_shape(rows, 1) for rows in self._row_buckets[::-1]]
+        verifications = [_decode_shape(rows, self._width) for rows in self._speculating_buckets[::-1]]
+        plain = [*map(self._padded_chunks, self._token_buckets[::-1]), *decodes]
+        samples = [
+            SampleShape(each.entries, whole, each.width) for each in decodes + verifications for whole in (True, False)
+        ]
         pool = torch.cuda.graph_pool_handle()
-        self._sample.capture((SampleShape(n, whole) for n in self._row_buckets[::-1] for whole in (True, False)), pool)
-        self._forward.capture(map(self._chunked_shape, self._token_buckets[::-1]), pool)
-        self._forward.capture((ForwardShape(rows, rows, 0) for rows in self._row_buckets[::-1]), pool)
-        return len(self._sample) + len(self._forward)
+        self._sample.capture(samples, pool)
+        self._forward.capture(plain + verifications, pool)
+        self._fill_draft_cache.capture(plain if self._drafter else [], pool)
+        return len(self._sample) + len(self._forward) + len(self._fill_draft_cache)
 
     def _rehearse_graphs(self) -> None:
         """The largest graph of each kind, eagerly and in the order of capture. The others fit in their memory."""
         rows, tokens = self._max_entries, token_buckets(self._max_step_tokens)[-1]
         self._sample(SampleShape(rows, whole_vocabulary=True))
-        self._forward(self._chunked_shape(tokens))
-        self._forward(ForwardShape(rows, rows, 0))
+        if self._max_speculating:
+            self._sample(SampleShape(self._max_speculating, True, self._width))
+        self._rehearse_forward(self._padded_chunks(tokens))
+        self._rehearse_forward(_decode_shape(rows, 1))
+        if self._max_speculating:
+            self._forward(_decode_shape(self._max_speculating, self._width))
+
+    def _rehearse_forward(self, shape: ForwardShape) -> None:
+        self._forward(shape)
+        if self._drafter:
+            self._fill_draft_cache(shape)
+
+    def _rehearse_sampling(self, entries: int, width: int) -> None:
+        for whole_vocabulary in (True, False):
+            self._sample(SampleShape(entries, whole_vocabulary, width))
 
     def _rehearsed_prompts(self, shape: ForwardShape) -> list[Prompts]:
         if not shape.max_chunks:
@@ -118,39 +155,83 @@ class Runner:
         contexts = (self._context, 0) if shape.tokens == self._max_step_tokens else (0,)
         return [Prompts(before, before, shape.tokens + context) for context in contexts]
 
-    def _padded_shape(self, tokens: int, entries: int, chunks: int) -> ForwardShape | None:
-        """That of the graph which holds such a step, if there is one."""
-        if chunks == 0 and (padded := bucket_for(entries, self._row_buckets)):
-            return ForwardShape(padded, padded, 0)
+    def _chunked_shape(self, rows: Ints, counts: Ints) -> ForwardShape:
+        """Padded to a graph's, if there is one."""
+        tokens, chunks = int(counts.sum()), int((counts > 1).sum())
         if chunks <= _CHUNKS_IN_A_GRAPH and (padded := bucket_for(tokens, self._token_buckets)):
-            return self._chunked_shape(padded)
-        return None
+            return self._padded_chunks(padded)
+        return ForwardShape(tokens, len(rows), chunks, self._state.prompts(rows, counts) if chunks else None)
 
-    def _chunked_shape(self, tokens: int) -> ForwardShape:
+    def _padded_chunks(self, tokens: int) -> ForwardShape:
         return ForwardShape(tokens, min(tokens, self._max_entries), _CHUNKS_IN_A_GRAPH)
 
-    def _run_forward(self, shape: ForwardShape) -> None:
+    def _lay_out(self, table: RowTable, shape: ForwardShape) -> Batch:
         entries = self._state.entries(shape.entries)
-        # cuBLAS's FP8 product, which takes the large steps, needs a multiple of 4.
-        tokens = shape.tokens if shape.tokens < 256 else -(-shape.tokens // 4) * 4
-        batch = self._ops.prepare_batch(self._state.table, entries, tokens, self._block_size, shape.max_chunks)
-        batch = batch._replace(prompts=shape.prompts)
+        if shape.width > 1:
+            # For several tokens paged attention takes its prefill kernel, which does not split a long context.
+            singly = isinstance(self._caches[0], KVCache)
+            return self._ops.prepare_verification(table, entries, shape.width, self._block_size, singly)
+        batch = self._ops.prepare_batch(table, entries, _aligned(shape.tokens), self._block_size, shape.max_chunks)
+        return batch._replace(prompts=shape.prompts)
+
+    def _run_forward(self, shape: ForwardShape) -> None:
+        batch = self._lay_out(self._state.table, shape)
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
         if shape.max_chunks:
-            torch.index_select(hidden, 0, (entries.starts[1:] - 1).clamp_(min=0), out=self._hidden[: shape.entries])
+            lasts = (batch.entries.starts[1:] - 1).clamp_(min=0)
+            torch.index_select(hidden, 0, lasts, out=self._hidden[: shape.entries])
         else:
-            self._hidden[: shape.entries] = hidden[: shape.entries]
+            self._hidden[: shape.entries * shape.width] = hidden[: shape.entries * shape.width]
+        if self._drafter and shape.width == 1:
+            self._drafter.keep(hidden)
+
+    def _run_fill_draft_cache(self, shape: ForwardShape) -> None:
+        assert self._drafter is not None
+        self._drafter.fill_cache(self._lay_out(self._drafter.table_before, shape))
 
     def _run_sample(self, shape: SampleShape) -> tuple[Tensor, ...]:
-        """Returns the drawn tokens and, with the whole vocabulary, logprob ids and logprobs."""
-        ops, group = self._ops, self._group
+        """Draw and, in a step that speculates, draft. Returns what `_commit` does."""
         table, entries = self._state.table, self._state.entries(shape.entries)
-        logits = self._model.head.logits(self._hidden[: shape.entries])
-        if shape.whole_vocabulary:
+        hidden, whole = self._hidden[: shape.entries * shape.width], shape.whole_vocabulary
+        if self._speculation is None or shape.width == 1:
+            return self._commit(hidden, entries, whole)
+        if self._drafter is None:
+            outputs = self._commit(hidden, entries, whole)
+            self._ops.look_up_drafts(table, entries, self._speculation.lookup, self._speculation.drafts)
+            return outputs
+        verified = self._lay_out(table, _decode_shape(shape.entries, shape.width))  # Before the rows move on.
+        outputs = self._commit(hidden, entries, whole, self._speculation.forced_chance)
+        drawn = outputs[0].view(shape.entries, shape.width)
+        self._drafter.propose(
+            verified, hidden, drawn, entries, lambda logits, place: self._draw(logits, entries, whole, place)[0]
+        )
+        return outputs
+
+    def _commit(
+        self, hidden: Tensor, entries: Entries, whole_vocabulary: bool, forced_chance: float | None = None
+    ) -> tuple[Tensor, ...]:
+        """Returns the drawn tokens and, with the whole vocabulary, logprob ids and logprobs."""
+        ops, table = self._ops, self._state.table
+        candidates, logits = self._draw(self._model.head.logits(hidden), entries, whole_vocabulary, 0)
+        drawn = ops.commit_tokens(candidates, table, entries, forced_chance)
+        return (drawn, *ops.top_logprobs(logits, drawn, table, entries)) if whole_vocabulary else (drawn,)
+
+    def _draw(self, logits: Tensor, entries: Entries, whole_vocabulary: bool, place: int) -> tuple[Tensor, Tensor]:
+        """From this rank's logits to all ranks' candidates, and the logits that they came from."""
+        ops, group, table = self._ops, self._group, self._state.table
+        if whole_vocabulary:
             logits = group.gather_columns(logits, self._vocab_widths)
-            drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)
-            return drawn, *ops.top_logprobs(logits, drawn, table, entries)
-        candidates = ops.draw_candidates(logits, self._first_id, table, entries, False)
+            return ops.draw_candidates(logits, 0, table, entries, True, place), logits
+        candidates = ops.draw_candidates(logits, self._first_id, table, entries, False, place)
         if group.size > 1:
             candidates = group.gather_columns(candidates.amax(1, keepdim=True), [1] * group.size)
-        return (ops.commit_tokens(candidates, table, entries),)
+        return candidates, logits
+
+
+def _decode_shape(rows: int, width: int) -> ForwardShape:
+    return ForwardShape(rows * width, rows, 0, width=width)
+
+
+def _aligned(tokens: int) -> int:
+    """cuBLAS's FP8 product, which takes the large steps, needs a multiple of 4."""
+    return tokens if tokens < 256 else -(-tokens // 4) * 4

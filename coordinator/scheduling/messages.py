@@ -15,13 +15,23 @@ class StepPlan:
     serial: int  # Rises with every plan of any scheduler.
     entries: list[Request] = field(default_factory=list)
     repeat: int = 1
+    width: int = 1  # The most tokens that a row can gain in a pass.
     prefill_counts: list[int] = field(default_factory=list)  # Of the last entries; the others decode.
     new_rows: list[worker_pb2.NewRow] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)  # Flat triples (row, index, block).
 
     @property
+    def speculates(self) -> bool:
+        return self.width > 1
+
+    @property
+    def most_drafts(self) -> int:
+        """That one row can have accepted."""
+        return self.repeat * (self.width - 1)
+
+    @property
     def token_count(self) -> int:
-        """The tokens of one forward pass."""
+        """The tokens of one forward pass, besides drafts."""
         return len(self.entries) - len(self.prefill_counts) + sum(self.prefill_counts)
 
 
@@ -36,6 +46,7 @@ def encode_step(plan: StepPlan) -> worker_pb2.Step:
         rows=array("i", [request.row for request in plan.entries]).tobytes(),
         token_counts=array("i", token_counts).tobytes(),
         repeat=plan.repeat,
+        speculate=plan.speculates,
     )
 
 

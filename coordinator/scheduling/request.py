@@ -62,7 +62,7 @@ class Request:
         self.added_in_step = NOT_RUNNING
         self.row = -1
         self.blocks: list[int] = []
-        self.computed = 0  # An upper bound of the positions with KV, once all steps in flight have run.
+        self.computed = 0  # The positions with KV after the steps in flight, if these keep no draft and draw no stop.
         self.published_blocks = 0  # How many of `blocks` have been offered to the prefix cache.
 
         self._root_key = sha256(cache_salt).digest()
@@ -72,11 +72,11 @@ class Request:
     def ended(self) -> bool:
         return self.finish_reason is not None or self.not_finite
 
-    def block_keys(self, start: int, stop: int, block_size: int) -> Iterator[bytes]:
-        """The keys of these full blocks, hashed on demand. Each covers all tokens up to its block's end."""
+    def block_keys(self, start: int, stop: int, block_size: int, overhang: int) -> Iterator[bytes]:
+        """The keys of these full blocks, hashed on demand. Each covers all tokens up to `overhang` past its end."""
         keys = self._block_keys
         for index in range(start, stop):
             if index == len(keys):
-                content = self.tokens[index * block_size : (index + 1) * block_size].tobytes()
+                content = self.tokens[index * block_size : (index + 1) * block_size + overhang].tobytes()
                 keys.append(sha256((keys[-1] if keys else self._root_key) + content).digest())
             yield keys[index]

@@ -12,12 +12,15 @@ from itertools import count, cycle
 
 from shardline.coordinator.interface import EngineStats
 from shardline.coordinator.scheduling.block_pool import BlockPool
+from shardline.coordinator.scheduling.drafting import DraftAccount
 from shardline.coordinator.scheduling.messages import LogprobTable, StepPlan, encode_new_row, encode_step
 from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
-from shardline.sampling import NO_TOKEN, NOT_FINITE
+from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
+from shardline.speculation import Speculation
 from shardline.v1 import worker_pb2
 
+_NO_DRAW = frozenset({NO_TOKEN, REJECTED})
 _serials = count(1)  # Shared, since a request may move to another scheduler while its old steps are in flight.
 
 
@@ -28,6 +31,7 @@ class Limits:
     max_rows: int
     max_step_tokens: int
     prefix_caching: bool = True
+    speculation: Speculation | None = None
 
 
 class Scheduler:
@@ -35,6 +39,13 @@ class Scheduler:
         self._limits = limits
         self._pool = BlockPool(limits.num_blocks)
         self._pacer = Pacer()
+        speculation = limits.speculation
+        self._width = speculation.width if speculation else 1
+        self._account = speculation and DraftAccount(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
+        # A draft head's KV at a position depends on the next token, and it writes ahead for each draft but the last.
+        self._key_overhang = int(bool(speculation and speculation.has_head))
+        self._head_reach = self._key_overhang * (self._width - 2)
+        self._drafts_in_flight = 0  # The most by which any row can be ahead of its `computed`.
         # Admission leaves this many blocks for running requests to grow into.
         self._watermark = limits.num_blocks // 100
         self._free_rows = list(reversed(range(limits.max_rows)))
@@ -48,6 +59,7 @@ class Scheduler:
         self._prefix_hit_tokens = 0
         self._busy_seconds = 0.0
         self._experts_chosen = self._expert_routings = 0
+        self._draft_tokens = self._accepted_draft_tokens = 0
 
     @property
     def waiting(self) -> int:
@@ -106,31 +118,40 @@ class Scheduler:
         finishing = len(decoding) < len(self._running)
         prefilling = decoding.pop() if decoding and _is_prefilling(decoding[-1]) else None
         if decoding and not prefilling and not (self._waiting and (finishing or self._could_admit(self._waiting[0]))):
-            plan.repeat = self._choose_repeat(decoding)
+            if self._account and self._account.should_speculate(len(decoding)):
+                plan.width = self._width
+            plan.repeat = self._choose_repeat(decoding, plan.width)
         had_room = self._plan_decodes(plan, decoding, may_preempt=not finishing)
         budget = self._limits.max_step_tokens - len(plan.entries)
         if prefilling and prefilling.added_in_step != NOT_RUNNING:
             budget -= self._plan_chunk(plan, prefilling, budget)
-        if had_room and plan.repeat == 1:
+        if had_room and plan.repeat == plan.width == 1:
             self._admit(plan, budget)
         if not plan.entries:
             return None
         self._planned_steps += 1
         self._in_flight.append(plan)
+        if self._account and not plan.prefill_counts:
+            self._drafts_in_flight += plan.most_drafts
+            self._account.note_plan(plan)
         return encode_step(plan)
 
     def record(self, result: worker_pb2.StepResult) -> list[Request]:
         """Apply the result of the oldest step in flight. Returns the requests that grew or ended."""
         plan = self._in_flight.popleft()
         serial, tokens = plan.serial, array("i", result.tokens)
-        assert result.step_id == plan.id and len(tokens) == plan.repeat * len(plan.entries), "result out of step"
+        drawers = [request for request in plan.entries for _ in range(plan.width)] if plan.speculates else plan.entries
+        assert result.step_id == plan.id and len(tokens) == plan.repeat * len(drawers), "result out of step"
+        if self._account and not plan.prefill_counts:
+            self._settle_drafts(plan, tokens)
+            self._account.observe(plan, result.busy_seconds, len(tokens) - sum(map(tokens.count, _NO_DRAW)))
         self._pacer.observe(plan, result.busy_seconds)
         self._busy_seconds += result.busy_seconds
         self._experts_chosen, self._expert_routings = result.experts_chosen, result.expert_routings
         logprobs = LogprobTable(result)
         changed = []
-        for draw, (token, request) in enumerate(zip(tokens, cycle(plan.entries))):
-            if token == NO_TOKEN or request.added_in_step > serial:
+        for draw, (token, request) in enumerate(zip(tokens, cycle(drawers))):
+            if token in _NO_DRAW or request.added_in_step > serial:
                 continue
             changed.append(request)
             if token == NOT_FINITE:
@@ -147,7 +168,7 @@ class Scheduler:
             elif len(request.tokens) == request.max_length:
                 request.finish_reason = "length"
                 self._drop(request)
-        return changed if plan.repeat == 1 else list(dict.fromkeys(changed))
+        return changed if plan.repeat == plan.width == 1 else list(dict.fromkeys(changed))
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -161,6 +182,8 @@ class Scheduler:
             busy_seconds=self._busy_seconds,
             experts_chosen=self._experts_chosen,
             expert_routings=self._expert_routings,
+            draft_tokens=self._draft_tokens,
+            accepted_draft_tokens=self._accepted_draft_tokens,
         )
 
     def check(self) -> None:
@@ -172,18 +195,30 @@ class Scheduler:
         assert not any(_is_prefilling(request) for request in self._running[:-1])
         assert not any(request.blocks or request.ended for request in self._waiting)
 
-    def _choose_repeat(self, decoding: list[Request]) -> int:
+    def _settle_drafts(self, plan: StepPlan, tokens: "array[int]") -> None:
+        """Move the rows on by the drafts that they kept: one for each draw after a pass's first."""
+        self._drafts_in_flight -= plan.most_drafts
+        for place in range(1, plan.width):
+            for token, request in zip(tokens[place :: plan.width], cycle(plan.entries)):
+                self._draft_tokens += token != NO_TOKEN
+                if token not in _NO_DRAW:
+                    self._accepted_draft_tokens += 1
+                    if request.added_in_step <= plan.serial:
+                        request.computed = min(request.computed + 1, request.max_length - 1)
+
+    def _choose_repeat(self, decoding: list[Request], width: int) -> int:
         repeat = self._pacer.decode_repeat()
         if repeat == 1:
             return 1
         repeat = min(repeat, max(request.max_length - 1 - request.computed for request in decoding))
-        # A run must not force a preemption. It takes at most one block a row for every block_size passes.
-        affordable = self._pool.free // len(decoding) * self._limits.block_size
+        # A run must not force a preemption. It takes at most one block a row for every block_size tokens.
+        affordable = self._pool.free // len(decoding) * self._limits.block_size // width
         return max(1, min(repeat, affordable))
 
     def _plan_decodes(self, plan: StepPlan, decoding: list[Request], may_preempt: bool) -> bool:
         """Returns whether the pool had room for all of them."""
         block_size, repeat, entries = self._limits.block_size, plan.repeat, plan.entries
+        margin = self._drafts_in_flight + (plan.most_drafts + self._head_reach if plan.speculates else 0)
         had_room = True
         for request in decoding:
             if not had_room and request.added_in_step == NOT_RUNNING:
@@ -191,23 +226,24 @@ class Scheduler:
             computed = request.computed + repeat
             if computed >= request.max_length:
                 computed = request.max_length - 1
-            if computed > len(request.blocks) * block_size:
-                if not self._pool.free:
+            if computed + margin > len(request.blocks) * block_size:
+                total_blocks = self._blocks_for(min(computed + margin, request.max_length - 1))
+                if self._pool.free < (needed := total_blocks - len(request.blocks)):
                     had_room = False
                     # Rather than preempt, a row sits a step out when a finishing one is about to make room.
-                    if not (may_preempt and self._preempt_for(request)):
+                    if not (may_preempt and self._preempt_for(request, needed)):
                         continue
-                self._grow(plan, request, self._blocks_for(computed))
+                self._grow(plan, request, total_blocks)
             request.computed = computed
             entries.append(request)
         return had_room
 
-    def _preempt_for(self, request: Request) -> bool:
-        """Preempt from the youngest until a block is free. Returns False if that took `request` itself.
+    def _preempt_for(self, request: Request, blocks: int) -> bool:
+        """Preempt from the youngest until the blocks are free. Returns False if that took `request` itself.
 
         The oldest is never taken: alone, any request fits the pool.
         """
-        while not self._pool.free:
+        while self._pool.free < blocks:
             victim = self._running[-1]
             self._drop(victim)
             self._waiting.appendleft(victim)
@@ -253,7 +289,7 @@ class Scheduler:
         # The last token is always computed, for its logits.
         block_size = self._limits.block_size
         reusable = (len(request.tokens) - 1) // block_size if self._limits.prefix_caching else 0
-        return self._pool.find_prefix(request.block_keys(0, reusable, block_size))
+        return self._pool.find_prefix(request.block_keys(0, reusable, block_size, self._key_overhang))
 
     def _place(self, plan: StepPlan, request: Request, hits: list[int]) -> None:
         self._running.append(request)
@@ -304,9 +340,10 @@ class Scheduler:
         if not self._limits.prefix_caching:
             return
         # A finished row froze on its last token, which therefore has no KV.
-        written = min(request.computed, len(request.tokens) - request.ended)
+        written = min(request.computed, len(request.tokens) - (request.ended or self._key_overhang))
         start, stop = request.published_blocks, written // self._limits.block_size
-        for index, key in enumerate(request.block_keys(start, stop, self._limits.block_size), start):
+        keys = request.block_keys(start, stop, self._limits.block_size, self._key_overhang)
+        for index, key in enumerate(keys, start):
             self._pool.cache(request.blocks[index], key)
         request.published_blocks = stop
 

@@ -26,3 +26,10 @@ def read_entry(table: tl.tuple, entries: tl.tuple, entry: tl.tensor) -> tuple[tl
     count = tl.load(entries.starts + entry + 1) - tl.load(entries.starts + entry)
     count *= 1 - tl.load(table.frozen + row)
     return row, count, (count > 0) & (tl.load(table.computed + row) + count == tl.load(table.length + row))
+
+
+@triton.jit
+def mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)

@@ -21,8 +21,9 @@ def top_logprobs(
     ids = drawn.new_empty(count, 1 + MAX_TOP_LOGPROBS)
     logprobs = torch.empty_like(ids, dtype=torch.float32)
     gpu.launch(
-        _top_logprobs, (count,), logits, drawn, table.logprobs, entries.rows, ids, logprobs,
-        VOCAB=vocab, COLUMNS=ids.shape[1], LANES=_LANES, DEPTH=power_of_two(ceil_div(vocab, _LANES)), num_warps=16,
+        _top_logprobs, (len(entries.rows), count // len(entries.rows)), logits, drawn, table.logprobs, entries.rows,
+        ids, logprobs, VOCAB=vocab, COLUMNS=ids.shape[1], LANES=_LANES, DEPTH=power_of_two(ceil_div(vocab, _LANES)),
+        num_warps=16,
     )  # fmt: skip
     return ids, logprobs
 
@@ -34,12 +35,12 @@ def _top_logprobs(
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Token i belongs to lane i % LANES. Each lane keeps its best, and is read again only when that is taken."""
-    entry = tl.program_id(0).to(tl.int64)
+    draw = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     await_inputs(OVERLAP)
-    token, wanted = tl.load(drawn + entry), tl.load(wanted_by_row + tl.load(rows + entry))
+    token, wanted = tl.load(drawn + draw), tl.load(wanted_by_row + tl.load(rows + tl.program_id(0)))
     if (token < 0) | (wanted < 0):
         return
-    logits = all_logits + entry * VOCAB
+    logits = all_logits + draw * VOCAB
     lane = tl.arange(0, LANES)
     best = tl.full((LANES,), NO_CANDIDATE, tl.int64)
     peaks = tl.full((LANES,), -1e38, tl.float32)
@@ -53,13 +54,13 @@ def _top_logprobs(
     peak = tl.max(peaks)
     log_total = tl.log(tl.sum(totals * tl.exp(peaks - peak)))
 
-    tl.store(ids + entry * COLUMNS, token)
-    tl.store(logprobs + entry * COLUMNS, tl.load(logits + token).to(tl.float32) - peak - log_total)
+    tl.store(ids + draw * COLUMNS, token)
+    tl.store(logprobs + draw * COLUMNS, tl.load(logits + token).to(tl.float32) - peak - log_total)
     for rank in range(tl.minimum(wanted, VOCAB)):
         taken = tl.max(best)
         score, token_id = unpack_candidates(taken)
-        tl.store(ids + entry * COLUMNS + 1 + rank, token_id)
-        tl.store(logprobs + entry * COLUMNS + 1 + rank, score - peak - log_total)
+        tl.store(ids + draw * COLUMNS + 1 + rank, token_id)
+        tl.store(logprobs + draw * COLUMNS + 1 + rank, score - peak - log_total)
         lane_ids = token_id % LANES + tl.arange(0, DEPTH) * LANES
         lane_scores = tl.load(logits + lane_ids, lane_ids < VOCAB, other=-float("inf")).to(tl.float32)
         offered = pack_candidates(lane_scores, lane_ids)

@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline import sampling
-from shardline.kernels.fused.candidates import NO_CANDIDATE, read_entry, unpack_candidates
+from shardline.kernels.fused.candidates import NO_CANDIDATE, mix, read_entry, unpack_candidates
 from shardline.kernels.fused.launcher import Launcher, await_inputs, power_of_two
 from shardline.kernels.layouts import Batch, Entries, RowTable
 
 _NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
 _NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
+_REJECTED = tl.constexpr(sampling.REJECTED)
 
 
 def prepare_batch(
@@ -53,41 +54,58 @@ def _prepare(
         tl.store(slots + token, tl.where(live, block * BLOCK + position % BLOCK, -1), token < end)
 
 
-def commit_tokens(gpu: Launcher, candidates: Tensor, table: RowTable, entries: Entries) -> Tensor:
+def commit_tokens(
+    gpu: Launcher, candidates: Tensor, table: RowTable, entries: Entries, forced_chance: float | None = None
+) -> Tensor:
     assert candidates.is_contiguous()
-    drawn = torch.empty_like(entries.rows)
+    drawn, width = entries.rows.new_empty(len(candidates)), len(candidates) // len(entries.rows)
     gpu.launch(
-        _commit, (len(drawn),), candidates, table, entries, drawn, table.token_ids.stride(0), table.seen.stride(0),
-        CANDIDATES=candidates.shape[1], SPAN=power_of_two(candidates.shape[1]), STOPS=table.stop_ids.shape[1],
-        num_warps=1,
+        _commit, (len(entries.rows),), candidates, table, entries, drawn, forced_chance, table.token_ids.stride(0),
+        table.seen.stride(0), CANDIDATES=candidates.shape[1], SPAN=power_of_two(candidates.shape[1]),
+        STOPS=table.stop_ids.shape[1], WIDTH=width, PLACES=power_of_two(width), num_warps=1,
     )  # fmt: skip
     return drawn
 
 
 @triton.jit
 def _commit(
-    candidates: tl.tensor, table: tl.tuple, entries: tl.tuple, drawn: tl.tensor, ids_stride: tl.tensor,
-    vocab: tl.tensor, CANDIDATES: tl.constexpr, SPAN: tl.constexpr, STOPS: tl.constexpr, OVERLAP: tl.constexpr,
+    candidates: tl.tensor, table: tl.tuple, entries: tl.tuple, drawn: tl.tensor, forced_chance: tl.tensor,
+    ids_stride: tl.tensor, vocab: tl.tensor, CANDIDATES: tl.constexpr, SPAN: tl.constexpr, STOPS: tl.constexpr,
+    WIDTH: tl.constexpr, PLACES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    entry = tl.program_id(0)
+    entry, place = tl.program_id(0), tl.arange(0, PLACES)
+    draw, index, stop = entry * WIDTH + place, tl.arange(0, SPAN)[None, :], tl.arange(0, STOPS)[None, :]
     await_inputs(OVERLAP)
     row, count, draws = read_entry(table, entries, entry)
     computed, length = tl.load(table.computed + row), tl.load(table.length + row)
-    index = tl.arange(0, SPAN)
-    offered = tl.load(candidates + entry * CANDIDATES + index, index < CANDIDATES, other=NO_CANDIDATE)
-    score, token = unpack_candidates(tl.max(offered))
+    drafts = tl.minimum(tl.load(table.drafts + row), WIDTH - 1)
+    real = (index < CANDIDATES) & (place[:, None] < WIDTH)
+    offered = tl.load(candidates + draw[:, None] * CANDIDATES + index, real, other=NO_CANDIDATE)
+    score, token = unpack_candidates(tl.max(offered, 1))
     finite = tl.abs(score) < float("inf")
-    appends = draws & finite
-    stop = tl.arange(0, STOPS)
+    tokens = table.token_ids + row * ids_stride + length + place
+    keeps = draws & (place < drafts)
+    if WIDTH > 1:
+        draft = tl.load(tokens, keeps, other=0)
+        if forced_chance is None:
+            keeps &= token == draft
+        else:
+            luck = mix(mix((length + place).to(tl.uint32)) ^ tl.load(table.seed_low + row).to(tl.uint32)) >> 8
+            keeps &= luck.to(tl.float32) * 2.0**-24 < forced_chance
+            token = tl.where(keeps, draft, token)
     stops = tl.load(table.stop_ids + row * STOPS + stop, stop < tl.load(table.stop_count + row), other=-1)
-    ends = (tl.max((stops == token).to(tl.int32)) > 0) | (length + 1 >= tl.load(table.max_length + row))
+    is_stop = tl.max((stops == token[:, None]).to(tl.int32), 1) > 0
+    ends = is_stop | ~finite | (length + place + 1 >= tl.load(table.max_length + row))
+    last = tl.min(tl.where(keeps & ~ends, PLACES, place))
+    appends, is_last = draws & finite & (place <= last), draws & (place == last)
     counted = appends & (tl.load(table.adjusted + row) != 0)
-    seen = tl.load(table.seen + row * vocab + token, counted, other=0)
     tl.debug_barrier()  # Every thread has read the row before one rewrites it.
 
-    tl.store(drawn + entry, tl.where(draws, tl.where(finite, token, _NOT_FINITE), _NO_TOKEN))
-    tl.store(table.computed + row, computed + count, count > 0)
-    tl.store(table.token_ids + row * ids_stride + length, token, appends)
-    tl.store(table.length + row, length + 1, appends)
-    tl.store(table.seen + row * vocab + token, seen + 2, counted)
-    tl.store(table.frozen + row, 1, draws & (ends | ~finite))
+    outcome = tl.where(place <= last, tl.where(finite, token, _NOT_FINITE), _REJECTED)
+    tl.store(drawn + draw, tl.where(draws & (place <= drafts), outcome, _NO_TOKEN), place < WIDTH)
+    tl.store(table.computed + row, computed + count + last, count > 0)
+    tl.store(tokens, token, appends)
+    tl.store(table.length + row, length + tl.sum(appends.to(tl.int32)), draws)
+    tl.store(table.drafts + row, 0, draws)
+    tl.store(table.frozen + row, tl.max((is_last & ends).to(tl.int32)), draws)
+    tl.atomic_add(table.seen + row * vocab + token, 2, counted, sem="relaxed")  # A token may come twice.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.candidates import NO_CANDIDATE, pack_candidates, read_entry, unpack_candidates
+from shardline.kernels.fused.candidates import NO_CANDIDATE, mix, pack_candidates, read_entry, unpack_candidates
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.layouts import Entries, RowTable
 
@@ -20,11 +20,12 @@ _OUT_OF_REACH = tl.constexpr(64.0)
 
 
 def draw_candidates(
-    gpu: Launcher, logits: Tensor, first_id: int, table: RowTable, entries: Entries, filtered: bool
-) -> Tensor:
+    gpu: Launcher, logits: Tensor, first_id: int, table: RowTable, entries: Entries, filtered: bool,
+    first_place: int = 0,
+) -> Tensor:  # fmt: skip
     assert logits.is_contiguous()
-    count, width = logits.shape
-    spans = ceil_div(width, _SPAN)
+    count, run = logits.shape
+    spans, draws = ceil_div(run, _SPAN), (len(entries.rows), count // len(entries.rows))
     tiles = spans * _SPAN // _TILE
     candidates = logits.new_empty((count, spans), dtype=torch.int64)
     kept: list[Tensor | None] = [None] * 3
@@ -32,42 +33,46 @@ def draw_candidates(
         shapes = ((count, tiles, _TILE), (count, tiles, _TILE), (count, tiles))
         kept = [logits.new_empty(shape, dtype=torch.float32) for shape in shapes]
     gpu.launch(
-        _score, (spans, count), logits, table, entries, candidates, *kept, first_id, width, table.seen.stride(0),
-        STOPS=table.stop_ids.shape[1], SPAN=_SPAN, TILE=_TILE, num_warps=8,
+        _score, (spans, *draws), logits, table, entries, candidates, *kept, first_id, run, table.seen.stride(0),
+        table.token_ids.stride(0), first_place, STOPS=table.stop_ids.shape[1], SPAN=_SPAN, TILE=_TILE, num_warps=8,
     )  # fmt: skip
     if filtered:
         gpu.launch(
-            _redraw, (count,), table, entries, candidates, *kept, entries.rows.new_empty(count, tiles),
+            _redraw, draws, table, entries, candidates, *kept, entries.rows.new_empty(count, tiles), first_place,
             SPANS=spans, TILES=tiles, TILE=_TILE, TILE_SPAN=power_of_two(tiles), AT_ONCE=32, num_warps=8, num_stages=1,
         )  # fmt: skip
     return candidates
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_place"])
 def _score(
     logits: tl.tensor, table: tl.tuple, entries: tl.tuple, candidates: tl.tensor, all_scaled: tl.tensor,
-    all_noisy: tl.tensor, tile_peaks: tl.tensor, first_id: tl.tensor, width: tl.tensor, vocab: tl.tensor,
-    STOPS: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    all_noisy: tl.tensor, tile_peaks: tl.tensor, first_id: tl.tensor, run: tl.tensor, vocab: tl.tensor,
+    ids_stride: tl.tensor, first_place: tl.tensor, STOPS: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    span, entry = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    span, entry, place = tl.program_id(0), tl.program_id(1), first_place + tl.program_id(2)
+    draw = entry.to(tl.int64) * tl.num_programs(2) + tl.program_id(2)
     await_inputs(OVERLAP)
-    row, _, draws = read_entry(table, entries, entry)
+    row, draws = _read_draw(table, entries, entry, place)
     if not draws:
         return
     tile = tl.arange(0, SPAN // TILE)
     within = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    inside = span * SPAN + within < width
+    inside = span * SPAN + within < run
     token_ids = first_id + span * SPAN + within
-    scaled = tl.load(logits + entry * width + span * SPAN + within, inside, other=-float("inf")).to(tl.float32)
+    scaled = tl.load(logits + draw * run + span * SPAN + within, inside, other=-float("inf")).to(tl.float32)
+    position = tl.load(table.length + row) + place
     if tl.load(table.adjusted + row) != 0:
         seen = tl.load(table.seen + row * vocab + token_ids, inside, other=0)
+        for drafted in range(position - place, position):
+            seen += tl.where(token_ids == tl.load(table.token_ids + row * ids_stride + drafted), 2, 0)
         repetition = tl.load(table.repetition_penalty + row)
         scaled += tl.load(table.bias + row * vocab + token_ids, inside, other=0.0)
         scaled = tl.where(seen > 0, tl.where(scaled > 0, scaled / repetition, scaled * repetition), scaled)
         scaled -= tl.load(table.frequency_penalty + row) * (seen >> 1)
         scaled -= tl.where(seen > 1, tl.load(table.presence_penalty + row), 0.0)
-    length = tl.load(table.length + row)
-    if length < tl.load(table.min_length + row):
+    if position < tl.load(table.min_length + row):
         for stop in range(tl.load(table.stop_count + row)):
             scaled = tl.where(token_ids == tl.load(table.stop_ids + row * STOPS + stop), -float("inf"), scaled)
     scaled = tl.where(scaled != scaled, float("inf"), scaled)
@@ -76,8 +81,8 @@ def _score(
     temperature = tl.load(table.temperature + row)
     if temperature > 0:
         scaled /= temperature
-        noisy = scaled + _gumbel_noise(token_ids, tl.load(table.seed_low + row), tl.load(table.seed_high + row), length)
-    at = entry * tl.num_programs(0) + span
+        noisy = scaled + _gumbel_noise(token_ids, table.seed_low + row, table.seed_high + row, position)
+    at = draw * tl.num_programs(0) + span
     tl.store(candidates + at, tl.max(pack_candidates(noisy, token_ids)))
     if tile_peaks is not None:  # noqa: SIM102 (the outer test is settled when compiling)
         if _has_filter(table, row):
@@ -86,25 +91,25 @@ def _score(
             tl.store(tile_peaks + at * (SPAN // TILE) + tile, tl.max(scaled, 1))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_place"])
 def _redraw(
     table: tl.tuple, entries: tl.tuple, candidates: tl.tensor, all_scaled: tl.tensor, all_noisy: tl.tensor,
-    tile_peaks: tl.tensor, tile_lists: tl.tensor, SPANS: tl.constexpr, TILES: tl.constexpr, TILE: tl.constexpr,
-    TILE_SPAN: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
+    tile_peaks: tl.tensor, tile_lists: tl.tensor, first_place: tl.tensor, SPANS: tl.constexpr, TILES: tl.constexpr,
+    TILE: tl.constexpr, TILE_SPAN: tl.constexpr, AT_ONCE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Replace a filtered row's candidates by the best token that survives its filters."""
-    entry = tl.program_id(0).to(tl.int64)
+    draw = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     await_inputs(OVERLAP)
-    row, _, draws = read_entry(table, entries, entry)
+    row, draws = _read_draw(table, entries, tl.program_id(0), first_place + tl.program_id(1))
     if not (draws & _has_filter(table, row)):
         return
     tile = tl.arange(0, TILE_SPAN)
-    peaks = tl.load(tile_peaks + entry * TILES + tile, tile < TILES, other=-float("inf"))
+    peaks = tl.load(tile_peaks + draw * TILES + tile, tile < TILES, other=-float("inf"))
     peak = tl.max(peaks)
     if tl.abs(peak) == float("inf"):
         return
-    scaled, noisy = all_scaled + entry * TILES * TILE, all_noisy + entry * TILES * TILE
-    listed = tile_lists + entry * TILES
+    scaled, noisy = all_scaled + draw * TILES * TILE, all_noisy + draw * TILES * TILE
+    listed = tile_lists + draw * TILES
 
     floor = peak + tl.maximum(tl.log(tl.load(table.min_p + row)), -_OUT_OF_REACH)
     top_k = tl.load(table.top_k + row)
@@ -135,7 +140,13 @@ def _redraw(
         weight, better = _survey(scaled, noisy, listed, peaks, peak, tl.load(scaled + token), False, TILE, AT_ONCE)
         settled = (weight < top_p * total) | (weight == 0)
         best = tl.where(settled, best, better)
-    tl.store(candidates + entry * SPANS + tile, best, tile < SPANS)
+    tl.store(candidates + draw * SPANS + tile, best, tile < SPANS)
+
+
+@triton.jit
+def _read_draw(table: tl.tuple, entries: tl.tuple, entry: tl.tensor, place: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    row, _, draws = read_entry(table, entries, entry)
+    return row, draws & (place <= tl.load(table.drafts + row))
 
 
 @triton.jit
@@ -210,18 +221,11 @@ def _survey(
 
 @triton.jit
 def _gumbel_noise(token_ids: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor) -> tl.tensor:
-    low, high = seed_low.to(tl.uint32), seed_high.to(tl.uint32)
-    first_key = _mix(_mix(_mix(position.to(tl.uint32)) + high) ^ low)
-    second_key = _mix(_mix(first_key + low) ^ high)
-    bits = _mix(_mix(token_ids.to(tl.uint32) ^ first_key) + second_key)
+    low, high = tl.load(seed_low).to(tl.uint32), tl.load(seed_high).to(tl.uint32)
+    first_key = mix(mix(mix(position.to(tl.uint32)) + high) ^ low)
+    second_key = mix(mix(first_key + low) ^ high)
+    bits = mix(mix(token_ids.to(tl.uint32) ^ first_key) + second_key)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # -log1p(-uniform): by its series where 1 - uniform would lose the digits that decide the winner.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
     return -tl.log(tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform)))
-
-
-@triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Entries, RowTable
-from shardline.kernels.reference.sampling import drawing_entries, unpack_candidates
-from shardline.sampling import NO_TOKEN, NOT_FINITE
+from shardline.kernels.reference.sampling import drawing_entries, mix, unpack_candidates
+from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 
 
 def prepare_batch(table: RowTable, entries: Entries, tokens: int, block_size: int, max_chunks: int) -> Batch:
@@ -25,24 +25,45 @@ def prepare_batch(table: RowTable, entries: Entries, tokens: int, block_size: in
     return Batch(token_ids, positions, slots, context_lens, entries, table.blocks, max_chunks)
 
 
-def commit_tokens(candidates: Tensor, table: RowTable, entries: Entries) -> Tensor:
+def commit_tokens(candidates: Tensor, table: RowTable, entries: Entries, forced_chance: float | None = None) -> Tensor:
     """Advance the rows past this step, append each one's best candidate, and freeze those that end.
 
-    candidates: [entries, any], from draw_candidates. Returns [entries]: token ids, NO_TOKEN or NOT_FINITE.
+    candidates: [entries * width, any], from draw_candidates. A row goes on to its next place while the token that it
+    appends is its draft. Returns [entries * width]: token ids, NO_TOKEN, NOT_FINITE or REJECTED.
+    With a `forced_chance`, which is for benchmarks, luck decides whether a draft is kept, and not the draw.
     """
-    drawn = torch.full_like(entries.rows, NO_TOKEN)
+    width = len(candidates) // len(entries.rows)
+    drawn = entries.rows.new_full((len(candidates),), NO_TOKEN)
     drawing = drawing_entries(table, entries)
     table.computed.index_add_(0, entries.rows, entries.starts.diff() * (1 - table.frozen[entries.rows]))
     scores, token_ids = unpack_candidates(candidates.amax(1))
     for entry, row in drawing:
-        if not scores[entry].isfinite():
-            drawn[entry], table.frozen[row] = NOT_FINITE, 1
-            continue
-        token, length = int(token_ids[entry]), int(table.length[row])
-        drawn[entry] = table.token_ids[row, length] = token
-        table.length[row] = length + 1
-        if table.adjusted[row]:
-            table.seen[row, token] += 2
-        stops = table.stop_ids[row, : int(table.stop_count[row])]
-        table.frozen[row] = int(length + 1 >= int(table.max_length[row]) or token in stops)
+        first = entry * width
+        last = first + min(int(table.drafts[row]), width - 1)
+        drawn[first : last + 1], table.drafts[row] = REJECTED, 0
+        for draw in range(first, last + 1):
+            if not scores[draw].isfinite():
+                drawn[draw], table.frozen[row] = NOT_FINITE, 1
+                break
+            token, length = int(token_ids[draw]), int(table.length[row])
+            draft = int(table.token_ids[row, length])
+            keeps = draw < last and (token == draft if forced_chance is None else _luck(table, row) < forced_chance)
+            drawn[draw] = token = draft if keeps else token
+            _append(table, row, token)
+            if not keeps or table.frozen[row]:
+                break
+            table.computed[row] += 1
     return drawn
+
+
+def _append(table: RowTable, row: int, token: int) -> None:
+    length = int(table.length[row])
+    table.token_ids[row, length], table.length[row] = token, length + 1
+    if table.adjusted[row]:
+        table.seen[row, token] += 2
+    stops = table.stop_ids[row, : int(table.stop_count[row])]
+    table.frozen[row] = int(length + 1 >= int(table.max_length[row]) or token in stops)
+
+
+def _luck(table: RowTable, row: int) -> float:
+    return (mix(mix(int(table.length[row])) ^ int(table.seed_low[row])) >> 8) * 2.0**-24

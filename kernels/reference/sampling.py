@@ -5,6 +5,7 @@ sharded, whatever else is in the batch, and after a row is rebuilt.
 """
 
 import math
+from itertools import product
 from typing import TypeVar
 
 import torch
@@ -17,43 +18,52 @@ _LOW_BITS = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)
 
 
-def draw_candidates(logits: Tensor, first_id: int, table: RowTable, entries: Entries, filtered: bool) -> Tensor:
+def draw_candidates(
+    logits: Tensor, first_id: int, table: RowTable, entries: Entries, filtered: bool, first_place: int = 0
+) -> Tensor:
     """Score a run of the vocabulary. The highest candidate over all runs is the drawn token.
 
-    logits: [entries, run], for the ids from `first_id`. Returns packed candidates, [entries, any] int64,
-    undefined for entries that do not draw. Top-k, top-p and min-p apply only if `filtered`, which needs
-    the whole vocabulary.
+    logits: [entries * width, run], for the ids from `first_id`. An entry's draws have the places from `first_place`:
+    one at place n is made as if the row's first n drafts had been appended. Returns packed candidates,
+    [entries * width, any] int64, undefined where an entry does not draw or has too few drafts. Top-k, top-p and
+    min-p apply only if `filtered`, which needs the whole vocabulary.
     """
     candidates = logits.new_zeros((len(logits), 1), dtype=torch.int64)
     token_ids = torch.arange(first_id, first_id + logits.shape[1], device=logits.device)
-    for entry, row in drawing_entries(table, entries):
-        scores = _adjust(logits[entry].float(), token_ids, table, row)
+    width = len(logits) // len(entries.rows)
+    for (entry, row), offset in product(drawing_entries(table, entries), range(width)):
+        draw, place = entry * width + offset, first_place + offset
+        if place > table.drafts[row]:
+            continue
+        position = int(table.length[row]) + place
+        scores = _adjust(logits[draw].float(), token_ids, table, row, position)
         if table.temperature[row] > 0:
             scores = scores / table.temperature[row]
             if filtered and scores.max().isfinite():
                 scores = _filter(scores, int(table.top_k[row]), float(table.top_p[row]), float(table.min_p[row]))
-            scores = scores + _gumbel_noise(token_ids, table, row)
+            scores = scores + _gumbel_noise(token_ids, table, row, position)
         # NaN wins, as infinity, so that it is reported and not skipped.
         score, index = scores.nan_to_num(math.inf, math.inf, -math.inf).max(0)
-        candidates[entry] = pack_candidates(score, token_ids[index])
+        candidates[draw] = pack_candidates(score, token_ids[index])
     return candidates
 
 
 def top_logprobs(logits: Tensor, drawn: Tensor, table: RowTable, entries: Entries) -> tuple[Tensor, Tensor]:
     """Logprobs of the model's own distribution: the drawn token's, then the likeliest tokens'.
 
-    logits: [entries, vocab]. Returns (ids, logprobs), each [entries, 1 + MAX_TOP_LOGPROBS] and defined as far as
-    each row that drew asks.
+    logits: [entries * width, vocab]. Returns (ids, logprobs), each [entries * width, 1 + MAX_TOP_LOGPROBS] and
+    defined as far as each row that drew asks.
     """
     ids = drawn.new_zeros(len(drawn), 1 + MAX_TOP_LOGPROBS)
     logprobs = torch.zeros_like(ids, dtype=torch.float32)
-    for entry, (token, wanted) in enumerate(zip(drawn.tolist(), table.logprobs[entries.rows].tolist(), strict=True)):
+    asked = table.logprobs[entries.rows].repeat_interleave(len(drawn) // len(entries.rows))
+    for draw, (token, wanted) in enumerate(zip(drawn.tolist(), asked.tolist(), strict=True)):
         if token >= 0 and wanted >= 0:
-            wide = logits[entry].float()
+            wide = logits[draw].float()
             packed = pack_candidates(wide, torch.arange(len(wide), device=wide.device))
             _, likeliest = unpack_candidates(packed.topk(min(wanted, len(wide))).values)
-            ids[entry, 0], ids[entry, 1 : 1 + len(likeliest)] = token, likeliest
-            logprobs[entry] = wide.log_softmax(0)[ids[entry]]
+            ids[draw, 0], ids[draw, 1 : 1 + len(likeliest)] = token, likeliest
+            logprobs[draw] = wide.log_softmax(0)[ids[draw]]
     return ids, logprobs
 
 
@@ -75,13 +85,15 @@ def unpack_candidates(candidates: Tensor) -> tuple[Tensor, Tensor]:
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).view(torch.float32), 0x7FFFFFFF - (candidates & 0x7FFFFFFF)
 
 
-def _adjust(scores: Tensor, token_ids: Tensor, table: RowTable, row: int) -> Tensor:
+def _adjust(scores: Tensor, token_ids: Tensor, table: RowTable, row: int, position: int) -> Tensor:
     if table.adjusted[row]:
-        seen, repetition = table.seen[row, token_ids], table.repetition_penalty[row]
+        drafts = table.token_ids[row, int(table.length[row]) : position]
+        seen = table.seen[row, token_ids] + 2 * (token_ids[:, None] == drafts).sum(1)
+        repetition = table.repetition_penalty[row]
         scores = scores + table.bias[row, token_ids]
         scores = torch.where(seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
         scores = scores - table.frequency_penalty[row] * (seen >> 1) - table.presence_penalty[row] * (seen > 1)
-    if table.length[row] < table.min_length[row]:
+    if position < table.min_length[row]:
         stops = table.stop_ids[row, : int(table.stop_count[row])]
         scores = scores.masked_fill(torch.isin(token_ids, stops), -math.inf)
     return scores
@@ -100,17 +112,17 @@ def _filter(scores: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
     return scores
 
 
-def _gumbel_noise(token_ids: Tensor, table: RowTable, row: int) -> Tensor:
+def _gumbel_noise(token_ids: Tensor, table: RowTable, row: int, position: int) -> Tensor:
     low, high = int(table.seed_low[row]) & _LOW_BITS, int(table.seed_high[row]) & _LOW_BITS
-    first_key = _mix(_mix(_mix(int(table.length[row])) + high) ^ low)
-    second_key = _mix(_mix(first_key + low) ^ high)
-    bits = _mix(_mix(token_ids ^ first_key) + second_key)
+    first_key = mix(mix(mix(position) + high) ^ low)
+    second_key = mix(mix(first_key + low) ^ high)
+    bits = mix(mix(token_ids ^ first_key) + second_key)
     # Winners come from tiny `uniform`, where floats are dense; log1p keeps that resolution.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -(-(-uniform).log1p()).log()
 
 
-def _mix(bits: _Bits) -> _Bits:
+def mix(bits: _Bits) -> _Bits:
     """A 32-bit avalanche hash, with the constants of MurmurHash3's finaliser."""
     bits = bits & _LOW_BITS
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW_BITS

@@ -201,20 +201,22 @@ class Ready(_message.Message):
     def __init__(self, summary: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat")
+    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate")
     ID_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
     REPEAT_FIELD_NUMBER: _ClassVar[int]
+    SPECULATE_FIELD_NUMBER: _ClassVar[int]
     id: int
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
     new_blocks: bytes
     rows: bytes
     token_counts: bytes
     repeat: int
-    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ...) -> None: ...
+    speculate: bool
+    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ...) -> None: ...
 
 class NewRow(_message.Message):
     __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs")

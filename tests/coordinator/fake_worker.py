@@ -2,12 +2,14 @@
 
 A KV slot holds a digest of the tokens up to its position, and a draw depends on every slot of its row.
 So a block that is stale, misplaced or never written changes the output.
+A draft head's slot holds the model's and the next token, and the head asserts that all of a row's are right.
 """
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from shardline.sampling import MAX_TOP_LOGPROBS, NO_TOKEN, NOT_FINITE, Sampling
+from shardline.sampling import MAX_TOP_LOGPROBS, NO_TOKEN, NOT_FINITE, REJECTED, Sampling
+from shardline.speculation import Speculation
 from shardline.v1 import worker_pb2
 
 VOCAB = 50
@@ -34,12 +36,17 @@ class _Row:
     tokens: list[int]
     computed: int
     frozen: bool = False
+    drafts: list[int] = field(default_factory=list)
 
 
 class FakeWorker:
-    def __init__(self, block_size: int, pass_seconds: float = 0.01):
+    def __init__(self, block_size: int, pass_seconds: float = 0.01, speculation: Speculation | None = None):
         self.block_size = block_size
         self.pass_seconds = pass_seconds
+        self.speculation = speculation
+        self.right_drafts = 0.7  # The chance that a draft is what will be drawn.
+        self.drafting_cost = 1.3  # Of a pass that speculates, in plain ones.
+        self._head_kv: dict[tuple[int, int], tuple[int, int] | None] = {}
         self._rows: dict[int, _Row] = {}
         self._tables: dict[tuple[int, int], int] = {}
         self._kv: dict[tuple[int, int], int] = {}
@@ -51,24 +58,31 @@ class FakeWorker:
         for new in step.new_rows:
             self._rows[new.row] = _Row(new, list(array("i", new.tokens)), new.computed)
             assert new.computed < len(self._rows[new.row].tokens) < new.max_length
+            self._tables = {place: block for place, block in self._tables.items() if place[0] != new.row}
         triples = array("i", step.new_blocks)
         new_blocks = dict(zip(zip(triples[::3], triples[1::3], strict=True), triples[2::3], strict=True))
         assert len(new_blocks) * 3 == len(triples)
         self._tables |= new_blocks
         rows = [self._rows[row] for row in array("i", step.rows)]
         assert rows and len(rows) == len({row.options.row for row in rows})
-        assert not any(len(row.tokens) == row.options.max_length and not self._stopped(row) for row in rows)
-        assert step.repeat == 1 or (step.repeat > 1 and not step.token_counts)
+        full = [row for row in rows if len(row.tokens) == row.options.max_length and not self._stopped(row)]
+        assert self.speculation or not full  # Only accepted drafts can fill a row sooner than planned.
+        assert step.repeat >= 1 and not (step.token_counts and (step.repeat > 1 or step.speculate))
         counts = array("i", step.token_counts) or [1] * len(rows)
 
         tokens = []
         for _ in range(step.repeat):
+            starts = [row.computed for row in rows]
             for row, count in zip(rows, counts, strict=True):
+                row.drafts = row.drafts if step.speculate else []
                 self._write_kv(row, count)
-            tokens += [self._draw(row) for row in rows]
-        result = worker_pb2.StepResult(
-            step_id=step.id, tokens=array("i", tokens).tobytes(), busy_seconds=self.pass_seconds * step.repeat
-        )
+            tokens += [token for row in rows for token in (self._verify(row) if step.speculate else [self._draw(row)])]
+            for row, start in zip(rows, starts, strict=True):
+                self._fill_head(row, start)
+            for row in rows if step.speculate else ():
+                self._draft(row)
+        seconds = self.pass_seconds * step.repeat * (self.drafting_cost if step.speculate else 1)
+        result = worker_pb2.StepResult(step_id=step.id, tokens=array("i", tokens).tobytes(), busy_seconds=seconds)
         if any(row.options.HasField("logprobs") for row in rows):
             ids = [token + place for token in tokens for place in range(1 + MAX_TOP_LOGPROBS)]
             result.logprob_ids = array("i", ids).tobytes()
@@ -86,10 +100,40 @@ class FakeWorker:
         if row.frozen:
             return
         assert 0 < count <= len(row.tokens) - row.computed
-        for position in range(row.computed, row.computed + count):
+        tokens = row.tokens + row.drafts
+        for position in range(row.computed, row.computed + count + len(row.drafts)):
             before = [self._kv[self._slot(row, position - 1)]] if position else []
-            self._kv[self._slot(row, position)] = hash((*before, row.tokens[position]))
+            self._kv[self._slot(row, position)] = hash((*before, tokens[position]))
         row.computed += count
+
+    def _verify(self, row: _Row) -> list[int]:
+        drawn, drafts, row.drafts = [self._draw(row)], row.drafts, []
+        for draft in drafts:
+            kept = draft == drawn[-1] and not row.frozen
+            row.computed += kept
+            drawn.append(self._draw(row) if kept else REJECTED)
+        return drawn + [NO_TOKEN] * (self.speculation.width - len(drawn))
+
+    def _fill_head(self, row: _Row, start: int) -> None:
+        if self.speculation and self.speculation.has_head:
+            for position in range(start, min(row.computed, len(row.tokens) - 1)):
+                self._head_kv[self._slot(row, position)] = self._head_value(row, position)
+
+    def _head_value(self, row: _Row, position: int) -> tuple[int, int]:
+        return self._kv[self._slot(row, position)], row.tokens[position + 1]
+
+    def _draft(self, row: _Row) -> None:
+        if row.frozen:
+            return
+        slots, token = [self._kv[self._slot(row, at)] for at in range(row.computed)], row.tokens[-1]
+        for _ in range(min(self.speculation.drafts, row.options.max_length - 1 - len(row.tokens))):
+            slots.append(hash((*slots[-1:], token)))
+            token = (draw(slots, row.options.seed) + (hash((slots[-1], 1)) % 100 >= 100 * self.right_drafts)) % VOCAB
+            row.drafts.append(token)
+        if self.speculation.has_head:
+            assert all(self._head_kv[self._slot(row, at)] == self._head_value(row, at) for at in range(row.computed))
+            for place in range(min(len(row.drafts), self.speculation.drafts - 1)):
+                self._head_kv[self._slot(row, row.computed + place)] = None
 
     def _draw(self, row: _Row) -> int:
         if row.frozen or row.computed < len(row.tokens):

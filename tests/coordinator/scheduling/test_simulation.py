@@ -9,7 +9,9 @@ import pytest
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.sampling import Sampling
+from shardline.speculation import Speculation
 from tests.coordinator.fake_worker import POISON, VOCAB, FakeWorker, expected_output
+from tests.serving import full
 
 REQUESTS = 40
 
@@ -32,7 +34,7 @@ def random_request(rng: random.Random, context: int, earlier: list[Request]) -> 
     return Request(prompt, sampling)
 
 
-def simulate(seed: int) -> Counter:
+def simulate(seed: int, method: str | None) -> Counter:
     rng = random.Random(seed)
     limits = Limits(
         num_blocks=rng.choice([1, 3, 8, 20, 120]),
@@ -40,10 +42,12 @@ def simulate(seed: int) -> Counter:
         max_rows=rng.choice([1, 4, 32]),
         max_step_tokens=rng.choice([1, 3, 17, 200]),
         prefix_caching=rng.random() < 0.8,
+        speculation=method and Speculation(method, rng.randint(1, 5)),
     )
     context = min(limits.num_blocks * limits.block_size, 64)
     scheduler = Scheduler(limits)
-    worker = FakeWorker(limits.block_size, pass_seconds=rng.choice([0.0003, 0.0015, 0.02]))
+    worker = FakeWorker(limits.block_size, rng.choice([0.0003, 0.0015, 0.02]), limits.speculation)
+    worker.right_drafts = (0.1, 0.7, 1)[seed % 3]
     requests, unfinished, results, seen = [], [], deque(), Counter()
 
     for _ in range(100_000):
@@ -59,7 +63,8 @@ def simulate(seed: int) -> Counter:
             seen["aborts"] += 1
         elif event < 0.65:
             if step := scheduler.plan():
-                assert sum(array("i", step.token_counts) or [len(step.rows) // 4]) <= limits.max_step_tokens
+                width = limits.speculation.width if step.speculate else 1
+                assert sum(array("i", step.token_counts) or [len(step.rows) // 4 * width]) <= limits.max_step_tokens
                 results.append(worker.run(step))
                 seen["runs"] += step.repeat > 1
                 scheduler.check()
@@ -78,6 +83,7 @@ def simulate(seed: int) -> Counter:
     assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
     for request in requests:
         check_output(request)
+    seen += Counter(accepted=stats.accepted_draft_tokens, rejected=stats.draft_tokens - stats.accepted_draft_tokens)
     return seen + Counter(preemptions=stats.preemptions, hits=stats.prefix_hit_tokens)
 
 
@@ -98,13 +104,25 @@ def check_output(request: Request) -> None:
         ]
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 2000), marks=pytest.mark.full)], ids=str)
-def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(seeds):
+@pytest.mark.parametrize(
+    ("method", "seeds"),
+    [
+        (None, range(150)),
+        ("mtp", range(60)),
+        ("ngram", range(60, 90)),
+        full(None, range(150, 2000)),
+        full("mtp", range(90, 700)),
+        full("ngram", range(700, 1000)),
+    ],
+    ids=str,
+)
+def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(method, seeds):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += simulate(seed)
+            seen += simulate(seed, method)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert set(seen) == {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits"}
+    of_drafts = {"accepted", "rejected"} if method else set()
+    assert set(seen) == {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits"} | of_drafts

@@ -1,0 +1,155 @@
+import math
+import random
+
+import pytest
+import torch
+
+from shardline.kernels.reference.sampling import pack_candidates
+from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
+from shardline.speculation import Speculation
+from tests.kernels.cases import DEVICE, REFERENCE, make_state, new_row, randn
+
+
+@pytest.fixture(params=["fused", "reference"])
+def ops(request, fused):
+    return fused if request.param == "fused" else REFERENCE
+
+
+def decoding(row, tokens, **options):
+    return new_row(row, tokens, computed=len(tokens) - 1, **options)
+
+
+def state_with(rows, drafts, **options):
+    table, entries, _ = make_state(rows, [1] * len(rows), **options)
+    for new, tokens in zip(rows, drafts, strict=True):
+        length = len(new.tokens) // 4
+        table.token_ids[new.row, length : length + len(tokens)] = torch.tensor(tokens, dtype=torch.int32)
+        table.drafts[new.row] = len(tokens)
+    return table, entries
+
+
+def drafts_of(table, row):
+    return table.token_ids[row, int(table.length[row]) :][: int(table.drafts[row])].tolist()
+
+
+def candidates_for(tokens):
+    """Three a draw, of which the given token is the best. None stands for NaN logits."""
+    scores = torch.tensor([[-3.0, math.inf if token is None else -1.0, -2.0] for token in tokens], device=DEVICE)
+    return pack_candidates(scores, torch.tensor([[0, token or 0, 0] for token in tokens], device=DEVICE))
+
+
+@pytest.mark.parametrize("singly", [True, False])
+def test_prepare_verification(ops, singly):
+    rows = [decoding(2, range(20)), decoding(0, range(5)), decoding(1, range(9)), decoding(3, [4])]
+    table, entries = state_with(rows, [[70, 71], [72], [73], []], padding=1)
+    table.frozen[1] = 1
+    batch = ops.prepare_verification(table, entries, 3, 16, singly)
+    assert batch.token_ids.tolist() == [19, 70, 71, 4, 72, 0, 0, 0, 0, 4, *[0] * 5]
+    assert batch.positions.tolist() == [19, 20, 21, 4, 5, *[0] * 10]
+    first, second, third = (table.blocks[at].item() * 16 for at in ((2, 1), (0, 0), (3, 0)))
+    assert batch.slots.tolist() == [
+        first + 3,
+        first + 4,
+        first + 5,
+        second + 4,
+        second + 5,
+        *[-1] * 4,
+        third,
+        *[-1] * 5,
+    ]
+    if singly:
+        assert batch.entries.rows.tolist() == [2, 2, 2, 0, 0, 0, 1, 1, 1, 3, 3, 3, 0, 0, 0]
+        assert batch.entries.starts.tolist() == list(range(16))
+        assert batch.context_lens.tolist() == [20, 21, 22, 5, 6, 0, 0, 0, 0, 1, *[0] * 5]
+    else:
+        assert batch.entries.rows.tolist() == [2, 2, 0, 0, 1, 1, 3, 3, 0, 0]
+        assert batch.entries.starts.tolist() == [0, 3, 3, 5, 6, 6, 9, 10, 12, 12, 15]
+        assert batch.context_lens.tolist() == [22, 0, 6, 0, 0, 0, 1, 0, 0, 0]
+
+
+def test_a_draw_after_drafts_is_the_draw_after_appending_them(ops):
+    rng, logits = random.Random(0), randn(1, 300, scale=2).repeat(18, 1)
+    likely = logits[0].topk(3).indices.tolist()
+    options = [
+        {"temperature": 0, "frequency_penalty": 0.7},
+        {"temperature": 0, "presence_penalty": 2},
+        {"temperature": 0.2, "repetition_penalty": 3},
+        {"temperature": 0, "min_length": 4, "stop_token_ids": likely[:1]},
+        {"top_k": 20, "top_p": 0.9, "min_p": 0.01},
+        {},
+    ]
+    drafts = [[likely[0], rng.choice(likely[:2])] for _ in options]
+    table, entries = state_with([decoding(i, [1, 2], **each) for i, each in enumerate(options)], drafts, vocab=300)
+    together = ops.draw_candidates(logits, 0, table, entries, True).amax(1).view(6, 3)
+    for place in range(3):
+        alone = ops.draw_candidates(logits[:6], 0, table, entries, True, place).amax(1)
+        rows = [decoding(i, [1, 2, *drafts[i][:place]], prompt_length=2, **each) for i, each in enumerate(options)]
+        appended = ops.draw_candidates(logits[:6], 0, *state_with(rows, [[]] * 6, vocab=300), True).amax(1)
+        assert together[:, place].tolist() == alone.tolist() == appended.tolist()
+
+
+def test_commit_keeps_drafts_while_they_are_drawn(ops):
+    cases = [  # Options, drafts, draws, outcome, frozen.
+        ({"presence_penalty": 1}, [7, 7], [7, 7, 9], [7, 7, 9], 0),
+        ({}, [7, 8], [7, 6, 9], [7, 6, REJECTED], 0),
+        ({}, [7, 8], [6, 8, None], [6, REJECTED, REJECTED], 0),
+        ({}, [7], [7, 0, 0], [7, 0, NO_TOKEN], 0),
+        ({}, [], [0, 0, 0], [0, NO_TOKEN, NO_TOKEN], 0),
+        ({"stop_token_ids": [8]}, [7, 8], [7, 8, 9], [7, 8, REJECTED], 1),
+        ({"stop_token_ids": [9]}, [7, 8], [6, 9, 9], [6, REJECTED, REJECTED], 0),
+        ({"max_length": 5}, [7], [7, 8, 9], [7, 8, NO_TOKEN], 1),
+        ({}, [7, 8], [7, None, 9], [7, NOT_FINITE, REJECTED], 1),
+    ]
+    rows = [decoding(row, [1, 2, 3], **case[0]) for row, case in enumerate(cases)]
+    table, entries = state_with(rows, [case[1] for case in cases], padding=1)
+    candidates = candidates_for([token for case in cases for token in case[2]] + [1, 1, 1])
+    drawn = ops.commit_tokens(candidates, table, entries).view(-1, 3)
+    assert drawn.tolist() == [*(case[3] for case in cases), [NO_TOKEN] * 3]
+    for row, (*_, outcome, frozen) in enumerate(cases):
+        appended = [token for token in outcome if token >= 0]
+        assert table.token_ids[row, 3 : int(table.length[row])].tolist() == appended
+        assert (table.frozen[row], table.drafts[row]) == (frozen, 0)
+        assert table.computed[row] == 2 + len(appended) + (NOT_FINITE in outcome)
+    assert table.seen[0, 6:10].tolist() == [0, 4, 0, 2]
+    places = torch.arange(30, device=DEVICE).float()[:, None].repeat(1, 5)
+    assert ops.take_last_drawn(places, drawn)[:, 4].tolist() == [2, 4, 6, 10, 12, 16, 18, 22, 24, 27]
+
+
+def test_forced_acceptance_keeps_the_share_asked_for(fused):
+    def commit(ops, count):
+        rows = [decoding(row, [1, 2, 3], seed=row) for row in range(count)]
+        chance = Speculation("mtp", 3, forced_acceptance=0.7).forced_chance
+        return ops.commit_tokens(candidates_for([5] * 4 * count), *state_with(rows, [[7] * 3] * count), chance)
+
+    drawn = commit(REFERENCE, 600)
+    assert (drawn == 7).sum().item() / 1800 == pytest.approx(0.7, abs=0.04)
+    assert torch.equal(commit(fused, 10), drawn[:40])
+
+
+def test_append_draft(ops):
+    rows = [decoding(row, [1, 2, 3], max_length=5 if row == 1 else 6) for row in range(5)]
+    table, entries = state_with(rows, [[7], [7], [], [7], [7]], padding=1)
+    table.frozen[3] = 1
+    batch = ops.append_draft(candidates_for([8, 8, 8, 8, None, 8]), table, entries, 1, 16)
+    assert [drafts_of(table, row) for row in range(5)] == [[7, 8], [7], [], [7], [7]]
+    fields = torch.stack([batch.token_ids, batch.positions, batch.slots, batch.context_lens], 1).tolist()
+    assert fields == [[8, 3, table.blocks[0, 0].item() * 16 + 3, 4], *[[0, 0, -1, 0]] * 5]
+
+
+def test_look_up_drafts(ops):
+    cases = [  # Tokens, room left, drafts.
+        ([1, 2, 3, 50, 51, 52, 2, 3, 60, 1, 2, 3], 9, [50, 51, 52]),  # The longest match,
+        ([2, 3, 50, 2, 3, 60, 61, 62, 2, 3], 9, [60, 61, 62]),  # and then the latest.
+        ([9, 1, 2, 3, 50, 8, 1, 2, 3, 60, 9, 1, 2, 3], 9, [60, 9, 1]),  # No longer than asked.
+        ([1, 2, 1, 2], 9, [1, 2, 1]),
+        ([4, 4, 4], 9, [4, 4, 4]),
+        ([3, 50, 3], 9, []),
+        ([3], 9, []),
+        ([1, 2, 50, 51, 1, 2], 2, [50]),
+        ([1, 2, 50, 51, 1, 2], 1, []),
+        ([*range(5000), 4095, 4096], 9, [4097, 4098, 4099]),
+    ]
+    rows = [decoding(row, tokens, max_length=len(tokens) + room) for row, (tokens, room, _) in enumerate(cases)]
+    table, entries = state_with(rows, [[]] * len(rows), padding=1)
+    ops.look_up_drafts(table, entries, range(2, 4), 3)
+    assert [drafts_of(table, row) for row in range(len(rows))] == [case[2] for case in cases]
