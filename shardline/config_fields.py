@@ -42,8 +42,13 @@ class Fields:
     def layers_marked(self, key: str, layers: int, mark: str, other: str) -> frozenset[int]:
         """From a list with one of two words for each layer. It may be longer, as when overrides cut a model short."""
         marks = self.values.get(key)
-        if not isinstance(marks, list | str) or len(marks) < layers or any(each not in (mark, other) for each in marks):
+        if not isinstance(marks, list | str) or len(marks) < layers:
             raise self.refuse(key, f"it must give '{mark}' or '{other}' for each of the {layers} layers")
+        for layer, given in enumerate(marks):
+            if given not in (mark, other):
+                raise ConfigError(
+                    f"'{key}' in {self._where} gives {given!r} for layer {layer}; it must be '{mark}' or '{other}'."
+                )
         return frozenset(layer for layer in range(layers) if marks[layer] == mark)
 
     def section(self, key: str) -> "Fields":

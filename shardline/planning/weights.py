@@ -58,8 +58,9 @@ def weight_bytes(
     spec: ModelSpec, shard: Shard, rank: int, ranks: int, value_bytes: int, unconverted: Unconverted, drafts: bool
 ) -> int:
     """A draft head's own copies of the embedding and the head are left out."""
+    latent = spec.latent
     kinds = Counter(
-        (spec.has_experts_at(layer), spec.latent and spec.latent.indexer_at(layer), unconverted.get(layer, frozenset()))
+        (spec.has_experts_at(layer), latent.indexer_at(layer) if latent else None, unconverted.get(layer, frozenset()))
         for layer in range(spec.layers + drafts)
     )
     vectors = len(shard.vocab) * (1 if spec.tied_embeddings else 2) + 1
@@ -68,7 +69,7 @@ def weight_bytes(
     total = vectors * spec.hidden * value_bytes
     for (has_experts, indexer, wide), count in kinds.items():
         layer = _Layer(spec, shard, value_bytes, wide)
-        attention = layer.latent_attention(spec.latent, indexer) if spec.latent else layer.attention()
+        attention = layer.latent_attention(latent, indexer) if latent else layer.attention()
         feed_forward = layer.mixture(rank, ranks) if has_experts else layer.mlp("mlp", shard.intermediate)
         total += count * (attention + feed_forward)
     return total

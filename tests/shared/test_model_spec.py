@@ -107,7 +107,7 @@ def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, store
         (GLM_5 | {"index_head_dim": 32}, "at least qk_rope_head_dim"),
         (GLM_5 | {"indexer_types": ["full"]}, "each of the 78 layers"),
         (GLM_5 | {"index_topk_pattern": "SF" * 39}, "first layer"),
-        (GLM_5 | {"mlp_layer_types": ["moe"] * 78}, "'sparse' or 'dense'"),
+        (GLM_5 | {"mlp_layer_types": ["moe"] * 78}, "'moe' for layer 0.*'sparse' or 'dense'"),
         (GLM_5 | {"attention_bias": True}, "biases are not supported"),
         (GLM_5 | {"scoring_func": "softmax"}, "only 'sigmoid'"),
         (GLM_5 | {"architectures": ["DeepseekV2ForCausalLM"], "topk_method": "group_limited_greedy"}, "only 'greedy'"),
