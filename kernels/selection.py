@@ -146,7 +146,7 @@ VERSIONS = {
     "rope_and_cache": _versions("rope", "attention"),
     "paged_attention": _with_cuda("CUDA", suits_cuda_attention, _versions("attention", "attention", _heads_fit_a_tile)),
     "latent_attention": _with_cuda("triton and CUDA", _suits_cuda, _versions("latent", "latent")),
-    "choose_keys": _versions("indexer", "latent"),
+    "choose_keys": _with_cuda("triton and CUDA", _suits_cuda, _versions("indexer", "latent")),
     "draw_candidates": _versions("sampling", "sampling"),
     "commit_tokens": _versions("rows", "rows"),
     "top_logprobs": _versions("logprobs", "sampling"),

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardline.kernels.fused.attention import _entry_sizes, _load_heads
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
 from shardline.kernels.fused.turning import load_angles, load_pairs, store_turned
+from shardline.kernels.hopper.latent import hopper_choose, hopper_chooses
 from shardline.kernels.layouts import Batch, Indexer, LatentCache, Rope
 
 SCORES_BYTES = 512 << 20  # More tokens than fit are taken in turns.
@@ -58,9 +59,12 @@ def choose_keys(
             _score_keys, (units, splits), turned, weights, cache.index_keys, scores, peaks, weights.stride(0), *places,
             first, first + count, **shape, **sizes, TOKENS=token_tile, KEYS=key_tile, num_stages=3 if roomy else 2,
         )  # fmt: skip
+        args = (scores, peaks, chosen, batch.positions, batch.slots, *places, first)
+        if q.itemsize == 2 and hopper_chooses(gpu, sizes):
+            hopper_choose(gpu, q.dtype, sizes, (*args, count))
+            continue
         gpu.launch(
-            _choose, (count,), scores, peaks, chosen, batch.positions, batch.slots, *places, first, **sizes,
-            TOP_SPAN=top_span, GROUP_SPAN=group_span, num_stages=1,
+            _choose, (count,), *args, **sizes, TOP_SPAN=top_span, GROUP_SPAN=group_span, num_stages=1,
             num_warps=min(most_warps, max(4, max(group_span, top_span * group) // 1024)),
         )  # fmt: skip
     return chosen

@@ -52,9 +52,11 @@ def attend_absorbed(
         )  # fmt: skip
     # Few queries are cut into many parts, and many into few.
     parts, columns, warps = (128, 64, 4) if len(turned) <= 4 else (4, 512, 2)
+    together = 1 if len(turned) <= 256 else 8
     gpu.launch(
-        _merge, (tokens * heads, ceil_div(rank, columns)), mixed, partials, log_weights, cuts, batch.slots,
-        HEADS=heads, RANK=rank, QUERIES=tiles.queries, PARTS=parts, COLUMNS=columns, num_warps=warps, num_stages=1,
+        _merge, (ceil_div(tokens * heads, together), ceil_div(rank, columns)), mixed, partials, log_weights, cuts,
+        batch.slots, tokens * heads, HEADS=heads, RANK=rank, QUERIES=tiles.queries, TOGETHER=together, PARTS=parts,
+        COLUMNS=columns, num_warps=warps, num_stages=1,
     )  # fmt: skip
     return mixed
 
@@ -134,27 +136,29 @@ def _absorbed(
         turn += tile_turns - begin
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["queries"])
 def _merge(
-    out: tl.tensor, partials: tl.tensor, log_weights: tl.tensor, cuts: tl.tensor, slots: tl.tensor,
-    HEADS: tl.constexpr, RANK: tl.constexpr, QUERIES: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    out: tl.tensor, partials: tl.tensor, log_weights: tl.tensor, cuts: tl.tensor, slots: tl.tensor, queries: tl.tensor,
+    HEADS: tl.constexpr, RANK: tl.constexpr, QUERIES: tl.constexpr, TOGETHER: tl.constexpr, PARTS: tl.constexpr,
+    COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    query, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    live = tl.load(slots + query // HEADS) >= 0
+    own, column = tl.arange(0, TOGETHER), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    first_query = tl.program_id(0) * TOGETHER
+    live = tl.load(slots + (first_query + own) // HEADS, first_query + own < queries, other=-1) >= 0
     await_inputs(OVERLAP)
-    cut = tl.load(cuts + query, live, other=1)
-    parts, first_share, member = cut % _MOST_PARTS, cut // _MOST_PARTS // QUERIES, cut // _MOST_PARTS % QUERIES
-    if parts == 1:
-        return
-    peak, total, mixed = -float("inf"), 0.0, tl.zeros((COLUMNS,), tl.float32)
-    for first in range(0, parts, PARTS):
-        part = first + tl.arange(0, PARTS)[:, None]
-        at = (2 * (first_share + part) + (part == 0)) * QUERIES + member
-        logs = tl.load(log_weights + at, part < parts, other=-float("inf"))
-        results = tl.load(partials + at * RANK + column[None, :], (part < parts) & (column < RANK)[None, :], other=0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        total, peak = total * decay + tl.sum(weights), new_peak
-        mixed = mixed * decay + tl.sum(results.to(tl.float32) * weights, 0)
-    tl.store(out + query.to(tl.int64) * RANK + column, mixed / total, column < RANK)
+    own_cuts = tl.load(cuts + first_query + own, live, other=1)
+    for index in range(TOGETHER):
+        cut = tl.sum(tl.where(own == index, own_cuts, 0))
+        parts, first_share, member = cut % _MOST_PARTS, cut // _MOST_PARTS // QUERIES, cut // _MOST_PARTS % QUERIES
+        if parts > 1:
+            peak, total, mixed = -float("inf"), 0.0, tl.zeros((COLUMNS,), tl.float32)
+            for first in range(0, parts, PARTS):
+                part = first + tl.arange(0, PARTS)[:, None]
+                at = (2 * (first_share + part) + (part == 0)) * QUERIES + member
+                logs = tl.load(log_weights + at, part < parts, other=-float("inf"))
+                results = tl.load(partials + at * RANK + column[None, :], (part < parts) & (column < RANK), other=0.0)
+                new_peak = tl.maximum(peak, tl.max(logs))
+                weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+                total, peak = total * decay + tl.sum(weights), new_peak
+                mixed = mixed * decay + tl.sum(results.to(tl.float32) * weights, 0)
+            tl.store(out + (first_query + index).to(tl.int64) * RANK + column, mixed / total, column < RANK)

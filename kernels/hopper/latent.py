@@ -1,4 +1,4 @@
-"""The host's side of absorbed.cu and expanded.cu."""
+"""The host's side of absorbed.cu, expanded.cu and choose.cu."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from shardline.kernels.tiles import AttentionTiles
 
 HOPPER_TILES = AttentionTiles(64, 64, 12, 2)
 _RANK, _ROW = 512, 576
+_BINS = 2048
 
 
 def hopper_takes_latents(gpu: Launcher, absorbed: Tensor, cache: LatentCache) -> bool:
@@ -39,3 +40,21 @@ def hopper_expanded(
 ) -> None:
     boxes = (Boxes(rows[None], 64) for rows in (expanded, gathered))
     gpu.launch_program(Program("expanded", expanded.dtype, tuple(shape.items())), *boxes, *args)
+
+
+def hopper_chooses(gpu: Launcher, sizes: dict[str, int]) -> bool:
+    return (
+        gpu.runs_hopper_programs
+        and sizes["TOP_K"] <= _BINS
+        and _choice_bytes(sizes) <= gpu.platform.shared_memory_bytes
+    )
+
+
+def hopper_choose(gpu: Launcher, dtype: torch.dtype, sizes: dict[str, int], args: tuple[Any, ...]) -> None:
+    gpu.launch_program(Program("choose", dtype, tuple(sizes.items()), 1024, _choice_bytes(sizes)), *args)
+
+
+def _choice_bytes(sizes: dict[str, int]) -> int:
+    """Of its struct Shared."""
+    values = max(sizes["TOP_K"] * sizes["GROUP"], sizes["SPAN"] // sizes["GROUP"])
+    return 4 * (values + _BINS + sizes["TOP_K"]) + 1024

@@ -16,6 +16,10 @@ SHAPE = {"num_hidden_layers": 4, "head_dim": 128, "max_position_embeddings": 409
 DENSE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
 MIXTURE = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "mlp_only_layers": []}
 MIXTURE |= {"moe_intermediate_size": 768, "num_experts": 8, "num_experts_per_tok": 4}
+LATENT = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 20, "num_key_value_heads": 20}
+LATENT |= {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
+LATENT |= {"head_dim": 64, "first_k_dense_replace": 4}
+SPARSE = LATENT | {"num_attention_heads": 64, "num_key_value_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 FLAGS = ("--skip-tokenizer-init", "--device", "cuda", "--dtype", "bfloat16", "--max-num-batched-tokens", 2048)
 FLAGS += ("--gpu-memory-utilization", 0.5, "--num-gpu-blocks-override", 200, "--max-num-seqs", 8)
 
@@ -33,8 +37,14 @@ def served_error(folder, model, *flags):
 
 @pytest.mark.parametrize(
     ("family", "shape", "flags"),
-    [("qwen3", DENSE, []), ("qwen3_moe", MIXTURE, []), ("qwen3", DENSE, ["--quantization", "fp8"])],
-    ids=["dense", "mixture", "fp8"],
+    [
+        ("qwen3", DENSE, []),
+        ("qwen3_moe", MIXTURE, []),
+        ("qwen3", DENSE, ["--quantization", "fp8"]),
+        ("glm4_moe_lite", LATENT, []),
+        ("glm_moe_dsa", SPARSE, []),
+    ],
+    ids=["dense", "mixture", "fp8", "latent", "sparse"],
 )
 def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, family, shape, flags):
     folder = save_random_checkpoint(tmp_path, family, dtype=torch.bfloat16, **SHAPE | shape)

@@ -81,7 +81,7 @@ def test_attention_compiles_and_fits(shape):
 def test_latent_attention_compiles_and_fits(shape):
     launcher = ListingLauncher()
     launch_latent(fused_ops(launcher), torch.bfloat16, shape)
-    assert [program.name for program in launcher.programs] == ["absorbed", "expanded", "absorbed"]
+    assert [program.name for program in launcher.programs] == ["choose", "absorbed", "expanded", "absorbed"]
     assert all(nvrtc.compile_program(program).startswith(b"\x7fELF") for program in launcher.programs)
 
 

@@ -119,7 +119,7 @@ def test_latent_attention_at_real_widths(sizes, shape, block_size, form, options
     check_attention(fused_ops(launcher), sizes, shape, block_size, form=form, **{"dtype": HALF} | options)
 
 
-@pytest.mark.parametrize("dtype", [DTYPES[0], on_gpu(HALF)])
+@pytest.mark.parametrize("dtype", [DTYPES[0], on_gpu(HALF)])  # On sm_90, the second takes the CUDA kernel.
 @pytest.mark.parametrize(
     ("sizes", "heads", "width", "top_k", "interleaved", "tokens_at_once"),
     [
