@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
+from ray.data._internal.execution import streaming_executor_state
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -86,6 +87,9 @@ class Cluster(Endpoint):
         self._lost: set[int] = set()
         self._resource, shapes = _plan(options)
         self._device: Device = "cuda" if self._resource == "GPU" else "cpu"
+        if self._resource == "CPU":
+            # Ray Data replans ten times a second, for 3% of a core. Only a fast model needs its parts that promptly.
+            streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.5
         self._coordinator = self._start_coordinator()
         self._groups = [placement_group([{self._resource: ranks} for ranks in shape], "PACK") for shape in shapes]
 

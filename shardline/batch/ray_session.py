@@ -36,10 +36,7 @@ def ray_session(options: Options) -> Iterator[None]:
             os.environ.setdefault(f"RAY_{name}", value)
     import ray
     import ray.data
-    from ray.data._internal.execution import streaming_executor_state
 
-    # Ray Data replans ten times a second, for 3% of a core. Dozens of parts are open, so none waits for a later turn.
-    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.5
     # Ray Data would print each plan, and each failure as a page of tracebacks. Its own log files still have them.
     data_log = logging.getLogger("ray.data")
     data_log.handlers = [handler for handler in data_log.handlers if handler.name != "console"]
