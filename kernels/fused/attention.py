@@ -94,7 +94,7 @@ def _prefill(
 ) -> None:  # fmt: skip
     """A program takes one tile of queries. Later tiles see more keys, so they go first."""
     kv_head = tl.program_id(0) % KV_HEADS
-    counts, contexts = _entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
+    counts, contexts = entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
     tiles = tl.where((counts > 1) & (contexts > 0), tl.cdiv(counts * GROUP, QUERIES), 0)
     tile = tl.sum(tiles) - 1 - tl.program_id(0) // KV_HEADS
     entry, first_tile = find_owner(tiles, tile)
@@ -112,12 +112,12 @@ def _prefill(
     query = first_query + tl.arange(0, QUERIES)
     real = query < count * GROUP
     head_at = ((first_token + query // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + query % GROUP
-    queries = _load_heads(q, head_at, real, KEY, KEY_SPAN)
+    queries = load_heads(q, head_at, real, KEY, KEY_SPAN)
     last_visible = tl.minimum(context - count + query // GROUP, context - 1)
     seen_by_all = (context - count + first_query // GROUP + 1) // KEYS * KEYS
     seen_by_any = tl.minimum(context - count + (first_query + QUERIES - 1) // GROUP + 1, context)
 
-    peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
+    peak, total, mixed = empty_softmax(QUERIES, VALUE_SPAN)
     if SINKS > 0:
         peak, total, mixed = _attend(
             peak, total, mixed, queries, sink_keys, sink_values, None, kv_head, 0, SINKS, SINKS - 1, sink_scale,
@@ -132,7 +132,7 @@ def _prefill(
         peak, total, mixed, queries, keys, values, table, kv_head, seen_by_all, seen_by_any, last_visible[:, None],
         scale, KV_HEADS, BLOCK, KEY, VALUE, KEYS, COPY_ENGINE,
     )  # fmt: skip
-    _store_heads(out, head_at, real, mixed * (value_scale / total)[:, None], VALUE)
+    store_heads(out, head_at, real, mixed * (value_scale / total)[:, None], VALUE)
 
 
 @triton.jit(do_not_specialize=["entries"])
@@ -152,7 +152,7 @@ def _decode(
     result, and the last to arrive merges them, always in the same order.
     """
     kv_head, share = tl.program_id(0), tl.program_id(1)
-    counts, contexts = _entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
+    counts, contexts = entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
     tiles = tl.where(counts == 1, tl.cdiv(contexts, KEYS), 0)
     all_tiles = tl.sum(tiles)
     share_tiles = tl.maximum(tl.cdiv(all_tiles, tl.num_programs(1)), LEAST_TILES)
@@ -180,9 +180,9 @@ def _decode(
         next_tile = first_tile + tl.cdiv(context, KEYS)
         if context > 0:
             first_head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP
-            queries = _load_heads(q, first_head + member, real, KEY, KEY_SPAN)
+            queries = load_heads(q, first_head + member, real, KEY, KEY_SPAN)
             begin, end = (tile - first_tile) * KEYS, tl.minimum((end_tile - first_tile) * KEYS, context)
-            peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
+            peak, total, mixed = empty_softmax(QUERIES, VALUE_SPAN)
             if SINKS > 0:  # They go with the entry's first part, so they count once.
                 peak, total, mixed = _attend(
                     peak, total, mixed, queries, sink_keys, sink_values, None, kv_head, 0,
@@ -197,11 +197,11 @@ def _decode(
             first_share = first_tile // share_tiles
             parts = (next_tile - 1) // share_tiles - first_share + 1
             if parts == 1:
-                _store_heads(out, first_head + member, real, mixed, VALUE)
+                store_heads(out, first_head + member, real, mixed, VALUE)
             else:
                 # Share and entry both only grow along the tiles, so their sum names a part uniquely.
                 part_at = ((share + entry) * KV_HEADS + kv_head) * GROUP + member
-                _store_heads(partials, part_at, real, mixed, VALUE_SPAN)
+                store_heads(partials, part_at, real, mixed, VALUE_SPAN)
                 tl.store(log_weights + part_at, peak + tl.log2(total), real)
                 if arrives_last(arrivals + entry * KV_HEADS + kv_head, parts):
                     _merge_parts(
@@ -220,7 +220,7 @@ def _merge_parts(
 ) -> None:  # fmt: skip
     member = tl.arange(0, GROUP_SPAN)
     column = tl.arange(0, VALUE_SPAN)[None, None, :]
-    peak, total, mixed = _empty_softmax(GROUP_SPAN, VALUE_SPAN)
+    peak, total, mixed = empty_softmax(GROUP_SPAN, VALUE_SPAN)
     for first in tl.range(0, parts, MERGE_SPAN, num_stages=1):
         part = first + tl.arange(0, MERGE_SPAN)[None, :]
         at = first_at + part * KV_HEADS * GROUP + tl.minimum(member, GROUP - 1)[:, None]
@@ -237,7 +237,7 @@ def _merge_parts(
         total = total * decay + tl.sum(weights, 1)
         mixed = mixed * decay[:, None] + tl.sum(results * weights[:, :, None], 1)
         peak = new_peak
-    _store_heads(out, first_head + member, member < GROUP, mixed / total[:, None], VALUE)
+    store_heads(out, first_head + member, member < GROUP, mixed / total[:, None], VALUE)
 
 
 @triton.jit
@@ -267,7 +267,7 @@ def _attend(
                     block = tl.load(table + tl.minimum(position, end - 1) // BLOCK)
                     offset = tl.arange(0, KEYS) % BLOCK
                 cached = (block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + offset
-            key_tile = widen(_load_heads(keys, cached, written, KEY, queries.shape[1]), queries.dtype)
+            key_tile = widen(load_heads(keys, cached, written, KEY, queries.shape[1]), queries.dtype)
         scores = tl.dot(queries, key_tile.T, input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(position[None, :] <= last_visible, scores, -float("inf"))
@@ -279,21 +279,21 @@ def _attend(
             if last_visible is not None:
                 value_tile = tl.where((position < end)[:, None], value_tile, 0.0)
         else:
-            value_tile = widen(_load_heads(values, cached, written, VALUE, mixed.shape[1]), queries.dtype)
+            value_tile = widen(load_heads(values, cached, written, VALUE, mixed.shape[1]), queries.dtype)
         mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
     return peak, total, mixed
 
 
 @triton.jit
-def _empty_softmax(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def empty_softmax(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each query's highest score, sum of weights and weighted sum of values, before any key."""
     peak = tl.full((QUERIES,), -float("inf"), tl.float32)
     return peak, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, WIDTH), tl.float32)
 
 
 @triton.jit
-def _entry_sizes(
+def entry_sizes(
     starts: tl.tensor, context_lens: tl.tensor, entries: tl.tensor, SPAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     entry = tl.arange(0, SPAN)
@@ -303,7 +303,7 @@ def _entry_sizes(
 
 
 @triton.jit
-def _load_heads(base: tl.tensor, at: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+def load_heads(base: tl.tensor, at: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
     column = tl.arange(0, SPAN)[None, :]
     inside = column < WIDTH
     if real is not None:
@@ -312,6 +312,6 @@ def _load_heads(base: tl.tensor, at: tl.tensor, real: tl.tensor, WIDTH: tl.const
 
 
 @triton.jit
-def _store_heads(base: tl.tensor, at: tl.tensor, real: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr) -> None:
+def store_heads(base: tl.tensor, at: tl.tensor, real: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr) -> None:
     column = tl.arange(0, heads.shape[1])[None, :]
     tl.store(base + at[:, None] * WIDTH + column, heads, real[:, None] & (column < WIDTH))

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.attention import _entry_sizes, _load_heads
+from shardline.kernels.fused.attention import entry_sizes, load_heads
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
 from shardline.kernels.fused.turning import load_angles, load_pairs, store_turned
 from shardline.kernels.hopper.latent import hopper_choose, hopper_chooses
@@ -110,7 +110,7 @@ def _score_keys(
     KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """For tokens `first` to `stop`. A program takes a few of one entry's, and every so many tiles of its keys."""
-    counts, contexts = _entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
+    counts, contexts = entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
     ends = tl.cumsum(counts, 0)
     held = tl.maximum(tl.minimum(ends, stop) - tl.maximum(ends - counts, first), 0)
     entry, first_unit = find_owner(tl.where(contexts > TOP_K, tl.cdiv(held, TOKENS), 0), tl.program_id(0))
@@ -128,14 +128,14 @@ def _score_keys(
 
     query = tl.arange(0, TOKENS * HEAD_SPAN)
     asker, head = tl.minimum(first_token + query // HEAD_SPAN, last_token).to(tl.int64), query % HEAD_SPAN
-    queries = _load_heads(turned, asker * HEADS + head, head < HEADS, WIDTH, WIDTH_SPAN)
+    queries = load_heads(turned, asker * HEADS + head, head < HEADS, WIDTH, WIDTH_SPAN)
     gains = tl.load(weights + asker * weights_stride + head, head < HEADS, other=0.0).to(tl.float32)
     token = first_token + tl.arange(0, TOKENS)[None, :]
     for start in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
         position = start + tl.arange(0, KEYS)
         known = tl.minimum(position, end - 1)
         slot = tl.load(table + known // BLOCK).to(tl.int64) * BLOCK + known % BLOCK
-        products = tl.dot(_load_heads(cached, slot, None, WIDTH, WIDTH_SPAN), queries.T, input_precision="ieee")
+        products = tl.dot(load_heads(cached, slot, None, WIDTH, WIDTH_SPAN), queries.T, input_precision="ieee")
         summed = tl.sum(tl.reshape(tl.maximum(products, 0.0) * gains[None, :], (KEYS, TOKENS, HEAD_SPAN)), 2)
         bits = (summed + 0.0).to(tl.int32, bitcast=True)  # The sum makes -0 equal to 0.
         ordered = tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _ABSENT + 1)
@@ -155,7 +155,7 @@ def _choose(
     """A token's row of `chosen` holds its best groups, then its best positions, then their slots."""
     token = first + tl.program_id(0)
     length, live = tl.load(positions + token) + 1, tl.load(slots + token) >= 0
-    entry, _ = find_owner(_entry_sizes(starts, context_lens, entries, ENTRY_SPAN)[0], token)
+    entry, _ = find_owner(entry_sizes(starts, context_lens, entries, ENTRY_SPAN)[0], token)
     table = blocks + tl.load(rows + entry, live, other=0) * blocks_stride
     await_inputs(OVERLAP)
     if not live:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.attention import _entry_sizes, _load_heads, _store_heads
+from shardline.kernels.fused.attention import entry_sizes, load_heads, store_heads
 from shardline.kernels.fused.fp8 import widen
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
 from shardline.kernels.hopper.latent import HOPPER_TILES, hopper_absorbed, hopper_takes_latents
@@ -72,7 +72,7 @@ def _absorbed(
 ) -> None:  # fmt: skip
     """A token has PLACES among the queries. A turn is one tile of queries with one tile of keys."""
     share = tl.program_id(0)
-    counts, contexts = _entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
+    counts, contexts = entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
     turns = tl.cdiv(counts * PLACES, QUERIES) * tl.cdiv(tl.minimum(contexts, MOST_KEYS), KEYS)
     all_turns = tl.sum(turns)
     share_turns = tl.maximum(tl.cdiv(all_turns, tl.num_programs(0)), 2)
@@ -99,8 +99,8 @@ def _absorbed(
         end = tl.minimum(keys, (begin + stop - turn) * KEYS)
         if begin * KEYS < end:
             at = (first_token + token).to(tl.int64) * HEADS + head
-            queries = _load_heads(absorbed, at, real, RANK, RANK_SPAN)
-            turned_queries = _load_heads(turned, at, real, ROPE, ROPE_SPAN)
+            queries = load_heads(absorbed, at, real, RANK, RANK_SPAN)
+            turned_queries = load_heads(turned, at, real, ROPE, ROPE_SPAN)
             if chosen is None:
                 table = blocks + tl.load(rows + entry) * blocks_stride
             else:
@@ -132,7 +132,7 @@ def _absorbed(
             part_at = (2 * share + (begin == 0)) * QUERIES + member
             tl.store(log_weights + part_at, peak + tl.log2(total), parts > 1)
             mixed *= (value_scale / total)[:, None]
-            _store_heads(tl.where(parts > 1, partials, out), tl.where(parts > 1, part_at, at), real, mixed, RANK)
+            store_heads(tl.where(parts > 1, partials, out), tl.where(parts > 1, part_at, at), real, mixed, RANK)
         turn += tile_turns - begin
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.attention import _empty_softmax, _entry_sizes
+from shardline.kernels.fused.attention import empty_softmax, entry_sizes
 from shardline.kernels.fused.fp8 import widen
 from shardline.kernels.fused.launcher import Launcher, await_inputs, find_owner, power_of_two
 from shardline.kernels.hopper.latent import hopper_expanded, hopper_takes_expanded
@@ -83,7 +83,7 @@ def _gather(
     BLOCK: tl.constexpr, WIDTH: tl.constexpr, ENTRY_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     page = tl.program_id(0)
-    _, contexts = _entry_sizes(starts + first_entry, context_lens + first_entry, entries - first_entry, ENTRY_SPAN)
+    _, contexts = entry_sizes(starts + first_entry, context_lens + first_entry, entries - first_entry, ENTRY_SPAN)
     entry, first_page = find_owner(tl.cdiv(contexts, _PAGE), page)
     entry += first_entry
     await_inputs(OVERLAP)
@@ -110,7 +110,7 @@ def _expanded(
     ENTRY_SPAN: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a tile of one head's queries, the latest first. A key is in up to three pieces, unpadded."""
-    counts, contexts = _entry_sizes(starts + first_entry, context_lens + first_entry, entries - first_entry, ENTRY_SPAN)
+    counts, contexts = entry_sizes(starts + first_entry, context_lens + first_entry, entries - first_entry, ENTRY_SPAN)
     tiles = tl.where(contexts > 0, tl.cdiv(counts, QUERIES), 0)
     tile, member = tl.sum(tiles) - 1 - tl.program_id(0) // heads, tl.program_id(0) % heads
     if tile < 0:
@@ -128,7 +128,7 @@ def _expanded(
     if PLAIN > FIRST_SPAN:
         second_queries = _load_piece(plain, FIRST_SPAN, PLAIN, SECOND_SPAN)
     turned_queries = _load_piece(turned + (token * HEADS + head) * ROPE, 0, ROPE, ROPE_SPAN)
-    peak, total, mixed = _empty_softmax(QUERIES, VALUE_SPAN)
+    peak, total, mixed = empty_softmax(QUERIES, VALUE_SPAN)
     for start in range(0, tl.max(last_visible) + 1, KEYS):
         key = first_key + start + tl.arange(0, KEYS)[:, None]
         row = expanded + (key * heads + member) * (PLAIN + VALUE)

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.fp8 import narrow
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.kernels.fused.turning import store_scaled
 from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
 
 _HEADS_A_PROGRAM = 8
@@ -73,7 +73,7 @@ def _rope_and_cache(
             source + (HEADS + kv_head) * KEY, keys + cached * KEY, kv_head < KV_HEADS, k_gain, k_eps, cos, sin, pair,
             key_factor, KEY, PAIRS, INTERLEAVED, REST_SPAN,
         )  # fmt: skip
-        _store(values + cached * VALUE + column, value, inside, value_factor)
+        store_scaled(values + cached * VALUE + column, value, inside, value_factor)
 
 
 @triton.jit
@@ -101,14 +101,7 @@ def _norm_and_rotate(
         first, second = first * scale * first_gain, second * scale * second_gain
         if WIDTH > 2 * PAIRS:
             rest = rest * scale * tl.load(gain + rest_at, rest_at < WIDTH, other=0.0).to(tl.float32)
-    _store(target + first_at, first * cos - second * sin, turns, factor)
-    _store(target + second_at, first * sin + second * cos, turns, factor)
+    store_scaled(target + first_at, first * cos - second * sin, turns, factor)
+    store_scaled(target + second_at, first * sin + second * cos, turns, factor)
     if WIDTH > 2 * PAIRS:
-        _store(target + rest_at, rest, real & (rest_at < WIDTH), factor)
-
-
-@triton.jit
-def _store(target: tl.tensor, x: tl.tensor, inside: tl.tensor, fp8_factor: tl.tensor) -> None:
-    if target.dtype.element_ty.primitive_bitwidth == 8:
-        x = narrow(x.to(tl.float32) * fp8_factor, target.dtype.element_ty)
-    tl.store(target, x, inside)
+        store_scaled(target + rest_at, rest, real & (rest_at < WIDTH), factor)

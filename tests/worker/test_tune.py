@@ -46,7 +46,7 @@ def test_products_are_listed_for_each_ranks_shard():
     assert [product.tokens for product in products if product.role == "router"] == list(TOKEN_BUCKETS)
     for product in products:
         for tiles in candidates(product, TARGETS["sm_90"]):
-            if product.tokens > 1:
+            if not product.has_few_tokens:
                 assert product.group in (0, tiles.inputs) and product.output_group in (0, tiles.outputs)
 
 
