@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardline.kernels.fused.attention import entry_sizes, load_heads
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
-from shardline.kernels.fused.turning import load_angles, load_pairs, store_turned
+from shardline.kernels.fused.turning import load_pairs, store_turned
 from shardline.kernels.hopper.latent import hopper_choose, hopper_chooses
 from shardline.kernels.layouts import Batch, Indexer, LatentCache, Rope
 
@@ -82,7 +82,7 @@ def _index(
     slot, angles = tl.load(slots + token).to(tl.int64), cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS
     column, head = tl.arange(0, WIDTH_SPAN)[None, :], tl.arange(0, HEAD_SPAN)[:, None]
     inside, still = column < WIDTH, (column >= 2 * PAIRS) & (column < WIDTH)
-    cos, sin = load_angles(angles, PAIRS, PAIR_SPAN)
+    cos, sin = load_pairs(angles, PAIRS, PAIR_SPAN, False)
     gains, biases = load_pairs(gain, PAIRS, PAIR_SPAN, INTERLEAVED), load_pairs(bias, PAIRS, PAIR_SPAN, INTERLEAVED)
     all_gains, all_biases = tl.load(gain + column, inside), tl.load(bias + column, inside)
     source, heads = key + token * key_stride, q + token * q_stride + tl.minimum(head, HEADS - 1) * WIDTH

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline.kernels.fused.latent_absorbed import attend_absorbed
 from shardline.kernels.fused.latent_expanded import attend_expanded, expansion_pays
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
-from shardline.kernels.fused.turning import load_angles, load_pairs, store_scaled, store_turned
+from shardline.kernels.fused.turning import load_pairs, store_scaled, store_turned
 from shardline.kernels.layouts import Batch, Latent, LatentCache, Rope
 
 
@@ -76,7 +76,7 @@ def _enter(
         column, member = tl.arange(0, RANK_SPAN), tl.arange(0, HEAD_SPAN)[:, None]
         gains = tl.load(gain + column, column < RANK).to(tl.float32)
         source, row = kv + token * kv_stride, cached + slot * (RANK + ROPE)
-        cos, sin = load_angles(angles, PAIRS, PAIR_SPAN)
+        cos, sin = load_pairs(angles, PAIRS, PAIR_SPAN, False)
         await_inputs(OVERLAP)
         # All loads come before any store, so that they share one trip to memory.
         wide = tl.load(source + column, column < RANK, other=0.0).to(tl.float32)

@@ -7,12 +7,6 @@ from shardline.kernels.fused.fp8 import narrow
 
 
 @triton.jit
-def load_angles(angles: tl.tensor, PAIRS: tl.constexpr, SPAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """One position's cosines and sines, as rows."""
-    return load_pairs(angles, PAIRS, SPAN, False)
-
-
-@triton.jit
 def load_pairs(
     rows: tl.tensor, PAIRS: tl.constexpr, SPAN: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
