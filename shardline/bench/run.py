@@ -32,8 +32,9 @@ class Figure:
     value: float
     unit: str
     floor: float | None  # The best that the hardware allows, in the same unit.
-    device_busy: float | None = None  # This and the next are as in Measurement.
+    device_busy: float | None = None  # This and the next two are as in Measurement.
     distinct_experts: float | None = None
+    draft_acceptance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Report:
     bytes_per_second: float
     flops: float
     figures: list[Figure]
+    forced_draft_acceptance: float | None
 
 
 async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSpec, names: list[str]) -> Report:
@@ -68,11 +70,12 @@ async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSp
                 log.info("%s: %.5g %s", name, found[name].value, workload.unit)
     device, dtype, ceilings = await _measure_ceilings(settings, spec)
     figures = [
-        Figure(name, value, workloads[name].unit, floor(workloads[name], spec, ceilings), busy, experts)
-        for name, (value, busy, experts) in found.items()
+        Figure(name, value, workloads[name].unit, floor(workloads[name], spec, ceilings), *details)
+        for name, (value, *details) in found.items()
     ]
-    ranks = settings.tensor_parallel_size
-    return Report(settings.model, device, ranks, dtype, ceilings.bytes_per_second, ceilings.flops, figures + starts)
+    hardware = (device, settings.tensor_parallel_size, dtype, ceilings.bytes_per_second, ceilings.flops)
+    forced = settings.speculation.forced_acceptance if settings.speculation else None
+    return Report(settings.model, *hardware, figures + starts, forced)
 
 
 def _check_flags(settings: Settings) -> None:

@@ -14,6 +14,7 @@ from shardline.errors import GenerationError
 from shardline.sdk.async_client import AsyncClient
 
 Shapes = list[tuple[int, int]]  # Tokens in and out, of requests that are sent at once.
+_COUNTERS = ("experts_chosen", "expert_routings", "busy_seconds", "draft_tokens", "accepted_draft_tokens")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Measurement(NamedTuple):
     value: float
     device_busy: float  # The share of the time that the device spent inside steps.
     distinct_experts: float | None  # The mean over layers and steps, if the model has experts.
+    draft_acceptance: float | None  # Of the tokens drafted, if any were.
 
 
 class Load:
@@ -65,11 +67,12 @@ class Load:
         before = await asyncio.to_thread(self._counters)
         times = await self._times(workload.shapes, workload.runs)
         after = await asyncio.to_thread(self._counters)
-        chosen, routings, busy = (now - then for now, then in zip(after, before, strict=True))
+        chosen, routings, busy, drafted, accepted = (now - then for now, then in zip(after, before, strict=True))
         per_token = workload.unit == "ms/token"
         first_token = await self._times(workload.first_token_shapes, workload.runs) if per_token else [0.0]
         figure = workload.figure(statistics.median(times), statistics.median(first_token))
-        return Measurement(figure, busy / sum(times), chosen / routings if routings else None)
+        experts, acceptance = chosen / routings if routings else None, accepted / drafted if drafted else None
+        return Measurement(figure, busy / sum(times), experts, acceptance)
 
     async def run(self, shapes: Shapes) -> float:
         prompts = [(self._random.choices(self._vocab, k=tokens_in), out) for tokens_in, out in shapes]
@@ -84,7 +87,7 @@ class Load:
         ) as reply:
             families = text_string_to_metric_families(reply.read().decode())
             totals = {sample.name: sample.value for family in families for sample in family.samples}
-        return [totals[f"shardline_{name}_total"] for name in ("experts_chosen", "expert_routings", "busy_seconds")]
+        return [totals[f"shardline_{name}_total"] for name in _COUNTERS]
 
     async def _times(self, shapes: Shapes, runs: int) -> list[float]:
         return [await self.run(shapes) for _ in range(runs)]

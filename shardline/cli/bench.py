@@ -27,7 +27,7 @@ _REQUESTS_AT_ONCE = 200
 _MOST_REQUESTS = 1_000_000  # Each is remembered until its rate ends.
 _MOST_TOKENS = 10_000_000
 _FOR_BOTH_MODES = ("model", "url", "as_json")
-_FOR_WORKLOADS = ("serve_flags", "workloads")
+_FOR_WORKLOADS = ("serve_flags", "workloads", "draft_acceptance")
 
 
 def _url_option(text: str, metavar: str | None = None) -> Any:
@@ -47,6 +47,10 @@ def bench(
         list[str] | None, typer.Argument(help="More flags for serve, after --.", metavar="[-- SERVE_FLAGS]")
     ] = None,
     workloads: Annotated[str, typer.Option(help="Which to run.")] = "chat,long,prefill,batch64,mixed,start",
+    draft_acceptance: Annotated[
+        float | None,
+        typer.Option(help="Force this share of a draft head's tokens to be kept, since random weights cannot draft."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server, and start none.")] = None,
     request_rate: Annotated[
@@ -72,7 +76,7 @@ def bench(
     if url is None:
         if model is None:
             raise ConfigError("Name a MODEL to time, or pass --url to load a running server.")
-        _time_workloads(model, serve_flags, workloads, as_json)
+        _time_workloads(model, serve_flags, workloads, draft_acceptance, as_json)
         return
     from shardline.bench.endpoint import Target
 
@@ -99,6 +103,8 @@ def _refuse_the_other_mode(context: typer.Context) -> None:
             raise ConfigError(f"--{stray[0].replace('_', '-')} needs --url. Flags for serve go after --.")
     elif "workloads" in given:
         raise ConfigError("--workloads does not go with --url; use --request-rate, --input-len and --output-len.")
+    elif "draft_acceptance" in given:
+        raise ConfigError("--draft-acceptance does not go with --url; it needs a server with random weights.")
     elif context.params["serve_flags"] or (context.params["model"] or "").startswith("-"):
         raise ConfigError("--url starts no server, so it takes one MODEL at most and no flags for serve.")
 
@@ -172,7 +178,9 @@ def _load_server(target: "Target", stages: list["Stage"], seed: int, plot: Path 
         raise UnavailableError(f"No request succeeded at rate {report.results[-1].label}. See the server's log.")
 
 
-def _time_workloads(model: str, serve_flags: list[str] | None, workloads: str, as_json: bool) -> None:
+def _time_workloads(
+    model: str, serve_flags: list[str] | None, workloads: str, draft_acceptance: float | None, as_json: bool
+) -> None:
     # Our children only exec. gRPC's fork handlers would have nothing to do, and say so on each launch.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     import uvloop
@@ -188,6 +196,13 @@ def _time_workloads(model: str, serve_flags: list[str] | None, workloads: str, a
     fixed = ["--load-format", "dummy", "--skip-tokenizer-init", "--port", "0", "--grpc-port", "0"]
     args = [model, *fixed, *(serve_flags or [])]
     settings = parse_settings(args)
+    if draft_acceptance is not None:
+        if not (settings.speculation and settings.speculation.has_head):
+            raise ConfigError("--draft-acceptance needs a draft head. Add: -- --speculative-config.method mtp")
+        if not 0 <= draft_acceptance <= 1:
+            raise ConfigError(f"--draft-acceptance is {draft_acceptance}; it must be from 0 to 1, such as 0.7.")
+        args += ["--speculative-config.forced_acceptance", str(draft_acceptance)]
+        settings = parse_settings(args)
     spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
     context = settings.max_model_len or min(_CONTEXT, spec.max_context)
     if too_long := [name for name in names if name in WORKLOADS and WORKLOADS[name].context > context]:
@@ -213,5 +228,9 @@ def _table(report: "Report") -> str:
         unit = figure.unit
         if figure.distinct_experts is not None:
             unit = f"{unit:<10}{figure.distinct_experts:.1f} distinct experts a layer and step"
+        if figure.draft_acceptance is not None:
+            unit += f", {figure.draft_acceptance:.0%} of drafts accepted"
         lines.append(f"{figure.name:<22}{format_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
+    if report.forced_draft_acceptance is not None:
+        lines.append(f"Acceptance of drafts was forced to {report.forced_draft_acceptance:.0%}. Floors assume none.")
     return "\n".join(lines)

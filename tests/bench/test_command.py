@@ -6,6 +6,7 @@ import pytest
 
 from shardline.cli.flags import parse_settings
 from shardline.settings import Settings
+from tests.checkpoints import save_random_checkpoint
 from tests.configs import BLOCK_FP8, QWEN3_MOE
 from tests.serving import SHARDLINE
 
@@ -29,12 +30,23 @@ def test_a_figure_comes_with_its_floor_and_its_experts(bench):
     assert "fork" not in done.stderr
 
 
+@pytest.mark.full
+def test_forced_acceptance_is_measured_and_owned_up_to(bench, tmp_path):
+    save_random_checkpoint(tmp_path, "glm4_moe_lite", draft=True, num_hidden_layers=2)
+    flags = ["--device", "cpu", "--speculative-config", '{"method":"mtp"}']
+    done = bench("--workloads", "chat", "--draft-acceptance", "1", "--", *flags)
+    assert done.returncode == 0, done.stderr
+    *_, figure, note = done.stdout.splitlines()
+    assert figure.endswith("100% of drafts accepted") and "was forced to 100%" in note
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         (["--workloads", "chat,typo"], "'typo'"),
         (["--workloads", "long"], "too short for long"),
         (["--", "--kv-cache-dtype", "int4"], "--kv-cache-dtype is 'int4'"),
+        (["--draft-acceptance", "0.7"], "needs a draft head"),
         (["--", "--no-such-flag"], "--no-such-flag"),
     ],
 )

@@ -1,0 +1,56 @@
+import pytest
+
+from shardline.cli.flags import parse_settings
+from shardline.errors import ConfigError
+from shardline.settings import Settings
+from shardline.speculation import Speculation
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, None),
+        ({"method": "mtp"}, Speculation("mtp", 1)),
+        ({"method": "deepseek_mtp", "num_speculative_tokens": 5, "model": None}, Speculation("mtp", 5)),
+        (NGRAM, Speculation("ngram", 3, range(5, 6))),
+        (NGRAM | {"prompt_lookup_max": 4}, Speculation("ngram", 3, range(4, 5))),
+        (NGRAM | {"prompt_lookup_min": 2, "prompt_lookup_max": 4}, Speculation("ngram", 3, range(2, 5))),
+    ],
+)
+def test_workers_get_what_the_config_means(config, expected):
+    assert (
+        Settings.from_coordinator("m", Settings("m", speculative_config=config).for_workers()).speculation == expected
+    )
+
+
+def test_both_spellings_agree():
+    dotted = ["--speculative-config.method", "mtp", "--speculative-config.num_speculative_tokens", "2"]
+    whole = ["--speculative-config", '{"method":"mtp","num_speculative_tokens":2}']
+    assert (
+        parse_settings(["m", *dotted]).speculation == parse_settings(["m", *whole]).speculation == Speculation("mtp", 2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"method": "eagle3"}, '"eagle3". Use mtp'),
+        ({"method": ["mtp"]}, "Use mtp"),
+        ({"model": "small", "num_speculative_tokens": 2}, "names no method"),
+        ({"method": "ngram"}, "lacks num_speculative_tokens"),
+        *((NGRAM | {"num_speculative_tokens": bad}, "from 1 to 5") for bad in (0, 6, 1.5, "two", True)),
+        (NGRAM | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "prompt_lookup_min is 4; it must be at most 2"),
+        ({"method": "mtp", "prompt_lookup_max": 2}, '"prompt_lookup_max", which mtp does not take'),
+        ({"method": "mtp", "forced_acceptance": 0.7}, "only for `shardline bench`"),
+    ],
+)
+def test_a_bad_config_is_refused_with_the_fix(config, message):
+    with pytest.raises(ConfigError, match=message):
+        Settings("m", speculative_config=config)
+
+
+def test_a_step_must_hold_a_token_and_its_drafts():
+    with pytest.raises(ConfigError, match="at least 4"):
+        Settings("m", speculative_config=NGRAM, max_num_batched_tokens=3)
