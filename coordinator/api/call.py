@@ -6,10 +6,12 @@ import re
 import time
 import traceback
 import uuid
+from contextvars import ContextVar
 from typing import Any
 
+from shardline.coordinator.api.chat_prompt import ChatPrompt
 from shardline.coordinator.api.reply import Reply
-from shardline.coordinator.api.request import ChatPrompt, Prompt, TextPrompt
+from shardline.coordinator.api.request import Prompt, TextPrompt
 from shardline.errors import InvalidRequestError, ShardlineError
 from shardline.rpc_contract import REQUEST_ID
 from shardline.settings import Settings
@@ -46,8 +48,8 @@ class Call:
         log.error("Request %s failed:\n%s", self.request_id, trace, extra={"request_id": self.request_id})
         return "The server failed on this request. Its log has the details."
 
-    def log_prompt(self, prompt: Prompt) -> None:
-        if self._settings.enable_log_requests:
+    def log_prompts(self, prompts: list[Prompt]) -> None:
+        for prompt in prompts if self._settings.enable_log_requests else ():
             self._log("arrived", {"prompt": _as_sent(prompt)})
 
     def log_end(self) -> None:
@@ -69,6 +71,9 @@ class Call:
     def _log(self, event: str, fields: dict[str, Any]) -> None:
         details = "." if self._settings.log_format == "json" else f": {json.dumps(fields, ensure_ascii=False)}"
         log.info("Request %s %s%s", self.request_id, event, details, extra={"request_id": self.request_id, **fields})
+
+
+CURRENT_CALL: ContextVar[Call] = ContextVar("call")  # Of an HTTP route.
 
 
 def _as_sent(prompt: Prompt) -> object:

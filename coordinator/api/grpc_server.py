@@ -10,10 +10,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardline.coordinator.api.call import Call
-from shardline.coordinator.api.fields import Fields, parse_json
-from shardline.coordinator.api.reply import Delta
-from shardline.coordinator.api.request import Prompt, read_chat_prompt, read_plain_prompt, read_request
-from shardline.coordinator.api.served_model import Job
+from shardline.coordinator.api.chat_prompt import read_chat_prompt
+from shardline.coordinator.api.choice import Delta
+from shardline.coordinator.api.fields import Fields
+from shardline.coordinator.api.json_text import MAX_LISTED_INTEGERS, parse_json
+from shardline.coordinator.api.request import GenerationRequest, Prompt, read_plain_prompts, read_request
 from shardline.coordinator.api.service import Service
 from shardline.errors import AuthenticationError, InvalidRequestError
 from shardline.rpc_contract import FIELD_TRAILER, MAX_REQUEST_BYTES, REQUEST_ID_HEADER, STATUS_OF_ERROR
@@ -85,18 +86,16 @@ class _Inference:
 
     async def Generate(self, request: pb.GenerateRequest, context: "Context[Any, Any]") -> None:
         async with _open_call(self._service, "Generate", context) as call:
-            backend = self._service.backend()
 
-            def prepare() -> tuple[Prompt, Job]:
-                generation = read_request(_read_prompt(request.prompt), _option_fields(request.options))
-                return generation.prompt, backend.model.prepare(generation, backend.context)
+            def read() -> GenerationRequest:
+                return read_request([_read_prompt(request.prompt)], _option_fields(request.options))
 
             with self._service.preparing() as hold:
                 hold(size := request.ByteSize())
                 is_cheap = request.prompt.HasField("token_ids") and size <= _INLINE_ID_BYTES
-                prompt, job = await self._service.prepare(0 if is_cheap else size, prepare)
-            call.log_prompt(prompt)
-            with self._service.submit(job, call) as reply:
+                generation, jobs = await self._service.prepare_jobs(0 if is_cheap else size, read, lambda same: same)
+            call.log_prompts(generation.prompts)
+            with self._service.submit(jobs, call) as reply:
                 while (delta := await reply.read()).finish_reason is None:
                     await context.write(await self._service.encode(delta, _response))
                 last = await self._service.encode(delta, _response)
@@ -193,9 +192,11 @@ def _read_prompt(prompt: pb.Prompt) -> Prompt:
         values["add_special_tokens"] = prompt.add_special_tokens
     match prompt.WhichOneof("kind"):
         case "token_ids":
+            if (count := len(prompt.token_ids.ids)) > MAX_LISTED_INTEGERS:  # Listing them would stall the loop.
+                raise InvalidRequestError(f"'prompt' has {count} tokens; the limit is {MAX_LISTED_INTEGERS}.", "prompt")
             return prompt.token_ids.ids[:]
         case "text":
-            return read_plain_prompt(Fields({**values, "prompt": prompt.text}))
+            return read_plain_prompts(Fields({**values, "prompt": prompt.text}))[0]
         case "chat":
             values["messages"] = [{"role": m.role, "content": m.content} for m in prompt.chat.messages]
             if kwargs := prompt.chat.template_kwargs_json:

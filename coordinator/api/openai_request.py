@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from shardline.coordinator.api.fields import Fields, brief, parse_json
-from shardline.coordinator.api.request import (
-    GenerationRequest,
-    read_chat_prompt,
-    read_plain_prompt,
-    read_request,
-)
+from shardline.coordinator.api.chat_prompt import read_chat_prompt
+from shardline.coordinator.api.fields import Fields, brief, invalid
+from shardline.coordinator.api.json_text import parse_json
+from shardline.coordinator.api.request import GenerationRequest, read_plain_prompts, read_request
 from shardline.errors import InvalidRequestError
 from shardline.sampling import MAX_TOP_LOGPROBS
 
@@ -23,50 +20,45 @@ _MAX_LOGGED_FIELDS = 100
 
 # Fields of OpenAI and vLLM that would change the result, each with the values at which it does not.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "echo": (False,),
     "suffix": ("",),
-    "prompt_logprobs": (),
     "prompt_embeds": (),
     "truncate_prompt_tokens": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
     "structural_tag": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "moderation": (),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
     "modalities": (["text"],),
     "audio": (),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "chat_template": (),
     "documents": ([],),
-    "continue_final_message": (False,),
     "include_stop_str_in_output": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "priority": (0,),
-    "cache_salt": (),
+}
+_NOT_FOR_CHAT = {"echo": (False,)}
+_ONLY_FOR_CHAT = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "continue_final_message": (False,),
+    "reasoning_effort": (),
 }
 
 # Known fields that have no bearing on the result.
-_IGNORED = frozenset(
+IGNORED = frozenset(
     (
+        "guided_decoding_backend",
         "metadata",
-        "parallel_tool_calls",
         "prediction",
         "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
         "request_id",
         "safety_identifier",
         "service_tier",
@@ -88,28 +80,40 @@ class OpenAIRequest:
     include_usage: bool
     continuous_usage: bool
     return_token_ids: bool
+    return_tokens_as_token_ids: bool
     unknown_fields: list[str]
 
 
-def read_openai_request(body: bytes, chat: bool, model_names: Sequence[str]) -> OpenAIRequest:
+def open_body(body: bytes, model_names: Sequence[str]) -> tuple[Fields, str]:
+    """A request's fields, and the model that it names."""
     fields = Fields(parse_json(body, "The request body"))
     model = fields.typed("model", str) or model_names[0]
     check_model(model, model_names)
-    _refuse_unsupported(fields)
+    return fields, model
+
+
+def read_openai_request(body: bytes, chat: bool, model_names: Sequence[str]) -> OpenAIRequest:
+    fields, model = open_body(body, model_names)
+    fields.refuse(UNSUPPORTED)
+    fields.refuse(_NOT_FOR_CHAT if chat else _ONLY_FOR_CHAT)
     if chat:
         _translate_chat_logprobs(fields)
-        generation = read_request(read_chat_prompt(fields), fields)
+        generation = read_request([read_chat_prompt(fields)], fields)
     else:
-        generation = read_request(read_plain_prompt(fields), fields, _COMPLETION_MAX_TOKENS)
-    stream_options = Fields(fields.typed("stream_options", dict) or {}, "stream_options.")
+        generation = read_request(read_plain_prompts(fields), fields, _COMPLETION_MAX_TOKENS)
+    if (best_of := fields.integer("best_of", 1)) not in (None, 1, generation.n):
+        raise invalid("best_of", best_of, "the same as 'n': choosing among replies is not supported")
+    stream_options = fields.inner("stream_options")
+    include_usage = stream_options.flag("include_usage", False)
     return OpenAIRequest(
         generation,
         model,
         stream=fields.flag("stream", False),
-        include_usage=stream_options.flag("include_usage", False),
-        continuous_usage=stream_options.flag("continuous_usage_stats", False),
+        include_usage=include_usage,
+        continuous_usage=stream_options.flag("continuous_usage_stats", False) and include_usage,
         return_token_ids=fields.flag("return_token_ids", False),
-        unknown_fields=list(islice(fields.unread.keys() - _IGNORED, _MAX_LOGGED_FIELDS)),
+        return_tokens_as_token_ids=fields.flag("return_tokens_as_token_ids", False),
+        unknown_fields=list(islice((name for name in fields.unread if name not in IGNORED), _MAX_LOGGED_FIELDS)),
     )
 
 
@@ -117,13 +121,6 @@ def check_model(model: str, model_names: Sequence[str]) -> None:
     if model not in model_names:
         served = ", ".join(map(repr, model_names))
         raise UnknownModelError(f"The model {brief(model)} does not exist here; use {served}.", "model")
-
-
-def _refuse_unsupported(fields: Fields) -> None:
-    for name, harmless in UNSUPPORTED.items():
-        value = fields.raw(name)
-        if value is not None and value not in harmless:
-            raise InvalidRequestError(f"'{name}' is {brief(value)}, which is not supported. Leave it out.", name)
 
 
 def _translate_chat_logprobs(fields: Fields) -> None:

@@ -2,16 +2,21 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
+from shardline.coordinator.api.choice import Delta, new_call_id
+from shardline.coordinator.api.json_text import to_json
+from shardline.coordinator.api.logprobs import Json, LogprobShapes
 from shardline.coordinator.api.openai_request import OpenAIRequest
-from shardline.coordinator.api.reply import Delta, Reply
+from shardline.coordinator.api.reply import Reply
+from shardline.coordinator.api.served_model import Job
 from shardline.coordinator.interface import TokenLogprobs
+from shardline.coordinator.text.parsed import CallDelta
 from shardline.coordinator.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
-
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity; OpenAI writes this instead.
+_PLACEHOLDER = "\0"
+_IDS_PER_LOGPROB = 16  # Writing so many token ids costs about as much as writing one logprob.
 
 
 class ResponseFormat(ABC):
@@ -24,125 +29,160 @@ class ResponseFormat(ABC):
     def __init__(self, request: OpenAIRequest, reply: Reply, tokenizer: Tokenizer | None, request_id: str) -> None:
         self._request = request
         self._reply = reply
+        self._shapes = LogprobShapes(tokenizer, request.return_tokens_as_token_ids)
         self._tokenizer = tokenizer
-        has_text = tokenizer is not None and request.generation.detokenize
-        self._with_token_ids = request.return_token_ids or not has_text
+        self._with_token_ids = request.return_token_ids or tokenizer is None or not request.generation.detokenize
+        self._only_text = not (self._with_token_ids or request.continuous_usage)
+        self._begun: set[int] = set()  # Choices.
+        self._around_text: dict[int, tuple[str, str, str]] = {}
         self._identity = {
             "id": f"{self.id_prefix}-{request_id}",
             "created": int(time.time()),
             "model": request.model,
         }
 
-    def whole(self, delta: Delta) -> Json:
-        choice = self._choice(delta, self._whole_text(delta.text))
-        return {**self._identity, "object": self.whole_object, "choices": [choice], "usage": self._usage()}
+    def whole(self, deltas: list[Delta]) -> Json:
+        choices = [self._choice(delta, streamed=False) for delta in deltas]
+        return {**self._envelope(self.whole_object, choices), "usage": self._usage()}
 
     def chunk(self, delta: Delta) -> Json:
-        choice = self._choice(delta, self._chunk_text(delta.text))
-        chunk: Json = {**self._identity, "object": self.chunk_object, "choices": [choice]}
+        chunk = self._envelope(self.chunk_object, [self._choice(delta, streamed=True)])
         if self._request.include_usage:
             chunk["usage"] = self._usage() if self._request.continuous_usage else None
         return chunk
 
-    def usage_chunk(self) -> Json:
-        return {**self._identity, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+    def text_chunk(self, delta: Delta) -> str | None:
+        """The JSON of `chunk`, far faster, if the delta holds only text, as nearly all do. Otherwise None.
 
-    def _choice(self, delta: Delta, text: Json) -> Json:
-        logprobs = None if delta.logprobs is None else self._logprobs(delta.token_ids, delta.logprobs)
-        choice = {"index": 0, **text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        It is empty if there is nothing to send.
+        """
+        if delta.finish_reason or delta.reasoning or delta.calls or delta.logprobs is not None:
+            return None
+        if not self._only_text or delta.index not in self._begun:
+            return None
+        if (around := self._around_text.get(delta.index)) is None:
+            example = to_json(self.chunk(Delta(delta.index, [], None, None, text=_PLACEHOLDER)))
+            around = self._around_text[delta.index] = example.rpartition(to_json(_PLACEHOLDER))
+        return delta.text and f"{around[0]}{to_json(delta.text)}{around[2]}"
+
+    def usage_chunk(self) -> Json:
+        return {**self._envelope(self.chunk_object, []), "usage": self._usage()}
+
+    def weigh(self, delta: Delta) -> int:
+        """The cost of formatting a delta, in logprobs."""
+        request = self._request
+        repeats_prompt = delta.index not in self._begun and (request.return_token_ids or request.generation.echo)
+        prompt_tokens = len(self._reply.choices[delta.index].job.prompt) if repeats_prompt else 0
+        return delta.logprob_count + (prompt_tokens + len(delta.token_ids)) // _IDS_PER_LOGPROB
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {**self._identity, "object": kind, "choices": choices}
+
+    def _choice(self, delta: Delta, streamed: bool) -> Json:
+        first = None if delta.index in self._begun else self._reply.choices[delta.index].job
+        self._begun.add(delta.index)
+        choice = {"index": delta.index, **self._body(delta, first, streamed), "finish_reason": delta.finish_reason}
         if self._with_token_ids:
             choice["token_ids"] = delta.token_ids
+        if first and self._request.return_token_ids:
+            choice["prompt_token_ids"] = first.prompt.tolist()
+        if first and (count := self._request.generation.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = self._shapes.of_prompt(first.prompt, delta.prompt_logprobs or [], count)
         return choice
 
     def _usage(self) -> Json:
         reply = self._reply
+        completion_tokens = reply.completion_tokens
         return {
             "prompt_tokens": reply.prompt_tokens,
-            "completion_tokens": reply.completion_tokens,
-            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": reply.prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
         }
 
-    def _token_name(self, token_id: int) -> str:
-        """Names key a map of alternatives, so parts of characters are escaped and not all made U+FFFD."""
-        piece = self._tokenizer.token_bytes(token_id) if self._tokenizer else b""
-        try:
-            return piece.decode() or f"token_id:{token_id}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
-
-    @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, token_ids: list[int], logprobs: list[TokenLogprobs]) -> Json: ...
+    def _body(self, delta: Delta, first: Job | None, streamed: bool) -> Json:
+        """A choice's text and logprobs. `first` is its job, if this is its first delta."""
 
 
 class CompletionFormat(ResponseFormat):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
-    _characters = 0  # In the tokens formatted so far.
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def __init__(self, request: OpenAIRequest, reply: Reply, tokenizer: Tokenizer | None, request_id: str) -> None:
+        super().__init__(request, reply, tokenizer, request_id)
+        self._characters: dict[int, int] = {}  # By choice, in the tokens formatted so far.
 
-    _chunk_text = _whole_text
+    def _body(self, delta: Delta, first: Job | None, streamed: bool) -> Json:
+        echoed = first if self._request.generation.echo else None
+        text = echoed.echo + delta.text if echoed else delta.text
+        if delta.logprobs is None:
+            return {"text": text, "logprobs": None}
+        logprobs: Sequence[TokenLogprobs | None] = delta.logprobs
+        token_ids, offsets = delta.token_ids, []
+        if echoed:
+            token_ids, logprobs = [*echoed.prompt, *token_ids], [None, *(delta.prompt_logprobs or ()), *logprobs]
+            offsets, self._characters[delta.index] = self._prompt_offsets(echoed), len(echoed.echo)
+        offset, skips_special = self._characters.get(delta.index, 0), self._request.generation.skip_special_tokens
+        for token_id in delta.token_ids:
+            offsets.append(offset)
+            offset += _characters_begun(self._bytes(token_id, skips_special))
+        self._characters[delta.index] = offset
+        shape = self._shapes.of_completion(token_ids, logprobs, self._request.generation.logprobs or 0)
+        return {"text": text, "logprobs": {**shape, "text_offset": offsets}}
 
-    def _logprobs(self, token_ids: list[int], logprobs: list[TokenLogprobs]) -> Json:
-        offsets = []
-        for token_id in token_ids:
-            offsets.append(self._characters)
-            self._characters += self._characters_begun(token_id)
-        return {
-            "tokens": [self._token_name(token_id) for token_id in token_ids],
-            "token_logprobs": [_finite(entry.logprob) for entry in logprobs],
-            # As at OpenAI, the drawn token is listed even when it is not among the likeliest.
-            "top_logprobs": [
-                {self._token_name(other): _finite(value) for other, value in (*entry.top, (drawn, entry.logprob))}
-                for drawn, entry in zip(token_ids, logprobs, strict=True)
-            ],
-            "text_offset": offsets,
-        }
+    def _prompt_offsets(self, job: Job) -> list[int]:
+        """A special token takes room only where the text spells it out, as it does not an added BOS."""
+        text, offsets, offset, position = job.echo.encode(), [], 0, 0
+        for token_id in job.prompt:
+            offsets.append(min(offset, len(job.echo)))
+            is_spelled = text.startswith(self._bytes(token_id, skips_special=False), position)
+            piece = self._bytes(token_id, skips_special=not is_spelled)
+            offset, position = offset + _characters_begun(piece), position + len(piece)
+        return offsets
 
-    def _characters_begun(self, token_id: int) -> int:
-        tokenizer = self._tokenizer
-        if tokenizer is None or (self._request.generation.skip_special_tokens and token_id in tokenizer.special_ids):
-            return 0
-        return sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token_id))  # 10xxxxxx continues one.
+    def _bytes(self, token_id: int, skips_special: bool) -> bytes:
+        if self._tokenizer is None or (skips_special and token_id in self._tokenizer.special_ids):
+            return b""
+        return self._tokenizer.token_bytes(token_id)
 
 
 class ChatFormat(ResponseFormat):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _role_sent = False
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        """A chat has one prompt, so vLLM puts what concerns it beside the choices."""
+        about_prompt = {
+            name: choice.pop(name)
+            for choice in choices
+            for name in ("prompt_token_ids", "prompt_logprobs")
+            if name in choice
+        }
+        return {**super()._envelope(kind, choices), **about_prompt}
 
-    def _chunk_text(self, text: str) -> Json:
-        if self._role_sent:
-            return {"delta": {"content": text}}
-        self._role_sent = True
-        return {"delta": {"role": "assistant", "content": text}}
-
-    def _logprobs(self, token_ids: list[int], logprobs: list[TokenLogprobs]) -> Json:
-        content = [
-            {
-                **self._entry(drawn, entry.logprob),
-                "top_logprobs": [self._entry(*other) for other in entry.top],
-            }
-            for drawn, entry in zip(token_ids, logprobs, strict=True)
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        piece = list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None
-        return {"token": self._token_name(token_id), "logprob": _finite(logprob), "bytes": piece}
+    def _body(self, delta: Delta, first: Job | None, streamed: bool) -> Json:
+        message: Json = {"role": "assistant"} if first else {}
+        if not streamed:
+            message |= {"content": delta.text or (None if delta.calls else ""), "refusal": None}
+        elif delta.text or not (delta.reasoning or delta.calls):
+            message["content"] = delta.text
+        if delta.reasoning:
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [{"index": c.index, **_call(c)} if streamed else _call(c) for c in delta.calls]
+        logprobs = None if delta.logprobs is None else self._shapes.of_chat(delta.token_ids, delta.logprobs)
+        return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+def _call(call: CallDelta) -> Json:
+    shape: Json = {"function": {"arguments": call.arguments}}
+    if call.name is not None:
+        shape = {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return shape | {"withdrawn": True} if call.withdrawn else shape
+
+
+def _characters_begun(piece: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in piece)  # 10xxxxxx continues one.

@@ -1,107 +1,85 @@
 """The one output path: every API streams a Reply's deltas, or joins them."""
 
-import time
-from dataclasses import dataclass
+import asyncio
 from typing import Self
 
-from shardline.coordinator.api.metrics import Metrics
-from shardline.coordinator.api.served_model import Job
-from shardline.coordinator.interface import FinishReason, TokenLogprobs, TokenStream
-from shardline.coordinator.text.detokenizer import Detokenizer
+from shardline.coordinator.api.choice import Choice, Delta, join
 
-
-@dataclass(slots=True)
-class Delta:
-    text: str  # It may lag the tokens, and never holds a stop string or the stop token.
-    token_ids: list[int]
-    logprobs: list[TokenLogprobs] | None
-    finish_reason: FinishReason | None
+_DELTAS_AHEAD = 8  # Beyond these, a slow reader's tokens wait in the engine, and come in fewer deltas.
+_OUTCOMES = ("error", "abort", "length", "stop")
 
 
 class Reply:
-    """Use it in a `with` block: leaving the block aborts the request if it is unfinished."""
+    """Use it in a `with` block: leaving the block aborts the choices that are unfinished."""
 
-    def __init__(self, job: Job, stream: TokenStream, metrics: Metrics) -> None:
-        self.prompt_tokens = len(job.prompt)
-        self.completion_tokens = 0
-        self.cached_tokens = 0
-        self.outcome = "abort"
-        self.first_token_at = self._last_token_at = 0.0
-        self._first_chunk_tokens = 0
-        self._detokenizer = job.detokenizer
-        self._stream = stream
-        self._metrics = metrics
-        self._submitted_at = time.monotonic()
+    def __init__(self, choices: list[Choice], read_cost: float) -> None:
+        self.choices = choices
+        self.unfinished = len(choices)
+        self._read_cost = read_cost
+        # As at OpenAI, a prompt counts once, however many choices it has.
+        self._prompts = [choice for choice in choices if choice.job.is_first_of_prompt]
+        self.prompt_tokens = sum(len(choice.job.prompt) for choice in self._prompts)
+        self._arrivals: asyncio.Queue[Delta | Exception] | None = None
+        self._readers: list[asyncio.Task[None]] = []
 
     def __enter__(self) -> Self:
+        if len(self.choices) > 1:
+            self._arrivals = asyncio.Queue(_DELTAS_AHEAD)
+            self._readers = [asyncio.create_task(self._forward(choice, self._arrivals)) for choice in self.choices]
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._stream.close()
-        metrics = self._metrics
-        metrics.outcomes[self.outcome] += 1
-        metrics.request_seconds.observe(time.monotonic() - self._submitted_at)
-        metrics.prompt_lengths.observe(self.prompt_tokens)
-        metrics.reply_lengths.observe(self.completion_tokens)
-        if later_tokens := self.completion_tokens - self._first_chunk_tokens:
-            seconds = self._last_token_at - self.first_token_at
-            metrics.decode_seconds.observe(seconds)
-            metrics.mean_gap_seconds.observe(seconds / later_tokens)
+        for reader in self._readers:
+            reader.cancel()
+        for choice in self.choices:
+            choice.close()
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(choice.completion_tokens for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.job.parser.reasoning_tokens for choice in self.choices if choice.job.parser)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(choice.cached_tokens for choice in self._prompts)
+
+    @property
+    def first_token_at(self) -> float:
+        return min((choice.first_token_at for choice in self.choices if choice.first_token_at), default=0.0)
+
+    @property
+    def outcome(self) -> str:
+        """The worst of the choices'."""
+        return min((choice.outcome for choice in self.choices), key=_OUTCOMES.index)
 
     async def read(self) -> Delta:
-        """Wait for more. Not to be called again after a delta with a finish reason."""
-        try:
-            chunk = await self._stream.read()
-        except Exception:
-            self.outcome = "error"
-            raise
-        delta = Delta("", chunk.token_ids, chunk.logprobs, chunk.finish_reason)
-        if self._detokenizer is not None:
-            _add_text(delta, self._detokenizer)
-        now, count, metrics = time.monotonic(), len(delta.token_ids), self._metrics
-        if self.completion_tokens:
-            metrics.gap_seconds.observe(now - self._last_token_at, count)
-        else:
-            self.cached_tokens, self.first_token_at, self._first_chunk_tokens = chunk.cached_tokens, now, count
-            metrics.prompt_tokens += self.prompt_tokens
-            metrics.queue_seconds.observe(chunk.scheduled_at - self._submitted_at)
-            metrics.prefill_seconds.observe(now - chunk.scheduled_at)
-            metrics.first_token_seconds.observe(now - self._submitted_at)
-        self._last_token_at = now
-        self.completion_tokens += count
-        metrics.generated_tokens += count
+        """Wait for more of any choice. To be called only while some are `unfinished`. One's failure fails them all."""
+        delta = await (self.choices[0].read(self._read_cost) if self._arrivals is None else self._arrivals.get())
+        if isinstance(delta, Exception):
+            raise delta
         if delta.finish_reason is not None:
-            self.outcome = delta.finish_reason
-            self._stream.close()  # After a stop string the engine must not wait for the client to read.
+            self.unfinished -= 1
         return delta
 
-    async def read_all(self) -> Delta:
-        whole = await self.read()
-        texts = [whole.text]
-        whole.token_ids = list(whole.token_ids)
-        whole.logprobs = None if whole.logprobs is None else list(whole.logprobs)
-        while whole.finish_reason is None:
+    async def read_all(self) -> list[Delta]:
+        """One delta for each choice, in order."""
+        parts: list[list[Delta]] = [[] for _ in self.choices]
+        wholes = {}
+        while self.unfinished:
             delta = await self.read()
-            texts.append(delta.text)
-            whole.token_ids += delta.token_ids
-            if whole.logprobs is not None:
-                whole.logprobs += delta.logprobs or ()
-            whole.finish_reason = delta.finish_reason
-        whole.text = "".join(texts)
-        return whole
+            parts[delta.index].append(delta)
+            if delta.finish_reason is not None:  # Not all at the end, which would stall the loop.
+                wholes[delta.index] = join(parts[delta.index])
+                parts[delta.index].clear()
+        return [wholes[index] for index in range(len(parts))]
 
-
-def _add_text(delta: Delta, detokenizer: Detokenizer) -> None:
-    """Fill in the text, and drop the tokens that the engine drew past a stop string."""
-    spoken = delta.token_ids[:-1] if delta.finish_reason == "stop" else delta.token_ids
-    texts = []
-    for count, token_id in enumerate(spoken, 1):
-        texts.append(detokenizer.push(token_id))
-        if detokenizer.stopped:
-            delta.token_ids = delta.token_ids[:count]
-            delta.logprobs = delta.logprobs and delta.logprobs[:count]
-            delta.finish_reason = "stop"
-            break
-    if delta.finish_reason is not None:
-        texts.append(detokenizer.finish())
-    delta.text = "".join(texts)
+    async def _forward(self, choice: Choice, arrivals: asyncio.Queue[Delta | Exception]) -> None:
+        try:
+            while (delta := await choice.read(self._read_cost)).finish_reason is None:
+                await arrivals.put(delta)
+            await arrivals.put(delta)
+        except Exception as error:
+            await arrivals.put(error)

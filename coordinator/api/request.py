@@ -4,14 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardline.coordinator.api.fields import Fields, brief, invalid
+from shardline.coordinator.api.chat_prompt import ChatPrompt
+from shardline.coordinator.api.fields import Fields, brief, check_text, check_tree, invalid
+from shardline.coordinator.api.output_format import read_output_format
+from shardline.coordinator.text.wishes import OutputFormat
 from shardline.errors import InvalidRequestError
 from shardline.sampling import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 1024
-ROLES = ("system", "developer", "user", "assistant")
+MAX_N = 128
+MAX_CHOICES = 1024  # Prompts times n.
+MAX_PRIORITY = 2**63 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,19 +25,13 @@ class TextPrompt:
     add_special_tokens: bool
 
 
-@dataclass(frozen=True, slots=True)
-class ChatPrompt:
-    messages: list[dict[str, str]]
-    template_variables: dict[str, Any]
-    add_special_tokens: bool
-
-
 Prompt = TextPrompt | ChatPrompt | list[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
-    prompt: Prompt
+    prompts: list[Prompt]
+    n: int  # Choices for each prompt.
     max_tokens: int | None
     max_tokens_field: str  # Which of its two names the client used.
     default_max_tokens: int | None  # Unlike max_tokens, this shrinks to fit. None is the whole context.
@@ -46,18 +45,37 @@ class GenerationRequest:
     stop_token_ids: list[int]
     ignore_eos: bool
     logprobs: int | None
+    prompt_logprobs: int | None
+    echo: bool
     skip_special_tokens: bool
     detokenize: bool
+    include_reasoning: bool
+    output_format: OutputFormat | None
+    priority: int
+    cache_salt: str
+
+    @property
+    def is_laborious(self) -> bool:
+        """Whether preparing it may take long, however few its bytes."""
+        has_tools = isinstance(self.prompts[0], ChatPrompt) and self.prompts[0].tool_use.allowed
+        return has_tools or self.output_format is not None or len(self.prompts) * self.n > 1
 
 
-def read_request(prompt: Prompt, fields: Fields, default_max_tokens: int | None = None) -> GenerationRequest:
-    max_tokens = fields.integer("max_tokens", 1)
-    max_completion_tokens = fields.integer("max_completion_tokens", 1)
+def read_request(prompts: list[Prompt], fields: Fields, default_max_tokens: int | None = None) -> GenerationRequest:
+    echo, prompt_logprobs = fields.flag("echo", False), fields.integer("prompt_logprobs", 0, MAX_TOP_LOGPROBS)
+    least = 0 if echo or prompt_logprobs is not None else 1  # Otherwise there would be nothing to return.
+    max_tokens = fields.integer("max_tokens", least)
+    max_completion_tokens = fields.integer("max_completion_tokens", least)
     seed = fields.integer("seed", -(2**63), 2**64 - 1)
+    n = fields.integer("n", 1, MAX_N) or 1
+    if len(prompts) * n > MAX_CHOICES:
+        message = f"'n' is {n} for each of {len(prompts)} prompts; the limit is {MAX_CHOICES} choices in all."
+        raise InvalidRequestError(message, "n")
     return GenerationRequest(
-        prompt=prompt,
-        max_tokens=max_completion_tokens or max_tokens,
-        max_tokens_field="max_completion_tokens" if max_completion_tokens else "max_tokens",
+        prompts=prompts,
+        n=n,
+        max_tokens=max_tokens if max_completion_tokens is None else max_completion_tokens,
+        max_tokens_field="max_tokens" if max_completion_tokens is None else "max_completion_tokens",
         default_max_tokens=default_max_tokens,
         min_tokens=fields.integer("min_tokens", 0) or 0,
         seed=None if seed is None or seed == -1 else seed % 2**64,  # Clients of vLLM send -1 for "any".
@@ -71,6 +89,12 @@ def read_request(prompt: Prompt, fields: Fields, default_max_tokens: int | None 
         logprobs=fields.integer("logprobs", 0, MAX_TOP_LOGPROBS),
         skip_special_tokens=fields.flag("skip_special_tokens", True),
         detokenize=fields.flag("detokenize", True),
+        prompt_logprobs=prompt_logprobs,
+        echo=echo,
+        include_reasoning=fields.flag("include_reasoning", True),
+        output_format=read_output_format(fields),
+        priority=fields.integer("priority", -MAX_PRIORITY - 1, MAX_PRIORITY) or 0,
+        cache_salt=fields.typed("cache_salt", str) or "",
     )
 
 
@@ -89,67 +113,24 @@ def read_distribution(fields: Fields) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def read_plain_prompt(fields: Fields) -> TextPrompt | list[int]:
-    prompt = fields.raw("prompt")
+def read_plain_prompts(fields: Fields) -> list[Prompt]:
+    value = fields.raw("prompt")
     add_special_tokens = fields.flag("add_special_tokens", True)
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise InvalidRequestError(
-                f"'prompt' is a list of {len(prompt)} prompts, which is not supported. Send one a request.",
-                "prompt",
-            )
-        prompt = prompt[0]
-    if isinstance(prompt, str):
-        return TextPrompt(prompt, add_special_tokens)
-    if isinstance(prompt, list) and _all_integers(prompt):
-        return prompt
-    raise invalid("prompt", prompt, "a string or a list of token ids")
+    prompts = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    if len(prompts) > MAX_CHOICES:
+        raise InvalidRequestError(f"'prompt' is a list of {len(prompts)}; the limit is {MAX_CHOICES}.", "prompt")
+    return [
+        TextPrompt(check_text("prompt", prompt), add_special_tokens)
+        if isinstance(prompt, str)
+        else read_token_ids("prompt", prompt, "a string or a list of token ids, or a list of those")
+        for prompt in prompts
+    ]
 
 
-def read_chat_prompt(fields: Fields) -> ChatPrompt:
-    messages = fields.raw("messages")
-    if not isinstance(messages, list) or not messages:
-        raise invalid("messages", messages, "a list of at least one message")
-    variables = Fields(fields.typed("chat_template_kwargs", dict) or {}).unread
-    for name in ("messages", "tools", "chat_template", "continue_final_message"):
-        if variables.get(name):
-            raise InvalidRequestError(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
-    return ChatPrompt(
-        [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
-        {"add_generation_prompt": fields.flag("add_generation_prompt", True), **variables},
-        fields.flag("add_special_tokens", False),
-    )
-
-
-def _read_message(value: object, where: str) -> dict[str, str]:
-    if not isinstance(value, dict):
-        raise invalid(where, value, "an object with a role and content")
-    fields = Fields(value, f"{where}.")
-    role, content = fields.raw("role"), fields.raw("content")
-    if role not in ROLES:
-        raise invalid(f"{where}.role", role, f"one of {', '.join(ROLES)}")
-    for name in ("tool_calls", "function_call", "audio"):
-        if fields.raw(name):
-            raise InvalidRequestError(f"'{where}.{name}' is not supported. Leave it out.", f"{where}.{name}")
-    if isinstance(content, list):
-        content = "\n".join(_read_part(part, f"{where}.content[{i}]") for i, part in enumerate(content))
-    elif content is None and role == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise invalid(f"{where}.content", content, "a string or a list of text parts")
-    extras = {name: text for name in ("name", "reasoning_content") if (text := fields.typed(name, str))}
-    return {"role": role, "content": content, **extras}
-
-
-def _read_part(part: object, where: str) -> str:
-    if not isinstance(part, dict):
-        raise invalid(where, part, 'an object such as {"type": "text", "text": "Hello"}')
-    if part.get("type") != "text":
-        raise invalid(f"{where}.type", part.get("type"), "'text': images, audio and files are not supported")
-    text = part.get("text")
-    if not isinstance(text, str):
-        raise invalid(f"{where}.text", text, "a string")
-    return text
+def read_token_ids(name: str, value: object, requirement: str = "a list of token ids") -> list[int]:
+    if not isinstance(value, list) or not _all_integers(value):
+        raise invalid(name, value, requirement)
+    return value
 
 
 def _read_stop(fields: Fields) -> list[str]:
@@ -162,6 +143,7 @@ def _read_stop(fields: Fields) -> list[str]:
     ):
         limits = f"up to {MAX_STOP_STRINGS} strings, each of up to {MAX_STOP_LENGTH} characters"
         raise invalid("stop", value, f"a string or a list of {limits}")
+    check_tree("stop", stops)
     return [stop for stop in stops if stop]
 
 
@@ -191,4 +173,4 @@ def _read_logit_bias(fields: Fields) -> dict[int, float]:
 
 
 def _all_integers(values: list[Any]) -> bool:
-    return set(map(type, values)) <= {int}
+    return all(type(value) is int for value in values)  # In Python, so that a thread gives up the GIL.

@@ -1,20 +1,19 @@
 """What the checkpoint adds to a request: its token ids, its defaults and its limits."""
 
+import io
 import secrets
+from array import array
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from shardline.coordinator.api.fields import Fields, brief, invalid
-from shardline.coordinator.api.request import (
-    ChatPrompt,
-    GenerationRequest,
-    Prompt,
-    TextPrompt,
-    read_distribution,
-)
+from shardline.coordinator.api.chat_prompt import ChatPrompt
+from shardline.coordinator.api.fields import Fields, brief, check_text, invalid
+from shardline.coordinator.api.request import GenerationRequest, Prompt, TextPrompt, read_distribution
 from shardline.coordinator.text.detokenizer import Detokenizer
+from shardline.coordinator.text.dialect import Dialect, ReplyPlan
+from shardline.coordinator.text.parser import ReplyParser
 from shardline.coordinator.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError, InvalidRequestError
@@ -23,6 +22,9 @@ from shardline.model_spec import ModelSpec, parse_token_ids
 from shardline.sampling import MAX_STOP_TOKENS, Sampling
 from shardline.settings import Settings
 
+MAX_PROMPT_TOKENS = 2**23  # Over all choices. With prompt logprobs, each alternative counts as a token.
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Between a prompt's choices. With 1, neighbouring seeds would share choices.
 _LEAST_TEMPERATURE = 1e-5  # Dividing logits by less could overflow float32.
 _LEAST_TOP_P = 1e-6  # The likeliest token alone has more than this.
 _LEAST_MIN_P = 1e-30  # Less excludes nothing that could be drawn, and nears float32's underflow.
@@ -31,11 +33,17 @@ _NO_TOKENIZER = "this server runs with --skip-tokenizer-init"
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A request that is ready for the engine."""
+    """One choice of a request, ready for the engine."""
 
-    prompt: list[int]
+    prompt: "array[int]"
     sampling: Sampling
     detokenizer: Detokenizer | None
+    parser: ReplyParser | None  # None if all the text is content.
+    include_reasoning: bool
+    cache_salt: bytes
+    echo: str  # The prompt's text, if it was asked for.
+    drops_token: bool  # No token was asked for, but the engine always draws one.
+    is_first_of_prompt: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class ServedModel:
     template: ChatTemplate | None
     eos_token_ids: frozenset[int]
     default_distribution: Mapping[str, float]
+    dialect: Dialect | None
 
     @classmethod
     def load(cls, folder: Path, spec: ModelSpec, settings: Settings) -> Self:
@@ -68,56 +77,107 @@ class ServedModel:
         drawable_eos = frozenset(token_id for token_id in eos if token_id < spec.vocab)
         if len(drawable_eos) > MAX_STOP_TOKENS:
             raise ConfigError(f"{folder} names {len(drawable_eos)} EOS ids; the limit is {MAX_STOP_TOKENS}.")
-        return cls(spec, tokenizer, template, drawable_eos, distribution)
+        dialect = tokenizer and Dialect(tokenizer, template, spec, drawable_eos, settings)
+        return cls(spec, tokenizer, template, drawable_eos, distribution, dialect)
 
-    def prepare(self, request: GenerationRequest, context: int) -> Job:
-        """`context` is the most tokens that a prompt and its reply may have together."""
-        field = _field_of(request.prompt)
-        prompt = self.token_ids(request.prompt, context)
-        if not prompt:
-            raise InvalidRequestError("The prompt is empty; it needs at least one token.", field)
-        if len(prompt) >= context:
-            raise InvalidRequestError(
-                f"The prompt has {len(prompt)} tokens, but the model's maximum context length is {context} "
-                f"tokens, reply included. Shorten it to at most {context - 1}.",
-                field,
-            )
-        self._check_vocabulary(field, prompt)
-        sampling = self._sampling(request, _max_tokens(request, len(prompt), context))
-        return Job(prompt, sampling, self._detokenizer(request))
+    def prepare(self, request: GenerationRequest, context: int) -> list[Job]:
+        """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together."""
+        jobs: list[Job] = []
+        plan, total = None, 0
+        for prompt in request.prompts:
+            text, field = self._text(prompt), _field_of(prompt)
+            token_ids = self._encode(prompt, text, context)
+            self._check_prompt(token_ids, field, context)
+            plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
+            max_tokens = _max_tokens(request, len(token_ids), context)
+            sampling = self._sampling(request, max(1, max_tokens), plan.grammar)
+            total += len(token_ids) * request.n * (1 + (sampling.prompt_logprobs or 0))
+            if total > MAX_PROMPT_TOKENS:
+                raise InvalidRequestError(
+                    f"The tokens of '{field}', counted for each choice and each alternative of their logprobs, "
+                    f"are over the limit of {MAX_PROMPT_TOKENS}. Split the request.",
+                    field,
+                )
+            echo = ""
+            if request.echo and request.detokenize and self.tokenizer is not None:
+                echo = text or self.text_of(token_ids, field, request.skip_special_tokens)
+            packed = array("i", token_ids)
+            for n in range(request.n):
+                job = Job(
+                    packed,
+                    replace(sampling, seed=(sampling.seed + n * _SEED_STRIDE) % 2**64) if n else sampling,
+                    self._detokenizer(request, plan),
+                    plan.new_parser() if plan.new_parser and request.detokenize else None,
+                    request.include_reasoning,
+                    request.cache_salt.encode(),
+                    echo,
+                    drops_token=max_tokens == 0,
+                    is_first_of_prompt=n == 0,
+                )
+                jobs.append(job)
+        return jobs
 
     def token_ids(self, prompt: Prompt, context: int) -> list[int]:
+        return self._encode(prompt, self._text(prompt), context)
+
+    def text_of(self, token_ids: list[int], field: str, skip_special_tokens: bool = False) -> str:
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"'{field}' cannot be made text: {_NO_TOKENIZER}.", field)
+        detokenizer, text = Detokenizer(self.tokenizer, (), skip_special_tokens=skip_special_tokens), io.StringIO()
+        for token_id in token_ids:
+            if not 0 <= token_id < self.spec.vocab:
+                self._check_vocabulary(field, [token_id])
+            text.write(detokenizer.push(token_id))
+        return text.getvalue() + detokenizer.finish()
+
+    def _text(self, prompt: Prompt) -> str:
+        """Empty for token ids."""
+        if isinstance(prompt, list):
+            return ""
+        if self.dialect is None:
+            raise InvalidRequestError(f"Send the prompt as token ids: {_NO_TOKENIZER}.", _field_of(prompt))
+        if isinstance(prompt, TextPrompt):
+            return prompt.text
+        variables, continues = prompt.template_variables, prompt.continue_final_message
+        # A call's arguments are JSON within JSON, so a surrogate in them shows only now.
+        return check_text("messages", self.dialect.render(prompt.messages, variables, prompt.tool_use, continues))
+
+    def _encode(self, prompt: Prompt, text: str, context: int) -> list[int]:
         if isinstance(prompt, list):
             return prompt
-        field = _field_of(prompt)
-        if self.tokenizer is None:
-            raise InvalidRequestError(f"Send the prompt as token ids: {_NO_TOKENIZER}.", field)
-        text = prompt.text if isinstance(prompt, TextPrompt) else self._render(prompt)
+        assert self.tokenizer is not None
         # Megabytes of text take seconds to tokenise, so rule out first what cannot possibly fit.
         if len(text) > context * self.tokenizer.longest_token_length:
             raise InvalidRequestError(
                 f"The prompt has {len(text)} characters, but the model's maximum context length is "
                 f"{context} tokens. Shorten it.",
-                field,
+                _field_of(prompt),
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(
-                f"'{field}' holds {brief(text[error.start])}, a lone surrogate. Send whole characters.",
-                field,
-            ) from None
         return self.tokenizer.encode(text, prompt.add_special_tokens)
 
-    def _render(self, prompt: ChatPrompt) -> str:
-        if self.template is None:
+    def _check_prompt(self, token_ids: list[int], field: str, context: int) -> None:
+        if not token_ids:
+            raise InvalidRequestError("The prompt is empty; it needs at least one token.", field)
+        if len(token_ids) >= context:
             raise InvalidRequestError(
-                "This model has no chat template. Send a plain prompt, or serve it with --chat-template.",
-                "messages",
+                f"The prompt has {len(token_ids)} tokens, but the model's maximum context length is {context} "
+                f"tokens, reply included. Shorten it to at most {context - 1}.",
+                field,
             )
-        return self.template.render(prompt.messages, prompt.template_variables)
+        self._check_vocabulary(field, token_ids)
 
-    def _sampling(self, request: GenerationRequest, max_tokens: int) -> Sampling:
+    def _plan(self, request: GenerationRequest, prompt: Prompt, text: str) -> ReplyPlan:
+        format = request.output_format
+        if self.dialect is None:
+            if format is not None:
+                raise InvalidRequestError(f"'{format.field}' needs text, but {_NO_TOKENIZER}.", format.field)
+            return ReplyPlan()
+        if not isinstance(prompt, ChatPrompt):
+            return self.dialect.plan(None, output_format=format)
+        continued = prompt.messages[-1]["content"] if prompt.continue_final_message else ""
+        return self.dialect.plan(text, prompt.tool_use, format, request.skip_special_tokens, continued)
+
+    def _sampling(self, request: GenerationRequest, max_tokens: int, grammar: str | None) -> Sampling:
         self._check_vocabulary("logit_bias", request.logit_bias)
         self._check_vocabulary("stop_token_ids", request.stop_token_ids)
         stop_token_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_token_ids)
@@ -129,6 +189,8 @@ class ServedModel:
         top_p, min_p = chosen.get("top_p", 1.0), chosen.get("min_p", 0.0)
         if temperature < _LEAST_TEMPERATURE or top_p < _LEAST_TOP_P:
             temperature, top_k, top_p, min_p = 0.0, 0, 1.0, 0.0
+        echoed = request.logprobs if request.echo else None
+        prompt_logprobs = max((count for count in (request.prompt_logprobs, echoed) if count is not None), default=None)
         return Sampling(
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if request.seed is None else request.seed,
@@ -143,15 +205,19 @@ class ServedModel:
             min_tokens=request.min_tokens,
             stop_token_ids=stop_token_ids,
             logprobs=None if request.logprobs is None else min(request.logprobs, self.spec.vocab),
+            prompt_logprobs=None if prompt_logprobs is None else min(prompt_logprobs, self.spec.vocab),
+            grammar=grammar,
+            priority=request.priority,
         )
 
-    def _detokenizer(self, request: GenerationRequest) -> Detokenizer | None:
+    def _detokenizer(self, request: GenerationRequest, plan: ReplyPlan) -> Detokenizer | None:
         if self.tokenizer is not None and request.detokenize:
             return Detokenizer(
                 self.tokenizer,
                 request.stop,
                 skip_special_tokens=request.skip_special_tokens,
                 min_tokens=request.min_tokens,
+                marker_ids=plan.marker_ids,
             )
         if request.stop:
             reason = _NO_TOKENIZER if self.tokenizer is None else "'detokenize' is false"
@@ -175,7 +241,7 @@ def _field_of(prompt: Prompt) -> str:
 def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) -> int:
     room = context - prompt_tokens
     default = max(request.default_max_tokens or room, request.min_tokens)
-    max_tokens = request.max_tokens or min(default, room)
+    max_tokens = min(default, room) if request.max_tokens is None else request.max_tokens
     if max_tokens > room:
         field = request.max_tokens_field
         raise InvalidRequestError(

@@ -6,15 +6,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from shardline.coordinator.api.access import ApiKeys
 from shardline.coordinator.api.call import Call
+from shardline.coordinator.api.choice import Choice, Delta
+from shardline.coordinator.api.json_text import to_json, to_long_json
 from shardline.coordinator.api.metrics import Metrics
-from shardline.coordinator.api.reply import Delta, Reply
+from shardline.coordinator.api.reply import Reply
+from shardline.coordinator.api.request import GenerationRequest
 from shardline.coordinator.api.served_model import Job, ServedModel
-from shardline.coordinator.interface import Phase, TokenEngine
-from shardline.errors import AuthenticationError, QueueFullError, UnavailableError
+from shardline.coordinator.interface import Phase, TokenEngine, TokenStream
+from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
 from shardline.settings import Settings
 
 _Result = TypeVar("_Result")
@@ -31,6 +35,11 @@ class Backend:
     model: ServedModel
     engine: TokenEngine
     context: int  # The engine's max_model_len when a request came, copied because threads may not touch the engine.
+
+
+def writer_for(size_bytes: int) -> Callable[[object], str]:
+    """What should write the JSON of work of this size."""
+    return to_long_json if size_bytes > _HEAVY_BYTES else to_json
 
 
 class Service:
@@ -129,6 +138,27 @@ class Service:
         self.backend().engine.check_room()  # The queue may have filled since the request came.
         return await self.run_aside(size_bytes, work)
 
+    async def prepare_jobs(
+        self, size_bytes: int, read: Callable[[], _Result], generation_of: Callable[[_Result], GenerationRequest]
+    ) -> tuple[_Result, list[Job]]:
+        """Read a request and tokenise it. Raises what those and `prepare` do."""
+        backend = self.backend()
+
+        def jobs_of(request: GenerationRequest) -> list[Job]:
+            choices, limit = len(request.prompts) * request.n, self.settings.max_queued_requests
+            if choices > max(1, limit):
+                field = "n" if request.n > 1 else "prompt"
+                message = f"With this '{field}' the request has {choices} choices, but the queue holds only {limit}."
+                raise InvalidRequestError(f"{message} Ask for fewer, or raise --max-queued-requests.", field)
+            return backend.model.prepare(request, backend.context)
+
+        def work() -> tuple[_Result, list[Job] | None]:
+            generation = generation_of(request := read())
+            return request, None if size_bytes <= _INLINE_BYTES and generation.is_laborious else jobs_of(generation)
+
+        request, jobs = await self.prepare(size_bytes, work)
+        return request, jobs or await self.run_aside(_INLINE_BYTES + 1, partial(jobs_of, generation_of(request)))
+
     async def run_aside(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
         """Do work whose cost grows with `size_bytes` without stalling the loop, which also schedules steps.
 
@@ -141,17 +171,27 @@ class Service:
 
     async def encode(self, delta: Delta, encoder: Callable[[Delta], _Result]) -> _Result:
         """Logprobs can run to megabytes, in a whole reply or in the backlog of a slow reader."""
-        if not delta.logprobs:
+        if not (delta.logprobs or delta.prompt_logprobs):
             return encoder(delta)
-        entries = len(delta.logprobs) * (1 + len(delta.logprobs[0].top))
-        return await self.run_aside(entries * _BYTES_PER_LOGPROB, lambda: encoder(delta))
+        return await self.run_aside(delta.logprob_count * _BYTES_PER_LOGPROB, lambda: encoder(delta))
 
-    def submit(self, job: Job, call: Call) -> Reply:
-        engine = self.backend().engine
+    async def write_json(self, logprobs: int, shape: Callable[[], object]) -> str:
+        """As `encode`, for JSON that costs as much to make as so many logprobs."""
+        size_bytes = logprobs * _BYTES_PER_LOGPROB
+        return await self.run_aside(size_bytes, lambda: writer_for(size_bytes)(shape()))
+
+    def submit(self, jobs: list[Job], call: Call, read_cost: float = 1.0) -> Reply:
+        """All of the jobs or none: no step is planned before this returns. For `read_cost`, see TokenStream.read."""
+        engine, streams = self.backend().engine, list[TokenStream]()
         try:
-            stream = engine.submit(job.prompt, job.sampling, request_id=call.request_id, cache_salt=call.cache_salt)
-        except QueueFullError:
-            self.metrics.outcomes["queue_full"] += 1
+            for job in jobs:
+                salt = call.cache_salt + job.cache_salt  # The key's part has one length, so no two pairs are alike.
+                streams.append(engine.submit(job.prompt, job.sampling, request_id=call.request_id, cache_salt=salt))
+        except Exception as error:
+            for stream in reversed(streams):
+                stream.close()
+            self.metrics.outcomes["queue_full"] += isinstance(error, QueueFullError)
             raise
-        call.reply = Reply(job, stream, self.metrics)
+        choices = [Choice(index, jobs[index], stream, self.metrics) for index, stream in enumerate(streams)]
+        call.reply = Reply(choices, read_cost)
         return call.reply

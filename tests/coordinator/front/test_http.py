@@ -38,6 +38,7 @@ async def test_chat(server, client):
         "completion_tokens": 3,
         "total_tokens": prompt_tokens + 3,
         "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 
@@ -123,7 +124,7 @@ async def test_models(client):
 
 async def test_a_bad_field_has_openais_error_shape(client):
     with pytest.raises(openai.BadRequestError) as refusal:
-        await client.chat.completions.create(model="smol", messages=HELLO, n=2, stream=True)
+        await client.chat.completions.create(model="smol", messages=HELLO, n=0, stream=True)
     assert (refusal.value.type, refusal.value.param) == ("invalid_request_error", "n")
 
 

@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardline import AsyncClient, QueueFullError, ShardlineError
-from shardline.coordinator.api import reply
+from shardline.coordinator.api import choice
 from shardline.coordinator.interface import GangStatus, RankStatus
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.v1 import inference_pb2, inference_pb2_grpc
@@ -58,7 +58,7 @@ async def test_metrics_count_what_clients_were_told(server, http):
 
 
 async def test_tokens_that_come_together_share_the_gap_before_them(server, http, monkeypatch):
-    monkeypatch.setattr(reply, "time", SimpleNamespace(monotonic=count().__next__))  # A second a chunk.
+    monkeypatch.setattr(choice, "time", SimpleNamespace(monotonic=count().__next__))  # A second a chunk.
     server.engine.script, server.engine.chunk_size = [5] * 11 + [EOS], 4
     await http.post("/v1/completions", json={"prompt": [5]})
     found = await samples(http)

@@ -16,7 +16,7 @@ from tests.coordinator.text.checkpoints import reference_tokenizer, smollm_folde
 def prepare(model=None, **fields):
     chat = "messages" in fields
     body = json.dumps(fields if chat else {"prompt": [5, 6], **fields}).encode()
-    return (model or smollm()).prepare(read_openai_request(body, chat, ["smol"]).generation, CONTEXT)
+    return (model or smollm()).prepare(read_openai_request(body, chat, ["smol"]).generation, CONTEXT)[0]
 
 
 def load(folder, generation_config, **flags):
@@ -76,12 +76,12 @@ def test_a_chat_has_the_ids_of_transformers_and_the_rest_of_the_context():
     expected = reference_tokenizer(smollm_folder()).apply_chat_template(
         [{"role": "user", "content": "Hel\nlo"}], add_generation_prompt=True
     )
-    assert job.prompt == expected["input_ids"]
+    assert job.prompt.tolist() == expected["input_ids"]
     assert job.sampling.max_tokens == CONTEXT - len(job.prompt)
 
 
 def test_a_list_of_one_prompt_is_that_prompt():
-    assert prepare(prompt=["Hello"]).prompt == prepare(prompt=[ids("Hello")]).prompt == ids("Hello")
+    assert prepare(prompt=["Hello"]).prompt.tolist() == prepare(prompt=[ids("Hello")]).prompt.tolist() == ids("Hello")
 
 
 def test_bos_comes_once(tmp_path):
@@ -113,7 +113,7 @@ def test_a_bad_generation_config_is_refused_at_start(tmp_path, config):
         *(
             ({name: value}, name)
             for name, values in {
-                "prompt": [None, "", [], 5, [1, "a"], [True], [1.5], [-1], [VOCAB], ["a", "b"], "\ud800"],
+                "prompt": [None, "", [], 5, [1, "a"], [True], [1.5], [-1], [VOCAB], ["a", 5], "\ud800"],
                 "temperature": [-1, float("nan"), float("inf"), "0.5", True, 10**400],
                 "top_p": [1.5],
                 "top_k": [-2, 1.5, float("inf")],
@@ -128,11 +128,15 @@ def test_a_bad_generation_config_is_refused_at_start(tmp_path, config):
                 "stop": [5, [5], ["a"] * 257, "a" * 1025],
                 "stop_token_ids": [5, [VOCAB], [[]], list(range(10, 74))],
                 "stream": ["true"],
-                "n": [2],
-                "echo": [True],
+                "n": [0, 129],
+                "best_of": [2],
+                "echo": [1],
+                "prompt_logprobs": [21],
+                "priority": [2**63],
+                "cache_salt": [5, "\ud800"],
                 "tools": [[{"type": "function"}]],
-                "response_format": [{"type": "json_object"}],
-                "messages": [None, [], "Hello", [{"role": "user", "content": "\udc00"}]],
+                "response_format": ["json"],
+                "messages": [None, [], "Hello"],
             }.items()
             for value in values
         ),
@@ -143,7 +147,8 @@ def test_a_bad_generation_config_is_refused_at_start(tmp_path, config):
         ({"messages": ["Hello"]}, "messages[0]"),
         ({"messages": [{"role": ["user"], "content": ""}]}, "messages[0].role"),
         ({"messages": [*HELLO, {"role": "user"}]}, "messages[1].content"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
+        ({"messages": [{"role": "user", "content": "\udc00"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
     ],
     ids=lambda value: ascii(value)[:40],

@@ -1,0 +1,97 @@
+"""JSON of any size, read and written without stalling the event loop.
+
+The C parser and encoder keep the GIL from start to end, so a thread is no help to them. Long texts go through the
+standard library's Python versions, which give it up.
+"""
+
+import io
+import json
+import re
+from collections.abc import Callable
+from json import decoder, scanner
+from typing import Any
+
+from shardline.coordinator.api.fields import brief
+from shardline.errors import InvalidRequestError
+
+# Each becomes an object that the loop must wait for while it is collected or freed.
+MAX_LISTED_INTEGERS = 2**21
+MAX_OTHER_VALUES = 2**18
+
+_LONG_TEXT = 256 * 1024  # A shorter one cannot reach either limit.
+_SPACE = r"[ \t\n\r]*+"
+_INTEGERS = re.compile(rf"(?:{_SPACE}(?:0|[1-9][0-9]{{0,9}}+){_SPACE},){{1,2048}}+")
+_AFTER_SPACE = re.compile(rf"{_SPACE}(.?)", re.DOTALL)
+_Scan = Callable[[str, int], tuple[Any, int]]  # From a text and a start to a value and its end.
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+to_json = _ENCODER.encode
+
+
+def to_long_json(value: object) -> str:
+    text = io.StringIO()
+    text.writelines(_ENCODER.iterencode(value))
+    return text.getvalue()
+
+
+def parse_json(text: str | bytes, what: str, field: str | None = None) -> dict[str, Any]:
+    try:
+        value = json.loads(text, cls=_LongTextDecoder if len(text) > _LONG_TEXT else None)
+    except RecursionError:
+        raise InvalidRequestError(f"{what} is nested too deeply.", field) from None
+    except OverflowError as error:
+        raise InvalidRequestError(f"{what} has over {error}. Send less at once.", field) from None
+    except ValueError as error:
+        raise InvalidRequestError(f"{what} is not valid JSON: {error}.", field) from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{what} must be a JSON object, not {brief(value)}.", field)
+    return value
+
+
+class _LongTextDecoder(json.JSONDecoder):
+    """Counts values as it goes, and hands token ids to the C parser a run at a time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._integers = self._others = 0
+        self.parse_array, self.parse_object = self._parse_array, self._parse_object
+        self.scan_once = scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+    def _parse_object(self, place: tuple[str, int], strict: bool, scan: _Scan, *hooks: Any) -> Any:
+        def scan_value(text: str, start: int) -> tuple[Any, int]:
+            return self._scan_other(scan, text, start)
+
+        return decoder.JSONObject(place, strict, scan_value, *hooks)  # type: ignore[attr-defined]
+
+    def _parse_array(self, place: tuple[str, int], scan: _Scan) -> tuple[list[Any], int]:
+        text, position = place
+        values: list[Any] = []
+        mark, start = _next_mark(text, position)
+        while mark != "]":
+            while run := _INTEGERS.match(text, position):
+                integers = json.loads(f"[{run[0][:-1]}]")
+                self._integers += len(integers)
+                if self._integers > MAX_LISTED_INTEGERS:
+                    raise OverflowError(f"{MAX_LISTED_INTEGERS} token ids")
+                values += integers
+                position = run.end()
+            value, position = self._scan_other(scan, text, _next_mark(text, position)[1])
+            values.append(value)
+            mark, start = _next_mark(text, position)
+            if mark not in (",", "]"):
+                raise json.JSONDecodeError("Expecting ',' delimiter", text, start)
+            position = start + 1
+        return values, start + 1
+
+    def _scan_other(self, scan: _Scan, text: str, start: int) -> tuple[Any, int]:
+        self._others += 1
+        if self._others > MAX_OTHER_VALUES:
+            raise OverflowError(f"{MAX_OTHER_VALUES} values besides token ids")
+        return scan(text, start)
+
+
+def _next_mark(text: str, position: int) -> tuple[str, int]:
+    """The next character that is not white space, and where it is."""
+    match = _AFTER_SPACE.match(text, position)
+    assert match is not None
+    return match[1], match.start(1)

@@ -1,0 +1,52 @@
+"""The routes of vLLM that we lack, so that a client is told so and does not go looking for a typo."""
+
+from shardline.errors import InvalidRequestError
+
+_CHAT = "Use /v1/chat/completions."
+_ONLY_TEXT = "This server only generates text."
+
+# What each group is, what to do instead, and its paths. A path covers those below it.
+MISSING_ROUTES = (
+    ("embeddings and classification", _ONLY_TEXT, ("/v1/embeddings", "/v2/embed", "/pooling", "/classify")),
+    (
+        "scoring and reranking",
+        "To score a text, use 'echo' and 'logprobs' on /v1/completions.",
+        ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/generative_scoring"),
+    ),
+    ("audio", _ONLY_TEXT, ("/v1/audio", "/v1/realtime")),
+    ("the Responses API", _CHAT, ("/v1/responses",)),
+    ("Anthropic's Messages API", _CHAT, ("/v1/messages",)),
+    ("SageMaker's routes", "Use /v1/chat/completions and /health.", ("/invocations", "/ping")),
+    (
+        "batches over HTTP",
+        "Send the requests at once, or use `shardline batch`.",
+        ("/v1/chat/completions/batch", "/v1/batches", "/v1/files"),
+    ),
+    (
+        "rendering apart from generating",
+        "Use /tokenize, and send its token ids to /v1/completions.",
+        ("/v1/chat/completions/render", "/v1/completions/render", "/inference"),
+    ),
+    ("LoRA adapters", "Merge the adapter into the model.", ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")),
+    (
+        "vLLM's routes for information",
+        "See /status, /v1/models and /openapi.json.",
+        ("/version", "/load", "/server_info", "/tokenizer_info", "/docs"),
+    ),
+    ("vLLM's profiler", "Use /profile.", ("/start_profile", "/stop_profile")),
+    ("sleeping and pausing", "Stop the server instead.", ("/sleep", "/wake_up", "/is_sleeping", "/pause", "/resume")),
+    ("resetting the cache", "Send a new 'cache_salt' instead.", ("/reset_prefix_cache",)),
+    ("changing a running model", "Restart the server instead.", ("/update_weights", "/collective_rpc")),
+)
+
+
+class MissingRouteError(InvalidRequestError):
+    """The request is for one of MISSING_ROUTES."""
+
+
+def explain_missing(path: str) -> str | None:
+    for what, instead, routes in MISSING_ROUTES:
+        for route in routes:
+            if f"{path}/".startswith(f"{route}/"):
+                return f"{route} is not supported: Shardline does not offer {what}. {instead}"
+    return None
