@@ -154,9 +154,11 @@ class Cluster:
             prefix_caching=settings.enable_prefix_caching,
             speculation=settings.speculation,
         )
-        life.replica = replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, self.abandon)
+        send_compile = partial(gang.send_compile, vocabulary=lambda: self.engine.vocabulary())
+        replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, send_compile, self.abandon)
+        life.replica = replica
         life.serving_since = time.monotonic()
-        gang.start_stepping(partial(self.engine.on_result, replica))
+        gang.start_stepping(partial(self.engine.on_result, replica), partial(self.engine.on_compiled, replica))
         self.engine.add_replica(replica)
         if self.started.done() or not self.supervisor:
             hosts = ", ".join(dict.fromkeys(member.hello.name or "this machine" for member in gang.members))

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from shardline.coordinator.interface import ClusterStatus, EngineStats, Phase, T
 from shardline.coordinator.replica import Replica
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.streams import RequestStream, WakeQueue
-from shardline.errors import GenerationError, QueueFullError, ShardlineError, UnavailableError
+from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, ShardlineError, UnavailableError
 from shardline.sampling import Sampling
 from shardline.v1 import worker_pb2
 
@@ -30,6 +30,7 @@ class Engine:
     def __init__(self, max_queued_requests: int, gangs: Gangs) -> None:
         self.status, self.profile = gangs.status, gangs.profile
         self.max_model_len = 0
+        self.vocabulary: Callable[[], worker_pb2.Vocabulary]  # Set before any request has a grammar.
         self.refusal: str | None = _STARTING
         self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
         self._max_queued_requests = max_queued_requests
@@ -61,6 +62,8 @@ class Engine:
         self, prompt: Sequence[int], sampling: Sampling, *, request_id: str = "", cache_salt: bytes = b""
     ) -> TokenStream:
         self.check_room()
+        if sampling.grammar is not None:
+            sampling = _ending_with_its_grammar(sampling, frozenset(self.vocabulary().eos_token_ids))
         request = Request(prompt, sampling, cache_salt, request_id)
         stream = self._streams[request] = RequestStream(request, self._wake_queue, self._abort)
         self._unplaced.append(request)
@@ -78,6 +81,8 @@ class Engine:
         for request in replica.record(result):
             if request.not_finite:
                 self._forget(request).fail(_not_finite_error(replica.dtype))
+            elif request.grammar_failure:
+                self._fail(request, _grammar_error(request))
             elif request.finish_reason:
                 replica.has_finished_a_request = True
                 self._forget(request).notify()
@@ -89,6 +94,11 @@ class Engine:
             for request, donor, taker in routing.transfers(self._open_replicas()):
                 donor.remove(request)
                 self._place(request, taker)
+
+    def on_compiled(self, replica: Replica, compiled: worker_pb2.Compiled) -> None:
+        if request := replica.record_compiled(compiled):
+            self._fail(request, _grammar_error(request))
+            self._place_all()
 
     def add_replica(self, replica: Replica) -> None:
         self._replicas.append(replica)
@@ -234,6 +244,23 @@ class Engine:
 def _add_up(parts: Iterable[EngineStats]) -> EngineStats:
     names = [field.name for field in fields(EngineStats)]
     return EngineStats(*map(sum, zip(*([getattr(part, name) for name in names] for part in parts), strict=True)))
+
+
+def _ending_with_its_grammar(sampling: Sampling, eos: frozenset[int]) -> Sampling:
+    """Nothing can follow a complete grammar, so to ignore EOS is only to put it off for as long as the grammar lets."""
+    if eos <= sampling.stop_token_ids:
+        return sampling
+    if sampling.stop_token_ids:
+        message = "Structured output takes 'ignore_eos' or 'stop_token_ids', but not both. Leave one out."
+        raise InvalidRequestError(message, "ignore_eos")
+    return replace(sampling, stop_token_ids=eos, min_tokens=sampling.max_tokens)
+
+
+def _grammar_error(request: Request) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"The grammar for this request's output failed after {len(request.tokens) - request.prompt_length} tokens "
+        f"({request.grammar_failure}). Simplify its schema, regex or tools."
+    )
 
 
 def _not_finite_error(dtype: str) -> GenerationError:

@@ -20,6 +20,7 @@ from shardline.model_spec import ModelSpec
 from shardline.ports import address, is_loopback, listen
 from shardline.settings import Settings
 from shardline.tls import KeyPair, read_key_pair
+from shardline.v1.worker_pb2 import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,13 @@ class Front:
     def load(self, folder: Path, spec: ModelSpec) -> None:
         """Read the tokenizer, chat template and generation config. Blocks; raises ConfigError."""
         self._model = ServedModel.load(folder, spec, self._settings)
+
+    def vocabulary(self) -> Vocabulary:
+        """What workers need of the tokenizer to follow a grammar."""
+        model = self._model
+        assert model is not None and model.tokenizer is not None, "no request has a grammar without one"
+        definition = model.tokenizer.definition()
+        return Vocabulary(tokenizer_json=definition, size=model.spec.vocab, eos_token_ids=model.eos_token_ids)
 
     async def start(self, engine: TokenEngine) -> None:
         assert self._model is not None, "load() comes first"

@@ -15,6 +15,7 @@ class Replica:
         context: int,
         dtype: str,
         send_step: Callable[[worker_pb2.Step], None],
+        send_compile: Callable[[worker_pb2.Compile], None],
         on_bug: Callable[[Exception], None],
     ) -> None:
         self.scheduler = Scheduler(limits)
@@ -22,7 +23,7 @@ class Replica:
         self.kv_tokens = limits.num_blocks * limits.block_size
         self.draining = False
         self.has_finished_a_request = False
-        self._send_step, self._on_bug = send_step, on_bug
+        self._send_step, self._send_compile, self._on_bug = send_step, send_compile, on_bug
         self._loop = asyncio.get_running_loop()
         self._plan_is_due = False
         self._is_settling = False
@@ -51,11 +52,18 @@ class Replica:
         self._plan()  # The device first, then the readers.
         return changed
 
+    def record_compiled(self, compiled: worker_pb2.Compiled) -> Request | None:
+        """Returns the request that has ended by it, if any."""
+        self._plan_soon()
+        return self.scheduler.record_compiled(compiled)
+
     def _plan(self) -> None:
         if self._is_settling and self.scheduler.requests_in_flight():
             return
         self._is_settling = False
         try:
+            for order in self.scheduler.plan_compiles():
+                self._send_compile(order)
             step = self.scheduler.plan()
         except Exception as error:  # The loop would only log it, and every request would hang.
             self._on_bug(error)

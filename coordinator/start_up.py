@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 from contextlib import AsyncExitStack
+from functools import cache
 from pathlib import Path
 
 from shardline import background, hub
@@ -37,6 +38,7 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
     log.info("Loading %s on %s" if own_workers else "Waiting to load %s on a gang of %s", spec.architecture, workers)
     cluster.offer(offer, spec)
     await asyncio.wrap_future(background.start(lambda: front.load(folder, spec)))
+    cluster.engine.vocabulary = cache(front.vocabulary)
     await front.start(cluster.engine)
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
     gc.freeze()

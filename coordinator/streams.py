@@ -78,7 +78,9 @@ class RequestStream:
         logprobs = request.logprobs
         if logprobs is not None:
             request.logprobs = []
-        return TokenChunk(tokens, logprobs, request.finish_reason, request.cached_tokens or 0, request.scheduled_at)
+        chunk = TokenChunk(tokens, logprobs, request.finish_reason, request.cached_tokens or 0, request.scheduled_at)
+        chunk.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None  # Whole, by the first token.
+        return chunk
 
     def close(self) -> None:
         self._on_close(self._request)

@@ -23,6 +23,7 @@ class RowTable(NamedTuple):
     top_k: Tensor
     logprobs: Tensor  # Alternatives wanted, or -1 for no logprobs.
     adjusted: Tensor  # 1 if the row has a penalty or a bias. Only then are `seen` and `bias` defined.
+    constrained: Tensor  # 1 if the row draws only the tokens in its `masks`.
     stop_count: Tensor
     temperature: Tensor  # float32, as are the next five.
     top_p: Tensor
@@ -35,6 +36,7 @@ class RowTable(NamedTuple):
     blocks: Tensor  # [rows or more, context / block size]. No Batch has more entries than this has rows.
     seen: Tensor  # [rows, vocab]: twice a token's count in the output, plus 1 if it is in the prompt.
     bias: Tensor  # [rows, vocab], float32
+    masks: Tensor  # [draws, vocab / 32]: a bit for each token, lowest first. In the order of the pass's logits.
 
 
 class Entries(NamedTuple):

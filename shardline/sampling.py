@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 MAX_STOP_TOKENS = 64
 MAX_TOP_LOGPROBS = 20
 
+LAST_RESORT = -1e20  # The logit of a stop token before min_tokens: drawn only if a grammar allows nothing else.
+
 # What a result holds in place of a token id.
 NO_TOKEN = -1  # The row drew nothing: it is inside its prompt, finished, or padding.
 NOT_FINITE = -2  # The row's logits held NaN or infinity; the row is now frozen.

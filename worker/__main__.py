@@ -101,6 +101,8 @@ def _run_steps(link: Link, startup: "Startup", group: "Group") -> None:
             pending.put((startup.runner.run(message.step), group.watch()))
             if tracing:
                 tracing.passes += message.step.repeat
+        elif message and message.HasField("compile"):
+            startup.runner.matchers.compile(message.compile, lambda done: link.send(WorkerMessage(compiled=done)))
         elif message and not tracing:
             link.profiling = True
             tracing = Tracing(message.profile.seconds, startup.device)

@@ -21,12 +21,17 @@ class PendingResult:
             self._buffers += [
                 torch.empty(shape, dtype=kind, pin_memory=on_gpu) for kind in (torch.int32, torch.float32)
             ]
+        self._scores: list[Tensor] = []
+        self.grammar_failures: dict[int, str] = {}
         self._expert_usage: Tensor | None = None
         self._start = self._end = self._mark()
 
     def record(self, repeat: int, outputs: tuple[Tensor, ...]) -> None:
         for buffer, output in zip(self._buffers, outputs, strict=False):
             buffer[repeat].copy_(output[: self._draws], non_blocking=True)
+
+    def record_scores(self, outputs: tuple[Tensor, ...]) -> None:
+        self._scores = [output.to("cpu", non_blocking=True) for output in outputs]
 
     def close(self, expert_usage: Tensor | None) -> None:
         if expert_usage is not None:
@@ -41,11 +46,19 @@ class PendingResult:
         else:
             self._end.synchronize()
             seconds = self._start.elapsed_time(self._end) / 1000
-        arrays = zip(("tokens", "logprob_ids", "logprobs"), self._buffers, strict=False)
+        arrays = [
+            *zip(("tokens", "logprob_ids", "logprobs"), self._buffers, strict=False),
+            *zip(("prompt_logprob_ids", "prompt_logprobs"), self._scores, strict=False),
+        ]
         packed = {name: buffer.numpy().tobytes() for name, buffer in arrays}
         chosen, routings = (0, 0) if self._expert_usage is None else self._expert_usage.tolist()
         return StepResult(
-            step_id=self._step_id, busy_seconds=seconds, experts_chosen=chosen, expert_routings=routings, **packed
+            step_id=self._step_id,
+            busy_seconds=seconds,
+            experts_chosen=chosen,
+            expert_routings=routings,
+            grammar_failures=self.grammar_failures,
+            **packed,
         )
 
     def _mark(self) -> torch.Event | float:

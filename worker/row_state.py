@@ -18,7 +18,7 @@ Ints = NDArray[np.int32]
 
 
 class RowState:
-    """All but the two vocabulary-wide tables are views of one arena, so that a step is one upload and one scatter."""
+    """All but the vocabulary-wide tables are views of one arena, so that a step is one upload and one scatter."""
 
     def __init__(
         self, rows: int, context: int, block_size: int, vocab: int, device: torch.device, most_entries: int = 0
@@ -44,6 +44,7 @@ class RowState:
             **views,
             seen=torch.empty(rows, vocab, dtype=torch.int32, device=device),
             bias=torch.empty(rows, vocab, dtype=torch.float32, device=device),
+            masks=torch.empty(max(rows, most_entries), -(-vocab // 32), dtype=torch.int32, device=device),
         )
         self._scalar_offsets = np.array([self._offsets[name] for name in (*_INTEGERS, *_FLOATS)])
         self._listed = (b"", b"")
@@ -79,7 +80,7 @@ class RowState:
             ]
         if changes:
             where = np.concatenate([where for where, _ in changes], dtype=np.int64)
-            packed = self._upload(np.concatenate([where.view(np.int32), *(values for _, values in changes)]))
+            packed = self.upload(np.concatenate([where.view(np.int32), *(values for _, values in changes)]))
             self._arena.index_copy_(0, packed[: 2 * len(where)].view(torch.int64), packed[2 * len(where) :])
 
     def _add_row(self, new: NewRow) -> list[tuple[NDArray[np.int64], Ints]]:
@@ -103,6 +104,7 @@ class RowState:
             "top_k": new.top_k,
             "logprobs": new.logprobs if new.HasField("logprobs") else -1,
             "adjusted": adjusted,
+            "constrained": new.HasField("matcher"),
             "stop_count": len(new.stop_token_ids),
         }
         scalars = [
@@ -122,19 +124,19 @@ class RowState:
         bias = np.zeros(vocab, np.float32)
         for token, value in new.logit_bias.items():
             bias[token] = value
-        self.table.seen[new.row] = self._upload(seen)
-        self.table.bias[new.row] = self._upload(bias)
+        self.table.seen[new.row] = self.upload(seen)
+        self.table.bias[new.row] = self.upload(bias)
 
     def _warm_uploads(self) -> None:
         """Pinning a new size of buffer and loading the scatter take milliseconds, which no request should pay."""
         for size in (2**power for power in range(18) for _ in range(2)):
-            zeros = self._upload(np.zeros(size, np.int32))
+            zeros = self.upload(np.zeros(size, np.int32))
             self._arena.index_copy_(0, zeros.long(), zeros)
 
     def _run(self, name: str, first: int, values: Ints) -> tuple[NDArray[np.int64], Ints]:
         return np.arange(len(values)) + (self._offsets[name] + first), values
 
-    def _upload(self, array: ArrayLike) -> Tensor:
+    def upload(self, array: ArrayLike) -> Tensor:
         """Through pinned memory, so that the host does not wait for the steps already queued."""
         host = torch.from_numpy(array)
         return host.pin_memory().to(self._arena.device, non_blocking=True) if self._arena.is_cuda else host

@@ -1,4 +1,4 @@
-"""Running steps: apply the changes, run the model, sample, draft. Nothing here waits for the GPU."""
+"""Running steps: apply the changes, run the model, sample, draft. Only grammars wait for the GPU."""
 
 import math
 from collections.abc import Callable
@@ -16,9 +16,12 @@ from shardline.v1.worker_pb2 import Step
 from shardline.worker.drafting import HeadDrafter
 from shardline.worker.graphs import Graphed, bucket_for, row_buckets, token_buckets
 from shardline.worker.layers import Rank
+from shardline.worker.masks import Masks
+from shardline.worker.matchers import Matchers
 from shardline.worker.models.llama import Llama
 from shardline.worker.results import PendingResult
 from shardline.worker.row_state import Ints, RowState
+from shardline.worker.scoring import PromptScorer
 
 _CHUNKS_IN_A_GRAPH = 16  # Each one allowed for adds idle programs to the prefill kernel's grid.
 
@@ -38,7 +41,10 @@ class SampleShape(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int, cores: int = 1
+    ) -> None:
+        """`cores` are this rank's share of the host's."""
         embeddings, rows = model.embedding.weight, settings.max_num_seqs
         self._model, self._ops, self._group = model, rank.ops, rank.group
         self._block_size, self._max_step_tokens, self._context = settings.block_size, max_step_tokens, context
@@ -52,6 +58,9 @@ class Runner:
         self._state = RowState(rows, context, settings.block_size, rank.spec.vocab, embeddings.device, most_draws)
         # The head's inputs: all that passes from a forward graph to a sampling graph.
         self._hidden = embeddings.new_zeros(most_draws, rank.spec.hidden)
+        self.matchers = Matchers(threads=max(1, cores * 3 // 4))  # The coordinator may be on this host too.
+        self._masks = Masks(self._state.table, self._width, self.matchers)
+        self._scorer = PromptScorer(rank.ops, self._state, self._whole_logits)
         self._drafter: HeadDrafter | None = None
         if speculation and speculation.has_head:
             assert model.draft is not None
@@ -91,8 +100,16 @@ class Runner:
         entries = bucket_for(len(rows), buckets) or len(rows)
         forward = self._chunked_shape(rows, counts) if step.token_counts else _decode_shape(entries, width)
         sample = SampleShape(entries, bool(self._state.wants_whole_vocabulary[rows].any()), width)
+        is_constrained = self._masks.apply(step, rows)
         for repeat in range(step.repeat):
-            self._forward(forward)
+            if is_constrained:
+                self._masks.read_rows()
+            if step.scorings:  # Eagerly, since a graph keeps only each entry's last hidden state.
+                result.record_scores(self._scorer.score(self._run_model(forward), step.scorings))
+            else:
+                self._forward(forward)
+            if is_constrained:
+                result.grammar_failures |= self._masks.fill(rows, width)
             result.record(repeat, self._sample(sample))
             if self._drafter and width == 1:
                 self._fill_draft_cache(forward)
@@ -108,6 +125,7 @@ class Runner:
             for prompts in (*self._rehearsed_prompts(shape), None):
                 self._rehearse_forward(shape._replace(prompts=prompts))
             self._rehearse_sampling(shape.entries, 1)
+            self._scorer.rehearse(self._hidden.new_zeros(tokens, self._hidden.shape[1]))
         for rows in sorted({min(size, self._max_speculating) for size in (8, *sizes)} - {0}, reverse=True):
             self._forward(_decode_shape(rows, self._width))
             self._rehearse_sampling(rows, self._width)
@@ -175,6 +193,9 @@ class Runner:
         return batch._replace(prompts=shape.prompts)
 
     def _run_forward(self, shape: ForwardShape) -> None:
+        self._run_model(shape)
+
+    def _run_model(self, shape: ForwardShape) -> Tensor:
         batch = self._lay_out(self._state.table, shape)
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
         if shape.max_chunks:
@@ -184,6 +205,7 @@ class Runner:
             self._hidden[: shape.entries * shape.width] = hidden[: shape.entries * shape.width]
         if self._drafter and shape.width == 1:
             self._drafter.keep(hidden)
+        return hidden
 
     def _run_fill_draft_cache(self, shape: ForwardShape) -> None:
         assert self._drafter is not None
@@ -202,8 +224,9 @@ class Runner:
         verified = self._lay_out(table, _decode_shape(shape.entries, shape.width))  # Before the rows move on.
         outputs = self._commit(hidden, entries, whole, self._speculation.forced_chance)
         drawn = outputs[0].view(shape.entries, shape.width)
+        unmasked = self._masks.unconstrained_table  # No mask is known yet for what follows this pass's draws.
         self._drafter.propose(
-            verified, hidden, drawn, entries, lambda logits, place: self._draw(logits, entries, whole, place)[0]
+            verified, hidden, drawn, entries, lambda logits, at: self._draw(logits, unmasked, entries, whole, at)[0]
         )
         return outputs
 
@@ -212,13 +235,18 @@ class Runner:
     ) -> tuple[Tensor, ...]:
         """Returns the drawn tokens and, with the whole vocabulary, logprob ids and logprobs."""
         ops, table = self._ops, self._state.table
-        candidates, logits = self._draw(self._model.head.logits(hidden), entries, whole_vocabulary, 0)
+        candidates, logits = self._draw(self._model.head.logits(hidden), table, entries, whole_vocabulary, 0)
         drawn = ops.commit_tokens(candidates, table, entries, forced_chance)
         return (drawn, *ops.top_logprobs(logits, drawn, table, entries)) if whole_vocabulary else (drawn,)
 
-    def _draw(self, logits: Tensor, entries: Entries, whole_vocabulary: bool, place: int) -> tuple[Tensor, Tensor]:
+    def _whole_logits(self, hidden: Tensor) -> Tensor:
+        return self._group.gather_columns(self._model.head.logits(hidden), self._vocab_widths)
+
+    def _draw(
+        self, logits: Tensor, table: RowTable, entries: Entries, whole_vocabulary: bool, place: int
+    ) -> tuple[Tensor, Tensor]:
         """From this rank's logits to all ranks' candidates, and the logits that they came from."""
-        ops, group, table = self._ops, self._group, self._state.table
+        ops, group = self._ops, self._group
         if whole_vocabulary:
             logits = group.gather_columns(logits, self._vocab_widths)
             return ops.draw_candidates(logits, 0, table, entries, True, place), logits

@@ -70,11 +70,12 @@ class Startup:
                 rank.weights.fill_randomly(self._group.rank)
             else:
                 rank.weights.load(on_progress)
-            self.runner = Runner(model, rank, settings, self._context, max_step_tokens)
+            cores = max(1, usable_cores() // self._slots)
+            self.runner = Runner(model, rank, settings, self._context, max_step_tokens, cores)
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
-                with self._launcher.compiling(max(1, usable_cores() // self._slots)):
+                with self._launcher.compiling(cores):
                     self.runner.rehearse()
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes

@@ -58,6 +58,9 @@ class Gang:
         self._changed = asyncio.Event()
         self._faults: list[Fault] = []
         self._on_result: Callable[[worker_pb2.StepResult], None] | None = None
+        self._on_compiled: Callable[[worker_pb2.Compiled], None] | None = None
+        self._compiles: dict[int, dict[Member, str]] = {}  # By slot: the error, or "", of each rank that has answered.
+        self._has_vocabulary = False
         self._trace: asyncio.Future[worker_pb2.Trace] | None = None
         self._sent_step_id = self._answered_step_id = 0
         # Leaves out the times when this process stalls, so that no worker is blamed for them.
@@ -107,8 +110,12 @@ class Gang:
         ready: list[worker_pb2.Ready] = await self._wait_for_all(lambda rank: rank.ready, "warming up")
         return ready[0].summary
 
-    def start_stepping(self, on_result: Callable[[worker_pb2.StepResult], None]) -> None:
-        self._on_result = on_result
+    def start_stepping(
+        self,
+        on_result: Callable[[worker_pb2.StepResult], None],
+        on_compiled: Callable[[worker_pb2.Compiled], None] | None = None,
+    ) -> None:
+        self._on_result, self._on_compiled = on_result, on_compiled
         for rank in self._ranks.values():
             rank.heard_at = self._clock
 
@@ -117,6 +124,14 @@ class Gang:
             self._progressed_at = self._clock
         self._sent_step_id = step.id
         self._broadcast(CoordinatorMessage(step=step))
+
+    def send_compile(self, order: worker_pb2.Compile, vocabulary: Callable[[], worker_pb2.Vocabulary]) -> None:
+        """`on_compiled` gets one answer for all ranks."""
+        message = CoordinatorMessage(compile=order)
+        if not self._has_vocabulary:
+            message.compile.vocabulary.CopyFrom(vocabulary())
+        self._has_vocabulary, self._compiles[order.slot] = True, {}
+        self._broadcast(message)
 
     async def profile(self, rank: int, seconds: float) -> bytes:
         if self._trace is not None:
@@ -139,7 +154,7 @@ class Gang:
     def close(self) -> None:
         """Stop watching and listening. The ranks are told nothing."""
         self._watchdog.cancel()
-        self._on_result = None
+        self._on_result = self._on_compiled = None
         self._end_trace(worker_pb2.Trace(error="the gang is gone."))
 
     def disband(self, refusal: str | None = None) -> None:
@@ -181,7 +196,16 @@ class Gang:
                 self.leaving.set_result(None)
             case "trace":
                 self._end_trace(message.trace)
+            case "compiled" if message.compiled.slot in self._compiles:  # Or else it answers an earlier coordinator.
+                self._note_compiled(member, message.compiled)
         self._changed.set()
+
+    def _note_compiled(self, member: Member, compiled: worker_pb2.Compiled) -> None:
+        errors = self._compiles[compiled.slot]
+        errors[member] = compiled.error
+        if len(errors) == len(self.members) and self._on_compiled:
+            del self._compiles[compiled.slot]
+            self._on_compiled(worker_pb2.Compiled(slot=compiled.slot, error=max(errors.values())))
 
     def _end_trace(self, trace: worker_pb2.Trace) -> None:
         if self._trace is not None:

@@ -1,10 +1,11 @@
 """Steps and results in the packed form of worker.proto."""
 
+import math
 from array import array
 from dataclasses import dataclass, field
 
 from shardline.coordinator.interface import TokenLogprobs
-from shardline.coordinator.scheduling.request import Request
+from shardline.coordinator.scheduling.request import ALL_SCORED, Request
 from shardline.sampling import MAX_TOP_LOGPROBS
 from shardline.v1 import worker_pb2
 
@@ -19,6 +20,7 @@ class StepPlan:
     prefill_counts: list[int] = field(default_factory=list)  # Of the last entries; the others decode.
     new_rows: list[worker_pb2.NewRow] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)  # Flat triples (row, index, block).
+    scorings: dict[Request, worker_pb2.Scoring] = field(default_factory=dict)
 
     @property
     def speculates(self) -> bool:
@@ -47,6 +49,7 @@ def encode_step(plan: StepPlan) -> worker_pb2.Step:
         token_counts=array("i", token_counts).tobytes(),
         repeat=plan.repeat,
         speculate=plan.speculates,
+        scorings=list(plan.scorings.values()),
     )
 
 
@@ -70,15 +73,44 @@ def encode_new_row(request: Request) -> worker_pb2.NewRow:
         frequency_penalty=sampling.frequency_penalty,
         logit_bias=sampling.logit_bias,
         logprobs=sampling.logprobs,
+        matcher=request.matcher,
     )
+
+
+def plan_scoring(plan: StepPlan, request: Request, tokens: int) -> None:
+    """Ask for the prompt logprobs that the request lacks in its next `tokens`, before those join the plan."""
+    start = max(request.computed, request.first_unscored)
+    stop = min(request.computed + tokens, request.prompt_length - 1)
+    if start < stop:
+        plan.scorings[request] = worker_pb2.Scoring(
+            first=plan.token_count + start - request.computed,
+            next_tokens=request.tokens[start + 1 : stop + 1].tobytes(),
+            alternatives=request.sampling.prompt_logprobs,
+        )
+
+
+def record_scorings(plan: StepPlan, result: worker_pb2.StepResult) -> list[Request]:
+    """Returns the requests whose logits were not finite."""
+    table, failed, stop = LogprobTable(result.prompt_logprob_ids, result.prompt_logprobs), [], 0
+    for request, scoring in plan.scorings.items():
+        start, stop = stop, stop + len(scoring.next_tokens) // 4
+        if request.added_in_step > plan.serial:
+            continue
+        assert request.prompt_logprobs is not None
+        found = [table.read(token, scoring.alternatives) for token in range(start, stop)]
+        request.prompt_logprobs += found
+        scored = len(request.prompt_logprobs)
+        request.first_unscored = scored if scored < request.prompt_length - 1 else ALL_SCORED
+        if not all(math.isfinite(each.logprob) for each in found):
+            failed.append(request)
+    return failed
 
 
 class LogprobTable:
     """A result's logprobs, unpacked only for the draws that asked for them."""
 
-    def __init__(self, result: worker_pb2.StepResult) -> None:
-        self._ids = array("i", result.logprob_ids)
-        self._values = array("f", result.logprobs)
+    def __init__(self, ids: bytes, values: bytes) -> None:
+        self._ids, self._values = array("i", ids), array("f", values)
 
     def read(self, draw: int, alternatives: int) -> TokenLogprobs:
         """`draw` indexes the result's flat tokens."""

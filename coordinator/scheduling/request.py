@@ -4,12 +4,15 @@ import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from itertools import count
 from typing import NamedTuple
 
 from shardline.coordinator.interface import FinishReason, TokenLogprobs
 from shardline.sampling import Sampling
 
 NOT_RUNNING = sys.maxsize
+ALL_SCORED = sys.maxsize
+_arrivals = count()
 
 
 class Losses(NamedTuple):
@@ -27,16 +30,21 @@ class Request:
         "_block_keys",
         "_root_key",
         "added_in_step",
+        "arrival",
         "blocks",
         "cached_tokens",
         "computed",
         "finish_reason",
+        "first_unscored",
+        "grammar_failure",
         "id",
         "logprobs",
         "losses",
+        "matcher",
         "max_length",
         "not_finite",
         "prompt_length",
+        "prompt_logprobs",
         "published_blocks",
         "row",
         "sampling",
@@ -48,11 +56,16 @@ class Request:
         """Requests share prefix blocks only if their `cache_salt` is the same."""
         self.id = id
         self.sampling = sampling
+        self.arrival = next(_arrivals)
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + sampling.max_tokens
         self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
+        self.prompt_logprobs: list[TokenLogprobs] | None = None if sampling.prompt_logprobs is None else []
+        # The first position whose logits the prompt's logprobs still need.
+        self.first_unscored = ALL_SCORED if sampling.prompt_logprobs is None or len(prompt) == 1 else 0
         self.finish_reason: FinishReason | None = None
+        self.grammar_failure: str | None = None
         self.not_finite = False
         self.cached_tokens: int | None = None  # Prompt tokens that the cache supplied at first admission.
         self.scheduled_at = 0.0  # Of the first admission, on time.monotonic(). Only metrics read it.
@@ -61,6 +74,7 @@ class Request:
         # The serial of the plan that added the row. Results of earlier ones belong to a row that was dropped.
         self.added_in_step = NOT_RUNNING
         self.row = -1
+        self.matcher: int | None = None  # Its slot in the scheduler's MatcherPool, kept through a preemption.
         self.blocks: list[int] = []
         self.computed = 0  # The positions with KV after the steps in flight, if these keep no draft and draw no stop.
         self.published_blocks = 0  # How many of `blocks` have been offered to the prefix cache.
@@ -70,7 +84,7 @@ class Request:
 
     @property
     def ended(self) -> bool:
-        return self.finish_reason is not None or self.not_finite
+        return self.finish_reason is not None or self.not_finite or self.grammar_failure is not None
 
     def block_keys(self, start: int, stop: int, block_size: int, overhang: int) -> Iterator[bytes]:
         """The keys of these full blocks, hashed on demand. Each covers all tokens up to `overhang` past its end."""
@@ -80,3 +94,7 @@ class Request:
                 content = self.tokens[index * block_size : (index + 1) * block_size + overhang].tobytes()
                 keys.append(sha256((keys[-1] if keys else self._root_key) + content).digest())
             yield keys[index]
+
+
+def queue_order(request: Request) -> tuple[int, int]:
+    return request.sampling.priority, request.arrival

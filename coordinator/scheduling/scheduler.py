@@ -6,6 +6,7 @@ or block may go to a new owner while steps that use it for the old one are still
 
 import time
 from array import array
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass
 from itertools import count, cycle
@@ -13,9 +14,17 @@ from itertools import count, cycle
 from shardline.coordinator.interface import EngineStats
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.drafting import DraftAccount
-from shardline.coordinator.scheduling.messages import LogprobTable, StepPlan, encode_new_row, encode_step
+from shardline.coordinator.scheduling.matchers import MatcherPool
+from shardline.coordinator.scheduling.messages import (
+    LogprobTable,
+    StepPlan,
+    encode_new_row,
+    encode_step,
+    plan_scoring,
+    record_scorings,
+)
 from shardline.coordinator.scheduling.pacing import Pacer
-from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
+from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
 from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.speculation import Speculation
 from shardline.v1 import worker_pb2
@@ -49,7 +58,9 @@ class Scheduler:
         # Admission leaves this many blocks for running requests to grow into.
         self._watermark = limits.num_blocks // 100
         self._free_rows = list(reversed(range(limits.max_rows)))
-        self._waiting: deque[Request] = deque()
+        self._matchers = MatcherPool(2 * limits.max_rows)  # So that a row's next request need not wait for a compile.
+        self._waiting: deque[Request] = deque()  # In queue_order.
+        self._has_priorities = False
         self._running: list[Request] = []  # Oldest first. Only the youngest can be inside its prompt.
         self._in_flight: deque[StepPlan] = deque()
         self._unpublished: list[Request] = []  # Their latest prompt chunks are not in the cache yet.
@@ -63,7 +74,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + len(self._matchers)
 
     @property
     def running(self) -> int:
@@ -75,7 +86,7 @@ class Scheduler:
         return len(self._find_hits(request)) * self._limits.block_size
 
     def can_start(self, request: Request) -> bool:
-        return not self._waiting and self._could_admit(request)
+        return not self.waiting and self._could_admit(request)
 
     def blocked_request(self) -> Request | None:
         """The head of the queue, if it lacks a row or blocks."""
@@ -85,7 +96,9 @@ class Scheduler:
         return {request for plan in self._in_flight for request in plan.entries}
 
     def take_waiting(self) -> list[Request]:
-        taken = list(self._waiting)
+        for request in self._waiting:
+            self._matchers.release(request)
+        taken = sorted([*self._waiting, *self._matchers.take_all()], key=queue_order)
         self._waiting.clear()
         return taken
 
@@ -93,19 +106,41 @@ class Scheduler:
         """Give up every request, oldest first. Any scheduler can go on with them."""
         taken = list(self._running)
         for request in taken:
-            self._drop(request)
+            self._remove(request)
         return taken + self.take_waiting()
 
     def add(self, request: Request) -> None:
         assert self._blocks_for(request.max_length - 1) <= self._pool.size, "the request can never fit"
-        self._waiting.append(request)
+        self._has_priorities |= request.sampling.priority != 0
+        if request.sampling.grammar is None:
+            self._enqueue(request)
+        else:
+            self._matchers.add(request)
 
     def abort(self, request: Request) -> None:
         """Forget a request that has not ended."""
-        if request.added_in_step == NOT_RUNNING:
-            self._waiting.remove(request)
-        else:
+        if request.added_in_step != NOT_RUNNING:
             self._drop(request)
+        elif request not in self._matchers:
+            self._waiting.remove(request)
+        self._matchers.release(request)
+
+    def plan_compiles(self) -> list[worker_pb2.Compile]:
+        """What the workers must compile. Call it before each `plan`, and send both in that order."""
+        ready, orders = self._matchers.assign()
+        for request in ready:
+            self._enqueue(request)
+        return orders
+
+    def record_compiled(self, compiled: worker_pb2.Compiled) -> Request | None:
+        """Apply all ranks' answer. Returns the request that has ended by it, if any."""
+        request = self._matchers.note_compiled(compiled.slot, failed=bool(compiled.error))
+        if request and compiled.error:
+            request.grammar_failure = compiled.error
+            return request
+        if request:
+            self._enqueue(request)
+        return None
 
     def plan(self) -> worker_pb2.Step | None:
         """The next step, or None if there is nothing to run or enough is in flight already."""
@@ -121,6 +156,8 @@ class Scheduler:
             if self._account and self._account.should_speculate(len(decoding)):
                 plan.width = self._width
             plan.repeat = self._choose_repeat(decoding, plan.width)
+        if self._has_priorities:
+            decoding.sort(key=_priority)  # So that a preemption takes no row that is already in the plan.
         had_room = self._plan_decodes(plan, decoding, may_preempt=not finishing)
         budget = self._limits.max_step_tokens - len(plan.entries)
         if prefilling and prefilling.added_in_step != NOT_RUNNING:
@@ -148,15 +185,19 @@ class Scheduler:
         self._pacer.observe(plan, result.busy_seconds)
         self._busy_seconds += result.busy_seconds
         self._experts_chosen, self._expert_routings = result.experts_chosen, result.expert_routings
-        logprobs = LogprobTable(result)
-        changed = []
+        logprobs = LogprobTable(result.logprob_ids, result.logprobs)
+        changed = record_scorings(plan, result) if plan.scorings else []
+        for request in changed:
+            request.not_finite = True
+            self._remove(request)
         for draw, (token, request) in enumerate(zip(tokens, cycle(drawers))):
             if token in _NO_DRAW or request.added_in_step > serial:
                 continue
             changed.append(request)
             if token == NOT_FINITE:
-                request.not_finite = True
-                self._drop(request)
+                request.grammar_failure = result.grammar_failures.get(request.row)
+                request.not_finite = request.grammar_failure is None
+                self._remove(request)
                 continue
             request.tokens.append(token)
             if request.logprobs is not None:
@@ -164,16 +205,16 @@ class Scheduler:
             # The rule by which the worker has frozen the row.
             if token in request.sampling.stop_token_ids:
                 request.finish_reason = "stop"
-                self._drop(request)
+                self._remove(request)
             elif len(request.tokens) == request.max_length:
                 request.finish_reason = "length"
-                self._drop(request)
+                self._remove(request)
         return changed if plan.repeat == plan.width == 1 else list(dict.fromkeys(changed))
 
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=self.waiting,
             kv_usage=1 - self._pool.free / self._pool.size,
             preemptions=self._preemptions,
             prefix_query_tokens=self._prefix_query_tokens,
@@ -194,6 +235,10 @@ class Scheduler:
         assert all(self._blocks_for(request.computed) <= len(request.blocks) for request in self._running)
         assert not any(_is_prefilling(request) for request in self._running[:-1])
         assert not any(request.blocks or request.ended for request in self._waiting)
+        self._matchers.check([*self._running, *self._waiting])
+
+    def _enqueue(self, request: Request) -> None:
+        insort(self._waiting, request, key=queue_order)
 
     def _settle_drafts(self, plan: StepPlan, tokens: "array[int]") -> None:
         """Move the rows on by the drafts that they kept: one for each draw after a pass's first."""
@@ -239,14 +284,14 @@ class Scheduler:
         return had_room
 
     def _preempt_for(self, request: Request, blocks: int) -> bool:
-        """Preempt from the youngest until the blocks are free. Returns False if that took `request` itself.
+        """Preempt the least urgent, youngest first, until the blocks are free. Returns False if that took `request`.
 
-        The oldest is never taken: alone, any request fits the pool.
+        The oldest of the most urgent is never taken: alone, any request fits the pool.
         """
         while self._pool.free < blocks:
-            victim = self._running[-1]
+            victim = max(reversed(self._running), key=_priority)
             self._drop(victim)
-            self._waiting.appendleft(victim)
+            self._enqueue(victim)
             self._preemptions += 1
             if victim is request:
                 return False
@@ -256,6 +301,7 @@ class Scheduler:
         # Every row took a token of the budget when it was admitted, so the rows never outnumber it.
         assert budget > 0
         tokens = min(budget, len(request.tokens) - request.computed)
+        plan_scoring(plan, request, tokens)
         request.computed += tokens
         plan.entries.append(request)
         plan.prefill_counts.append(tokens)
@@ -286,9 +332,11 @@ class Scheduler:
         return hits if needed + (self._watermark if self._running else 0) <= self._pool.free else None
 
     def _find_hits(self, request: Request) -> list[int]:
-        # The last token is always computed, for its logits.
+        # The last token is always computed, for its logits. So are those that prompt logprobs still need.
         block_size = self._limits.block_size
-        reusable = (len(request.tokens) - 1) // block_size if self._limits.prefix_caching else 0
+        reusable = (
+            min(len(request.tokens) - 1, request.first_unscored) // block_size if self._limits.prefix_caching else 0
+        )
         return self._pool.find_prefix(request.block_keys(0, reusable, block_size, self._key_overhang))
 
     def _place(self, plan: StepPlan, request: Request, hits: list[int]) -> None:
@@ -314,6 +362,10 @@ class Scheduler:
             block = self._pool.allocate()
             request.blocks.append(block)
             plan.new_blocks += (request.row, index, block)
+
+    def _remove(self, request: Request) -> None:
+        self._drop(request)
+        self._matchers.release(request)
 
     def _drop(self, request: Request) -> None:
         """Take back a running request's row and blocks. Results still in flight for it will be ignored."""
@@ -349,6 +401,10 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._limits.block_size)
+
+
+def _priority(request: Request) -> int:
+    return request.sampling.priority
 
 
 def _is_prefilling(request: Request) -> bool:

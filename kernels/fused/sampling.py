@@ -12,11 +12,13 @@ from torch import Tensor
 from shardline.kernels.fused.candidates import NO_CANDIDATE, mix, pack_candidates, read_entry, unpack_candidates
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.layouts import Entries, RowTable
+from shardline.sampling import LAST_RESORT
 
 _SPAN = 2048  # Logits a program.
 _TILE = 128
 # Noise spans less than this, and such tokens weigh nothing, so one this far below the best can be ignored.
 _OUT_OF_REACH = tl.constexpr(64.0)
+_LAST_RESORT = tl.constexpr(LAST_RESORT)
 
 
 def draw_candidates(
@@ -74,7 +76,10 @@ def _score(
         scaled -= tl.where(seen > 1, tl.load(table.presence_penalty + row), 0.0)
     if position < tl.load(table.min_length + row):
         for stop in range(tl.load(table.stop_count + row)):
-            scaled = tl.where(token_ids == tl.load(table.stop_ids + row * STOPS + stop), -float("inf"), scaled)
+            scaled = tl.where(token_ids == tl.load(table.stop_ids + row * STOPS + stop), _LAST_RESORT, scaled)
+    if tl.load(table.constrained + row) != 0:
+        words = tl.load(table.masks + draw * tl.cdiv(vocab, 32) + (token_ids >> 5), inside, other=0)
+        scaled = tl.where((words >> (token_ids & 31)) & 1 != 0, scaled, -float("inf"))
     scaled = tl.where(scaled != scaled, float("inf"), scaled)
 
     noisy = scaled

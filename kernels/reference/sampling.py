@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.layouts import Entries, RowTable
-from shardline.sampling import MAX_TOP_LOGPROBS
+from shardline.sampling import LAST_RESORT, MAX_TOP_LOGPROBS
 
 _LOW_BITS = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)
@@ -37,6 +37,9 @@ def draw_candidates(
             continue
         position = int(table.length[row]) + place
         scores = _adjust(logits[draw].float(), token_ids, table, row, position)
+        if table.constrained[row]:
+            allowed = (table.masks[draw, token_ids >> 5] >> (token_ids & 31)) & 1
+            scores = scores.masked_fill(allowed == 0, -math.inf)
         if table.temperature[row] > 0:
             scores = scores / table.temperature[row]
             if filtered and scores.max().isfinite():
@@ -95,7 +98,7 @@ def _adjust(scores: Tensor, token_ids: Tensor, table: RowTable, row: int, positi
         scores = scores - table.frequency_penalty[row] * (seen >> 1) - table.presence_penalty[row] * (seen > 1)
     if position < table.min_length[row]:
         stops = table.stop_ids[row, : int(table.stop_count[row])]
-        scores = scores.masked_fill(torch.isin(token_ids, stops), -math.inf)
+        scores = scores.masked_fill(torch.isin(token_ids, stops), LAST_RESORT)
     return scores
 
 

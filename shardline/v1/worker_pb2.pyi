@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace")
+    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class WorkerMessage(_message.Message):
     PREPARED_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    COMPILED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load_progress: LoadProgress
     loaded: Loaded
@@ -28,10 +29,11 @@ class WorkerMessage(_message.Message):
     prepared: Prepared
     leave: Leave
     trace: Trace
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    compiled: Compiled
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer")
+    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer", "compile")
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +43,7 @@ class CoordinatorMessage(_message.Message):
     DISMISS_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
+    COMPILE_FIELD_NUMBER: _ClassVar[int]
     setup: Setup
     allocate: Allocate
     step: Step
@@ -50,7 +53,8 @@ class CoordinatorMessage(_message.Message):
     dismiss: Dismiss
     profile: Profile
     peer: Peer
-    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+    compile: Compile
+    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "supervisor", "slot", "slots", "pid", "label", "holding")
@@ -201,7 +205,7 @@ class Ready(_message.Message):
     def __init__(self, summary: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate")
+    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate", "scorings")
     ID_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +213,7 @@ class Step(_message.Message):
     TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
     REPEAT_FIELD_NUMBER: _ClassVar[int]
     SPECULATE_FIELD_NUMBER: _ClassVar[int]
+    SCORINGS_FIELD_NUMBER: _ClassVar[int]
     id: int
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
     new_blocks: bytes
@@ -216,10 +221,49 @@ class Step(_message.Message):
     token_counts: bytes
     repeat: int
     speculate: bool
-    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ...) -> None: ...
+    scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
+    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ...) -> None: ...
+
+class Scoring(_message.Message):
+    __slots__ = ("first", "next_tokens", "alternatives")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    next_tokens: bytes
+    alternatives: int
+    def __init__(self, first: _Optional[int] = ..., next_tokens: _Optional[bytes] = ..., alternatives: _Optional[int] = ...) -> None: ...
+
+class Compile(_message.Message):
+    __slots__ = ("slot", "grammar", "vocabulary")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    grammar: str
+    vocabulary: Vocabulary
+    def __init__(self, slot: _Optional[int] = ..., grammar: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+
+class Vocabulary(_message.Message):
+    __slots__ = ("tokenizer_json", "size", "eos_token_ids")
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_json: str
+    size: int
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokenizer_json: _Optional[str] = ..., size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Compiled(_message.Message):
+    __slots__ = ("slot", "error")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    error: str
+    def __init__(self, slot: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs")
+    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -244,6 +288,7 @@ class NewRow(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MATCHER_FIELD_NUMBER: _ClassVar[int]
     row: int
     tokens: bytes
     prompt_length: int
@@ -261,10 +306,18 @@ class NewRow(_message.Message):
     frequency_penalty: float
     logit_bias: _containers.ScalarMap[int, float]
     logprobs: int
-    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    matcher: int
+    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("step_id", "tokens", "logprob_ids", "logprobs", "busy_seconds", "experts_chosen", "expert_routings")
+    __slots__ = ("step_id", "tokens", "logprob_ids", "logprobs", "busy_seconds", "experts_chosen", "expert_routings", "prompt_logprob_ids", "prompt_logprobs", "grammar_failures")
+    class GrammarFailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -272,6 +325,9 @@ class StepResult(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_CHOSEN_FIELD_NUMBER: _ClassVar[int]
     EXPERT_ROUTINGS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROB_IDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FAILURES_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     tokens: bytes
     logprob_ids: bytes
@@ -279,7 +335,10 @@ class StepResult(_message.Message):
     busy_seconds: float
     experts_chosen: int
     expert_routings: int
-    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprob_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., busy_seconds: _Optional[float] = ..., experts_chosen: _Optional[int] = ..., expert_routings: _Optional[int] = ...) -> None: ...
+    prompt_logprob_ids: bytes
+    prompt_logprobs: bytes
+    grammar_failures: _containers.ScalarMap[int, str]
+    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprob_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., busy_seconds: _Optional[float] = ..., experts_chosen: _Optional[int] = ..., expert_routings: _Optional[int] = ..., prompt_logprob_ids: _Optional[bytes] = ..., prompt_logprobs: _Optional[bytes] = ..., grammar_failures: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("finished_step_id", "busy_seconds", "progress")

@@ -51,6 +51,7 @@ class FakeWorker:
         self._tables: dict[tuple[int, int], int] = {}
         self._kv: dict[tuple[int, int], int] = {}
         self._last_step_id = 0
+        self.grammars: dict[int, str] = {}  # By slot, once compiled.
 
     def run(self, step: worker_pb2.Step) -> worker_pb2.StepResult:
         assert step.id == self._last_step_id + 1
@@ -67,9 +68,15 @@ class FakeWorker:
         assert rows and len(rows) == len({row.options.row for row in rows})
         full = [row for row in rows if len(row.tokens) == row.options.max_length and not self._stopped(row)]
         assert self.speculation or not full  # Only accepted drafts can fill a row sooner than planned.
+        slots = [row.options.matcher for row in rows if row.options.HasField("matcher")]
+        assert len(slots) == len(self.grammars.keys() & slots)
         assert step.repeat >= 1 and not (step.token_counts and (step.repeat > 1 or step.speculate))
         counts = array("i", step.token_counts) or [1] * len(rows)
 
+        flat = [token for row, n in zip(rows, counts, strict=True) for token in [*row.tokens, 0][row.computed :][:n]]
+        scored = [
+            pair for run in step.scorings for pair in zip(array("i", run.next_tokens), flat[run.first :], strict=False)
+        ]
         tokens = []
         for _ in range(step.repeat):
             starts = [row.computed for row in rows]
@@ -87,6 +94,10 @@ class FakeWorker:
             ids = [token + place for token in tokens for place in range(1 + MAX_TOP_LOGPROBS)]
             result.logprob_ids = array("i", ids).tobytes()
             result.logprobs = array("f", [-token for token in ids]).tobytes()
+        # A prompt token's logprob is its id negated, and each of its alternatives is the token before it.
+        ids = [each for token, before in scored for each in (token, *[before] * MAX_TOP_LOGPROBS)]
+        result.prompt_logprob_ids = array("i", ids).tobytes()
+        result.prompt_logprobs = array("f", [-token for token in ids]).tobytes()
         return result
 
     def _stopped(self, row: _Row) -> bool:

@@ -8,24 +8,29 @@ from types import SimpleNamespace
 from shardline.coordinator.engine import Engine
 from shardline.coordinator.replica import Replica
 from shardline.coordinator.scheduling.scheduler import Limits
+from shardline.v1.worker_pb2 import Compiled, Vocabulary
 from tests.coordinator.fake_worker import FakeWorker
 
 BLOCK_SIZE = 4
+EOS = 99  # The fake worker never draws it.
 
 
 def new_engine(max_queued_requests: int = 1000) -> Engine:
-    return Engine(max_queued_requests, SimpleNamespace(status=None, profile=None))
+    engine = Engine(max_queued_requests, SimpleNamespace(status=None, profile=None))
+    engine.vocabulary = lambda: Vocabulary(eos_token_ids=[EOS])
+    return engine
 
 
 class ManualGang:
     def __init__(
         self, engine, *, rows=64, blocks=1024, step_tokens=4096, context=2048, dtype="float32", pass_seconds=0.01
     ):
-        self.steps, self.bugs = deque(), []
+        self.steps, self.compiles, self.bugs = deque(), deque(), []
         limits = Limits(blocks, BLOCK_SIZE, rows, step_tokens)
-        self.replica = Replica(limits, context, dtype, self.steps.append, self.bugs.append)
+        self.replica = Replica(limits, context, dtype, self.steps.append, self.compiles.append, self.bugs.append)
         self.worker = FakeWorker(BLOCK_SIZE, pass_seconds)
         self.report = partial(engine.on_result, self.replica)
+        self._report_compiled = partial(engine.on_compiled, self.replica)
         engine.add_replica(self.replica)
 
     async def answer(self, steps: int = 1) -> None:
@@ -33,6 +38,12 @@ class ManualGang:
             if not self.steps:
                 await asyncio.sleep(0)
             self.report(self.worker.run(self.steps.popleft()))
+
+    async def compile(self, error: str = "") -> None:
+        await asyncio.sleep(0)
+        order = self.compiles.popleft()
+        self.worker.grammars[order.slot] = order.grammar
+        self._report_compiled(Compiled(slot=order.slot, error=error))
 
     async def finish(self) -> None:
         while self.replica.load or self.steps:

@@ -3,10 +3,10 @@ import asyncio
 import pytest
 
 from shardline.coordinator.streams import READERS_PER_TURN
-from shardline.errors import GenerationError, QueueFullError, UnavailableError
+from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, UnavailableError
 from shardline.sampling import Sampling
 from tests.coordinator.fake_worker import POISON, expected_output
-from tests.coordinator.replicas import ManualGang, new_engine, read_all
+from tests.coordinator.replicas import EOS, ManualGang, new_engine, read_all
 
 
 @pytest.fixture
@@ -237,3 +237,54 @@ async def test_a_suspect_waits_for_earlier_steps_so_that_it_runs_truly_alone(eng
     await spare.finish()
     assert await read_all(suspect) == expected_output([1], Sampling(9, seed=0))
     assert await read_all(bystander) == expected_output([2], Sampling(9, seed=1))
+
+
+async def test_prompt_logprobs_come_once_with_the_first_token_also_after_a_lost_gang(engine):
+    lost, prompt = ManualGang(engine, step_tokens=4), list(range(1, 12))
+    stream = engine.submit(prompt, Sampling(2, seed=0, prompt_logprobs=0))
+    await lost.answer()
+    engine.remove_replica(lost.replica, "It died.")
+    gang = ManualGang(engine)
+    await gang.answer()
+    assert [each.logprob for each in (await stream.read()).prompt_logprobs] == [-token for token in prompt[1:]]
+    await gang.answer()
+    assert (await stream.read()).prompt_logprobs is None
+
+
+async def test_a_compiling_grammar_holds_up_no_other_request_and_is_compiled_once(engine):
+    gang, constrained = ManualGang(engine), Sampling(3, seed=0, grammar="slow")
+    first, plain = engine.submit([1], constrained), engine.submit([2], Sampling(3, seed=0))
+    await gang.answer(3)
+    assert len(await read_all(plain)) == 3 and engine.stats().waiting == 1 and not gang.steps
+    await gang.compile()
+    await gang.finish()
+    second = engine.submit([1], constrained)
+    await gang.finish()
+    assert await read_all(first) == await read_all(second) and not gang.compiles
+
+
+async def test_a_grammar_that_fails_on_the_workers_says_why(engine):
+    gang = ManualGang(engine)
+    streams = [engine.submit([POISON], Sampling(3, seed=0, grammar=grammar)) for grammar in "ab"]
+    await gang.compile("too large")
+    await gang.compile()
+    await asyncio.sleep(0)
+    step = gang.steps.popleft()
+    result = gang.worker.run(step)
+    result.grammar_failures[step.new_rows[0].row] = "too ambiguous"
+    gang.report(result)
+    for stream, reason in zip(streams, ("too large", "too ambiguous"), strict=True):
+        with pytest.raises(InvalidRequestError, match=f"{reason}.*Simplify"):
+            await stream.read()
+    assert gang.replica.load == 0
+
+
+async def test_under_a_grammar_ignoring_eos_only_puts_it_off(engine):
+    gang = ManualGang(engine)
+    engine.submit([1], Sampling(5, seed=0, grammar="a"))
+    await gang.compile()
+    await asyncio.sleep(0)
+    (row,) = gang.steps[0].new_rows
+    assert (row.stop_token_ids, row.min_length) == ([EOS], row.max_length)
+    with pytest.raises(InvalidRequestError, match="not both"):
+        engine.submit([1], Sampling(5, seed=0, grammar="a", stop_token_ids=frozenset({7})))

@@ -1,6 +1,8 @@
 import math
 import random
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -113,3 +115,29 @@ def test_top_logprobs(fused, vocab, dtype):
         assert torch.equal(ids[entry, : n + 1], expected_ids[entry, : n + 1])
         torch.testing.assert_close(logprobs[entry, : n + 1], expected[entry, : n + 1], atol=1e-4, rtol=0)
         torch.testing.assert_close(expected[entry, 1 : n + 1], logits[entry].float().log_softmax(0).topk(n).values)
+
+
+@pytest.mark.parametrize(("count", "vocab"), [(12, 4500), on_gpu(256, 151936)])
+def test_a_constrained_row_draws_as_if_the_other_tokens_were_impossible(fused, count, vocab):
+    logits = randn(count, vocab, scale=3)
+    share = torch.tensor([0.5, 0.002, 0.0, 1.0], device=DEVICE).repeat(count // 4)
+    allowed = torch.rand_like(logits) < share[:, None]
+    allowed[torch.arange(count), logits.topk(2).indices[:, 1]] = True  # One of the rows' stop tokens.
+    bits = np.packbits(allowed.cpu().numpy(), axis=1, bitorder="little")
+    masks = torch.from_numpy(np.pad(bits, ((0, 0), (0, -bits.shape[1] % 4))).view(np.int32))
+    allowed[0] = True  # The first row has no grammar, and its mask must be ignored.
+    for filtered, cuts in ((True, [0, vocab]), (False, [0, 2190, vocab])):
+        rows = random_rows(logits, filtered)[::-1]  # Masks go by entry, not by row.
+        for new, likely in zip(rows, logits.topk(2).indices.tolist(), strict=True):
+            new.stop_token_ids[:] = likely
+        expected = tokens_of(draw(REFERENCE, logits.masked_fill(~allowed, -math.inf), rows, filtered))
+        table, entries, _ = make_state(rows, [len(row.tokens) // 4 for row in rows], vocab)
+        table.constrained[entries.rows[1:]] = 1
+        table.masks.copy_(masks)
+        for ops in (fused, REFERENCE):
+            runs = [
+                ops.draw_candidates(logits[:, a:b].contiguous(), a, table, entries, filtered) for a, b in pairwise(cuts)
+            ]
+            scores, drawn = unpack_candidates(torch.cat(runs, 1).amax(1))
+            assert scores.isfinite().all() and allowed[torch.arange(count), drawn].all()
+            assert drawn[share > 0].tolist() == torch.tensor(expected)[share.cpu() > 0].tolist()

@@ -42,7 +42,7 @@ SPEC = parse_model_spec(
 LIMITS = Limits(num_blocks=12, block_size=16, max_rows=6, max_step_tokens=40)
 OPTIONS = [
     {"temperature": 0, "logprobs": 3},
-    {},
+    {"prompt_logprobs": 2} if ON_GPU else {},  # Slow in the interpreter.
     {"top_k": 5, "top_p": 0.8, "logprobs": 0},
     {"repetition_penalty": 1.5, "frequency_penalty": 1.0, "logit_bias": {7: 4.0}},
     {"stop_token_ids": frozenset(range(60)), "min_tokens": 2},
@@ -98,5 +98,8 @@ def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
     count = 60 if ON_GPU else 5
     for actual, expected in zip(generate(runner, count), generate(make_runner(REFERENCE), count), strict=True):
         assert (actual.tokens, actual.finish_reason) == (expected.tokens, expected.finish_reason)
-        logprobs = ([entry.logprob for entry in request.logprobs or []] for request in (actual, expected))
+        logprobs = (
+            [entry.logprob for entry in request.logprobs or request.prompt_logprobs or []]
+            for request in (actual, expected)
+        )
         np.testing.assert_allclose(*logprobs, atol=1e-4)

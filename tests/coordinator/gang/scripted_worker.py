@@ -19,6 +19,7 @@ class ScriptedRank:
     def __init__(self, address: str, hello: Hello, behaviour: str):
         self.hello, self.behaviour = hello, behaviour
         self.setup = None
+        self.compiles = []
         self._heartbeat, self._outbox = Heartbeat(), asyncio.Queue()
         self._worker = FakeWorker(BLOCK_SIZE)
         self.send(hello=hello)
@@ -77,6 +78,9 @@ class ScriptedRank:
                 self.send(loaded={"capacity_blocks": 8 + self.hello.slot, "device": "cpu", "max_step_tokens": 64})
             case "allocate", _:
                 self.send(ready={"summary": f"{message.allocate.num_blocks} blocks"})
+            case "compile", _:
+                self.compiles.append(message.compile)
+                self._worker.grammars[message.compile.slot] = message.compile.grammar
             case "step", "crashes":
                 self.send(failure={"message": "KeyError: 7", "traceback": "Traceback: line 1"})
             case "step", "loses peer":

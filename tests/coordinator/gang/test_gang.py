@@ -16,7 +16,7 @@ from shardline.coordinator.gang.lobby import Offer
 from shardline.errors import InvalidRequestError, UnavailableError
 from shardline.sampling import Sampling
 from shardline.settings import Settings
-from shardline.v1.worker_pb2 import Hello, Model, Step
+from shardline.v1.worker_pb2 import Hello, Model, Step, Vocabulary
 from tests.coordinator.fake_worker import expected_output
 from tests.coordinator.gang.scripted_worker import BLOCK_SIZE, ScriptedRank
 from tests.coordinator.replicas import read_all
@@ -281,3 +281,22 @@ def test_a_report_outranks_the_exit_that_follows_it_even_if_read_later():
         Fault(2, Evidence.REPORTED, "Out of memory."),
     ]
     assert str(root_cause(faults, ["a", "b", "b"])) == "Workers 1, 2 on b failed: Out of memory."
+
+
+async def test_a_grammar_waits_for_every_rank_and_fails_with_any(start):
+    rig = await start(2)
+    first, second = await rig.serve("works", "works")
+    rig.engine.vocabulary = lambda: Vocabulary(tokenizer_json="{}", eos_token_ids=[99])
+    good, bad = (rig.engine.submit([1], Sampling(3, seed=0, grammar=grammar)) for grammar in "ab")
+    await until(lambda: len(first.compiles) == len(second.compiles) == 2)
+    assert [order.HasField("vocabulary") for order in second.compiles] == [True, False]
+    slots = [order.slot for order in first.compiles]
+    for slot in (*slots, 1000):  # The last answers an earlier coordinator.
+        first.send(compiled={"slot": slot})
+    await rig.ask()
+    assert rig.engine.stats().waiting == 2
+    second.send(compiled={"slot": slots[0]})
+    second.send(compiled={"slot": slots[1], "error": "no llguidance here"})
+    assert len(await read_all(good)) == 3
+    with pytest.raises(InvalidRequestError, match="no llguidance here"):
+        await bad.read()

@@ -163,3 +163,33 @@ def test_the_pool_uses_blank_blocks_first_then_evicts_the_oldest_prefix_from_its
     assert [pool.allocate(), pool.allocate()] == [blank, tail]
     assert pool.find_prefix([b"head", b"tail", b"newer"]) == [head]
     pool.check([[blank, tail]])
+
+
+def test_lower_priorities_start_first_and_ties_go_by_arrival():
+    rig = Rig(max_rows=1)
+    for token, priority in enumerate([0, 3, -1, 0, -1]):
+        rig.add([token], max_tokens=1, priority=priority)
+    assert [array("i", new.tokens)[0] for step in rig.finish() for new in step.new_rows] == [2, 4, 0, 3, 1]
+
+
+def test_the_least_urgent_request_is_preempted_even_if_it_is_the_oldest():
+    rig = Rig(num_blocks=6, prefix_caching=False)
+    patient = rig.add([1, 2], max_tokens=18, priority=1)
+    rig.step()
+    urgent = rig.add([3, 4], max_tokens=18)
+    while not urgent.ended:
+        rig.step()
+        assert urgent.blocks or urgent.ended
+    assert rig.scheduler.stats().preemptions and not patient.ended
+    rig.finish()
+    assert list(patient.tokens[2:]) == expected_output([1, 2], patient.sampling)
+
+
+def test_prompt_logprobs_that_are_not_finite_fail_their_request():
+    rig = Rig()
+    bad, good = rig.add([1, 2], prompt_logprobs=0), rig.add([3, 4], prompt_logprobs=0)
+    result = rig.worker.run(rig.scheduler.plan())
+    result.prompt_logprobs = array("f", [float("nan")]).tobytes() + result.prompt_logprobs[4:]
+    assert rig.scheduler.record(result) == [bad, good]
+    rig.finish()
+    assert bad.not_finite and len(bad.tokens) == 2 and good.finish_reason == "length"

@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections import Counter, deque
+from itertools import pairwise
 
 import pytest
 
@@ -10,6 +11,7 @@ from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.sampling import Sampling
 from shardline.speculation import Speculation
+from shardline.v1.worker_pb2 import Compiled
 from tests.coordinator.fake_worker import POISON, VOCAB, FakeWorker, expected_output
 from tests.serving import full
 
@@ -30,6 +32,9 @@ def random_request(rng: random.Random, context: int, earlier: list[Request]) -> 
         seed=rng.randrange(3),
         stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 2, 10]))),
         logprobs=rng.choice([None, None, 0, 3]),
+        prompt_logprobs=rng.choice([None, None, None, 1]),
+        grammar=rng.choice([None] * 12 + ["a", "a", "a", "b", "c", "invalid"]),
+        priority=rng.choice([0, 0, 0, -1, 5]),
     )
     return Request(prompt, sampling)
 
@@ -48,7 +53,7 @@ def simulate(seed: int, method: str | None) -> Counter:
     scheduler = Scheduler(limits)
     worker = FakeWorker(limits.block_size, rng.choice([0.0003, 0.0015, 0.02]), limits.speculation)
     worker.right_drafts = (0.1, 0.7, 1)[seed % 3]
-    requests, unfinished, results, seen = [], [], deque(), Counter()
+    requests, unfinished, results, compiles, seen = [], [], deque(), [], Counter()
 
     for _ in range(100_000):
         if len(requests) == REQUESTS and not unfinished and not results:
@@ -61,14 +66,28 @@ def simulate(seed: int, method: str | None) -> Counter:
         elif 0.1 <= event < 0.103 and unfinished:
             scheduler.abort(unfinished.pop(rng.randrange(len(unfinished))))
             seen["aborts"] += 1
+        elif event < 0.15 and compiles:
+            order = compiles.pop(rng.randrange(len(compiles)))
+            worker.grammars[order.slot] = order.grammar
+            if failed := scheduler.record_compiled(
+                Compiled(slot=order.slot, error="no" * (order.grammar == "invalid"))
+            ):
+                unfinished.remove(failed)
+                seen["invalid"] += 1
         elif event < 0.65:
+            for order in scheduler.plan_compiles():
+                worker.grammars.pop(order.slot, None)
+                compiles.append(order)
             if step := scheduler.plan():
+                for new in step.new_rows:
+                    owner = next(each for each in unfinished if each.blocks and each.row == new.row)
+                    assert owner.sampling.grammar == (worker.grammars[new.matcher] if new.HasField("matcher") else None)
                 width = limits.speculation.width if step.speculate else 1
                 assert sum(array("i", step.token_counts) or [len(step.rows) // 4 * width]) <= limits.max_step_tokens
                 results.append(worker.run(step))
                 seen["runs"] += step.repeat > 1
                 scheduler.check()
-            assert results or not unfinished, "requests are waiting, yet nothing runs"
+            assert results or compiles or not unfinished, "requests are waiting, yet nothing runs"
         elif results:
             for request in scheduler.record(results.popleft()):
                 assert request in unfinished
@@ -89,7 +108,11 @@ def simulate(seed: int, method: str | None) -> Counter:
 
 def check_output(request: Request) -> None:
     prompt, output = (list(request.tokens[: request.prompt_length]), request.tokens[request.prompt_length :])
-    if POISON in prompt:
+    if request.sampling.prompt_logprobs is not None:
+        scored = [(-token, [(before, -before)]) for before, token in pairwise(prompt)]
+        found = [(each.logprob, each.top) for each in request.prompt_logprobs]
+        assert found == (scored if output else scored[: len(found)])
+    if POISON in prompt or request.sampling.grammar == "invalid":
         assert not output and request.finish_reason is None
         return
     expected = expected_output(prompt, request.sampling)
@@ -125,4 +148,4 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(m
             error.add_note(f"seed {seed}")
             raise
     of_drafts = {"accepted", "rejected"} if method else set()
-    assert set(seen) == {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits"} | of_drafts
+    assert set(seen) == {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits", "invalid"} | of_drafts

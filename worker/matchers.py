@@ -1,0 +1,101 @@
+"""llguidance's matchers: compiled off the step loop, and then asked which tokens each row may draw."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline.errors import GenerationError
+from shardline.grammar_tokens import build_grammar_tokenizer
+from shardline.v1.worker_pb2 import Compile, Compiled
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+_COMPILERS = 4  # So that a slow grammar holds up no other.
+
+# A row, the first of its masks, the tokens that it has drawn since it was last asked, and its drafts.
+Question = tuple[int, int, list[int], list[int]]
+
+
+class Matchers:
+    """All ranks have the same matchers with the same history, so they allow the same tokens and fail together."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._compilers = ThreadPoolExecutor(_COMPILERS)
+        self._tokenizer: Future[LLTokenizer]
+        self._executor: LLExecutor | None = None
+        self._slots: dict[int, Future[LLMatcher]] = {}
+        self._rows: dict[int, LLMatcher] = {}
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    @property
+    def words(self) -> int:
+        """The length of a mask, which has a bit for each token. Known once anything is compiled."""
+        return -(-self._tokenizer.result().vocab_size // 32)
+
+    def compile(self, order: Compile, reply: Callable[[Compiled], None]) -> None:
+        """Returns at once, and replies from another thread."""
+        if order.HasField("vocabulary"):
+            vocabulary = order.vocabulary
+            self._tokenizer = self._compilers.submit(
+                build_grammar_tokenizer, vocabulary.tokenizer_json, vocabulary.size, list(vocabulary.eos_token_ids)
+            )
+        self._slots[order.slot] = matcher = self._compilers.submit(_compile, self._tokenizer, order.grammar)
+        matcher.add_done_callback(lambda done: reply(Compiled(slot=order.slot, error=str(done.exception() or ""))))
+
+    def start(self, row: int, slot: int, output: list[int]) -> None:
+        """Give a row the slot's matcher, moved on by the row's output so far."""
+        self._rows[row] = matcher = self._slots[slot].result().deep_copy()
+        if output:
+            matcher.consume_tokens(output)
+
+    def fill(self, questions: Sequence[Question], masks: NDArray[np.int32]) -> dict[int, str]:
+        """Write each row's mask, and after it one for each draft as far as the drafts follow the grammar.
+
+        masks: [any, words]. Returns why rows have failed. Their first mask allows nothing.
+        """
+        if self._executor is None:
+            from llguidance import LLExecutor
+
+            self._executor = LLExecutor(self._threads)
+        plain, drafting, rows = [], [], self._rows
+        for row, first, drawn, drafts in questions:
+            matcher = rows[row]
+            if drawn:
+                matcher.consume_tokens(drawn)
+            if drafts:
+                assert first + len(drafts) < len(masks)  # llguidance checks only the first.
+                drafting.append((matcher, first, drafts))
+            else:
+                plain.append((matcher, first))
+        target = masks.ctypes.data, masks.strides[0], len(masks)
+        if plain:
+            self._executor.unsafe_compute_mask_ptr(plain, *target)
+        if drafting:
+            self._executor.unsafe_compute_mask_ptr_with_draft_token(drafting, *target)
+        failures = {}
+        for row, first, _, _ in questions:
+            if rows[row].is_error():  # llguidance would allow EOS, and the reply would pass for complete.
+                masks[first] = 0
+                failures[row] = _reason(rows[row])
+        return failures
+
+
+def _compile(tokenizer: "Future[LLTokenizer]", grammar: str) -> "LLMatcher":
+    built = tokenizer.result()  # First, since it says what to do if llguidance is missing.
+    from llguidance import LLMatcher, LLParserLimits
+
+    matcher = LLMatcher(built, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    if matcher.is_error():
+        raise GenerationError(_reason(matcher))
+    return matcher
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    return matcher.get_error().partition("\n")[0][:200]
