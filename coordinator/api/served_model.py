@@ -1,24 +1,23 @@
 """What the checkpoint adds to a request: its token ids, its defaults and its limits."""
 
 import io
-import secrets
 from array import array
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from shardline.coordinator.api.chat_prompt import ChatPrompt
-from shardline.coordinator.api.fields import Fields, brief, check_text, invalid
-from shardline.coordinator.api.request import GenerationRequest, Prompt, TextPrompt, read_distribution
+from shardline.coordinator.api.defaults import Defaults
+from shardline.coordinator.api.fields import brief, check_text, invalid
+from shardline.coordinator.api.request import GenerationRequest, Prompt, TextPrompt
 from shardline.coordinator.text.detokenizer import Detokenizer
 from shardline.coordinator.text.dialect import Dialect, ReplyPlan
 from shardline.coordinator.text.parser import ReplyParser
 from shardline.coordinator.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError, InvalidRequestError
-from shardline.files import read_json_object
-from shardline.model_spec import ModelSpec, parse_token_ids
+from shardline.model_spec import ModelSpec
 from shardline.sampling import MAX_STOP_TOKENS, Sampling
 from shardline.settings import Settings
 
@@ -54,18 +53,13 @@ class ServedModel:
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
     eos_token_ids: frozenset[int]
-    default_distribution: Mapping[str, float]
+    defaults: Defaults
     dialect: Dialect | None
 
     @classmethod
     def load(cls, folder: Path, spec: ModelSpec, settings: Settings) -> Self:
-        path = folder / "generation_config.json"
-        config = read_json_object(path) if path.exists() else {}
-        try:
-            distribution = read_distribution(Fields(config))
-        except InvalidRequestError as error:
-            raise ConfigError(f"In {path}, {error}") from error
-        eos = {*spec.eos_token_ids, *parse_token_ids(config.get("eos_token_id"), f"'eos_token_id' in {path}")}
+        defaults = Defaults.load(folder, settings)
+        eos = {*spec.eos_token_ids, *defaults.eos_token_ids}
         tokenizer = template = None
         if not settings.skip_tokenizer_init:
             tokenizer = Tokenizer.load(folder)
@@ -78,7 +72,7 @@ class ServedModel:
         if len(drawable_eos) > MAX_STOP_TOKENS:
             raise ConfigError(f"{folder} names {len(drawable_eos)} EOS ids; the limit is {MAX_STOP_TOKENS}.")
         dialect = tokenizer and Dialect(tokenizer, template, spec, drawable_eos, settings)
-        return cls(spec, tokenizer, template, drawable_eos, distribution, dialect)
+        return cls(spec, tokenizer, template, drawable_eos, defaults, dialect)
 
     def prepare(self, request: GenerationRequest, context: int) -> list[Job]:
         """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together."""
@@ -89,7 +83,7 @@ class ServedModel:
             token_ids = self._encode(prompt, text, context)
             self._check_prompt(token_ids, field, context)
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
-            max_tokens = _max_tokens(request, len(token_ids), context)
+            max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
             sampling = self._sampling(request, max(1, max_tokens), plan.grammar)
             total += len(token_ids) * request.n * (1 + (sampling.prompt_logprobs or 0))
             if total > MAX_PROMPT_TOKENS:
@@ -138,7 +132,8 @@ class ServedModel:
             raise InvalidRequestError(f"Send the prompt as token ids: {_NO_TOKENIZER}.", _field_of(prompt))
         if isinstance(prompt, TextPrompt):
             return prompt.text
-        variables, continues = prompt.template_variables, prompt.continue_final_message
+        variables = {**self.defaults.template_variables, **prompt.template_variables}
+        continues = prompt.continue_final_message
         # A call's arguments are JSON within JSON, so a surrogate in them shows only now.
         return check_text("messages", self.dialect.render(prompt.messages, variables, prompt.tool_use, continues))
 
@@ -184,7 +179,7 @@ class ServedModel:
         if len(stop_token_ids) > MAX_STOP_TOKENS:
             room = MAX_STOP_TOKENS - len(self.eos_token_ids)
             raise invalid("stop_token_ids", request.stop_token_ids, f"at most {room} ids besides EOS")
-        chosen = {**self.default_distribution, **request.distribution}
+        chosen = {**self.defaults.distribution, **request.distribution}
         temperature, top_k = chosen.get("temperature", 1.0), int(chosen.get("top_k", 0))
         top_p, min_p = chosen.get("top_p", 1.0), chosen.get("min_p", 0.0)
         if temperature < _LEAST_TEMPERATURE or top_p < _LEAST_TOP_P:
@@ -193,7 +188,7 @@ class ServedModel:
         prompt_logprobs = max((count for count in (request.prompt_logprobs, echoed) if count is not None), default=None)
         return Sampling(
             max_tokens=max_tokens,
-            seed=secrets.randbits(64) if request.seed is None else request.seed,
+            seed=self.defaults.seeds.getrandbits(64) if request.seed is None else request.seed,
             temperature=temperature,
             top_k=top_k if 0 < top_k < self.spec.vocab else 0,
             top_p=top_p,
@@ -238,7 +233,7 @@ def _field_of(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
 
 
-def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) -> int:
+def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int, longest_reply: int | None) -> int:
     room = context - prompt_tokens
     default = max(request.default_max_tokens or room, request.min_tokens)
     max_tokens = min(default, room) if request.max_tokens is None else request.max_tokens
@@ -249,6 +244,7 @@ def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) ->
             f"maximum context length is {context} tokens. Ask for at most {room}, or shorten the prompt.",
             field,
         )
+    max_tokens = min(max_tokens, longest_reply or room)
     if request.min_tokens > max_tokens:
         raise invalid("min_tokens", request.min_tokens, f"at most {max_tokens}, the most this reply may have")
     return max_tokens
