@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardline.sdk import (
         AsyncClient,
         AsyncStream,
+        ChatOptions,
         Chunk,
         Client,
         Generation,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         ModelInfo,
         Options,
         Stream,
+        ToolCall,
         Usage,
     )
 else:
@@ -39,6 +41,7 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "AuthenticationError",
+    "ChatOptions",
     "Chunk",
     "Client",
     "DeadlineExceededError",
@@ -51,6 +54,7 @@ __all__ = [
     "QueueFullError",
     "ShardlineError",
     "Stream",
+    "ToolCall",
     "UnavailableError",
     "Usage",
 ]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -10,11 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardline.coordinator.api.call import Call
-from shardline.coordinator.api.chat_prompt import read_chat_prompt
-from shardline.coordinator.api.choice import Delta
-from shardline.coordinator.api.fields import Fields
-from shardline.coordinator.api.json_text import MAX_LISTED_INTEGERS, parse_json
-from shardline.coordinator.api.request import GenerationRequest, Prompt, read_plain_prompts, read_request
+from shardline.coordinator.api.grpc_messages import option_fields, read_ids, read_prompt, write_response
+from shardline.coordinator.api.request import GenerationRequest, read_request
 from shardline.coordinator.api.service import Service
 from shardline.errors import AuthenticationError, InvalidRequestError
 from shardline.rpc_contract import FIELD_TRAILER, MAX_REQUEST_BYTES, REQUEST_ID_HEADER, STATUS_OF_ERROR
@@ -25,7 +23,6 @@ Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is s
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _PROBES = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")  # The only methods that need no key.
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 _HEALTH_POLL_SECONDS = 0.2
 _INLINE_ID_BYTES = 32 * 1024  # Checking so many token ids takes less time than a trip to a thread and back.
 _MAX_DETAILS = 600  # Characters. Escaped, they must fit in gRPC's 8 KiB of trailers.
@@ -88,7 +85,7 @@ class _Inference:
         async with _open_call(self._service, "Generate", context) as call:
 
             def read() -> GenerationRequest:
-                return read_request([_read_prompt(request.prompt)], _option_fields(request.options))
+                return read_request([read_prompt(request.prompt)], option_fields(request.options))
 
             with self._service.preparing() as hold:
                 hold(size := request.ByteSize())
@@ -96,14 +93,12 @@ class _Inference:
                 generation, jobs = await self._service.prepare_jobs(0 if is_cheap else size, read, lambda same: same)
             call.log_prompts(generation.prompts)
             with self._service.submit(jobs, call) as reply:
-                while (delta := await reply.read()).finish_reason is None:
-                    await context.write(await self._service.encode(delta, _response))
-                last = await self._service.encode(delta, _response)
-                last.finish_reason = _FINISH_REASONS[delta.finish_reason]
-                last.usage.prompt_tokens = reply.prompt_tokens
-                last.usage.completion_tokens = reply.completion_tokens
-                last.usage.cached_tokens = reply.cached_tokens
-            await context.write(last)
+                encode = partial(write_response, reply)
+                while reply.unfinished:
+                    response = await self._service.encode(await reply.read(), encode)
+                    if reply.unfinished:
+                        await context.write(response)
+            await context.write(response)  # Outside the block, so that a slow reader holds nothing.
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: "Context[Any, Any]") -> pb.TokenizeResponse:
         async with _open_call(self._service, "Tokenize", context):
@@ -111,9 +106,19 @@ class _Inference:
             with self._service.preparing(for_queue=False) as hold:
                 hold(size := request.ByteSize())
                 token_ids = await self._service.run_aside(
-                    size, lambda: backend.model.token_ids(_read_prompt(request.prompt), backend.context)
+                    size, lambda: backend.model.token_ids(read_prompt(request.prompt), backend.context)
                 )
             return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: "Context[Any, Any]") -> pb.DetokenizeResponse:
+        async with _open_call(self._service, "Detokenize", context):
+            backend = self._service.backend()
+            with self._service.preparing(for_queue=False) as hold:
+                hold(size := request.ByteSize())
+                text = await self._service.run_aside(
+                    size, lambda: backend.model.text_of(read_ids("token_ids", request.token_ids), "token_ids")
+                )
+            return pb.DetokenizeResponse(text=text)
 
     async def ModelInfo(self, request: pb.ModelInfoRequest, context: "Context[Any, Any]") -> pb.ModelInfoResponse:
         async with _open_call(self._service, "ModelInfo", context):
@@ -184,39 +189,3 @@ async def _open_call(service: Service, route: str, context: "Context[Any, Any]")
 
 def _header(metadata: Iterable[Any] | None, name: str) -> str:
     return next((value for key, value in metadata or () if key == name), "")
-
-
-def _read_prompt(prompt: pb.Prompt) -> Prompt:
-    values: dict[str, Any] = {}
-    if prompt.HasField("add_special_tokens"):
-        values["add_special_tokens"] = prompt.add_special_tokens
-    match prompt.WhichOneof("kind"):
-        case "token_ids":
-            if (count := len(prompt.token_ids.ids)) > MAX_LISTED_INTEGERS:  # Listing them would stall the loop.
-                raise InvalidRequestError(f"'prompt' has {count} tokens; the limit is {MAX_LISTED_INTEGERS}.", "prompt")
-            return prompt.token_ids.ids[:]
-        case "text":
-            return read_plain_prompts(Fields({**values, "prompt": prompt.text}))[0]
-        case "chat":
-            values["messages"] = [{"role": m.role, "content": m.content} for m in prompt.chat.messages]
-            if kwargs := prompt.chat.template_kwargs_json:
-                values["chat_template_kwargs"] = parse_json(kwargs, "'template_kwargs_json'", "template_kwargs_json")
-            return read_chat_prompt(Fields(values))
-    raise InvalidRequestError("'prompt' is missing; it must hold text, token_ids or chat.", "prompt")
-
-
-def _option_fields(options: pb.GenerateOptions) -> Fields:
-    """The options have the names that they have over HTTP, so one reader validates both."""
-    values = {field.name: value for field, value in options.ListFields()}
-    lists = {"stop": list(options.stop), "stop_token_ids": list(options.stop_token_ids)}
-    return Fields({**values, **lists, "logit_bias": dict(options.logit_bias)})
-
-
-def _response(delta: Delta) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
-    if delta.logprobs:
-        for token_id, entry in zip(delta.token_ids, delta.logprobs, strict=True):
-            drawn = response.logprobs.add(token_id=token_id, logprob=entry.logprob)
-            for other_id, logprob in entry.top:
-                drawn.top.add(token_id=other_id, logprob=logprob)
-    return response

@@ -81,14 +81,22 @@ def _converse(client: "Client", model_name: str, opening: list[dict[str, str]], 
 
 
 def _print_reply(client: "Client", messages: list[dict[str, str]], options: "Options") -> str:
-    """Print a reply as it comes, and return as much of it as came."""
-    text, finish_reason = "", None
+    """Print a reply as it comes, and return as much of it as came, without its reasoning."""
+    text, finish_reason, reasons = "", None, False
     try:
         with suppress(KeyboardInterrupt), client.stream_chat(messages, **options) as stream:
             for chunk in stream:
+                if chunk.reasoning:  # Dimmed, and on stderr so that a pipe gets only the answer.
+                    typer.secho(_printable(chunk.reasoning), dim=True, nl=False, err=True)
+                    reasons = True
+                if reasons and chunk.text:
+                    _note("\n")
+                    reasons = False
                 text, finish_reason = text + chunk.text, chunk.finish_reason
                 print(_printable(chunk.text), end="", flush=True)
     finally:
+        if reasons:
+            _note("")
         if text:
             print(flush=True)
     if finish_reason != "stop":

@@ -2,12 +2,13 @@
 
 from shardline.sdk.async_client import AsyncClient, AsyncStream
 from shardline.sdk.client import Client, Stream
-from shardline.sdk.requests import Options
-from shardline.sdk.results import Chunk, Generation, Logprob, ModelInfo, Usage
+from shardline.sdk.requests import ChatOptions, Options
+from shardline.sdk.results import Chunk, Generation, Logprob, ModelInfo, ToolCall, Usage
 
 __all__ = [
     "AsyncClient",
     "AsyncStream",
+    "ChatOptions",
     "Chunk",
     "Client",
     "Generation",
@@ -15,5 +16,6 @@ __all__ = [
     "ModelInfo",
     "Options",
     "Stream",
+    "ToolCall",
     "Usage",
 ]

@@ -8,7 +8,7 @@ import grpc
 
 from shardline.errors import ShardlineError
 from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
-from shardline.sdk.requests import Messages, Options, tokenize_request
+from shardline.sdk.requests import ChatOptions, Messages, Options, Tools, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
 
@@ -59,14 +59,8 @@ class AsyncClient(BaseClient[AsyncStream]):
     async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Generation:
         return await _join(self.stream(prompt, **options))
 
-    async def chat(
-        self,
-        messages: Messages,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
-    ) -> Generation:
-        return await _join(self.stream_chat(messages, chat_template_kwargs=chat_template_kwargs, **options))
+    async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
+        return await _join(self.stream_chat(messages, **options))
 
     async def tokenize(
         self,
@@ -74,10 +68,21 @@ class AsyncClient(BaseClient[AsyncStream]):
         *,
         add_special_tokens: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        continue_final_message: bool | None = None,
         timeout: float | None = None,
     ) -> list[int]:
-        request = tokenize_request(prompt, add_special_tokens, chat_template_kwargs)
+        request = tokenize_request(
+            prompt,
+            add_special_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            continue_final_message=continue_final_message,
+        )
         return list((await self._ask(self._stub.Tokenize, request, timeout)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        return str((await self._ask(self._stub.Detokenize, detokenize_request(token_ids), timeout)).text)
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         return ModelInfo.from_proto(await self._ask(self._stub.ModelInfo, pb.ModelInfoRequest(), timeout))

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
 import grpc
@@ -12,7 +12,7 @@ import grpc
 from shardline.errors import AuthenticationError, InvalidRequestError, ShardlineError
 from shardline.keys import KEY_VARIABLE, client_key
 from shardline.rpc_contract import FIELD_TRAILER, REQUEST_ID, REQUEST_ID_HEADER, STATUS_OF_ERROR
-from shardline.sdk.requests import Messages, Options, chat_prompt, generate_request, plain_prompt
+from shardline.sdk.requests import ChatOptions, Messages, Options, chat_prompt, generate_request, plain_prompt
 from shardline.tls import read_certificates
 from shardline.v1 import inference_pb2 as pb
 from shardline.v1.inference_pb2_grpc import InferenceStub
@@ -96,15 +96,9 @@ class BaseClient(ABC, Generic[_Stream]):
         """Continue a text or a list of token ids, chunk by chunk."""
         return self._start(plain_prompt(prompt), options)
 
-    def stream_chat(
-        self,
-        messages: Messages,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
-    ) -> _Stream:
+    def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> _Stream:
         """Answer messages such as [{"role": "user", "content": "Hello"}], chunk by chunk."""
-        return self._start(chat_prompt(messages, chat_template_kwargs), options)
+        return self._start(chat_prompt(messages, options), options)
 
     def _start(self, prompt: pb.Prompt, options: Options) -> _Stream:
         request = generate_request(prompt, options)

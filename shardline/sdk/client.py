@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
-from shardline.sdk.requests import Messages, Options, tokenize_request
+from shardline.sdk.requests import ChatOptions, Messages, Options, Tools, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
 
@@ -42,15 +42,9 @@ class Client(BaseClient[Stream]):
         with self.stream(prompt, **options) as stream:
             return Generation.from_chunks(list(stream))
 
-    def chat(
-        self,
-        messages: Messages,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
-    ) -> Generation:
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answer messages such as [{"role": "user", "content": "Hello"}]."""
-        with self.stream_chat(messages, chat_template_kwargs=chat_template_kwargs, **options) as stream:
+        with self.stream_chat(messages, **options) as stream:
             return Generation.from_chunks(list(stream))
 
     def tokenize(
@@ -59,11 +53,23 @@ class Client(BaseClient[Stream]):
         *,
         add_special_tokens: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        continue_final_message: bool | None = None,
         timeout: float | None = None,
     ) -> list[int]:
         """The token ids that the model would be given for a text or a chat."""
-        request = tokenize_request(prompt, add_special_tokens, chat_template_kwargs)
+        request = tokenize_request(
+            prompt,
+            add_special_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            continue_final_message=continue_final_message,
+        )
         return list(self._ask(self._stub.Tokenize, request, timeout).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        """The text of token ids, special tokens included."""
+        return str((self._ask(self._stub.Detokenize, detokenize_request(token_ids), timeout)).text)
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         return ModelInfo.from_proto(self._ask(self._stub.ModelInfo, pb.ModelInfoRequest(), timeout))

@@ -10,9 +10,10 @@ from shardline.errors import InvalidRequestError
 from shardline.rpc_contract import MAX_REQUEST_BYTES
 from shardline.v1 import inference_pb2 as pb
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 
-_Request = TypeVar("_Request", pb.GenerateRequest, pb.TokenizeRequest)
+_Request = TypeVar("_Request", pb.GenerateRequest, pb.TokenizeRequest, pb.DetokenizeRequest)
 
 
 class Options(TypedDict, total=False):
@@ -35,9 +36,24 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     skip_special_tokens: bool | None
     detokenize: bool | None
+    n: int | None
+    prompt_logprobs: int | None
+    priority: int | None
+    cache_salt: str | None
+    structured_outputs: Mapping[str, Any] | None  # {"json": schema}, {"regex": pattern} or {"choice": strings}.
     add_special_tokens: bool | None
     timeout: float | None  # Seconds for the whole reply.
     request_id: str | None  # Names the request in the server's log.
+
+
+class ChatOptions(Options, total=False):
+    """Those of the calls that answer messages. Tools and the choice of one have OpenAI's shapes."""
+
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Tools | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    continue_final_message: bool | None
 
 
 def plain_prompt(prompt: str | Sequence[int]) -> pb.Prompt:
@@ -49,40 +65,85 @@ def plain_prompt(prompt: str | Sequence[int]) -> pb.Prompt:
         return pb.Prompt(token_ids={"ids": list(prompt)})  # Built in place: a message would be copied.
 
 
-def chat_prompt(messages: Messages, template_kwargs: Mapping[str, Any] | None) -> pb.Prompt:
-    with _blaming("chat_template_kwargs", template_kwargs):
-        kwargs_json = json.dumps(dict(template_kwargs)) if template_kwargs else ""
+def chat_prompt(messages: Messages, options: Mapping[str, Any]) -> pb.Prompt:
     with _blaming("messages", messages):
         if not all(isinstance(message, Mapping) for message in messages):
             raise TypeError('it must be a list such as [{"role": "user", "content": "Hello"}]')
-        chat = pb.Chat(messages=[pb.ChatMessage(**m) for m in messages], template_kwargs_json=kwargs_json)
-        return pb.Prompt(chat=chat)
+        prompt = pb.Prompt(chat=pb.Chat(messages=[_message(message) for message in messages]))
+    chat = prompt.chat
+    for name, value in options.items():
+        if value is None or name in Options.__annotations__ or name not in ChatOptions.__annotations__:
+            continue
+        with _blaming(name, value):
+            if name == "chat_template_kwargs":
+                chat.template_kwargs_json = json.dumps(dict(value))
+            elif name == "tools":
+                chat.tools_json = json.dumps(value)
+            elif name == "tool_choice" and isinstance(value, Mapping):
+                chat.tool_name = _function_of(value)["name"]
+            else:
+                setattr(chat, name, value)
+    return prompt
+
+
+def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
+    values = {name: value for name, value in message.items() if value is not None}
+    if "reasoning_content" in values:
+        values["reasoning"] = values.pop("reasoning_content")
+    calls = []
+    for call in values.pop("tool_calls", ()):
+        function = _function_of(call)
+        arguments = function.get("arguments") or ""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        calls.append(pb.ToolCall(id=call.get("id"), name=function["name"], arguments=text))
+    return pb.ChatMessage(**values, tool_calls=calls)
+
+
+def _function_of(holder: object) -> Mapping[str, Any]:
+    function = holder.get("function") if isinstance(holder, Mapping) else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        raise TypeError('a tool is named as in {"type": "function", "function": {"name": "..."}}')
+    return function
 
 
 def generate_request(prompt: pb.Prompt, options: Options) -> pb.GenerateRequest:
     request = pb.GenerateRequest(prompt=prompt)
+    known = (ChatOptions if prompt.HasField("chat") else Options).__annotations__
     values: dict[str, Any] = dict(options)
     for name, value in values.items():
-        if name not in Options.__annotations__:
-            raise TypeError(f"Unknown option {name!r}; the options are {', '.join(Options.__annotations__)}.")
-        if value is None or name in ("timeout", "request_id"):
+        if name not in known:
+            raise TypeError(f"Unknown option {name!r}; the options are {', '.join(known)}.")
+        if value is None:
             continue
         with _blaming(name, value):
             if name == "add_special_tokens":
                 request.prompt.add_special_tokens = value
-            else:
+            elif name == "structured_outputs":
+                request.options.structured_outputs.CopyFrom(_structured_outputs(**value))
+            elif name in pb.GenerateOptions.DESCRIPTOR.fields_by_name:
                 given: Any = [value] if name == "stop" and isinstance(value, str) else value
                 request.options.MergeFrom(pb.GenerateOptions(**{name: given}))
     return _within_limit(request)
 
 
-def tokenize_request(
-    prompt: str | Messages, add_special_tokens: bool | None, template_kwargs: Mapping[str, Any] | None
-) -> pb.TokenizeRequest:
-    message = plain_prompt(prompt) if isinstance(prompt, str) else chat_prompt(prompt, template_kwargs)
+def _structured_outputs(**given: Any) -> pb.StructuredOutputs:
+    if isinstance(given.get("json"), Mapping):
+        given["json"] = json.dumps(given["json"])
+    if isinstance(given.get("choice"), str):  # It would pass for a list of its letters.
+        raise TypeError("its choice must be a list of strings")
+    return pb.StructuredOutputs(**given)
+
+
+def tokenize_request(prompt: str | Messages, add_special_tokens: bool | None, **options: Any) -> pb.TokenizeRequest:
+    message = plain_prompt(prompt) if isinstance(prompt, str) else chat_prompt(prompt, options)
     if add_special_tokens is not None:
         message.add_special_tokens = add_special_tokens
     return _within_limit(pb.TokenizeRequest(prompt=message))
+
+
+def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    with _blaming("token_ids", token_ids):
+        return _within_limit(pb.DetokenizeRequest(token_ids=list(token_ids)))
 
 
 def _within_limit(request: _Request) -> _Request:

@@ -1,15 +1,19 @@
 """What the SDK returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from shardline.errors import GenerationError
 from shardline.v1 import inference_pb2 as pb
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
-_FINISH_REASONS: dict[int, FinishReason] = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+_FINISH_REASONS: dict[int, FinishReason] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,30 +28,49 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # Prompt tokens that the prefix cache supplied.
+    reasoning_tokens: int = 0  # Those of the completion that were reasoning.
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a Generation, a whole call. In a Chunk, the next part of the call with this index."""
+
+    id: str  # Only in the first part, as is the name.
+    name: str
+    arguments: str  # Joined, a JSON object.
+    index: int = 0
+    withdrawn: bool = False  # The call broke or was cut off. Drop all its parts: it comes as text instead.
 
 
 @dataclass(slots=True)
 class Chunk:
-    """All that was generated since the last chunk. Only the final one has a finish reason and usage."""
+    """All that was generated for one reply since its last chunk. Only its final one has a finish reason and usage."""
 
     text: str
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    prompt_logprobs: list[Logprob] | None = None
+    index: int = 0  # Which of the n replies.
 
     @classmethod
     def from_proto(cls, response: pb.GenerateResponse) -> Self:
-        chunk = cls(response.text, list(response.token_ids))
+        chunk = cls(response.text, list(response.token_ids), reasoning=response.reasoning, index=response.index)
         if response.logprobs:
-            chunk.logprobs = [
-                Logprob(drawn.token_id, drawn.logprob, {other.token_id: other.logprob for other in drawn.top})
-                for drawn in response.logprobs
-            ]
+            chunk.logprobs = _logprobs(response.logprobs)
+        if response.prompt_logprobs:
+            chunk.prompt_logprobs = _logprobs(response.prompt_logprobs)
+        if response.tool_calls:
+            chunk.tool_calls = [ToolCall(c.id, c.name, c.arguments, c.index, c.withdrawn) for c in response.tool_calls]
         if response.finish_reason:
             usage = response.usage
             chunk.finish_reason = _FINISH_REASONS.get(response.finish_reason, "stop")
-            chunk.usage = Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+            chunk.usage = Usage(
+                usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, usage.reasoning_tokens
+            )
         return chunk
 
 
@@ -60,9 +83,36 @@ class Generation:
     logprobs: list[Logprob] | None  # One a token, if asked for.
     finish_reason: FinishReason
     usage: Usage
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] | None = None  # One for each token of the prompt but the first, if asked for.
+    _others: tuple[Self, ...] = field(default=(), repr=False)
+
+    @property
+    def choices(self) -> list[Self]:
+        """All n replies, of which this is the first."""
+        return [replace(self, _others=()), *self._others]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next of a chat's messages."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text, **{name: value for name, value in extras.items() if value}}
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk]) -> Self:
+        replies: dict[int, list[Chunk]] = {0: []}
+        for chunk in chunks:
+            replies.setdefault(chunk.index, []).append(chunk)
+        first, *others = (cls._join(replies[index]) for index in sorted(replies))
+        return replace(first, _others=tuple(others)) if others else first
+
+    @classmethod
+    def _join(cls, chunks: Sequence[Chunk]) -> Self:
         if not chunks or chunks[-1].finish_reason is None or chunks[-1].usage is None:
             raise GenerationError("The stream ended before the reply did.")
         return cls(
@@ -71,7 +121,25 @@ class Generation:
             [entry for chunk in chunks for entry in chunk.logprobs or ()] or None,
             chunks[-1].finish_reason,
             chunks[-1].usage,
+            "".join(chunk.reasoning for chunk in chunks),
+            _whole_calls(part for chunk in chunks for part in chunk.tool_calls),
+            chunks[0].prompt_logprobs,
         )
+
+
+def _logprobs(entries: Iterable[pb.TokenLogprob]) -> list[Logprob]:
+    return [Logprob(at.token_id, at.logprob, {other.token_id: other.logprob for other in at.top}) for at in entries]
+
+
+def _whole_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, list[ToolCall]] = {}
+    for part in parts:
+        calls.setdefault(part.index, []).append(part)
+    kept = [call for call in calls.values() if not call[-1].withdrawn]
+    return [
+        replace(call[0], arguments="".join(part.arguments for part in call), index=index)
+        for index, call in enumerate(kept)
+    ]
 
 
 @dataclass(frozen=True, slots=True)

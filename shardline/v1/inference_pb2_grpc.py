@@ -44,6 +44,11 @@ class InferenceStub:
                 request_serializer=shardline_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=shardline_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/shardline.v1.Inference/Detokenize',
+                request_serializer=shardline_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=shardline_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.ModelInfo = channel.unary_unary(
                 '/shardline.v1.Inference/ModelInfo',
                 request_serializer=shardline_dot_v1_dot_inference__pb2.ModelInfoRequest.SerializeToString,
@@ -55,7 +60,8 @@ class InferenceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """Streams one reply. Cancelling the call, or passing its deadline, aborts the request.
+        """Streams the reply to one prompt, or its n replies interleaved.
+        Cancelling the call, or passing its deadline, aborts the request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -64,6 +70,12 @@ class InferenceServicer:
     def Tokenize(self, request, context):
         """Gives the token ids that Generate would feed the model for a prompt.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -86,6 +98,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=shardline_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=shardline_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=shardline_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=shardline_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
             'ModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.ModelInfo,
@@ -147,6 +164,33 @@ class Inference:
             '/shardline.v1.Inference/Tokenize',
             shardline_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             shardline_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Inference/Detokenize',
+            shardline_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            shardline_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,7 +3,7 @@ import signal
 import sys
 from subprocess import PIPE
 
-from tests.coordinator.front.scripted import EOS, ids
+from tests.coordinator.front.scripted import EOS, TOOLS_TEMPLATE, ids, serving, smollm
 
 # A test runner in the background passes SIGINT on as ignored, so put Python's handler back.
 PROGRAM = """
@@ -39,6 +39,14 @@ async def test_the_models_text_cannot_drive_the_terminal(server):
     server.engine.script = [*ids("[red]a[/red]\x1b[2J\x9b\x07\r\n\té"), EOS]
     output, _ = await (await start_chat(server, "-q", "Hello")).communicate()
     assert output.decode() == "[red]a[/red]\\x1b[2J\\x9b\\x07\n\té\n"
+
+
+async def test_reasoning_is_shown_apart_and_not_sent_back():
+    async with serving(chat_template=TOOLS_TEMPLATE) as server:
+        server.engine.script = [*ids("<think>\nHmm\x07\n</think>\n\nYes"), EOS]
+        assert await (await start_chat(server)).communicate(b"One\nTwo\n") == (b"Yes\n" * 2, b"Hmm\\x07\n\n" * 2)
+    prompt = smollm().text_of(server.engine.streams[1].prompt, "prompt")
+    assert "Yes" in prompt and "Hmm" not in prompt
 
 
 async def test_ctrl_c_cancels_the_reply_and_not_the_chat(server):

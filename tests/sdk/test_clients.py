@@ -1,7 +1,6 @@
 """Both clients, through the same tests, against a real gRPC front."""
 
 import asyncio
-import inspect
 import math
 import sys
 
@@ -30,24 +29,11 @@ from shardline.sampling import Sampling
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1.inference_pb2 import GenerateOptions
 from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, VOCAB, ids, serving
-
-
-async def call(method, *arguments, **options):
-    """Blocking methods go to a thread, since the server shares the test's loop."""
-    if inspect.iscoroutinefunction(method):
-        return await method(*arguments, **options)
-    return await asyncio.to_thread(method, *arguments, **options)
+from tests.sdk.calls import call
 
 
 async def next_chunk(stream):
     return await (asyncio.to_thread(next, stream, None) if isinstance(stream, Stream) else anext(stream, None))
-
-
-@pytest.fixture(params=[Client, AsyncClient])
-async def client(request, server):
-    client = request.param(server.front.grpc_address)
-    yield client
-    await call(client.close)
 
 
 async def test_generate(server, client):

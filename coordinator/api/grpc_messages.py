@@ -1,0 +1,108 @@
+"""Between gRPC's messages and ours. Fields get the names that they have over HTTP, so one reader validates both."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
+from shardline.coordinator.api.chat_prompt import read_chat_prompt
+from shardline.coordinator.api.choice import Delta, new_call_id
+from shardline.coordinator.api.fields import Fields
+from shardline.coordinator.api.json_text import MAX_LISTED_INTEGERS, parse_json
+from shardline.coordinator.api.reply import Reply
+from shardline.coordinator.api.request import Prompt, read_plain_prompts
+from shardline.coordinator.interface import TokenLogprobs
+from shardline.errors import InvalidRequestError
+from shardline.v1 import inference_pb2 as pb
+
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
+
+
+def read_prompt(prompt: pb.Prompt) -> Prompt:
+    values: dict[str, Any] = {}
+    if prompt.HasField("add_special_tokens"):
+        values["add_special_tokens"] = prompt.add_special_tokens
+    match prompt.WhichOneof("kind"):
+        case "token_ids":
+            return read_ids("prompt", prompt.token_ids.ids)
+        case "text":
+            return read_plain_prompts(Fields({**values, "prompt": prompt.text}))[0]
+        case "chat":
+            return read_chat_prompt(Fields(values | _chat_values(prompt.chat)))
+    raise InvalidRequestError("'prompt' is missing; it must hold text, token_ids or chat.", "prompt")
+
+
+def read_ids(field: str, token_ids: Sequence[int]) -> list[int]:
+    if (count := len(token_ids)) > MAX_LISTED_INTEGERS:  # Listing them would stall the loop.
+        raise InvalidRequestError(f"'{field}' has {count} tokens; the limit is {MAX_LISTED_INTEGERS}.", field)
+    return list(token_ids[:])
+
+
+def _chat_values(chat: pb.Chat) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        "messages": [_message_values(message) for message in chat.messages],
+        "tool_choice": chat.tool_choice or None,
+        "parallel_tool_calls": chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else None,
+        "continue_final_message": chat.continue_final_message,
+    }
+    if chat.tools_json:
+        values["tools"] = parse_json(f'{{"tools":{chat.tools_json}}}', "'tools_json'", "tools").get("tools")
+    if chat.HasField("tool_name"):
+        values["tool_choice"] = {"function": {"name": chat.tool_name}}
+    if kwargs := chat.template_kwargs_json:
+        values["chat_template_kwargs"] = parse_json(kwargs, "'template_kwargs_json'", "template_kwargs_json")
+    return values
+
+
+def _message_values(message: pb.ChatMessage) -> dict[str, Any]:
+    values = {field.name: value for field, value in message.ListFields()}
+    calls = [{"id": c.id, "function": {"name": c.name, "arguments": c.arguments}} for c in message.tool_calls]
+    return values | {"role": message.role, "content": message.content, "tool_calls": calls}
+
+
+def option_fields(options: pb.GenerateOptions) -> Fields:
+    values = {field.name: value for field, value in options.ListFields()}
+    lists = {"stop": list(options.stop), "stop_token_ids": list(options.stop_token_ids)}
+    if options.HasField(name := "structured_outputs"):
+        given = options.structured_outputs.ListFields()
+        if not given:
+            raise InvalidRequestError(f"'{name}' is empty; it must hold json, regex or at least one choice.", name)
+        values[name] = {field.name: value if isinstance(value, str) else list(value) for field, value in given}
+    return Fields({**values, **lists, "logit_bias": dict(options.logit_bias)})
+
+
+def write_response(reply: Reply, delta: Delta) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
+    choice = reply.choices[delta.index]
+    if delta.index:
+        response.index = delta.index
+    if delta.reasoning:
+        response.reasoning = delta.reasoning
+    for call in delta.calls:
+        part = response.tool_calls.add(index=call.index, arguments=call.arguments, withdrawn=call.withdrawn)
+        if call.name is not None:
+            part.id, part.name = new_call_id(), call.name
+    if delta.logprobs:
+        _add_logprobs(response.logprobs, delta.token_ids, delta.logprobs)
+    if delta.prompt_logprobs:
+        _add_logprobs(response.prompt_logprobs, choice.job.prompt[1:], delta.prompt_logprobs)
+    if delta.finish_reason is not None:
+        response.finish_reason = _FINISH_REASONS[delta.finish_reason]
+        usage, parser = response.usage, choice.job.parser
+        usage.prompt_tokens, usage.cached_tokens = len(choice.job.prompt), choice.cached_tokens
+        usage.completion_tokens = choice.completion_tokens
+        usage.reasoning_tokens = parser.reasoning_tokens if parser else 0
+    return response
+
+
+def _add_logprobs(
+    target: RepeatedCompositeFieldContainer[pb.TokenLogprob], token_ids: Sequence[int], entries: list[TokenLogprobs]
+) -> None:
+    for token_id, entry in zip(token_ids, entries, strict=True):
+        added = target.add(token_id=token_id, logprob=entry.logprob)
+        for other_id, logprob in entry.top:
+            added.top.add(token_id=other_id, logprob=logprob)
