@@ -16,6 +16,7 @@ from shardline.sampling import LAST_RESORT
 
 _SPAN = 2048  # Logits a program.
 _TILE = 128
+_WARPS_IN_A_BATCH = 2  # Each thread reads the row's options and hashes its seed, so fewer do less in all.
 # Noise spans less than this, and such tokens weigh nothing, so one this far below the best can be ignored.
 _OUT_OF_REACH = tl.constexpr(64.0)
 _LAST_RESORT = tl.constexpr(LAST_RESORT)
@@ -36,7 +37,8 @@ def draw_candidates(
         kept = [logits.new_empty(shape, dtype=torch.float32) for shape in shapes]
     gpu.launch(
         _score, (spans, *draws), logits, table, entries, candidates, *kept, first_id, run, table.seen.stride(0),
-        table.token_ids.stride(0), first_place, STOPS=table.stop_ids.shape[1], SPAN=_SPAN, TILE=_TILE, num_warps=8,
+        table.token_ids.stride(0), first_place, STOPS=table.stop_ids.shape[1], SPAN=_SPAN, TILE=_TILE,
+        NVIDIA=gpu.platform.vendor == "nvidia", num_warps=8 if count < 16 else _WARPS_IN_A_BATCH,
     )  # fmt: skip
     if filtered:
         gpu.launch(
@@ -51,7 +53,7 @@ def _score(
     logits: tl.tensor, table: tl.tuple, entries: tl.tuple, candidates: tl.tensor, all_scaled: tl.tensor,
     all_noisy: tl.tensor, tile_peaks: tl.tensor, first_id: tl.tensor, run: tl.tensor, vocab: tl.tensor,
     ids_stride: tl.tensor, first_place: tl.tensor, STOPS: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    NVIDIA: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     span, entry, place = tl.program_id(0), tl.program_id(1), first_place + tl.program_id(2)
     draw = entry.to(tl.int64) * tl.num_programs(2) + tl.program_id(2)
@@ -86,7 +88,7 @@ def _score(
     temperature = tl.load(table.temperature + row)
     if temperature > 0:
         scaled /= temperature
-        noisy = scaled + _gumbel_noise(token_ids, table.seed_low + row, table.seed_high + row, position)
+        noisy = scaled + _gumbel_noise(token_ids, table.seed_low + row, table.seed_high + row, position, NVIDIA)
     at = draw * tl.num_programs(0) + span
     tl.store(candidates + at, tl.max(pack_candidates(noisy, token_ids)))
     if tile_peaks is not None:  # noqa: SIM102 (the outer test is settled when compiling)
@@ -225,7 +227,9 @@ def _survey(
 
 
 @triton.jit
-def _gumbel_noise(token_ids: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor) -> tl.tensor:
+def _gumbel_noise(
+    token_ids: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor, NVIDIA: tl.constexpr
+) -> tl.tensor:
     low, high = tl.load(seed_low).to(tl.uint32), tl.load(seed_high).to(tl.uint32)
     first_key = mix(mix(mix(position.to(tl.uint32)) + high) ^ low)
     second_key = mix(mix(first_key + low) ^ high)
@@ -233,4 +237,13 @@ def _gumbel_noise(token_ids: tl.tensor, seed_low: tl.tensor, seed_high: tl.tenso
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # -log1p(-uniform): by its series where 1 - uniform would lose the digits that decide the winner.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
-    return -tl.log(tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform)))
+    return -_log(tl.where(uniform < 1 / 32, series, -_log(1 - uniform, NVIDIA)), NVIDIA)
+
+
+@triton.jit
+def _log(x: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
+    """One instruction in place of twenty, which moves the noise by less than 1e-5."""
+    if NVIDIA:
+        return 0.69314718056 * tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return tl.log(x)
