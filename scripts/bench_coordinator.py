@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import multiprocessing
 import os
 import random
@@ -12,11 +13,17 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
+from http.client import HTTPConnection
+from itertools import pairwise
 
+import aiohttp
 import uvloop
 from simulated_cluster import WORDS, Chat, Cluster, caller, simulated_cluster, until
+
+from shardline.rpc_contract import MAX_REQUEST_BYTES
 
 ROWS, QUEUE, STEP_SECONDS = 256, 1024, 0.005
 PROMPT_WORDS, REPLY_TOKENS = 128, range(256, 769)
@@ -200,6 +207,64 @@ def overload(options: argparse.Namespace) -> None:
             uvloop.run(burst(cluster, api, target))
 
 
+@cache
+def huge_requests() -> dict[str, tuple[str, str]]:
+    """Each is a path and a body, at or near a limit."""
+
+    def listed(field: str, entry: str, size_bytes: int = MAX_REQUEST_BYTES - 100) -> str:
+        return f'{{"{field}": [{",".join([entry] * (size_bytes // (len(entry) + 1)))}]}}'
+
+    completions, chat = "/v1/completions", "/v1/chat/completions"
+    return {
+        "nothing large": (completions, json.dumps({"prompt": "Hello"})),
+        "16 MiB of token ids": (completions, listed("prompt", "300")),
+        "2 million token ids": (completions, listed("prompt", "300", 8_000_000)),
+        "16 MiB of empty lists": (completions, listed("prompt", "[]")),
+        "16 MiB of text": (completions, json.dumps({"prompt": fresh_text() * 43_000})),
+        "80,000 messages": (chat, listed("messages", '{"role":"user","content":""}', 80_000 * 29)),
+        "1,024 prompts": (completions, json.dumps({"prompt": [fresh_text() for _ in range(1024)], "max_tokens": 1})),
+        "2 million ids to text": ("/detokenize", listed("tokens", "300", 8_000_000)),
+    }
+
+
+async def stall_with(cluster: Cluster, sender: ProcessPoolExecutor) -> None:
+    async def watch(reply: aiohttp.ClientResponse) -> None:
+        async for _ in reply.content.iter_any():
+            arrivals.append(time.monotonic())
+
+    arrivals: list[float] = []
+    print(f"{'':24}{'status':>7}{'took, ms':>10}{'longest gap, ms':>17}")
+    async with aiohttp.ClientSession(cluster.http_url) as session:
+        body = {"prompt": "Hello", "max_tokens": 8000, "stream": True}
+        for name in huge_requests():
+            async with session.post("/v1/completions", json=body) as reply:
+                watching = asyncio.create_task(watch(reply))
+                status, start, end = await asyncio.wrap_future(sender.submit(send_huge, cluster.http_url, name))
+                await asyncio.sleep(_LINGER_SECONDS)  # Freeing the request's memory counts too.
+                assert not watching.done(), "the request outlasted the stream"
+                watching.cancel()
+            gap = max(later - earlier for earlier, later in pairwise(arrivals) if later > start)
+            print(f"{name:24}{status:7}{(end - start) * 1e3:10.0f}{gap * 1e3:17.0f}", flush=True)
+            arrivals.clear()
+
+
+def send_huge(url: str, name: str) -> tuple[int, float, float]:
+    """The status, and the times of asking and of the answer."""
+    path, body = huge_requests()[name]
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        data, start = body.encode(), time.monotonic()
+        connection.request("POST", path, data)
+        (reply := connection.getresponse()).read()
+        return reply.status, start, time.monotonic()
+
+
+def stall(options: argparse.Namespace) -> None:
+    """What one huge request does to another client's stream."""
+    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", QUEUE)
+    with client_processes(1) as sender, simulated_cluster(options.model, *flags, step_seconds=STEP_SECONDS) as cluster:
+        uvloop.run(stall_with(cluster, sender))
+
+
 def mixed_chat() -> Chat:
     """One in 20 is invalid, and one in 20 is aborted. One in 100 is long enough to be tokenised in a thread."""
     text, kind = fresh_text(800 if random.random() < 0.01 else random.randint(4, 64)), random.random()
@@ -230,7 +295,7 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (streams, ceiling, overload, memory)}
+    parts = {part.__name__: part for part in (streams, ceiling, stall, overload, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help="whose config and tokenizer to use, in place of tiny ones")

@@ -31,6 +31,7 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
             web.post("/detokenize", routes.detokenize),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
+            web.get("/openapi.json", routes.openapi),
             web.get("/health", operator.health),
             web.get("/ready", operator.ready),
             web.get("/metrics", operator.metrics),

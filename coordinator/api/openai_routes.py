@@ -15,6 +15,7 @@ from shardline.coordinator.api.json_text import to_json
 from shardline.coordinator.api.logprobs import Json, LogprobShapes
 from shardline.coordinator.api.openai_request import UnknownFieldLog, check_model, open_body, read_openai_request
 from shardline.coordinator.api.openai_response import ChatFormat, CompletionFormat, ResponseFormat
+from shardline.coordinator.api.openapi import document
 from shardline.coordinator.api.reply import Reply
 from shardline.coordinator.api.request import TextPrompt, read_token_ids
 from shardline.coordinator.api.service import Backend, Service, writer_for
@@ -52,6 +53,9 @@ class OpenAIRoutes:
     async def model(self, http: web.Request) -> web.Response:
         check_model(http.match_info["name"], self._service.model_names)
         return web.json_response(self._model_card(http.match_info["name"]))
+
+    async def openapi(self, http: web.Request) -> web.Response:
+        return web.json_response(document())
 
     def _model_card(self, name: str) -> Json:
         return {

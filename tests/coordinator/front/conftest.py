@@ -13,3 +13,9 @@ async def server():
 async def http(server):
     async with server.session() as session:
         yield session
+
+
+@pytest.fixture
+async def client(server):
+    async with server.openai_client() as client:
+        yield client

@@ -8,9 +8,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import aiohttp
 import grpc
+import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardline.coordinator.api.served_model import ServedModel
@@ -36,6 +38,7 @@ VOCAB = 49152
 EOS = 2
 CACHED_TOKENS = 1
 HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS_TEMPLATE = str(Path(__file__).with_name("tools.jinja"))
 
 
 def ids(text: str) -> list[int]:
@@ -50,7 +53,7 @@ class ScriptedStream:
         self.request_id, self.cache_salt = labels["request_id"], labels["cache_salt"]
         self.closed = asyncio.Event()
         self._engine = engine
-        self._script = list(engine.script)
+        self._script = list(engine.next_scripts.pop(0) if engine.next_scripts else engine.script)
         self._drawn = 0
         self._scheduled_at = 0.0
 
@@ -70,7 +73,11 @@ class ScriptedStream:
         logprobs = None
         if (count := self.sampling.logprobs) is not None:
             logprobs = [TokenLogprobs(-0.5, [(drawn, -0.5), (EOS + 1, float("-inf"))][:count]) for drawn in token_ids]
-        return TokenChunk(token_ids, logprobs, reason, CACHED_TOKENS, self._scheduled_at)
+        of_prompt = None
+        if (count := self.sampling.prompt_logprobs) is not None and self._drawn == len(token_ids):
+            top = [(EOS, -0.25), (EOS + 1, -0.75)][:count]
+            of_prompt = [TokenLogprobs(-float(position), top) for position in range(1, len(self.prompt))]
+        return TokenChunk(token_ids, logprobs, reason, CACHED_TOKENS, self._scheduled_at, of_prompt)
 
     def close(self) -> None:
         self.closed.set()
@@ -81,6 +88,7 @@ class ScriptedEngine:
 
     def __init__(self) -> None:
         self.script = [*ids("Hi there"), EOS]
+        self.next_scripts: list[list[int]] = []  # For one request each, in place of `script`.
         self.chunk_size = 1
         self.phase: Phase = "serving"
         self.no_room: Exception | None = None
@@ -133,6 +141,16 @@ class Server:
     def session(self, key: str | None = None) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(self.front.http_url, headers={"Authorization": f"Bearer {key}"} if key else None)
 
+    def openai_client(self, strict: bool = False) -> openai.AsyncOpenAI:
+        """If strict, it fails on any reply that does not fit its types."""
+        return openai.AsyncOpenAI(
+            base_url=f"{self.front.http_url}/v1",
+            api_key="none",
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=False, verify=False),
+            _strict_response_validation=strict,
+        )
+
     def channel(self) -> grpc.aio.Channel:
         return grpc.aio.insecure_channel(self.front.grpc_address, CHANNEL_OPTIONS)
 
@@ -145,21 +163,31 @@ async def samples(http: aiohttp.ClientSession) -> dict[str, float]:
     }
 
 
+async def events(http: aiohttp.ClientSession, path: str, body: dict) -> list[dict]:
+    text = await (await http.post(path, json={**body, "stream": True})).text()
+    *chunks, done = [event.removeprefix("data: ") for event in text.split("\n\n")[:-1]]
+    assert done == "[DONE]"
+    return [json.loads(chunk) for chunk in chunks]
+
+
 def settings(**flags) -> Settings:
     return Settings(**{"model": "smol", "port": 0, "grpc_port": 0, **flags})
 
 
 @cache
-def smollm(skip_tokenizer_init: bool = False) -> ServedModel:
+def smollm(skip_tokenizer_init: bool = False, chat_template: str | None = None) -> ServedModel:
     spec = load_model_spec(smollm_folder(), {})
-    return ServedModel.load(smollm_folder(), spec, settings(skip_tokenizer_init=skip_tokenizer_init))
+    return ServedModel.load(
+        smollm_folder(), spec, settings(skip_tokenizer_init=skip_tokenizer_init, chat_template=chat_template)
+    )
 
 
 @asynccontextmanager
 async def serving(**flags) -> AsyncIterator[Server]:
     front = await Front.bind(settings(**flags))
     try:
-        front._model = smollm(flags.get("skip_tokenizer_init", False))  # load() would take 0.2 s a test.
+        # load() would take 0.2 s a test.
+        front._model = smollm(flags.get("skip_tokenizer_init", False), flags.get("chat_template"))
         engine = ScriptedEngine()
         await front.start(engine)
         yield Server(front, engine)

@@ -1,6 +1,5 @@
 import asyncio
 import io
-import json
 import threading
 
 import aiohttp
@@ -10,21 +9,10 @@ import pytest
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.errors import GenerationError, QueueFullError, UnavailableError
 from shardline.rpc_contract import MAX_REQUEST_BYTES
-from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, ids, samples, serving
+from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, events, ids, samples, serving
 
 # The openai client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-@pytest.fixture
-async def client(server):
-    async with openai.AsyncOpenAI(
-        base_url=f"{server.front.http_url}/v1",
-        api_key="none",
-        max_retries=0,
-        http_client=openai.DefaultAsyncHttpxClient(trust_env=False, verify=False),
-    ) as client:
-        yield client
 
 
 async def test_chat(server, client):
@@ -73,10 +61,8 @@ async def test_a_reply_is_the_joined_stream(server, http, chunk_size, options, t
     server.engine.script, server.engine.chunk_size = [*ids("a 🦩<|im_start|> two three"), EOS], chunk_size
     body = {"prompt": [5], "logprobs": 1, "return_token_ids": True, **options}
     whole = await (await http.post("/v1/completions", json=body)).json()
-    events = await (await http.post("/v1/completions", json={**body, "stream": True})).text()
-    *chunks, done = [event.removeprefix("data: ") for event in events.split("\n\n")[:-1]]
-    assert done == "[DONE]"
-    for choices in (whole["choices"], [json.loads(chunk)["choices"][0] for chunk in chunks]):
+    chunks = await events(http, "/v1/completions", body)
+    for choices in (whole["choices"], [chunk["choices"][0] for chunk in chunks]):
         assert "".join(choice["text"] for choice in choices) == text
         assert [token_id for choice in choices for token_id in choice["token_ids"]] == ids(drawn)
         assert sum(len(choice["logprobs"]["tokens"]) for choice in choices) == len(ids(drawn))
@@ -216,3 +202,13 @@ async def test_a_long_prompt_does_not_hold_up_others(http, monkeypatch):
     assert (await http.post("/v1/completions", json={"prompt": [5]})).status == 200
     released.set()
     assert (await long).status == 200
+
+
+async def test_a_reader_that_has_stopped_is_sent_no_more_and_holds_up_nobody(server, http):
+    server.front._service.model_names[0] = "m" * 200_000  # In every chunk, so a few fill the kernel's buffers.
+    server.engine.next_scripts = [[5] * 500]
+    stalled = await http.post("/v1/completions", json={"prompt": "a", "max_tokens": 500, "stream": True})
+    for _ in range(20):
+        assert (await http.post("/v1/completions", json={"prompt": "a"})).status == 200
+    assert server.engine.streams[0]._drawn < 250
+    stalled.close()

@@ -51,3 +51,13 @@ async def test_a_round_of_all_streams_has_as_many_pauses_however_many_they_are(s
     await readers[streams - 1]
     assert len(pauses) == pytest.approx(256 / READERS_PER_TURN, abs=2)
     await readers[-1]
+
+
+async def test_cheap_readers_wake_more_at_a_time():
+    loop, queue = asyncio.get_running_loop(), WakeQueue(device_is_busy=lambda: True)
+    readers = [loop.create_future() for _ in range(100)]
+    for reader in readers:
+        queue.push(reader, is_urgent=False, cost=0.25)
+    await asyncio.sleep(0)
+    assert sum(reader.done() for reader in readers) == 4 * READERS_PER_TURN
+    await readers[-1]
