@@ -15,6 +15,7 @@ READERS_PER_TURN = 4  # Of that cost; more of those that cost less.
 _PAUSE_SECONDS = 0.001
 # With more readers than this the pauses thin out, or each further gang would add their time to every stream's gaps.
 _READERS_AT_FULL_PAUSE = 256
+_URGENT_BURST = 32  # While more replies than this begin or end, one stream under way goes ahead of them in each turn.
 
 
 class WakeQueue:
@@ -38,6 +39,8 @@ class WakeQueue:
 
     def _wake_some(self) -> None:
         spent = 0.0
+        if self._others and len(self._urgent) > _URGENT_BURST:
+            self._urgent.appendleft(self._others.popleft())
         while spent < READERS_PER_TURN and (queue := self._urgent or self._others):
             reader, cost = queue.popleft()
             if not reader.done():

@@ -61,3 +61,13 @@ async def test_cheap_readers_wake_more_at_a_time():
     await asyncio.sleep(0)
     assert sum(reader.done() for reader in readers) == 4 * READERS_PER_TURN
     await readers[-1]
+
+
+async def test_a_burst_of_new_replies_does_not_starve_the_streams_under_way():
+    loop, queue = asyncio.get_running_loop(), WakeQueue(device_is_busy=lambda: False)
+    under_way, *burst = (loop.create_future() for _ in range(1000))
+    for reader in (*burst, under_way):
+        queue.push(reader, is_urgent=reader is not under_way)
+    await under_way
+    assert sum(reader.done() for reader in burst) <= 2 * READERS_PER_TURN
+    await burst[-1]
