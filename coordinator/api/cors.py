@@ -14,28 +14,28 @@ def allow_origins(app: web.Application, origins: Collection[str]) -> None:
     if not origins:
         return
 
-    def is_allowed(http: web.Request) -> bool:
-        origin = http.headers.get(hdrs.ORIGIN, "")
+    def is_allowed(request: web.Request) -> bool:
+        origin = request.headers.get(hdrs.ORIGIN, "")
         return _is_plain(origin) and ("*" in origins or origin.lower() in origins)
 
     @web.middleware
-    async def answer_preflight(http: web.Request, handler: Handler) -> web.StreamResponse:
+    async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
         """A browser sends no key with its question, so this comes before the check of keys."""
-        is_preflight = http.method == hdrs.METH_OPTIONS and hdrs.ACCESS_CONTROL_REQUEST_METHOD in http.headers
-        if not (is_preflight and is_allowed(http)):
-            return await handler(http)
+        is_preflight = request.method == hdrs.METH_OPTIONS and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers
+        if not (is_preflight and is_allowed(request)):
+            return await handler(request)
         response = web.Response(status=204)
         response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = "GET, POST"
         response.headers[hdrs.ACCESS_CONTROL_MAX_AGE] = str(_PREFLIGHT_SECONDS)
         # A * would not cover Authorization.
-        if _is_plain(wanted := http.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")):
+        if _is_plain(wanted := request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")):
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = wanted
         return response
 
-    async def mark(http: web.Request, response: web.StreamResponse) -> None:
+    async def mark(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.add(hdrs.VARY, hdrs.ORIGIN)
-        if is_allowed(http):
-            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if "*" in origins else http.headers[hdrs.ORIGIN]
+        if is_allowed(request):
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if "*" in origins else request.headers[hdrs.ORIGIN]
             response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = f"{REQUEST_ID_HEADER}, {hdrs.RETRY_AFTER}"
 
     app.middlewares.insert(0, answer_preflight)

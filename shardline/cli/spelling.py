@@ -52,7 +52,7 @@ class Vocabulary:
 
     def read(self, words: list[str]) -> tuple[list[Given], list[str]]:
         """The flags of a command line, and its other words."""
-        flags, others, rest = [], [], list(words)
+        flags, others, rest = list[Given](), list[str](), list(words)
         while rest:
             word = rest.pop(0)
             if word == "--":

@@ -112,6 +112,7 @@ def test_workers_are_told_no_secret():
 
 def test_workers_are_told_exactly_the_settings_that_they_read():
     sources = "".join(file.read_text() for file in (Path(__file__).parents[2] / "worker").rglob("*.py"))
+    sources = sources.replace("settings.speculation", "settings.speculative_config")  # Its parsed form.
     read = set(re.findall(r"settings\.(\w+)", sources)) & {field.name for field in fields(Settings)}
     assert read - {"model"} == json.loads(Settings("org/model").for_workers()).keys()
 
