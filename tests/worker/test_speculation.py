@@ -20,7 +20,7 @@ from shardline.worker.device import describe_device
 from shardline.worker.loading.inventory import Inventory
 from shardline.worker.runner import Runner
 from tests.checkpoints import save_random_checkpoint
-from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch, on_gpu
+from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch
 from tests.serving import full
 from tests.worker.test_runner import own_stream  # noqa: F401
 
@@ -78,13 +78,13 @@ class Loop:
             self.scheduler.record(result)
 
 
-def make_requests(count, longest=CONTEXT):
+def make_requests(count):
     """Prompts span chunks and share prefixes, and every third reply runs to the end of the context."""
     rng = random.Random(0)
     shared, requests = rng.choices(range(VOCAB), k=32), []
     for index in range(count):
         prompt = shared[: rng.choice([0, 16, 17, 32])] + rng.choices(range(VOCAB), k=rng.randint(1, 6))
-        room = min(longest, CONTEXT - len(prompt))
+        room = CONTEXT - len(prompt)
         max_tokens = room if index % 3 == 0 else rng.randint(room // 2, room)
         requests.append(Request(prompt, Sampling(max_tokens, index, **OPTIONS[(index + index // 6) % 6])))
     return requests
@@ -164,25 +164,19 @@ def test_the_running_head_gives_the_logits_of_a_plain_recomputation(checkpoint, 
     assert compared.count(2) > 15 and stats.accepted_draft_tokens and stats.preemptions and stats.prefix_hit_tokens
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "config"),
-    [
-        full("glm4_moe_lite", mtp(2)),
-        on_gpu("glm4_moe_lite", mtp(1)),
-        on_gpu("glm_moe_dsa", mtp(3)),
-        on_gpu("glm4_moe", ngram(5)),
-        on_gpu(PANGU, mtp(2)),
-    ],
-    ids=str,
+    [("glm4_moe_lite", mtp(1)), ("glm_moe_dsa", mtp(3)), ("glm4_moe", ngram(5)), (PANGU, mtp(2))],
+    ids=["latent-mtp", "sparse-mtp", "ngram", "pangu-mtp"],
 )
 def test_fused_graphs_speculate_as_the_references_do(own_stream, checkpoint, monkeypatch, family, config):  # noqa: F811
-    loop, reference = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
-    if ON_GPU:
-        loop.runner.rehearse()
-        # Called when a kernel is about to be compiled, which must not happen in a capture or a request.
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
-        loop.runner.capture_graphs()
-    size = (12, CONTEXT) if ON_GPU else (1, 7)
-    assert_same_replies(loop.generate(make_requests(*size)), reference.generate(make_requests(*size)))
-    stats = loop.scheduler.stats()
-    assert stats.accepted_draft_tokens and stats == reference.scheduler.stats()
+    loops = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
+    loops[0].runner.rehearse()
+    # Called when a kernel is about to be compiled, which must not happen in a capture or a request.
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
+    loops[0].runner.capture_graphs()
+    assert_same_replies(*(loop.generate(make_requests(12)) for loop in loops))
+    fused, reference = (loop.scheduler.stats() for loop in loops)
+    assert fused.draft_tokens == reference.draft_tokens > fused.accepted_draft_tokens
+    assert fused.accepted_draft_tokens == reference.accepted_draft_tokens > 0

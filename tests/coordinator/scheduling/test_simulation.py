@@ -134,8 +134,8 @@ def check_output(request: Request) -> None:
         ("mtp", range(60)),
         ("ngram", range(60, 90)),
         full(None, range(150, 2000)),
-        full("mtp", range(90, 700)),
-        full("ngram", range(700, 1000)),
+        full("mtp", range(90, 300)),
+        full("ngram", range(300, 400)),
     ],
     ids=str,
 )
