@@ -43,7 +43,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "include_stop_str_in_output": (False,),
 }
 _NOT_FOR_CHAT = {"echo": (False,)}
-_ONLY_FOR_CHAT = {
+_ONLY_FOR_CHAT: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "continue_final_message": (False,),

@@ -155,7 +155,7 @@ class ChatFormat(ResponseFormat):
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         """A chat has one prompt, so vLLM puts what concerns it beside the choices."""
-        about_prompt = {
+        about_prompt: Json = {
             name: choice.pop(name)
             for choice in choices
             for name in ("prompt_token_ids", "prompt_logprobs")

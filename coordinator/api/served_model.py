@@ -71,7 +71,7 @@ class ServedModel:
         drawable_eos = frozenset(token_id for token_id in eos if token_id < spec.vocab)
         if len(drawable_eos) > MAX_STOP_TOKENS:
             raise ConfigError(f"{folder} names {len(drawable_eos)} EOS ids; the limit is {MAX_STOP_TOKENS}.")
-        dialect = tokenizer and Dialect(tokenizer, template, spec, drawable_eos, settings)
+        dialect = None if tokenizer is None else Dialect(tokenizer, template, spec, drawable_eos, settings)
         return cls(spec, tokenizer, template, drawable_eos, defaults, dialect)
 
     def prepare(self, request: GenerationRequest, context: int) -> list[Job]:
