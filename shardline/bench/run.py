@@ -47,9 +47,12 @@ class Report:
     flops: float
     figures: list[Figure]
     forced_draft_acceptance: float | None
+    json_schema: bool
 
 
-async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSpec, names: list[str]) -> Report:
+async def run_benchmark(
+    settings: Settings, serve_args: list[str], spec: ModelSpec, names: list[str], json_schema: bool
+) -> Report:
     """`serve_args` is the command line that gives `settings`."""
     _check_flags(settings)
     workloads = {name: WORKLOADS[name] for name in names if name != "start"}
@@ -60,9 +63,9 @@ async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSp
     with tempfile.TemporaryDirectory() as empty_cache:
         if "start" in names:
             environment |= {"TRITON_CACHE_DIR": empty_cache}
-            async with _serving(serve_args, environment, spec) as (_, seconds):
+            async with _serving(serve_args, environment, spec, json_schema) as (_, seconds):
                 starts.append(Figure("start, empty caches", seconds, "s", None))
-        async with _serving(serve_args, environment, spec) as (load, seconds):
+        async with _serving(serve_args, environment, spec, json_schema) as (load, seconds):
             if "start" in names:
                 starts.append(Figure("start, filled caches", seconds, "s", None))
             for name, workload in workloads.items():
@@ -75,7 +78,7 @@ async def run_benchmark(settings: Settings, serve_args: list[str], spec: ModelSp
     ]
     hardware = (device, settings.tensor_parallel_size, dtype, ceilings.bytes_per_second, ceilings.flops)
     forced = settings.speculation.forced_acceptance if settings.speculation else None
-    return Report(settings.model, *hardware, figures + starts, forced)
+    return Report(settings.model, *hardware, figures + starts, forced, json_schema)
 
 
 def _check_flags(settings: Settings) -> None:
@@ -89,7 +92,9 @@ def _check_flags(settings: Settings) -> None:
 
 
 @asynccontextmanager
-async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec) -> AsyncIterator[tuple[Load, float]]:
+async def _serving(
+    args: list[str], environment: dict[str, str], spec: ModelSpec, json_schema: bool
+) -> AsyncIterator[tuple[Load, float]]:
     """Yields a load generator, and the seconds from launch to the first finished request."""
     launched = time.perf_counter()
     command = (sys.executable, "-m", "shardline", "serve", *args)
@@ -113,7 +118,7 @@ async def _serving(args: list[str], environment: dict[str, str], spec: ModelSpec
         if (target := await address) is None:
             raise ConfigError("The server did not start; its reason is above.")
         async with AsyncClient(target["grpc"], api_key=environment[KEY_VARIABLE]) as client:
-            load = Load(client, target["http"], environment[KEY_VARIABLE], spec.vocab)
+            load = Load(client, target["http"], environment[KEY_VARIABLE], spec.vocab, json_schema)
             await load.run([(128, 8)])
             yield load, time.perf_counter() - launched
     finally:

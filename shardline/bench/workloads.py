@@ -47,6 +47,23 @@ WORKLOADS = {
 }
 
 
+_CONTACT = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["admin", "editor", "viewer"]},
+    "email": {"type": "string", "pattern": r"^[a-z]{1,12}@[a-z]{1,8}\.com$"},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+    "notes": {"type": "string"},
+    "active": {"type": "boolean"},
+}
+# No workload asks for enough tokens to finish it.
+CONTACTS_SCHEMA = {
+    "type": "array",
+    "items": {"type": "object", "properties": _CONTACT, "required": list(_CONTACT), "additionalProperties": False},
+    "minItems": 1000,
+}
+
+
 class Measurement(NamedTuple):
     value: float
     device_busy: float  # The share of the time that the device spent inside steps.
@@ -57,9 +74,10 @@ class Measurement(NamedTuple):
 class Load:
     """Sends fresh random prompts, so that none hits the prefix cache."""
 
-    def __init__(self, client: AsyncClient, http_url: str, api_key: str, vocab: int) -> None:
+    def __init__(self, client: AsyncClient, http_url: str, api_key: str, vocab: int, structured: bool) -> None:
         self._client, self._http_url = client, http_url
         self._headers = {"Authorization": f"Bearer {api_key}"}
+        self._format = {"json": CONTACTS_SCHEMA} if structured else None
         self._vocab, self._random = range(vocab), random.Random(0)
 
     async def measure(self, workload: Workload) -> Measurement:
@@ -104,6 +122,7 @@ class Load:
             repetition_penalty=1.0,
             ignore_eos=True,
             detokenize=False,
+            structured_outputs=self._format,
         )
         if len(reply.token_ids) != tokens_out:
             raise GenerationError(f"A request for {tokens_out} tokens got {len(reply.token_ids)}.")

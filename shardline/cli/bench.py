@@ -27,7 +27,7 @@ _REQUESTS_AT_ONCE = 200
 _MOST_REQUESTS = 1_000_000  # Each is remembered until its rate ends.
 _MOST_TOKENS = 10_000_000
 _FOR_BOTH_MODES = ("model", "url", "as_json")
-_FOR_WORKLOADS = ("serve_flags", "workloads", "draft_acceptance")
+_FOR_WORKLOADS = ("serve_flags", "workloads", "draft_acceptance", "json_schema")
 
 
 def _url_option(text: str, metavar: str | None = None) -> Any:
@@ -51,6 +51,9 @@ def bench(
         float | None,
         typer.Option(help="Force this share of a draft head's tokens to be kept, since random weights cannot draft."),
     ] = None,
+    json_schema: Annotated[
+        bool, typer.Option("--json-schema", help="Hold every reply to a JSON schema. Reads the model's tokenizer.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server, and start none.")] = None,
     request_rate: Annotated[
@@ -76,7 +79,7 @@ def bench(
     if url is None:
         if model is None:
             raise ConfigError("Name a MODEL to time, or pass --url to load a running server.")
-        _time_workloads(model, serve_flags, workloads, draft_acceptance, as_json)
+        _time_workloads(model, serve_flags, workloads, draft_acceptance, json_schema, as_json)
         return
     from shardline.bench.endpoint import Target
 
@@ -105,6 +108,8 @@ def _refuse_the_other_mode(context: typer.Context) -> None:
         raise ConfigError("--workloads does not go with --url; use --request-rate, --input-len and --output-len.")
     elif "draft_acceptance" in given:
         raise ConfigError("--draft-acceptance does not go with --url; it needs a server with random weights.")
+    elif "json_schema" in given:
+        raise ConfigError("--json-schema does not go with --url; it is for the standard workloads.")
     elif context.params["serve_flags"] or (context.params["model"] or "").startswith("-"):
         raise ConfigError("--url starts no server, so it takes one MODEL at most and no flags for serve.")
 
@@ -179,7 +184,12 @@ def _load_server(target: "Target", stages: list["Stage"], seed: int, plot: Path 
 
 
 def _time_workloads(
-    model: str, serve_flags: list[str] | None, workloads: str, draft_acceptance: float | None, as_json: bool
+    model: str,
+    serve_flags: list[str] | None,
+    workloads: str,
+    draft_acceptance: float | None,
+    json_schema: bool,
+    as_json: bool,
 ) -> None:
     # Our children only exec. gRPC's fork handlers would have nothing to do, and say so on each launch.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -193,10 +203,13 @@ def _time_workloads(
     names, known = [name.strip() for name in workloads.split(",")], [*WORKLOADS, "start"]
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"--workloads has '{unknown[0]}'; it must list some of {','.join(known)}.")
-    fixed = ["--load-format", "dummy", "--skip-tokenizer-init", "--port", "0", "--grpc-port", "0"]
+    fixed = ["--load-format", "dummy", "--port", "0", "--grpc-port", "0"]
+    fixed += [] if json_schema else ["--skip-tokenizer-init"]
     args = [model, *fixed, *(serve_flags or [])]
     settings = parse_settings(args)
     if draft_acceptance is not None:
+        if json_schema:
+            raise ConfigError("--draft-acceptance would keep drafts that break --json-schema. Pass only one.")
         if not (settings.speculation and settings.speculation.has_head):
             raise ConfigError("--draft-acceptance needs a draft head. Add: -- --speculative-config.method mtp")
         if not 0 <= draft_acceptance <= 1:
@@ -210,7 +223,7 @@ def _time_workloads(
             f"The context of {context} tokens is too short for {' and '.join(too_long)}. "
             f"Pass --workloads {','.join(name for name in known if name not in too_long)}."
         )
-    report = uvloop.run(run_benchmark(settings, [*args, "--max-model-len", str(context)], spec, names))
+    report = uvloop.run(run_benchmark(settings, [*args, "--max-model-len", str(context)], spec, names, json_schema))
     print(json.dumps(asdict(report)) if as_json else _table(report))
 
 
@@ -231,6 +244,8 @@ def _table(report: "Report") -> str:
         if figure.draft_acceptance is not None:
             unit += f", {figure.draft_acceptance:.0%} of drafts accepted"
         lines.append(f"{figure.name:<22}{format_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
+    if report.json_schema:
+        lines.append("Every reply was held to a JSON schema.")
     if report.forced_draft_acceptance is not None:
         lines.append(f"Acceptance of drafts was forced to {report.forced_draft_acceptance:.0%}. Floors assume none.")
     return "\n".join(lines)

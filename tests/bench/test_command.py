@@ -8,6 +8,7 @@ from shardline.cli.flags import parse_settings
 from shardline.settings import Settings
 from tests.checkpoints import save_random_checkpoint
 from tests.configs import BLOCK_FP8, QWEN3_MOE
+from tests.grammars import EOS, tiny_tokenizer
 from tests.serving import SHARDLINE
 
 TINY = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "head_dim": 16, "vocab_size": 500}
@@ -40,10 +41,20 @@ def test_forced_acceptance_is_measured_and_owned_up_to(bench, tmp_path):
     assert figure.endswith("100% of drafts accepted") and "was forced to 100%" in note
 
 
+@pytest.mark.full
+def test_replies_under_the_schema_last_as_long_as_the_workload_asks(bench, tmp_path):
+    args = ("--json-schema", "--workloads", "chat", "--", "--device", "cpu")
+    assert "has no tokenizer" in bench(*args).stderr
+    tiny_tokenizer().save(str(tmp_path / "tokenizer.json"))  # It is larger than the model's vocabulary.
+    done = bench(*args, "--hf-overrides", json.dumps({"eos_token_id": EOS}))
+    assert done.returncode == 0 and "held to a JSON schema" in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         (["--workloads", "chat,typo"], "'typo'"),
+        (["--json-schema", "--draft-acceptance", "0.5"], "only one"),
         (["--workloads", "long"], "too short for long"),
         (["--", "--kv-cache-dtype", "int4"], "--kv-cache-dtype is 'int4'"),
         (["--draft-acceptance", "0.7"], "needs a draft head"),
