@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardline.kernels.fused import indexer, latent_expanded
-from shardline.kernels.layouts import Indexer, LatentCache
+from shardline.kernels.layouts import Entries, Indexer, LatentCache
 from shardline.kernels.reference.fp8 import narrow
 from tests.kernels.cases import (
     DEVICE,
@@ -39,13 +39,19 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
 
 
 def step_of(sizes, block_size):
-    return make_batch(sizes, block_size, frozen=[1], padding=3) if sizes[1:] else make_batch(sizes, block_size)
+    if sizes is not DECODES:
+        return make_batch(sizes, block_size, frozen=[1], padding=3) if sizes[1:] else make_batch(sizes, block_size)
+    # As when drafts are verified: each entry is followed by one that is skipped, here with no tokens.
+    batch, blocks = make_batch(sizes, block_size, frozen=[1], rows=2 * len(sizes))
+    entries = Entries(batch.entries.rows.repeat_interleave(2), batch.entries.starts.repeat_interleave(2)[1:].clone())
+    contexts = torch.stack([batch.context_lens, 0 * batch.context_lens], 1).flatten()
+    return batch._replace(entries=entries, context_lens=contexts), blocks
 
 
 def poison_past_contexts(pages, batch, sizes):
     """What an earlier request left behind must not leak."""
     block_size = pages.shape[1]
-    for row, (_, context) in zip(batch.entries.rows.tolist(), sizes, strict=False):
+    for row, (_, context) in zip(dict.fromkeys(batch.entries.rows.tolist()), sizes, strict=False):
         pages[batch.blocks[row, (context - 1) // block_size], (context - 1) % block_size + 1 :] = math.nan
     return pages
 
