@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 from pathlib import Path
 
@@ -30,7 +31,8 @@ FLAGS += ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1
 @pytest.mark.parametrize("kernels", ["best", "sm_89"])
 def test_a_prompt_of_100_000_tokens_with_the_draft_head(tmp_path, kernels):
     (tmp_path / "config.json").write_text(json.dumps(SIX_LAYERS | BLOCK_FP8))
-    env = {"PYTHONPATH": str(Path(__file__).with_name("as_sm_89"))} if kernels == "sm_89" else {}
+    paths = [str(Path(__file__).with_name("as_sm_89")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {"PYTHONPATH": os.pathsep.join(paths)} if kernels == "sm_89" else {}
     prompt = random.Random(0).choices(range(150000), k=100_000)
     with serve(tmp_path, *FLAGS, env=env) as server, Client(server.grpc_address) as client:
         reply = client.generate(prompt, max_tokens=48, seed=1, logprobs=0, ignore_eos=True)
