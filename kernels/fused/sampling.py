@@ -16,7 +16,6 @@ from shardline.sampling import LAST_RESORT
 
 _SPAN = 2048  # Logits a program.
 _TILE = 128
-_WARPS_IN_A_BATCH = 2  # Each thread reads the row's options and hashes its seed, so fewer do less in all.
 # Noise spans less than this, and such tokens weigh nothing, so one this far below the best can be ignored.
 _OUT_OF_REACH = tl.constexpr(64.0)
 _LAST_RESORT = tl.constexpr(LAST_RESORT)
@@ -38,7 +37,7 @@ def draw_candidates(
     gpu.launch(
         _score, (spans, *draws), logits, table, entries, candidates, *kept, first_id, run, table.seen.stride(0),
         table.token_ids.stride(0), first_place, STOPS=table.stop_ids.shape[1], SPAN=_SPAN, TILE=_TILE,
-        NVIDIA=gpu.platform.vendor == "nvidia", num_warps=8 if count < 16 else _WARPS_IN_A_BATCH,
+        NVIDIA=gpu.platform.vendor == "nvidia", num_warps=4,
     )  # fmt: skip
     if filtered:
         gpu.launch(
