@@ -55,7 +55,7 @@ class OpenAIRoutes:
         return web.json_response(self._model_card(http.match_info["name"]))
 
     async def openapi(self, http: web.Request) -> web.Response:
-        return web.json_response(document())
+        return web.json_response(document(self._service.model_names))
 
     def _model_card(self, name: str) -> Json:
         return {

@@ -1,6 +1,6 @@
 """The OpenAPI document. Tests hold it to the fields that the code reads and the replies that it writes."""
 
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 from shardline.coordinator.api import chat_prompt, request
@@ -55,6 +55,7 @@ def _named(name: str) -> Schema:
 _COUNT = _integer(0)
 _TOKEN_IDS = _list(_COUNT)
 _ALTERNATIVES = _integer(0, MAX_TOP_LOGPROBS)
+_MODEL = _named("ModelName")
 _FUNCTION = _words("function")
 _SCHEMA_OR_TEXT = _either(_OBJECT, _TEXT)
 _CHOICES = _list(_TEXT, minItems=1, maxItems=MAX_FORMAT_CHOICES)
@@ -77,7 +78,7 @@ _CHAT_FIELDS = {
     "parallel_tool_calls": _FLAG,
 }
 _GENERATION_FIELDS = {
-    "model": _TEXT,
+    "model": _MODEL,
     "n": _integer(1, request.MAX_N),
     "best_of": _integer(1),
     "max_tokens": _COUNT,
@@ -144,10 +145,10 @@ _REQUESTS = {
         **_GENERATION_FIELDS,
     ),
     "TokenizeRequest": _either(
-        _object({"prompt": _TEXT}, model=_TEXT, add_special_tokens=_FLAG, return_token_strs=_FLAG),
-        _object(_MESSAGES, model=_TEXT, return_token_strs=_FLAG, **_CHAT_FIELDS),
+        _object({"prompt": _TEXT}, model=_MODEL, add_special_tokens=_FLAG, return_token_strs=_FLAG),
+        _object(_MESSAGES, model=_MODEL, return_token_strs=_FLAG, **_CHAT_FIELDS),
     ),
-    "DetokenizeRequest": _object({"tokens": _TOKEN_IDS}, model=_TEXT),
+    "DetokenizeRequest": _object({"tokens": _TOKEN_IDS}, model=_MODEL),
 }
 
 _PROMPT_LOGPROB = _object({"logprob": _NUMBER, "decoded_token": _TEXT}, rank=_integer(1))
@@ -228,9 +229,8 @@ def _operation(summary: str, content: Schema, body: str | None = None, **more: A
     return {"summary": summary, **request_body, "responses": responses, **more}
 
 
-@cache
-def document() -> Schema:
-    name = {"name": "name", "in": "path", "required": True, "schema": _TEXT}
+def document(model_names: Sequence[str]) -> Schema:
+    name = {"name": "name", "in": "path", "required": True, "schema": _MODEL}
     query = {"seconds": _number(0.01, 10), "gang": _COUNT, "rank": _COUNT}
     trace = [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()]
     posts = {
@@ -259,7 +259,7 @@ def document() -> Schema:
         "security": [{"key": []}, {}],  # A key is needed only if the server has any.
         "paths": {path: {"post": each} for path, each in posts.items()} | {p: {"get": e} for p, e in gets.items()},
         "components": {
-            "schemas": _REQUESTS | _REPLIES,
+            "schemas": {"ModelName": _words(*model_names), **_REQUESTS, **_REPLIES},
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }

@@ -14,7 +14,7 @@ from shardline.coordinator.api.openapi import document
 from shardline.errors import InvalidRequestError
 from tests.coordinator.front.scripted import EOS, HELLO, TOOLS_TEMPLATE, events, ids, serving
 
-SCHEMAS = document()["components"]["schemas"]
+SCHEMAS = document(["smol"])["components"]["schemas"]
 DOC = Path(__file__).parents[3] / "docs" / "api.md"
 LEAST = {
     "ChatRequest": {"messages": HELLO, "logprobs": True, "prompt_logprobs": 0},
@@ -92,7 +92,7 @@ def test_the_code_and_the_document_agree_on_types_and_bounds(name):
                 assert is_read(value) == validator(schema).is_valid(value), (field, value)
 
 
-async def test_replies_fit_the_document():
+async def test_replies_fit_the_document(["smol"]):
     everything = {"n": 2, "prompt_logprobs": 1, "return_token_ids": True, "stream_options": {"include_usage": True}}
     chat = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "logprobs": True, "top_logprobs": 1}
     cases = [
@@ -118,4 +118,4 @@ def test_the_page_names_every_field_and_route():
     named = set(re.findall(r"`(?:GET |POST )?([^`\s]+)`", DOC.read_text()))
     fields = {field for name in (*LEAST, "Message") for field in SCHEMAS[name]["properties"]}
     missing_routes = {path for *_, paths in MISSING_ROUTES for path in paths}
-    assert not (fields | set(UNSUPPORTED) | set(document()["paths"]) | missing_routes) - named
+    assert not (fields | set(UNSUPPORTED) | set(document(["smol"])["paths"]) | missing_routes) - named
