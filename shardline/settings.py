@@ -68,6 +68,7 @@ class Settings:
     seed: int | None = None
     tool_call_parser: str | None = None  # None picks it from the model and its template, as for the next.
     reasoning_parser: str | None = None
+    exclude_tools_when_tool_choice_none: bool = False
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051

@@ -10,7 +10,7 @@ from shardline.files import read_text
 from shardline.fingerprint import config_digest, weights_digest
 from shardline.hub import locate
 from shardline.model_spec import load_model_spec
-from shardline.settings import Settings
+from shardline.settings import Settings, flag_of
 
 # The others, such as -tp, change only the speed and the rounding, so a job may resume on other hardware.
 _DECIDING_SETTINGS = (
@@ -22,6 +22,13 @@ _DECIDING_SETTINGS = (
     "kv_cache_dtype",
     "skip_tokenizer_init",
     "max_model_len",
+    "default_chat_template_kwargs",
+    "generation_config",
+    "override_generation_config",
+    "seed",
+    "tool_call_parser",
+    "reasoning_parser",
+    "exclude_tools_when_tool_choice_none",
 )
 _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
@@ -41,11 +48,17 @@ def job_identity(options: Options, input_digest: str) -> dict[str, Any]:
         identity["checkpoint"] = _checkpoint(settings)
         for name in _DECIDING_SETTINGS:
             if getattr(settings, name) != getattr(defaults, name):
-                identity[f"--{name.replace('_', '-')}"] = getattr(settings, name)
+                identity[flag_of(name)] = getattr(settings, name)
         if (template := settings.chat_template) is not None:
             text = read_text(Path(template)) if os.path.isfile(template) else template
-            identity["--chat-template"] = f"sha256:{hashlib.sha256(text.encode(errors='replace')).hexdigest()}"
+            identity["--chat-template"] = _digest(text)
+        if (folder := settings.generation_config) not in ("auto", "vllm"):
+            identity["--generation-config"] = _digest(read_text(Path(folder, "generation_config.json")))
     return identity
+
+
+def _digest(text: str) -> str:
+    return f"sha256:{hashlib.sha256(text.encode(errors='replace')).hexdigest()}"
 
 
 def _model_name(model: str) -> str:

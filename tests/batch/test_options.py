@@ -1,19 +1,23 @@
 """The flags, where gangs go, and what makes a job the same job."""
 
 import random
+import shlex
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
-from shardline.batch import generate
+from shardline.batch import generate, submit
 from shardline.batch.identity import job_identity
 from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
+from shardline.cli import app
 from shardline.cli.flags import parse_settings
 from shardline.errors import ConfigError
-from shardline.settings import Settings
+from shardline.settings import Settings, flag_of
 from tests.checkpoints import smollm2_folder
 
 
@@ -99,6 +103,38 @@ def test_a_job_is_known_by_what_decides_its_results(tmp_path):
     others = [identity("moved"), identity(max_tokens=5), identity(quantization="fp8"), templated]
     assert first not in others
     assert templated != identity(chat_template=str(template))
+    for name, value in {
+        "default_chat_template_kwargs": {"enable_thinking": False},
+        "generation_config": "vllm",
+        "override_generation_config": {"top_k": 5},
+        "seed": 0,
+        "tool_call_parser": "hermes",
+        "reasoning_parser": "none",
+        "exclude_tools_when_tool_choice_none": True,
+    }.items():
+        assert identity(**{name: value}) == {**first, flag_of(name): value}
+    (defaults := tmp_path / "generation_config.json").write_text('{"top_k": 5}')
+    before = identity(generation_config=str(tmp_path))
+    defaults.write_text('{"top_k": 6}')
+    assert before != identity(generation_config=str(tmp_path))
+
+
+def test_a_config_file_is_handed_on_as_flags_without_its_secrets(tmp_path, monkeypatch):
+    for name in ("SHARDLINE_API_KEY", "VLLM_API_KEY", "HF_TOKEN"):
+        monkeypatch.setenv(name, "")
+    (config := tmp_path / "serve.yaml").write_text(
+        "model: org/m\napi-key: hunter2\nhf-token: hunter3\nport: 9\nseed: 0\nreasoning_parser: qwen3\n"
+        "default-chat-template-kwargs: {enable_thinking: false}\noverride-generation-config: {top_k: 5}\n"
+    )
+    commands = []
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(sys.modules["shardline.cli.batch"], "configure_logging", lambda _: None)
+    monkeypatch.setattr(submit, "submit_job", lambda _, *job: commands.append(submit.entrypoint(*job)) or 0)
+    result = CliRunner().invoke(app, ["batch", "--config", str(config), "-i", "a", "-o", "b", "--address", "unused"])
+    assert result.exit_code == 0, result.exception
+    assert "hunter" not in commands[0] and "serve.yaml" not in commands[0]
+    flags = [word for word in shlex.split(commands[0])[3:] if not word.startswith(("--input=", "--output="))]
+    assert parse_settings(flags) == replace(parse_settings(["--config", str(config)]), api_key=[], port=Settings.port)
 
 
 def test_generate_takes_an_endpoints_key_from_the_environment(monkeypatch):
