@@ -9,6 +9,9 @@
   "--model" "Set model"
   "--device" "Set gpuResource, which is empty for CPUs"
   "--drain-timeout" "Set drainSeconds"
+  "--shutdown-timeout" "Set drainSeconds"
+  "--config" "Give each of its flags an item of args"
+  "--hf-token" "Put the token in a Secret, and set secrets.hubToken"
   "--api-key" "Put the key in a Secret, and set secrets.apiKeys"
   "--join-token" "Put the token in a Secret, and set secrets.joinToken"
   "--ssl-certfile" "Set tls.secret"
@@ -21,11 +24,14 @@
   "--worker-port" "The chart fixes the ports"
 }}
 {{- range .Values.args }}
-  {{- $flag := regexFind "^-[td]p|^--[a-z-]+" . }}
-  {{- with get $instead $flag }}
-    {{- fail (printf "Remove %s from args. %s." $flag .) }}
+  {{- $flag := regexFind "^-[td]p|^--[a-z][a-z0-9_-]*" . }}
+  {{- /* The command takes underscores, and the start of a flag for the whole. */}}
+  {{- range $name, $fix := $instead }}
+    {{- if and $flag (hasPrefix (replace "_" "-" $flag) $name) }}
+      {{- fail (printf "Remove %s from args. %s." $flag $fix) }}
+    {{- end }}
   {{- end }}
-  {{- if regexMatch "^--?[a-z-]+\\s" . }}
+  {{- if regexMatch "^--?[a-zA-Z][\\w.+-]*\\s" . }}
     {{- fail (printf "In args, %q is one argument. Join a flag to its value with =, or give each an item." .) }}
   {{- end }}
 {{- end }}

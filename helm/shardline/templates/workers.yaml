@@ -53,7 +53,7 @@ spec:
             - --grace-period=3600
             - --ready-file=/tmp/ready
             - --alive-file=/tmp/alive
-            {{- if regexMatch "(^| )--log-format[= ]json" (join " " .Values.args) }}
+            {{- if regexMatch "(^| )--log[-_]f[a-z]*[= ]json" (join " " .Values.args) }}
             - --log-format=json
             {{- end }}
             {{- with include "shardline.mtlsArgs" . }}{{ nindent 12 . }}{{ end }}
