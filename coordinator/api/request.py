@@ -57,7 +57,7 @@ class GenerationRequest:
     @property
     def is_laborious(self) -> bool:
         """Whether preparing it may take long, however few its bytes."""
-        has_tools = isinstance(self.prompts[0], ChatPrompt) and self.prompts[0].tool_use.allowed
+        has_tools = isinstance(self.prompts[0], ChatPrompt) and bool(self.prompts[0].tool_use.tools)
         return has_tools or self.output_format is not None or len(self.prompts) * self.n > 1
 
 

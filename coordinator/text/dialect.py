@@ -19,7 +19,7 @@ from shardline.coordinator.text.syntaxes import (
 from shardline.coordinator.text.template import ChatTemplate, Message
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.coordinator.text.wishes import NO_TOOLS, OutputFormat, ToolUse
-from shardline.errors import InvalidRequestError
+from shardline.errors import ConfigError, InvalidRequestError
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 from shardline.syntax_names import OFF, reasoning_syntax_name, tool_syntax_name
@@ -57,6 +57,7 @@ class Dialect:
         self.tool_parser = tool_syntax_name(tools) if tools else guess_tool_syntax(source, spec.architecture) or OFF
         self.reasoning_parser = reasoning_syntax_name(reasoning) if reasoning else guess_reasoning_syntax(source) or OFF
         self._tools_by_flag = bool(tools)
+        self._hides_barred_tools = settings.exclude_tools_when_tool_choice_none
         # A grammar can make any model write a call, so one with no syntax of its own borrows the commonest.
         self._syntax = TOOL_SYNTAXES.get(self.tool_parser, TOOL_SYNTAXES["hermes"])
         self._reasoning = REASONING_SYNTAXES.get(self.reasoning_parser)
@@ -67,7 +68,9 @@ class Dialect:
         self._special_in_calls = {text: token for text, token in special.items() if text in tool_markers}
         self._special_in_reasoning = {text: special[text] for text in (THINK, END_THINK) if text in special}
         self.grammars = Grammars(tokenizer, spec.vocab, eos_token_ids, f"{tool_markers} {THINK} {END_THINK}")
-        if self._tool_template is not None:
+        if self._tool_template is None:
+            _explain_no_template(spec.architecture, wants_chats=bool(tools or reasoning))
+        else:
             log.info("Tool call parser: %s. Reasoning parser: %s.", self.tool_parser, self.reasoning_parser)
             if tools and self.tool_parser != OFF and not self._tool_template.prints_tools:
                 log.warning(
@@ -82,15 +85,15 @@ class Dialect:
         tool_use: ToolUse = NO_TOOLS,
         continue_final_message: bool = False,
     ) -> str:
-        template = self._tool_template if tool_use.allowed else self._template
+        tools = [tool.definition for tool in tool_use.tools] if self._shows(tool_use) else []
+        template = self._tool_template if tools else self._template
         if template is None:
             raise InvalidRequestError(
                 "This model has no chat template. Send a plain prompt, or serve it with --chat-template.", "messages"
             )
-        if not tool_use.allowed:  # A model that sees no tools writes no calls.
-            return template.render(messages, variables, (), continue_final_message)
-        self._check_tools(tool_use, template)
-        return template.render(messages, variables, [t.definition for t in tool_use.tools], continue_final_message)
+        if tool_use.allowed:
+            self._check_tools(tool_use, template)
+        return template.render(messages, variables, tools, continue_final_message)
 
     def plan(
         self,
@@ -106,17 +109,29 @@ class Dialect:
         """
         reasoning = "none" if chat is None else self._reasoning_state(chat, continued)
         calls = chat is not None and tool_use.allowed
+        barred = self._syntax.triggers if chat is not None and self._must_bar_calls(tool_use) else ()
+        form = ReplyForm(reasoning, bool(self._reasoning and self._reasoning.ended_by_call), barred=barred)
         if reasoning == "none" and not calls:
-            return _PLAIN if output_format is None else ReplyPlan(self.grammars.build(ReplyForm(), output_format))
-        form = ReplyForm(reasoning, bool(self._reasoning and self._reasoning.ended_by_call))
+            return ReplyPlan(self.grammars.build(form, output_format)) if barred or output_format else _PLAIN
         special = {} if reasoning == "none" else self._special_in_reasoning
         if calls:
             form, special = replace(form, syntax=self._syntax, tool_use=tool_use), special | self._special_in_calls
         if special and skip_special_tokens:
             form = replace(form, hidden=tuple(special))
-        constrained = calls and (tool_use.choice == "required" or any(tool.strict for tool in tool_use.tools))
+        constrained = barred or (
+            calls and (tool_use.choice == "required" or any(tool.strict for tool in tool_use.tools))
+        )
         grammar = self.grammars.build(form, output_format) if constrained or output_format else None
         return ReplyPlan(grammar, partial(ReplyParser, form), frozenset(special.values()))
+
+    def _shows(self, tool_use: ToolUse) -> bool:
+        return tool_use.allowed or (bool(tool_use.tools) and not self._hides_barred_tools)
+
+    def _must_bar_calls(self, tool_use: ToolUse) -> bool:
+        """A model that sees tools may call one, whatever the request says."""
+        if tool_use.allowed or not self._shows(tool_use) or self.tool_parser == OFF:
+            return False
+        return self._tool_template is not None and self._tool_template.prints_tools
 
     def _reasoning_state(self, chat: str, continued: str) -> Literal["none", "optional", "open"]:
         """Only the prompt's end counts: markers further up may be a user's text."""
@@ -149,3 +164,13 @@ class Dialect:
                 f"This server has no parser for the model's calls. Start it with --tool-call-parser, {_FORCE_A_CALL}.",
                 "tool_choice",
             )
+
+
+def _explain_no_template(architecture: str, wants_chats: bool) -> None:
+    """Say so now, and not at the first chat after the weights have loaded."""
+    if wants_chats and architecture.startswith("DeepseekV32"):  # vLLM has its prompt format built in.
+        raise ConfigError(
+            "DeepSeek-V3.2 is released without a chat template, and Shardline has none built in. Give one with "
+            "--chat-template, or leave out --tool-call-parser and --reasoning-parser to serve only plain prompts."
+        )
+    log.info("This model has no chat template, so it answers only plain prompts. Chats need --chat-template.")

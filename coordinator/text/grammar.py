@@ -88,20 +88,21 @@ class Grammars:
 
 def _reply(lark: Lark, form: ReplyForm, output_format: OutputFormat | None) -> str:
     syntax, answers = form.syntax, []
+    triggers = syntax.triggers if syntax else form.barred
+    text = without(ANY_TEXT, triggers) + (r" & ~/(?s:\n*\{.*)/" if syntax and syntax.bare else "")
+    if form.reasoning == "optional":
+        text += f" & ~({_GAP} {quoted(THINK)} {ANY_TEXT})"
+    free = output_format is None and form.tool_use.choice == "auto"
     if syntax is not None:
-        free = output_format is None and form.tool_use.choice == "auto"
-        text = without(ANY_TEXT, syntax.triggers) + (r" & ~/(?s:\n*\{.*)/" if syntax.bare else "")
-        if form.reasoning == "optional":
-            text += f" & ~({_GAP} {quoted(THINK)} {ANY_TEXT})"
         answers.append(_calls(lark, syntax, form.tool_use, before=text if free and not syntax.bare else _GAP))
-        if free:
-            answers.append(lark.lexeme(text))
+    if free:
+        answers.append(lark.lexeme(text))
     if output_format is not None and not (syntax and form.tool_use.choice == "required"):
         answers.append(_format(lark, output_format))
     answer = lark.either(answers)
     if form.reasoning == "none":
         return answer
-    thought = without(ANY_TEXT, [END_THINK, *(syntax.triggers if syntax and form.call_ends_reasoning else ())])
+    thought = without(ANY_TEXT, [END_THINK, *(triggers if form.call_ends_reasoning else ())])
     opening, rest = lark.literal(THINK, after=_GAP), f"{lark.literal(END_THINK, after=thought)} {lark.lexeme(_GAP)}"
     return f"({opening})? {rest} {answer}" if form.reasoning == "open" else f"({opening} {rest})? {answer}"
 

@@ -26,6 +26,7 @@ class ReplyForm:
     syntax: ToolSyntax | None = None  # None if no tool may be called.
     tool_use: ToolUse = NO_TOOLS
     hidden: tuple[str, ...] = ()  # Special tokens that are here only in case they are part of a marker.
+    barred: tuple[str, ...] = ()  # Markers that a grammar must keep out of the reply.
 
 
 class ReplyParser:

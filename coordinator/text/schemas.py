@@ -18,7 +18,9 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-_MAX_STEPS = 1024  # References may form a cycle.
+# References may form a cycle, and the parser follows them on the event loop.
+_STEP_WORK = 256
+_MAX_WORK = 1024 * _STEP_WORK
 
 
 class UnsupportedSchemaError(ValueError):
@@ -41,9 +43,8 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives that a schema allows, with references followed and at most one `type` in each."""
     found: list[Schema] = []
     pending = [schema]
-    for _ in range(_MAX_STEPS):
-        if not pending:
-            return found
+    work = 0
+    while pending:
         node = pending.pop()
         if not isinstance(node, Mapping):
             found += [] if node is False else [{}]
@@ -51,8 +52,18 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             found.append(node)
         else:
             rest = {key: value for key, value in node.items() if key != split[0]}
-            pending += [_merged(rest, part) if isinstance(part, Mapping) else part for part in reversed(split[1])]
-    return [schema]
+            for part in reversed(split[1]):
+                pending.append(_merged(rest, part) if isinstance(part, Mapping) else part)
+                work += _weight(pending[-1])
+                if work > _MAX_WORK:
+                    return [schema]
+    return found
+
+
+def _weight(node: Any) -> int:
+    """The entries that merging copied, and a fixed cost."""
+    copied = (node, node.get("properties"), node.get("required")) if isinstance(node, dict) else ()
+    return _STEP_WORK + sum(len(part) for part in copied if isinstance(part, dict | list))
 
 
 def _merged(outer: Schema, inner: Schema) -> Schema:

@@ -78,6 +78,9 @@ def _read_flags(
     reasoning_parser: Annotated[
         str | None, _option(f"The syntax of reasoning, if not the model's own: {', '.join(REASONING_PARSERS)}.")
     ] = None,
+    exclude_tools_when_tool_choice_none: Annotated[
+        bool, _option("Leave the tools out of such a request's prompt.", "--exclude-tools-when-tool-choice-none")
+    ] = False,
     served_model_name: Annotated[
         list[str] | None, _option("The model's name in the APIs, and then its aliases.")
     ] = None,
@@ -184,6 +187,7 @@ def _read_flags(
         seed=seed,
         tool_call_parser=tool_call_parser or None,
         reasoning_parser=reasoning_parser or None,
+        exclude_tools_when_tool_choice_none=exclude_tools_when_tool_choice_none,
         served_model_name=list(served_model_name or []),
         host=host,
         port=port,

@@ -101,7 +101,7 @@ _REFUSED = {
         "worker-cls=auto worker-extension-cls= scheduler-cls= tool-server="
     ),
     "Templates are the server's, and get each message's content as a string. Leave it out.": (
-        "chat-template-content-format=auto,string trust-request-chat-template exclude-tools-when-tool-choice-none"
+        "chat-template-content-format=auto,string trust-request-chat-template"
     ),
     "Logprobs are those of the raw logits, for at most 20 tokens a position. Leave it out.": (
         "logprobs-mode=raw_logprobs max-logprobs=" + ",".join(map(str, range(21)))

@@ -82,7 +82,7 @@ async def test_a_cut_off_call_is_withdrawn_and_comes_back_as_text(server, http):
 @pytest.mark.parametrize(
     ("choice", "offered", "forced"),
     [
-        ("none", [], []),
+        ("none", ["weather", "time"], []),
         ("auto", ["weather", "time"], []),
         ("required", ["weather", "time"], ["weather", "time"]),
         (named("time"), ["weather", "time"], ["time"]),

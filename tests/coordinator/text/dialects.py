@@ -73,11 +73,11 @@ def byte_tokenizer(spelling="added"):
 
 
 @cache
-def dialect(tools=None, reasoning=None, spelling="added", template="{{ tools }}", architecture="LlamaForCausalLM"):
+def dialect(tools=None, reasoning=None, spelling="added", template="{{ tools }}", architecture="Llama", **flags):
     tokenizer = byte_tokenizer(spelling)
     spec = SimpleNamespace(architecture=architecture, vocab=256 + len(tokenizer.added_tokens))
-    settings = Settings(model="test", tool_call_parser=tools, reasoning_parser=reasoning)
-    return Dialect(tokenizer, ChatTemplate(template, "a test", {"bos_token": ""}), spec, [EOS], settings)
+    settings = Settings(model="test", tool_call_parser=tools, reasoning_parser=reasoning, **flags)
+    return Dialect(tokenizer, template and ChatTemplate(template, "a test", {"bos_token": ""}), spec, [EOS], settings)
 
 
 def parse(plan, pieces):

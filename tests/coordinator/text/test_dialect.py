@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from shardline.coordinator.text import schemas
 from shardline.coordinator.text.dialect import ReplyPlan
 from shardline.coordinator.text.syntaxes import REASONING_SYNTAXES, TOOL_SYNTAXES
 from shardline.coordinator.text.wishes import ToolUse
 from shardline.errors import ConfigError, InvalidRequestError
 from shardline.syntax_names import OFF, REASONING_PARSERS, TOOL_PARSERS
-from tests.coordinator.text.dialects import TOOLS, accepts, calls_of, dialect, parse, tool
+from tests.coordinator.text.dialects import SPELLINGS, TOOLS, TWO_CALLS, accepts, calls_of, dialect, parse, tool
 
 CONFIGS = Path(__file__).resolve().parents[4] / "shared" / "configs"
 # The syntaxes of each model's own template, and how the template ends a turn.
@@ -86,10 +87,41 @@ def test_a_real_templates_switch_turns_the_parser_off(name):
 
 
 def test_a_request_that_needs_no_parser_or_grammar_gets_none():
-    assert dialect("hermes").plan("") == dialect("hermes").plan("", ToolUse(TOOLS, "none")) == ReplyPlan()
+    assert dialect("hermes").plan("") == ReplyPlan()
     assert dialect("hermes", "qwen3").plan(None) == ReplyPlan()
     assert dialect("hermes", "qwen3").plan("", ToolUse(TOOLS)).grammar is None
-    assert dialect("hermes").render(QUESTION, {}, ToolUse(TOOLS, "none")) == "None"
+    excluding, none = dialect("hermes", exclude_tools_when_tool_choice_none=True), ToolUse(TOOLS, "none")
+    assert (excluding.render(QUESTION, {}, none), excluding.plan("", none)) == ("None", ReplyPlan())
+    assert dialect(template="{{ 1 }}<tool_call>").plan("", none) == ReplyPlan()
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("syntax", TOOL_SYNTAXES)
+def test_with_no_choice_of_tool_the_prompt_is_the_same_but_no_call_can_be_written(syntax, spelling):
+    none = ToolUse(TOOLS, "none")
+    for reasoning, thought in ((None, ""), ("qwen3", ""), ("qwen3", "<think>Hm.</think>")):
+        model = dialect(syntax, reasoning, spelling)
+        assert model.render(QUESTION, {}, none) == model.render(QUESTION, {}, ToolUse(TOOLS)) != "None"
+        plan = model.plan("", none)
+        assert accepts(model, plan, thought + '{"a": 1} < 2\n', spelling) and accepts(model, plan, thought, spelling)
+        assert not accepts(model, plan, f"{thought}So: {TWO_CALLS[syntax]}", spelling)
+
+
+def test_deepseek_v32_without_a_template_says_so_before_its_weights_load():
+    bare = {"template": None, "architecture": "DeepseekV32ForCausalLM"}
+    with pytest.raises(ConfigError, match=r"V3\.2 is released without a chat template.*--chat-template"):
+        dialect("deepseek_v32", "deepseek_v3", **bare)
+    with pytest.raises(InvalidRequestError, match="--chat-template"):
+        dialect(**bare).render(QUESTION, {})
+
+
+def test_a_schema_that_branches_for_ever_costs_the_parser_little(monkeypatch):
+    merges, merge = [], schemas._merged
+    monkeypatch.setattr(schemas, "_merged", lambda *pair: merges.append(1) or merge(*pair))
+    endless = ToolUse((tool("now", {}, anyOf=[{"$ref": "#"}] * 2000),))
+    call = "<tool_call>now<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
+    assert calls_of(parse(dialect("glm47").plan("", endless), [call])[0]) == [("now", {"a": "1"})]
+    assert len(merges) <= 1024
 
 
 def test_a_continued_message_decides_whether_the_reply_starts_as_reasoning():
