@@ -92,7 +92,7 @@ def test_the_code_and_the_document_agree_on_types_and_bounds(name):
                 assert is_read(value) == validator(schema).is_valid(value), (field, value)
 
 
-async def test_replies_fit_the_document(["smol"]):
+async def test_replies_fit_the_document():
     everything = {"n": 2, "prompt_logprobs": 1, "return_token_ids": True, "stream_options": {"include_usage": True}}
     chat = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "logprobs": True, "top_logprobs": 1}
     cases = [
