@@ -11,7 +11,7 @@ _MAX_LOOKUP = 64
 _DEFAULT_LOOKUP = 5
 _MOST_VERIFIED_TOKENS = 256  # A larger step is bound by arithmetic, so drafts no longer come cheap.
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
-_NGRAM_EXAMPLE = """--speculative-config '{"method":"ngram","num_speculative_tokens":3}'"""
+NGRAM_EXAMPLE = """--speculative-config '{"method":"ngram","num_speculative_tokens":3}'"""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Speculation:
         if self.has_head and not draft_layers:
             raise ConfigError(
                 f"--speculative-config asks for mtp, but this {architecture} has no multi-token-prediction head "
-                f"(num_nextn_predict_layers). N-gram lookup works with any model: {_NGRAM_EXAMPLE}"
+                f"(num_nextn_predict_layers). N-gram lookup works with any model: {NGRAM_EXAMPLE}"
             )
 
 
@@ -66,7 +66,7 @@ def parse_speculation(config: dict[str, Any], dummy_weights: bool) -> Speculatio
         if least > most:
             raise ConfigError(f"In --speculative-config, prompt_lookup_min is {least}; it must be at most {most}.")
         if (drafts := _take_count(given, "num_speculative_tokens", MAX_DRAFTS)) is None:
-            raise ConfigError(f"--speculative-config lacks num_speculative_tokens, as in {_NGRAM_EXAMPLE}")
+            raise ConfigError(f"--speculative-config lacks num_speculative_tokens, as in {NGRAM_EXAMPLE}")
         speculation = Speculation("ngram", drafts, range(least, most + 1))
     elif isinstance(method, str) and method.rpartition("_")[2] == "mtp":  # vLLM once had a name for each family.
         drafts = _take_count(given, "num_speculative_tokens", MAX_DRAFTS) or 1
@@ -75,7 +75,7 @@ def parse_speculation(config: dict[str, Any], dummy_weights: bool) -> Speculatio
         found = "names no method" if method is None else f"has the method {json.dumps(method)}"
         raise ConfigError(
             f"--speculative-config {found}. Use mtp, for a checkpoint with its own draft head, or ngram, "
-            f"for any model: {_NGRAM_EXAMPLE}"
+            f"for any model: {NGRAM_EXAMPLE}"
         )
     if given:
         known = ", ".join(("method", "num_speculative_tokens", *(() if speculation.has_head else _LOOKUP_KEYS)))

@@ -21,6 +21,8 @@ class LatentAttention:
         indexer = latent.indexer_at(layer)
         self._chooser = _KeyChooser(rank, f"{name}.indexer", indexer, rope) if indexer else None
         self._index_width = indexer.width if indexer else 0
+        if latent.indexer and not indexer and f"{name}.indexer.wk.weight" in weights.inventory.stored:
+            weights.inventory.skip_module(f"{name}.indexer")  # --hf-overrides has made this layer share a choice.
 
         queries = head_rows(spec.heads, rank.shard.heads, spec.head_dim)
         self._query_width, self._query_norm = len(queries[1]), None

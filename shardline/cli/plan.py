@@ -58,6 +58,8 @@ def plan(
     folder = fetch_config(settings.model, settings.revision)
     spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
     check_context(settings, spec)
+    if speculation := settings.speculation:
+        speculation.check_model(spec.architecture, spec.draft_layers)
     unconverted = {}
     if spec.fp8 and not spec.fp8.while_loading and settings.load_format != "dummy":
         unconverted = find_unconverted(read_json_object(folder / "config.json"), spec)

@@ -59,7 +59,11 @@ def check_count(settings: Settings, gpus: int) -> int | None:
 
 
 def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
-    lines = [f"{layout.settings.model} does not fit {len(layout.ranks)} x {layout.card.name}: {shortfall(layout)}."]
+    model = layout.settings.model
+    if any(rank.weights > rank.allowance for rank in layout.ranks):
+        whole = replan(layout, {"tensor_parallel_size": 1, "speculative_config": {}}).ranks[0]
+        model += f" ({whole.weights / 1e9:,.0f} GB once loaded)"
+    lines = [f"{model} does not fit {len(layout.ranks)} x {layout.card.name}: {shortfall(layout)}."]
     lines.append("Any one of these would fit:" if remedies else "Use larger GPUs or a smaller model.")
     for remedy in remedies:
         more = f"on {remedy.gpus} GPUs: " if remedy.gpus > gpus else ""

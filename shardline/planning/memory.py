@@ -140,7 +140,13 @@ class Layout:
         if not settings.enforce_eager and settings.kernels == "auto":
             graphed = min(self.step_tokens, max(LARGEST_GRAPH_TOKENS, settings.max_num_seqs))
             total += self._scratch_bytes(shard, graphed, eager=False)
+        total += self.drafts * self.step_tokens * self.spec.hidden * self.value_bytes  # Kept for the head's cache.
         return total + (len(self.shards) > 1) * _COLLECTIVE_BYTES
+
+    @property
+    def _most_draws(self) -> int:
+        rows, speculation = self.settings.max_num_seqs, self.settings.speculation
+        return max(rows, speculation.most_rows(rows, self.step_tokens) * speculation.width if speculation else 0)
 
     def _scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
         """One layer's outputs and the sampler's. They add up, since torch keeps freed memory in its first sizes."""
@@ -155,7 +161,7 @@ class Layout:
         gathered = 2 * spec.vocab if len(self.shards) > 1 else 0
         logits = (len(shard.vocab) + gathered) * value + 4 * spec.vocab  # Of two float32 copies, one finds a gap.
         attention = self._attention_scratch_bytes(shard, tokens, eager)
-        return tokens * (stream + feed_forward) + attention + min(tokens, self.settings.max_num_seqs) * logits
+        return tokens * (stream + feed_forward) + attention + min(tokens, self._most_draws) * logits
 
     def _attention_scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
         spec, latent, heads, value = self.spec, self.spec.latent, len(shard.heads), self.value_bytes

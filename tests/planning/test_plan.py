@@ -91,7 +91,8 @@ def test_every_remedy_fits_when_it_is_typed(plan, config, count, card, flags, ex
 
 def test_glm_5_is_told_which_cards_would_hold_it(run, plan):
     refusal = str(run(GLM_5 | BLOCK_FP8, "--gpus", "8xL40S").exception)
-    assert "does not fit 8 x L40S" in refusal and "these GPUs: 8 x H200, 8 x B200" in refusal
+    assert "(747 GB once loaded) does not fit 8 x L40S" in refusal  # 746 stored, and kv_b_proj is widened.
+    assert "these GPUs: 8 x H200, 8 x B200" in refusal
     plain, drafting = (
         plan(GLM_5 | BLOCK_FP8, "--gpus", "1xH200", *flags)["ranks"][0]
         for flags in ([], ["--speculative-config", '{"method": "mtp"}'])
@@ -100,6 +101,19 @@ def test_glm_5_is_told_which_cards_would_hold_it(run, plan):
     assert drafting["weights"] - plain["weights"] == pytest.approx(10.0e9, rel=0.01)
     assert (plain["kv_per_token"], drafting["kv_per_token"]) == (78 * 704 * 2, 79 * 704 * 2)
     assert plan(GLM_5 | BLOCK_FP8, "--gpus", "8xH200")["longest_context"] == 202752
+
+
+def test_a_head_is_not_planned_for_a_model_that_has_none(run):
+    refusal = run(LLAMA, "--gpus", "8xH200", "--speculative-config.method", "mtp").exception
+    assert isinstance(refusal, ConfigError) and "no multi-token-prediction head" in str(refusal)
+
+
+def test_each_draft_needs_room_for_its_logits(plan):
+    def working(rows, *flags):
+        return plan(LLAMA, "--gpus", "8xH200", "--max-num-seqs", rows, *flags)["ranks"][0]["working"]
+
+    drafts = ("--speculative-config", '{"method":"ngram","num_speculative_tokens":3}')
+    assert working("32") < working("32", *drafts) == working("128")
 
 
 def test_a_context_fits_up_to_the_last_block(plan):

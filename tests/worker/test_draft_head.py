@@ -1,5 +1,7 @@
 """A wrong draft head would only lower the acceptance rate, so its logits are compared with a reference's."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 
 from shardline.errors import ConfigError
+from shardline.speculation import parse_speculation
 from tests.checkpoints import DRAFT_FOLDER, DRAFTING_FAMILIES, edit_tensors, load_reference, save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.worker.threaded_gang import TOKENS, ThreadedGang, batches, cache_size
@@ -89,5 +92,7 @@ def test_a_head_without_its_own_embedding_and_head_shares_the_models(tmp_path):
 
 
 def test_a_checkpoint_that_lacks_its_head_is_refused_with_another_way_to_draft(tmp_path):
-    with pytest.raises(ConfigError, match=r"no multi-token-prediction head.*layers\.3\.eh_proj.*ngram"):
+    with pytest.raises(ConfigError, match=r"no multi-token-prediction head.*layers\.3\.eh_proj") as refusal:
         ThreadedGang(save_random_checkpoint(tmp_path, "deepseek_v3"), drafts=True)
+    advised = json.loads(str(refusal.value).split("'")[-2])
+    assert parse_speculation(advised, dummy_weights=False).method == "ngram"

@@ -33,6 +33,12 @@ def test_sparse_attention_is_dense_only_up_to_its_top_k(tmp_path):
     assert differences[:12].max() <= LOGPROB_TOLERANCE < differences[12:].min()
 
 
+def test_layers_that_are_told_to_share_a_choice_leave_their_stored_indexers(tmp_path):
+    folder = save_random_checkpoint(tmp_path, "glm_moe_dsa")
+    edit_config(folder, indexer_types=["full", "shared", "full"])
+    assert (ThreadedGang(folder).logprobs() - expected_logprobs(folder)).abs().max() <= LOGPROB_TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("name", "family", "config"),
     [

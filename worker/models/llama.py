@@ -4,6 +4,7 @@ from torch import Tensor
 
 from shardline.errors import ConfigError
 from shardline.kernels.layouts import Batch, Cache, Matrix, Rope
+from shardline.speculation import NGRAM_EXAMPLE
 from shardline.worker.layers import Attention, AttentionBlock, BlockEntry, Embedding, FeedForward, GatedMLP, Head, Rank
 from shardline.worker.models.draft import Draft
 
@@ -46,7 +47,7 @@ class Llama:
         if not rank.spec.draft_layers or (stored and f"{layer}.eh_proj.weight" not in stored):
             raise ConfigError(
                 f"This checkpoint has no multi-token-prediction head (no tensor {layer}.eh_proj.weight). "
-                """Pass --speculative-config '{"method": "ngram"}' to draft without one."""
+                f"N-gram lookup works with any model: {NGRAM_EXAMPLE}"
             )
         tokens, logits = f"{layer}.embed_tokens", f"{layer}.shared_head.head"
         embedding = Embedding(rank, tokens) if f"{tokens}.weight" in stored else self.embedding
