@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardline.coordinator.text.lark import ANY_TEXT, Lark, quoted, regex, without
+from shardline.coordinator.text.schema_habits import tidied
 from shardline.coordinator.text.schemas import (
     Schema,
     UnsupportedSchemaError,
@@ -36,7 +37,7 @@ _FORMATS = {
 
 
 def call_grammar(lark: Lark, syntax: ToolSyntax, tool: Tool) -> str:
-    parameters = _closed(tool.parameters)
+    parameters = _closed(tidied(tool.parameters, tool.strict))
     if syntax.envelope:
         properties = {"name": {"const": tool.name}, syntax.envelope: {"$ref": _ROOT}}
         call = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shardline.coordinator.text.call_grammar import call_grammar
 from shardline.coordinator.text.lark import ANY_TEXT, Lark, quoted, regex, without
 from shardline.coordinator.text.parser import ReplyForm
+from shardline.coordinator.text.schema_habits import tidied
 from shardline.coordinator.text.schema_limits import check_limits
 from shardline.coordinator.text.schemas import UnsupportedSchemaError
 from shardline.coordinator.text.syntaxes import END_THINK, MAX_GAP, THINK, ToolSyntax
@@ -128,7 +129,7 @@ def _calls(lark: Lark, syntax: ToolSyntax, tool_use: ToolUse, before: str) -> st
 def _format(lark: Lark, output_format: OutputFormat) -> str:
     match output_format:
         case JsonFormat(schema):
-            return lark.json(schema)
+            return lark.json(tidied(schema, strict=True))
         case RegexFormat(pattern):
             return lark.lexeme(regex(pattern))
         case ChoiceFormat(choices):
@@ -154,6 +155,8 @@ def _brief(error: str) -> str:
     """llguidance's reason, without its listing of a grammar that the user never saw."""
     if error.startswith("NoExtension"):
         return "no text can satisfy it"
+    if "Enable 'coerce_one_of'" in error:  # Its advice names an option that no request has.
+        return "the parts of a 'oneOf' may overlap; use 'anyOf', or require a property that tells them apart"
     if in_regex := re.search(r"^error: (.*)", error, re.MULTILINE):
         return f"invalid regex: {in_regex[1][:300]}"
     reason = re.split(r"\n *\d+ \|", error, maxsplit=1)[0]

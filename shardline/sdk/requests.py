@@ -87,7 +87,11 @@ def chat_prompt(messages: Messages, options: Mapping[str, Any]) -> pb.Prompt:
 
 
 def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
-    values = {name: value for name, value in message.items() if value is not None}
+    values = {name: value for name, value in message.items() if value is not None and name != "annotations"}
+    if isinstance(parts := values.get("content"), list):
+        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
+            raise TypeError('each part of a content must be as in {"type": "text", "text": "..."}')
+        values["content"] = "\n".join(part.get("text") for part in parts)
     if "reasoning_content" in values:
         values["reasoning"] = values.pop("reasoning_content")
     calls = []

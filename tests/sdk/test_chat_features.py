@@ -54,6 +54,8 @@ async def test_the_engine_gets_what_it_gets_over_http(server):
         {"structured_outputs": {"regex": "a+"}},
         {"structured_outputs": {"choice": ["yes", "no"]}},
         {"priority": -3},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]},
+        {"messages": [*HELLO, {"role": "assistant", "content": "Hi", "refusal": None, "annotations": []}, *HELLO]},
         {"cache_salt": "pepper"},
         {"prompt_logprobs": 1},
         {"messages": [*HELLO, said, {"role": "tool", "tool_call_id": "a", "name": "time", "content": "Noon."}]},
