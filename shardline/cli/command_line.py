@@ -170,6 +170,8 @@ def _translate(values: dict[str, list[str]], model: str) -> None:
         del values["--data-parallel-size-local"]
     if values.get("--load-format", [""])[0] in _SAFETENSORS_READERS:
         values["--load-format"] = ["safetensors"]
+    if values.get("--kv-cache-dtype") == ["bfloat16"] and values.get("--dtype", ["auto"])[0] in ("auto", "bfloat16"):
+        values["--kv-cache-dtype"] = ["auto"]
     if (flag := "--structured-outputs-config") in values:
         config = parse_object(flag, values[flag][0])
         if parser := config.pop("reasoning_parser", None):

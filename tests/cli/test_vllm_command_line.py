@@ -287,3 +287,9 @@ def test_a_model_that_we_lack_is_refused_by_name(lacking):
 def test_the_page_names_every_flag_of_vllms_that_is_known():
     page = (Path(__file__).parents[2] / "docs" / "from-vllm.md").read_text()
     assert {*FOREIGN, *ALIASES} - set(re.findall(r"(?<=[`( ])--?[\w-]+", page)) == set()
+
+
+def test_a_bfloat16_cache_is_the_default_unless_the_model_is_given_another_type():
+    assert parse_settings(["m", "--kv-cache-dtype", "bfloat16"]).kv_cache_dtype == "auto"
+    with pytest.raises(ConfigError, match="--kv-cache-dtype is 'bfloat16'"):
+        parse_settings(["m", "--kv-cache-dtype", "bfloat16", "--dtype", "half"])
