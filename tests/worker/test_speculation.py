@@ -116,6 +116,23 @@ def test_drafts_change_no_output(checkpoint, family, configs):
         assert stats.preemptions and stats.prefix_hit_tokens
 
 
+@pytest.mark.full
+def test_nan_among_accepted_drafts_fails_its_request_alone(checkpoint):
+    def generate(config):
+        loop, poison = Loop(checkpoint("glm4_moe"), config), 9
+        loop.model.embedding.weight[poison] = torch.nan
+        # At this temperature the noise decides, so the drafts are right.
+        doomed = Sampling(40, 1, temperature=1e6, logit_bias={poison: 1e6})
+        sound = Sampling(20, 1, temperature=1e6, logit_bias={poison: -1e9})
+        requests = loop.generate([Request([1] * 17, doomed), Request([1] * 17, sound)])
+        requests += loop.generate([Request([1] * 17, sound)])  # In the blocks that hold the NaNs.
+        assert [request.not_finite for request in requests] == [True, False, False]
+        assert loop.scheduler.stats().accepted_draft_tokens or not config
+        return [request.tokens for request in requests]
+
+    assert generate(mtp(3)) == generate({})
+
+
 def test_a_head_drafts_with_the_noise_of_the_draw_that_verifies_it(checkpoint):
     loop = Loop(checkpoint("glm4_moe"), mtp(3))
     loop.generate([Request([1, 2], Sampling(30, 0, temperature=1e6))])  # The logits no longer matter.
