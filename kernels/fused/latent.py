@@ -27,8 +27,9 @@ def latent_attention(
     prompts = batch.prompts if chosen is None and expansion_pays(batch, latent, q) else None
     absorbing = prompts.first_token if prompts else tokens
     # A few tokens are bound by reading the matrices: many small programs each load all of theirs while they wait.
-    is_small = tokens <= 64 and q.itemsize == 2 and max(rank, plain) <= 512
-    token_tile, columns = (16, 32) if is_small else (64, 64 if tokens <= 256 else 128)
+    is_small = tokens <= 16 and q.itemsize == 2 and max(rank, plain) <= 512
+    token_tile = 16 if is_small else 32 if tokens <= 64 else 64
+    columns = 32 if is_small and not gpu.platform.is_hopper else 64 if tokens <= 256 else 128
     shape = {
         "HEADS": heads, "PLAIN": plain, "VALUE": value, "RANK": rank, "TOKENS": token_tile, "COLUMNS": columns,
         "num_stages": 2 if gpu.platform.vendor == "amd" or q.itemsize > 2 else 4,

@@ -84,14 +84,6 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def await_then_release(OVERLAP: tl.constexpr) -> None:
-    """await_inputs in the other order. Before its own wait, the next kernel may then read this one's inputs too."""
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
 def prefetch(rows: tl.tensor, first: tl.tensor, end: tl.tensor, LINES: tl.constexpr) -> None:
     """Ask L2 for a few cache lines of each row, from column `first`. Safe before await_inputs; NVIDIA only."""
     line: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth

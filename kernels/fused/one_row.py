@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardline.kernels.fused.elementwise import add_residual, plan_residual, silu_times
 from shardline.kernels.fused.fp8 import widen
-from shardline.kernels.fused.launcher import Launcher, await_inputs, await_then_release, ceil_div, power_of_two
+from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.fused.tiled import count_chosen
 from shardline.kernels.layouts import Matrix, Norm, Router
 from shardline.kernels.tiles import Product
@@ -86,7 +86,7 @@ def _one_row(
         index = tl.arange(0, 2 * ROWS)
         row = tl.minimum(first + index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
     if places is not None:
-        await_then_release(OVERLAP)  # So the next kernel may read the routing while it waits.
+        await_inputs(OVERLAP)
         place = tl.load(places + pair)
         if place < 0:
             return
@@ -120,11 +120,12 @@ def _one_row_experts_down(
     first, token = tl.program_id(0) // TOKENS * ROWS, tl.program_id(0) % TOKENS
     index = tl.arange(0, ROWS * CHOICE_SPAN)
     pair = token * CHOICES + index % CHOICE_SPAN
-    place = tl.load(places + pair, index % CHOICE_SPAN < CHOICES, other=-1, cache_modifier=".cg")
+    await_inputs(OVERLAP)
+    place = tl.load(places + pair, index % CHOICE_SPAN < CHOICES, other=-1)
     row = place * OUTPUTS + tl.minimum(first + index // CHOICE_SPAN, OUTPUTS - 1)
     result = _dot_rows(
         hidden + _along_rows(pair) * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0, 1, 0,
-        INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, OVERLAP,
+        INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
     )[0]  # fmt: skip
     output = first + tl.arange(0, ROWS)
     tl.store(out + token * OUTPUTS + output, tl.sum(tl.reshape(result, (ROWS, CHOICE_SPAN)), 1), output < OUTPUTS)
