@@ -10,6 +10,11 @@ from shardline.errors import InvalidRequestError
 MAX_TOOLS = 1024
 MAX_TOOL_CALLS = 1024  # In one message.
 ROLES = ("system", "developer", "user", "assistant", "tool")
+TEXT_FIELD_OF_PART = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -53,26 +58,31 @@ def _read_message(fields: Fields) -> dict[str, Any]:
     fields.refuse({"function_call": (), "audio": ()})
     where, content = f"{fields.prefix}content", fields.raw("content")
     if isinstance(content, list):
-        content = "\n".join(_read_part(Fields.of(f"{where}[{index}]", part)) for index, part in enumerate(content))
-    elif content is None and role == "assistant":
+        content = "\n".join(_read_part(f"{where}[{index}]", part) for index, part in enumerate(content))
+    elif content is None and role in ("assistant", "tool"):
         content = fields.typed("refusal", str) or ""
     elif not isinstance(content, str):
         raise invalid(where, content, "a string or a list of text parts")
-    reasoning, calls = fields.typed("reasoning", str), fields.items("tool_calls", MAX_TOOL_CALLS)
+    reasoning, entries = fields.typed("reasoning", str), enumerate(fields.items("tool_calls", MAX_TOOL_CALLS))
+    calls = [Fields.of(f"{fields.prefix}tool_calls[{index}]", call) for index, call in entries]
     extras = {
         "name": fields.typed("name", str),
         "tool_call_id": fields.typed("tool_call_id", str),
         "reasoning_content": fields.typed("reasoning_content", str) or reasoning,
-        "tool_calls": [_read_call(Fields.of(f"{fields.prefix}tool_calls[{i}]", call)) for i, call in enumerate(calls)],
+        # A streamed message may come back with a call that was withdrawn, whose text is in its content.
+        "tool_calls": [_read_call(call) for call in calls if not call.flag("withdrawn", False)],
     }
     return {"role": role, "content": check_text(where, content), **{k: value for k, value in extras.items() if value}}
 
 
-def _read_part(fields: Fields) -> str:
+def _read_part(where: str, part: object) -> str:
+    if isinstance(part, str):
+        return part
+    fields = Fields.of(where, part)
     kind = fields.raw("type")
-    if kind not in ("text", "refusal"):
+    if not isinstance(kind, str) or kind not in TEXT_FIELD_OF_PART:
         raise invalid(f"{fields.prefix}type", kind, "'text': images, audio and files are not supported")
-    return fields.text(kind)
+    return fields.text(TEXT_FIELD_OF_PART[kind])
 
 
 def _read_call(fields: Fields) -> dict[str, Any]:

@@ -45,11 +45,12 @@ class ResponseFormat(ABC):
         choices = [self._choice(delta, streamed=False) for delta in deltas]
         return {**self._envelope(self.whole_object, choices), "usage": self._usage()}
 
+    def opening_chunks(self) -> list[Json]:
+        """What a stream must send before any delta."""
+        return []
+
     def chunk(self, delta: Delta) -> Json:
-        chunk = self._envelope(self.chunk_object, [self._choice(delta, streamed=True)])
-        if self._request.include_usage:
-            chunk["usage"] = self._usage() if self._request.continuous_usage else None
-        return chunk
+        return self._chunk_of(self._choice(delta, streamed=True))
 
     def text_chunk(self, delta: Delta) -> str | None:
         """The JSON of `chunk`, far faster, if the delta holds only text, as nearly all do. Otherwise None.
@@ -74,6 +75,12 @@ class ResponseFormat(ABC):
         repeats_prompt = delta.index not in self._begun and (request.return_token_ids or request.generation.echo)
         prompt_tokens = len(self._reply.choices[delta.index].job.prompt) if repeats_prompt else 0
         return delta.logprob_count + (prompt_tokens + len(delta.token_ids)) // _IDS_PER_LOGPROB
+
+    def _chunk_of(self, choice: Json) -> Json:
+        chunk = self._envelope(self.chunk_object, [choice])
+        if self._request.include_usage:
+            chunk["usage"] = self._usage() if self._request.continuous_usage else None
+        return chunk
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {**self._identity, "object": kind, "choices": choices}
@@ -152,6 +159,15 @@ class ChatFormat(ResponseFormat):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    _roles_sent = False
+
+    def opening_chunks(self) -> list[Json]:
+        """The `openai` client needs choices to begin in order, and their first tokens need not come so."""
+        if (n := self._request.generation.n) == 1:
+            return []
+        self._roles_sent = True
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk_of({"index": index, **opening}) for index in range(n)]
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         """A chat has one prompt, so vLLM puts what concerns it beside the choices."""
@@ -164,7 +180,7 @@ class ChatFormat(ResponseFormat):
         return {**super()._envelope(kind, choices), **about_prompt}
 
     def _body(self, delta: Delta, first: Job | None, streamed: bool) -> Json:
-        message: Json = {"role": "assistant"} if first else {}
+        message: Json = {"role": "assistant"} if first and not self._roles_sent else {}
         if not streamed:
             message |= {"content": delta.text or (None if delta.calls else ""), "refusal": None}
         elif delta.text or not (delta.reasoning or delta.calls):

@@ -106,6 +106,8 @@ class OpenAIRoutes:
             await response.prepare(http)
             try:
                 delta = delta or await reply.read()
+                if opening := format.opening_chunks():
+                    await response.write(_events(*map(to_json, opening)))
                 while reply.unfinished:
                     if (payload := format.text_chunk(delta)) is None:
                         payload = await self._chunk(format, delta)
@@ -119,11 +121,15 @@ class OpenAIRoutes:
                 raise
             except Exception as error:  # The status has been sent, so the error goes as an event.
                 last = [to_json(describe(error, call.explain(error))[1])]
-            await response.write_eof("".join(f"data: {payload}\n\n" for payload in (*last, "[DONE]")).encode())
+            await response.write_eof(_events(*last, "[DONE]"))
         return response
 
     async def _chunk(self, format: ResponseFormat, delta: Delta) -> str:
         return await self._service.write_json(format.weigh(delta), partial(format.chunk, delta))
+
+
+def _events(*payloads: str) -> bytes:
+    return "".join(f"data: {payload}\n\n" for payload in payloads).encode()
 
 
 def _tokenize(fields: Fields, backend: Backend) -> Json:

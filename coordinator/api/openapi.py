@@ -122,9 +122,11 @@ _GENERATION_FIELDS = {
 _MESSAGES = {"messages": _list(_named("Message"), minItems=1)}
 _PROMPT = _either(_TEXT, _list(_COUNT, minItems=1))
 _PART = _either(
-    _object({"type": _words("text"), "text": _TEXT}), _object({"type": _words("refusal"), "refusal": _TEXT})
+    _TEXT, *(_object({"type": _words(kind), name: _TEXT}) for kind, name in chat_prompt.TEXT_FIELD_OF_PART.items())
 )
-_EARLIER_CALL = _object({"function": _object({"name": _TEXT}, arguments=_SCHEMA_OR_TEXT)}, id=_TEXT, type=_FUNCTION)
+_EARLIER_CALL = _object(
+    {"function": _object({"name": _TEXT}, arguments=_SCHEMA_OR_TEXT)}, id=_TEXT, type=_FUNCTION, withdrawn=_FLAG
+)
 
 _REQUESTS = {
     "Message": _object(

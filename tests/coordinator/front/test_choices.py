@@ -6,7 +6,7 @@ import pytest
 
 from shardline.coordinator.api import served_model
 from shardline.errors import GenerationError, QueueFullError
-from tests.coordinator.front.scripted import CACHED_TOKENS, EOS, HELLO, events, ids, samples, serving
+from tests.coordinator.front.scripted import CACHED_TOKENS, EOS, HELLO, ScriptedStream, events, ids, samples, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -43,7 +43,14 @@ async def test_a_choices_seed_depends_only_on_the_seed_and_its_number(server, ht
     assert (alone, first, third, fourth) == (7, 7, 7, second) and second not in (7, other)
 
 
-async def test_every_choice_of_a_streamed_chat_begins_with_its_role(server, client):
+async def test_the_choices_of_a_streamed_chat_begin_in_order_though_the_first_is_late(server, client, monkeypatch):
+    async def read(stream, cost):
+        if stream is server.engine.streams[0]:
+            await server.engine.streams[-1].closed.wait()
+        return await plain_read(stream, cost)
+
+    plain_read = ScriptedStream.read
+    monkeypatch.setattr(ScriptedStream, "read", read)
     server.engine.next_scripts = [[*ids(text), EOS] for text in TEXTS]
     async with client.chat.completions.stream(model="smol", messages=HELLO, n=4) as stream:
         reply = await stream.get_final_completion()

@@ -77,6 +77,15 @@ async def test_a_cut_off_call_is_withdrawn_and_comes_back_as_text(server, http):
     deltas = [chunk["choices"][0]["delta"] for chunk in await events(http, CHAT, body)]
     assert "".join(delta.get("content", "") for delta in deltas) == text
     assert deltas[-1]["tool_calls"][0].items() >= {("index", 0), ("withdrawn", True)}
+    said = {"role": "assistant", "content": text, "tool_calls": [{**named("weather"), "withdrawn": True}]}
+    await http.post(CHAT, json={**body, "messages": [*HELLO, said]})
+    assert f"{text}<|im_end|>" in last_prompt(server)
+
+
+async def test_vllms_other_kinds_of_content_are_text(server, http):
+    parts = ["a", {"type": "input_text", "text": "b"}, {"type": "thinking", "thinking": "c"}]
+    await http.post(CHAT, json={"messages": [{"role": "user", "content": parts}, {"role": "tool", "content": None}]})
+    assert "user\na\nb\nc<|im_end|>\n<|im_start|>tool\n<|im_end|>" in last_prompt(server)
 
 
 @pytest.mark.parametrize(
