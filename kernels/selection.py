@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from shardline.latent_spec import LatentSpec
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 
@@ -42,16 +43,14 @@ class Workload:
     group: int = 1  # Query heads for each KV head.
     block_size: int = Settings.block_size
     fp8_cache: bool = False
-    latent: bool = False
-    sparse: bool = False
+    latent: LatentSpec | None = None
     sinks: bool = False
 
 
 def workload_of(spec: ModelSpec, dtype: str, settings: Settings) -> Workload:
     cache = (spec.heads // spec.kv_heads, settings.block_size, settings.kv_cache_dtype != "auto")
-    kinds = (bool(spec.latent), bool(spec.latent and spec.latent.indexer), bool(spec.sinks))
     widths = (spec.hidden, spec.head_dim, spec.value_dim)
-    return Workload(dtype, *widths, bool(spec.fp8), bool(spec.mixture), *cache, *kinds)
+    return Workload(dtype, *widths, bool(spec.fp8), bool(spec.mixture), *cache, spec.latent, bool(spec.sinks))
 
 
 # Says why a version cannot run, or None if it can.
@@ -92,6 +91,26 @@ def _hidden_fits_one_program(platform: Platform, workload: Workload) -> str | No
 def _heads_fit_a_tile(platform: Platform, workload: Workload) -> str | None:
     widest = max(workload.key_width, workload.value_width)
     return f"head width {widest} is over 256" if widest > 256 else None
+
+
+def _latents_fit_a_tile(platform: Platform, workload: Workload) -> str | None:
+    latent = workload.latent
+    return latent and _first_over({"kv_lora_rank": (latent.rank, 512), "qk_rope_head_dim": (latent.turning, 64)})
+
+
+def _indexer_fits_a_tile(platform: Platform, workload: Workload) -> str | None:
+    indexer = workload.latent and workload.latent.indexer
+    return indexer and _first_over(
+        {
+            "index_n_heads": (indexer.heads, 64),
+            "index_head_dim": (indexer.width, 128),
+            "index_topk": (indexer.top_k, 2048),
+        }
+    )
+
+
+def _first_over(sizes: dict[str, tuple[int, int]]) -> str | None:
+    return next((f"{name} {size} is over {most}" for name, (size, most) in sizes.items() if size > most), None)
 
 
 def _fp8_units(platform: Platform, workload: Workload) -> str | None:
@@ -145,8 +164,10 @@ VERSIONS = {
     ),
     "rope_and_cache": _versions("rope", "attention"),
     "paged_attention": _with_cuda("CUDA", suits_cuda_attention, _versions("attention", "attention", _heads_fit_a_tile)),
-    "latent_attention": _with_cuda("triton and CUDA", _suits_cuda, _versions("latent", "latent")),
-    "choose_keys": _with_cuda("triton and CUDA", _suits_cuda, _versions("indexer", "latent")),
+    "latent_attention": _with_cuda(
+        "triton and CUDA", _suits_cuda, _versions("latent", "latent", _heads_fit_a_tile, _latents_fit_a_tile)
+    ),
+    "choose_keys": _with_cuda("triton and CUDA", _suits_cuda, _versions("indexer", "latent", _indexer_fits_a_tile)),
     "draw_candidates": _versions("sampling", "sampling"),
     "commit_tokens": _versions("rows", "rows"),
     "top_logprobs": _versions("logprobs", "sampling"),
@@ -163,8 +184,8 @@ def choose_versions(platform: Platform, workload: Workload, force_reference: boo
         "scaled_matmul": workload.fp8_weights,
         "rope_and_cache": not workload.latent,
         "paged_attention": not workload.latent,
-        "latent_attention": workload.latent,
-        "choose_keys": workload.sparse,
+        "latent_attention": bool(workload.latent),
+        "choose_keys": bool(workload.latent and workload.latent.indexer),
     }
     return {
         op: Choice(versions[-1], "--kernels reference")

@@ -28,7 +28,7 @@ from shardline.v1.inference_pb2_grpc import InferenceStub
 WORDS = ["".join(pair) for pair in product(string.ascii_lowercase, repeat=2)]  # Each is one of the tiny model's tokens.
 _PATIENCE_SECONDS = 400
 _CONNECTIONS = 4096  # Linux's usual listen backlog. Past it, the kernel may drop or reset new connections.
-_WORKER = Path(__file__).with_name("watched_worker.py")
+_WORKER = Path(__file__).with_name("simulated_worker.py")
 
 
 def write_tiny_model(folder: Path) -> Path:

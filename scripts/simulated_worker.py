@@ -5,6 +5,7 @@ It speaks the real protocol, takes --step-seconds over each forward pass, and dr
 
 import argparse
 import os
+import queue
 import secrets
 import time
 from array import array
@@ -52,10 +53,21 @@ def join(link: Link, blocks: int) -> None:
     link.send(pb.WorkerMessage(ready=pb.Ready()))
 
 
+def next_step(link: Link) -> pb.Step:
+    """Logs each time that there is none in hand."""
+    try:
+        return link.receive(0).step
+    except queue.Empty:
+        start = time.monotonic()
+        step = link.receive().step
+        print(f"Waited from {start:.6f} to {time.monotonic():.6f}", flush=True)
+        return step
+
+
 def run_steps(link: Link, pass_seconds: float) -> None:
     rows: dict[int, Row] = {}
     while True:
-        step = link.receive().step
+        step = next_step(link)
         busy_seconds = pass_seconds * step.repeat
         done_at = time.monotonic() + busy_seconds
         for new in step.new_rows:

@@ -180,7 +180,7 @@ def _read_cells(names: list[str], cells: list[str]) -> tuple[dict[str, Any], Bad
 
 def _read_option(name: str, cell: str) -> Any:
     text = cell.strip()
-    if name == "stop" and not text.startswith("["):
+    if (name == "guided_regex" and text) or (name == "stop" and not text.startswith("[")):
         return cell
     if name in WHOLE_NUMBER_OPTIONS and re.fullmatch(r"\d{1,3}[.,]\d{3}", text):
         raise BadRow(f"'{name}' is {text!r}, which may or may not be thousands. Write it in digits alone.")

@@ -19,7 +19,9 @@ OPTIONS = frozenset(
         *FRACTION_OPTIONS,
         *("stop", "stop_token_ids", "ignore_eos", "logit_bias", "logprobs", "return_token_ids", "detokenize"),
         *("skip_special_tokens", "add_special_tokens", "add_generation_prompt", "chat_template_kwargs"),
-        *("continue_final_message", "response_format", "tools", "tool_choice"),
+        *("continue_final_message", "response_format", "tools", "tool_choice", "parallel_tool_calls"),
+        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "reasoning_effort"),
+        *("echo", "prompt_logprobs"),
     )
 )
 KNOWN_FIELDS = OPTIONS | {*ID_FIELDS, *CONTENT_FIELDS, "url", "method"}

@@ -29,9 +29,20 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+class InterpretedLauncher(Launcher):
+    def tiles(self, product):
+        """The interpreter takes milliseconds over a program, and a few tokens' products have hundreds."""
+        tiles = super().tiles(product)
+        return tiles._replace(outputs=16) if product.has_few_tokens else tiles
+
+
 def make_launcher(fp8_units=True):
     # Few processors, so that the interpreter's small inputs are still split.
-    launcher = Launcher(describe_device(DEVICE) if ON_GPU else Platform("cpu", "CPU", 0, 2**16, 3), DEVICE)
+    launcher = (
+        Launcher(describe_device(DEVICE), DEVICE)
+        if ON_GPU
+        else InterpretedLauncher(Platform("cpu", "CPU", 0, 2**16, 3), DEVICE)
+    )
     launcher.fp8_units = fp8_units and (launcher.fp8_units or not ON_GPU)
     return launcher
 

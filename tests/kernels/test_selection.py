@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 
 from shardline.kernels.selection import Platform, Workload, choose_versions, describe
+from shardline.latent_spec import IndexerSpec, LatentSpec
 from tests.kernels.compile_for import TARGETS
 
 DENSE = Workload("bfloat16", 4096, 128, 128)
 FP8 = replace(DENSE, fp8_weights=True, has_experts=True)
+SPARSE = LatentSpec(2048, 512, 192, 64, 0.0625, IndexerSpec(frozenset({0}), 32, 128, 2048, True))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,13 @@ FP8 = replace(DENSE, fp8_weights=True, has_experts=True)
             TARGETS["sm_90"],
             replace(DENSE, dtype="float32", key_width=512),
             "reference (head width 512 is over 256) for paged_attention; triton for all other ops",
+        ),
+        (TARGETS["sm_89"], replace(DENSE, latent=SPARSE), "triton for all ops"),
+        (
+            TARGETS["sm_89"],
+            replace(DENSE, latent=replace(SPARSE, rank=1024, indexer=replace(SPARSE.indexer, top_k=8192))),
+            "reference (kv_lora_rank 1024 is over 512) for latent_attention; "
+            "reference (index_topk 8192 is over 2048) for choose_keys; triton for all other ops",
         ),
     ],
 )
