@@ -87,8 +87,8 @@ def test_a_single_column_keeps_its_commas_and_long_text(tmp_path):
 
 def test_cells_become_the_types_that_the_server_takes(tmp_path):
     messages = json.dumps(HELLO).replace('"', '""')
-    text = f'messages,max_tokens,ignore_eos,stop,stop_token_ids\n"{messages}",12,TRUE,1,"[1,2]"\n'
-    body = {"model": "m", "messages": HELLO, "max_tokens": 12, "ignore_eos": True, "stop": "1"}
+    text = f'messages,max_tokens,ignore_eos,stop,stop_token_ids,guided_regex\n"{messages}",12,TRUE,1,"[1,2]",[12]\n'
+    body = {"model": "m", "messages": HELLO, "max_tokens": 12, "ignore_eos": True, "stop": "1", "guided_regex": "[12]"}
     assert read(write(tmp_path / "in.csv", text)) == [("row-1", CHAT, body | {"stop_token_ids": [1, 2]})]
 
 
