@@ -94,22 +94,20 @@ def _heads_fit_a_tile(platform: Platform, workload: Workload) -> str | None:
 
 
 def _latents_fit_a_tile(platform: Platform, workload: Workload) -> str | None:
-    latent = workload.latent
-    return latent and _first_over({"kv_lora_rank": (latent.rank, 512), "qk_rope_head_dim": (latent.turning, 64)})
+    if (latent := workload.latent) is None:
+        return None
+    return _first_over(kv_lora_rank=(latent.rank, 512), qk_rope_head_dim=(latent.turning, 64))
 
 
 def _indexer_fits_a_tile(platform: Platform, workload: Workload) -> str | None:
-    indexer = workload.latent and workload.latent.indexer
-    return indexer and _first_over(
-        {
-            "index_n_heads": (indexer.heads, 64),
-            "index_head_dim": (indexer.width, 128),
-            "index_topk": (indexer.top_k, 2048),
-        }
+    if workload.latent is None or (indexer := workload.latent.indexer) is None:
+        return None
+    return _first_over(
+        index_n_heads=(indexer.heads, 64), index_head_dim=(indexer.width, 128), index_topk=(indexer.top_k, 2048)
     )
 
 
-def _first_over(sizes: dict[str, tuple[int, int]]) -> str | None:
+def _first_over(**sizes: tuple[int, int]) -> str | None:
     return next((f"{name} {size} is over {most}" for name, (size, most) in sizes.items() if size > most), None)
 
 
