@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Prompts, RowTable
-from shardline.kernels.tiles import TOKEN_BUCKETS
+from shardline.kernels.tiles import SHORT_STEP_TOKENS, TOKEN_BUCKETS
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
 from shardline.v1.worker_pb2 import Step
@@ -105,7 +105,7 @@ class Runner:
             if is_constrained:
                 self._masks.read_rows()
             if step.scorings:  # Eagerly, since a graph keeps only each entry's last hidden state.
-                result.record_scores(self._scorer.score(self._run_model(forward), step.scorings))
+                result.record_scores(self._scorer.score(self._run_model(forward, all_tokens=True), step.scorings))
             else:
                 self._forward(forward)
             if is_constrained:
@@ -167,11 +167,11 @@ class Runner:
             self._sample(SampleShape(entries, whole_vocabulary, width))
 
     def _rehearsed_prompts(self, shape: ForwardShape) -> list[Prompts]:
-        if not shape.max_chunks:
+        """Their kernels are the same at every size."""
+        if not shape.max_chunks or shape.tokens < self._max_step_tokens:
             return []
         before = int(shape.entries > 1 and shape.tokens > 2)  # A row that decodes.
-        contexts = (self._context, 0) if shape.tokens == self._max_step_tokens else (0,)
-        return [Prompts(before, before, shape.tokens + context) for context in contexts]
+        return [Prompts(before, before, shape.tokens + context) for context in (self._context, 0)]
 
     def _chunked_shape(self, rows: Ints, counts: Ints) -> ForwardShape:
         """Padded to a graph's, if there is one."""
@@ -193,13 +193,15 @@ class Runner:
         return batch._replace(prompts=shape.prompts)
 
     def _run_forward(self, shape: ForwardShape) -> None:
-        self._run_model(shape)
+        self._run_model(shape, all_tokens=self._drafter is not None or shape.tokens <= SHORT_STEP_TOKENS)
 
-    def _run_model(self, shape: ForwardShape) -> Tensor:
+    def _run_model(self, shape: ForwardShape, all_tokens: bool) -> Tensor:
+        """Keeps the hidden states that the sampler needs. Returns those alone, or those of `all_tokens`."""
         batch = self._lay_out(self._state.table, shape)
+        lasts = (batch.entries.starts[1:] - 1).clamp_(min=0) if shape.max_chunks else None
+        batch = batch._replace(wanted=None if all_tokens else lasts)
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
-        if shape.max_chunks:
-            lasts = (batch.entries.starts[1:] - 1).clamp_(min=0)
+        if all_tokens and lasts is not None:
             torch.index_select(hidden, 0, lasts, out=self._hidden[: shape.entries])
         else:
             self._hidden[: shape.entries * shape.width] = hidden[: shape.entries * shape.width]

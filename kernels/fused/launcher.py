@@ -1,8 +1,10 @@
 """Launching Triton kernels on one GPU, overlapped with their predecessors where it allows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +31,8 @@ class Launcher:
         self.expert_counts = torch.zeros(1 << 16, dtype=torch.int32, device=device)
         self._compilers: ThreadPoolExecutor | None = None
         self._programs: set[nvrtc.Program] = set()
+        self._device_index = device.index or 0
+        self._variants: dict[tuple[Any, ...], Any] = {}
 
     def tiles(self, product: Product) -> ProductTiles:
         if product not in self.table:
@@ -50,7 +54,23 @@ class Launcher:
         self._run(kernel, grid, args, options)
 
     def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        kernel.run(*args, grid=grid, warmup=self._compilers is not None, **options)
+        """Triton's own `run` takes twice as long, and ten times for a variant that is still compiling."""
+        if not isinstance(kernel, triton.JITFunction):  # Interpreted.
+            kernel.run(*args, grid=grid, warmup=self._compilers is not None, **options)
+            return
+        bound, specialisation, settings = kernel.device_caches[self._device_index][-1](*args, **options)
+        key = (kernel.fn, *specialisation, *settings.items())
+        if self._compilers is not None:
+            if key not in self._variants:
+                kernel.run(*args, grid=grid, warmup=True, **options)
+                self._variants[key] = None
+        elif (variant := self._variants.get(key)) is None:
+            self._variants[key] = kernel.run(*args, grid=grid, warmup=False, **options)
+        else:
+            stream, no_hooks = triton.runtime.driver.active.get_current_stream(self._device_index), (None,) * 3
+            variant.run(
+                *(*grid, 1, 1)[:3], stream, variant.function, variant.packed_metadata, *no_hooks, *bound.values()
+            )
 
     def launch_program(self, program: nvrtc.Program, *args: Any) -> None:
         """A kernel of kernels/hopper, with a block on every processor."""
@@ -63,12 +83,20 @@ class Launcher:
     @contextmanager
     def compiling(self, threads: int) -> Iterator[None]:
         """Inside, launches run nothing and leave their outputs undefined; their kernels compile in parallel."""
-        self._compilers = ThreadPoolExecutor(threads)
+        self._compilers = pool = ThreadPoolExecutor(threads)
+        with_stubs = SimpleNamespace(submit=partial(pool.submit, _compile_with_stub))
         try:
-            with self._compilers as pool, triton.AsyncCompileMode(pool):
+            with pool, triton.AsyncCompileMode(with_stubs):
                 yield
         finally:
             self._compilers = None
+
+
+def _compile_with_stub(compile_kernel: Callable[[], Any]) -> Any:
+    """Triton 3.6 builds a C module for each signature. Left to the first launches, it would build one at a time."""
+    kernel = compile_kernel()
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+    return kernel
 
 
 @triton.jit
