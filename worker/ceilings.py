@@ -18,16 +18,21 @@ def main(settings: Settings, checkpoint_dtype: str) -> None:
     dtype = choose_dtype(settings.dtype, checkpoint_dtype, platform)
     on_gpu = device.type == "cuda"
     devices = min(settings.tensor_parallel_size, torch.cuda.device_count()) if on_gpu else 1
-    data = torch.rand(2**30 if on_gpu else 2**27, device=device)
     side = 8192 if on_gpu else 1024
     matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
     found = {
         "device": platform.name,
         "dtype": dtype,
-        "bytes_per_second": devices * data.nbytes / _best_seconds(data.sum, on_gpu),
+        "bytes_per_second": devices * bytes_per_second(device),
         "flops": devices * 2 * side**3 / _best_seconds(lambda: matrix @ matrix.T, on_gpu),
     }
     print(json.dumps(found))
+
+
+def bytes_per_second(device: torch.device) -> float:
+    on_gpu = device.type == "cuda"
+    data = torch.rand(2**30 if on_gpu else 2**27, device=device)
+    return data.nbytes / _best_seconds(data.sum, on_gpu)
 
 
 def _best_seconds(work: Callable[[], object], on_gpu: bool) -> float:

@@ -12,8 +12,9 @@ from shardline.worker.loading.inventory import Inventory, Part
 from shardline.worker.loading.matrices import MatrixParameter, Storage
 from shardline.worker.loading.noise import Noise
 from shardline.worker.loading.reader import Reader
+from shardline.worker.loading.uploader import Copy, Uploader
 
-_READERS = 4
+_PREPARERS = 4  # They read scales and quantise, which takes scratch memory on the device.
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,8 @@ class _Rows:
     def bytes(self) -> int:
         return self.target.nbytes
 
-    def load(self, reader: Reader) -> None:
-        if self.rows:
-            self.target.copy_(reader.slice(self.name, self.rows))
+    def load(self, reader: Reader) -> list[Copy]:
+        return [(self.target, reader.slice(self.name, self.rows))]
 
     def fill_randomly(self, noise: Noise) -> None:
         if self.dummy_deviation:
@@ -117,15 +117,16 @@ class Weights:
         for scale in self._scales:
             assert scale.name
             scale.value = reader.largest_scale([scale.name])
-
-        def read(parameter: _Rows | MatrixParameter) -> int:
-            parameter.load(reader)
-            return parameter.bytes
-
-        with ThreadPoolExecutor(_READERS) as readers:
-            for size in readers.map(read, self._parameters):
-                done += size
+        with Uploader(self.device) as uploader, ThreadPoolExecutor(_PREPARERS) as preparers:
+            started = preparers.map(lambda parameter: uploader.start(parameter.load(reader)), self._parameters)
+            for parameter, pieces in zip(self._parameters, started, strict=True):
+                for piece in reversed(pieces):  # So that this thread seldom wakes to take the interpreter.
+                    piece.result()
+                done += parameter.bytes
                 on_progress(done, total)
+        for parameter in self._parameters:
+            if isinstance(parameter, MatrixParameter):
+                parameter.finish_loading()
         self._finish()
 
     def fill_randomly(self, rank: int) -> None:

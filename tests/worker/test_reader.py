@@ -19,6 +19,6 @@ def test_a_file_larger_than_the_hosts_memory_is_read_without_reserving_any(tmp_p
     before = psutil.Process().memory_info().data
     reader = Reader([read_headers(tmp_path)["large"].file])
     assert psutil.Process().memory_info().data - before < 2**28
-    last = reader.slice("large", range(rows - 2, rows))
+    last = reader.slice("large", range(rows - 2, rows)).tensor()
     del reader  # The slice keeps the file mapped.
     assert torch.equal(last, torch.tensor([[0, 0], [7, 9]], dtype=torch.uint8))

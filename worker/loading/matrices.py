@@ -13,7 +13,8 @@ from shardline.kernels.reference.fp8 import LIMITS
 from shardline.worker.loading.fp8 import STORED_DTYPE, convert_to_fnuz, quantise_blocks, refine
 from shardline.worker.loading.inventory import Encoding, Part, scale_grid
 from shardline.worker.loading.noise import Noise
-from shardline.worker.loading.reader import Reader, Scales
+from shardline.worker.loading.reader import Reader, Scales, Slice
+from shardline.worker.loading.uploader import Copy
 
 _COARSEST_BLOCK = 128
 # For dummy weights: the largest of a block and of a layer's inputs, in standard deviations.
@@ -77,10 +78,12 @@ class MatrixParameter:
         if matrix.input_scale is not None:
             matrix.input_scale.fill_(_INPUT_PEAK / limit)
 
-    def load(self, reader: Reader) -> None:
+    def load(self, reader: Reader) -> list[Copy]:
+        """Fills what takes arithmetic, and returns the plain copies. After those, call `finish_loading`."""
         matrix = self.matrix
+        copies: list[Copy] = []
         if not matrix.values.numel():
-            return
+            return copies
         stacked = matrix.values if self._scales is None else matrix.values.view(STORED_DTYPE)
         rows, sizes = stacked.flatten(0, -2), [len(part.rows) for part, _ in self._held]
         *targets, padding = rows.split_with_sizes([*sizes, len(rows) - sum(sizes)])
@@ -88,21 +91,29 @@ class MatrixParameter:
         if self._scales is None:
             for target, (part, encoding) in zip(targets, self._held, strict=True):
                 if encoding is None:
-                    target.copy_(reader.part(part))
+                    copies.append((target, reader.part(part)))
                 else:
                     values, scales = _read_fp8(reader, part, encoding, (1, 1), target.device)
+                    values = values.tensor() if isinstance(values, Slice) else values
                     target.copy_(values.float() * torch.from_numpy(scales).to(values.device))
-            return
+            return copies
         grids = []
         for target, (part, encoding) in zip(targets, self._held, strict=True):
             assert encoding
             values, scales = _read_fp8(reader, part, encoding, (matrix.block_rows, matrix.block_columns), target.device)
-            target.copy_(values)
+            if isinstance(values, Slice):
+                copies.append((target, values))
+            else:
+                target.copy_(values)
             grids.append(scales[:, : self._scales.shape[-1]])
         self._scales.copy_(torch.from_numpy(np.concatenate(grids)).reshape(self._scales.shape))
         if matrix.input_scale is not None:
             matrix.input_scale.fill_(reader.largest_scale(self._input_scales))
-        if matrix.values.dtype != STORED_DTYPE:
+        return copies
+
+    def finish_loading(self) -> None:
+        matrix = self.matrix
+        if self._scales is not None and matrix.values.dtype != STORED_DTYPE:
             convert_to_fnuz(matrix.values, self._scales, matrix.input_scale)
 
 
@@ -127,9 +138,10 @@ def _choose_grid(held: list[tuple[Part, Encoding | None]], stacked: bool, padded
 
 def _read_fp8(
     reader: Reader, part: Part, encoding: Encoding, grid: tuple[int, int], device: torch.device
-) -> tuple[Tensor, Scales]:
+) -> tuple[Tensor | Slice, Scales]:
     """A part's values, and a scale for each block of `grid`."""
     scheme, rows, columns = encoding.scheme, part.rows, part.columns
+    values: Tensor | Slice
     if encoding.scale:
         values = reader.part(part)
         scales = reader.scales(encoding.scale, part.expert).reshape(scale_grid(part.shape, scheme))
@@ -138,8 +150,8 @@ def _read_fp8(
         outer_rows, rows = _cover(rows, scheme.block_rows, part.shape[-2])
         outer_columns, columns = _cover(columns, scheme.block_columns, part.shape[-1])
         stored = reader.part(part._replace(rows=outer_rows, columns=outer_columns))
-        values, scales = quantise_blocks(stored, scheme, device)
-        values = values[rows.start : rows.stop, columns.start : columns.stop]
+        quantised, scales = quantise_blocks(stored.tensor(), scheme, device)
+        values = quantised[rows.start : rows.stop, columns.start : columns.stop]
     scales = refine(scales, 0, rows, scheme.block_rows, grid[0])
     return values, refine(scales, 1, columns, scheme.block_columns, grid[1])
 

@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,23 @@ Scales = NDArray[np.float32]
 # What numpy lacks is read as integers of the same size.
 _NUMPY_DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "i2", "F8_E4M3": "u1", "F8_E8M0": "u1", "U8": "u1"}
 _TORCH_DTYPES = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+
+
+class Slice(NamedTuple):
+    """Part of a stored tensor, not yet read."""
+
+    values: NDArray[Any]  # A view of the mapped file.
+    dtype: str
+    file: Path
+    mapped_at: int  # The address of the file's first byte.
+
+    @property
+    def offset(self) -> int:
+        return self.values.ctypes.data - self.mapped_at
+
+    def tensor(self) -> Tensor:
+        tensor = torch.from_numpy(self.values)
+        return tensor.view(_TORCH_DTYPES[self.dtype]) if self.dtype in _TORCH_DTYPES else tensor
 
 
 class _MappedFile:
@@ -40,19 +57,20 @@ class Reader:
     """Of files whose headers `read_headers` has checked."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._tensors: dict[str, tuple[NDArray[np.uint8], dict[str, Any]]] = {}
+        self._tensors: dict[str, tuple[NDArray[np.uint8], dict[str, Any], tuple[Path, int]]] = {}
         for file in files:
             content = np.asarray(_MappedFile(file))
             header_end = 8 + int.from_bytes(content[:8].tobytes(), "little")
             data, header = content[header_end:], json.loads(content[8:header_end].tobytes())
-            self._tensors |= {name: (data, entry) for name, entry in header.items()}
+            origin = (file, content.ctypes.data)
+            self._tensors |= {name: (data, entry, origin) for name, entry in header.items()}
 
-    def slice(self, name: str, *held: range, expert: tuple[int, ...] = ()) -> Tensor:
+    def slice(self, name: str, *held: range, expert: tuple[int, ...] = ()) -> Slice:
         stored, dtype = self._array(name)
-        tensor = torch.from_numpy(stored[expert][tuple(slice(run.start, run.stop) for run in held)])
-        return tensor.view(_TORCH_DTYPES[dtype]) if dtype in _TORCH_DTYPES else tensor
+        values = stored[expert][tuple(slice(run.start, run.stop) for run in held)]
+        return Slice(values, dtype, *self._tensors[name][2])
 
-    def part(self, part: Part) -> Tensor:
+    def part(self, part: Part) -> Slice:
         return self.slice(part.name, part.rows, part.columns, expert=part.expert)
 
     def scales(self, name: str, expert: tuple[int, ...] = ()) -> Scales:
@@ -73,6 +91,6 @@ class Reader:
         return largest
 
     def _array(self, name: str) -> tuple[NDArray[Any], str]:
-        data, entry = self._tensors[name]
+        data, entry, _ = self._tensors[name]
         dtype = entry["dtype"]
         return np.ndarray(entry["shape"], _NUMPY_DTYPES[dtype], data, entry["data_offsets"][0]), dtype

@@ -1,0 +1,79 @@
+"""Whatever the pieces, the device ends up with what safetensors reads from the file."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from shardline.errors import ConfigError
+from shardline.fp8_spec import Fp8Spec, Scheme
+from shardline.worker.loading import uploader
+from shardline.worker.loading.inventory import Inventory, Part
+from shardline.worker.loading.reader import Reader
+from shardline.worker.weights import Weights
+
+DTYPES = {"same": torch.bfloat16, "wider": torch.float32, "other": torch.float16, "fp8": torch.float8_e4m3fn}
+
+
+@pytest.mark.parametrize(
+    ("device", "shape", "piece_bytes"),
+    [
+        ("cpu", (256, 384), 1000),  # Less than some rows.
+        ("cpu", (256, 384), 10_000),
+        ("cpu", (256, 384), uploader.PIECE_BYTES),
+        pytest.param("cuda", (2048, 3072), 100_000, marks=pytest.mark.gpu),
+        pytest.param("cuda", (2048, 3072), uploader.PIECE_BYTES, marks=pytest.mark.gpu),
+    ],
+)
+def test_slices_of_every_kind_equal_the_files(tmp_path, monkeypatch, device, shape, piece_bytes):
+    monkeypatch.setattr(uploader, "PIECE_BYTES", piece_bytes)
+    (rows, columns), generator = shape, torch.Generator().manual_seed(0)
+    scales = torch.rand(2, rows // 128, columns // 128, generator=generator)
+    for name, dtype in DTYPES.items():
+        tensors = {name: torch.randn(2, *shape, generator=generator).to(dtype)}
+        save_file(tensors | ({"fp8_scale": scales} if name == "fp8" else {}), tmp_path / f"{name}.safetensors")
+    inventory = Inventory(tmp_path, Fp8Spec((Scheme(128, 128, "dynamic"),)))
+    weights, loaded, progress = Weights(torch.device(device), torch.bfloat16, inventory), [], []
+    every_row, every_column = range(rows), range(columns)
+    cuts = [(every_row, every_column), (every_row[128:], every_column), (every_row, every_column[128:256])]
+    for name in DTYPES:
+        for held in (*cuts, (range(0), every_column)):
+            experts = [[Part(name, (2, *shape), *held, (expert,))] for expert in range(2)]
+            loaded.append((name, held, weights.stack(experts, [1, 0]).values))
+    weights.load(lambda *both: progress.append(both))
+    for name, (held_rows, held_columns), values in loaded:
+        stored = load_file(tmp_path / f"{name}.safetensors")[name].to(device).to(values.dtype).float().flip(0)
+        expected = stored[:, held_rows.start : held_rows.stop, held_columns.start : held_columns.stop]
+        assert torch.equal(values.float(), expected), (name, held_rows, held_columns)
+    assert progress == sorted(progress) and progress[-1] == (weights.bytes, weights.bytes)
+
+
+def copy_out(file, target, meanwhile=lambda: None):
+    source = Reader([file]).slice("tensor", range(len(target)))
+    meanwhile()
+    with uploader.Uploader(target.device) as copier:
+        for piece in copier.start([(target, source)]):
+            piece.result()
+
+
+@pytest.fixture
+def file(tmp_path):
+    save_file({"tensor": torch.arange(5000.0)}, tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def test_a_read_that_returns_early_is_continued(file, monkeypatch):
+    preadv, target = os.preadv, torch.zeros(5000)
+    monkeypatch.setattr(os, "preadv", lambda descriptor, views, offset: preadv(descriptor, [views[0][:999]], offset))
+    copy_out(file, target)
+    assert torch.equal(target, torch.arange(5000.0))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"), [(lambda file: os.truncate(file, 9000), "was cut short"), (os.remove, "Cannot read")]
+)
+def test_a_file_that_changes_during_the_load_is_named(file, harm, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        copy_out(file, torch.zeros(5000), lambda: harm(file))
+    assert str(file) in str(caught.value)

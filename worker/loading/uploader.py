@@ -1,0 +1,112 @@
+"""Copying slices of a checkpoint to the device, a piece at a time, through a few pinned buffers."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from io import FileIO
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.errors import ConfigError
+from shardline.worker.loading.reader import Slice
+
+Copy = tuple[Tensor, Slice]  # The target and its source. Their shapes are the same, but perhaps not their dtypes.
+
+THREADS = 8
+PIECE_BYTES = 8 * 2**20  # Reading one takes far longer than Python's work on it, yet little memory has to be pinned.
+
+
+class Uploader:
+    """The targets are filled once the `with` block has ended."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._threads = device, ThreadPoolExecutor(THREADS)
+        self._lanes: dict[int, _Lane] = {}
+
+    def __enter__(self) -> "Uploader":
+        self._wait_for_device()  # Queued work may still use the memory that the targets were given.
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._wait_for_device()
+        for lane in self._lanes.values():
+            lane.close()
+
+    def start(self, copies: list[Copy]) -> list[Future[None]]:
+        """The caller must wait for each result."""
+        return [self._threads.submit(self._copy, *piece) for copy in copies for piece in _cut(*copy)]
+
+    def _copy(self, target: Tensor, source: Slice) -> None:
+        if (thread := threading.get_ident()) not in self._lanes:
+            self._lanes[thread] = _Lane(self._device)
+        self._lanes[thread].copy(target, source)
+
+    def _wait_for_device(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+
+class _Lane:
+    """One thread's stream and two buffers: it fills one while the GPU empties the other."""
+
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
+            torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=on_gpu).numpy()
+        events = [torch.cuda.Event() if on_gpu else None for _ in buffers]  # type: ignore[no-untyped-call]
+        self._turns = cycle(zip(buffers, events, strict=True))
+        self._file: FileIO | None = None  # Its own, since Linux reads ahead for each open file.
+
+    def copy(self, target: Tensor, source: Slice) -> None:
+        buffer, emptied = next(self._turns)
+        if emptied:
+            emptied.synchronize()
+        staged = np.ndarray(source.values.shape, source.values.dtype, buffer)
+        if source.values.flags.c_contiguous:
+            self._read(source, buffer.data[: staged.nbytes])  # Unlike the mapping, this takes no page faults.
+        else:
+            np.copyto(staged, source.values)
+        target.copy_(source._replace(values=staged).tensor(), non_blocking=True)
+        if emptied:
+            emptied.record()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _read(self, source: Slice, unfilled: memoryview) -> None:
+        try:
+            if not self._file or self._file.name != source.file:
+                self.close()
+                self._file = FileIO(source.file)
+            offset = source.offset
+            while unfilled:
+                if not (count := os.preadv(self._file.fileno(), [unfilled], offset)):
+                    raise ConfigError(f"{source.file} was cut short while it was being read. Download it again.")
+                unfilled, offset = unfilled[count:], offset + count
+        except OSError as error:
+            raise ConfigError(f"Cannot read {source.file}: {error.strerror}.") from error
+
+
+def _cut(target: Tensor, source: Slice) -> Iterator[Copy]:
+    """Into runs of rows that fit a buffer."""
+    values = source.values
+    row_bytes = math.prod(values.shape[1:]) * values.itemsize
+    if values.nbytes <= PIECE_BYTES:
+        yield from [(target, source)] if values.size else []
+    elif row_bytes > PIECE_BYTES:
+        for row_target, row in zip(target, values, strict=True):
+            yield from _cut(row_target, source._replace(values=row))
+    else:
+        rows = PIECE_BYTES // row_bytes
+        for index, piece in enumerate(torch.split(target, rows)):
+            yield piece, source._replace(values=values[index * rows : (index + 1) * rows])
