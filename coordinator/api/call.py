@@ -79,4 +79,4 @@ CURRENT_CALL: ContextVar[Call] = ContextVar("call")  # Of an HTTP route.
 def _as_sent(prompt: Prompt) -> object:
     if isinstance(prompt, ChatPrompt):
         return prompt.messages
-    return prompt.text if isinstance(prompt, TextPrompt) else prompt
+    return prompt.text if isinstance(prompt, TextPrompt) else list(prompt)

@@ -1,8 +1,10 @@
 """Between gRPC's messages and ours. Fields get the names that they have over HTTP, so one reader validates both."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from shardline.coordinator.api.chat_prompt import read_chat_prompt
@@ -36,10 +38,10 @@ def read_prompt(prompt: pb.Prompt) -> Prompt:
     raise InvalidRequestError("'prompt' is missing; it must hold text, token_ids or chat.", "prompt")
 
 
-def read_ids(field: str, token_ids: Sequence[int]) -> list[int]:
-    if (count := len(token_ids)) > MAX_LISTED_INTEGERS:  # Listing them would stall the loop.
+def read_ids(field: str, token_ids: Sequence[int]) -> "array[int]":
+    if (count := len(token_ids)) > MAX_LISTED_INTEGERS:
         raise InvalidRequestError(f"'{field}' has {count} tokens; the limit is {MAX_LISTED_INTEGERS}.", field)
-    return list(token_ids[:])
+    return array("I", np.asarray(token_ids, np.uint32).tobytes())  # With no Python object for each.
 
 
 def _chat_values(chat: pb.Chat) -> dict[str, Any]:

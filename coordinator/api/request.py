@@ -1,8 +1,9 @@
 """The one request type that every API builds, checked as far as it can be without knowing the model."""
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardline.coordinator.api.chat_prompt import ChatPrompt
 from shardline.coordinator.api.fields import Fields, brief, check_text, check_tree, invalid
@@ -25,7 +26,7 @@ class TextPrompt:
     add_special_tokens: bool
 
 
-Prompt = TextPrompt | ChatPrompt | list[int]
+Prompt: TypeAlias = "TextPrompt | ChatPrompt | list[int] | array[int]"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

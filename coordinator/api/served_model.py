@@ -2,10 +2,13 @@
 
 import io
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
+
+import numpy as np
 
 from shardline.coordinator.api.chat_prompt import ChatPrompt
 from shardline.coordinator.api.defaults import Defaults
@@ -80,8 +83,7 @@ class ServedModel:
         plan, total = None, 0
         for prompt in request.prompts:
             text, field = self._text(prompt), _field_of(prompt)
-            token_ids = self._encode(prompt, text, context)
-            self._check_prompt(token_ids, field, context)
+            token_ids = self._check_prompt(self._encode(prompt, text, context), field, context)
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
             max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
             sampling = self._sampling(request, max(1, max_tokens), plan.grammar)
@@ -95,10 +97,9 @@ class ServedModel:
             echo = ""
             if request.echo and request.detokenize and self.tokenizer is not None:
                 echo = text or self.text_of(token_ids, field, request.skip_special_tokens)
-            packed = array("i", token_ids)
             for n in range(request.n):
                 job = Job(
-                    packed,
+                    token_ids,
                     replace(sampling, seed=(sampling.seed + n * _SEED_STRIDE) % 2**64) if n else sampling,
                     self._detokenizer(request, plan),
                     plan.new_parser() if plan.new_parser and request.detokenize else None,
@@ -111,22 +112,22 @@ class ServedModel:
                 jobs.append(job)
         return jobs
 
-    def token_ids(self, prompt: Prompt, context: int) -> list[int]:
+    def token_ids(self, prompt: Prompt, context: int) -> Sequence[int]:
         return self._encode(prompt, self._text(prompt), context)
 
-    def text_of(self, token_ids: list[int], field: str, skip_special_tokens: bool = False) -> str:
+    def text_of(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool = False) -> str:
         if self.tokenizer is None:
             raise InvalidRequestError(f"'{field}' cannot be made text: {_NO_TOKENIZER}.", field)
         detokenizer, text = Detokenizer(self.tokenizer, (), skip_special_tokens=skip_special_tokens), io.StringIO()
         for token_id in token_ids:
             if not 0 <= token_id < self.spec.vocab:
-                self._check_vocabulary(field, [token_id])
+                raise self._unknown_id(field, token_id)
             text.write(detokenizer.push(token_id))
         return text.getvalue() + detokenizer.finish()
 
     def _text(self, prompt: Prompt) -> str:
         """Empty for token ids."""
-        if isinstance(prompt, list):
+        if isinstance(prompt, list | array):
             return ""
         if self.dialect is None:
             raise InvalidRequestError(f"Send the prompt as token ids: {_NO_TOKENIZER}.", _field_of(prompt))
@@ -137,8 +138,8 @@ class ServedModel:
         # A call's arguments are JSON within JSON, so a surrogate in them shows only now.
         return check_text("messages", self.dialect.render(prompt.messages, variables, prompt.tool_use, continues))
 
-    def _encode(self, prompt: Prompt, text: str, context: int) -> list[int]:
-        if isinstance(prompt, list):
+    def _encode(self, prompt: Prompt, text: str, context: int) -> Sequence[int]:
+        if isinstance(prompt, list | array):
             return prompt
         assert self.tokenizer is not None
         # Megabytes of text take seconds to tokenise, so rule out first what cannot possibly fit.
@@ -150,7 +151,8 @@ class ServedModel:
             )
         return self.tokenizer.encode(text, prompt.add_special_tokens)
 
-    def _check_prompt(self, token_ids: list[int], field: str, context: int) -> None:
+    def _check_prompt(self, token_ids: Sequence[int], field: str, context: int) -> "array[int]":
+        """Returns it packed."""
         if not token_ids:
             raise InvalidRequestError("The prompt is empty; it needs at least one token.", field)
         if len(token_ids) >= context:
@@ -159,7 +161,11 @@ class ServedModel:
                 f"tokens, reply included. Shorten it to at most {context - 1}.",
                 field,
             )
-        self._check_vocabulary(field, token_ids)
+        with suppress(OverflowError):
+            packed = array("I", token_ids)
+            if np.frombuffer(packed, np.uint32).max() < self.spec.vocab:
+                return packed
+        raise self._unknown_id(field, min(token_ids) if min(token_ids) < 0 else max(token_ids))
 
     def _plan(self, request: GenerationRequest, prompt: Prompt, text: str) -> ReplyPlan:
         format = request.output_format
@@ -222,11 +228,11 @@ class ServedModel:
     def _check_vocabulary(self, field: str, token_ids: Collection[int]) -> None:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id < self.spec.vocab:
-                raise InvalidRequestError(
-                    f"'{field}' holds token id {brief(token_id)}; "
-                    f"this model's ids run from 0 to {self.spec.vocab - 1}.",
-                    field,
-                )
+                raise self._unknown_id(field, token_id)
+
+    def _unknown_id(self, field: str, token_id: int) -> InvalidRequestError:
+        message = f"'{field}' holds token id {brief(token_id)}; this model's ids run from 0 to {self.spec.vocab - 1}."
+        return InvalidRequestError(message, field)
 
 
 def _field_of(prompt: Prompt) -> str:

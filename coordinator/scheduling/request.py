@@ -57,7 +57,7 @@ class Request:
         self.id = id
         self.sampling = sampling
         self.arrival = next(_arrivals)
-        self.tokens = array("i", prompt)
+        self.tokens = array("I", prompt)
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + sampling.max_tokens
         self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []

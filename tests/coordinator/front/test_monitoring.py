@@ -196,7 +196,8 @@ async def test_prompts_are_logged_only_if_asked_and_keys_and_replies_never(log_f
         server.engine.script = [*ids("Abracadabra"), EOS]
         await http.post("/v1/completions", json={"prompt": SECRET})
         await client.chat([{"role": "user", "content": SECRET}])
-        assert mentions(SECRET) == 2 * enabled
+        await client.generate([4321, 1234])
+        assert (mentions(SECRET), mentions("'prompt': [4321, 1234]")) == (2 * enabled, enabled)
         assert (await http.post("/v1/chat/completions", json={"messages": SECRET})).status == 400
         assert (await http.post(f"/{SECRET}?prompt={SECRET}")).status == 404
         assert (await http.get("/v1/models", headers={"Authorization": "Bearer sesame2"})).status == 401

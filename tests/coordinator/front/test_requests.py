@@ -113,7 +113,7 @@ def test_a_bad_generation_config_is_refused_at_start(tmp_path, config):
         *(
             ({name: value}, name)
             for name, values in {
-                "prompt": [None, "", [], 5, [1, "a"], [True], [1.5], [-1], [VOCAB], ["a", 5], "\ud800"],
+                "prompt": [None, "", [], 5, [1, "a"], [True], [1.5], [-1], [VOCAB], [2**32], ["a", 5], "\ud800"],
                 "temperature": [-1, float("nan"), float("inf"), "0.5", True, 10**400],
                 "top_p": [1.5],
                 "top_k": [-2, 1.5, float("inf")],
