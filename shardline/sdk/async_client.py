@@ -12,6 +12,8 @@ from shardline.sdk.requests import ChatOptions, Messages, Options, Tools, detoke
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
 
+_FIRST_OF_A_BURST = 4
+
 
 class AsyncStream(BaseStream):
     """The chunks of one reply. Leaving its `async with` block cancels it."""
@@ -55,11 +57,14 @@ class AsyncClient(BaseClient[AsyncStream]):
 
     _stream_type = AsyncStream
     _loop: asyncio.AbstractEventLoop  # The channel's.
+    _burst = 0  # Whole replies asked for in this turn of the loop.
 
     async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Generation:
+        await self._let_earlier_leave()
         return await _join(self.stream(prompt, **options))
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
+        await self._let_earlier_leave()
         return await _join(self.stream_chat(messages, **options))
 
     async def tokenize(
@@ -96,6 +101,17 @@ class AsyncClient(BaseClient[AsyncStream]):
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
+
+    async def _let_earlier_leave(self) -> None:
+        """gRPC sends on the loop's next turn, so the server would idle until all of a `gather` had been built.
+
+        Each turn starts twice as many as the last, so a loop with slow turns is not held up for long.
+        """
+        earlier = self._burst
+        self._burst += 1
+        asyncio.get_running_loop().call_soon(setattr, self, "_burst", 0)
+        for _ in range((earlier // _FIRST_OF_A_BURST).bit_length()):
+            await asyncio.sleep(0)
 
     async def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
         try:

@@ -111,7 +111,8 @@ def _function_of(holder: object) -> Mapping[str, Any]:
 
 
 def generate_request(prompt: pb.Prompt, options: Options) -> pb.GenerateRequest:
-    request = pb.GenerateRequest(prompt=prompt)
+    request = pb.GenerateRequest()
+    request.prompt.CopyFrom(prompt)  # The constructor would encode and parse it.
     known = (ChatOptions if prompt.HasField("chat") else Options).__annotations__
     values: dict[str, Any] = dict(options)
     for name, value in values.items():

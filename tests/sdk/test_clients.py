@@ -27,7 +27,7 @@ from shardline import (
 from shardline.rpc_contract import MAX_REQUEST_BYTES
 from shardline.sampling import Sampling
 from shardline.sdk.base import CHANNEL_OPTIONS
-from shardline.v1.inference_pb2 import GenerateOptions
+from shardline.v1.inference_pb2 import GenerateOptions, GenerateRequest
 from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, VOCAB, ids, serving
 from tests.sdk.calls import call
 
@@ -110,6 +110,7 @@ async def test_bad_arguments_are_refused_by_name(client):
         (client.generate, "a", {"max_tokens": -1}, "max_tokens"),
         (client.generate, "a", {"top_p": "high"}, "top_p"),
         (client.generate, [VOCAB], {}, "prompt"),
+        (client.generate, [5, 2**32 - 1], {}, "prompt"),
         (client.generate, [-1], {}, "prompt"),
         (client.generate, b"bytes", {}, "prompt"),
         (client.generate, "\ud800", {}, "prompt"),
@@ -223,6 +224,23 @@ async def test_many_calls_share_a_client(server):
     async with AsyncClient(server.front.grpc_address) as client:
         results = await asyncio.gather(*(client.generate([5], max_tokens=length) for length in lengths))
     assert [result.text for result in results] == [" word" * length for length in lengths]
+
+
+async def test_the_first_of_a_burst_leave_before_the_last_is_built(server, monkeypatch):
+    events, encode = [], GenerateRequest.SerializeToString
+
+    class Prompt(list):
+        def __iter__(self):
+            events.append(self[0])
+            return super().__iter__()
+
+    monkeypatch.setattr(GenerateRequest, "SerializeToString", lambda sent: events.append("sent") or encode(sent))
+    async with AsyncClient(server.front.grpc_address) as client:
+        for _ in range(2):
+            events.clear()
+            await asyncio.gather(*(client.generate(Prompt([n])) for n in range(100)))
+            assert events[:5] == [0, 1, 2, 3, "sent"]
+            assert [event for event in events if event != "sent"] == list(range(100))
 
 
 def test_a_url_is_not_an_address():
