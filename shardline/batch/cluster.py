@@ -87,11 +87,12 @@ class Cluster(Endpoint):
         self._lost: set[int] = set()
         self._resource, shapes = _plan(options)
         self._device: Device = "cuda" if self._resource == "GPU" else "cpu"
+        self._coordinator = self._start_coordinator()
+        self._groups = [placement_group([{self._resource: ranks} for ranks in shape], "PACK") for shape in shapes]
+        self._usual_replan_seconds = streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
         if self._resource == "CPU":
             # Ray Data replans ten times a second, for 3% of a core. Only a fast model needs its parts that promptly.
             streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = 0.5
-        self._coordinator = self._start_coordinator()
-        self._groups = [placement_group([{self._resource: ranks} for ranks in shape], "PACK") for shape in shapes]
 
     def wait_until_serving(self) -> Server:
         """Loading has no deadline here, since the coordinator has its own for each stage."""
@@ -129,6 +130,7 @@ class Cluster(Endpoint):
             log.warning("Going on without replica %d. %s", seat.replica, refusal or reason)
 
     def close(self) -> None:
+        streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = self._usual_replan_seconds
         self._coordinator.stop()  # Before its workers, whose loss it would report.
         for seat in self._runs.values():
             ray.kill(seat.actor)

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import openai
 import psutil
@@ -221,3 +222,15 @@ def test_the_function_maps_a_dataset_to_a_dataset(cluster, served, tmp_path):
     assert (good[0]["error"], good[0]["completion_tokens"], good[0]["finish_reason"]) == (None, 4, "length")
     assert (bad["generated_text"], bad["error"]) == (None, "The row needs 'prompt', 'messages', or 'url' and 'body'.")
     wait_until_none_is_left(cluster.environment)
+
+
+def test_ray_data_replans_as_often_as_before_once_a_job_has_ended(monkeypatch):
+    from shardline.batch import cluster
+
+    monkeypatch.setattr(cluster, "_plan", lambda options: ("CPU", []))
+    monkeypatch.setattr(cluster.Cluster, "_start_coordinator", Mock())
+    state = cluster.streaming_executor_state
+    usual = state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
+    with contextlib.closing(cluster.Cluster(Mock())):
+        assert usual < state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
+    assert usual == state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
