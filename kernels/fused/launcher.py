@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,7 +83,7 @@ class Launcher:
     def compiling(self, threads: int) -> Iterator[None]:
         """Inside, launches run nothing and leave their outputs undefined; their kernels compile in parallel."""
         self._compilers = pool = ThreadPoolExecutor(threads)
-        with_stubs = SimpleNamespace(submit=partial(pool.submit, _compile_with_stub))
+        with_stubs = SimpleNamespace(submit=lambda task: pool.submit(_compile_with_stub, task))
         try:
             with pool, triton.AsyncCompileMode(with_stubs):
                 yield
