@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardline.kernels.fused.candidates import NO_CANDIDATE, read_entry, unpack_candidates
 from shardline.kernels.fused.launcher import Launcher, await_inputs, power_of_two
+from shardline.kernels.fused.rows import find_slot
 from shardline.kernels.layouts import Batch, Entries, RowTable
 
 
@@ -37,10 +38,10 @@ def _prepare_verification(
     computed = tl.load(table.computed + row)
     token, live, owned = entry * WIDTH + place, place < count, place < WIDTH
     position = tl.where(live, computed + place, 0)
-    block = tl.load(table.blocks + row * blocks_stride + position // BLOCK, live, other=0)
+    slot = find_slot(table.blocks + row * blocks_stride, position, live, BLOCK)
     tl.store(token_ids + token, tl.load(table.token_ids + row * ids_stride + position, live, other=0), owned)
     tl.store(positions + token, position, owned)
-    tl.store(slots + token, tl.where(live, block * BLOCK + position % BLOCK, -1), owned)
+    tl.store(slots + token, slot, owned)
     if SINGLY:
         part, end, context = token, token + 1, tl.where(live, position + 1, 0)
     else:
@@ -104,14 +105,14 @@ def _append_draft(
     live = draws & (tl.load(table.drafts + row) == place) & (at + 1 < tl.load(table.max_length + row))
     live &= tl.abs(score) < float("inf")
     position = tl.where(live, at - 1, 0)
-    block = tl.load(table.blocks + row * blocks_stride + position // BLOCK, live, other=0)
+    slot = find_slot(table.blocks + row * blocks_stride, position, live, BLOCK)
     tl.debug_barrier()  # Every thread has read the row before one rewrites it.
 
     tl.store(table.token_ids + row * ids_stride + at, token, live)
     tl.store(table.drafts + row, place + 1, live)
     tl.store(token_ids + entry, tl.where(live, token, 0))
     tl.store(positions + entry, position)
-    tl.store(slots + entry, tl.where(live, block * BLOCK + position % BLOCK, -1))
+    tl.store(slots + entry, slot)
     tl.store(context_lens + entry, tl.where(live, at, 0))
 
 

@@ -44,14 +44,16 @@ def _prepare(
         token = first + tl.arange(0, SPAN)
         live = token - begin < count
         position = tl.where(live, computed + token - begin, 0)
-        block = tl.load(table.blocks + row * blocks_stride + position // BLOCK, live, other=0)
-        tl.store(
-            token_ids + token,
-            tl.load(table.token_ids + row * ids_stride + position, live, other=0),
-            token < end,
-        )
+        slot = find_slot(table.blocks + row * blocks_stride, position, live, BLOCK)
+        tl.store(token_ids + token, tl.load(table.token_ids + row * ids_stride + position, live, other=0), token < end)
         tl.store(positions + token, position, token < end)
-        tl.store(slots + token, tl.where(live, block * BLOCK + position % BLOCK, -1), token < end)
+        tl.store(slots + token, slot, token < end)
+
+
+@triton.jit
+def find_slot(blocks: tl.tensor, position: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Where a row with these `blocks` caches a position. Padding gets -1."""
+    return tl.where(live, tl.load(blocks + position // BLOCK, live, other=0) * BLOCK + position % BLOCK, -1)
 
 
 def commit_tokens(
