@@ -45,12 +45,14 @@ class Workload:
     fp8_cache: bool = False
     latent: LatentSpec | None = None
     sinks: bool = False
+    context: int = 0
 
 
 def workload_of(spec: ModelSpec, dtype: str, settings: Settings) -> Workload:
     cache = (spec.heads // spec.kv_heads, settings.block_size, settings.kv_cache_dtype != "auto")
     widths = (spec.hidden, spec.head_dim, spec.value_dim)
-    return Workload(dtype, *widths, bool(spec.fp8), bool(spec.mixture), *cache, spec.latent, bool(spec.sinks))
+    attention = (spec.latent, bool(spec.sinks), settings.max_model_len or spec.max_context)
+    return Workload(dtype, *widths, bool(spec.fp8), bool(spec.mixture), *cache, *attention)
 
 
 # Says why a version cannot run, or None if it can.
@@ -128,6 +130,30 @@ def suits_cuda_attention(platform: Platform, workload: Workload) -> bool:
     return _suits_cuda(platform, workload) and plain_pages and workload.block_size >= 64 and workload.group <= 16
 
 
+def cuda_absorbs(rank: int, turning: int, fp8_cache: bool) -> bool:
+    return (rank, turning) == (512, 64) and not fp8_cache
+
+
+def cuda_expands(rank: int, turning: int, plain: int, value: int) -> bool:
+    """Gathering the rows widens them, so any cache will do."""
+    return cuda_absorbs(rank, turning, fp8_cache=False) and plain in (128, 192) and value in (128, 256)
+
+
+def cuda_chooses(context: int) -> bool:
+    return context <= 860_160  # The best score of every 16 keys must fit shared memory.
+
+
+def _suits_cuda_latents(platform: Platform, workload: Workload) -> bool:
+    if (latent := workload.latent) is None or not _suits_cuda(platform, workload):
+        return False
+    expands = not latent.indexer and cuda_expands(latent.rank, latent.turning, latent.plain, workload.value_width)
+    return expands or cuda_absorbs(latent.rank, latent.turning, workload.fp8_cache)
+
+
+def _suits_cuda_choice(platform: Platform, workload: Workload) -> bool:
+    return _suits_cuda(platform, workload) and cuda_chooses(workload.context)
+
+
 def _with_cuda(
     name: str, suits: Callable[[Platform, Workload], bool], versions: tuple[Version, ...]
 ) -> tuple[Version, ...]:
@@ -163,9 +189,11 @@ VERSIONS = {
     "rope_and_cache": _versions("rope", "attention"),
     "paged_attention": _with_cuda("CUDA", suits_cuda_attention, _versions("attention", "attention", _heads_fit_a_tile)),
     "latent_attention": _with_cuda(
-        "triton and CUDA", _suits_cuda, _versions("latent", "latent", _heads_fit_a_tile, _latents_fit_a_tile)
+        "triton and CUDA", _suits_cuda_latents, _versions("latent", "latent", _heads_fit_a_tile, _latents_fit_a_tile)
     ),
-    "choose_keys": _with_cuda("triton and CUDA", _suits_cuda, _versions("indexer", "latent", _indexer_fits_a_tile)),
+    "choose_keys": _with_cuda(
+        "triton and CUDA", _suits_cuda_choice, _versions("indexer", "latent", _indexer_fits_a_tile)
+    ),
     "draw_candidates": _versions("sampling", "sampling"),
     "commit_tokens": _versions("rows", "rows"),
     "top_logprobs": _versions("logprobs", "sampling"),

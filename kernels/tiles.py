@@ -8,6 +8,7 @@ from shardline.kernels.selection import Platform
 # A product takes the tiles of the first bucket that holds its tokens, or else of the last.
 TOKEN_BUCKETS = (1, 2, 3, 4, 16, 32, 64, 128, 256, 1024, 8192)
 FEW_TOKENS = 4  # Up to this many need no matrix units.
+SHORT_STEP_TOKENS = 256  # Up to this many, reading the weights takes about as long as multiplying by them, or longer.
 
 Role = Literal["linear", "norm_linear", "gate_up", "router", "experts_gate_up", "experts_down"]
 Arithmetic = Literal["16-bit", "32-bit", "fp8", "fp8-widened", "fp8-widened-32"]
@@ -26,6 +27,7 @@ class Product(NamedTuple):
     experts: int = 1  # On all ranks. Shared ones count here and in `top_k`.
     top_k: int = 1
     row_scales: bool = False  # FP8: each output has a scale of its own.
+    in_parts: bool = False  # Splits are left for the next op to sum: see Matrix.in_parts.
 
     @property
     def gated(self) -> bool:
@@ -138,3 +140,19 @@ def expanded_tiles(platform: Platform, head_bytes: int) -> AttentionTiles:
     if platform.is_hopper:
         return AttentionTiles(128, 64, 8, 2)
     return AttentionTiles(64, 32, 4, 2) if platform.vendor == "nvidia" else AttentionTiles(64, 16, 4, 2)
+
+
+class ProjectionTiles(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    stages: int
+
+
+def projection_tiles(platform: Platform, tokens: int, inputs: int, itemsize: int) -> ProjectionTiles:
+    """For each head's product with its key or value matrix, in absorbed latent attention."""
+    stages = 2 if platform.vendor == "amd" or itemsize > 2 else 4
+    if tokens <= 16 and itemsize == 2:
+        # Bound by reading the matrices: many small programs each load all of theirs while they wait.
+        return ProjectionTiles(16, 64 if platform.is_hopper else 32, max(16, 1 << (inputs - 1).bit_length()), stages)
+    return ProjectionTiles(32 if tokens <= 64 else 64, 64 if tokens <= 256 else 128, 128 // itemsize, stages)

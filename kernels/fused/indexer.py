@@ -60,7 +60,7 @@ def choose_keys(
             first, first + count, **shape, **sizes, TOKENS=token_tile, KEYS=key_tile, num_stages=3 if roomy else 2,
         )  # fmt: skip
         args = (scores, peaks, chosen, batch.positions, batch.slots, *places, first)
-        if q.itemsize == 2 and hopper_chooses(gpu, sizes):
+        if hopper_chooses(gpu, q, span):
             hopper_choose(gpu, q.dtype, sizes, (*args, count))
             continue
         gpu.launch(

@@ -15,6 +15,7 @@ from shardline.kernels.fused.latent_expanded import attend_expanded, expansion_p
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.fused.turning import load_pairs, store_scaled, store_turned
 from shardline.kernels.layouts import Batch, Latent, LatentCache, Rope
+from shardline.kernels.tiles import projection_tiles
 
 
 def latent_attention(
@@ -26,16 +27,12 @@ def latent_attention(
     plain, value = latent.plain, up_rows - latent.plain
     prompts = batch.prompts if chosen is None and expansion_pays(batch, latent, q) else None
     absorbing = prompts.first_token if prompts else tokens
-    # A few tokens are bound by reading the matrices: many small programs each load all of theirs while they wait.
-    is_small = tokens <= 16 and q.itemsize == 2 and max(rank, plain) <= 512
-    token_tile = 16 if is_small else 32 if tokens <= 64 else 64
-    columns = 32 if is_small and not gpu.platform.is_hopper else 64 if tokens <= 256 else 128
+    entering, leaving = (projection_tiles(gpu.platform, tokens, inputs, q.itemsize) for inputs in (plain, rank))
     shape = {
-        "HEADS": heads, "PLAIN": plain, "VALUE": value, "RANK": rank, "TOKENS": token_tile, "COLUMNS": columns,
-        "num_stages": 2 if gpu.platform.vendor == "amd" or q.itemsize > 2 else 4,
+        "HEADS": heads, "PLAIN": plain, "VALUE": value, "RANK": rank, "TOKENS": entering.tokens,
+        "COLUMNS": entering.outputs, "num_stages": entering.stages,
     }  # fmt: skip
-    depths = [max(16, power_of_two(inputs)) if is_small else 128 // q.itemsize for inputs in (plain, rank)]
-    tiles = ceil_div(absorbing, token_tile) * heads
+    tiles, columns = ceil_div(absorbing, entering.tokens) * heads, entering.outputs
 
     absorbed, turned = q.new_empty(absorbing, heads, rank), q.new_empty(tokens, heads, 2 * pairs)
     # In a large step the two jobs run apart, or the tiles' registers would leave room for few of the rows' programs.
@@ -44,7 +41,7 @@ def latent_attention(
             _enter, (caches * tokens + absorbs * tiles * ceil_div(rank, columns),), q, kv, latent.up, *latent.norm,
             rope.cos_sin, batch.positions, batch.slots, gpu.loadable(cache.rows), 1 / cache.scale,
             absorbed if absorbs else None, turned, q.stride(0), kv.stride(0), caches * tokens, absorbing, **shape,
-            DEPTH=depths[0], PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=power_of_two(heads),
+            DEPTH=entering.inputs, PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=power_of_two(heads),
             PAIR_SPAN=power_of_two(pairs), RANK_SPAN=power_of_two(rank),
         )  # fmt: skip
 
@@ -53,7 +50,7 @@ def latent_attention(
         entries = prompts.first_entry if prompts else len(batch.context_lens)
         mixed = attend_absorbed(gpu, absorbed, turned, batch, entries, cache, scale, chosen)
         gpu.launch(
-            _leave, (tiles * ceil_div(value, columns),), mixed, latent.up, out, absorbing, **shape, DEPTH=depths[1]
+            _leave, (tiles * ceil_div(value, columns),), mixed, latent.up, out, absorbing, **shape, DEPTH=leaving.inputs
         )
     if prompts:
         attend_expanded(gpu, q, turned, out, batch, prompts, cache, latent, scale)

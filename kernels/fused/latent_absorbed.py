@@ -26,7 +26,7 @@ def attend_absorbed(
 ) -> Tensor:  # fmt: skip
     """For the first `entries`. `scale` is in base 2. Returns each head's mix of latents, shaped as `absorbed`."""
     tokens, heads, rank = absorbed.shape
-    rope, on_hopper = turned.shape[2], hopper_takes_latents(gpu, absorbed, cache)
+    rope, on_hopper = turned.shape[2], hopper_takes_latents(gpu, absorbed, turned, cache)
     tiles = HOPPER_TILES if on_hopper else absorbed_tiles(gpu.platform, heads, absorbed.itemsize)
     shares = gpu.platform.processors * tiles.programs_per_processor
     mixed, cuts = torch.empty_like(absorbed), batch.slots.new_empty(tokens, heads)

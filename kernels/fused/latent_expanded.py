@@ -65,7 +65,7 @@ def attend_expanded(
         torch.mm(gathered[:, :rank], up.flatten(0, 1).T, out=expanded)
         args = (q, turned, out, q.stride(0), *places, first, len(up), scale)
         shape = {"HEADS": heads, "PLAIN": plain, "VALUE": value}
-        if hopper_takes_expanded(gpu, q, cache, latent):
+        if hopper_takes_expanded(gpu, q, turned, latent):
             hopper_expanded(gpu, expanded, gathered, shape, args)
             continue
         gpu.launch(

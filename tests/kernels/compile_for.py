@@ -79,12 +79,12 @@ def launch_sinks(ops, dtype, pages=None):
     ops.paged_attention(randn(6, 64, 192, dtype=dtype), batch, cache, 1.0)
 
 
-def launch_latent(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5):
-    heads, _, plain, _, _ = shape
+def launch_latent(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5, context=202752):
+    heads, rank, plain, _, _ = shape
     batch, blocks = make_batch([(1, 9), (tokens - 1, tokens)], 64, rows=256)
-    batch = batch._replace(blocks=batch.blocks.new_zeros(256, 202752 // 64))
-    cache = LatentCache(randn(blocks, 64, 576, dtype=pages or dtype), randn(blocks, 64, 128, dtype=dtype))
-    q, kv, key, weights = (randn(tokens, width, dtype=dtype) for width in (heads * (plain + 64), 576, 128, 32))
+    batch = batch._replace(blocks=batch.blocks.new_zeros(256, context // 64))
+    cache = LatentCache(randn(blocks, 64, rank + 64, dtype=pages or dtype), randn(blocks, 64, 128, dtype=dtype))
+    q, kv, key, weights = (randn(tokens, width, dtype=dtype) for width in (heads * (plain + 64), rank + 64, 128, 32))
     indexer, rope = Indexer(random_norm(128, dtype), key[0], 2048), random_rope(9, 64)
     chosen = ops.choose_keys(key.repeat(1, 32), key, weights, batch, cache, indexer, rope)
     for step, keys in ((with_prompts(batch), None), (batch, chosen)):

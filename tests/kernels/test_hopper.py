@@ -85,6 +85,14 @@ def test_latent_attention_compiles_and_fits(shape):
     assert all(nvrtc.compile_program(program).startswith(b"\x7fELF") for program in launcher.programs)
 
 
+@pytest.mark.parametrize(("context", "on_cuda"), [(860_160, True), (860_224, False)])
+def test_the_choice_of_keys_is_left_to_triton_once_it_outgrows_shared_memory(context, on_cuda):
+    launcher = ListingLauncher()
+    launch_latent(fused_ops(launcher), torch.bfloat16, (2, 64, 16, 64, 16), context=context)
+    assert [program.name for program in launcher.programs] == ["choose"] * on_cuda
+    assert all(program.shared_bytes <= launcher.platform.shared_memory_bytes for program in launcher.programs)
+
+
 @pytest.mark.parametrize("block", [pytest.param(None, marks=pytest.mark.full), (128, 128)])
 def test_products_compile(block):
     launcher, dtype = ListingLauncher(), torch.bfloat16
@@ -146,7 +154,11 @@ def assert_product_close(actual, rows, expected):
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "dtype", "fixed_scale"),
-    [(4321, 4096, 3072, torch.bfloat16, None), (3, 256, 128, torch.float16, 0.03)],
+    [
+        (4321, 4096, 3072, torch.bfloat16, None),
+        (3, 256, 128, torch.float16, 0.03),
+        (170, 384, 12288, torch.bfloat16, None),  # 192 tiles: blocks share those of the last round.
+    ],
 )
 def test_dense_product(gpu, tokens, hidden, width, dtype, fixed_scale, block):
     gate_up, down = (
@@ -159,6 +171,19 @@ def test_dense_product(gpu, tokens, hidden, width, dtype, fixed_scale, block):
     out = hopper_product(gpu, classify(gpu, "gate_up", x, gate_up, down), inputs, gate_up, dtype, down)
     assert_product_close(out, slice(None), expected_product(widened(inputs), gate_up, gated=True))
     assert down.input_scale is None or (out.scales == down.input_scale).all()
+    assert not gpu.counters.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(70, 6144, 1664), (200, 512, 256)])
+def test_product_in_parts(gpu, tokens, outputs, inputs, block):
+    x = randn(tokens, inputs, dtype=torch.bfloat16)
+    matrix = random_matrix(outputs, inputs, dtype=x.dtype, block=block)._replace(in_parts=True)
+    inputs, _ = enter(gpu, x, None, None, matrix)
+    parts = hopper_product(gpu, classify(gpu, "linear", x, matrix), inputs, matrix, x.dtype).values
+    assert parts.dim() == 3
+    assert_close(parts.sum(1), expected_product(widened(inputs), matrix, gated=False).to(x.dtype))
 
 
 @pytest.mark.gpu

@@ -51,6 +51,24 @@ def test_the_choice_comes_with_its_reason(platform, workload, line):
     assert describe(choose_versions(platform, workload, force_reference=False)) == line
 
 
+@pytest.mark.parametrize(
+    ("changes", "attention", "choice"),
+    [
+        ({}, True, True),
+        ({"dtype": "float32"}, False, False),
+        ({"latent": replace(SPARSE, rank=256)}, False, True),
+        ({"fp8_cache": True}, False, True),
+        ({"context": 2**20}, True, False),
+        ({"fp8_cache": True, "latent": replace(SPARSE, indexer=None)}, True, None),  # Prompts are expanded.
+        ({"fp8_cache": True, "latent": replace(SPARSE, indexer=None, plain=64)}, False, None),
+    ],
+)
+def test_cuda_is_named_only_for_latents_that_it_takes(changes, attention, choice):
+    choices = choose_versions(TARGETS["sm_90"], replace(DENSE, **{"latent": SPARSE} | changes), False)
+    on_cuda = {op: "CUDA" in each.label for op, each in choices.items()}
+    assert (on_cuda["latent_attention"], on_cuda.get("choose_keys")) == (attention, choice)
+
+
 def test_references_can_be_forced():
     assert describe(choose_versions(TARGETS["sm_90"], FP8, True)) == "reference (--kernels reference) for all ops"
 
