@@ -1,54 +1,118 @@
-"""Speed must cost no accuracy: at real widths, the fastest kernels are about as close to float32 as plain torch is."""
+"""Speed must cost no accuracy: at real widths, the fastest kernels are about as close to float32 as plain torch is.
 
+The cases are slow to start, and all fit one 80 GB card at once: run them with `-n 5 -rP`.
+"""
+
+import copy
 import random
 
 import pytest
 import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import load_reference, save_random_checkpoint
-from tests.e2e.reference import generate_together, reference_logprobs
+from shardline import Client
+from tests.checkpoints import TINY_FAMILIES, TINY_SHAPE
+from tests.e2e.reference import generate_together
 from tests.fp8_bounds import TOP, rms_error
-from tests.serving import serve
+from tests.serving import launch
 
 pytestmark = pytest.mark.gpu
 
+DEVICE = "cuda"
 SHAPE = {"num_hidden_layers": 4, "head_dim": 128, "max_position_embeddings": 4096, "initializer_range": 0.03}
-DENSE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+# The widths of Qwen3-8B, Qwen3-30B-A3B, GLM-4.7-Flash and GLM-5.
+DENSE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 MIXTURE = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "mlp_only_layers": []}
 MIXTURE |= {"moe_intermediate_size": 768, "num_experts": 8, "num_experts_per_tok": 4}
-LATENT = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 20, "num_key_value_heads": 20}
+LATENT = {"hidden_size": 2048, "intermediate_size": 10240, "num_attention_heads": 20, "num_key_value_heads": 20}
 LATENT |= {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
 LATENT |= {"head_dim": 64, "first_k_dense_replace": 4}
-SPARSE = LATENT | {"num_attention_heads": 64, "num_key_value_heads": 64, "index_head_dim": 128, "index_topk": 2048}
-FLAGS = ("--skip-tokenizer-init", "--device", "cuda", "--dtype", "bfloat16", "--max-num-batched-tokens", 2048)
-FLAGS += ("--gpu-memory-utilization", 0.5, "--num-gpu-blocks-override", 200, "--max-num-seqs", 8)
+SPARSE = LATENT | {"hidden_size": 6144, "intermediate_size": 12288, "q_lora_rank": 2048, "num_attention_heads": 64}
+SPARSE |= {"num_key_value_heads": 64, "index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048}
+FLAGS = ("--skip-tokenizer-init", "--dtype", "bfloat16", "--max-num-batched-tokens", 2048, "--max-num-seqs", 128)
+# The pool is fixed. A smaller share would only count what the other cases take meanwhile against this one.
+FLAGS += ("--num-gpu-blocks-override", 200, "--gpu-memory-utilization", 1)
+
+LENGTHS = {5: 60, 130: 60, 700: 60, 1500: 60, 3000: 120}  # Tokens in and out. The last is past top-k, and ends alone.
+CROWDS = {12: 32, 48: 12, 128: 6}  # Choices and tokens out. They are admitted together, so the batch is that large.
 
 
-def served_error(folder, model, *flags):
+def save_reference(folder, family, shape):
+    """A random float32 model whose weights bfloat16 holds exactly. No fused kernel or TF32 takes part in it."""
+    config = AutoConfig.for_model(family, **copy.deepcopy(TINY_SHAPE | TINY_FAMILIES.get(family, {}) | SHAPE | shape))
+    assert torch.get_float32_matmul_precision() == "highest"
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+    stored = {}
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:  # At their defaults, norm weights and biases do nothing.
+            tensor.add_(0.3 * torch.randn_like(tensor))
+        stored[name] = tensor.copy_(tensor.bfloat16()).bfloat16().cpu()
+    save_file(stored, folder / "model.safetensors")
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    return model.eval()
+
+
+def ask(server):
+    """Prompts with their replies, for each kind of work."""
+    server.wait_ready()
     draw = random.Random(0)
-    prompts = [draw.choices(range(1000), k=length) for length in (5, 130, 700, 1500, 3000)]
-    with serve(folder, *FLAGS, *flags) as server:
-        replies = generate_together(server.grpc_address, prompts, [60, 60, 60, 60, 120], TOP)
-    pairs = zip(prompts, replies, strict=True)
-    expected = torch.cat([reference_logprobs(model, prompt, reply.token_ids) for prompt, reply in pairs])
-    tops = [position.top for reply in replies for position in reply.logprobs]
-    return rms_error(torch.tensor([[*top.values()] for top in tops]), torch.tensor([[*top] for top in tops]), expected)
+    prompts = [draw.choices(range(1000), k=length) for length in LENGTHS]
+    replies = generate_together(server.grpc_address, prompts, list(LENGTHS.values()), TOP)
+    crowds = []
+    with Client(server.grpc_address) as client:
+        for choices, tokens in CROWDS.items():
+            prompt = draw.choices(range(1000), k=20)
+            reply = client.generate(prompt, n=choices, max_tokens=tokens, seed=0, logprobs=TOP, ignore_eos=True)
+            assert len({tuple(choice.token_ids) for choice in reply.choices}) > choices / 2
+            crowds.append((prompt, reply.choices))
+    return {"few": [(prompt, [reply]) for prompt, reply in zip(prompts, replies, strict=True)], "many": crowds}
+
+
+def error(model, answered):
+    expected, tops = [], []
+    for prompt, replies in answered:
+        first = int(len(replies) > 1)  # All choices have their first position in common, which would outweigh the rest.
+        tokens = torch.tensor([[*prompt, *reply.token_ids[:-1]] for reply in replies], device=DEVICE)
+        with torch.no_grad():
+            logits = model(tokens, use_cache=False).logits[:, len(prompt) - 1 + first :]
+        expected.append(logits.log_softmax(2).flatten(0, 1).cpu())
+        tops += [position.top for reply in replies for position in reply.logprobs[first:]]
+    reported, ids = torch.tensor([[*top.values()] for top in tops]), torch.tensor([[*top] for top in tops])
+    return rms_error(reported, ids, torch.cat(expected))
+
+
+@pytest.fixture(autouse=True)
+def leave_memory_to_other_tests():
+    yield
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(
     ("family", "shape", "flags"),
     [
-        ("qwen3", DENSE, []),
+        ("glm_moe_dsa", SPARSE, []),
+        ("glm4_moe_lite", LATENT, []),
         ("qwen3_moe", MIXTURE, []),
         ("qwen3", DENSE, ["--quantization", "fp8"]),
-        ("glm4_moe_lite", LATENT, []),
-        ("glm_moe_dsa", SPARSE, []),
+        ("qwen3", DENSE, []),
     ],
-    ids=["dense", "mixture", "fp8", "latent", "sparse"],
+    ids=["sparse", "latent", "mixture", "fp8", "dense"],
 )
-def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, family, shape, flags):
-    folder = save_random_checkpoint(tmp_path, family, dtype=torch.bfloat16, **SHAPE | shape)
-    model = load_reference(folder)
-    fast, plain = (served_error(folder, model, *flags, "--kernels", kernels) for kernels in ("auto", "reference"))
-    print(f"RMS error of the logprobs: {fast:.4f}, and {plain:.4f} in plain torch")
-    assert fast <= 1.5 * plain
+def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, family, shape, flags):
+    model = save_reference(tmp_path, family, shape)
+    torch.cuda.empty_cache()
+    flags = ("--device", DEVICE, *FLAGS, *flags)
+    with launch(tmp_path, *flags) as fast_server, launch(tmp_path, *flags, "--kernels", "reference") as plain_server:
+        plain_replies, fast_replies = ask(plain_server), ask(fast_server)  # The second has kernels to compile first.
+        assert DEVICE == "cpu" or "CUDA graphs" in fast_server.log
+    capsys.readouterr()  # The servers' logs would bury the figures.
+    errors = {kind: (error(model, fast_replies[kind]), error(model, plain_replies[kind])) for kind in fast_replies}
+    for kind, (fast, plain) in errors.items():
+        print(f"RMS error of the logprobs, {kind} requests at once: {fast:.4f}, and {plain:.4f} in plain torch")
+    assert all(fast <= 1.5 * plain for fast, plain in errors.values())
