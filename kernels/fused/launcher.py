@@ -30,7 +30,6 @@ class Launcher:
         self.expert_counts = torch.zeros(1 << 16, dtype=torch.int32, device=device)
         self._compilers: ThreadPoolExecutor | None = None
         self._programs: set[nvrtc.Program] = set()
-        self._device_index = device.index or 0
         self._variants: dict[tuple[Any, ...], Any] = {}
 
     def tiles(self, product: Product) -> ProductTiles:
@@ -53,12 +52,14 @@ class Launcher:
         self._run(kernel, grid, args, options)
 
     def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        """Triton's own `run` takes twice as long, and ten times for a variant that is still compiling."""
+        """Triton's own `run` costs more a launch, and far more for a variant that is still compiling."""
         if not isinstance(kernel, triton.JITFunction):  # Interpreted.
             kernel.run(*args, grid=grid, warmup=self._compilers is not None, **options)
             return
-        bound, specialisation, settings = kernel.device_caches[self._device_index][-1](*args, **options)
-        key = (kernel.fn, *specialisation, *settings.items())
+        driver = triton.runtime.driver.active
+        device = driver.get_current_device()
+        bound, specialisation, settings = kernel.device_caches[device][-1](*args, **options)
+        key = (kernel.fn, device, *specialisation, *settings.items())
         if self._compilers is not None:
             if key not in self._variants:
                 kernel.run(*args, grid=grid, warmup=True, **options)
@@ -66,7 +67,7 @@ class Launcher:
         elif (variant := self._variants.get(key)) is None:
             self._variants[key] = kernel.run(*args, grid=grid, warmup=False, **options)
         else:
-            stream, no_hooks = triton.runtime.driver.active.get_current_stream(self._device_index), (None,) * 3
+            stream, no_hooks = driver.get_current_stream(device), (None,) * 3
             variant.run(
                 *(*grid, 1, 1)[:3], stream, variant.function, variant.packed_metadata, *no_hooks, *bound.values()
             )
