@@ -60,8 +60,9 @@ def run_clients(stage: Stage) -> int:
         async with caller(stage.target) as door, asyncio.TaskGroup() as group:
 
             async def client() -> None:
-                # The first replies are cut to a random part, as they would be found in a steady state.
-                tokens = random.randint(1, random.choice(stage.reply_tokens))
+                # Of replies that vary, the first are cut to a random part, as they would be found in a steady state.
+                tokens = random.choice(stage.reply_tokens)
+                tokens = random.randint(1, tokens) if len(stage.reply_tokens) > 1 else tokens
                 while True:
                     outcome = await door.send(Chat(fresh_text(), tokens, stage.streamed))
                     assert outcome.tokens == tokens, outcome
@@ -116,7 +117,9 @@ def measure(cluster: Cluster, pool: ProcessPoolExecutor, processes: int, stage: 
     names = (_CPU, _ENDED, "generation_tokens_total", "busy_seconds_total")
     cpu, requests, tokens, busy = ((after[name] - before[name]) / seconds for name in names)
     waits = cluster.waits(stage.start, stage.end)
-    return Rates(cpu, requests, chunks, tokens, busy / len(cluster.workers), after["requests_running"], waits)
+    return Rates(
+        cpu, requests, chunks, tokens, busy / after['gangs{state="serving"}'], after["requests_running"], waits
+    )
 
 
 def streams(options: argparse.Namespace) -> None:
@@ -140,6 +143,32 @@ def streams(options: argparse.Namespace) -> None:
     print(f"  The workers waited for a step {len(rates.waits)} times, {sum(rates.waits) * 1e3:.1f} ms in all.")
     if rates.tokens < STREAMS_TARGET or rates.waits:
         sys.exit(f"That misses the target: {STREAMS_TARGET:,} tokens/s with no wait.")
+
+
+def gang(options: argparse.Namespace) -> None:
+    """One gang of several ranks, with one row and with all. Exits with 1 if it ever waits for a step."""
+    seconds, step_seconds, starved = options.seconds or 10, options.step_seconds, False
+    # One reply outlasts the measurement: between a lone client's requests there is no step to send.
+    lasting = round((options.warm_up + seconds + 2 * _LINGER_SECONDS) / step_seconds)
+    flags = ("--max-num-seqs", ROWS)
+    print(
+        f"A gang of {options.ranks} ranks and {step_seconds * 1e3:g} ms steps, streaming over gRPC for {seconds:g} s:"
+    )
+    with (
+        client_processes(options.processes) as pool,
+        simulated_cluster(options.model, *flags, step_seconds=step_seconds, ranks=options.ranks) as cluster,
+    ):
+        for clients, reply_tokens in ((1, range(lasting, lasting + 1)), (ROWS * 9 // 8, REPLY_TOKENS)):
+            start = time.monotonic() + options.warm_up
+            stage = Stage(cluster.grpc_address, clients, reply_tokens, True, start, start + seconds)
+            if (rates := measure(cluster, pool, options.processes, stage)) is None:
+                sys.exit(f"Overloaded: a scrape took over {_LINGER_SECONDS} s.")
+            load = f"{rates.tokens:,.0f} tokens/s, and {rates.cpu:.0%} of a core for the coordinator"
+            waits = f"{len(rates.waits)} times, {sum(rates.waits) * 1e3:.1f} ms in all"
+            print(f"  Batch {min(clients, ROWS)}: {load}. The gang waited for a step {waits}.", flush=True)
+            starved |= bool(rates.waits)
+    if starved:
+        sys.exit("That misses the target: no wait.")
 
 
 def ceiling(options: argparse.Namespace) -> None:
@@ -295,13 +324,16 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (streams, ceiling, stall, overload, memory)}
+    parts = {part.__name__: part for part in (streams, gang, ceiling, stall, overload, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help="whose config and tokenizer to use, in place of tiny ones")
     parser.add_argument("--gangs", type=int, nargs="+", default=[1, 2, 4, 8], help="ceiling: the sizes to try")
-    parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="ceiling: the length of a step")
-    parser.add_argument("--seconds", type=float, help="how long to measure: 20 for streams, 4 a line of ceiling")
+    parser.add_argument("--ranks", type=int, default=8, help="gang: its size")
+    parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="gang, ceiling: the length of a step")
+    parser.add_argument(
+        "--seconds", type=float, help="to measure: 20 for streams; a line, 10 for gang and 4 for ceiling"
+    )
     parser.add_argument("--warm-up", type=float, default=2, help="seconds before that; more with more gangs")
     parser.add_argument("--processes", type=int, default=max(1, (os.cpu_count() or 1) // 4), help="of clients")
     parser.add_argument("--requests", type=int, default=100_000, help="memory: how many to send")

@@ -48,8 +48,9 @@ def write_tiny_model(folder: Path) -> Path:
 
 
 class Cluster:
-    def __init__(self, model: object, flags: tuple[object, ...], log: Path, cleanup: ExitStack) -> None:
-        self._log, self._cleanup = log, cleanup
+    def __init__(self, model: object, flags: tuple[object, ...], log: Path, cleanup: ExitStack, ranks: int) -> None:
+        self._log, self._cleanup, self._ranks = log, cleanup, ranks
+        flags += ("--tensor-parallel-size", ranks)
         self.workers: list[subprocess.Popen] = []
         ports = ("--port", 0, "--grpc-port", 0, "--worker-port", 0)
         self.coordinator = self._start("-m", "shardline", "coordinator", model, "--load-format=dummy", *ports, *flags)
@@ -60,8 +61,14 @@ class Cluster:
         return self._log.read_text()
 
     def grow_to(self, gangs: int, step_seconds: float) -> None:
-        flags = ("--coordinator", self._worker_address, "--step-seconds", step_seconds)
-        self.workers += [self._start(_WORKER, *flags) for _ in range(gangs - len(self.workers))]
+        flags = ("--coordinator", self._worker_address, "--step-seconds", step_seconds, "--ranks", self._ranks)
+        for gang in range(len(self.workers) // self._ranks, gangs):
+            pipes = [os.pipe() for _ in range(self._ranks - 1)]
+            for slot, ends in enumerate([[reader for reader, _ in pipes], *([writer] for _, writer in pipes)]):
+                place = ("--supervisor", f"gang-{gang}", "--slot", slot, "--pipes", *ends)
+                self.workers.append(self._start(_WORKER, *flags, *place, pass_fds=ends))
+                for end in ends:
+                    os.close(end)
         ready = self._wait(lambda: re.search(r"Serving .* at (\S+) and grpc://([\d.:]+)", self.log))
         self.http_url, self.grpc_address = ready.groups()
         self._wait(lambda: self.metrics()['gangs{state="serving"}'] == gangs)
@@ -78,10 +85,11 @@ class Cluster:
         spans = [tuple(map(float, span)) for span in re.findall(r"Waited from ([\d.]+) to ([\d.]+)", self.log)]
         return [min(until, end) - max(since, start) for since, until in spans if since < end and until > start]
 
-    def _start(self, *args: object) -> subprocess.Popen:
+    def _start(self, *args: object, **options) -> subprocess.Popen:
         keyless = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
         with self._log.open("ab") as log:
-            process = subprocess.Popen([sys.executable, *map(str, args)], stdout=log, stderr=log, env=keyless)
+            command = [sys.executable, *map(str, args)]
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=keyless, **options)
         self._cleanup.callback(process.wait)
         self._cleanup.callback(process.kill)
         return process
@@ -96,11 +104,11 @@ class Cluster:
 
 
 @contextmanager
-def simulated_cluster(model: object, *flags: object, step_seconds: float) -> Iterator[Cluster]:
+def simulated_cluster(model: object, *flags: object, step_seconds: float, ranks: int = 1) -> Iterator[Cluster]:
     """With one gang. A `model` of None is the tiny one."""
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        cluster = Cluster(model or write_tiny_model(folder), flags, folder / "log", cleanup)
+        cluster = Cluster(model or write_tiny_model(folder), flags, folder / "log", cleanup, ranks)
         cluster.grow_to(1, step_seconds)
         yield cluster
 

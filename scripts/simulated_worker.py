@@ -1,12 +1,13 @@
-"""A gang of one with no model and no torch, for measuring a coordinator that runs with --load-format dummy.
+"""A rank with no model and no torch, for measuring a coordinator that runs with --load-format dummy.
 
 It speaks the real protocol, takes --step-seconds over each forward pass, and draws tokens from the request's seed.
+In a gang, rank 0 does that. As in a collective, it starts a step only when every rank has it, which they say by pipe.
 """
 
 import argparse
 import os
 import queue
-import secrets
+import select
 import time
 from array import array
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ def join(link: Link, blocks: int) -> None:
     folder = hub.fetch_config(model.model, model.commit) if model.commit else Path(model.model)
     prepared = pb.Prepared(config_digest=config_digest(folder), rendezvous="127.0.0.1:1", kind="simulated")
     link.send(pb.WorkerMessage(prepared=prepared))
-    link.receive()
+    assert link.receive().setup.rank == link.slot
     loaded = pb.Loaded(
         capacity_blocks=blocks, device="cpu", device_name="a simulation", dtype="float32", max_step_tokens=8192
     )
@@ -53,21 +54,31 @@ def join(link: Link, blocks: int) -> None:
     link.send(pb.WorkerMessage(ready=pb.Ready()))
 
 
-def next_step(link: Link) -> pb.Step:
-    """Logs each time that there is none in hand."""
+def next_step(link: Link, pipes: list[int]) -> pb.Step:
+    """Logs each time that any rank has none in hand."""
+    start, waited = time.monotonic(), len(select.select(pipes, [], [], 0)[0]) < len(pipes)
     try:
-        return link.receive(0).step
+        step = link.receive(0).step
     except queue.Empty:
-        start = time.monotonic()
-        step = link.receive().step
+        step, waited = link.receive().step, True
+    for pipe in pipes:
+        os.read(pipe, 1)
+    if waited:
         print(f"Waited from {start:.6f} to {time.monotonic():.6f}", flush=True)
-        return step
+    return step
 
 
-def run_steps(link: Link, pass_seconds: float) -> None:
+def follow(link: Link, pipe: int) -> None:
+    while True:
+        step = link.receive().step
+        os.write(pipe, b".")
+        link.finish_step(step.id, 0)
+
+
+def run_steps(link: Link, pass_seconds: float, pipes: list[int]) -> None:
     rows: dict[int, Row] = {}
     while True:
-        step = next_step(link)
+        step = next_step(link, pipes)
         busy_seconds = pass_seconds * step.repeat
         done_at = time.monotonic() + busy_seconds
         for new in step.new_rows:
@@ -86,11 +97,18 @@ def main() -> None:
     parser.add_argument("--coordinator", required=True)
     parser.add_argument("--step-seconds", type=float, default=0.005)
     parser.add_argument("--blocks", type=int, default=8192)
+    parser.add_argument("--supervisor", default=str(os.getpid()), help="the same for all ranks of a gang")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--slot", type=int, default=0)
+    parser.add_argument("--pipes", type=int, nargs="*", default=[], help="to slot 0, or there from all others")
     args = parser.parse_args()
     token = os.environ.get("SHARDLINE_JOIN_TOKEN", "")
-    link = Link(RankOptions(args.coordinator, secrets.token_hex(8), 1, token, name="simulated"), 0)
+    link = Link(RankOptions(args.coordinator, args.supervisor, args.ranks, token, name="simulated"), args.slot)
     join(link, args.blocks)
-    run_steps(link, args.step_seconds)
+    if args.slot:
+        follow(link, *args.pipes)
+    else:
+        run_steps(link, args.step_seconds, args.pipes)
 
 
 if __name__ == "__main__":
