@@ -25,7 +25,7 @@ class Replica:
         self.has_finished_a_request = False
         self._send_step, self._send_compile, self._on_bug = send_step, send_compile, on_bug
         self._loop = asyncio.get_running_loop()
-        self._plan_is_due = False
+        self._due_plan: asyncio.Handle | None = None
         self._is_settling = False
 
     @property
@@ -58,6 +58,9 @@ class Replica:
         return self.scheduler.record_compiled(compiled)
 
     def _plan(self) -> None:
+        if self._due_plan:
+            self._due_plan.cancel()
+            self._due_plan = None
         if self._is_settling and self.scheduler.requests_in_flight():
             return
         self._is_settling = False
@@ -70,14 +73,9 @@ class Replica:
             return
         if step is not None:
             self._send_step(step)
-            self._plan_soon()  # Not now: this step should leave before the next is worked on.
+            self._plan_soon(self.scheduler.gathering_seconds())  # Never now: this step should leave first.
 
-    def _plan_soon(self) -> None:
-        """Plan on the loop's next turn, so that requests which arrive together share a step."""
-        if not self._plan_is_due:
-            self._plan_is_due = True
-            self._loop.call_soon(self._plan_when_due)
-
-    def _plan_when_due(self) -> None:
-        self._plan_is_due = False
-        self._plan()
+    def _plan_soon(self, seconds: float = 0) -> None:
+        """Plan on the loop's next turn at the earliest, so that requests which arrive together share a step."""
+        if self._due_plan is None:
+            self._due_plan = self._loop.call_later(seconds, self._plan) if seconds else self._loop.call_soon(self._plan)

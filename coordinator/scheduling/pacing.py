@@ -11,6 +11,7 @@ MAX_IN_FLIGHT = 4
 MAX_REPEAT = 8
 _STEP_SECONDS = 0.004  # A message's round trip through Python must fit well inside this.
 _BACKLOG_SECONDS = 0.010
+_GATHERING_SECONDS = 0.010  # About ten requests can be read in this time.
 _SMOOTHING = 0.25
 
 
@@ -19,12 +20,13 @@ class Pacer:
 
     def __init__(self) -> None:
         self._decode_pass_seconds = math.inf
-        self._prefill_token_seconds = math.inf
+        self._prefill_token_seconds = self._least_token_seconds = math.inf
 
     def observe(self, plan: StepPlan, busy_seconds: float) -> None:
         if plan.prefill_counts:
             seconds = busy_seconds / plan.token_count
             self._prefill_token_seconds = _blend(self._prefill_token_seconds, seconds)
+            self._least_token_seconds = min(self._least_token_seconds, seconds)
         else:
             self._decode_pass_seconds = _blend(self._decode_pass_seconds, busy_seconds / plan.repeat)
 
@@ -38,6 +40,11 @@ class Pacer:
             return True
         backlog = sum(self._estimate(plan) for plan in islice(in_flight, 1, None))
         return len(in_flight) < MAX_IN_FLIGHT and backlog < _BACKLOG_SECONDS
+
+    def gathering_seconds(self, first: StepPlan) -> float:
+        """How long the step after an idle device's first can safely wait for the rest of a burst of requests."""
+        spare = self._least_token_seconds * first.token_count - _STEP_SECONDS
+        return min(spare, _GATHERING_SECONDS) if 0 < spare < math.inf else 0.0
 
     def _estimate(self, plan: StepPlan) -> float:
         if plan.prefill_counts:

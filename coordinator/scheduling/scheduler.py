@@ -173,6 +173,13 @@ class Scheduler:
             self._account.note_plan(plan)
         return encode_step(plan)
 
+    def gathering_seconds(self) -> float:
+        """How long to wait after the step just planned, so that a burst's first request does not decode alone."""
+        plan = self._in_flight[-1]
+        was_idle = len(self._in_flight) == 1 and len(plan.new_rows) == len(self._running)
+        has_more = plan.token_count == self._limits.max_step_tokens or self._waiting
+        return self._pacer.gathering_seconds(plan) if was_idle and not has_more else 0.0
+
     def record(self, result: worker_pb2.StepResult) -> list[Request]:
         """Apply the result of the oldest step in flight. Returns the requests that grew or ended."""
         plan = self._in_flight.popleft()

@@ -55,6 +55,20 @@ async def test_a_first_token_does_not_wait_behind_streams_under_way(engine):
     await asyncio.gather(*reads)
 
 
+@pytest.mark.parametrize("ended_by", ["its time", "a result"])
+async def test_the_second_step_of_an_idle_gang_waits_for_the_rest_of_a_burst(engine, ended_by, monkeypatch):
+    monkeypatch.setattr("shardline.coordinator.scheduling.pacing._GATHERING_SECONDS", 0.3)
+    gang = ManualGang(engine, pass_seconds=1)
+    engine.submit([1, 2], Sampling(1, seed=0))
+    await gang.finish()
+    for n in range(3):
+        engine.submit([n, n], Sampling(9, seed=0))
+        await asyncio.sleep(0)
+    assert [len(step.new_rows) for step in gang.steps] == [1]
+    await (gang.answer() if ended_by == "a result" else asyncio.sleep(0.35))
+    assert len(gang.steps[-1].new_rows) == 2
+
+
 async def test_a_cancelled_read_loses_no_token(engine):
     gang, sampling = ManualGang(engine), Sampling(1, seed=0)
     stream = engine.submit([1], sampling)

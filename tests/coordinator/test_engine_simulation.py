@@ -187,6 +187,7 @@ async def test_only_killers_fail_and_every_other_reply_is_exact(seeds, monkeypat
 
     monkeypatch.setattr(routing, "transfers", counted_transfers)
     monkeypatch.setattr("shardline.coordinator.streams._PAUSE_SECONDS", 0)  # Time would make runs differ.
+    monkeypatch.setattr("shardline.coordinator.scheduling.pacing._GATHERING_SECONDS", 0)
     for seed in seeds:
         simulation = Simulation(seed)
         try:

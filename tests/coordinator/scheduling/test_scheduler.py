@@ -145,6 +145,20 @@ def test_faster_passes_get_longer_runs_and_more_steps_ahead(pass_seconds, repeat
     assert [step.repeat for step in iter(rig.scheduler.plan, None)] == [repeat] * in_flight
 
 
+@pytest.mark.parametrize(("length", "seconds"), [(3, 0), (9, 0.005), (40, 0.01), (64, 0), (70, 0)])
+def test_a_burst_is_awaited_only_while_an_idle_device_surely_has_work_and_no_prompt_is_left(length, seconds):
+    rig = Rig(pass_seconds=0.01)
+    for earlier in (10, 2):  # The faster rate counts: a millisecond a token.
+        rig.add([earlier] * earlier, max_tokens=1)
+        rig.finish()
+    rig.add([1] * length)
+    step = rig.scheduler.plan()
+    assert rig.scheduler.gathering_seconds() == pytest.approx(seconds)
+    rig.scheduler.record(rig.worker.run(step))
+    rig.add([3] * 40)
+    assert rig.scheduler.plan() and rig.scheduler.gathering_seconds() == 0
+
+
 def test_a_run_yields_to_an_arrival_and_ends_with_the_last_token():
     rig = Rig(pass_seconds=0.0001)
     rig.add([1, 2], max_tokens=14)
