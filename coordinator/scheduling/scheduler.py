@@ -24,6 +24,7 @@ from shardline.coordinator.scheduling.messages import (
     record_scorings,
 )
 from shardline.coordinator.scheduling.pacing import Pacer
+from shardline.coordinator.scheduling.prefix_cache import PrefixCache
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
 from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.speculation import Speculation
@@ -52,8 +53,9 @@ class Scheduler:
         self._width = speculation.width if speculation else 1
         self._account = speculation and DraftAccount(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
         # A draft head's KV at a position depends on the next token, and it writes ahead for each draft but the last.
-        self._key_overhang = int(bool(speculation and speculation.has_head))
-        self._head_reach = self._key_overhang * (self._width - 2)
+        has_head = int(bool(speculation and speculation.has_head))
+        self._cache = PrefixCache(self._pool, limits.block_size, has_head, limits.prefix_caching)
+        self._head_reach = has_head * (self._width - 2)
         self._drafts_in_flight = 0  # The most by which any row can be ahead of its `computed`.
         # Admission leaves this many blocks for running requests to grow into.
         self._watermark = limits.num_blocks // 100
@@ -63,7 +65,6 @@ class Scheduler:
         self._has_priorities = False
         self._running: list[Request] = []  # Oldest first. Only the youngest can be inside its prompt.
         self._in_flight: deque[StepPlan] = deque()
-        self._unpublished: list[Request] = []  # Their latest prompt chunks are not in the cache yet.
         self._planned_steps = 0
         self._preemptions = 0
         self._prefix_query_tokens = 0
@@ -82,8 +83,8 @@ class Scheduler:
 
     def cached_length(self, request: Request) -> int:
         """How many of its tokens the request would not have to compute here."""
-        self._publish_prompts()
-        return len(self._find_hits(request)) * self._limits.block_size
+        self._cache.publish_chunks()
+        return len(self._cache.find(request)) * self._limits.block_size
 
     def can_start(self, request: Request) -> bool:
         return not self.waiting and self._could_admit(request)
@@ -144,7 +145,7 @@ class Scheduler:
 
     def plan(self) -> worker_pb2.Step | None:
         """The next step, or None if there is nothing to run or enough is in flight already."""
-        self._publish_prompts()
+        self._cache.publish_chunks()
         if not self._pacer.wants_step(self._in_flight):
             return None
         plan = StepPlan(self._planned_steps + 1, next(_serials))
@@ -312,7 +313,7 @@ class Scheduler:
         request.computed += tokens
         plan.entries.append(request)
         plan.prefill_counts.append(tokens)
-        self._unpublished.append(request)
+        self._cache.note_chunk(request)
         return tokens
 
     def _could_admit(self, request: Request) -> bool:
@@ -322,7 +323,7 @@ class Scheduler:
     def _admit(self, plan: StepPlan, budget: int) -> None:
         while self._waiting and budget:
             # Each layer writes all of a step's KV before it attends, so even this step's blocks can be hit.
-            self._publish_prompts()
+            self._cache.publish_chunks()
             hits = self._find_room(self._waiting[0])
             if hits is None:
                 return
@@ -334,17 +335,9 @@ class Scheduler:
         """The cached blocks that the request would start from, or None if it has to wait."""
         if not self._free_rows:
             return None
-        hits = self._find_hits(request)
+        hits = self._cache.find(request)
         needed = self._blocks_for(len(request.tokens)) - len(hits) + self._pool.count_idle(hits)
         return hits if needed + (self._watermark if self._running else 0) <= self._pool.free else None
-
-    def _find_hits(self, request: Request) -> list[int]:
-        # The last token is always computed, for its logits. So are those that prompt logprobs still need.
-        block_size = self._limits.block_size
-        reusable = (
-            min(len(request.tokens) - 1, request.first_unscored) // block_size if self._limits.prefix_caching else 0
-        )
-        return self._pool.find_prefix(request.block_keys(0, reusable, block_size, self._key_overhang))
 
     def _place(self, plan: StepPlan, request: Request, hits: list[int]) -> None:
         self._running.append(request)
@@ -376,35 +369,12 @@ class Scheduler:
 
     def _drop(self, request: Request) -> None:
         """Take back a running request's row and blocks. Results still in flight for it will be ignored."""
-        if request.not_finite:
-            self._pool.uncache(request.blocks)  # Their NaNs would fail other requests too.
-        else:
-            self._publish(request)
-        if request in self._unpublished:  # By the time of publishing, its blocks could be another pool's.
-            self._unpublished.remove(request)
-        self._pool.release(request.blocks)
+        self._cache.release(request)
         self._running.remove(request)
         self._free_rows.append(request.row)
         request.added_in_step = NOT_RUNNING
         request.blocks = []
         request.computed = request.published_blocks = 0
-
-    def _publish_prompts(self) -> None:
-        # Put off until the next look-up or plan, so that hashing a long prompt does not delay its step.
-        while self._unpublished:
-            self._publish(self._unpublished.pop())
-
-    def _publish(self, request: Request) -> None:
-        """Cache the full blocks whose tokens are confirmed and whose KV a planned step is sure to write."""
-        if not self._limits.prefix_caching:
-            return
-        # A finished row froze on its last token, which therefore has no KV.
-        written = min(request.computed, len(request.tokens) - (request.ended or self._key_overhang))
-        start, stop = request.published_blocks, written // self._limits.block_size
-        keys = request.block_keys(start, stop, self._limits.block_size, self._key_overhang)
-        for index, key in enumerate(keys, start):
-            self._pool.cache(request.blocks[index], key)
-        request.published_blocks = stop
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._limits.block_size)
