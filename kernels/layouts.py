@@ -66,6 +66,7 @@ class Batch(NamedTuple):
     # At least the number of entries with several tokens. A bound, so that one graph serves many steps.
     max_chunks: int
     prompts: Prompts | None = None  # Never in a graph. Latent attention has a faster form that needs it.
+    wanted: Tensor | None = None  # The tokens whose outputs the model returns, if not all.
 
 
 class KVCache(NamedTuple):
@@ -131,6 +132,9 @@ class Matrix(NamedTuple):
     input_scale: Tensor | None = None  # [1], float32. None to scale each group of inputs by its own largest.
     quantise_inputs: bool = True  # False keeps the inputs in 16 bits even where there are FP8 units.
     power_of_two_scales: bool = False  # Round the inputs' own scales up to one.
+    # Its product may come as [tokens, parts, outputs], each part from some of the inputs, which saves processors that
+    # share a product from waiting for each other. `rope_and_cache` and every op that takes a norm sum such parts.
+    in_parts: bool = False
 
 
 class Router(NamedTuple):

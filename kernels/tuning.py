@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from shardline.kernels.fused.elementwise import add_rms_norm
 from shardline.kernels.fused.experts import route
 from shardline.kernels.fused.fp8 import Activations
 from shardline.kernels.fused.launcher import Launcher, ceil_div
@@ -66,7 +67,8 @@ def _tiled_candidates(product: Product, platform: Platform) -> Iterator[ProductT
         programs = ceil_div(product.tokens, tokens) * ceil_div(product.outputs, outputs)
         splits = {1}
         if product.experts == 1 and not product.gated:
-            fill = 2 ** int(math.log2(max(1, platform.processors // programs)))
+            fill = max(1, platform.processors // programs)
+            fill = fill if product.in_parts else 2 ** int(math.log2(fill))
             splits = {min(each, 8, max(1, product.inputs // inputs // 2)) for each in (fill // 2 or 1, fill, 2 * fill)}
         for resident, split in itertools.product((1, 2), sorted(splits)):
             fit = (platform.shared_memory_bytes // resident - 4096) // stage_bytes
@@ -160,13 +162,16 @@ def _rehearsal(gpu: Launcher, product: Product, real_size: bool) -> Callable[[],
     if product.arithmetic == "fp8":
         x = Activations(x.values.to(fp8), torch.ones(ceil_div(product.inputs, product.group), len(x.values)).to(device))
     assignment = _random_route(gpu, product)[2] if routed else None
+    closing = Norm(random(product.outputs), 1e-6)
 
     def run_tiled() -> int:
         for weights in matrices:
             if assignment:
                 tiled_product(gpu, product, x, weights, dtype, then, assignment, product.top_k)
-            else:
-                multiply(gpu, product, x, weights, torch.float32 if role == "router" else dtype, then)
+                continue
+            out = multiply(gpu, product, x, weights, torch.float32 if role == "router" else dtype, then).values
+            if product.in_parts:  # More parts cost the next op more.
+                add_rms_norm(gpu, out, None, closing)
         return len(matrices)
 
     return run_tiled

@@ -115,7 +115,8 @@ def split_inputs(rank: Rank, name: str, inputs: int, held: range, bias: bool) ->
     hidden, weights = rank.spec.hidden, rank.weights
     matrix = weights.matrix([Part(f"{name}.weight", (hidden, inputs), range(hidden), held)], rank.dummy_output_gain)
     whole_bias = weights.whole(f"{name}.bias", hidden) if bias else None
-    return matrix._replace(bias=whole_bias if rank.group.rank == 0 else None)  # The sum must hold the bias once.
+    # The sum must hold the bias once, and an all-reduce takes one part a rank.
+    return matrix._replace(bias=whole_bias if rank.group.rank == 0 else None, in_parts=rank.group.size == 1)
 
 
 def mlp_matrices(rank: Rank, name: str, width: int, held: range) -> tuple[Matrix, Matrix]:
@@ -132,7 +133,8 @@ class Attention:
         self._ops, self._entry, self._rope, self._format = rank.ops, entry, rope, CacheFormat(rank, name, "kv")
         self._kv_heads, self._widths, self._scale = len(shard.kv_heads), (width, spec.value_dim), width**-0.5
         keys_and_values = (head_rows(spec.kv_heads, shard.kv_heads, each) for each in self._widths)
-        self._qkv = self._projections(rank, name, [head_rows(spec.heads, shard.heads, width), *keys_and_values])
+        qkv = self._projections(rank, name, [head_rows(spec.heads, shard.heads, width), *keys_and_values])
+        self._qkv = qkv._replace(in_parts=True)
         self._q_norm = rank.norm(f"{name}.q_norm", width) if spec.qk_norm else None
         self._k_norm = rank.norm(f"{name}.k_norm", width) if spec.qk_norm else None
         mixed = head_rows(spec.heads, shard.heads, spec.value_dim)

@@ -23,8 +23,9 @@ def mix_experts(
     gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor
 ) -> tuple[Tensor, Tensor]:
     router, gate_up, down = experts
+    shape = (len(x), x.shape[-1])
     if not gate_up.values.numel():
-        return torch.zeros_like(x), enter(gpu, x, residual, norm)[1]
+        return x.new_zeros(shape), enter(gpu, x, residual, norm)[1]
     gate = Matrix(router.weight)
     scoring = classify(gpu, "router", x, gate)
     first = classify(gpu, "experts_gate_up", x, gate_up, down, router)
@@ -36,7 +37,7 @@ def mix_experts(
         return one_row_experts_down(gpu, second, hidden, down, places, router), summed
 
     # The router reads its inputs unquantised.
-    normed = torch.empty_like(x) if norm and takes_fp8_inputs(gpu, gate_up) else None
+    normed = x.new_empty(shape) if norm and takes_fp8_inputs(gpu, gate_up) else None
     inputs, summed = enter(gpu, x, residual, norm, gate_up, normed)
     if normed is None:
         normed = inputs.values if norm else x
@@ -46,10 +47,10 @@ def mix_experts(
     for product, matrix, then in ((first, gate_up, down), (second, down, None)):
         multiply = hopper_product if hopper_takes(gpu, product, matrix, x.dtype) else tiled_product
         inputs = multiply(gpu, product, inputs, matrix, x.dtype, then, assignment, choices)
-    out = torch.empty_like(x)
+    out = x.new_empty(shape)
     gpu.launch(
-        _sum_choices, (len(x), ceil_div(x.shape[1], 512)), inputs.values, places, weights, out, gpu.expert_counts,
-        router.usage, HIDDEN=x.shape[1], SPAN=512, CHOICES=choices, ROUTED=len(router.weight),
+        _sum_choices, (len(x), ceil_div(shape[1], 512)), inputs.values, places, weights, out, gpu.expert_counts,
+        router.usage, HIDDEN=shape[1], SPAN=512, CHOICES=choices, ROUTED=len(router.weight),
         EXPERT_SPAN=power_of_two(len(router.held)), num_warps=2,
     )  # fmt: skip
     return out, summed

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.fused.elementwise import add_residual, plan_residual, silu_times
+from shardline.kernels.fused.elementwise import add_residual, norm_options, plan_residual, silu_times
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.layouts import Matrix, Norm
 from shardline.kernels.reference.fp8 import LEAST_PEAK
@@ -40,7 +40,7 @@ def quantise(
 
     Returns (inputs, summed), and leaves the unquantised inputs in `normed` if that is given.
     """
-    assert x.stride(1) == 1
+    assert x.stride(-1) == 1
     inputs, (added, summed) = empty_inputs(matrix, len(x)), plan_residual(x, residual, norm)
     width = inputs.values.shape[1]
     # A norm needs the whole token in one program.
@@ -48,7 +48,7 @@ def quantise(
     gpu.launch(
         _quantise, (len(x), ceil_div(width, span)), x, x.stride(0) - width, added, *(norm or (None, 0.0)), normed,
         summed, *inputs, matrix.input_scale, ROUND_UP=matrix.power_of_two_scales, GATED=gated, WIDTH=width,
-        GROUP=matrix.block_columns, SPAN=span, num_warps=min(16, max(1, span // 512)),
+        GROUP=matrix.block_columns, **(norm_options(gpu, x, span) if norm else {"PARTS": 1, "SPAN": span}),
     )  # fmt: skip
     return inputs, summed
 
@@ -57,23 +57,25 @@ def quantise(
 def _quantise(
     x: tl.tensor, gap: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, normed: tl.tensor,
     summed: tl.tensor, values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor, ROUND_UP: tl.constexpr,
-    GATED: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    GATED: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * (SPAN // GROUP) + tl.arange(0, SPAN // GROUP)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside, at = column < WIDTH, token * WIDTH + column
     x += token * gap
+    gains = None if gain is None else tl.load(gain + column, inside, other=0.0).to(tl.float32)
     await_inputs(OVERLAP)
     if GATED:
         gate = tl.load(x + at, inside, other=0.0).to(tl.float32)
         wide = silu_times(gate, tl.load(x + at + WIDTH, inside, other=0.0).to(tl.float32))
     else:
-        wide = add_residual(x, residual, at, inside)
+        wide = add_residual(x, residual, at, inside, PARTS, WIDTH)
     if residual is not None:
         tl.store(summed + at, wide, inside)
     if gain is not None:
-        wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * tl.load(gain + column, inside, other=0.0).to(tl.float32)
+        wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gains
     if normed is not None:
         tl.store(normed + at, wide, inside)
     narrowed, scale = quantise_rows(wide, input_scale, ROUND_UP, values.dtype.element_ty)

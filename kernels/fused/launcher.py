@@ -34,7 +34,8 @@ class Launcher:
 
     def tiles(self, product: Product) -> ProductTiles:
         if product not in self.table:
-            self.table[product] = default_tiles(product, self.platform)
+            whole = self.table.get(product._replace(in_parts=False))  # Earlier tables have only those.
+            self.table[product] = whole or default_tiles(product, self.platform)
         return self.table[product]
 
     def loadable(self, values: Tensor) -> Tensor:

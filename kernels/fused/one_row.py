@@ -33,10 +33,12 @@ def one_row_product(
     out = x.new_empty((len(x) * choices, product.outputs), dtype=dtype)
     added, summed = plan_residual(x, residual, norm)
     assert added is None or x.is_contiguous()
+    # Several tokens may choose the same expert, so their programs are neighbours. One token's take expert after expert.
+    pairs = len(out) if places is not None and len(x) > 1 else 1
     gpu.launch(
-        _one_row, (ceil_div(product.outputs, tiles.outputs) * (1 if places is None else len(out)),), x, added,
+        _one_row, (ceil_div(product.outputs, tiles.outputs) * pairs, choices if pairs == 1 else 1), x, added,
         *(norm or (None, 0.0)), summed, gpu.loadable(matrix.values), matrix.scales, matrix.bias, places, weights, out,
-        GATED=product.gated, ROWS=tiles.outputs, TOKENS=len(x), CHOICES=choices,
+        GATED=product.gated, ROWS=tiles.outputs, TOKENS=len(x), CHOICES=choices, PAIRS=pairs,
         STRIDE=x.stride(0) if len(x) > 1 else 0, **_constants(gpu, product, matrix),
     )  # fmt: skip
     return out, summed
@@ -49,9 +51,9 @@ def one_row_experts_down(
     (tokens, choices), rows = places.shape, gpu.tiles(product).outputs
     out = hidden.new_empty(tokens, product.outputs)
     gpu.launch(
-        _one_row_experts_down, (tokens * ceil_div(product.outputs, rows),), hidden, gpu.loadable(matrix.values),
-        matrix.scales, places, out, gpu.expert_counts, router.usage, TOKENS=tokens, CHOICES=choices,
-        CHOICE_SPAN=power_of_two(choices), ROWS=rows, ROUTED=len(router.weight),
+        _one_row_experts_down, (1 + tokens * ceil_div(product.outputs, rows),), hidden,
+        gpu.loadable(matrix.values), matrix.scales, places, out, gpu.expert_counts, router.usage, TOKENS=tokens,
+        CHOICES=choices, CHOICE_SPAN=power_of_two(choices), ROWS=rows, ROUTED=len(router.weight),
         EXPERT_SPAN=power_of_two(len(router.held)), **_constants(gpu, product, matrix),
     )  # fmt: skip
     return out
@@ -72,14 +74,15 @@ def _constants(gpu: Launcher, product: Product, matrix: Matrix) -> dict[str, obj
 def _one_row(
     x: tl.tensor, residual: tl.tensor, gain: tl.tensor, eps: tl.tensor, summed: tl.tensor, values: tl.tensor,
     scales: tl.tensor, bias: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, CHOICES: tl.constexpr, STRIDE: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, CHOICES: tl.constexpr, PAIRS: tl.constexpr,
+    STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few rows for all the tokens, or for one token's choice of an expert."""
     TOGETHER: tl.constexpr = TOKENS if places is None else 1
-    PAIRS: tl.constexpr = 1 if places is None else TOKENS * CHOICES
     first, pair = tl.program_id(0) // PAIRS * ROWS, tl.program_id(0) % PAIRS
+    if PAIRS < CHOICES:
+        pair = tl.program_id(1)
     output = first + tl.arange(0, ROWS)
     row = tl.minimum(output, OUTPUTS - 1)
     if GATED:
@@ -116,11 +119,17 @@ def _one_row_experts_down(
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes the same few outputs of all one token's experts, so it can also sum them."""
-    first, token = tl.program_id(0) // TOKENS * ROWS, tl.program_id(0) % TOKENS
+    """A program takes the same few outputs of all one token's experts, so it can also sum them.
+
+    The first only counts: all run in one wave, which is as slow as its slowest program.
+    """
+    first, token = (tl.program_id(0) - 1) // TOKENS * ROWS, (tl.program_id(0) - 1) % TOKENS
     index = tl.arange(0, ROWS * CHOICE_SPAN)
     pair = token * CHOICES + index % CHOICE_SPAN
     await_inputs(OVERLAP)
+    if tl.program_id(0) == 0:
+        count_chosen(counts, usage, ROUTED, EXPERT_SPAN)
+        return
     place = tl.load(places + pair, index % CHOICE_SPAN < CHOICES, other=-1)
     row = place * OUTPUTS + tl.minimum(first + index // CHOICE_SPAN, OUTPUTS - 1)
     result = _dot_rows(
@@ -129,8 +138,6 @@ def _one_row_experts_down(
     )[0]  # fmt: skip
     output = first + tl.arange(0, ROWS)
     tl.store(out + token * OUTPUTS + output, tl.sum(tl.reshape(result, (ROWS, CHOICE_SPAN)), 1), output < OUTPUTS)
-    if tl.program_id(0) == 0:
-        count_chosen(counts, usage, ROUTED, EXPERT_SPAN)
 
 
 @triton.jit
@@ -159,19 +166,19 @@ def _dot_rows(
             ahead = wanted & (start + SPAN + column < INPUTS)
             tile = tl.load(weights + start + SPAN, ahead, other=0.0, eviction_policy="evict_first")
         inside = wanted & (start + column < INPUTS)
-        if scales is not None:
-            at = row // BLOCK_ROWS * ROW_STRIDE + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
-            scale = tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
         earlier, sums = sums, ()
         for token in tl.static_range(TOKENS):
             products, squares = earlier[token]
-            vector = add_residual(x, residual, token * STRIDE + start + column, inside)
+            vector = add_residual(x, residual, token * STRIDE + start + column, inside, 1, INPUTS)
             if residual is not None:
                 tl.store(summed + token * STRIDE + start + column, vector, inside & (tl.program_id(0) == 0))
             if gain is not None:
                 squares += tl.sum(vector * vector, 2, keep_dims=True)
                 vector *= tl.load(gain + start + column, inside, other=0.0).to(tl.float32)
             partial = tl.sum(widen(current, tl.float32) * vector, 2, keep_dims=True)
+            if scales is not None and token == 0:  # No sooner: the registers would cost programs their one wave.
+                at = row // BLOCK_ROWS * ROW_STRIDE + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
+                scale = tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
             sums += ((products + (partial if scales is None else partial * scale), squares),)
 
     results: tl.tuple = ()

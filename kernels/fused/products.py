@@ -13,8 +13,9 @@ from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.fused.one_row import one_row_product
 from shardline.kernels.fused.tiled import tiled_product
 from shardline.kernels.hopper.product import hopper_product, hopper_takes
+from shardline.kernels.hopper.thin import divide, thin_product
 from shardline.kernels.layouts import Matrix, Norm, Router
-from shardline.kernels.tiles import FEW_TOKENS, LIBRARY, TOKEN_BUCKETS, Arithmetic, Product, Role
+from shardline.kernels.tiles import FEW_TOKENS, LIBRARY, SHORT_STEP_TOKENS, TOKEN_BUCKETS, Arithmetic, Product, Role
 
 
 def linear(gpu: Launcher, x: Tensor, matrix: Matrix) -> Tensor:
@@ -68,7 +69,8 @@ def classify(
     rows, inputs = matrix.values.shape[-2:]
     experts = (1, 1) if router is None else (len(router.held), router.top_k + len(router.held) - len(router.weight))
     outputs, row_scales = rows // (1 + (then is not None)), bool(group) and matrix.block_rows == 1
-    return Product(role, arithmetic, outputs, inputs, tokens, group, output_group, *experts, row_scales)
+    in_parts = matrix.in_parts and matrix.bias is None and FEW_TOKENS < tokens <= SHORT_STEP_TOKENS
+    return Product(role, arithmetic, outputs, inputs, tokens, group, output_group, *experts, row_scales, in_parts)
 
 
 def enter(
@@ -85,6 +87,9 @@ def enter(
 def multiply(
     gpu: Launcher, product: Product, x: Activations, matrix: Matrix, dtype: torch.dtype, then: Matrix | None = None
 ) -> Activations:
+    if division := divide(gpu, product, len(x.values), matrix, dtype):
+        out = thin_product(gpu, product, x, matrix, dtype, division)
+        return quantise(gpu, out, None, None, then)[0] if then and product.output_group else Activations(out)
     if hopper_takes(gpu, product, matrix, dtype):
         return hopper_product(gpu, product, x, matrix, dtype, then)
     if blas_takes(gpu, x, matrix, dtype):

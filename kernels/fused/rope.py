@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline.kernels.fused.elementwise import load_sum, parts_options
 from shardline.kernels.fused.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.fused.turning import store_scaled
 from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
@@ -23,7 +24,7 @@ def rope_and_cache(
     assert qkv.is_contiguous()
     _, kv_heads, block_size, key_width = cache.keys.shape
     value_width, pairs = cache.values.shape[-1], rope.cos_sin.shape[-1]
-    heads = (qkv.shape[1] - kv_heads * (key_width + value_width)) // key_width
+    heads = (qkv.shape[-1] - kv_heads * (key_width + value_width)) // key_width
     q = qkv.new_empty(len(qkv), heads, key_width)
     gpu.launch(
         _rope_and_cache, (len(qkv) * (ceil_div(heads, _HEADS_A_PROGRAM) + ceil_div(kv_heads, _HEADS_A_PROGRAM)),),
@@ -32,6 +33,7 @@ def rope_and_cache(
         HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width, PAIRS=pairs,
         INTERLEAVED=rope.interleaved, HEAD_SPAN=_HEADS_A_PROGRAM, PAIR_SPAN=power_of_two(pairs),
         REST_SPAN=power_of_two(key_width - 2 * pairs), VALUE_SPAN=power_of_two(value_width), num_warps=2,
+        **parts_options(gpu, qkv, 128),
     )  # fmt: skip
     return q
 
@@ -43,13 +45,14 @@ def _rope_and_cache(
     cos_sin: tl.tensor, q_gain: tl.tensor, q_eps: tl.tensor, k_gain: tl.tensor, k_eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr,
-    REST_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    REST_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few of one token's query heads, or a few of its key and value heads."""
-    query_parts = (HEADS + HEAD_SPAN - 1) // HEAD_SPAN
-    parts = query_parts + (KV_HEADS + HEAD_SPAN - 1) // HEAD_SPAN
-    token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
-    source = qkv + token * ((HEADS + KV_HEADS) * KEY + KV_HEADS * VALUE)
+    ROW: tl.constexpr = (HEADS + KV_HEADS) * KEY + KV_HEADS * VALUE
+    query_runs = (HEADS + HEAD_SPAN - 1) // HEAD_SPAN
+    runs = query_runs + (KV_HEADS + HEAD_SPAN - 1) // HEAD_SPAN
+    token, run = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs
+    source = qkv + token * PARTS * ROW
     slot = tl.load(slots + token).to(tl.int64)
     # Angles and gains are loaded in the heads' shape, or Triton would reshuffle the heads to meet them.
     pair = tl.broadcast_to(tl.arange(0, PAIR_SPAN)[None, :], (HEAD_SPAN, PAIR_SPAN))
@@ -57,21 +60,21 @@ def _rope_and_cache(
     cos, sin = tl.load(angles, pair < PAIRS, other=0.0), tl.load(angles + PAIRS, pair < PAIRS, other=0.0)
     await_inputs(OVERLAP)
 
-    if part < query_parts:
-        head = part * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
+    if run < query_runs:
+        head = run * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
         _norm_and_rotate(
             source + head * KEY, q + (token * HEADS + head) * KEY, head < HEADS, q_gain, q_eps, cos, sin, pair,
-            1.0, KEY, PAIRS, INTERLEAVED, REST_SPAN,
+            1.0, KEY, PAIRS, INTERLEAVED, REST_SPAN, PARTS, ROW,
         )  # fmt: skip
     elif slot >= 0:
-        kv_head = (part - query_parts) * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
+        kv_head = (run - query_runs) * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
         cached = (slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK
         column = tl.arange(0, VALUE_SPAN)[None, :]
         inside = (kv_head < KV_HEADS) & (column < VALUE)
-        value = tl.load(source + (HEADS + KV_HEADS) * KEY + kv_head * VALUE + column, inside)
+        value = load_sum(source + (HEADS + KV_HEADS) * KEY + kv_head * VALUE + column, inside, PARTS, ROW)
         _norm_and_rotate(
             source + (HEADS + kv_head) * KEY, keys + cached * KEY, kv_head < KV_HEADS, k_gain, k_eps, cos, sin, pair,
-            key_factor, KEY, PAIRS, INTERLEAVED, REST_SPAN,
+            key_factor, KEY, PAIRS, INTERLEAVED, REST_SPAN, PARTS, ROW,
         )  # fmt: skip
         store_scaled(values + cached * VALUE + column, value, inside, value_factor)
 
@@ -80,17 +83,18 @@ def _rope_and_cache(
 def _norm_and_rotate(
     source: tl.tensor, target: tl.tensor, real: tl.tensor, gain: tl.tensor, eps: tl.tensor, cos: tl.tensor,
     sin: tl.tensor, pair: tl.tensor, factor: tl.tensor,
-    WIDTH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, REST_SPAN: tl.constexpr,
+    WIDTH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, REST_SPAN: tl.constexpr, PARTS: tl.constexpr,
+    ROW: tl.constexpr,
 ) -> None:  # fmt: skip
     """A head is held in three pieces: the two members of each pair, and the rest, which does not turn."""
     first_at = 2 * pair if INTERLEAVED else pair
     second_at = 2 * pair + 1 if INTERLEAVED else PAIRS + pair
     rest_at = 2 * PAIRS + tl.arange(0, REST_SPAN)[None, :]
     turns = real & (pair < PAIRS)
-    first = tl.load(source + first_at, turns, other=0.0).to(tl.float32)
-    second = tl.load(source + second_at, turns, other=0.0).to(tl.float32)
+    first = load_sum(source + first_at, turns, PARTS, ROW)
+    second = load_sum(source + second_at, turns, PARTS, ROW)
     if WIDTH > 2 * PAIRS:
-        rest = tl.load(source + rest_at, real & (rest_at < WIDTH), other=0.0).to(tl.float32)
+        rest = load_sum(source + rest_at, real & (rest_at < WIDTH), PARTS, ROW)
     if gain is not None:
         first_gain = tl.load(gain + first_at, pair < PAIRS, other=0.0).to(tl.float32)
         second_gain = tl.load(gain + second_at, pair < PAIRS, other=0.0).to(tl.float32)

@@ -19,7 +19,7 @@ from shardline.kernels.fused.launcher import (
     prefetch,
 )
 from shardline.kernels.layouts import Matrix
-from shardline.kernels.tiles import Product
+from shardline.kernels.tiles import SHORT_STEP_TOKENS, Product
 
 # Each expert's count has a cache line to itself, so that routing's atomics do not queue behind each other.
 COUNT_STRIDE = tl.constexpr(32)
@@ -41,35 +41,38 @@ def tiled_product(
 ) -> Activations:  # fmt: skip
     """Returns [tokens, outputs] in `dtype`, or quantised for `then` if the product has an output group.
 
-    With an assignment there is a row for each pair, and only those of the experts held here are written.
+    A product in parts has an axis of them, if there are several. With an assignment there is a row for each pair, and
+    only those of the experts held here are written.
     """
     assert x.values.is_contiguous() and matrix.values.is_contiguous()
     tiles = gpu.tiles(product)
     tokens = len(x.values) if assignment is None else assignment.pairs.shape[1]
     rows, experts = tokens * choices, 1 if assignment is None else len(assignment.held)
+    parts = tiles.splits if product.in_parts else 1
     if product.output_group:
         assert then is not None and tiles.outputs == then.block_columns
         out, input_scale = empty_inputs(then, rows), then.input_scale
     else:
-        out, input_scale = Activations(x.values.new_empty((rows, product.outputs), dtype=dtype)), None
+        out, input_scale = Activations(x.values.new_empty((rows, parts, product.outputs), dtype=dtype).squeeze(1)), None
     # Each expert may end in a partly filled tile.
     token_tiles = ceil_div(rows, tiles.tokens) + min(rows, len(matrix.values) if assignment else 1) - 1
     programs = token_tiles * ceil_div(product.outputs, tiles.outputs)
     partials = None
-    if tiles.splits > 1:
+    if tiles.splits > parts:
         assert not product.gated and programs <= len(gpu.counters)
         partials = x.values.new_empty((programs, tiles.splits, tiles.tokens, tiles.outputs), dtype=torch.float32)
     assert matrix.scales is None or tiles.inputs == matrix.block_columns
+    prefetches = gpu.overlap and assignment is None and product.tokens <= SHORT_STEP_TOKENS
     row_bytes = _PREFETCH_BYTES // (tiles.outputs * (1 + product.gated))
     gpu.launch(
         _tiled, (programs, tiles.splits), *x, gpu.loadable(matrix.values), matrix.scales, matrix.bias, *out,
         input_scale, assignment, partials, gpu.counters, tokens, experts, product.outputs, product.inputs,
         *((0, 0) if matrix.scales is None else matrix.scales.stride()[-2:]),
         GATED=product.gated, CHOICES=choices, EXPERT_SPAN=power_of_two(experts), BLOCK_ROWS=matrix.block_rows,
-        TOKENS=tiles.tokens, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs, SPLITS=tiles.splits,
+        TOKENS=tiles.tokens, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs, SPLITS=tiles.splits // parts,
         STAGES=tiles.stages, RAGGED=product.inputs % tiles.inputs != 0,
         ROUND_UP=then is not None and then.power_of_two_scales,
-        PREFETCH_LINES=row_bytes // 128 if gpu.overlap and assignment is None and product.tokens <= 256 else 0,
+        PREFETCH_LINES=row_bytes // 128 if prefetches else 0,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -86,7 +89,7 @@ def _tiled(
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     program, output_tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
-    steps = tl.cdiv(tl.cdiv(inputs, INPUTS), SPLITS)
+    steps = tl.cdiv(tl.cdiv(inputs, INPUTS), tl.num_programs(1))
     first_step = tl.program_id(1) * steps
     if assignment is None:
         first_tile = program // (_TOKEN_TILES_TOGETHER * output_tiles) * _TOKEN_TILES_TOGETHER
@@ -142,7 +145,9 @@ def _tiled(
     if SWAPPED:
         result, up = result.T, up.T
 
-    if SPLITS > 1:
+    if partials is None:
+        out_row = out_row * tl.num_programs(1) + tl.program_id(1)
+    else:
         cell = tl.arange(0, TOKENS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
         parts = partials + program.to(tl.int64) * SPLITS * TOKENS * OUTPUTS + cell
         tl.store(parts + tl.program_id(1) * TOKENS * OUTPUTS, result, real[:, None])

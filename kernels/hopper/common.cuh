@@ -22,11 +22,19 @@ INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+INLINE void unpack(u32 pair, float* two) {
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32." TYPE " %0, low; cvt.f32." TYPE " %1, high; }"
+      : "=f"(two[0]), "=f"(two[1])
+      : "r"(pair));
+}
+
 INLINE float power_of_two(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
 }
+
+INLINE float silu_times(float gate, float up) { return __fdividef(gate, 1 + power_of_two(-1.44269504f * gate)) * up; }
 
 // Over the four lanes that hold one row of a product.
 INLINE float row_maximum(float value) {
@@ -95,6 +103,9 @@ template <int DEPTH, int READERS = 8> struct Ring {
   }
 };
 
+INLINE void copy_4(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
 INLINE void copy_16(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
@@ -213,9 +224,9 @@ INLINE uint4 gather_run(u32 a, u32 b, u32 c, u32 d) {
   return {a, b, c, d};
 }
 
-// One of a lane's two rows of `multiply`'s sums, times `factor`, as 128 16-bit values. All lanes must call it.
-INLINE void store_row(half_t* target, const float (&sums)[64], int half, float factor, bool wanted) {
-  UNROLLED (int run = 0; run < 4; run++) {
+// One of a lane's two rows of `multiply`'s sums, times `factor`, as WIDTH 16-bit values. All lanes must call it.
+template <int WIDTH = 128> INLINE void store_row(half_t* target, const float* sums, int half, float factor, bool wanted) {
+  UNROLLED (int run = 0; run < WIDTH / 32; run++) {
     u32 pairs[4];
     UNROLLED (int j = 0; j < 4; j++) {
       const int at = 16 * run + 4 * j + 2 * half;

@@ -6,6 +6,7 @@
 
 constexpr int TOKENS = 128, STAGES = 4, ROW_BYTES = INPUTS * (FP8 ? 1 : 2), STEPS = ROW_BYTES / 128;
 constexpr int OUTPUT_TILES = OUTPUTS / (GATED ? 128 : 256);
+constexpr bool RELAYS = !EXPERTS && STEPS > 1;
 constexpr int TOKEN_TILES_TOGETHER = 16;  // Dense tiles in flight cover a square of the output, which keeps L2 warm.
 
 struct Shared {
@@ -30,13 +31,21 @@ INLINE void list_experts(Shared& shared, const int* counts, const int* held) {
   __syncthreads();
 }
 
+// Where the last round of tiles would leave half of the blocks idle, two blocks share each of its `relayed` tiles.
+// One does the first half before its own tiles, and the other carries on from those sums after its own.
 struct Tile {
-  int number = blockIdx.x, expert = 0;
+  int relayed, number, expert = 0;
   int place, output_tile, first, count;  // It has members `first` onwards of the expert's `count` pairs.
+  int begin, end;                        // Its steps.
+
+  INLINE Tile(int relayed) : relayed(RELAYS ? relayed : 0) {
+    number = blockIdx.x < this->relayed ? blockIdx.x - gridDim.x : blockIdx.x;
+  }
 
   // Returns whether this block has a tile left. For a whole warp.
   INLINE bool find(const Shared& shared, int tokens) {
-    int first_tile, tiles;
+    int first_tile, tiles, own = number;
+    begin = 0, end = STEPS;
     if (EXPERTS) {
       while (const u32 passed = __ballot_sync(WARP, shared.ends[expert + threadIdx.x % 32] <= number / OUTPUT_TILES)) {
         expert += __popc(passed);
@@ -46,11 +55,17 @@ struct Tile {
       tiles = (count + TOKENS - 1) / TOKENS, first_tile = shared.ends[expert] - tiles;
     } else {
       const int all_tiles = (tokens + TOKENS - 1) / TOKENS;
-      if (number / OUTPUT_TILES >= all_tiles) return false;
-      place = 0, count = tokens, first_tile = number / OUTPUT_TILES / TOKEN_TILES_TOGETHER * TOKEN_TILES_TOGETHER;
+      const int whole = all_tiles * OUTPUT_TILES - relayed;
+      if (RELAYS && number < 0) {
+        own = whole + blockIdx.x, end = STEPS / 2;
+      } else if (number >= whole) {
+        own = number - relayed, begin = STEPS / 2;
+        if (own < whole || own >= whole + relayed) return false;
+      }
+      place = 0, count = tokens, first_tile = own / OUTPUT_TILES / TOKEN_TILES_TOGETHER * TOKEN_TILES_TOGETHER;
       tiles = min(all_tiles - first_tile, TOKEN_TILES_TOGETHER);
     }
-    const u32 within = number - first_tile * OUTPUT_TILES;
+    const u32 within = own - first_tile * OUTPUT_TILES;
     output_tile = within / tiles, first = ((EXPERTS ? 0 : first_tile) + within % tiles) * TOKENS;
     number += gridDim.x;
     return true;
@@ -64,31 +79,28 @@ struct Tile {
   INLINE int block(int half) const { return GATED ? half * OUTPUT_TILES + output_tile : 2 * output_tile + half; }
 };
 
-INLINE void copy_4(void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+INLINE void copy_weights(Shared& shared, const TensorMap& weights, const Tile& tile, int step, int stage) {
+  Barrier& filled = shared.ring.filled[stage];
+  filled.arrive_expecting(sizeof(shared.weights[0]));
+  UNROLLED (int half = 0; half < 2; half++)
+    copy_box(weights, shared.weights[stage][half], filled, step * (FP8 ? 128 : 64), 128 * tile.block(half), tile.place);
 }
 
 INLINE void load_tiles(Shared& shared, const TensorMap& weights, const float* scales, const char* x,
-                       const float* x_scales, const int* pairs, int tokens) {
+                       const float* x_scales, const int* pairs, int tokens, int relayed, u32 early) {
   // The first product of experts reads tokens, the second reads the first's pairs.
   constexpr int PAIRS_A_ROW = GATED ? CHOICES : 1;
   const int x_rows = tokens * (CHOICES / PAIRS_A_ROW), row = threadIdx.x / 8, piece = threadIdx.x % 8;
-  Tile tile;
+  Tile tile(relayed);
   for (u32 turn = 0; tile.find(shared, tokens);) {
     int x_row[8];
     UNROLLED (int i = 0; i < 8; i++) x_row[i] = tile.pair(pairs, tokens, row + 16 * i);
     int scaled_row = FP8 ? tile.pair(pairs, tokens, threadIdx.x) : -1;
     const float* block_scales = scales + (tile.place * 2 * OUTPUT_TILES + tile.block(threadIdx.x % 2)) * STEPS;
-    ROLLED (int step = 0; step < STEPS; step++, turn++) {
+    ROLLED (int step = tile.begin; step < tile.end; step++, turn++) {
       const int stage = turn % STAGES;
       Barrier& filled = shared.ring.claim(turn);
-      if (threadIdx.x == 0) {
-        filled.arrive_expecting(sizeof(shared.weights[0]));
-        UNROLLED (int half = 0; half < 2; half++) {
-          copy_box(weights, shared.weights[stage][half], filled, step * (FP8 ? 128 : 64), 128 * tile.block(half),
-                   tile.place);
-        }
-      }
+      if (threadIdx.x == 0 && turn >= early) copy_weights(shared, weights, tile, step, stage);
       // Rows with no token keep what they held. That reaches only their own sums, which are not stored.
       UNROLLED (int i = 0; i < 8; i++) {
         const char* source = x + u64(u32(x_row[i]) / PAIRS_A_ROW) * ROW_BYTES + step * 128 + piece * 16;
@@ -113,8 +125,8 @@ INLINE void read_inputs(u32 (&left)[16], Shared& shared, u32 turn) {
 }
 
 // FP8 units sum with few bits, so each step's product is scaled into a float32 total of its own.
-INLINE void sum_fp8(float (&sums)[2][64], Shared& shared, u32& turn, int row) {
-  ROLLED (int step = 0; step < STEPS; step++, turn++) {
+INLINE void sum_fp8(float (&sums)[2][64], Shared& shared, u32& turn, int steps, int row) {
+  ROLLED (int step = 0; step < steps; step++, turn++) {
     const int stage = turn % STAGES;
     u32 left[16];
     read_inputs(left, shared, turn);
@@ -133,8 +145,8 @@ INLINE void sum_fp8(float (&sums)[2][64], Shared& shared, u32& turn, int row) {
   }
 }
 
-INLINE void sum_16_bit(float (&sums)[2][64], Shared& shared, u32& turn) {
-  ROLLED (int step = 0; step < STEPS; step++, turn++) {
+INLINE void sum_16_bit(float (&sums)[2][64], Shared& shared, u32& turn, int steps) {
+  ROLLED (int step = 0; step < steps; step++, turn++) {
     u32 left[16];
     read_inputs(left, shared, turn);
     begin_products();
@@ -147,6 +159,35 @@ INLINE void sum_16_bit(float (&sums)[2][64], Shared& shared, u32& turn) {
     shared.ring.release(turn);
   }
 }
+
+// A warp's sums on their way between two blocks, in 16 bits. The flag is zero but for then.
+struct Baton {
+  uint4* values;
+  u32* flag;
+
+  INLINE Baton(uint4* all_values, u32* flags, int tile) {
+    const int warp = 8 * tile + threadIdx.x / 32 - 4;
+    values = all_values + warp * 16 * 32 + threadIdx.x % 32, flag = flags + warp;
+  }
+  INLINE void give(const float (&sums)[2][64]) const {
+    UNROLLED (int i = 0; i < 16; i++) {
+      const float* own = sums[i / 8] + i % 8 * 8;
+      values[32 * i] = {pack(own[0], own[1]), pack(own[2], own[3]), pack(own[4], own[5]), pack(own[6], own[7])};
+    }
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) asm volatile("st.release.gpu.u32 [%0], 1;" ::"l"(flag) : "memory");
+  }
+  INLINE void take(float (&sums)[2][64]) const {
+    for (u32 given = 0; !given;) asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(given) : "l"(flag) : "memory");
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) *flag = 0;
+    UNROLLED (int i = 0; i < 16; i++) {
+      const uint4 given = __ldcg(values + 32 * i);
+      float* own = sums[i / 8] + i % 8 * 8;
+      unpack(given.x, own), unpack(given.y, own + 2), unpack(given.z, own + 4), unpack(given.w, own + 6);
+    }
+  }
+};
 
 // As fp8.py's quantise_rows, for one of a lane's two rows. Returns the scale. All lanes must call it.
 INLINE float store_quantised(char* target, const float (&sums)[64], int half, const float* fixed_scale, bool wanted) {
@@ -177,39 +218,46 @@ extern "C" __global__ __launch_bounds__(384, 1) void product(const __grid_consta
                                                              const float* scales, const char* x, const float* x_scales,
                                                              char* out, float* out_scales, const float* fixed_scale,
                                                              const int* counts, const int* pairs, const int* held,
-                                                             int tokens) {
+                                                             int tokens, int relayed, uint4* batons, u32* flags) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   if (threadIdx.x == 0) shared.ring.prepare(128 + 1);
   __syncthreads();
-  let_next_kernel_start(), await_inputs();
+  let_next_kernel_start();
+  const u32 early = EXPERTS ? 0 : min(STAGES, STEPS / 2);  // Steps whose weights do not wait for the inputs.
+  if (Tile tile(relayed); early && threadIdx.x == 0 && tile.find(shared, tokens))
+    for (int turn = 0; turn < early; turn++) copy_weights(shared, weights, tile, tile.begin + turn, turn);
+  await_inputs();
   if (EXPERTS) list_experts(shared, counts, held);
 
   const int group = __shfl_sync(WARP, threadIdx.x / 128, 0) - 1;
   if (group < 0) {
     give_up_registers<40>();
-    load_tiles(shared, weights, scales, x, x_scales, pairs, tokens);
+    load_tiles(shared, weights, scales, x, x_scales, pairs, tokens, relayed, early);
   } else {
     take_registers<232>();
     const int row = (threadIdx.x - 128) / 32 * 16 + threadIdx.x % 32 / 4;
-    Tile tile;
+    Tile tile(relayed);
     for (u32 turn = 0; tile.find(shared, tokens);) {
       if (tile.first + 64 * group >= tile.count) {  // The matrix units are all the other group's.
-        for (int step = 0; step < STEPS; step++, turn++)
+        for (int step = tile.begin; step < tile.end; step++, turn++)
           shared.ring.await(turn), __syncwarp(), shared.ring.release(turn);
         continue;
       }
       const int pair[2] = {tile.pair(pairs, tokens, row), tile.pair(pairs, tokens, row + 8)};
       float sums[2][64] = {};
+      if (RELAYS && tile.begin > 0) Baton(batons, flags, blockIdx.x - relayed).take(sums);
       if (FP8)
-        sum_fp8(sums, shared, turn, row);
+        sum_fp8(sums, shared, turn, tile.end - tile.begin, row);
       else
-        sum_16_bit(sums, shared, turn);
+        sum_16_bit(sums, shared, turn, tile.end - tile.begin);
+      if (RELAYS && tile.end < STEPS) {
+        Baton(batons, flags, blockIdx.x).give(sums);
+        continue;
+      }
       if (GATED)
-        UNROLLED (int i = 0; i < 64; i++) {
-          sums[0][i] = __fdividef(sums[0][i], 1 + power_of_two(-1.44269504f * sums[0][i])) * sums[1][i];
-        }
+        UNROLLED (int i = 0; i < 64; i++) sums[0][i] = silu_times(sums[0][i], sums[1][i]);
       UNROLLED (int half = 0; half < 2; half++) {
         const u64 at = u64(pair[half]) * OUTPUTS + 128 * tile.block(0);
         const bool real = pair[half] >= 0;

@@ -3,7 +3,7 @@
 import torch
 
 from shardline.kernels.fused.fp8 import Activations, empty_inputs
-from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.fused.launcher import Launcher, ceil_div
 from shardline.kernels.fused.tiled import COUNT_STRIDE, Assignment
 from shardline.kernels.hopper.nvrtc import Boxes, Program
 from shardline.kernels.layouts import Matrix
@@ -43,6 +43,13 @@ def _fits(product: Product, matrix: Matrix, dtype: torch.dtype) -> bool:
     )
 
 
+def _relayed_tiles(tokens: int, matrix: Matrix, processors: int) -> int:
+    """See Tile in product.cu. After many rounds, half of one is not worth saving."""
+    rounds, rest = divmod(ceil_div(tokens, _BLOCK) * len(matrix.values) // (2 * _BLOCK), processors)
+    has_halves = matrix.values[0].nbytes > _BLOCK
+    return rest if has_halves and 0 < rounds < 4 and 2 * rest <= processors else 0
+
+
 def hopper_product(
     gpu: Launcher, product: Product, x: Activations, matrix: Matrix, dtype: torch.dtype, then: Matrix | None = None,
     assignment: Assignment | None = None, choices: int = 1,
@@ -50,6 +57,8 @@ def hopper_product(
     """As tiled_product."""
     assert x.values.is_contiguous() and matrix.values.is_contiguous()
     tokens = len(x.values) if assignment is None else assignment.pairs.shape[1]
+    relayed = 0 if assignment else _relayed_tiles(tokens, matrix, gpu.platform.processors)
+    batons = x.values.new_empty((relayed, _BLOCK, 2 * _BLOCK), dtype=dtype) if relayed else None
     if product.output_group:
         assert then is not None
         out, fixed_scale = empty_inputs(then, tokens * choices), then.input_scale
@@ -64,6 +73,6 @@ def hopper_product(
     weights = Boxes(matrix.values.view(-1, *matrix.values.shape[-2:]), _BLOCK)
     gpu.launch_program(
         Program("product", dtype, tuple(constants.items())), weights, matrix.scales, *x, *out, fixed_scale,
-        *(assignment or (None,) * 3), tokens,
+        *(assignment or (None,) * 3), tokens, relayed, batons, gpu.counters,
     )  # fmt: skip
     return out

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
-from shardline.kernels.reference.dense import rms_norm
+from shardline.kernels.reference.dense import rms_norm, sum_parts
 from shardline.kernels.reference.fp8 import narrow
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory that scores take in a long context.
@@ -21,7 +21,7 @@ def rope_and_cache(
     _, kv_heads, block_size, key_width = cache.keys.shape
     value_width = cache.values.shape[-1]
     widths = [kv_heads * key_width, kv_heads * value_width]
-    q, k, v = qkv.split_with_sizes([qkv.shape[1] - sum(widths), *widths], dim=1)
+    q, k, v = sum_parts(qkv).split_with_sizes([qkv.shape[-1] - sum(widths), *widths], dim=1)
     q, k = (
         rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
         for x, norm in (

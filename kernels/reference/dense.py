@@ -13,6 +13,11 @@ def embed(token_ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
     return weight[(token_ids - first_id) * held] * held[:, None]
 
 
+def sum_parts(x: Tensor) -> Tensor:
+    """See Matrix.in_parts."""
+    return x.sum(1) if x.dim() == 3 else x
+
+
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     """Normalise the last axis. The result is float32: squares of large activations overflow float16."""
     wide = x.float()
@@ -21,6 +26,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     """Add x to the residual stream, if there is one yet. Returns (normed, summed), all [tokens, hidden]."""
+    x = sum_parts(x)
     summed = x if residual is None else x + residual
     return rms_norm(summed, norm).to(x.dtype), summed
 

@@ -104,6 +104,9 @@ def launch_the_rest(ops, dtype, fp8, token_counts):
         for tokens in token_counts:
             inputs = block_inputs(tokens, 1024, dtype)
             ops.gated_mlp(*inputs, *matrices)
+            if 4 < tokens <= 256:
+                parts = ops.linear(inputs[0], matrices[0]._replace(in_parts=True))
+                ops.norm_linear(randn(tokens, 2, 1024, dtype=parts.dtype), *inputs[1:], matrices[0])
             ops.mix_experts(*inputs, experts, entries.rows.new_zeros(tokens))
     logits = randn(1, 151936, dtype=dtype)
     drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)

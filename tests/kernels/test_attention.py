@@ -47,6 +47,17 @@ def test_rope_and_cache(fused, heads, kv_heads, key_width, value_width, rotary, 
     assert torch.equal(cache.values, expected.values)
 
 
+def test_rope_and_cache_sums_a_product_in_parts(fused):
+    batch, blocks = make_batch([(1, 40), (5, 19)])
+    parts, rope, norm = randn(6, 3, 6 * 24), Rope(randn(40, 2, 8), False), random_norm(24, torch.float32)
+    cache = random_cache(blocks, 2, 16, 24, 24, torch.float32)
+    expected = KVCache(*(pages.clone() for pages in cache[:2]))
+    q = fused.rope_and_cache(parts, batch, cache, rope, norm, norm)
+    assert_close(q, REFERENCE.rope_and_cache(parts, batch, expected, rope, norm, norm))
+    for pages, wanted in zip(cache[:2], expected[:2], strict=True):
+        assert_close(pages.flatten(0, 2), wanted.flatten(0, 2))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("sizes", "heads", "kv_heads", "key_width", "value_width", "block_size"),

@@ -75,6 +75,20 @@ def test_norm_linear_takes_a_slice_of_columns(fused, tokens):
     assert_blocks_agree(fused.norm_linear(*args), REFERENCE.norm_linear(*args))
 
 
+@pytest.mark.parametrize("splits", [1, 3, 7])  # The last of 7 has no inputs left.
+def test_the_next_op_sums_a_product_in_parts(splits):
+    launcher = make_launcher()
+    launcher.tiles = lambda product: ProductTiles(16, 32, 32, 4, 2, splits)
+    x, matrix = randn(21, 170), random_matrix(40, 170, dtype=torch.float32)._replace(in_parts=True)
+    _, residual, norm = block_inputs(21, 40, torch.float32)
+    parts = fused_ops(launcher).linear(x, matrix)
+    assert parts.shape == ((21, splits, 40) if splits > 1 else (21, 40))
+    expected = REFERENCE.add_rms_norm(REFERENCE.linear(x, matrix), residual, norm)
+    for ops in (fused_ops(), REFERENCE):
+        for actual, wanted in zip(ops.add_rms_norm(parts, residual, norm), expected, strict=True):
+            assert_close(actual, wanted)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("tiles", [(16, 32, 32, 4, 2, 1), (32, 64, 32, 4, 3, 4), (64, 32, 64, 4, 2, 2)])
 def test_tuned_tiles_change_no_result(tiles, dtype):

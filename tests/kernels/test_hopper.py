@@ -8,7 +8,9 @@ from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.fused.products import classify, enter
 from shardline.kernels.hopper import nvrtc
 from shardline.kernels.hopper.product import hopper_product, hopper_takes
+from shardline.kernels.hopper.thin import Division, divide, thin_product
 from shardline.kernels.layouts import Matrix
+from shardline.kernels.reference.dense import sum_parts
 from shardline.kernels.reference.fp8 import widen
 from tests.kernels.cases import (
     DEVICE,
@@ -156,7 +158,7 @@ def assert_product_close(actual, rows, expected):
     ("tokens", "hidden", "width", "dtype", "fixed_scale"),
     [
         (4321, 4096, 3072, torch.bfloat16, None),
-        (3, 256, 128, torch.float16, 0.03),
+        (5, 256, 128, torch.float16, 0.03),
         (170, 384, 12288, torch.bfloat16, None),  # 192 tiles: blocks share those of the last round.
     ],
 )
@@ -174,16 +176,56 @@ def test_dense_product(gpu, tokens, hidden, width, dtype, fixed_scale, block):
     assert not gpu.counters.any()
 
 
+def thin_case(launcher, tokens, division, gated, dtype, block):
+    """13 steps of FP8 inputs or 26 of others, which the parts do not divide."""
+    x, matrix = randn(tokens, 1664, dtype=dtype), random_matrix(768, 1664, dtype=dtype, block=block)
+    product = classify(launcher, "gate_up" if gated else "linear", x, matrix, matrix if gated else None)
+    inputs, _ = enter(launcher, x, None, None, matrix)
+    return thin_product(launcher, product, inputs, matrix, dtype, Division(*division)), inputs, matrix
+
+
+@pytest.mark.parametrize(("tokens", "rows", "block"), [(256, 192, None), (150, 192, (128, 128))])
+def test_thin_products_compile_and_fit(tokens, rows, block):
+    launcher = ListingLauncher()
+    thin_case(launcher, tokens, (rows, 1), True, torch.bfloat16, block)
+    (program,) = launcher.programs
+    assert nvrtc.compile_program(program).startswith(b"\x7fELF")
+    assert program.shared_bytes <= TARGETS["sm_90"].shared_memory_bytes
+
+
+@pytest.mark.parametrize(
+    ("role", "shape", "tokens", "in_parts", "division"),
+    [
+        ("linear", (4096, 12288), 200, True, (128, 4)),
+        ("norm_linear", (6144, 4096), 5, True, (96, 2)),
+        ("gate_up", (24576, 4096), 256, False, (192, 1)),
+        ("linear", (4096, 12288), 200, False, None),  # Most processors would idle.
+        ("linear", (151936, 4096), 64, False, None),  # More blocks than processors.
+        ("linear", (4096, 12288), 260, True, None),
+    ],
+)
+def test_a_thin_product_is_divided_among_the_processors(role, shape, tokens, in_parts, division):
+    launcher, meta = ListingLauncher(), {"dtype": torch.bfloat16, "device": "meta"}
+    matrix, x = Matrix(torch.empty(shape, **meta), in_parts=in_parts), torch.empty(tokens, shape[1], **meta)
+    product = classify(launcher, role, x, matrix, matrix if role == "gate_up" else None)
+    assert divide(launcher, product, tokens, matrix, x.dtype) == division
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", BLOCKS)
-@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(70, 6144, 1664), (200, 512, 256)])
-def test_product_in_parts(gpu, tokens, outputs, inputs, block):
-    x = randn(tokens, inputs, dtype=torch.bfloat16)
-    matrix = random_matrix(outputs, inputs, dtype=x.dtype, block=block)._replace(in_parts=True)
-    inputs, _ = enter(gpu, x, None, None, matrix)
-    parts = hopper_product(gpu, classify(gpu, "linear", x, matrix), inputs, matrix, x.dtype).values
-    assert parts.dim() == 3
-    assert_close(parts.sum(1), expected_product(widened(inputs), matrix, gated=False).to(x.dtype))
+@pytest.mark.parametrize(
+    ("tokens", "division", "gated", "dtype"),
+    [
+        (5, (96, 3), False, torch.float16),
+        (128, (128, 1), True, torch.bfloat16),
+        (129, (192, 1), True, torch.bfloat16),
+        (190, (192, 2), False, torch.bfloat16),
+        (250, (128, 4), False, torch.bfloat16),
+    ],
+)
+def test_thin_product(gpu, tokens, division, gated, dtype, block):
+    out, inputs, matrix = thin_case(gpu, tokens, division, gated, dtype, block)
+    assert_close(sum_parts(out), expected_product(widened(inputs), matrix, gated).to(dtype))
 
 
 @pytest.mark.gpu

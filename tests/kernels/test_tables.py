@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 from shardline.errors import ConfigError
+from shardline.kernels.fused.launcher import Launcher
 from shardline.kernels.selection import Platform
 from shardline.kernels.tables import SHIPPED, load_tables, read_table, table_path, write_table
 from shardline.kernels.tiles import LIBRARY, Product, ProductTiles
@@ -29,6 +31,12 @@ def test_version_1_reads_and_writes(path):
     assert read_table(path) == expected
     write_table(path, expected)
     assert read_table(path) == expected
+
+
+def test_a_table_without_products_in_parts_still_serves_them(path):
+    path.write_text(VERSION_1.replace("[0, 0, 0, 0, 1, 1]", "[16, 32, 32, 4, 5, 3]"))
+    product = Product("linear", "16-bit", 64, 32, 16, in_parts=True)
+    assert Launcher(H100, torch.device("cpu")).tiles(product) == (16, 32, 32, 4, 5, 3)
 
 
 def test_the_users_table_wins_over_the_shipped_one(path):

@@ -22,8 +22,8 @@ DTYPES = {"same": torch.bfloat16, "wider": torch.float32, "other": torch.float16
         ("cpu", (256, 384), 1000),  # Less than some rows.
         ("cpu", (256, 384), 10_000),
         ("cpu", (256, 384), uploader.PIECE_BYTES),
-        pytest.param("cuda", (2048, 3072), 100_000, marks=pytest.mark.gpu),
-        pytest.param("cuda", (2048, 3072), uploader.PIECE_BYTES, marks=pytest.mark.gpu),
+        pytest.param("cuda:0", (2048, 3072), 100_000, marks=pytest.mark.gpu),
+        pytest.param("cuda:0", (2048, 3072), uploader.PIECE_BYTES, marks=pytest.mark.gpu),
     ],
 )
 def test_slices_of_every_kind_equal_the_files(tmp_path, monkeypatch, device, shape, piece_bytes):

@@ -1,5 +1,7 @@
 """Llama 3, and the two that differ from it by a flag: Qwen2 (QKV biases) and Qwen3 (Q and K norms)."""
 
+from functools import partial
+
 from torch import Tensor
 
 from shardline.errors import ConfigError
@@ -20,7 +22,7 @@ class Llama:
         for index in range(spec.layers):
             attention, mlp = self._layer(rank, index, rope, after=_layer_name(index - 1) if index else None)
             self.attentions.append(attention)
-            self.mlps.append(mlp)
+            self.mlps.append(mlp if index < spec.layers - 1 else partial(_on_wanted_tokens, mlp))
         entry = self._entry_after(rank, _layer_name(spec.layers - 1), "model.norm")
         self.head = Head(rank, "lm_head", entry, Matrix(self.embedding.weight) if spec.tied_embeddings else None)
         self.draft = self._draft(rank, rope) if rank.drafts else None
@@ -67,6 +69,15 @@ class Llama:
 
     def _feed_forward_entry(self, rank: Rank, layer: str) -> BlockEntry:
         return BlockEntry(rank, f"{layer}.post_attention_layernorm")
+
+
+def _on_wanted_tokens(mlp: FeedForward, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    """No later token depends on the last block, so it can skip all of a prompt but its end."""
+    if batch.wanted is not None and residual is not None:
+        # The slots first: kernels read them early, which is safe only with a plain launch in between.
+        slots, x, residual = (each.index_select(0, batch.wanted) for each in (batch.slots, x, residual))
+        batch = batch._replace(slots=slots)
+    return mlp(x, residual, batch)
 
 
 def _layer_name(index: int) -> str:
