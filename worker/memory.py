@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from shardline.errors import ConfigError
-from shardline.planning.memory import GRAPH_BYTES
+from shardline.planning.memory import GRAPH_BYTES, SCRATCH_SLACK
 from shardline.settings import Settings
 
 GIB = 2**30
@@ -20,7 +20,7 @@ class Memory:
     """Made before anything is loaded."""
 
     def __init__(self, device: torch.device, settings: Settings, host_ranks: int = 1) -> None:
-        self._device, self._ranks = device, host_ranks
+        self._device, self._ranks, self._scratch_bytes = device, host_ranks, 0
         self._sized_by_user = settings.num_gpu_blocks_override is not None
         if device.type == "cpu":
             self._allowance = free_host_bytes() // self._ranks
@@ -40,6 +40,17 @@ class Memory:
                 f"Each worker's weights take about {weight_bytes / GIB:.1f} GiB, "
                 f"but it may use only {self._allowance / GIB:.0f} GiB. {advice}"
             )
+
+    @contextmanager
+    def sizing_scratch(self) -> Iterator[None]:
+        """Around a rehearsal of the eager steps, on a GPU."""
+        torch.cuda.reset_peak_memory_stats()
+        yield
+        self._scratch_bytes = int(SCRATCH_SLACK * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
+
+    def lay_out_scratch(self) -> None:
+        """Leave one free block in torch's cache. Asked tensor by tensor, it takes up to twice as much, in pieces."""
+        torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
 
     def pool_bytes(self, rehearsals: Iterable[Callable[[], None]], weight_bytes: int, one_context_bytes: int) -> int:
         """Each rehearsal stands for steps that keep scratch memory of their own."""

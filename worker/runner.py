@@ -81,9 +81,9 @@ class Runner:
         return sum(math.prod(pages.shape[1:]) * pages.element_size() for cache in caches for pages in cache[:2])
 
     @property
-    def rehearsals(self) -> list[Callable[[], None]]:
-        """One for each pool of scratch memory: that of eager steps, and that of the graphs."""
-        return [self.rehearse, self._rehearse_graphs] if self._may_graph else [self.rehearse]
+    def graph_rehearsals(self) -> list[Callable[[], None]]:
+        """Graphs keep scratch memory apart from that of eager steps."""
+        return [self._rehearse_graphs] if self._may_graph else []
 
     def allocate_cache(self, blocks: int) -> None:
         self._caches = [attention.new_cache(blocks, self._block_size) for attention in self._model.attentions]
@@ -119,7 +119,8 @@ class Runner:
     def rehearse(self) -> None:
         """Launch every kernel that a step can, on padding alone, largest first. Only before the first step."""
         # A few tokens may take another all-reduce than their bucket's largest, and so other kernels after it.
-        sizes = sorted({*TOKEN_BUCKETS, 2}, reverse=True)
+        # thin.cu has a version for each multiple of 64.
+        sizes = sorted({*TOKEN_BUCKETS, 2, 192}, reverse=True)
         for tokens in (self._max_step_tokens, *(size for size in sizes if size < self._max_step_tokens)):
             shape = ForwardShape(tokens, min(self._max_entries, tokens), int(tokens > 1))
             for prompts in (*self._rehearsed_prompts(shape), None):

@@ -75,11 +75,12 @@ class Startup:
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
-                with self._launcher.compiling(cores):
+                with self._launcher.compiling(cores), self._memory.sizing_scratch():
                     self.runner.rehearse()
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes
-            pool = self._memory.pool_bytes(self.runner.rehearsals, rank.weights.bytes, one_context)
+            rehearsals = [self._rehearse_eagerly, *self.runner.graph_rehearsals]
+            pool = self._memory.pool_bytes(rehearsals, rank.weights.bytes, one_context)
         return Loaded(
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
@@ -100,7 +101,12 @@ class Startup:
                 graphs = "no graphs"  # The references wait for the device, which a graph cannot.
             else:
                 graphs = f"{self.runner.capture_graphs()} CUDA graphs"
+            self._memory.lay_out_scratch()
         return f"{describe(self._choices)}; {graphs}"
+
+    def _rehearse_eagerly(self) -> None:
+        self._memory.lay_out_scratch()
+        self.runner.rehearse()
 
     def _build(self, device: torch.device, inventory: Inventory) -> tuple[Llama, Rank]:
         rank = (self._group.rank, self._group, self._ops)

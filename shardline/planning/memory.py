@@ -12,6 +12,7 @@ from shardline.sharding import Shard, plan_shards
 
 GRAPH_BYTES = GIB // 4  # The driver's own copies of the graphs, and library kernels that load on first use.
 LARGEST_GRAPH_TOKENS = 1536
+SCRATCH_SLACK = 1.1  # For the gaps between the tensors of an eager step.
 CONTEXT_BYTES = GIB // 2  # Taken before a worker looks, so it counts only against what is free.
 _LIBRARY_BYTES = GIB // 4  # Loaded kernels, cuBLAS's workspace and the allocator's rounding.
 _COLLECTIVE_BYTES = GIB // 2  # NCCL's buffers and ours. An estimate.
@@ -149,7 +150,7 @@ class Layout:
         return max(rows, speculation.most_rows(rows, self.step_tokens) * speculation.width if speculation else 0)
 
     def _scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
-        """One layer's outputs and the sampler's. They add up, since torch keeps freed memory in its first sizes."""
+        """One layer's outputs and the sampler's."""
         spec, mixture, value = self.spec, self.spec.mixture, self.value_bytes
         product_input = 1 if spec.fp8 else value
         feed_forward = len(shard.intermediate) * (2 * value + product_input)
@@ -161,7 +162,10 @@ class Layout:
         gathered = 2 * spec.vocab if len(self.shards) > 1 else 0
         logits = (len(shard.vocab) + gathered) * value + 4 * spec.vocab  # Of two float32 copies, one finds a gap.
         attention = self._attention_scratch_bytes(shard, tokens, eager)
-        return tokens * (stream + feed_forward) + attention + min(tokens, self._most_draws) * logits
+        stages = (tokens * feed_forward, attention, min(tokens, self._most_draws) * logits)
+        if eager and self.settings.kernels == "auto":  # They take turns in one block.
+            return int(SCRATCH_SLACK * (tokens * stream + max(stages)))
+        return tokens * stream + sum(stages)  # torch keeps freed memory in its first sizes.
 
     def _attention_scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
         spec, latent, heads, value = self.spec, self.spec.latent, len(shard.heads), self.value_bytes

@@ -1,6 +1,7 @@
 """The fused kernels, padded to graph shapes, against the references run eagerly: whole steps, in float32."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import triton
 
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
+from shardline.kernels.ops import Ops
 from shardline.model_spec import parse_model_spec
 from shardline.sampling import Sampling
 from shardline.settings import Settings
@@ -36,7 +38,7 @@ SPEC = parse_model_spec(
         "num_key_value_heads": 1,
         "head_dim": 16,
         "vocab_size": 200,
-        "max_position_embeddings": 256,
+        "max_position_embeddings": 512,
     }
 )
 LIMITS = Limits(num_blocks=12, block_size=16, max_rows=6, max_step_tokens=40)
@@ -49,20 +51,22 @@ OPTIONS = [
 ]
 
 
-def make_runner(ops):
+def make_runner(ops, limits=LIMITS):
     rank = Rank(SPEC, plan_shards(SPEC, 1)[0], Group(), ops, Weights(DEVICE, torch.float32))
     model = build_model(rank, build_rope(SPEC.rope, SPEC.head_dim, SPEC.max_context, DEVICE))
     rank.weights.fill_randomly(0)
-    settings = Settings("", block_size=LIMITS.block_size, max_num_seqs=LIMITS.max_rows)
-    runner = Runner(model, rank, settings, SPEC.max_context, LIMITS.max_step_tokens)
-    runner.allocate_cache(LIMITS.num_blocks)
+    settings = Settings("", block_size=limits.block_size, max_num_seqs=limits.max_rows)
+    runner = Runner(model, rank, settings, SPEC.max_context, limits.max_step_tokens)
+    runner.allocate_cache(limits.num_blocks)
     return runner
 
 
-def generate(runner, count):
-    rng, scheduler = random.Random(0), Scheduler(LIMITS)
+def generate(runner, count, limits=LIMITS, shortest=1):
+    rng, scheduler = random.Random(0), Scheduler(limits)
     requests = [
-        Request(rng.choices(range(200), k=rng.randint(1, 70)), Sampling(rng.randint(3, 9), i, **OPTIONS[i % 5]))
+        Request(
+            rng.choices(range(200), k=shortest + rng.randrange(70)), Sampling(rng.randint(3, 9), i, **OPTIONS[i % 5])
+        )
         for i in range(count)
     ]
     for request in requests:
@@ -94,7 +98,7 @@ def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
     # Called when a kernel is about to be compiled, which must not happen in the middle of a request.
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
     if graphs:
-        runner.rehearsals[1]()  # Nor while the graphs' memory is measured.
+        runner.graph_rehearsals[0]()  # Nor while the graphs' memory is measured.
     count = 60 if ON_GPU else 5
     for actual, expected in zip(generate(runner, count), generate(make_runner(REFERENCE), count), strict=True):
         assert (actual.tokens, actual.finish_reason) == (expected.tokens, expected.finish_reason)
@@ -103,3 +107,14 @@ def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
             for request in (actual, expected)
         )
         np.testing.assert_allclose(*logprobs, atol=1e-4)
+
+
+def test_a_long_step_runs_the_last_block_on_a_prompts_last_token_alone():
+    ops, routed = Ops(), []
+    ops.mix_experts = lambda x, *rest: routed.append(len(x)) or REFERENCE.mix_experts(x, *rest)
+    long, short = (replace(LIMITS, num_blocks=60, max_step_tokens=tokens) for tokens in (400, 40))
+    actual = generate(make_runner(ops, long), 1, long, shortest=300)
+    expected = generate(make_runner(REFERENCE, short), 1, short, shortest=300)
+    assert routed[0] == 1 and len(actual[0].tokens) > 300
+    assert [request.tokens for request in actual] == [request.tokens for request in expected]
+    np.testing.assert_allclose(*([entry.logprob for entry in run[0].logprobs] for run in (actual, expected)), atol=1e-4)
