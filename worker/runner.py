@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Prompts, RowTable
@@ -200,7 +201,8 @@ class Runner:
         """Keeps the hidden states that the sampler needs. Returns those alone, or those of `all_tokens`."""
         batch = self._lay_out(self._state.table, shape)
         lasts = (batch.entries.starts[1:] - 1).clamp_(min=0) if shape.max_chunks else None
-        batch = batch._replace(wanted=None if all_tokens else lasts)
+        if lasts is not None and not all_tokens:
+            batch = batch._replace(wanted=F.pad(lasts, (0, _aligned(len(lasts)) - len(lasts))))
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
         if all_tokens and lasts is not None:
             torch.index_select(hidden, 0, lasts, out=self._hidden[: shape.entries])

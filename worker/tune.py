@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardline.defaults import LARGE_GPU_STEP_TOKENS, choose_dtype
 from shardline.errors import ConfigError
 from shardline.kernels import tuning
 from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.layouts import Norm
 from shardline.kernels.ops import bind_ops
 from shardline.kernels.selection import Platform, choose_versions, workload_of
 from shardline.kernels.tables import read_table, table_path, write_table
@@ -65,9 +67,20 @@ def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list
     ops = bind_ops(choose_versions(platform, workload_of(spec, dtype, settings), False), recorder)
     step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS
     for index in range(settings.tensor_parallel_size):
-        model, rank = assemble(settings, spec, index, Group(), ops, platform, meta, Inventory(None, spec.fp8))
+        group = _Unconnected(index, settings.tensor_parallel_size)
+        model, rank = assemble(settings, spec, index, group, ops, platform, meta, Inventory(None, spec.fp8))
         Runner(model, rank, settings, settings.block_size, step_tokens).rehearse()
     return sorted(recorder.table)
+
+
+class _Unconnected(Group):
+    """Of the gang's size, since that changes which products come in parts."""
+
+    def all_reduce(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Norm | None]:
+        return x, residual, norm
+
+    def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
+        return x.new_empty(len(x), sum(widths))
 
 
 class _Recorder(Launcher):

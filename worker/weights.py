@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -117,7 +118,9 @@ class Weights:
         for scale in self._scales:
             assert scale.name
             scale.value = reader.largest_scale([scale.name])
-        with Uploader(self.device) as uploader, ThreadPoolExecutor(_PREPARERS) as preparers:
+        with Uploader(self.device) as uploader, ExitStack() as stack:
+            preparers = ThreadPoolExecutor(_PREPARERS)
+            stack.callback(preparers.shutdown, cancel_futures=True)  # So that an error is reported at once.
             started = preparers.map(lambda parameter: uploader.start(parameter.load(reader)), self._parameters)
             for parameter, pieces in zip(self._parameters, started, strict=True):
                 for piece in reversed(pieces):  # So that this thread seldom wakes to take the interpreter.

@@ -34,8 +34,8 @@ class Launcher:
 
     def tiles(self, product: Product) -> ProductTiles:
         if product not in self.table:
-            whole = self.table.get(product._replace(in_parts=False))  # Earlier tables have only those.
-            self.table[product] = whole or default_tiles(product, self.platform)
+            twin = self.table.get(product._replace(in_parts=not product.in_parts))  # Its tiles are nearly as good.
+            self.table[product] = twin or default_tiles(product, self.platform)
         return self.table[product]
 
     def loadable(self, values: Tensor) -> Tensor:

@@ -67,6 +67,14 @@ def test_mix_experts(fused, tokens, dtype, block, entry, options):
     check_experts(fused, random_experts(160, 96, 6, dtype, block, **options), tokens, dtype, entry)
 
 
+def test_mix_experts_sums_a_product_in_parts(fused):
+    _, residual, norm = block_inputs(6, 64, torch.float32)
+    experts, slots = random_experts(64, 32, 4, torch.float32), torch.zeros(6, dtype=torch.int32, device=DEVICE)
+    args = (randn(6, 3, 64), residual, norm, experts, slots)
+    for actual, expected in zip(fused.mix_experts(*args), REFERENCE.mix_experts(*args), strict=True):
+        assert_close(actual, expected)
+
+
 def test_mix_experts_for_a_few_tokens(fused):
     check_experts(fused, random_experts(8, 8, 6, torch.float32, shared=1), 4, torch.float32, "usual")
 

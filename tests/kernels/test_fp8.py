@@ -48,6 +48,14 @@ def test_quantise(width, group, kind):
     assert steps.max() <= 1 and steps.float().mean() < 0.002
 
 
+def test_quantise_sums_a_product_in_parts():
+    (x, residual, norm), matrix = block_inputs(7, 256, DTYPE), random_matrix(128, 256, dtype=DTYPE, block=(128, 128))
+    parts = torch.stack([x / 4, x / 2, x / 4], 1)
+    (actual, summed), (expected, _) = (quantise(make_launcher(), each, residual, norm, matrix) for each in (parts, x))
+    assert_close(summed, x + residual)
+    assert_close(*(widened(each.values, each.scales.T, 128) for each in (actual, expected)), 0.01)
+
+
 def test_quantise_after_the_activation():
     gate_up, matrix = randn(3, 2 * 2176, scale=3), random_matrix(128, 2176, dtype=DTYPE, block=(128, 128))
     (values, scales), _ = quantise(make_launcher(), gate_up, None, None, matrix, gated=True)

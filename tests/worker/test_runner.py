@@ -61,11 +61,12 @@ def make_runner(ops, limits=LIMITS):
     return runner
 
 
-def generate(runner, count, limits=LIMITS, shortest=1):
+def generate(runner, count, limits=LIMITS, shortest=1, options=OPTIONS):
     rng, scheduler = random.Random(0), Scheduler(limits)
     requests = [
         Request(
-            rng.choices(range(200), k=shortest + rng.randrange(70)), Sampling(rng.randint(3, 9), i, **OPTIONS[i % 5])
+            rng.choices(range(200), k=shortest + rng.randrange(70)),
+            Sampling(rng.randint(3, 9), i, **options[i % len(options)]),
         )
         for i in range(count)
     ]
@@ -109,12 +110,14 @@ def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
         np.testing.assert_allclose(*logprobs, atol=1e-4)
 
 
-def test_a_long_step_runs_the_last_block_on_a_prompts_last_token_alone():
+def test_a_long_step_runs_the_last_block_on_each_prompts_last_token_alone():
     ops, routed = Ops(), []
     ops.mix_experts = lambda x, *rest: routed.append(len(x)) or REFERENCE.mix_experts(x, *rest)
-    long, short = (replace(LIMITS, num_blocks=60, max_step_tokens=tokens) for tokens in (400, 40))
-    actual = generate(make_runner(ops, long), 1, long, shortest=300)
-    expected = generate(make_runner(REFERENCE, short), 1, short, shortest=300)
-    assert routed[0] == 1 and len(actual[0].tokens) > 300
+    long, short = (replace(LIMITS, num_blocks=80, max_step_tokens=tokens) for tokens in (1200, 40))
+    actual = generate(make_runner(ops, long), 3, long, shortest=300, options=OPTIONS[:1])
+    expected = generate(make_runner(REFERENCE, short), 3, short, shortest=300, options=OPTIONS[:1])
+    assert routed[0] == 3
     assert [request.tokens for request in actual] == [request.tokens for request in expected]
-    np.testing.assert_allclose(*([entry.logprob for entry in run[0].logprobs] for run in (actual, expected)), atol=1e-4)
+    np.testing.assert_allclose(
+        *([entry.logprob for request in run for entry in request.logprobs] for run in (actual, expected)), atol=1e-4
+    )

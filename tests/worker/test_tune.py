@@ -26,6 +26,7 @@ DENSE = {
 }
 FP8_MIXTURE = DENSE | {
     "model_type": "qwen3_moe",
+    "num_hidden_layers": 2,  # The last one's experts get only a few tokens of a long step.
     "num_experts": 16,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 384,
@@ -43,6 +44,7 @@ def test_products_are_listed_for_each_ranks_shard():
         ("experts_down", "fp8", 512, 192),
         ("linear", "16-bit", 1024, 512),
     }
+    assert {product.role for product in products if product.in_parts} == {"norm_linear"}  # No all-reduce follows.
     assert [product.tokens for product in products if product.role == "router"] == list(TOKEN_BUCKETS)
     for product in products:
         for tiles in candidates(product, TARGETS["sm_90"]):

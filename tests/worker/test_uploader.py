@@ -1,6 +1,7 @@
 """Whatever the pieces, the device ends up with what safetensors reads from the file."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -77,3 +78,17 @@ def test_a_file_that_changes_during_the_load_is_named(file, harm, message):
     with pytest.raises(ConfigError, match=message) as caught:
         copy_out(file, torch.zeros(5000), lambda: harm(file))
     assert str(file) in str(caught.value)
+
+
+def test_an_error_ends_the_load_before_the_rest_is_prepared(tmp_path, monkeypatch):
+    tensors = {f"tensor{index}": torch.zeros(4) for index in range(200)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    weights, prepared = Weights(torch.device("cpu"), torch.float32, Inventory(tmp_path)), []
+    for name in tensors:
+        weights.whole(name, 4)
+    start = uploader.Uploader.start
+    monkeypatch.setattr(uploader.Uploader, "start", lambda *args: prepared.append(time.sleep(0.02)) or start(*args))
+    monkeypatch.setattr(os, "preadv", lambda *_: 0)
+    with pytest.raises(ConfigError, match="was cut short"):
+        weights.load(lambda *_: None)
+    assert len(prepared) < len(tensors)
