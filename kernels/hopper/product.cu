@@ -139,7 +139,7 @@ INLINE void sum_fp8(float (&sums)[2][64], Shared& shared, u32& turn, int steps, 
       const float scale = shared.weight_scales[stage][half];
       const float factors[2] = {shared.input_scales[stage][row] * scale, shared.input_scales[stage][row + 8] * scale};
       await_products<0>(part);
-      if (half == 1) shared.ring.release(turn);
+      if (half == 1) __syncwarp(), shared.ring.release(turn);
       UNROLLED (int i = 0; i < 64; i++) sums[half][i] += part[i] * factors[i / 2 % 2];
     }
   }
@@ -156,7 +156,7 @@ INLINE void sum_16_bit(float (&sums)[2][64], Shared& shared, u32& turn, int step
     }
     commit_products();
     await_products<0>(sums[0]), await_products<0>(sums[1]);
-    shared.ring.release(turn);
+    __syncwarp(), shared.ring.release(turn);
   }
 }
 

@@ -11,7 +11,7 @@ from shardline.worker.models.moe import MixtureLlama
 class DeepSeek(MixtureLlama):
     def forward(self, x: Tensor, batch: Batch, caches: list[Cache]) -> Tensor:
         residual = chosen = None
-        for attention, mlp, cache in zip(self.attentions, self.mlps, caches, strict=True):
+        for attention, mlp, cache in zip(self.attentions, self._feed_forwards, caches, strict=True):
             assert isinstance(attention, LatentAttention)
             x, residual, chosen = attention.attend(x, residual, batch, cache, chosen)
             x, residual = mlp(x, residual, batch)

@@ -22,7 +22,8 @@ class Llama:
         for index in range(spec.layers):
             attention, mlp = self._layer(rank, index, rope, after=_layer_name(index - 1) if index else None)
             self.attentions.append(attention)
-            self.mlps.append(mlp if index < spec.layers - 1 else partial(_on_wanted_tokens, mlp))
+            self.mlps.append(mlp)
+        self._feed_forwards = [*self.mlps[:-1], partial(_on_wanted_tokens, self.mlps[-1])]
         entry = self._entry_after(rank, _layer_name(spec.layers - 1), "model.norm")
         self.head = Head(rank, "lm_head", entry, Matrix(self.embedding.weight) if spec.tied_embeddings else None)
         self.draft = self._draft(rank, rope) if rank.drafts else None
@@ -32,7 +33,7 @@ class Llama:
     def forward(self, x: Tensor, batch: Batch, caches: list[Cache]) -> Tensor:
         """From embeddings to the head's inputs, both [tokens, hidden]."""
         residual = None
-        for attention, mlp, cache in zip(self.attentions, self.mlps, caches, strict=True):
+        for attention, mlp, cache in zip(self.attentions, self._feed_forwards, caches, strict=True):
             x, residual = attention(x, residual, batch, cache)
             x, residual = mlp(x, residual, batch)
         return self.head.normalise(x, residual)
