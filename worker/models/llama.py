@@ -23,7 +23,7 @@ class Llama:
             attention, mlp = self._layer(rank, index, rope, after=_layer_name(index - 1) if index else None)
             self.attentions.append(attention)
             self.mlps.append(mlp)
-        self._feed_forwards = [*self.mlps[:-1], partial(_on_wanted_tokens, self.mlps[-1])]
+        self._feed_forwards: list[FeedForward] = [*self.mlps[:-1], partial(_on_wanted_tokens, self.mlps[-1])]
         entry = self._entry_after(rank, _layer_name(spec.layers - 1), "model.norm")
         self.head = Head(rank, "lm_head", entry, Matrix(self.embedding.weight) if spec.tied_embeddings else None)
         self.draft = self._draft(rank, rope) if rank.drafts else None
