@@ -22,20 +22,10 @@ from shardline.sampling import Sampling
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
 from shardline.worker import ceilings, startup
-from shardline.worker.collectives import Group
+from shardline.worker.tune import NoCollectives
 
 CHAT = WORKLOADS["chat"]
 ((TOKENS_IN, TOKENS_OUT),) = CHAT.shapes
-
-
-class NoCollectives(Group):
-    """This rank's part passes for the sum, and for each other rank's columns."""
-
-    def all_reduce(self, x, residual, norm):
-        return x, residual, norm
-
-    def gather_columns(self, x, widths):
-        return torch.cat([x[:, :width] for width in widths], 1) if self.size > 1 else x
 
 
 class LoneRank:

@@ -67,20 +67,20 @@ def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list
     ops = bind_ops(choose_versions(platform, workload_of(spec, dtype, settings), False), recorder)
     step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS
     for index in range(settings.tensor_parallel_size):
-        group = _Unconnected(index, settings.tensor_parallel_size)
+        group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides which products come in parts.
         model, rank = assemble(settings, spec, index, group, ops, platform, meta, Inventory(None, spec.fp8))
         Runner(model, rank, settings, settings.block_size, step_tokens).rehearse()
     return sorted(recorder.table)
 
 
-class _Unconnected(Group):
-    """Of the gang's size, since that changes which products come in parts."""
+class NoCollectives(Group):
+    """One rank of a gang, alone. Its part passes for the sum, and for each other rank's columns."""
 
     def all_reduce(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Norm | None]:
         return x, residual, norm
 
     def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
-        return x.new_empty(len(x), sum(widths))
+        return torch.cat([x[:, :width] for width in widths], 1) if self.size > 1 else x
 
 
 class _Recorder(Launcher):
