@@ -1,11 +1,8 @@
 """`shardline chat`: talk to a running server in the terminal."""
 
 import io
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -87,7 +84,7 @@ def _print_reply(client: "Client", messages: list[dict[str, str]], options: "Opt
     """Print a reply as it comes, and return as much of it as came, without its reasoning."""
     text, finish_reason, reasons = "", None, False
     try:
-        with suppress(KeyboardInterrupt), client.stream_chat(messages, **options) as stream, _on_ctrl_c(stream.cancel):
+        with suppress(KeyboardInterrupt), client.stream_chat(messages, **options) as stream:
             for chunk in stream:
                 if chunk.reasoning:  # Dimmed, and on stderr so that a pipe gets only the answer.
                     typer.secho(_printable(chunk.reasoning), dim=True, nl=False, err=True)
@@ -105,18 +102,6 @@ def _print_reply(client: "Client", messages: list[dict[str, str]], options: "Opt
     if finish_reason != "stop":
         _note("[cancelled]" if finish_reason is None else "[cut off at the token limit]")
     return text
-
-
-@contextmanager
-def _on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
-    """A KeyboardInterrupt inside gRPC can leave one of its locks held for ever, so a thread acts in its place."""
-    before = signal.getsignal(signal.SIGINT)
-    if before is not signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda *_: threading.Thread(target=action, daemon=True).start())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
 
 
 def _report(error: ShardlineError) -> None:

@@ -1,11 +1,14 @@
 """The blocking client."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 
 from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
+from shardline.sdk.interrupts import ReadAhead, uninterrupted
 from shardline.sdk.requests import ChatOptions, Messages, Options, Tools, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
@@ -13,6 +16,16 @@ from shardline.v1 import inference_pb2 as pb
 
 class Stream(BaseStream):
     """The chunks of one reply. Leaving its `with` block cancels it."""
+
+    def __init__(self, call: Any, address: str) -> None:
+        super().__init__(call, address)
+        self._responses: ReadAhead[pb.GenerateResponse] = ReadAhead(call)
+
+    def cancel(self) -> None:
+        """Abort the request; iteration then ends without an error. Harmless once the reply has ended."""
+        self._cancelled = True
+        if self._responses.ending is None:
+            uninterrupted(self._call.cancel)
 
     def __enter__(self) -> Self:
         return self
@@ -24,12 +37,19 @@ class Stream(BaseStream):
         return self
 
     def __next__(self) -> Chunk:
+        if self._cancelled:
+            raise StopIteration
         try:
-            return Chunk.from_proto(next(self._call))
+            return Chunk.from_proto(next(self._responses))
         except grpc.RpcError as failure:
             if self._cancelled:
                 raise StopIteration from None
             raise as_error(failure, self._address) from None
+
+    def __del__(self) -> None:
+        # The reading thread keeps the call alive, so gRPC would not cancel a dropped stream itself.
+        if hasattr(self, "_responses") and not sys.is_finalizing():
+            self.cancel()
 
 
 class Client(BaseClient[Stream]):
@@ -65,19 +85,19 @@ class Client(BaseClient[Stream]):
             tools=tools,
             continue_final_message=continue_final_message,
         )
-        return list(self._ask(self._stub.Tokenize, request, timeout).token_ids)
+        return list(self._ask("Tokenize", request, timeout).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         """The text of token ids, special tokens included."""
-        return str((self._ask(self._stub.Detokenize, detokenize_request(token_ids), timeout)).text)
+        return str((self._ask("Detokenize", detokenize_request(token_ids), timeout)).text)
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
-        return ModelInfo.from_proto(self._ask(self._stub.ModelInfo, pb.ModelInfoRequest(), timeout))
+        return ModelInfo.from_proto(self._ask("ModelInfo", pb.ModelInfoRequest(), timeout))
 
     def close(self) -> None:
         """Disconnect, which aborts any open streams."""
         if channel := self._retire():
-            channel.close()
+            uninterrupted(channel.close)
 
     def __enter__(self) -> Self:
         return self
@@ -85,11 +105,17 @@ class Client(BaseClient[Stream]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _ask(self, method: Any, request: object, timeout: float | None) -> Any:
-        try:
-            return method(request, timeout=self._timeout(timeout), metadata=self._metadata)
-        except grpc.RpcError as failure:
-            raise as_error(failure, self.address) from None
+    def _start(self, prompt: pb.Prompt, options: Options) -> Stream:
+        return uninterrupted(partial(super()._start, prompt, options))
+
+    def _ask(self, method: str, request: object, timeout: float | None) -> Any:
+        def ask() -> Any:
+            try:
+                return getattr(self._stub, method)(request, timeout=self._timeout(timeout), metadata=self._metadata)
+            except grpc.RpcError as failure:
+                raise as_error(failure, self.address) from None
+
+        return uninterrupted(ask)
 
     def _open_channel(self) -> grpc.Channel:
         if self._credentials:
