@@ -12,6 +12,7 @@ from shardline.kernels.selection import VERSIONS, Choice, Platform
 from shardline.v1.worker_pb2 import NewRow, Step
 from shardline.worker.device import describe_device
 from shardline.worker.row_state import RowState
+from tests.kernels.memory_watch import MemoryWatch
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -30,6 +31,17 @@ def on_gpu(*values):
 
 
 class InterpretedLauncher(Launcher):
+    def __init__(self):
+        # Few processors, so that the interpreter's small inputs are still split.
+        super().__init__(Platform("cpu", "CPU", 0, 2**16, 3), DEVICE)
+        self.overlap, self.watch = True, MemoryWatch()
+
+    def launch(self, kernel, grid, *args, **options):
+        if 0 in grid:  # A GPU would launch nothing.
+            return
+        with self.watch.launch((*args, *options.values()), self.overlap and "OVERLAP" in kernel.arg_names):
+            super().launch(kernel, grid, *args, **options)
+
     def tiles(self, product):
         """The interpreter takes milliseconds over a program, and a few tokens' products have hundreds."""
         tiles = super().tiles(product)
@@ -37,12 +49,7 @@ class InterpretedLauncher(Launcher):
 
 
 def make_launcher(fp8_units=True):
-    # Few processors, so that the interpreter's small inputs are still split.
-    launcher = (
-        Launcher(describe_device(DEVICE), DEVICE)
-        if ON_GPU
-        else InterpretedLauncher(Platform("cpu", "CPU", 0, 2**16, 3), DEVICE)
-    )
+    launcher = Launcher(describe_device(DEVICE), DEVICE) if ON_GPU else InterpretedLauncher()
     launcher.fp8_units = fp8_units and (launcher.fp8_units or not ON_GPU)
     return launcher
 

@@ -11,7 +11,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def fused():
     return fused_ops()
 

@@ -62,6 +62,7 @@ class InterpretedPeers:
             seat.rank, addresses, torch.zeros(rows, dtype=torch.int32), torch.tensor([10**12])
         )
         self._launcher = make_launcher()
+        self._launcher.watch.also_reachable = self._buffers
 
     def set_patience(self, seconds):
         self._mail.patience.fill_(int(seconds * 1e5))  # An interpreted poll takes 10 ms, not 1 us.

@@ -181,12 +181,32 @@ def test_the_running_head_gives_the_logits_of_a_plain_recomputation(checkpoint, 
     assert compared.count(2) > 15 and stats.accepted_draft_tokens and stats.preemptions and stats.prefix_hit_tokens
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
+each_kind_of_draft = pytest.mark.parametrize(
     ("family", "config"),
     [("glm4_moe_lite", mtp(1)), ("glm_moe_dsa", mtp(3)), ("glm4_moe", ngram(5)), (PANGU, mtp(2))],
     ids=["latent-mtp", "sparse-mtp", "ngram", "pangu-mtp"],
 )
+
+
+@pytest.mark.full
+@pytest.mark.skipif(ON_GPU, reason="the next test does this on a GPU")
+@each_kind_of_draft
+def test_interpreted_kernels_speculate_as_the_references_do(own_stream, checkpoint, family, config):  # noqa: F811
+    """Only whole steps show the memory watch which kernels follow each other, and the padding of graphs."""
+    loops = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
+    loops[0].runner.capture_graphs()
+    prompts = [[5, 6] * 10, [5], [6, 5, 5]]
+    replies = (
+        loop.generate([Request(prompt, Sampling(5, 0, **OPTIONS[i])) for i, prompt in enumerate(prompts)])
+        for loop in loops
+    )
+    assert_same_replies(*replies)
+    fused, reference = (loop.scheduler.stats() for loop in loops)
+    assert fused.draft_tokens == reference.draft_tokens > 0
+
+
+@pytest.mark.gpu
+@each_kind_of_draft
 def test_fused_graphs_speculate_as_the_references_do(own_stream, checkpoint, monkeypatch, family, config):  # noqa: F811
     loops = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
     loops[0].runner.rehearse()
