@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
@@ -8,7 +7,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
-from shardline.sdk.interrupts import ReadAhead, uninterrupted
+from shardline.sdk.interrupts import ReadAhead, start_in_background, uninterrupted
 from shardline.sdk.requests import ChatOptions, Messages, Options, Tools, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
@@ -24,7 +23,7 @@ class Stream(BaseStream):
     def cancel(self) -> None:
         """Abort the request; iteration then ends without an error. Harmless once the reply has ended."""
         self._cancelled = True
-        if self._responses.ending is None:
+        if not self._responses.has_ended:
             uninterrupted(self._call.cancel)
 
     def __enter__(self) -> Self:
@@ -37,19 +36,17 @@ class Stream(BaseStream):
         return self
 
     def __next__(self) -> Chunk:
-        if self._cancelled:
+        if not self._cancelled and (response := self._responses.take()) is not None:
+            return Chunk.from_proto(response)
+        if self._cancelled or (failure := self._responses.failure) is None:
             raise StopIteration
-        try:
-            return Chunk.from_proto(next(self._responses))
-        except grpc.RpcError as failure:
-            if self._cancelled:
-                raise StopIteration from None
-            raise as_error(failure, self._address) from None
+        raise as_error(failure, self._address) if isinstance(failure, grpc.RpcError) else failure
 
     def __del__(self) -> None:
-        # The reading thread keeps the call alive, so gRPC would not cancel a dropped stream itself.
-        if hasattr(self, "_responses") and not sys.is_finalizing():
-            self.cancel()
+        # The reading thread keeps the call alive, so gRPC would not cancel a dropped stream itself. This must not
+        # wait: the collector may run it while gRPC holds the channel's lock.
+        if hasattr(self, "_responses") and not self._responses.has_ended:
+            start_in_background(self._call.cancel)
 
 
 class Client(BaseClient[Stream]):

@@ -9,53 +9,79 @@ import contextvars
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from queue import SimpleQueue
-from typing import Any, TypeVar, cast
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar, cast
 
 _T = TypeVar("_T")
+_POLL_SECONDS = 0.1  # Only a POSIX signal ends a wait by itself, and not `_thread.interrupt_main`, for one.
+
+
+def start_in_background(action: Callable[[], object]) -> bool:
+    """Takes no lock, as Thread.start would. False if Python starts no more threads, being about to exit."""
+
+    def start() -> None:
+        try:  # A bare thread that touched `threading` would stay in its list for ever.
+            threading.Thread(target=action, name="shardline-call", daemon=True).start()
+        except RuntimeError:
+            action()
+
+    if sys.is_finalizing():
+        return False
+    try:
+        _thread.start_new_thread(start, ())
+    except RuntimeError:
+        return False
+    return True
 
 
 def uninterrupted(action: Callable[[], _T]) -> _T:
     """An interrupt ends the wait for `action`, which itself runs on."""
-    if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
-        return action()
     outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+    context = contextvars.copy_context()
 
     def run() -> None:
         try:
-            outcome.put((action(), None))
+            outcome.put((context.run(action), None))
         except BaseException as error:
             outcome.put((None, error))
 
-    try:
-        # Thread.start would take a lock here.
-        _thread.start_new_thread(contextvars.copy_context().run, (run,))
-    except RuntimeError:  # Some releases of Python start no threads in atexit's handlers.
+    if threading.current_thread() is not threading.main_thread() or not start_in_background(run):
         return action()
-    result, error = outcome.get()
-    if error is not None:
-        raise error
+    result, error = _take(outcome)
+    try:
+        if error is not None:
+            raise error
+    finally:
+        del error  # A cycle through its traceback would keep the caller's other streams open.
     return cast(_T, result)
 
 
-class ReadAhead(Iterator[_T]):
+class ReadAhead(Generic[_T]):
     """The items of `source`, which a thread reads as fast as they come."""
 
     def __init__(self, source: Iterator[_T]) -> None:
         self._items: SimpleQueue[_T | None] = SimpleQueue()
-        self.ending: Exception | None = None  # What `source` raised at last, perhaps StopIteration.
+        self.has_ended = False
+        self.failure: Exception | None = None
         threading.Thread(target=self._read, args=(source,), name="shardline-stream", daemon=True).start()
 
-    def __next__(self) -> _T:
-        if (self.ending is None or not self._items.empty()) and (item := self._items.get()) is not None:
-            return item
-        assert self.ending is not None
-        raise self.ending
+    def take(self) -> _T | None:
+        """None after the last item."""
+        return None if self.has_ended and self._items.empty() else _take(self._items)
 
     def _read(self, source: Iterator[_T]) -> None:
         try:
-            while True:
-                self._items.put(next(source))
-        except Exception as ending:
-            self.ending = ending
-            self._items.put(None)
+            for item in source:
+                self._items.put(item)
+        except Exception as failure:
+            self.failure = failure
+        self.has_ended = True
+        self._items.put(None)
+
+
+def _take(queue: SimpleQueue[_T]) -> _T:
+    while True:
+        try:
+            return queue.get(timeout=_POLL_SECONDS)
+        except Empty:
+            continue

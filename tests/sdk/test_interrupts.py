@@ -2,10 +2,13 @@
 
 import asyncio
 import sys
+import threading
 from subprocess import PIPE
+from unittest.mock import MagicMock
 
 import pytest
 
+from shardline.sdk.client import Stream
 from tests.coordinator.front.scripted import ids
 
 # A signal can fall between any two lines. This tries each in turn, until the action is over before its turn comes.
@@ -64,3 +67,54 @@ print(next(stream).text)
 """
     assert await run(program, server) == ("Hi\n", "")
     assert await server.engine.aborted()
+
+
+async def test_an_interrupt_without_a_signal_ends_a_wait(server):
+    server.engine.script = []
+    program = """
+import _thread, faulthandler, signal, sys, threading
+from shardline import Client
+faulthandler.dump_traceback_later(30, exit=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+stream = Client(sys.argv[1]).stream([1])
+try:
+    threading.Timer(0.2, _thread.interrupt_main).start()
+    next(stream)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert await run(program, server) == ("interrupted\n", "")
+
+
+async def test_calls_that_have_ended_keep_neither_their_callers_locals_nor_threads(server):
+    program = """
+import gc, sys, threading, weakref
+from shardline import Client, InvalidRequestError
+
+def work(client):
+    local = set()
+    client.generate([1])
+    for refused in ({"request_id": "?" * 999}, {"top_p": 7}):  # By the client, and by the server.
+        try:
+            client.generate([1], **refused)
+        except InvalidRequestError:
+            print("refused")
+    return weakref.ref(local)
+
+gc.disable()
+with Client(sys.argv[1]) as client:
+    print(work(client)())
+for thread in set(threading.enumerate()) - {threading.current_thread()}:
+    thread.join()
+"""
+    assert await run(program, server) == ("refused\nrefused\nNone\n", "")
+
+
+def test_a_dropped_stream_is_cancelled_on_another_thread():
+    """The collector may drop it inside gRPC, whose locks that thread then holds."""
+    cancelled, threads = threading.Event(), []
+    call = MagicMock(__iter__=lambda _: iter(lambda: cancelled.wait(30), True))
+    call.cancel = lambda: threads.append(threading.current_thread()) or cancelled.set()
+    dropper = threading.Thread(target=Stream, args=(call, "address"))
+    dropper.start()
+    assert cancelled.wait(30) and threads != [dropper]
