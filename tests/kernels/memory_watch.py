@@ -9,13 +9,14 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.lib.stride_tricks import as_strided
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from shardline.kernels.fused import launcher
 
 
 class MemoryWatch:
-    """Follows one stream of launches. The rules of overlapped ones are those of `await_inputs`."""
+    """Follows one stream of launches. It knows only their writes, so it misses an early read of what torch wrote."""
 
     def __init__(self):
         self.also_reachable = []  # Tensors that kernels are given by address.
@@ -24,7 +25,7 @@ class MemoryWatch:
 
     @contextmanager
     def launch(self, args, is_overlapped):
-        self._extents = [(*_extent(each), each) for each in _tensors((*args, *self.also_reachable)) if each.numel()]
+        self._views = [_View(each) for each in _tensors((*args, *self.also_reachable)) if each.numel()]
         self._is_overlapped, self._waited = is_overlapped, set()
         if not is_overlapped:
             self._unsettled.clear()
@@ -71,11 +72,26 @@ class MemoryWatch:
             return None, addresses
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         first, end = int(addresses.min()), int(addresses.max()) + size
-        for start, stop, tensor in self._extents:
-            if start <= first and end <= stop:
-                storage = tensor.untyped_storage()
-                return storage, addresses - storage.data_ptr()
+        for view in self._views:
+            if view.start <= first and end <= view.end and not view.skips(addresses):
+                return view.storage, addresses - view.storage.data_ptr()
         raise AssertionError("an access outside the kernel's tensors")
+
+
+class _View:
+    """The memory of one tensor. A slice of columns has gaps."""
+
+    def __init__(self, tensor):
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        self.storage, self._itemsize = tensor.untyped_storage(), tensor.itemsize
+        self.start, self.end = tensor.data_ptr(), tensor.data_ptr() + span * tensor.itemsize
+        self._gaps = None
+        if not tensor.is_contiguous():
+            self._gaps = np.ones(span, bool)
+            as_strided(self._gaps, tensor.shape, tensor.stride())[...] = False
+
+    def skips(self, addresses):
+        return self._gaps is not None and self._gaps[(addresses - self.start) // self._itemsize].any()
 
 
 def _tensors(values):
@@ -84,11 +100,6 @@ def _tensors(values):
             yield from _tensors(value)
         elif isinstance(value, torch.Tensor):
             yield value
-
-
-def _extent(tensor):
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def _skip_prefetch(assembly, *args, **options):

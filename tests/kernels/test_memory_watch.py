@@ -47,6 +47,13 @@ def test_one_element_outside_a_view_is_caught(first, room):
         copy(make_launcher(), torch.ones(12)[4:8], torch.zeros(8)[:room], first)
 
 
+def test_a_read_between_the_rows_of_a_slice_is_caught():
+    columns = torch.ones(4, 8)[:, :4]
+    copy(make_launcher(), columns, torch.zeros(4), first=8)
+    with caught("outside the kernel's tensors"):
+        copy(make_launcher(), columns, torch.zeros(4), first=9)
+
+
 def test_a_stray_atomic_is_caught():
     with caught("outside the kernel's tensors"):
         make_launcher().launch(_count, (1,), torch.zeros(2)[:1], 1)
