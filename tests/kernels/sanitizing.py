@@ -3,6 +3,8 @@
 import shutil
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # One lane frees a ring's buffer for its whole warp. The assembler drops the __syncwarp before that where the warp is
 # sure to be together, and racecheck then takes the other lanes' reads for races. With these edits each frees its own.
@@ -15,22 +17,37 @@ EVERY_LANE = {
 }
 
 
+class Float32Products(TorchDispatchMode):
+    """Told to pass over cuBLAS's 16-bit kernels, racecheck crashes in some, even if the program runs nothing else."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        aten, options = torch.ops.aten, kwargs or {}
+        if function.overloadpacket not in (aten.mm, aten.bmm, aten.addmm, aten.addmm_):
+            return function(*args, **options)
+        product = args[-2].float() @ args[-1].float()
+        result = (product + args[0] if len(args) == 3 else product).to(args[0].dtype)
+        target = args[0] if function.overloadpacket is aten.addmm_ else options.get("out")
+        return result if target is None else target.copy_(result)
+
+
 def pytest_addoption(parser):
-    parser.addoption("--every-lane", action="store_true", help="build the CUDA kernels so that racecheck can follow")
+    parser.addoption("--for-racecheck", action="store_true", help="leave out what racecheck cannot follow")
 
 
 @pytest.fixture(autouse=True, scope="session")
 def sanitizable(request, tmp_path_factory):
-    import torch
-
     from shardline.kernels.hopper import nvrtc
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # The references would take it, and it aborts under memcheck.
-    if request.config.getoption("--every-lane"):
-        nvrtc._FOLDER = shutil.copytree(nvrtc._FOLDER, tmp_path_factory.mktemp("sources") / "hopper")
-        header = nvrtc._FOLDER / "common.cuh"
-        source = header.read_text()
-        for old, new in EVERY_LANE.items():
-            assert source.count(old) == 1, f"common.cuh no longer has: {old}"
-            source = source.replace(old, new)
-        header.write_text(source)
+    if not request.config.getoption("--for-racecheck"):
+        yield
+        return
+    nvrtc._FOLDER = shutil.copytree(nvrtc._FOLDER, tmp_path_factory.mktemp("sources") / "hopper")
+    header = nvrtc._FOLDER / "common.cuh"
+    source = header.read_text()
+    for old, new in EVERY_LANE.items():
+        assert source.count(old) == 1, f"common.cuh no longer has: {old}"
+        source = source.replace(old, new)
+    header.write_text(source)
+    with Float32Products():
+        yield
