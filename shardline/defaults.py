@@ -6,6 +6,9 @@ from shardline.model_spec import ModelSpec
 
 LARGE_GPU_STEP_TOKENS = 8192
 LEAST_GRAPH_TOKENS = 1536
+# Filters need two float32 copies of the logits, which a graph would keep from the KV pool for good. With more rows than
+# this, the forward pass outlasts the sampler's few launches, so they run eagerly.
+MOST_GRAPHED_FILTERS = 64
 _LAUNCH_PRODUCTS = 3 * 10**11  # The multiplications that an H100 does while Python launches one layer.
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.defaults import LEAST_GRAPH_TOKENS
+from shardline.defaults import LEAST_GRAPH_TOKENS, MOST_GRAPHED_FILTERS
 from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Prompts, RowTable
 from shardline.kernels.tiles import SHORT_STEP_TOKENS, TOKEN_BUCKETS
 from shardline.settings import Settings
@@ -38,6 +38,11 @@ class SampleShape(NamedTuple):
     entries: int
     whole_vocabulary: bool  # Filters and logprobs need all logits; otherwise ranks exchange one candidate a row.
     width: int = 1
+
+    @property
+    def has_graph(self) -> bool:
+        """Drafting has too many launches to run eagerly."""
+        return not self.whole_vocabulary or self.entries <= MOST_GRAPHED_FILTERS or self.width > 1
 
 
 class Runner:
@@ -125,8 +130,9 @@ class Runner:
         sizes = sorted({*TOKEN_BUCKETS, 2, 192}, reverse=True)
         for tokens in (self._max_step_tokens, *(size for size in sizes if size < self._max_step_tokens)):
             shape = ForwardShape(tokens, min(self._max_entries, tokens), int(tokens > 1))
-            for prompts in (*self._rehearsed_prompts(shape), None):
+            for prompts in self._rehearsed_prompts(shape):
                 self._rehearse_forward(shape._replace(prompts=prompts))
+            self._rehearse_forward(shape, all_tokens=True)  # As for scoring: the last layer may be unlike the rest.
             self._rehearse_sampling(shape.entries, 1)
             self._scorer.rehearse(self._hidden.new_zeros(tokens, self._hidden.shape[1]))
         for rows in sorted({min(size, self._max_speculating) for size in (8, *sizes)} - {0}, reverse=True):
@@ -144,7 +150,7 @@ class Runner:
             SampleShape(each.entries, whole, each.width) for each in decodes + verifications for whole in (True, False)
         ]
         pool = torch.cuda.graph_pool_handle()
-        self._sample.capture(samples, pool)
+        self._sample.capture([shape for shape in samples if shape.has_graph], pool)
         self._forward.capture(plain + verifications, pool)
         self._fill_draft_cache.capture(plain if self._drafter else [], pool)
         return len(self._sample) + len(self._forward) + len(self._fill_draft_cache)
@@ -152,7 +158,9 @@ class Runner:
     def _rehearse_graphs(self) -> None:
         """The largest graph of each kind, eagerly and in the order of capture. The others fit in their memory."""
         rows = self._max_entries
-        self._sample(SampleShape(rows, whole_vocabulary=True))
+        if rows > MOST_GRAPHED_FILTERS:
+            self._sample(SampleShape(rows, whole_vocabulary=False))
+        self._sample(SampleShape(min(rows, MOST_GRAPHED_FILTERS), whole_vocabulary=True))
         if self._max_speculating:
             self._sample(SampleShape(self._max_speculating, True, self._width))
         self._rehearse_forward(self._padded_chunks(self._max_graph_tokens))
@@ -160,8 +168,8 @@ class Runner:
         if self._max_speculating:
             self._forward(_decode_shape(self._max_speculating, self._width))
 
-    def _rehearse_forward(self, shape: ForwardShape) -> None:
-        self._forward(shape)
+    def _rehearse_forward(self, shape: ForwardShape, all_tokens: bool = False) -> None:
+        self._run_forward(shape, all_tokens)
         if self._drafter:
             self._fill_draft_cache(shape)
 
@@ -197,8 +205,8 @@ class Runner:
         batch = self._ops.prepare_batch(table, entries, _aligned(shape.tokens), self._block_size, shape.max_chunks)
         return batch._replace(prompts=shape.prompts)
 
-    def _run_forward(self, shape: ForwardShape) -> None:
-        self._run_model(shape, all_tokens=self._drafter is not None or shape.tokens <= SHORT_STEP_TOKENS)
+    def _run_forward(self, shape: ForwardShape, all_tokens: bool = False) -> None:
+        self._run_model(shape, all_tokens or self._drafter is not None or shape.tokens <= SHORT_STEP_TOKENS)
 
     def _run_model(self, shape: ForwardShape, all_tokens: bool) -> Tensor:
         """Keeps the hidden states that the sampler needs. Returns those alone, or those of `all_tokens`."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardline.defaults import choose_dtype, default_step_tokens, largest_graph_tokens
+from shardline.defaults import MOST_GRAPHED_FILTERS, choose_dtype, default_step_tokens, largest_graph_tokens
 from shardline.model_spec import ARCHITECTURES, DTYPE_BYTES, ModelSpec
 from shardline.planning.cards import GIB, Card
 from shardline.planning.weights import Unconverted, weight_bytes
@@ -144,10 +144,14 @@ class Layout:
         total += self.drafts * self.step_tokens * self.spec.hidden * self.value_bytes  # Kept for the head's cache.
         return total + (len(self.shards) > 1) * _COLLECTIVE_BYTES
 
-    @property
-    def _most_draws(self) -> int:
-        rows, speculation = self.settings.max_num_seqs, self.settings.speculation
-        return max(rows, speculation.most_rows(rows, self.step_tokens) * speculation.width if speculation else 0)
+    def _sampler_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
+        rows, speculation, vocab = self.settings.max_num_seqs, self.settings.speculation, self.spec.vocab
+        verified = speculation.most_rows(rows, self.step_tokens) * speculation.width if speculation else 0
+        draws = min(tokens, max(rows, verified))
+        filtered = draws if eager else min(draws, max(MOST_GRAPHED_FILTERS, verified))
+        gathered = 2 * vocab * self.value_bytes if len(self.shards) > 1 else 0
+        # Of two float32 copies, one finds a gap.
+        return draws * len(shard.vocab) * self.value_bytes + filtered * (gathered + 4 * vocab)
 
     def _scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
         """One layer's outputs and the sampler's."""
@@ -159,10 +163,8 @@ class Layout:
             experts = (mixture.top_k + mixture.shared) * choice + 8 * mixture.routed
             feed_forward = max(experts, feed_forward if len(mixture.layers) < spec.layers else 0)
         stream = 4 * spec.hidden * value  # A block's input, its norm, and the residual before and after.
-        gathered = 2 * spec.vocab if len(self.shards) > 1 else 0
-        logits = (len(shard.vocab) + gathered) * value + 4 * spec.vocab  # Of two float32 copies, one finds a gap.
         attention = self._attention_scratch_bytes(shard, tokens, eager)
-        stages = (tokens * feed_forward, attention, min(tokens, self._most_draws) * logits)
+        stages = (tokens * feed_forward, attention, self._sampler_bytes(shard, tokens, eager))
         if eager and self.settings.kernels == "auto":  # They take turns in one block.
             return int(SCRATCH_SLACK * (tokens * stream + max(stages)))
         return tokens * stream + sum(stages)  # torch keeps freed memory in its first sizes.

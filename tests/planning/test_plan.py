@@ -113,7 +113,8 @@ def test_each_draft_needs_room_for_its_logits(plan):
         return plan(LLAMA, "--gpus", "8xH200", "--max-num-seqs", rows, *flags)["ranks"][0]["working"]
 
     drafts = ("--speculative-config", '{"method":"ngram","num_speculative_tokens":3}')
-    assert working("32") < working("32", *drafts) == working("128")
+    assert working("16") < working("16", *drafts) == working("64")
+    assert working("32", *drafts) > working("128")  # Past 64 draws, only drafts keep their filters in a graph.
 
 
 def test_a_context_fits_up_to_the_last_block(plan):

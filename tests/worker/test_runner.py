@@ -22,7 +22,7 @@ from shardline.worker.graphs import Graphed, token_buckets
 from shardline.worker.layers import Rank
 from shardline.worker.models import build_model
 from shardline.worker.rope import build_rope
-from shardline.worker.runner import Runner
+from shardline.worker.runner import Runner, SampleShape
 from shardline.worker.weights import Weights
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, on_gpu
 
@@ -120,6 +120,19 @@ def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
     assert_same(generate(runner, count), generate(make_runner(REFERENCE), count))
 
 
+@pytest.mark.gpu
+def test_a_large_batch_is_filtered_without_a_graph(own_stream, monkeypatch):
+    rows = 80
+    limits = replace(LIMITS, num_blocks=6 * rows, max_rows=rows, max_step_tokens=1536)
+    runner, eager = make_runner(fused_ops(), limits), set()
+    runner.rehearse()
+    runner.capture_graphs()
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
+    monkeypatch.setattr(runner._sample, "_function", lambda shape: eager.add(shape) or runner._run_sample(shape))
+    assert_same(generate(runner, 2 * rows, limits), generate(make_runner(REFERENCE, limits), 2 * rows, limits))
+    assert eager == {SampleShape(rows, whole_vocabulary=True)}
+
+
 def test_a_long_step_finishes_the_last_layer_for_each_prompts_last_token_alone():
     ops, attended = Ops(), []
     ops.paged_attention = lambda q, *rest: attended.append(len(q)) or REFERENCE.paged_attention(q, *rest)
@@ -127,6 +140,14 @@ def test_a_long_step_finishes_the_last_layer_for_each_prompts_last_token_alone()
     actual = generate(make_runner(ops, long), 3, long, shortest=300, options=OPTIONS[:1])
     assert attended[0] > 900 and attended[1] == 3
     assert_same(actual, generate(make_runner(REFERENCE, short), 3, short, shortest=300, options=OPTIONS[:1]))
+
+
+def test_the_last_layer_is_rehearsed_for_all_tokens_too():
+    """Prompt logprobs need them, and no other layer here has experts."""
+    ops, sizes = Ops(), set()
+    ops.mix_experts = lambda *args: sizes.add(len(args[0])) or REFERENCE.mix_experts(*args)
+    make_runner(ops, replace(LIMITS, max_step_tokens=1200)).rehearse()
+    assert {LIMITS.max_rows, 1024, 1200} <= sizes
 
 
 def test_a_long_steps_padding_chooses_no_experts():
