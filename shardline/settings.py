@@ -145,12 +145,12 @@ class Settings:
                 f"it must be at least {speculation.width}."
             )
         if self.data_parallel_size > 1 and self.enable_expert_parallel:
-            gang, replicas = self.tensor_parallel_size, self.data_parallel_size
+            one_gang = f"--tensor-parallel-size {self.tensor_parallel_size * self.data_parallel_size}"
             raise ConfigError(
                 "In vLLM, --data-parallel-size with --enable-expert-parallel spreads one copy of the experts over all "
-                "GPUs. Here every replica holds a whole model, so the pair is refused. The equivalent is: "
-                f"shardline serve {shlex.quote(self.model)} --tensor-parallel-size {gang * replicas} "
-                "--enable-expert-parallel"
+                "GPUs. Here every replica holds a whole model, so the pair is refused. "
+                f"Drop --data-parallel-size, pass {one_gang}, and keep the rest of your command, as in: "
+                f"shardline serve {shlex.quote(self.model)} {one_gang} --enable-expert-parallel"
             )
 
     @property

@@ -94,6 +94,8 @@ def test_replicas_with_expert_parallelism_are_refused_with_a_command_that_works(
         parse("-tp 2 -dp 4 -ep")
     equivalent = parse(str(refusal.value).partition("shardline serve org/model")[2])
     assert equivalent == Settings("org/model", tensor_parallel_size=8, enable_expert_parallel=True)
+    # `coordinator`, `plan` and `batch` print it too, and the example leaves out flags such as --api-key.
+    assert "pass --tensor-parallel-size 8, and keep the rest of your command" in str(refusal.value)
 
 
 @pytest.mark.parametrize("variable", ["SHARDLINE_API_KEY", "VLLM_API_KEY"])
