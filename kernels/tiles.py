@@ -101,8 +101,8 @@ def prefill_tiles(platform: Platform, head_bytes: int, block_size: int, plain_pa
     """`plain_pages`: keys and values are in the queries' 16-bit dtype, and their widths are powers of two."""
     if platform.is_hopper and head_bytes <= 256:
         if block_size >= 64 and plain_pages:
-            return AttentionTiles(128, 64, 4, 2, copy_engine=True)  # 510 TFLOP/s on an H100 at 8,192 tokens.
-        return AttentionTiles(128, 64, 8, 5)  # 440.
+            return AttentionTiles(128, 64, 4, 2, copy_engine=True)
+        return AttentionTiles(128, 64, 8, 5)
     roomy = platform.shared_memory_bytes >= 160 * 1024
     return _fit_heads(AttentionTiles(128, 64, 8, 3) if roomy else AttentionTiles(64, 32, 4, 2), head_bytes)
 
