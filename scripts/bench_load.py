@@ -28,6 +28,7 @@ from shardline.worker.loading.reader import Reader
 from shardline.worker.weights import Weights
 
 FILE_BYTES = 2 * 10**9
+READ_BYTES = 8 * 2**20
 PERIOD = 1_000_003  # Of the random values. A prime, so that a misplaced row shows.
 DTYPES = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn, "F32": torch.float32}
 
@@ -80,10 +81,10 @@ def write_checkpoint(folder: Path, tensors: dict) -> list[Path]:
 
 
 def read(files: list[Path], threads: int) -> None:
-    """Each thread takes an equal run of every file, into one buffer of the loader's size."""
+    """Each thread takes an equal run of every file, into one buffer."""
 
     def read_share(index: int) -> None:
-        buffer = torch.empty(uploader.PIECE_BYTES, dtype=torch.uint8).numpy()
+        buffer = torch.empty(READ_BYTES, dtype=torch.uint8).numpy()
         for path in files:
             start, end = (path.stat().st_size * edge // threads for edge in (index, index + 1))
             with path.open("rb", buffering=0) as file:
@@ -148,7 +149,7 @@ def main() -> None:
                 uploader.THREADS = threads
                 together = min(seconds(cold, read, files, threads) for _ in range(1 if cold else 3))
                 print(f"{cache}: reading on {threads} threads {rate(together)}", flush=True)
-                for label in ("loading",) if cold else ("loading", "loading again, with memory already pinned,"):
+                for label in ("loading",) if cold else ("loading", "loading again", "loading again"):
                     taken = seconds(cold, weights.load, lambda *_: None)  # It ends by waiting for the device.
                     check_and_clear(weights, files)
                     share = min(alone, together) / taken

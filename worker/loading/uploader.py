@@ -1,15 +1,18 @@
 """Copying slices of a checkpoint to the device, a piece at a time, through a few pinned buffers."""
 
 import math
+import mmap
 import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from io import FileIO
 from itertools import cycle
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.errors import ConfigError
@@ -18,7 +21,7 @@ from shardline.worker.loading.reader import Slice
 Copy = tuple[Tensor, Slice]  # The target and its source. Their shapes are the same, but perhaps not their dtypes.
 
 THREADS = 8
-PIECE_BYTES = 8 * 2**20  # Reading one takes far longer than Python's work on it, yet little memory has to be pinned.
+PIECE_BYTES = 16 * 2**20  # Reading one takes far longer than Python's work on it, yet little memory has to be pinned.
 
 
 class Uploader:
@@ -60,7 +63,8 @@ class _Lane:
         if on_gpu:
             torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-        buffers = torch.empty(2, PIECE_BYTES, dtype=torch.uint8, pin_memory=on_gpu).numpy()
+        self._pinned = _pin(2 * PIECE_BYTES) if on_gpu else None
+        buffers = (np.empty(2 * PIECE_BYTES, np.uint8) if self._pinned is None else self._pinned).reshape(2, -1)
         events = [torch.cuda.Event() if on_gpu else None for _ in buffers]  # type: ignore[no-untyped-call]
         self._turns = cycle(zip(buffers, events, strict=True))
         self._file: FileIO | None = None  # Its own, since Linux reads ahead for each open file.
@@ -79,6 +83,12 @@ class _Lane:
             emptied.record()
 
     def close(self) -> None:
+        """Once the device has emptied the buffers."""
+        self._close_file()
+        if self._pinned is not None:
+            _call_cuda("cudaHostUnregister", self._pinned.ctypes.data)
+
+    def _close_file(self) -> None:
         if self._file:
             self._file.close()
         self._file = None
@@ -86,7 +96,7 @@ class _Lane:
     def _read(self, source: Slice, unfilled: memoryview) -> None:
         try:
             if not self._file or self._file.name != source.file:
-                self.close()
+                self._close_file()
                 self._file = FileIO(source.file)
             offset = source.offset
             while unfilled:
@@ -95,6 +105,21 @@ class _Lane:
                 unfilled, offset = unfilled[count:], offset + count
         except OSError as error:
             raise ConfigError(f"Cannot read {source.file}: {error.strerror}.") from error
+
+
+def _pin(size: int) -> NDArray[np.uint8]:
+    """torch's pinned memory takes several times as long to get, one thread at a time, and is never given back."""
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A kernel without huge pages is only slower.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    memory[:: mmap.PAGESIZE] = 0  # Or the driver would take the page faults, under its lock.
+    _call_cuda("cudaHostRegister", memory.ctypes.data, size, 0)
+    return memory
+
+
+def _call_cuda(function: str, *arguments: int) -> None:
+    torch.cuda.check_error(getattr(torch.cuda.cudart(), function)(*arguments))  # type: ignore[no-untyped-call]
 
 
 def _cut(target: Tensor, source: Slice) -> Iterator[Copy]:
