@@ -1,6 +1,6 @@
 """Speed must cost no accuracy: at real widths, the fastest kernels are about as close to float32 as plain torch is.
 
-The cases are slow to start, and all fit one 80 GB card at once: run them with `-n 5 -rP`.
+The cases are slow to start, and any three fit one 80 GB card at once: run them with `-n 3 -rP`.
 """
 
 import copy
@@ -21,21 +21,25 @@ pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda"
 SHAPE = {"num_hidden_layers": 4, "head_dim": 128, "max_position_embeddings": 4096, "initializer_range": 0.03}
-# The widths of Qwen3-8B, Qwen3-30B-A3B, GLM-4.7-Flash and GLM-5.
+# The widths of Qwen3-8B, Qwen3-30B-A3B, GLM-4.7-Flash and GLM-5. Tuned tiles depend on the counts of experts too.
 DENSE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+DENSE |= {"vocab_size": 151936}
 MIXTURE = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "mlp_only_layers": []}
-MIXTURE |= {"moe_intermediate_size": 768, "num_experts": 8, "num_experts_per_tok": 4}
+MIXTURE |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 LATENT = {"hidden_size": 2048, "intermediate_size": 10240, "num_attention_heads": 20, "num_key_value_heads": 20}
 LATENT |= {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
-LATENT |= {"head_dim": 64, "first_k_dense_replace": 4}
+LATENT |= {"head_dim": 64, "moe_intermediate_size": 1536, "n_routed_experts": 64, "num_experts_per_tok": 4}
+LATENT |= {"n_shared_experts": 1, "routed_scaling_factor": 1.8}
 SPARSE = LATENT | {"hidden_size": 6144, "intermediate_size": 12288, "q_lora_rank": 2048, "num_attention_heads": 64}
 SPARSE |= {"num_key_value_heads": 64, "index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048}
+SPARSE |= {"first_k_dense_replace": 4}  # One layer of its experts would take 39 GB in float32.
 FLAGS = ("--skip-tokenizer-init", "--dtype", "bfloat16", "--max-num-batched-tokens", 2048, "--max-num-seqs", 128)
 # The pool is fixed. A smaller share would only count what the other cases take meanwhile against this one.
 FLAGS += ("--num-gpu-blocks-override", 200, "--gpu-memory-utilization", 1)
 
 LENGTHS = {5: 60, 130: 60, 700: 60, 1500: 60, 3000: 120}  # Tokens in and out. The last is past top-k, and ends alone.
-CROWDS = {12: 32, 48: 12, 128: 6}  # Choices and tokens out. They are admitted together, so the batch is that large.
+# Choices and tokens out. They are admitted together, so the batch is that large.
+CROWDS = {2: 32, 4: 32, 12: 32, 48: 12, 128: 6}
 
 
 def save_reference(folder, family, shape):
@@ -98,11 +102,12 @@ def leave_memory_to_other_tests():
     [
         ("glm_moe_dsa", SPARSE, []),
         ("glm4_moe_lite", LATENT, []),
+        ("qwen3_moe", MIXTURE, ["--quantization", "fp8"]),
         ("qwen3_moe", MIXTURE, []),
         ("qwen3", DENSE, ["--quantization", "fp8"]),
         ("qwen3", DENSE, []),
     ],
-    ids=["sparse", "latent", "mixture", "fp8", "dense"],
+    ids=["sparse", "latent", "fp8_mixture", "mixture", "fp8", "dense"],
 )
 def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, family, shape, flags):
     model = save_reference(tmp_path, family, shape)
