@@ -130,7 +130,7 @@ def check_sums(seat, meeting, peers, rows):
             call.check(meeting)
 
     check(run_all, 0)
-    if seat.on_gpu:
+    if seat.on_gpu and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ:  # Under memcheck, nothing can be captured.
         print(f"rank {seat.rank} of {seat.ranks}: right when eager", flush=True)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

@@ -16,8 +16,13 @@ pytestmark = pytest.mark.gpu
 BF16_LOGPROB_TOLERANCE = 4 / 64
 
 
-def test_sums_are_exact_eagerly_and_in_graphs_and_waits_expire():
-    run_ranks("gpu", "2,4096,bfloat16", "3,97,float16", "4,1024,float32", "8,2560,bfloat16", seconds=150)
+@pytest.mark.parametrize(
+    "cases",
+    [("2,4096,bfloat16", "3,97,float16", "4,1024,float32"), ("8,2560,bfloat16",)],
+    ids=["small_gangs", "eight_ranks"],  # The sanitizer takes 7 GB a process.
+)
+def test_sums_are_exact_eagerly_and_in_graphs_and_waits_expire(cases):
+    run_ranks("gpu", *cases, seconds=150)
 
 
 def test_two_ranks_give_one_ranks_logprobs(tmp_path):
