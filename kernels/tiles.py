@@ -7,7 +7,7 @@ from shardline.kernels.selection import Platform
 
 # A product takes the tiles of the first bucket that holds its tokens, or else of the last.
 TOKEN_BUCKETS = (1, 2, 3, 4, 16, 32, 64, 128, 256, 1024, 8192)
-FEW_TOKENS = 4  # Up to this many need no matrix units.
+FEW_TOKENS = 4  # The buckets up to here are the one-row kernels', which use no matrix units.
 SHORT_STEP_TOKENS = 256  # Up to this many, reading the weights takes about as long as multiplying by them, or longer.
 
 Role = Literal["linear", "norm_linear", "gate_up", "router", "experts_gate_up", "experts_down"]

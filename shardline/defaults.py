@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from shardline.kernels.tiles import FEW_TOKENS
 from shardline.model_spec import ModelSpec
 
 LARGE_GPU_STEP_TOKENS = 8192
@@ -10,6 +11,7 @@ LEAST_GRAPH_TOKENS = 1536
 # this, the forward pass outlasts the sampler's few launches, so they run eagerly.
 MOST_GRAPHED_FILTERS = 64
 _LAUNCH_PRODUCTS = 3 * 10**11  # The multiplications that an H100 does while Python launches one layer.
+_SAVED_PRODUCTS = 2**26  # Those that it does without matrix units in the time that fewer launches save a layer.
 
 
 class Device(Protocol):
@@ -43,6 +45,16 @@ def largest_graph_tokens(spec: ModelSpec, ranks: int, device: Device) -> int:
     # Most other GPUs are slower than an H100, so padding a step would cost them more than its launches do.
     if spec.mixture or spec.latent or not 90 <= device.capability < 120:
         return LEAST_GRAPH_TOKENS
-    attention = (spec.heads + spec.kv_heads) * (spec.head_dim + spec.value_dim)
-    tokens = _LAUNCH_PRODUCTS * ranks // (spec.hidden * (attention + 3 * spec.intermediate))
+    tokens = _LAUNCH_PRODUCTS * ranks // _dense_weights(spec)
     return max(LEAST_GRAPH_TOKENS, min(LARGE_GPU_STEP_TOKENS, tokens // 512 * 512))
+
+
+def one_row_tokens(spec: ModelSpec, ranks: int) -> int:
+    """The longest step for the one-row kernels: they need fewer launches, but each token costs them arithmetic."""
+    return min(FEW_TOKENS, 1 + _SAVED_PRODUCTS * ranks // _dense_weights(spec))
+
+
+def _dense_weights(spec: ModelSpec) -> int:
+    """Of the mean layer, without its experts."""
+    mlps = sum(not spec.has_experts_at(layer) for layer in range(spec.layers))
+    return (spec.attention_weights + mlps * 3 * spec.intermediate * spec.hidden) // spec.layers

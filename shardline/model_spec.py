@@ -79,6 +79,24 @@ class ModelSpec:
     def is_pangu(self) -> bool:
         return self.architecture == ARCHITECTURES[PANGU]
 
+    @property
+    def indexed_layers(self) -> int:
+        return sum(bool(self.latent and self.latent.indexer_at(layer)) for layer in range(self.layers))
+
+    @property
+    def attention_weights(self) -> int:
+        """How many there are in all layers."""
+        latent, hidden = self.latent, self.hidden
+        if not latent:
+            return self.layers * (self.heads + self.kv_heads) * (self.head_dim + self.value_dim) * hidden
+        head = (latent.query_rank or hidden) * self.head_dim + latent.rank * latent.plain
+        head += (latent.rank + hidden) * self.value_dim
+        weights = self.layers * ((latent.query_rank + latent.row_width) * hidden + self.heads * head)
+        if indexer := latent.indexer:
+            each = (indexer.width + indexer.heads) * hidden + indexer.heads * indexer.width * latent.query_rank
+            weights += self.indexed_layers * each
+        return weights
+
     def has_experts_at(self, layer: int) -> bool:
         """A draft head always has them."""
         return self.mixture is not None and (layer in self.mixture.layers or layer >= self.layers)

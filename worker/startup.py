@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shardline.defaults import choose_dtype, default_step_tokens, largest_graph_tokens
+from shardline.defaults import choose_dtype, default_step_tokens, largest_graph_tokens, one_row_tokens
 from shardline.kernels.ops import Ops, bind_ops
 from shardline.kernels.selection import choose_versions, describe, workload_of
 from shardline.model_spec import load_model_spec
@@ -48,7 +48,8 @@ class Startup:
             check_triton_toolchain()
             from shardline.kernels.fused import launcher  # Not before it is needed: it loads Triton.
 
-            self._launcher = launcher.Launcher(self._platform, self.device)
+            few_tokens = one_row_tokens(spec, settings.tensor_parallel_size)
+            self._launcher = launcher.Launcher(self._platform, self.device, few_tokens)
         self._ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
         self._group = Group(rank, settings.tensor_parallel_size)
         gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None

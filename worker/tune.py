@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.defaults import LARGE_GPU_STEP_TOKENS, choose_dtype
+from shardline.defaults import LARGE_GPU_STEP_TOKENS, choose_dtype, one_row_tokens
 from shardline.errors import ConfigError
 from shardline.kernels import tuning
 from shardline.kernels.fused.launcher import Launcher
@@ -62,7 +62,7 @@ def tune_products(products: list[Product], path: Path) -> None:
 def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[Product]:
     """Of all ranks, found by running the model on tensors that hold no data."""
     dtype, meta = choose_dtype(settings.dtype, spec.dtype, platform), torch.device("meta")
-    recorder = _Recorder(platform, meta)
+    recorder = _Recorder(platform, meta, one_row_tokens(spec, settings.tensor_parallel_size))
     recorder.table.clear()
     ops = bind_ops(choose_versions(platform, workload_of(spec, dtype, settings), False), recorder)
     step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS

@@ -15,12 +15,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from shardline.kernels.hopper import nvrtc
 from shardline.kernels.selection import Platform
 from shardline.kernels.tables import load_tables
-from shardline.kernels.tiles import Product, ProductTiles, default_tiles
+from shardline.kernels.tiles import FEW_TOKENS, Product, ProductTiles, default_tiles
 
 
 class Launcher:
-    def __init__(self, platform: Platform, device: torch.device) -> None:
+    def __init__(self, platform: Platform, device: torch.device, one_row_tokens: int = FEW_TOKENS) -> None:
         self.platform = platform
+        self.one_row_tokens = one_row_tokens  # Products of more tokens take the matrix units.
         self.overlap = platform.vendor == "nvidia" and platform.capability >= 90
         self.fp8_units = platform.has_fp8_units
         self.runs_hopper_programs = platform.is_hopper and platform.has_nvrtc and device.type == "cuda"

@@ -68,7 +68,8 @@ def classify(
     """`then` is the product that takes this one's outputs, if they may be quantised for it."""
     arithmetic: Arithmetic = "32-bit" if x.dtype == torch.float32 else "16-bit"
     group = output_group = 0
-    tokens = TOKEN_BUCKETS[min(bisect_left(TOKEN_BUCKETS, len(x)), len(TOKEN_BUCKETS) - 1)]
+    least = len(x) if len(x) <= gpu.one_row_tokens else max(len(x), FEW_TOKENS + 1)
+    tokens = TOKEN_BUCKETS[min(bisect_left(TOKEN_BUCKETS, least), len(TOKEN_BUCKETS) - 1)]
     if matrix.scales is not None:
         widened: Arithmetic = "fp8-widened-32" if x.dtype == torch.float32 else "fp8-widened"
         arithmetic, group = "fp8" if takes_fp8_inputs(gpu, matrix) else widened, matrix.block_columns

@@ -38,7 +38,7 @@ def _least_seconds(shapes: Shapes, spec: ModelSpec, ceilings: Ceilings) -> float
 def _attention_operations(spec: ModelSpec, prompt: int) -> float:
     pairs, indexing = prompt * prompt / 2, 0.0
     if spec.latent and (indexer := spec.latent.indexer):
-        indexing = _indexed_layers(spec) * pairs * indexer.heads * indexer.width
+        indexing = spec.indexed_layers * pairs * indexer.heads * indexer.width
         pairs -= max(0, prompt - indexer.top_k) ** 2 / 2
     return 2 * (spec.layers * pairs * spec.heads * (spec.head_dim + spec.value_dim) + indexing)
 
@@ -48,27 +48,9 @@ def _cache_bytes(spec: ModelSpec, context: float, ceilings: Ceilings) -> float:
     row = spec.latent.row_width if spec.latent else spec.kv_heads * (spec.head_dim + spec.value_dim)
     index_bytes = 0.0
     if spec.latent and (indexer := spec.latent.indexer):
-        index_bytes = _indexed_layers(spec) * context * indexer.width * ceilings.value_bytes
+        index_bytes = spec.indexed_layers * context * indexer.width * ceilings.value_bytes
         context = min(context, indexer.top_k)
     return spec.layers * context * row * ceilings.cache_bytes + index_bytes
-
-
-def _indexed_layers(spec: ModelSpec) -> int:
-    return sum(bool(spec.latent and spec.latent.indexer_at(layer)) for layer in range(spec.layers))
-
-
-def _attention_weights(spec: ModelSpec) -> int:
-    """Of all layers."""
-    latent, hidden = spec.latent, spec.hidden
-    if not latent:
-        return spec.layers * (spec.heads + spec.kv_heads) * (spec.head_dim + spec.value_dim) * hidden
-    head = (latent.query_rank or hidden) * spec.head_dim + latent.rank * latent.plain
-    head += (latent.rank + hidden) * spec.value_dim
-    weights = spec.layers * ((latent.query_rank + latent.row_width) * hidden + spec.heads * head)
-    if indexer := latent.indexer:
-        each = (indexer.width + indexer.heads) * hidden + indexer.heads * indexer.width * latent.query_rank
-        weights += _indexed_layers(spec) * each
-    return weights
 
 
 def _projection_weights(spec: ModelSpec, tokens: int) -> float:
@@ -77,4 +59,4 @@ def _projection_weights(spec: ModelSpec, tokens: int) -> float:
     if mixture := spec.mixture:
         experts = mixture.shared + mixture.routed * (1 - (1 - mixture.top_k / mixture.routed) ** tokens)
         widths += len(mixture.layers) * 3 * (experts * mixture.width - spec.intermediate)
-    return widths * spec.hidden + _attention_weights(spec)
+    return widths * spec.hidden + spec.attention_weights

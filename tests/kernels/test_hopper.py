@@ -229,6 +229,8 @@ def test_a_shape_is_left_to_the_table_only_on_the_card_that_has_one(card, is_thi
 @pytest.mark.parametrize(
     ("tokens", "division", "gated", "dtype"),
     [
+        (2, (96, 2), False, torch.bfloat16),
+        (3, (192, 1), True, torch.bfloat16),
         (5, (96, 3), False, torch.float16),
         (128, (128, 1), True, torch.bfloat16),
         (129, (192, 1), True, torch.bfloat16),

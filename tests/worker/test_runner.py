@@ -10,7 +10,7 @@ import triton
 
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.defaults import largest_graph_tokens
+from shardline.defaults import largest_graph_tokens, one_row_tokens
 from shardline.kernels.ops import Ops
 from shardline.model_spec import parse_model_spec
 from shardline.planning.cards import parse_gpus
@@ -24,7 +24,7 @@ from shardline.worker.models import build_model
 from shardline.worker.rope import build_rope
 from shardline.worker.runner import Runner, SampleShape
 from shardline.worker.weights import Weights
-from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, on_gpu
+from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_launcher, on_gpu
 
 SPEC = parse_model_spec(
     {
@@ -106,9 +106,11 @@ def own_stream(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("graphs", [True, pytest.param(False, marks=pytest.mark.gpu)])
-def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs):
-    runner = make_runner(fused_ops())
+@pytest.mark.parametrize(("graphs", "few_tokens"), [(True, 4), (True, 1), on_gpu(False, 4), on_gpu(False, 1)])
+def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs, few_tokens):
+    launcher = make_launcher()
+    launcher.one_row_tokens = few_tokens
+    runner = make_runner(fused_ops(launcher))
     runner.rehearse()
     if graphs:
         runner.capture_graphs()
@@ -185,3 +187,10 @@ def test_long_fused_steps_match_reference_steps(own_stream, graphs):
 def test_a_model_with_less_work_in_a_layer_has_graphs_for_longer_steps(model, ranks, card, tokens):
     buckets = token_buckets(largest_graph_tokens(parse_model_spec(model), ranks, parse_gpus(card)[0]))
     assert buckets[-1] == tokens and buckets == sorted(set(buckets))
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "tokens"), [(SMALL, 1, 4), (LARGE, 1, 1), (LARGE, 4, 2), (LARGE | EXPERTS, 1, 2)]
+)
+def test_a_model_with_more_work_in_a_layer_leaves_the_one_row_kernels_sooner(model, ranks, tokens):
+    assert one_row_tokens(parse_model_spec(model), ranks) == tokens

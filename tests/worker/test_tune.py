@@ -52,6 +52,12 @@ def test_products_are_listed_for_each_ranks_shard():
                 assert product.group in (0, tiles.inputs) and product.output_group in (0, tiles.outputs)
 
 
+def test_a_wide_model_has_one_row_products_for_one_token_alone():
+    wide = parse_model_spec(DENSE | {"hidden_size": 4096, "intermediate_size": 12288})
+    products = products_of(Settings("", max_num_batched_tokens=4), wide, TARGETS["sm_90"])
+    assert {product.tokens for product in products} == {1, 16}
+
+
 def run_tune(folder):
     (folder / "config.json").write_text(json.dumps(DENSE))
     command = [*SHARDLINE, "tune", folder, "--output", folder, "--", "--max-num-batched-tokens", "1"]
