@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -110,8 +111,9 @@ class _Lane:
 def _pin(size: int) -> NDArray[np.uint8]:
     """torch's pinned memory takes several times as long to get, one thread at a time, and is never given back."""
     mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # A kernel without huge pages is only slower.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # A kernel without huge pages is only slower.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)
     memory[:: mmap.PAGESIZE] = 0  # Or the driver would take the page faults, under its lock.
     _call_cuda("cudaHostRegister", memory.ctypes.data, size, 0)
