@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-from shardline.kernels.tiles import FEW_TOKENS
 from shardline.model_spec import ModelSpec
 
 LARGE_GPU_STEP_TOKENS = 8192
@@ -50,8 +49,8 @@ def largest_graph_tokens(spec: ModelSpec, ranks: int, device: Device) -> int:
 
 
 def one_row_tokens(spec: ModelSpec, ranks: int) -> int:
-    """The longest step for the one-row kernels: they need fewer launches, but each token costs them arithmetic."""
-    return min(FEW_TOKENS, 1 + _SAVED_PRODUCTS * ranks // _dense_weights(spec))
+    """The longest step for which the one-row kernels pay: they save launches, but each token costs them arithmetic."""
+    return 1 + _SAVED_PRODUCTS * ranks // _dense_weights(spec)
 
 
 def _dense_weights(spec: ModelSpec) -> int:

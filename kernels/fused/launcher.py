@@ -21,7 +21,7 @@ from shardline.kernels.tiles import FEW_TOKENS, Product, ProductTiles, default_t
 class Launcher:
     def __init__(self, platform: Platform, device: torch.device, one_row_tokens: int = FEW_TOKENS) -> None:
         self.platform = platform
-        self.one_row_tokens = one_row_tokens  # Products of more tokens take the matrix units.
+        self.one_row_tokens = min(one_row_tokens, FEW_TOKENS)  # Products of more tokens take the matrix units.
         self.overlap = platform.vendor == "nvidia" and platform.capability >= 90
         self.fp8_units = platform.has_fp8_units
         self.runs_hopper_programs = platform.is_hopper and platform.has_nvrtc and device.type == "cuda"
