@@ -1,7 +1,8 @@
 """Ranks with no process and no torch. They speak the real protocol over gRPC, and misbehave as they are told to."""
 
 import asyncio
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import grpc
 
@@ -20,7 +21,7 @@ class ScriptedRank:
         self.hello, self.behaviour = hello, behaviour
         self.setup = None
         self.compiles = []
-        self._heartbeat, self._outbox = Heartbeat(), asyncio.Queue()
+        self._heartbeat, self._outbox = Heartbeat(), SimpleQueue()
         self._worker = FakeWorker(BLOCK_SIZE)
         self.send(hello=hello)
         self.ending = asyncio.create_task(self._run(address))
@@ -32,29 +33,25 @@ class ScriptedRank:
     async def _run(self, address: str) -> str:
         metadata = [(contract.PROTOCOL_HEADER, str(contract.PROTOCOL))]
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-        async with grpc.aio.insecure_channel(address, options) as channel:
-            call = GangStub(channel).Join(metadata=metadata)
-            chores = [asyncio.create_task(chore) for chore in (self._beat(), self._write(call))]
+        # Blocking, as a real rank's is. With grpc.aio, a write that meets a refusal replaces its reason.
+        with ThreadPoolExecutor(1) as reader, grpc.insecure_channel(address, options) as channel:
+            call = GangStub(channel).Join(iter(self._outbox.get, None), metadata=metadata)
+            beating, loop = asyncio.create_task(self._beat()), asyncio.get_running_loop()
             try:
-                async for message in call:
+                while (message := await loop.run_in_executor(reader, next, call, None)) is not None:
                     if ending := await self._handle(message):
                         return ending
             except grpc.RpcError as error:
                 return error.details()
             finally:
-                for chore in chores:
-                    chore.cancel()
+                beating.cancel()
+                self._outbox.put(None)
         return "abandoned"
 
     async def _beat(self) -> None:
         while True:
             self.send(heartbeat=self._heartbeat)
             await asyncio.sleep(0.05)
-
-    async def _write(self, call) -> None:
-        with suppress(grpc.RpcError, asyncio.InvalidStateError):
-            while True:
-                await call.write(await self._outbox.get())
 
     async def _handle(self, message) -> str | None:
         match message.WhichOneof("kind"), self.behaviour:
