@@ -59,6 +59,16 @@ def descendants(environment: dict[str, str], *words: str) -> list[psutil.Process
     return found
 
 
+def wait_until_all_end(environment: dict[str, str]) -> None:
+    try:
+        wait_until(lambda: not descendants(environment), "all processes to end", 60)
+    except AssertionError as error:
+        for process in descendants(environment):
+            with contextlib.suppress(psutil.Error):
+                error.add_note(f"Still {process.status()}: {' '.join(process.cmdline())[:200]}")
+        raise
+
+
 class Run:
     """One command, with its output in `log`."""
 

@@ -14,7 +14,18 @@ import pytest
 import torch
 from openai.types.chat import ChatCompletion
 
-from tests.batch.running import RAY, Run, batch, descendants, free_port, private_home, ray_cluster, results, write_rows
+from tests.batch.running import (
+    RAY,
+    Run,
+    batch,
+    descendants,
+    free_port,
+    private_home,
+    ray_cluster,
+    results,
+    wait_until_all_end,
+    write_rows,
+)
 from tests.checkpoints import SMOLLM2, smollm2_folder
 from tests.serving import SHARDLINE, serve, wait_until
 
@@ -126,13 +137,13 @@ def test_a_local_ray_and_its_workers_end_with_a_killed_driver(served, files, tmp
         run = batch(home, *JOB, "-tp", 2, *files)
         part = first_part(run, tmp_path)
         run.process.kill()
-        wait_until(lambda: not descendants(home), "everything to follow the driver", 60)
+        wait_until_all_end(home)
         saved = part.read_bytes()
         assert "another --dtype" in batch(home, *JOB, *files, "--dtype", "bfloat16").ends(1)
         batch(home, *JOB, "-tp", 2, *files).ends()
         assert part.read_bytes() == saved
         check(tmp_path / "out", served)
-        wait_until(lambda: not descendants(home), "everything to end", 60)
+        wait_until_all_end(home)
 
 
 @pytest.mark.full

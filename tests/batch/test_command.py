@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.batch.fake_server import MODEL, fake_server, refusal
-from tests.batch.running import Run, batch, descendants, private_home, results, write_rows
+from tests.batch.running import Run, batch, descendants, private_home, results, wait_until_all_end, write_rows
 from tests.serving import SHARDLINE, wait_until
 
 ROWS = 200
@@ -64,7 +64,7 @@ def test_slow_rows_hold_up_nothing_and_a_killed_driver_redoes_no_saved_row(home,
             assert not any(word.endswith("dashboard.py") for word in process.cmdline())
 
     run.process.kill()
-    wait_until(lambda: not descendants(home), "Ray to follow the driver", 60)
+    wait_until_all_end(home)
     assert not (tmp_path / "out.jsonl").exists()
     assert "another --max-tokens" in batch(home, *args, "--max-tokens", 5).ends(1)
 
@@ -158,5 +158,5 @@ def test_a_terminal_shows_the_bar_and_ctrl_c_stops_cleanly(home, server, args, t
             shown += text
     assert process.wait() == 130
     assert b"192 of 200 rows are saved" in shown and b"Traceback" not in shown
-    wait_until(lambda: not descendants(home), "Ray to stop", 60)
+    wait_until_all_end(home)
     assert Counter(server.answered).most_common(1)[0][1] == 1
