@@ -28,7 +28,7 @@ from shardline.worker.loading.reader import Reader
 from shardline.worker.weights import Weights
 
 FILE_BYTES = 2 * 10**9
-READ_BYTES = 8 * 2**20
+READ_BYTES = 8 * 2**20  # Not the loader's size: larger buffers read slower, which would flatter it.
 PERIOD = 1_000_003  # Of the random values. A prime, so that a misplaced row shows.
 DTYPES = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn, "F32": torch.float32}
 

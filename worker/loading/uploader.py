@@ -109,7 +109,7 @@ class _Lane:
 
 
 def _pin(size: int) -> NDArray[np.uint8]:
-    """torch's pinned memory takes several times as long to get, one thread at a time, and is never given back."""
+    """torch's pinned memory takes twice as long to get, and stays pinned after the load."""
     mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         with suppress(OSError):  # A kernel without huge pages is only slower.
