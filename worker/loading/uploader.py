@@ -7,7 +7,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from ctypes import c_size_t, c_uint64, c_void_p
 from io import FileIO
 from itertools import cycle
 from pathlib import Path
@@ -15,9 +16,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from shardline.errors import ConfigError
+from shardline.worker.cuda_driver import call_driver
 from shardline.worker.loading.reader import Slice
 
 Copy = tuple[Tensor, Slice]  # The target and its source. Their shapes are the same, but perhaps not their dtypes.
@@ -62,54 +64,48 @@ class _Lane:
     """One thread's stream and two buffers: it fills one while the GPU empties the other."""
 
     def __init__(self, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        if on_gpu:
+        self._stream, self._pinned = None, None
+        if device.type == "cuda":
             torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
-            self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            self._stream, self._pinned = torch.cuda.Stream(), _pin(2 * BUFFER_BYTES)  # type: ignore[no-untyped-call]
             torch.cuda.set_stream(self._stream)
-        self._pinned = _pin(2 * BUFFER_BYTES) if on_gpu else None
         buffers = (np.empty(2 * BUFFER_BYTES, np.uint8) if self._pinned is None else self._pinned).reshape(2, -1)
-        events = [torch.cuda.Event() if on_gpu else None for _ in buffers]  # type: ignore[no-untyped-call]
-        storages = [torch.from_numpy(buffer).untyped_storage() for buffer in buffers]
-        self._turns = cycle(zip(buffers, storages, events, strict=True))
+        self._turns = cycle([(buffer.data, buffer.ctypes.data) for buffer in buffers])
         self._file: FileIO | None = None  # Its own, since Linux reads ahead for each open file.
 
     def copy(self, target: Tensor, source: Slice) -> None:
         assert target.shape == source.values.shape, "a raw copy would read on into the next tensor"
-        if source.values.flags.c_contiguous and target.is_contiguous() and target.dtype == source.torch_dtype:
-            self._copy_bytes(target, source.file, source.offset)
+        same_bytes = source.values.flags.c_contiguous and target.is_contiguous() and target.dtype == source.torch_dtype
+        if same_bytes and self._stream is not None and not torch.version.hip:
+            self._copy_bytes(target, source, c_void_p(self._stream.cuda_stream))
         else:
             for part in _cut(target, source, BUFFER_BYTES):
                 self._copy_values(*part)
 
-    def _copy_bytes(self, target: Tensor, file: Path, offset: int) -> None:
-        """Between storages, since each call on a tensor hands the interpreter to another thread and waits for it."""
-        stored, first = target.untyped_storage(), int(target.storage_offset()) * target.itemsize
-        for start in range(0, target.nbytes, BUFFER_BYTES):
-            size = min(BUFFER_BYTES, target.nbytes - start)
-            with self._next_buffer() as (buffer, storage):
-                self._read(file, offset + start, buffer.data[:size])
-                stored[first + start : first + start + size].copy_(storage[:size], non_blocking=True)
+    def _copy_bytes(self, target: Tensor, source: Slice, stream: c_void_p) -> None:
+        """Without torch: each read empties the core's cache, so its long calls would keep the other threads waiting."""
+        first, total, offset = target.data_ptr(), target.nbytes, source.offset
+        for start in range(0, total, BUFFER_BYTES):
+            size, (buffer, address) = min(BUFFER_BYTES, total - start), next(self._turns)
+            self._read(source.file, offset + start, buffer[:size])
+            self._wait_for_other_buffer()
+            copy = c_uint64(first + start), c_void_p(address), c_size_t(size)
+            call_driver("cuMemcpyHtoDAsync_v2", *copy, stream, keep_interpreter=True)
 
     def _copy_values(self, target: Tensor, source: Slice) -> None:
-        with self._next_buffer() as (buffer, _):
-            staged = np.ndarray(source.values.shape, source.values.dtype, buffer)
-            if source.values.flags.c_contiguous:
-                self._read(source.file, source.offset, buffer.data[: staged.nbytes])
-            else:
-                np.copyto(staged, source.values)
-            target.copy_(source._replace(values=staged).tensor(), non_blocking=True)
+        buffer, _ = next(self._turns)
+        staged = np.ndarray(source.values.shape, source.values.dtype, buffer)
+        if source.values.flags.c_contiguous:
+            self._read(source.file, source.offset, buffer[: staged.nbytes])
+        else:
+            np.copyto(staged, source.values)
+        self._wait_for_other_buffer()
+        target.copy_(source._replace(values=staged).tensor(), non_blocking=True)
 
-    @contextmanager
-    def _next_buffer(self) -> Iterator[tuple[NDArray[np.uint8], UntypedStorage]]:
-        """The same memory, for numpy and for torch."""
-        buffer, storage, emptied = next(self._turns)
-        # Asking first keeps the interpreter, which waiting gives away.
-        if emptied and not emptied.query():  # type: ignore[no-untyped-call]
-            emptied.synchronize()
-        yield buffer, storage
-        if emptied:
-            emptied.record(self._stream)
+    def _wait_for_other_buffer(self) -> None:
+        """It is filled next. Asking first keeps the interpreter, which waiting gives away."""
+        if self._stream is not None and not self._stream.query():
+            self._stream.synchronize()
 
     def close(self) -> None:
         """Once the device has emptied the buffers."""
