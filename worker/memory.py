@@ -77,8 +77,9 @@ def explaining_out_of_memory() -> Iterator[None]:
     """torch's allocator has an error type for this. The driver, Triton and cuBLAS have only their words."""
     try:
         yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and not re.search("out of memory|ALLOC_FAILED", str(error)):
+    except (RuntimeError, OSError) as error:
+        says_so = re.search("out of memory|OUT_OF_MEMORY|ALLOC_FAILED", str(error))
+        if not isinstance(error, torch.OutOfMemoryError) and not says_so:
             raise
         raise ConfigError(
             "The GPU ran out of memory while starting. Lower --max-num-seqs, --max-num-batched-tokens or "

@@ -71,6 +71,7 @@ def test_an_override_lifts_the_cap_on_a_cpu_pool(monkeypatch):
         torch.OutOfMemoryError("Tried to allocate 2 GiB"),
         RuntimeError("Triton Error [CUDA]: out of memory"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        OSError("cuMemcpyHtoDAsync_v2 gave CUDA_ERROR_OUT_OF_MEMORY"),
     ],
 )
 def test_every_kind_of_full_gpu_gets_the_same_advice(error):

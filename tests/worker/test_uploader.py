@@ -1,5 +1,6 @@
 """Whatever the pieces, the device ends up with what safetensors reads from the file."""
 
+import ctypes
 import os
 import time
 
@@ -76,9 +77,46 @@ def test_a_target_longer_than_its_source_is_refused(file):
         copy_out(file, torch.zeros(5001))
 
 
+class LazyStream:
+    """Copies nothing until it is waited for."""
+
+    cuda_stream = 1
+
+    def __init__(self):
+        self.queued = []
+
+    def call_driver(self, function, target, source, size, stream, **_):
+        assert (function, stream.value) == ("cuMemcpyHtoDAsync_v2", self.cuda_stream)
+        self.queued.append((target.value, source.value, size.value))
+
+    def query(self):
+        return not self.queued
+
+    def synchronize(self):
+        while self.queued:
+            ctypes.memmove(*self.queued.pop(0))
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="ROCm's copies go through torch")
+def test_a_buffer_is_not_refilled_while_its_copy_is_queued(file, monkeypatch):
+    monkeypatch.setattr(uploader, "BUFFER_BYTES", 4096)
+    lane, source = uploader._Lane(torch.device("cpu")), Reader([file]).slice("tensor", range(7, 5000))
+    lane._stream = stream = LazyStream()
+    monkeypatch.setattr(uploader, "call_driver", stream.call_driver)
+    before, converted, after = torch.zeros(4995), torch.zeros(4993, dtype=torch.float64), torch.zeros(4995)
+    for target in (before[1:-1], converted, after[1:-1]):
+        lane.copy(target, source)
+    assert stream.queued
+    stream.synchronize()
+    lane.close()
+    assert converted.tolist() == list(range(7, 5000))
+    assert before.tolist() == after.tolist() == [0, *range(7, 5000), 0]
+
+
 @pytest.mark.gpu
-def test_a_buffer_is_not_refilled_before_a_slow_gpu_has_emptied_it(file, monkeypatch):
-    preadv, target = os.preadv, torch.zeros(5000, device="cuda:0")
+@pytest.mark.parametrize("step", [1, 2], ids=["bytes", "values"])
+def test_a_buffer_is_not_refilled_before_a_slow_gpu_has_emptied_it(file, monkeypatch, step):
+    preadv, target = os.preadv, torch.zeros(5000 * step, device="cuda:0")[::step]
     monkeypatch.setattr(uploader, "BUFFER_BYTES", 4096)
     monkeypatch.setattr(os, "preadv", lambda *args: torch.cuda._sleep(10**8) or preadv(*args))  # In the lane's stream.
     copy_out(file, target)

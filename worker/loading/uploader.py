@@ -30,7 +30,7 @@ BUFFER_BYTES = 6 * 2**20  # Larger ones fall out of the CPU's cache and fill slo
 
 
 class Uploader:
-    """The targets are filled once the `with` block has ended."""
+    """The targets are filled once the `with` block has ended. After an error, none can be trusted."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._threads = device, ThreadPoolExecutor(THREADS)
@@ -83,7 +83,7 @@ class _Lane:
                 self._copy_values(*part)
 
     def _copy_bytes(self, target: Tensor, source: Slice, stream: c_void_p) -> None:
-        """Without torch: each read empties the core's cache, so its long calls would keep the other threads waiting."""
+        """Not through torch, whose calls hold the interpreter for long once a read has emptied the core's cache."""
         first, total, offset = target.data_ptr(), target.nbytes, source.offset
         for start in range(0, total, BUFFER_BYTES):
             size, (buffer, address) = min(BUFFER_BYTES, total - start), next(self._turns)
