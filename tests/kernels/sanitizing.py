@@ -17,11 +17,23 @@ EVERY_LANE = {
 }
 
 
+def scaled(values, scales):
+    """Along each axis there is one scale for all values, for each, or for every 128."""
+    scales = torch.atleast_2d(scales)
+    for axis, size in enumerate(values.shape):
+        if scales.shape[axis] not in (1, size):
+            scales = scales.repeat_interleave(128, axis).narrow(axis, 0, size)
+    return values.float() * scales
+
+
 class Float32Products(TorchDispatchMode):
-    """Told to pass over cuBLAS's 16-bit kernels, racecheck crashes in some, even if the program runs nothing else."""
+    """Told to pass over cuBLAS's 16-bit and FP8 kernels, racecheck crashes in some, even if nothing else runs."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         aten, options = torch.ops.aten, kwargs or {}
+        if function is aten._scaled_mm.default:
+            left, right, left_scales, right_scales, _, _, dtype = args[:7]
+            return (scaled(left, left_scales) @ scaled(right, right_scales)).to(dtype)
         if function.overloadpacket not in (aten.mm, aten.bmm, aten.addmm, aten.addmm_):
             return function(*args, **options)
         product = args[-2].float() @ args[-1].float()
