@@ -6,6 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardline.kernels.layouts import Matrix
+from shardline.kernels.reference.fp8 import widen
+
 # One lane frees a ring's buffer for its whole warp. The assembler drops the __syncwarp before that where the warp is
 # sure to be together, and racecheck then takes the other lanes' reads for races. With these edits each frees its own.
 EVERY_LANE = {
@@ -17,23 +20,15 @@ EVERY_LANE = {
 }
 
 
-def scaled(values, scales):
-    """Along each axis there is one scale for all values, for each, or for every 128."""
-    scales = torch.atleast_2d(scales)
-    for axis, size in enumerate(values.shape):
-        if scales.shape[axis] not in (1, size):
-            scales = scales.repeat_interleave(128, axis).narrow(axis, 0, size)
-    return values.float() * scales
-
-
 class Float32Products(TorchDispatchMode):
     """Told to pass over cuBLAS's 16-bit and FP8 kernels, racecheck crashes in some, even if nothing else runs."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         aten, options = torch.ops.aten, kwargs or {}
-        if function is aten._scaled_mm.default:
+        if function is aten._scaled_mm.default:  # From blas_product.
             left, right, left_scales, right_scales, _, _, dtype = args[:7]
-            return (scaled(left, left_scales) @ scaled(right, right_scales)).to(dtype)
+            weights = widen(Matrix(right.T, None, right_scales.T, block_rows=128), torch.float32)
+            return (widen(Matrix(left, None, left_scales), torch.float32) @ weights.T).to(dtype)
         if function.overloadpacket not in (aten.mm, aten.bmm, aten.addmm, aten.addmm_):
             return function(*args, **options)
         product = args[-2].float() @ args[-1].float()
