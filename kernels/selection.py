@@ -27,6 +27,11 @@ class Platform:
         return (self.vendor, self.capability) == ("nvidia", 90)
 
     @property
+    def max_stages(self) -> int:
+        """Of a GEMM's software pipeline. At 4, Triton 3.8's ping-pong pass for AMD crashes on two dots in a loop."""
+        return 3 if self.vendor == "amd" else 8
+
+    @property
     def fp8_dtype(self) -> str:
         """The format in which FP8 weights are held. MI300's units know only fnuz."""
         return "float8_e4m3fnuz" if (self.vendor, self.capability) == ("amd", 94) else "float8_e4m3fn"

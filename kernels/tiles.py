@@ -78,7 +78,7 @@ def default_tiles(product: Product, platform: Platform) -> ProductTiles:
     # Widening takes room for one copy of the weights beside the stages.
     weight_bytes, token_bytes, copy_bytes = _OPERAND_BYTES[product.arithmetic]
     room = platform.shared_memory_bytes - 4096 - copy_bytes * weights // (1 + product.gated)
-    stages = max(1, min(4, room // (weight_bytes * weights + token_bytes * inputs * tokens)))
+    stages = max(1, min(4, platform.max_stages, room // (weight_bytes * weights + token_bytes * inputs * tokens)))
     splits = 1
     if product.role in ("linear", "norm_linear", "router"):
         programs = -(-product.tokens // tokens) * -(-product.outputs // outputs)

@@ -73,7 +73,8 @@ def _tiled_candidates(product: Product, platform: Platform) -> Iterator[ProductT
         for resident, split in itertools.product((1, 2), sorted(splits)):
             fit = (platform.shared_memory_bytes // resident - 4096) // stage_bytes
             if fit >= 2 and (split == 1 or programs <= platform.processors):
-                yield ProductTiles(tokens, outputs, inputs, warps, min(fit, 8 if resident == 1 else 4), split)
+                stages = min(fit, platform.max_stages, 8 // resident)
+                yield ProductTiles(tokens, outputs, inputs, warps, stages, split)
 
 
 def compile_candidates(gpu: Launcher, product: Product, tiles: list[ProductTiles]) -> None:

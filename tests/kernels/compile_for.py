@@ -43,6 +43,7 @@ TARGETS = {
     "sm_100": Platform("nvidia", "B200", 100, 227 * 1024, 148),
     "sm_120": Platform("nvidia", "RTX 5090", 120, 99 * 1024, 170),
     "gfx942": Platform("amd", "MI300X", 94, 64 * 1024, 304),
+    "gfx950": Platform("amd", "MI355X", 95, 160 * 1024, 256),
 }
 
 
