@@ -1,5 +1,7 @@
-"""What a checkpoint folder holds, from its safetensors headers alone."""
+"""What a checkpoint folder holds, from its safetensors headers."""
 
+import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from shardline.files import read_json_object
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class StoredTensor:
     file: Path
     shape: tuple[int, ...]
     dtype: str  # As safetensors spells it: BF16, F16, F32, ...
+    span: range  # Its bytes in the file.
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
@@ -35,12 +40,25 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
 def read_index(folder: Path) -> list[str]:
     """The names of the weight files that the folder's index lists."""
     weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+    names = weight_map.values() if isinstance(weight_map, dict) else ()
+    if not names or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{folder / INDEX_FILE} has no valid 'weight_map'. Download it again.")
-    return sorted(set(weight_map.values()))
+    return sorted(set(names))
+
+
+def refuse_adapter(model: str, names: Collection[str]) -> None:
+    """Among a model's file names. transformers would apply the adapter, so the base alone is another model."""
+    if _ADAPTER_CONFIG in names and any(name in names for name in _ADAPTER_WEIGHTS):
+        raise ConfigError(
+            f"{model} holds a PEFT adapter ({_ADAPTER_CONFIG}), and adapters such as LoRA are not supported. "
+            "Merge it with PEFT's merge_and_unload() and serve the result. To serve the weights beside it as they "
+            "are, give a folder without the adapter_* files."
+        )
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """In transformers' order of preference."""
+    refuse_adapter(str(folder), [file.name for file in folder.glob("adapter_*")])
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if (folder / INDEX_FILE).exists():
@@ -55,11 +73,16 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _read_header(file: Path) -> dict[str, StoredTensor]:
     try:
-        with safe_open(file, framework="numpy") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
-            return {
-                name: StoredTensor(file, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()
-            }
+        with safe_open(file, framework="numpy"), file.open("rb") as raw:  # It checks the header, but gives no offsets.
+            start = 8 + int.from_bytes(raw.read(8), "little")
+            header = json.loads(raw.read(start - 8))
+        header.pop("__metadata__", None)
+        return {
+            name: StoredTensor(
+                file, tuple(entry["shape"]), entry["dtype"], range(*(start + at for at in entry["data_offsets"]))
+            )
+            for name, entry in header.items()
+        }
     except FileNotFoundError as error:
         raise ConfigError(f"The weight file {file} is missing. Download it again.") from error
     except OSError as error:

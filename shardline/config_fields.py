@@ -14,6 +14,7 @@ class Fields:
 
     def __init__(self, values: Mapping[str, Any], where: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
         self._where = where
 
     def get(self, key: str, kind: type[_Value], default: _Value | None = None) -> _Value:
@@ -60,6 +61,11 @@ class Fields:
     def spelling(self, *keys: str) -> str:
         """The first of these keys that is present, or else the first."""
         return next((key for key in keys if key in self.values), keys[0])
+
+    def require(self, **supported: object) -> None:
+        for key, value in supported.items():
+            if self.values.get(key, value) != value:
+                raise self.refuse(key, f"only {value!r} is supported in this architecture")
 
     def refuse(self, key: str, reason: str) -> ConfigError:
         return ConfigError(f"'{key}' in {self._where} is {self.values.get(key)!r}; {reason}.")

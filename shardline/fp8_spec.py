@@ -1,13 +1,18 @@
 """The FP8 formats that a checkpoint's `quantization_config` allows. Its tensors say which linear is in which."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shardline.config_fields import Fields
+from shardline.errors import ConfigError
+from shardline.files import read_json_object
 
 WHOLE = 0  # A block that spans its axis.
 FINEST_BLOCK_COLUMNS = 32  # The depth of one FP8 matrix instruction.
 _ADVICE = "Use the model's FP8 or bf16 release"
+_MODELOPT_FILE = "hf_quant_config.json"
+QUANTIZATION_FILES = {_MODELOPT_FILE: "ModelOpt", "quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
 
 Activations = Literal["static", "dynamic", "unquantised"]
 
@@ -48,6 +53,25 @@ def parse_fp8_spec(config: Fields) -> Fp8Spec | None:
     groups = [fields.section("config_groups").section(name) for name in fields.section("config_groups").values]
     schemes = tuple(_compressed_scheme(group) for group in groups if "weights" in group.values)
     return Fp8Spec(schemes) if schemes else None
+
+
+def check_quantization_files(folder: Path, declared: Fp8Spec | None) -> None:
+    """Some tools record their format in a file of their own, and leave config.json as it was."""
+    for name, tool in QUANTIZATION_FILES.items():
+        if not (path := folder / name).exists():
+            continue
+        if name == _MODELOPT_FILE:
+            fields = Fields(read_json_object(path), str(path))
+            algorithm = fields.section("quantization").values.get("quant_algo", fields.values.get("quant_algo"))
+            if algorithm is None or (declared and str(algorithm).startswith("FP8")):  # None: only the KV cache.
+                continue
+            tool += f" ({algorithm})"
+        elif declared:
+            continue
+        raise ConfigError(
+            f"{path} says that the weights are quantised with {tool}, which is not supported. Use the model's bf16 "
+            "release, or one whose config.json declares fp8 or compressed-tensors FP8."
+        )
 
 
 def _fp8_scheme(fields: Fields) -> Scheme:

@@ -47,12 +47,13 @@ def parse_latent(fields: Fields, head_gain: float, indexer: IndexerSpec | None) 
 
 
 def parse_indexer(fields: Fields, layers: int, interleaved: bool) -> IndexerSpec:
+    fields.require(indexer_rope_interleave=interleaved)  # transformers has one layout for each family.
     return IndexerSpec(
         layers=_choosing_layers(fields, layers) | {layers},
         heads=fields.get("index_n_heads", int),
         width=fields.get("index_head_dim", int),
         top_k=fields.get("index_topk", int),
-        interleaved=fields.get("indexer_rope_interleave", bool, interleaved),
+        interleaved=interleaved,
     )
 
 

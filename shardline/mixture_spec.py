@@ -33,13 +33,14 @@ def parse_qwen3_mixture(fields: Fields, layers: int) -> MixtureSpec:
 
 
 def parse_deepseek_v2_mixture(fields: Fields, layers: int) -> MixtureSpec:
-    _require(fields, scoring_func="softmax", topk_method="greedy")
+    fields.require(scoring_func="softmax", topk_method="greedy")
+    fields.require(norm_topk_prob=False)  # transformers ignores it, and DeepSeek's own code does not.
     return _with_shared_experts(fields, layers, renormalise=False)
 
 
 def parse_sigmoid_mixture(fields: Fields, layers: int) -> MixtureSpec:
     """DeepSeek-V3's router, which GLM has too."""
-    _require(fields, scoring_func="sigmoid", topk_method="noaux_tc")
+    fields.require(scoring_func="sigmoid", topk_method="noaux_tc")
     spec = _with_shared_experts(fields, layers, renormalise=True)
     routed, groups, top_groups = spec.routed, fields.get("n_group", int, 1), fields.get("topk_group", int, 1)
     if groups > 1 and (routed % groups or routed < 2 * groups):
@@ -58,7 +59,7 @@ def parse_pangu_mixture(fields: Fields, layers: int) -> MixtureSpec:
 
 
 def _with_shared_experts(fields: Fields, layers: int, renormalise: bool) -> MixtureSpec:
-    _require(fields, moe_layer_freq=1)
+    fields.require(moe_layer_freq=1)
     routed = fields.get(fields.spelling("n_routed_experts", "num_experts"), int)
     if "mlp_layer_types" in fields.values:
         mixed = fields.layers_marked("mlp_layer_types", layers, "sparse", "dense")
@@ -73,12 +74,6 @@ def _with_shared_experts(fields: Fields, layers: int, renormalise: bool) -> Mixt
         shared=fields.count("n_shared_experts", 1),
         scale=fields.get("routed_scaling_factor", float, 1.0),
     )
-
-
-def _require(fields: Fields, **supported: object) -> None:
-    for key, value in supported.items():
-        if fields.values.get(key, value) != value:
-            raise fields.refuse(key, f"only {value!r} is supported in this architecture")
 
 
 def _top_k(fields: Fields, candidates: int) -> int:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardline.checkpoint import INDEX_FILE, SINGLE_FILE
 from shardline.config_fields import Fields
 from shardline.errors import ConfigError
 from shardline.files import read_json_object
-from shardline.fp8_spec import QUANTISE_WHILE_LOADING, Fp8Spec, parse_fp8_spec
+from shardline.fp8_spec import QUANTISE_WHILE_LOADING, Fp8Spec, check_quantization_files, parse_fp8_spec
 from shardline.latent_spec import LatentSpec, parse_indexer, parse_latent
 from shardline.mixture_spec import (
     MixtureSpec,
@@ -17,7 +18,7 @@ from shardline.mixture_spec import (
     parse_qwen3_mixture,
     parse_sigmoid_mixture,
 )
-from shardline.rope_spec import RopeSpec, parse_rope, rope_settings, turning_width, whole_head_gain
+from shardline.rope_spec import RopeSpec, parse_rope, rope_overrides, rope_settings, turning_width, whole_head_gain
 
 PANGU = "pangu_pro_moe_v2"  # Our name: its checkpoints share a `model_type` with an older, different model.
 ARCHITECTURES = {
@@ -42,6 +43,16 @@ _MIXTURES = dict.fromkeys(_SIGMOID_MIXTURES, parse_sigmoid_mixture) | {
     "qwen3_moe": parse_qwen3_mixture,
     "deepseek_v2": parse_deepseek_v2_mixture,
     PANGU: parse_pangu_mixture,
+}
+_OTHER_MODEL_TYPES = {"deepseek_v3": "kimi_k2", PANGU: "PanguProMoE"}
+# transformers' values for keys that a config leaves out, where they differ by family.
+_DEEPSEEK_V3_DEFAULTS = {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
+_DEFAULTS: dict[str, Mapping[str, Any]] = {
+    "glm4_moe_lite": {"routed_scaling_factor": 1.8},
+    "glm_moe_dsa": {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5},
+    "deepseek_v2": {"first_k_dense_replace": 0, "n_shared_experts": 2},
+    "deepseek_v3": _DEEPSEEK_V3_DEFAULTS,
+    "deepseek_v32": _DEEPSEEK_V3_DEFAULTS,
 }
 
 
@@ -114,13 +125,16 @@ class _Heads(NamedTuple):
 def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: str | None = None) -> ModelSpec:
     path = folder / "config.json"
     where = f"{path} (with --hf-overrides)" if overrides else str(path)
-    spec = parse_model_spec(_merged(read_json_object(path), overrides), where)
+    stored = read_json_object(path)
+    rope = rope_overrides(Fields(stored, str(path)), Fields(overrides, "--hf-overrides"))
+    spec = parse_model_spec(_merged(stored, overrides) | rope, where)
+    check_quantization_files(folder, spec.fp8)
     return replace(spec, fp8=QUANTISE_WHILE_LOADING) if quantization and not spec.fp8 else spec
 
 
 def parse_model_spec(config: Mapping[str, Any], where: str = "config.json") -> ModelSpec:
-    fields = Fields(config, where)
-    family = _family(fields)
+    family = _family(Fields(config, where))
+    fields = Fields({**_DEFAULTS.get(family, {}), **config}, where)
     _refuse_unsupported(fields, family)
     layers, max_context = fields.get("num_hidden_layers", int), fields.get("max_position_embeddings", int)
     rope_fields = rope_settings(fields, where)
@@ -185,9 +199,15 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 
 
 def _family(fields: Fields) -> str:
-    named = fields.values.get("architectures")
+    named, model_type = fields.values.get("architectures"), fields.values.get("model_type")
     for family, architecture in ARCHITECTURES.items():
-        if named in ([architecture], architecture) or (not named and fields.values.get("model_type") == family):
+        if named in ([architecture], architecture) or (not named and model_type == family):
+            if model_type not in (None, family, _OTHER_MODEL_TYPES.get(family)):  # transformers goes by this one.
+                raise fields.refuse(
+                    "model_type",
+                    f"that disagrees with 'architectures', {architecture}. If the latter is right, pass "
+                    f"""--hf-overrides '{{"model_type": "{family}"}}'""",
+                )
             return family
     key = "architectures" if named else "model_type"
     raise fields.refuse(key, f"supported architectures are {', '.join(ARCHITECTURES.values())}")
@@ -199,11 +219,22 @@ def _refuse_unsupported(fields: Fields, family: str) -> None:
             raise fields.refuse(key, "biases are not supported in this architecture")
     if fields.get("hidden_act", str, "silu") not in ("silu", "swish"):
         raise fields.refuse("hidden_act", "only 'silu' is supported")
-    if fields.get("use_sliding_window", bool, False):
+    fields.require(is_causal=True)
+    if family in ("deepseek_v2", *_SPARSE):
+        fields.require(rope_interleave=True)  # transformers has no other layout for them.
+    if fields.values.get("per_layer_config"):
+        raise fields.refuse("per_layer_config", "settings for single layers are not supported")
+    if fields.values.get("transformers_weights", SINGLE_FILE) not in (SINGLE_FILE, INDEX_FILE):
+        raise fields.refuse("transformers_weights", f"rename that file to {SINGLE_FILE} or {INDEX_FILE}")
+    if isinstance(fields.values.get("quantization"), dict):
+        raise fields.refuse("quantization", "MLX's formats are not supported. Use the model's FP8 or bf16 release")
+    layer_types = fields.values.get("layer_types")
+    has_windows = isinstance(layer_types, list) and "sliding_attention" in layer_types
+    if has_windows or fields.get("use_sliding_window", bool, False):
         raise fields.refuse(
-            "use_sliding_window",
+            "layer_types" if has_windows else "use_sliding_window",
             "sliding windows are not supported. To attend to the whole context, "
-            """pass --hf-overrides '{"use_sliding_window": false}'""",
+            """pass --hf-overrides '{"use_sliding_window": false, "layer_types": null}'""",
         )
 
 

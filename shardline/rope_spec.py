@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from shardline.config_fields import Fields
+from shardline.errors import ConfigError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SECTIONS = ("rope_scaling", "rope_parameters")  # As transformers 4 and 5 write them.
+_FALLBACKS = ("rope_theta", "partial_rotary_factor")
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,41 @@ class RopeSpec:
 
 
 def rope_settings(fields: Fields, where: str) -> Fields:
-    # transformers 4 wrote rope_theta and rope_scaling; 5 writes rope_parameters. Overrides may mix them.
-    values = {key: fields.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    for key in ("rope_parameters", "rope_scaling"):
-        section = fields.section(key).values
-        if "type" in section:
-            values["rope_type"] = section["type"]
-        values |= section
-    if "rope_theta" in fields.values:
-        values["rope_theta"] = fields.values["rope_theta"]
-    return Fields(values, f"the rope settings of {where}")
+    """With transformers' precedence: `rope_scaling` replaces `rope_parameters`, and top-level keys fill its gaps."""
+    old, new = (_section(fields, key) for key in _SECTIONS)
+    values = {key: fields.values[key] for key in _FALLBACKS if key in fields.values} | (old or new)
+    for key in _FALLBACKS:
+        if old and key not in old and key in new and new[key] != values.get(key):
+            raise ConfigError(
+                f"{where} has both 'rope_scaling' and 'rope_parameters', so transformers would drop the latter's "
+                f"'{key}' of {new[key]!r}. Move the scaling into 'rope_parameters', and remove 'rope_scaling'."
+            )
+    if "original_max_position_embeddings" in fields.values:
+        values["original_max_position_embeddings"] = fields.values["original_max_position_embeddings"]
+    rope = Fields(values, f"the rope settings of {where}")
+    for key, value in values.items():
+        if isinstance(value, dict):
+            raise rope.refuse(key, "settings for each type of layer are not supported")
+    return rope
+
+
+def rope_overrides(config: Fields, overrides: Fields) -> dict[str, Any]:
+    """Further overrides, so that the user's RoPE settings win whichever spelling the file has."""
+    wanted = {key: overrides.values[key] for key in _FALLBACKS if key in overrides.values}
+    wanted |= _section(overrides, "rope_parameters") | _section(overrides, "rope_scaling")
+    if not wanted:
+        return {}
+    stored: dict[str, Any] = {}
+    for key in reversed(_SECTIONS):
+        if key not in overrides.nulls:
+            stored |= _section(config, key)
+    original = {key: value for key, value in wanted.items() if key == "original_max_position_embeddings"}
+    return {"rope_scaling": None, "rope_parameters": stored | wanted} | original
+
+
+def _section(fields: Fields, key: str) -> dict[str, Any]:
+    values = fields.section(key).values
+    return ({"rope_type": values["type"]} if "type" in values else {}) | values
 
 
 def turning_width(rope: Fields, width: int, partial: bool) -> int:

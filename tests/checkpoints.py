@@ -187,4 +187,8 @@ def load_reference(folder: Path):
     """The checkpoint in transformers, in fp32."""
     if pangu.ARCHITECTURE in (folder / "config.json").read_text():
         return pangu.PlainPangu(folder)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    for name, module in model.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # Left at 1e-6, unlike in GLM's makers' code and vLLM.
+            module.variance_epsilon = model.config.rms_norm_eps
+    return model

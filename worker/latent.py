@@ -9,7 +9,7 @@ from shardline.sharding import head_rows
 from shardline.worker.layers import BlockEntry, CacheFormat, Rank, Stream, keep_wanted, split_inputs
 from shardline.worker.loading.inventory import projection
 
-_INNER_EPS = 1e-6  # transformers gives the norms inside this layer no other, whatever `rms_norm_eps` says.
+_INDEXER_EPS = 1e-6  # Its LayerNorm does not take `rms_norm_eps`.
 
 
 class LatentAttention:
@@ -33,7 +33,7 @@ class LatentAttention:
             if indexer:
                 first.append(projection(f"{name}.indexer.wk", spec.hidden, indexer.width))
                 second.append(projection(f"{name}.indexer.wq_b", latent.query_rank, indexer.heads * indexer.width))
-            self._query_norm = rank.norm(f"{name}.q_a_layernorm", latent.query_rank, _INNER_EPS)
+            self._query_norm = rank.norm(f"{name}.q_a_layernorm", latent.query_rank)
             self._second = weights.matrix(second)
         self._key_start = len(first[0].rows)
         # This one comes last because it ends inside a block of FP8 scales.
@@ -44,7 +44,7 @@ class LatentAttention:
         up = weights.widened(
             projection(f"{name}.kv_b_proj", latent.rank, *head_rows(spec.heads, rank.shard.heads, up_rows))
         )
-        norm = rank.norm(f"{name}.kv_a_layernorm", latent.rank, _INNER_EPS)
+        norm = rank.norm(f"{name}.kv_a_layernorm", latent.rank)
         self._latent = Latent(norm, up.view(len(rank.shard.heads), up_rows, latent.rank), latent.plain, latent.scale)
         values = head_rows(spec.heads, rank.shard.heads, spec.value_dim)
         self._output = split_inputs(rank, f"{name}.o_proj", *values, bias=False)
@@ -83,7 +83,7 @@ class _KeyChooser:
 
     def __init__(self, rank: Rank, name: str, spec: IndexerSpec, rope: Rope) -> None:
         norm, bias = (
-            rank.norm(f"{name}.k_norm", spec.width, _INNER_EPS),
+            rank.norm(f"{name}.k_norm", spec.width, _INDEXER_EPS),
             rank.weights.whole(f"{name}.k_norm.bias", spec.width),
         )
         self.indexer, self.rope = Indexer(norm, bias, spec.top_k), rope._replace(interleaved=spec.interleaved)

@@ -212,7 +212,6 @@ class Head:
         self._ops, self.entry = rank.ops, entry
         if shared:
             self.matrix = shared
-            rank.weights.inventory.skip_module(name)
         else:
             part = projection(name, rank.spec.hidden, rank.spec.vocab, rank.shard.vocab)
             self.matrix = rank.weights.matrix([part], quantisable=False)

@@ -16,7 +16,10 @@ def test_the_index_decides_which_files_count(tmp_path):
     for name in ("a", "b", "stale"):
         save(tmp_path / f"{name}.safetensors", name)
     (tmp_path / INDEX_FILE).write_text(json.dumps({"weight_map": {n: f"{n}.safetensors" for n in "ab"}}))
-    assert read_headers(tmp_path) == {n: StoredTensor(tmp_path / f"{n}.safetensors", (2, 3), "F16") for n in "ab"}
+    size = (tmp_path / "a.safetensors").stat().st_size
+    assert read_headers(tmp_path) == {
+        n: StoredTensor(tmp_path / f"{n}.safetensors", (2, 3), "F16", range(size - 12, size)) for n in "ab"
+    }
     (tmp_path / "b.safetensors").unlink()
     with pytest.raises(ConfigError, match=r"b\.safetensors is missing"):
         read_headers(tmp_path)
@@ -42,6 +45,22 @@ def test_a_tensor_in_two_files_is_refused(tmp_path):
     save(tmp_path / "a.safetensors")
     save(tmp_path / "b.safetensors")
     with pytest.raises(ConfigError, match="weight is in both"):
+        read_headers(tmp_path)
+
+
+def test_an_index_that_lists_nothing_is_refused(tmp_path):
+    (tmp_path / INDEX_FILE).write_text('{"weight_map": {}}')
+    with pytest.raises(ConfigError, match="no valid 'weight_map'"):
+        read_headers(tmp_path)
+
+
+@pytest.mark.parametrize("adapter", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_beside_base_weights_is_refused(tmp_path, adapter):
+    save(tmp_path / SINGLE_FILE)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert list(read_headers(tmp_path)) == ["weight"]
+    save(tmp_path / adapter, "lora_A")
+    with pytest.raises(ConfigError, match=r"adapter.*merge_and_unload"):
         read_headers(tmp_path)
 
 

@@ -12,6 +12,7 @@ from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 
 GLM = QWEN3_MOE | {"architectures": ["Glm4MoeForCausalLM"], "n_routed_experts": 16}
 FP8_TYPE = {"type": "float", "num_bits": 8}
+LINEAR = {"type": "linear", "factor": 2}
 
 
 def compressed(**group) -> dict:
@@ -47,6 +48,43 @@ def test_an_override_adds_yarn_and_extends_the_context(tmp_path):
     spec = load_model_spec(tmp_path, {"rope_parameters": {"rope_type": "yarn", "factor": 4}})
     assert (spec.max_context, spec.rope.theta) == (32768, 1e6)
     assert spec.rope.amplitude == pytest.approx(1 + 0.1 * math.log(4))
+
+
+@pytest.mark.parametrize(
+    ("stored", "overrides", "expected"),
+    [
+        ({"rope_parameters": {"rope_theta": 1e6}}, {"rope_theta": 5e6}, RopeSpec("default", 5e6)),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, {"rope_scaling": LINEAR}, None),
+        ({"rope_theta": 1e6, "rope_scaling": LINEAR | {"factor": 8}}, {"rope_parameters": {"factor": 2}}, None),
+        ({"rope_theta": 1e4, "rope_scaling": LINEAR}, {"rope_parameters": {"rope_theta": 1e6}}, None),
+        ({"rope_scaling": LINEAR}, {"rope_scaling": None, "rope_theta": 5e6}, RopeSpec("default", 5e6)),
+    ],
+)
+def test_a_rope_override_wins_in_either_spelling(tmp_path, stored, overrides, expected):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | stored))
+    assert load_model_spec(tmp_path, overrides).rope == (expected or RopeSpec("linear", 1e6, 2))
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "content", "refusal"),
+    [
+        ({}, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, r"ModelOpt \(NVFP4\)"),
+        ({}, "hf_quant_config.json", {"quant_algo": "FP8"}, r"ModelOpt \(FP8\)"),
+        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
+        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, None),
+        ({}, "hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, None),
+        ({}, "quantize_config.json", {"bits": 4}, "GPTQ"),
+        ({}, "quant_config.json", {"w_bit": 4}, "AWQ"),
+    ],
+)
+def test_quantisation_that_is_declared_in_another_file(tmp_path, config, name, content, refusal):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | config))
+    (tmp_path / name).write_text(json.dumps(content))
+    if refusal is None:
+        assert load_model_spec(tmp_path, {}) == parse_model_spec(LLAMA | config)
+    else:
+        with pytest.raises(ConfigError, match=f"{name}.*{refusal}"):
+            load_model_spec(tmp_path, {}, "fp8")
 
 
 def test_which_layers_have_experts():
@@ -114,6 +152,17 @@ def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, store
         ({"architectures": None, "model_type": "PanguProMoE"}, "supported architectures"),
         ({"quantization_config": {"quant_method": "fp8", "scale_fmt": "e4m3"}}, "ue8m0 or float"),
         ({"use_sliding_window": True}, "--hf-overrides"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types'.*sliding windows"),
+        ({"model_type": "granite"}, "'granite'.*disagrees with 'architectures'"),
+        ({"is_causal": False}, "'is_causal'"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "'per_layer_config'"),
+        ({"transformers_weights": "tuned.safetensors"}, "'transformers_weights'"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "each type of layer"),
+        ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": LINEAR}, "both 'rope_scaling' and 'rope_parameters'"),
+        (GLM_5 | {"rope_interleave": False}, "'rope_interleave'"),
+        (GLM_5 | {"indexer_rope_interleave": False}, "'indexer_rope_interleave'"),
+        (GLM_5 | {"architectures": ["DeepseekV2ForCausalLM"], "norm_topk_prob": True}, "'norm_topk_prob'"),
         ({"hidden_act": "gelu"}, "only 'silu'"),
         ({"eos_token_id": "</s>"}, "token id"),
     ],

@@ -11,6 +11,7 @@ from tests.worker.threaded_gang import ThreadedGang, assert_shardings_match, exp
 SHARDINGS = [(1, None), (2, None), (2, "linear"), (4, None), (4, "round_robin")]
 CHECKPOINTS = {family: (family, {}) for family in TINY_LATENTS} | {
     "shared-selections": ("glm_moe_dsa", {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2}),
+    "large-norm-eps": ("glm4_moe_lite", {"rms_norm_eps": 0.1}),
     "half-split-rope": ("deepseek_v3", {"rope_interleave": False}),
     "fewer-heads-than-ranks": ("glm_moe_dsa", {"num_attention_heads": 3, "num_key_value_heads": 3}),
 }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardline.checkpoint import StoredTensor, read_headers
 from shardline.errors import ConfigError
 from shardline.fp8_spec import WHOLE, Fp8Spec, Scheme
+from shardline.tied_head import HEAD, head_differs
 
 Shape = tuple[int, ...]
 
@@ -45,6 +46,7 @@ class Inventory:
         self.stored: dict[str, StoredTensor] = read_headers(folder) if folder else {}
         self._unclaimed = set(self.stored)
         self._encodings: dict[str, Encoding | None] = {}
+        self._ties: dict[range, bool] = {}
         self._imposed = Encoding(fp8.schemes[0]) if fp8 and (fp8.while_loading or not folder) else None
 
     def first_present(self, *names: str) -> str | None:
@@ -79,6 +81,14 @@ class Inventory:
             self._encodings[part.name] = self._claim_scales(part, schemes) if is_fp8 else imposed
         return self._encodings[part.name]
 
+    def tie_head(self, rows: range) -> bool:
+        """Whether these rows of the embedding can serve as the head. If so, a stored head is only a copy."""
+        if rows not in self._ties:  # A model is built twice.
+            self._ties[rows] = not head_differs(self.stored, rows)
+        if self._ties[rows]:
+            self.skip(HEAD)
+        return self._ties[rows]
+
     def skip(self, *names: str) -> None:
         """Let the checkpoint hold tensors that nothing reads."""
         self._unclaimed.difference_update(names)
@@ -97,6 +107,16 @@ class Inventory:
             raise ConfigError(f"The checkpoint in {self._folder} is missing the tensor {name}. {_ADVICE}")
         return self.stored[name]
 
+    def _skip_zeros(self, name: str) -> None:
+        if name not in self._unclaimed:
+            return
+        found = self.stored[name]
+        with found.file.open("rb") as raw:
+            raw.seek(found.span.start)
+            if raw.read(len(found.span)).strip(b"\0"):
+                raise ConfigError(f"Tensor {name} in {found.file} is not zero, but only symmetric FP8 is supported.")
+        self.skip(name)
+
     def _claim_scales(self, part: Part, schemes: tuple[Scheme, ...]) -> Encoding:
         name = part.name
         spellings = (f"{name}_scale_inv", f"{name}_scale")  # Both multiply.
@@ -113,7 +133,9 @@ class Inventory:
         is_static = input_scale in self.stored
         scheme = next((scheme for scheme in fitting if (scheme.activations == "static") == is_static), fitting[0])
         # Some writers store the zero points of a symmetric format, or input scales that the config turns off.
-        self.skip(f"{name}_zero_point", f"{stem}input_zero_point", input_scale)
+        self._skip_zeros(f"{name}_zero_point")
+        self._skip_zeros(f"{stem}input_zero_point")
+        self.skip(input_scale)
         if scheme.activations != "static":
             return Encoding(scheme, scale)
         self.claim(input_scale, (*part.shape[:-2], 1), part.shape[:-2])

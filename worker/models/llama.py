@@ -8,6 +8,7 @@ from torch import Tensor
 from shardline.errors import ConfigError
 from shardline.kernels.layouts import Batch, Cache, Matrix, Rope
 from shardline.speculation import NGRAM_EXAMPLE
+from shardline.tied_head import EMBEDDING, HEAD
 from shardline.worker.layers import Attention, AttentionBlock, BlockEntry, Embedding, FeedForward, GatedMLP, Head, Rank
 from shardline.worker.models.draft import Draft
 
@@ -16,8 +17,11 @@ class Llama:
     expert_usage: Tensor | None = None  # Router.usage, which all layers share.
 
     def __init__(self, rank: Rank, rope: Rope) -> None:
-        spec = rank.spec
-        self.embedding = Embedding(rank, "model.embed_tokens")
+        spec, inventory = rank.spec, rank.weights.inventory
+        tied = spec.tied_embeddings and inventory.tie_head(rank.shard.vocab)
+        only_head = tied and inventory.first_present(EMBEDDING, HEAD) == HEAD
+        self.embedding = Embedding(rank, "lm_head" if only_head else "model.embed_tokens")
+        inventory.skip("model.rotary_emb.inv_freq")
         self.attentions: list[AttentionBlock] = []
         self.mlps: list[FeedForward] = []
         for index in range(spec.layers):
@@ -25,10 +29,13 @@ class Llama:
             self.attentions.append(attention)
             self.mlps.append(mlp)
         entry = self._entry_after(rank, _layer_name(spec.layers - 1), "model.norm")
-        self.head = Head(rank, "lm_head", entry, Matrix(self.embedding.weight) if spec.tied_embeddings else None)
+        self.head = Head(rank, "lm_head", entry, Matrix(self.embedding.weight) if tied else None)
         self.draft = self._draft(rank, rope) if rank.drafts else None
         for index in range(spec.layers + rank.drafts, spec.layers + spec.draft_layers):
-            rank.weights.inventory.skip_module(_layer_name(index))
+            layer = _layer_name(index)
+            # Otherwise it is an ordinary layer that `num_hidden_layers` leaves out.
+            if f"{layer}.enorm.weight" in inventory.stored or f"{layer}.input_layernorm.weight" not in inventory.stored:
+                inventory.skip_module(layer)
 
     def forward(self, x: Tensor, batch: Batch, caches: list[Cache]) -> Tensor:
         """From embeddings, which it may overwrite, to the head's inputs: for all tokens, or the batch's `wanted`."""
