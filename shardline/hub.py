@@ -11,8 +11,10 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
-from shardline.checkpoint import INDEX_FILE, SINGLE_FILE, read_index
+from shardline.checkpoint import INDEX_FILE, SINGLE_FILE, read_index, refuse_adapter
 from shardline.errors import ConfigError
+from shardline.fp8_spec import QUANTIZATION_FILES
+from shardline.hub_retry import PATIENCE_SECONDS, busy_response, retrying
 from shardline.progress import byte_progress
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ _TOKENIZER_FILES = (
 )
 _UNCONVERTED_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
 _TIMEOUT_SECONDS = 10
+_PATIENCE_WITH_A_COPY_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -38,17 +41,25 @@ class ModelSource:
     commit: str | None = None
     remote_files: Collection[str] = ()
     hub_failure: str | None = None  # Why `folder` is a cached copy that cannot be added to.
+    hub_busy: bool = False  # That failure may pass.
 
     def download(self, *, weights: bool, tokenizer: bool) -> None:
         """Fetch what serving needs and `folder` lacks, all from the commit that config.json came from."""
         if self.hub_failure is not None:
-            self._check_cached(weights, tokenizer)
+            try:
+                self._check_cached(weights, tokenizer)
+            except ConfigError:
+                if not (self.hub_busy and self.repo):
+                    raise
+                source = _locate_on_hub(self.repo, self.folder.name, use_cached=False)
+                return source.download(weights=weights, tokenizer=tokenizer)
         names = ["generation_config.json"]
         if tokenizer:
             names += _TOKENIZER_FILES
             if "tokenizer.json" not in self.remote_files:
                 names += _UNCONVERTED_TOKENIZER_FILES
         if weights:
+            refuse_adapter(self.repo or str(self.folder), self.remote_files)
             names += self._weight_files()
         for name in names:
             self._fetch(name)
@@ -86,7 +97,7 @@ class ModelSource:
 
 
 def fetch_config(model: str, revision: str | None = None) -> Path:
-    """The folder that holds the model's config.json. Nothing else is downloaded."""
+    """The folder that holds the model's config.json. Neither weights nor tokenizer are downloaded."""
     return locate(model, revision).folder
 
 
@@ -97,6 +108,7 @@ def locate(model: str, revision: str | None = None) -> ModelSource:
         raise ConfigError("The model is empty. Give a folder, or a Hub name such as Qwen/Qwen3-0.6B.")
     if path.is_dir():
         if not (path / _CONFIG_FILE).exists():
+            refuse_adapter(str(path), [file.name for file in path.glob("adapter_*")])
             raise ConfigError(f"The folder {path} has no config.json. Give the folder that holds it.")
         if revision is not None:
             log.warning("--revision has no effect, since %s is a local folder.", model)
@@ -113,21 +125,27 @@ def locate(model: str, revision: str | None = None) -> ModelSource:
     return _locate_on_hub(model, revision)
 
 
-def _locate_on_hub(repo: str, revision: str | None) -> ModelSource:
+def _locate_on_hub(repo: str, revision: str | None, use_cached: bool = True) -> ModelSource:
+    cached = try_to_load_from_cache(repo, _CONFIG_FILE, revision=revision) if use_cached else None
+    patience = _PATIENCE_WITH_A_COPY_SECONDS if isinstance(cached, str) else PATIENCE_SECONDS
     try:
-        info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        info = retrying(lambda: HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS), patience)
     except Exception as error:  # Which HTTP library's errors these are depends on the client's version.
-        cached = try_to_load_from_cache(repo, _CONFIG_FILE, revision=revision)
         if not isinstance(cached, str):
             raise _explain(repo, revision, error) from error
         log.info("Using the cached copy of %s, since the Hub did not supply it.", repo)
-        return ModelSource(Path(cached).parent, repo, hub_failure=str(_explain(repo, revision, error)))
+        failure, busy = str(_explain(repo, revision, error)), busy_response(error) is not None
+        return ModelSource(Path(cached).parent, repo, hub_failure=failure, hub_busy=busy)
     files = [file.rfilename for file in info.siblings or ()]
     if _CONFIG_FILE not in files:
+        refuse_adapter(repo, files)
         raise ConfigError(f"{repo} has no config.json. Use a release in the transformers format, not GGUF.")
     # Asking by the revision's name records its commit in the cache, for use offline.
     folder = _download(repo, _CONFIG_FILE, revision).parent
-    return ModelSource(folder, repo, folder.name, files)
+    source = ModelSource(folder, repo, folder.name, files)
+    for name in QUANTIZATION_FILES:
+        source._fetch(name)
+    return source
 
 
 def _download(repo: str, name: str, revision: str | None) -> Path:
@@ -141,7 +159,7 @@ def _download(repo: str, name: str, revision: str | None) -> Path:
                 report(self.n, self.total or 0)
 
         try:
-            return Path(hf_hub_download(repo, name, revision=revision, tqdm_class=Relay))
+            return Path(retrying(lambda: hf_hub_download(repo, name, revision=revision, tqdm_class=Relay)))
         except Exception as error:
             raise _explain(repo, revision, error) from error
 

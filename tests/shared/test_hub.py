@@ -3,6 +3,8 @@
 import hashlib
 import json
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -10,6 +12,8 @@ from huggingface_hub import constants
 
 from shardline import hub
 from shardline.errors import ConfigError
+from shardline.model_spec import load_model_spec
+from tests.configs import LLAMA
 
 COMMIT = "1" * 40
 FILES = dict.fromkeys(
@@ -25,7 +29,10 @@ FILES = dict.fromkeys(
 class FakeHub(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.split("?")[0].rsplit("/", 1)[-1]
-        if "/org/gated/resolve" in self.path:
+        if busy := self.server.busy.get((self.command, name)):
+            status, retry_after = busy.pop(0)
+            self.reply(status, "", retry_after=retry_after)
+        elif "/org/gated/resolve" in self.path:
             self.reply(403, "", "GatedRepo")
         elif "/org/unknown" in self.path:
             self.reply(404, "", "RepoNotFound")
@@ -41,8 +48,10 @@ class FakeHub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def reply(self, status, text, error_code=""):
+    def reply(self, status, text, error_code="", retry_after=None):
         self.send_response(status)
+        if retry_after:
+            self.send_header("Retry-After", retry_after)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("X-Error-Code", error_code)
         self.send_header("ETag", hashlib.sha256(text.encode()).hexdigest())
@@ -58,6 +67,7 @@ class FakeHub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def fake_hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        server.busy = {}  # By method and name, the next answers' status and Retry-After.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -108,6 +118,63 @@ def test_only_a_cached_model_works_offline(monkeypatch):
 def test_a_model_that_cannot_be_found_says_why(model, revision, message):
     with pytest.raises(ConfigError, match=message):
         hub.locate(model, revision)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr(time, "sleep", (waits := []).append)
+    return waits
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("asked", [("GET", "model"), ("HEAD", "config.json"), ("GET", "part-1.safetensors")])
+def test_a_busy_hub_is_asked_again(fake_hub, waits, status, asked):
+    fake_hub.busy[asked] = [(status, "20")] * 8
+    source = hub.locate("org/model")
+    source.download(weights=True, tokenizer=False)
+    assert (source.folder / "part-1.safetensors").read_text() == "needed"
+    assert not fake_hub.busy[asked] and max(waits) >= 20
+
+
+def test_retry_after_may_be_seconds_a_date_or_nonsense(fake_hub, waits):
+    date = formatdate(time.time() + 100, usegmt=True)
+    fake_hub.busy["GET", "model"] = [(429, "40"), (503, date), (503, "soon"), (503, None)]
+    hub.locate("org/model")
+    assert 80 < waits.pop(1) < 101
+    assert [int(wait) for wait in waits] == [40, 4, 8]
+
+
+def test_a_hub_that_stays_busy_is_given_up(fake_hub, waits):
+    fake_hub.busy["GET", "model"] = [(503, None)] * 100
+    with pytest.raises(ConfigError, match="503"):
+        hub.locate("org/model")
+    assert 300 < sum(waits) <= 360
+
+
+def test_a_cached_copy_waits_for_a_busy_hub_only_if_it_is_incomplete(fake_hub, waits):
+    folder = hub.fetch_config("org/model")
+    fake_hub.busy = {("GET", name): [(429, "60")] for name in ("model", COMMIT)}
+    source = hub.locate("org/model")
+    source.download(weights=False, tokenizer=False)
+    assert not waits
+    source.download(weights=True, tokenizer=False)
+    assert len(waits) == 1 and (folder / "part-1.safetensors").exists()
+
+
+def test_an_adapter_is_refused_before_any_weights_download(monkeypatch):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        monkeypatch.setitem(FILES, name, "{}")
+    source = hub.locate("org/model")
+    with pytest.raises(ConfigError, match="org/model holds a PEFT adapter"):
+        source.download(weights=True, tokenizer=False)
+    assert not list(source.folder.glob("*.safetensors"))
+
+
+def test_modelopts_file_comes_with_the_config(monkeypatch):
+    monkeypatch.setitem(FILES, "config.json", json.dumps(LLAMA))
+    monkeypatch.setitem(FILES, "hf_quant_config.json", '{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ConfigError, match="NVFP4"):
+        load_model_spec(hub.fetch_config("org/model"), {})
 
 
 def test_a_folder_needs_a_config(tmp_path):
