@@ -7,7 +7,7 @@ from typing import Any
 
 from shardline.batch.options import Options
 from shardline.files import read_text
-from shardline.fingerprint import config_digest, weights_digest
+from shardline.fingerprint import batch_record_digest, config_digest
 from shardline.hub import locate
 from shardline.model_spec import load_model_spec
 from shardline.settings import Settings, flag_of
@@ -76,5 +76,5 @@ def _checkpoint(settings: Settings) -> str:
         if (source.folder / name).exists():
             digest.update(read_text(source.folder / name).encode())
     if settings.load_format != "dummy" and any(source.folder.glob("*.safetensors")):  # Only the workers need them.
-        digest.update(weights_digest(source.folder).encode())
+        digest.update(batch_record_digest(source.folder).encode())
     return f"sha256:{digest.hexdigest()}"

@@ -28,6 +28,7 @@ RELEASED = [
     path.parent
     for path in sorted(Path(__file__).resolve().parents[3].glob("shared/configs/*/config.json"))
     if json.loads(path.read_text())["architectures"][0] in ARCHITECTURES.values()
+    and not any(form in path.parent.name for form in ("NVFP4", "GPTQ", "AWQ", "W4A16"))  # These are refused.
 ]
 WIDTHS = [
     "kv_lora_rank",
@@ -87,6 +88,9 @@ def test_random_shapes_and_formats():
             "max_position_embeddings": 64,
             "num_experts": 5,
             "n_routed_experts": 4,
+            "n_group": 1,
+            "topk_group": 1,
+            "first_k_dense_replace": 1,
             "n_shared_experts": rng.choice([0, 1, 2]),
             "num_experts_per_tok": 2,
             "moe_intermediate_size": rng.choice([72, 192, 384]),

@@ -1,0 +1,37 @@
+import numpy as np
+from safetensors.numpy import save_file
+
+from shardline.fingerprint import batch_record_digest, weights_digest
+
+TENSORS = {
+    f"layers.{layer}.{name}": np.zeros(shape, np.float16)
+    for layer in range(8)
+    for name, shape in (("norm", 576), ("matrix", (576, 576)))
+}
+
+
+def save(folder, tensors=TENSORS):
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_a_change_to_any_tensor_changes_the_digest(tmp_path):
+    digests = {weights_digest(save(tmp_path))}
+    for name, tensor in TENSORS.items():
+        changed = tensor.copy()
+        changed[300 if tensor.ndim == 1 else ...] = 1  # One value of a norm, or all of a matrix.
+        digests.add(weights_digest(save(tmp_path, TENSORS | {name: changed})))
+    assert len(digests) == 1 + len(TENSORS)
+
+
+def test_the_digest_does_not_depend_on_how_tensors_are_split_among_files(tmp_path):
+    whole = weights_digest(save(tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    for name, tensor in TENSORS.items():
+        save_file({name: tensor}, tmp_path / f"{name}.safetensors", {"format": "pt"})
+    assert weights_digest(tmp_path) == whole
+
+
+def test_the_digest_in_stored_batch_records_is_that_of_the_first_release(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(bytes(range(251)) * 10_000)
+    assert batch_record_digest(tmp_path) == "681823958ded2794c9883fd19ef6e69770556c44628f5e7bf6119ab24a0d9af3"
