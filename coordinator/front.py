@@ -15,11 +15,12 @@ from shardline.coordinator.api.http_server import create_runner
 from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.api.service import Service
 from shardline.coordinator.interface import TokenEngine
+from shardline.coordinator.preflight import check_flags
 from shardline.errors import ConfigError
 from shardline.model_spec import ModelSpec
 from shardline.ports import address, is_loopback, listen
 from shardline.settings import Settings
-from shardline.tls import KeyPair, read_key_pair
+from shardline.tls import KeyPair
 from shardline.v1.worker_pb2 import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -46,10 +47,8 @@ class Front:
     @classmethod
     async def bind(cls, settings: Settings) -> Self:
         """Take both ports and keep them. Raises ConfigError."""
-        if settings.port == settings.grpc_port != 0:
-            raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
+        key_pair = check_flags(settings)
         _allow_connections(settings.max_num_seqs + settings.max_queued_requests)
-        key_pair = _read_key_pair(settings)
         front = cls(settings)
         listener = listen(settings.host, settings.port, "--port")
         host, port = listener.getsockname()[:2]
@@ -107,14 +106,6 @@ class Front:
             return self._grpc.add_secure_port(address(host, port), credentials)
         except RuntimeError as error:
             raise ConfigError(f"Cannot listen on port {port}. Choose another with --grpc-port.") from error
-
-
-def _read_key_pair(settings: Settings) -> KeyPair | None:
-    if settings.ssl_certfile is None:
-        if settings.ssl_keyfile is not None:
-            raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
-        return None
-    return read_key_pair(settings.ssl_certfile, settings.ssl_keyfile, "--ssl-certfile", "--ssl-keyfile")
 
 
 def _allow_connections(requests: int) -> None:

@@ -8,14 +8,14 @@ from contextlib import AsyncExitStack
 from functools import cache
 from pathlib import Path
 
-from shardline import background, hub
-from shardline.checkpoint import read_headers
-from shardline.coordinator.capacity import check_context, plural
+from shardline import background
+from shardline.coordinator.capacity import plural
 from shardline.coordinator.cluster import Cluster
 from shardline.coordinator.front import Front
 from shardline.coordinator.gang.lobby import Offer
+from shardline.coordinator.preflight import check_model
 from shardline.fingerprint import config_digest, weights_digest
-from shardline.model_spec import ModelSpec, load_model_spec
+from shardline.model_spec import ModelSpec
 from shardline.planning import check_fit
 from shardline.ports import host_of, is_loopback
 from shardline.progress import byte_progress
@@ -53,12 +53,8 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
 
 def _prepare_model(settings: Settings, own_workers: bool) -> tuple[Path, ModelSpec, Offer]:
     """Workers elsewhere fetch the weights themselves."""
-    source = hub.locate(settings.model, settings.revision)
+    source, spec = check_model(settings)
     folder, has_weights = source.folder, settings.load_format != "dummy"
-    spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
-    check_context(settings, spec)
-    if speculation := settings.speculation:
-        speculation.check_model(spec.architecture, spec.draft_layers)
     if own_workers:
         check_fit(settings, spec)
     source.download(weights=has_weights and own_workers, tokenizer=not settings.skip_tokenizer_init)
@@ -67,7 +63,6 @@ def _prepare_model(settings: Settings, own_workers: bool) -> tuple[Path, ModelSp
         model.model, model.commit = source.repo, folder.name
     weights = None
     if has_weights and (own_workers or (source.repo is None and any(folder.glob("*.safetensors")))):
-        read_headers(folder)
         weights = weights_digest(folder)
     return folder, spec, Offer(model, config_digest(folder), weights)
 

@@ -1,28 +1,22 @@
-"""`shardline plan`: what a model would get from some GPUs, before anything is downloaded or loaded."""
+"""`shardline plan`: what a model would get from some GPUs, before its weights are downloaded or loaded."""
 
 import json
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardline.cli.flags import with_settings
+from shardline.cli.serve import check_that_no_key_was_meant
 from shardline.errors import ConfigError
-from shardline.settings import Settings
+from shardline.settings import COORDINATOR_ONLY, Settings
 
 if TYPE_CHECKING:
     from shardline.planning.cards import Card
     from shardline.planning.memory import Layout
 
-_SERVES_FLAGS = {
-    *("model", "revision", "hf_overrides", "load_format", "dtype", "quantization", "kv_cache_dtype"),
-    *("enable_expert_parallel", "expert_placement_strategy", "kernels", "enforce_eager", "disable_custom_all_reduce"),
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "block_size"),
-    *("num_gpu_blocks_override", "speculative_config"),
-}
 
-
-@with_settings(without={field.name for field in fields(Settings)} - _SERVES_FLAGS)
+@with_settings(without=(*COORDINATOR_ONLY, "tensor_parallel_size", "data_parallel_size"))
 def plan(
     settings: Settings,
     gpus: Annotated[
@@ -37,17 +31,18 @@ def plan(
     ] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
-    """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Reads only config.json."""
-    from shardline.coordinator.capacity import check_context
+    """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
+    from shardline.coordinator.preflight import check_flags, check_model, check_present_files
     from shardline.files import read_json_object
-    from shardline.hub import fetch_config
-    from shardline.model_spec import load_model_spec
     from shardline.planning.advice import check_count, explain_misfit
     from shardline.planning.cards import parse_gpus
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
     from shardline.planning.weights import find_unconverted
+    from shardline.tied_head import head_differs
 
+    check_that_no_key_was_meant(settings)
+    check_flags(settings)
     cards = _cards_here() if gpus is None else parse_gpus(gpus)
     if tensor_parallel_size is None:
         tensor_parallel_size = max(1, len(cards) // max(1, data_parallel_size))
@@ -55,14 +50,13 @@ def plan(
     shared_cards = check_count(settings, len(cards))
     card = min(cards[: tensor_parallel_size * data_parallel_size], key=lambda c: c.memory_bytes - c.taken_bytes)
 
-    folder = fetch_config(settings.model, settings.revision)
-    spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
-    check_context(settings, spec)
-    if speculation := settings.speculation:
-        speculation.check_model(spec.architecture, spec.draft_layers)
+    source, spec = check_model(settings)
+    stored = check_present_files(settings, source, spec)
+    if spec.tied_embeddings and head_differs(stored):
+        spec = replace(spec, tied_embeddings=False)
     unconverted = {}
     if spec.fp8 and not spec.fp8.while_loading and settings.load_format != "dummy":
-        unconverted = find_unconverted(read_json_object(folder / "config.json"), spec)
+        unconverted = find_unconverted(read_json_object(source.folder / "config.json"), spec)
     layout = Layout(settings, spec, card, unconverted, shared_cards)
     result = make_plan(layout, len(cards), _kernels(layout))
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)

@@ -32,8 +32,7 @@ def coordinator(settings: Settings) -> None:
 
 def _run(settings: Settings, own_workers: bool) -> None:
     configure_logging(settings.log_format)
-    if not settings.api_key:
-        _check_that_no_key_was_meant()
+    check_that_no_key_was_meant(settings)
     # Until the event loop takes the signals over, both mean a quiet exit.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
@@ -42,7 +41,9 @@ def _run(settings: Settings, own_workers: bool) -> None:
         run(settings, own_workers)
 
 
-def _check_that_no_key_was_meant() -> None:
+def check_that_no_key_was_meant(settings: Settings) -> None:
+    if settings.api_key:
+        return
     if "SHARDLINE_API_KEY" in os.environ:  # As after `$(cat missing-file)`.
         raise ConfigError("SHARDLINE_API_KEY is empty. Put a key in it, or unset it.")
     if "VLLM_API_KEY" in os.environ:  # vLLM takes this to mean no key, and its users' scripts rely on that.

@@ -254,12 +254,12 @@ def test_a_bad_config_file_is_refused_with_none_of_its_values(config, message):
     assert "secret" not in str(refusal.value)
 
 
-def test_one_file_suits_every_command(notes):
+def test_one_file_suits_every_command():
     Path("c.yaml").write_text(f"{CONFIG}port: 9\n")
     assert flags_of("coordinator", "--config c.yaml --worker_port 7")["worker_port"] == 7
     planned = flags_of("plan", "--config c.yaml --gpus 2xH100 --json")
     assert (planned["tensor_parallel_size"], planned["as_json"]) == (2, True)
-    assert "--port (`plan` has no use for it)" in notes[-1]
+    assert planned["port"] == 9
     job = flags_of("batch", "--config c.yaml --served-model-name a b -i in.csv -oout --max_tokens 5")
     assert (job["model"], [*job["served_model_name"]], job["output"]) == ("org/m", ["a", "b"], "out")
 

@@ -4,8 +4,10 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from shardline.cli import app
@@ -52,6 +54,51 @@ def four_l40s(monkeypatch):
     if not torch.version.cuda:
         pytest.skip("needs a torch that is built for CUDA")
     install_fake_nvml(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("flags", "files", "message"),
+    [
+        (["--tool-call-parser", "nonsense"], {}, "--tool-call-parser 'nonsense'"),
+        (["--reasoning-parser", "nonsense"], {}, "--reasoning-parser 'nonsense'"),
+        (["--port", 9, "--grpc-port", 9], {}, "must differ"),
+        (["--api-key", "two words"], {}, "no header can carry"),
+        (["--ssl-keyfile", "key.pem"], {}, "needs --ssl-certfile"),
+        (["--ssl-certfile", "absent.pem"], {}, "absent.pem"),
+        (["--chat-template", "absent.jinja"], {}, "absent.jinja"),
+        (["--chat-template", "{{ x }}", "--skip-tokenizer-init"], {}, "needs a tokenizer"),
+        (["--override-generation-config", '{"top_p": 7}'], {}, "top_p"),
+        (["--default-chat-template-kwargs", '{"messages": 1}'], {}, "each request's to set"),
+        ([], {"generation_config.json": "{"}, "not valid JSON"),
+        ([], {"tokenizer.json": "{}"}, "tokenizer.json"),
+        ([], {"chat_template.jinja": "{% if %}"}, "chat_template.jinja"),
+        ([], {"model.safetensors": "cut"}, "truncated"),
+        ([], {"pytorch_model.bin": ""}, "never loaded"),
+        ([], {"adapter_config.json": "{}", "adapter_model.bin": ""}, "PEFT adapter"),
+        ([], {"hf_quant_config.json": '{"quantization": {"quant_algo": "NVFP4"}}'}, "NVFP4"),
+    ],
+)
+def test_what_serve_would_refuse_is_refused(run, tmp_path, flags, files, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    error = run(LLAMA, "--gpus", "1xH100", *flags).exception
+    assert isinstance(error, ConfigError) and message in str(error)
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_head_counts_only_if_it_differs_from_its_tied_embedding(plan, tmp_path, differs):
+    config, embedding = LLAMA | {"vocab_size": 128}, np.ones((128, 576), np.float16)
+    expected = plan(config | {"tie_word_embeddings": not differs}, "--gpus", "1xH100")
+    tensors = {"model.embed_tokens.weight": embedding, "lm_head.weight": embedding + differs}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert plan(config | {"tie_word_embeddings": True}, "--gpus", "1xH100") == expected
+
+
+def test_weight_files_that_are_not_read_are_named(plan, tmp_path, caplog):
+    for name in ("model", "tuned"):
+        save_file({"weight": np.ones(1)}, tmp_path / f"{name}.safetensors")
+    plan(LLAMA, "--gpus", "1xH100")
+    assert "read from model.safetensors, and not from tuned.safetensors" in caplog.text
 
 
 def test_the_command_needs_no_torch_and_prints_every_part(tmp_path):

@@ -1,0 +1,87 @@
+"""What is refused before any weights download. `serve`, `coordinator` and `plan` all check it here."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from shardline.checkpoint import StoredTensor, read_headers, refuse_adapter, weight_files
+from shardline.coordinator.api.access import ApiKeys
+from shardline.coordinator.api.served_model import ServedModel
+from shardline.coordinator.capacity import check_context
+from shardline.coordinator.text.template import load_chat_template
+from shardline.errors import ConfigError
+from shardline.hub import ModelSource, locate
+from shardline.model_spec import ModelSpec, load_model_spec
+from shardline.settings import Settings
+from shardline.syntax_names import reasoning_syntax_name, tool_syntax_name
+from shardline.tls import KeyPair, read_key_pair
+
+log = logging.getLogger(__name__)
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def check_flags(settings: Settings) -> KeyPair | None:
+    """Those that need no model. Returns the TLS key pair, which it has to read."""
+    if settings.port == settings.grpc_port != 0:
+        raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
+    ApiKeys(settings.api_key)
+    if settings.tool_call_parser:
+        tool_syntax_name(settings.tool_call_parser)
+    if settings.reasoning_parser:
+        reasoning_syntax_name(settings.reasoning_parser)
+    if settings.ssl_certfile is None:
+        if settings.ssl_keyfile is not None:
+            raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+        return None
+    return read_key_pair(settings.ssl_certfile, settings.ssl_keyfile, "--ssl-certfile", "--ssl-keyfile")
+
+
+def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
+    """From its config and the names of its files."""
+    source = locate(settings.model, settings.revision)
+    spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization)
+    check_context(settings, spec)
+    if speculation := settings.speculation:
+        speculation.check_model(spec.architecture, spec.draft_layers)
+    if settings.load_format != "dummy":
+        refuse_adapter(settings.model, _file_names(source))
+        if source.repo is None:
+            _name_unread_weights(source.folder)
+    return source, spec
+
+
+def check_present_files(settings: Settings, source: ModelSource, spec: ModelSpec) -> dict[str, StoredTensor]:
+    """For `plan`, which needs only a config: read what else is at hand, as `serve` does. Returns the stored tensors."""
+    folder, names = source.folder, _file_names(source)
+    if not settings.skip_tokenizer_init and names.isdisjoint(_VOCABULARY_FILES):
+        load_chat_template(folder, settings.chat_template, {})
+        settings = replace(settings, skip_tokenizer_init=True, chat_template=None)
+    source.download(weights=False, tokenizer=not settings.skip_tokenizer_init)
+    ServedModel.load(folder, spec, settings)
+    if settings.load_format == "dummy":
+        return {}
+    if not any(name.endswith(".safetensors") for name in names):
+        if any(name.startswith("pytorch_model") for name in names):
+            weight_files(folder)  # It refuses pickles.
+        return {}
+    return read_headers(folder) if source.repo is None or _is_downloaded(folder) else {}
+
+
+def _file_names(source: ModelSource) -> set[str]:
+    return set(source.remote_files) or {file.name for file in source.folder.iterdir()}
+
+
+def _is_downloaded(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) and all(file.exists() for file in weight_files(folder))
+
+
+def _name_unread_weights(folder: Path) -> None:
+    """transformers passes over them too, but one may be what the user meant to serve."""
+    stored = {file for file in folder.glob("*.safetensors") if not file.name.startswith(".")}
+    if stored and (unread := sorted(stored.difference(used := weight_files(folder)))):
+        log.warning("The weights are read from %s, and not from %s.", _listed(used), _listed(unread))
+
+
+def _listed(files: list[Path]) -> str:
+    return files[0].name + (f" and {len(files) - 1} more" if files[1:] else "")
