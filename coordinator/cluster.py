@@ -13,7 +13,7 @@ from typing import Any
 from shardline.coordinator.capacity import describe_memory, fit_capacity
 from shardline.coordinator.engine import Engine
 from shardline.coordinator.gang.faults import GangError
-from shardline.coordinator.gang.gang import Deadlines, Gang
+from shardline.coordinator.gang.gang import Deadlines, Gang, GangLeft
 from shardline.coordinator.gang.lobby import Lobby, Offer
 from shardline.coordinator.gang.port import Member, WorkerPort
 from shardline.coordinator.gang.restarts import Restarts, Squad, squad_of
@@ -126,8 +126,14 @@ class Cluster:
                 await self._serve(life)
             except ConfigError as error:
                 self._on_loss(life, GangError(str(error), reported=True))
+            except GangLeft:
+                log.info("Gang %d has left while loading.", life.index, extra={"gang": life.index})
+                self._end(life, None, None)
             except GangError as error:
-                self._on_loss(life, error)
+                if life.gang.hung_up_on_a_pause and not self.supervisor:
+                    self._on_hang_up(life)
+                else:
+                    self._on_loss(life, error)
         except Exception as error:
             self.abandon(error)
 
@@ -186,6 +192,17 @@ class Cluster:
         self._end(life, None, None)
         if not self._lives:
             self._last_loss = None  # It is not why requests now wait.
+
+    def _on_hang_up(self, life: _Life) -> None:
+        """Neither the workers nor their requests are at fault, so nothing is counted against them."""
+        text = "Gang %d hung up while the coordinator was paused, and will join again."
+        log.warning(text, life.index, extra={"gang": life.index})
+        del self._lives[life.index]
+        life.gang.close()
+        for member in life.gang.members:
+            member.hang_up()
+        if life.replica:
+            self.engine.remove_replica(life.replica, None)
 
     def _on_loss(self, life: _Life, error: GangError) -> None:
         settings, replica = self._settings, life.replica

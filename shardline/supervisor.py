@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # -P keeps the working directory off the path, where a user's own `torch.py` or `kernels/` would shadow ours.
 RANK_COMMAND = (sys.executable, "-P", "-m", "shardline.worker")
 _TICK_SECONDS = 0.05
+_LONGEST_TICK_SECONDS = 0.5  # A longer one means that this process was paused too.
 _REAP_SECONDS = 10.0
 _LEAST_LIFE_SECONDS = 1.0  # So that a rank which cannot even start does not spin.
 _MOST_FALSE_STARTS = 5
@@ -32,7 +33,7 @@ class Slot:
     index: int
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0.0
-    stopped_at: float | None = None
+    stopped_seconds: float = 0.0
     killed_as_frozen: bool = False
     holding: bool = False
     refusal: str | None = None
@@ -75,6 +76,7 @@ class Supervisor:
         self._on_exit, self._on_note = on_exit, on_note
         self._frozen_seconds, self._command = frozen_seconds, command
         self._restarting = True
+        self._ticked_at = time.monotonic()
         self._watcher: asyncio.Task[None] | None = None
 
     @property
@@ -136,14 +138,15 @@ class Supervisor:
                 ending = _describe_exit(process.returncode)
                 slot.refusal = f"A rank crashed on starting {_MOST_FALSE_STARTS} times in a row. The last {ending}"
         now = time.monotonic()
+        elapsed, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK_SECONDS), now
         for slot in self.slots:
             if slot.process:
-                self._kill_if_frozen(slot, slot.process.pid, now)
+                self._kill_if_frozen(slot, slot.process.pid, elapsed)
             elif self._restarting and slot.refusal is None and now - slot.started_at > _LEAST_LIFE_SECONDS:
                 self._spawn(slot, now)
 
     def _spawn(self, slot: Slot, now: float) -> None:
-        slot.started_at, slot.stopped_at, slot.killed_as_frozen, slot.running = now, None, False, False
+        slot.started_at, slot.stopped_seconds, slot.killed_as_frozen, slot.running = now, 0.0, False, False
         try:
             slot.process = subprocess.Popen(
                 [*self._command, "--slot", str(slot.index)],
@@ -157,13 +160,10 @@ class Supervisor:
         except OSError as error:
             self._on_exit(slot.index, 0, f"could not be started: {error.strerror}.")
 
-    def _kill_if_frozen(self, slot: Slot, pid: int, now: float) -> None:
+    def _kill_if_frozen(self, slot: Slot, pid: int, elapsed: float) -> None:
         """A stopped process can neither be dismissed nor notice its own silence."""
-        if not _is_stopped(pid):
-            slot.stopped_at = None
-        elif slot.stopped_at is None:
-            slot.stopped_at = now
-        elif now - slot.stopped_at > self._frozen_seconds:
+        slot.stopped_seconds = slot.stopped_seconds + elapsed if _is_stopped(pid) else 0.0
+        if slot.stopped_seconds > self._frozen_seconds:
             self.kill(pid)
             slot.killed_as_frozen = True
 

@@ -8,10 +8,11 @@ from typing import Literal, Self
 from shardline.errors import ConfigError
 from shardline.tls import read_certificates, read_key_pair
 
-PROTOCOL = 5
+PROTOCOL = 6
 PROTOCOL_HEADER = "shardline-protocol"
 TOKEN_HEADER = "shardline-join-token-bin"  # Binary, so that any text will do.
 HEARTBEAT_SECONDS = 0.5
+HANG_UP_SECONDS = 15.0  # How long `shardline worker` waits for a coordinator that is paused or out of reach.
 PROFILING_SECONDS = 120.0  # What starting a profiler and writing its trace may add to any deadline.
 
 _OPTIONS_VARIABLE = "SHARDLINE_RANK_OPTIONS"
@@ -67,8 +68,8 @@ def read_mutual_tls(certfile: str | None, keyfile: str | None, ca_certs: str | N
     return MutualTls(pair.certificate, pair.key, read_certificates(ca_certs, "--mtls-ca-certs"))
 
 
-def keepalive_options(seconds: float) -> list[tuple[str, int]]:
-    """gRPC's own threads notice a cut link after one to two times this long, however busy Python is."""
-    names = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
-    milliseconds = int(min(seconds, 86400) * 1000)
-    return [*((name, milliseconds) for name in names), ("grpc.http2.max_pings_without_data", 0)]
+def keepalive_options(interval: float, timeout: float) -> list[tuple[str, int]]:
+    """gRPC's own threads end a stream whose ping goes unanswered for `timeout` seconds, however busy Python is."""
+    times = {"keepalive_time": interval, "keepalive_timeout": timeout, "http2.ping_timeout": timeout}
+    options = [(f"grpc.{name}_ms", int(min(seconds, 86400) * 1000)) for name, seconds in times.items()]
+    return [*options, ("grpc.http2.max_pings_without_data", 0)]

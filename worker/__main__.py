@@ -26,6 +26,7 @@ def main() -> None:
     # The threads that talk to the coordinator must not wait long behind the one that launches kernels.
     sys.setswitchinterval(0.001)
     link = Link(RankOptions.from_environment(), slot)
+    link.leave_on_sigterm()
     link.guard(lambda: _run_steps(link, *_start(link)))
 
 
@@ -81,7 +82,6 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
     )
     link.progress = lambda: group.sums
     link.hold(holding, group.exchange)
-    link.leave_on_sigterm()
     link.send(WorkerMessage(ready=ready))
     return startup, group
 

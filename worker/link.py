@@ -26,6 +26,7 @@ from shardline.v1.worker_pb2 import (
     Holding,
     Leave,
     Peer,
+    Pong,
     Step,
     WorkerMessage,
 )
@@ -35,7 +36,7 @@ from shardline.worker.peer_watch import watch_peer
 
 _LAST_WORDS_SECONDS = 5.0
 _RETRY_SECONDS = 0.5
-_KEEPALIVE_SECONDS = 5.0
+_KEEPALIVE_SECONDS = 2.0
 # Longer than the ranks can differ in noticing that the coordinator has gone; shorter than an all-reduce waits.
 _CATCH_UP_SECONDS = 20.0
 _PEER_SHARE = 0.6  # Of --worker-timeout, so that a cut link is named before the step is taken for stuck.
@@ -93,6 +94,7 @@ class Link:
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
         signal.signal(signal.SIGTERM, lambda *_: None)
+        os.register_at_fork(after_in_child=_restore_sigterm)
 
         def listen() -> None:
             while True:
@@ -103,9 +105,13 @@ class Link:
 
     def _leave(self) -> None:
         self._leaving = True
-        if not (self._holding and self._joined.is_set()):
+        if not self._joined.is_set():
             os._exit(0)
+        is_loading = self._holding is None
         self.send(WorkerMessage(leave=Leave()))
+        if is_loading:  # There is nothing to drain. The coordinator ends the stream sooner.
+            time.sleep(_LAST_WORDS_SECONDS)
+            os._exit(0)
 
     def note(self, text: str) -> None:
         """For the supervisor's log."""
@@ -214,6 +220,8 @@ class Link:
                 self._joined.set()
                 if self._holding is None:
                     self.note(f"Joined the coordinator at {self.options.coordinator}.")
+            case "ping":
+                self.send(WorkerMessage(pong=Pong()))
             case "peer":
                 self.spawn(lambda: self._watch(message.peer))
             case "resume":
@@ -269,6 +277,12 @@ class Link:
                 faulthandler.dump_traceback_later(patience, exit=True)
 
 
+def _restore_sigterm() -> None:
+    """A forked child's signal must not be taken for its parent's."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def _open_channel(options: contract.RankOptions) -> grpc.Channel:
     settings = [
         ("grpc.max_receive_message_length", -1),
@@ -276,7 +290,7 @@ def _open_channel(options: contract.RankOptions) -> grpc.Channel:
         ("grpc.use_local_subchannel_pool", 1),
     ]
     if not options.belongs_to_serve:  # Those die with it, and must sit out its Ctrl-Z.
-        settings += contract.keepalive_options(_KEEPALIVE_SECONDS)
+        settings += contract.keepalive_options(_KEEPALIVE_SECONDS, contract.HANG_UP_SECONDS)
     if tls := contract.read_mutual_tls(*options.mtls_files):
         credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
         return grpc.secure_channel(options.coordinator, credentials, settings)

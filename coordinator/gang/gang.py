@@ -1,6 +1,7 @@
 """One forming of a gang: it brings the ranks up, feeds them steps and watches them until it is lost or disbanded."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -13,10 +14,15 @@ from shardline.coordinator.interface import RankStatus
 from shardline.errors import UnavailableError
 from shardline.v1 import worker_pb2
 from shardline.v1.worker_pb2 import CoordinatorMessage
-from shardline.worker_contract import HEARTBEAT_SECONDS, PROFILING_SECONDS
+from shardline.worker_contract import HANG_UP_SECONDS, HEARTBEAT_SECONDS, PROFILING_SECONDS
 
 _TICK_SECONDS = 0.1
 _LONGEST_TICK_SECONDS = 0.5
+_WAKING_SECONDS = 3.0  # After a pause of this process, to read of the streams that ended during it.
+
+
+class GangLeft(Exception):
+    """A worker asked to leave before its gang served."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Deadlines:
     silence_while_starting: float = 300  # Loading a library from a cold network disk holds the GIL for minutes.
     start_up_phase: float = 1800  # With heartbeats but no progress.
     other_faults: float = 0.5  # After the first fault, for the root cause to show itself.
+    hang_up: float = HANG_UP_SECONDS - 1  # A pause of the coordinator this long may make remote workers hang up.
 
     @property
     def stall(self) -> float:
@@ -65,6 +72,7 @@ class Gang:
         self._sent_step_id = self._answered_step_id = 0
         # Leaves out the times when this process stalls, so that no worker is blamed for them.
         self._clock = self._progressed_at = 0.0
+        self._woke_at = -math.inf  # From the last pause that workers may have hung up on.
         self._watchdog = asyncio.create_task(self._watch())
         for member in members:
             member.listener = self
@@ -74,6 +82,12 @@ class Gang:
         """So far, and in all."""
         reports = [rank.progress for rank in self._ranks.values()]
         return sum(each.loaded_bytes for each in reports), sum(each.total_bytes for each in reports)
+
+    @property
+    def hung_up_on_a_pause(self) -> bool:
+        """Whether it is lost only because this process was paused."""
+        has_just_woken = self._clock - self._woke_at < _WAKING_SECONDS
+        return has_just_woken and all(fault.evidence == Evidence.DISCONNECTED for fault in self._faults)
 
     def rank_statuses(self) -> list[RankStatus]:
         return [
@@ -220,6 +234,8 @@ class Gang:
 
     async def _wait_for_all(self, reply: Callable[[_Rank], Any], activity: str) -> list[Any]:
         while not self.lost.done():
+            if self.leaving.done():
+                raise GangLeft
             late = [rank for rank in self._ranks.values() if reply(rank) is None]
             if not late:
                 return [reply(rank) for rank in self._ranks.values()]
@@ -235,7 +251,10 @@ class Gang:
         while not self._faults:
             before = time.monotonic()
             await asyncio.sleep(_TICK_SECONDS)
-            self._clock += min(time.monotonic() - before, _LONGEST_TICK_SECONDS)
+            elapsed = time.monotonic() - before
+            self._clock += min(elapsed, _LONGEST_TICK_SECONDS)
+            if elapsed > self._deadlines.hang_up:
+                self._woke_at = self._clock
             self._note_stalls()
         await asyncio.sleep(self._deadlines.other_faults)
         self.lost.set_result(root_cause(self._faults, [member.hello.name for member in self.members]))

@@ -10,12 +10,13 @@ from shardline.coordinator.gang.faults import GangError, name_workers
 from shardline.coordinator.gang.port import Member
 from shardline.coordinator.gang.restarts import Restarts, Squad, squad_of
 from shardline.ports import host_of, is_loopback
-from shardline.v1.worker_pb2 import CoordinatorMessage, Model, Peer, Prepared, WorkerMessage
+from shardline.v1.worker_pb2 import CoordinatorMessage, Model, Peer, Ping, Prepared, WorkerMessage
 
 log = logging.getLogger(__name__)
 
 _REUNION_SECONDS = 20  # For the rest of a gang that has kept its weights to come back too.
 _SILENT_SECONDS = 3  # Such a rank may be frozen, and would hold up the gang that took it.
+_PONG_SECONDS = 1.0  # How long a Pong shows that its rank is awake.
 
 
 @dataclass
@@ -84,6 +85,9 @@ class Lobby:
                 text, trace = message.failure.message, message.failure.traceback
                 who = f"{name_workers([member.hello.slot], [])} failed: " if trace else ""
                 self._refuse(member, GangError(who + text, trace))
+            case "pong":
+                member.pong_at = member.heard_at
+                self._on_change()
             case "leave":
                 self._dismiss(member)
 
@@ -126,9 +130,12 @@ class Lobby:
             if member.prepared and member.hello.HasField("holding"):
                 gangs[member.hello.holding.setup.gang_id].append(member)
         for members in gangs.values():
+            since = self._joined_at[members[-1]]
             if len(members) == self._gang_size:
-                return sorted(members, key=lambda member: member.hello.holding.setup.rank)
-            if time.monotonic() - self._joined_at[members[-1]] > _REUNION_SECONDS:
+                if _have_answered(members):
+                    return sorted(members, key=lambda member: member.hello.holding.setup.rank)
+                since = max(since, min(member.heard_at for member in members))
+            if time.monotonic() - since > _REUNION_SECONDS:
                 for member in members:
                     self._dismiss(member)
         return None
@@ -149,7 +156,7 @@ class Lobby:
         for pool in pools.values():
             chosen = subset_summing_to([len(members) for members in pool], self._gang_size)
             members = [member for index in chosen for member in pool[index]]
-            if members and self._can_meet(members):
+            if members and self._can_meet(members) and _have_answered(members):
                 _introduce(members)
                 return members
         return None
@@ -182,6 +189,15 @@ class Lobby:
                 self.part(other)
                 other.refuse(str(error))
         self._on_refusal(member, error)
+
+
+def _have_answered(members: list[Member]) -> bool:
+    """Whether all have just answered a Ping. Sends one to those that have not."""
+    for member in members:
+        if member.pong_at is not None and time.monotonic() - member.pong_at > _PONG_SECONDS:
+            member.pong_at = None
+            member.send(CoordinatorMessage(ping=Ping()))
+    return all(member.pong_at is not None for member in members)
 
 
 def _introduce(members: list[Member]) -> None:

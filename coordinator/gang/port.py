@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -38,6 +39,7 @@ class Member:
         self.hello = hello
         self.prepared: Prepared | None = None
         self.heard_at = 0.0  # By the lobby.
+        self.pong_at: float | None = -math.inf  # None while a Ping is unanswered.
         self.outbox: asyncio.Queue[CoordinatorMessage | str | None] = asyncio.Queue()  # A refusal or None ends it.
 
     def send(self, message: CoordinatorMessage) -> None:
@@ -46,6 +48,10 @@ class Member:
     def dismiss(self) -> None:
         """It exits, and its supervisor starts another."""
         self.send(CoordinatorMessage(dismiss=Dismiss()))
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        """It keeps its weights, if it has any, and joins again."""
         self.outbox.put_nowait(None)
 
     def refuse(self, reason: str) -> None:
@@ -85,7 +91,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
             ("grpc.max_receive_message_length", _LARGEST_MESSAGE_BYTES),
             ("grpc.so_reuseport", 0),
             ("grpc.http2.max_ping_strikes", 0),
-            *(() if own_workers else contract.keepalive_options(settings.worker_timeout)),
+            *(() if own_workers else contract.keepalive_options(settings.worker_timeout, settings.worker_timeout)),
         ]
         self._server = server = grpc.aio.server(options=options)
         worker_pb2_grpc.add_GangServicer_to_server(self, server)  # type: ignore[no-untyped-call]
@@ -104,7 +110,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
     async def close(self) -> None:
         """Ranks that were neither dismissed nor refused keep their weights, and wait for the next coordinator."""
         for member in self._members:
-            member.outbox.put_nowait(None)
+            member.hang_up()
         if self._server:
             await self._server.stop(grace=0.5)
 

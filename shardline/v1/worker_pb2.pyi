@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled")
+    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled", "pong")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class WorkerMessage(_message.Message):
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     COMPILED_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load_progress: LoadProgress
     loaded: Loaded
@@ -30,10 +31,11 @@ class WorkerMessage(_message.Message):
     leave: Leave
     trace: Trace
     compiled: Compiled
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ...) -> None: ...
+    pong: Pong
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer", "compile")
+    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer", "compile", "ping")
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +46,7 @@ class CoordinatorMessage(_message.Message):
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
     COMPILE_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
     setup: Setup
     allocate: Allocate
     step: Step
@@ -54,7 +57,8 @@ class CoordinatorMessage(_message.Message):
     profile: Profile
     peer: Peer
     compile: Compile
-    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ...) -> None: ...
+    ping: Ping
+    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "supervisor", "slot", "slots", "pid", "label", "holding")
@@ -119,6 +123,14 @@ class Prepared(_message.Message):
     host: str
     kind: str
     def __init__(self, config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ..., rendezvous: _Optional[str] = ..., host: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
+
+class Ping(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Pong(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("name", "address")

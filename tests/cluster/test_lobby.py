@@ -10,13 +10,13 @@ from shardline.coordinator.gang import lobby as lobby_module
 from shardline.coordinator.gang.lobby import Lobby, Offer
 from shardline.coordinator.gang.port import Member
 from shardline.coordinator.gang.restarts import Restarts
-from shardline.v1.worker_pb2 import Hello, Holding, Model, Prepared, Setup, WorkerMessage
+from shardline.v1.worker_pb2 import CoordinatorMessage, Hello, Holding, Model, Prepared, Setup, WorkerMessage
 from shardline.worker_contract import PROTOCOL
 
 MODEL = Model(model="/model", settings_json="{}")
 PROTO = Path(__file__).parents[2] / "proto" / "shardline" / "v1" / "worker.proto"
 # Add a line for each new PROTOCOL. Never change one.
-PROTO_DIGESTS = {3: "b90caf41763c495f", 4: "22abecb93e682090", 5: "dd18919432024adb"}
+PROTO_DIGESTS = {3: "b90caf41763c495f", 4: "22abecb93e682090", 5: "dd18919432024adb", 6: "b81161bc74561ccd"}
 
 
 def test_a_change_to_the_messages_raises_the_protocol_version():
@@ -51,8 +51,20 @@ def rejoin(lobby, name, rank, model=MODEL, **changes):
     return member
 
 
+def take_gang(lobby, frozen=()):
+    """All but the frozen answer their pings."""
+    while not (members := lobby.take_gang()):
+        pinged = [member for member in lobby if member.pong_at is None and member not in frozen]
+        if not pinged:
+            break
+        for member in pinged:
+            lobby.hear(member, WorkerMessage(pong={}))
+    return members
+
+
 def mail(member):
-    return [member.outbox.get_nowait() for _ in range(member.outbox.qsize())]
+    messages = [member.outbox.get_nowait() for _ in range(member.outbox.qsize())]
+    return [message for message in messages if message != CoordinatorMessage(ping={})]
 
 
 def is_dismissed(member):
@@ -62,9 +74,9 @@ def is_dismissed(member):
 def test_whole_workers_add_up_to_a_gang_and_watch_each_other():
     lobby = open_lobby(4)
     a, _ = join(lobby, "a", 3), join(lobby, "b", 2)
-    assert lobby.take_gang() is None
+    assert take_gang(lobby) is None
     c = join(lobby, "c", 1)
-    assert lobby.take_gang() == a + c and len(lobby) == 2
+    assert take_gang(lobby) == a + c and len(lobby) == 2
     watched = [[message.peer.name for message in mail(member) if message.HasField("peer")] for member in a + c]
     assert watched == [["c"], ["c"], ["c"], ["a"]]
 
@@ -73,7 +85,7 @@ def test_a_large_worker_forms_gangs_alone():
     lobby = open_lobby(2)
     join(lobby, "a", 1)
     ranks = join(lobby, "b", 4, rendezvous="127.0.0.1:1")
-    assert [lobby.take_gang() for _ in range(3)] == [ranks[:2], ranks[2:], None]
+    assert [take_gang(lobby) for _ in range(3)] == [ranks[:2], ranks[2:], None]
 
 
 @pytest.mark.parametrize("difference", [{"label": "other"}, {"kind": "cuda"}])
@@ -81,9 +93,9 @@ def test_unlike_workers_do_not_mix(difference):
     lobby = open_lobby(2)
     join(lobby, "a")
     b = join(lobby, "b", **difference)
-    assert lobby.take_gang() is None
+    assert take_gang(lobby) is None
     c = join(lobby, "c", **difference)
-    assert lobby.take_gang() == b + c
+    assert take_gang(lobby) == b + c
 
 
 @pytest.mark.parametrize(
@@ -100,24 +112,24 @@ def test_without_weights_at_the_coordinator_the_first_workers_stand():
     lobby = open_lobby(1, weights=None)
     first = join(lobby, "a", weights_digest="x")
     assert "weights differ" in mail(join(lobby, "b")[0])[-1]
-    assert lobby.take_gang() == first
+    assert take_gang(lobby) == first
 
 
 def test_a_loopback_address_is_refused_in_a_gang_of_several_hosts():
     lobby = open_lobby(2)
     (hidden,), b = join(lobby, "a", rendezvous="127.0.0.1:1"), join(lobby, "b")
-    assert lobby.take_gang() is None and "--advertise-address" in mail(hidden)[-1]
+    assert take_gang(lobby) is None and "--advertise-address" in mail(hidden)[-1]
     c = join(lobby, "c")
-    assert lobby.take_gang() == b + c
+    assert take_gang(lobby) == b + c
 
 
 def test_ranks_that_kept_their_weights_take_their_old_places():
     lobby = open_lobby(2)
     second = rejoin(lobby, "a", 1)
     join(lobby, "c")
-    assert lobby.take_gang() is None
+    assert take_gang(lobby) is None
     first = rejoin(lobby, "b", 0)
-    assert lobby.take_gang() == [first, second]
+    assert take_gang(lobby) == [first, second]
 
 
 @pytest.mark.parametrize("change", [{"model": Model(model="/model", settings_json="1")}, {"weights_digest": "x"}])
@@ -130,23 +142,40 @@ def test_a_silent_rank_is_passed_over_until_it_is_heard_again():
     (frozen,) = join(lobby, "a")
     frozen.heard_at -= 10
     awake = join(lobby, "b") + join(lobby, "c")
-    assert lobby.take_gang() == awake
+    assert take_gang(lobby) == awake
     (last,) = join(lobby, "d")
-    assert lobby.take_gang() is None
+    assert take_gang(lobby) is None
     lobby.hear(frozen, WorkerMessage(heartbeat={}))
-    assert lobby.take_gang() == [frozen, last]
+    assert take_gang(lobby) == [frozen, last]
+
+
+def test_a_frozen_rank_that_kept_its_weights_holds_up_no_other_gang():
+    lobby = open_lobby(2)
+    first, frozen = rejoin(lobby, "a", 0), rejoin(lobby, "b", 1)
+    assert take_gang(lobby, [frozen]) is None
+    others = join(lobby, "c", 2)
+    assert take_gang(lobby, [frozen]) == others
+    assert take_gang(lobby) == [first, frozen]
+
+
+def test_a_whole_gang_that_waited_long_for_the_model_keeps_its_weights():
+    lobby = open_lobby(1)
+    member = rejoin(lobby, "a", 0)
+    lobby._joined_at[member] -= 60
+    lobby.hear(member, WorkerMessage(heartbeat={}))
+    assert take_gang(lobby) == [member]
 
 
 def test_half_a_gang_does_not_wait_for_ever(monkeypatch):
     lobby = open_lobby(2)
     member = rejoin(lobby, "a", 0)
-    assert lobby.take_gang() is None and not mail(member)
+    assert take_gang(lobby) is None and not mail(member)
     monkeypatch.setattr(lobby_module, "_REUNION_SECONDS", -1)
-    assert lobby.take_gang() is None and is_dismissed(member)
+    assert take_gang(lobby) is None and is_dismissed(member)
 
 
 def test_a_ranks_new_stream_replaces_its_old_one():
     lobby = open_lobby(2)
     old = rejoin(lobby, "a", 0)
     rejoin(lobby, "a", 0)
-    assert lobby.take_gang() is None and is_dismissed(old)
+    assert take_gang(lobby) is None and is_dismissed(old)

@@ -57,6 +57,11 @@ class ScriptedRank:
         match message.WhichOneof("kind"), self.behaviour:
             case "dismiss", _:
                 return "dismissed"
+            case "ping", _:
+                self.send(pong={})
+            case "model", "freezes joining":
+                self.send(prepared={"rendezvous": "127.0.0.1:1"})
+                self.behaviour = "frozen"
             case "model", "downloads":
                 pass
             case "model", _:

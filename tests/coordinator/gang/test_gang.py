@@ -344,3 +344,36 @@ async def test_a_grammar_waits_for_every_rank_and_fails_with_any(start):
     assert len(await read_all(good)) == 3
     with pytest.raises(InvalidRequestError, match="no llguidance here"):
         await bad.read()
+
+
+async def test_a_rank_that_freezes_as_it_joins_is_not_taken_into_a_gang(start):
+    rig = await start()
+    (frozen,) = rig.join("freezes joining")
+    await until(lambda: frozen.behaviour == "frozen")
+    await asyncio.sleep(0.3)
+    assert not rig.states()
+    await rig.serve("healthy", worker="b")
+    assert rig.states() == ["serving"] and frozen.setup is None
+
+
+async def test_leaving_while_loading_is_no_loss(start):
+    rig = await start(2, max_restarts=0)
+    ranks = rig.join("healthy", "never loads")
+    await until(lambda: ranks[0].setup)
+    ranks[1].send(leave={})
+    assert [await rank.ending for rank in ranks] == ["dismissed"] * 2
+    await rig.serve("healthy", "healthy")
+    assert await rig.ask() == expected_output([1], SAMPLING)
+    assert rig.engine.stats().gang_restarts == 0 and rig.cluster.status().last_failure is None
+
+
+@pytest.mark.parametrize(("pause", "ending", "losses"), [(1.1, "abandoned", 0), (0, "dismissed", 1)])
+async def test_hanging_up_on_a_paused_coordinator_is_no_loss(start, pause, ending, losses):
+    rig = await start(2, {"hang_up": 1})
+    patient, impatient = await rig.serve("stuck", "stuck")
+    reply = rig.ask()
+    time.sleep(pause)
+    impatient._outbox.put(None)
+    assert await patient.ending == ending  # An abandoned rank keeps its weights.
+    await rig.serve("healthy", "healthy")
+    assert await reply == expected_output([1], SAMPLING) and rig.engine.stats().gang_restarts == losses
