@@ -1,10 +1,10 @@
 """Reading the text files that people edit, however their editor saved them."""
 
-import codecs
+import io
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from shardline.errors import ConfigError
 
@@ -14,16 +14,21 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SHARDLINE_CACHE_DIR") or os.path.expanduser("~/.cache/shardline"))
 
 
+def open_text(path: Path, errors: str = "strict") -> TextIO:
+    """Open UTF-8, UTF-16 (PowerShell's default) or UTF-32, with any line endings."""
+    raw = path.open("rb")
+    # Unlike a statistical detector, json's never takes UTF-8 for a legacy code page.
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors)
+
+
 def read_text(path: Path) -> str:
-    """Read UTF-8, or UTF-16 with a byte-order mark (PowerShell's default), with any line endings."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        with open_text(path) as file:
+            return file.read()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from shardline.batch.formats import READERS, read_records
 from shardline.batch.output import is_output
+from shardline.batch.records import AmbiguousRows, Record
 from shardline.batch.rows import KNOWN_FIELDS, BadRow, Outcome, Request, Row, read_id, read_request
 from shardline.errors import ConfigError
 from shardline.progress import byte_progress
@@ -33,19 +34,21 @@ class Survey:
 class Input:
     def __init__(self, path: Path, defaults: Mapping[str, Any]) -> None:
         self._path, self._defaults = path, defaults
+        self.version_1 = False  # Whether the job resumes from a version 1 record. See `read_request`.
         try:
             self._files = {file: _stamp(file) for file in _list_files(path)}
         except OSError as error:
             raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    def rows(self, note_fields: Callable[[Mapping[str, Any]], None] = lambda fields: None) -> Iterator[Row]:
+    def rows(self, note: Callable[[Path, Record], None] = lambda file, record: None) -> Iterator[Row]:
         number = 0
         with closing(_SeenIds()) as seen:
             for file in self._files:
                 name = file.name if file == self._path else str(file.relative_to(self._path))
-                for line, fields, fault in read_records(file):
+                for record in read_records(file):
+                    line, fields, fault = record[:3]
                     number += 1
-                    note_fields(fields)
+                    note(file, record)
                     custom_id = None
                     work: Request | Outcome
                     try:
@@ -53,7 +56,7 @@ class Input:
                         if fault is not None:
                             raise fault
                         custom_id = custom_id or f"row-{number}"
-                        work = read_request(fields, self._defaults)
+                        work = read_request(fields, self._defaults, self.version_1)
                         seen.add(custom_id, name, line)
                     except BadRow as bad:
                         work = Outcome(code=bad.code, message=str(bad))
@@ -70,14 +73,23 @@ class Input:
         """Read it all once, so that a file that cannot be used is refused before a model loads."""
         unused: set[str] = set()
         models: Counter[str] = Counter()
+        remarks: dict[str, str] = {}  # The first of each kind, about lines that are not rows.
 
-        def note_fields(fields: Mapping[str, Any]) -> None:
+        def note(file: Path, record: Record) -> None:
+            # A job that has begun must be able to finish, so there it is an error row.
+            if isinstance(record.fault, AmbiguousRows) and not self.version_1:
+                raise ConfigError(f"{file}, line {record.line}: {record.fault}")
+            if record.title_lines:
+                remarks.setdefault("title", f"Skipping {record.title_lines} line(s) above the header of {file}.")
+            if record.last_line > record.line:
+                lines = f"lines {record.line} to {record.last_line} of {file}"
+                remarks.setdefault("lines", f"Quoted cells hold line breaks: {lines} are the first such row.")
             if len(unused) < _MOST_NAMES:
-                unused.update(name[:50] for name in fields.keys() - KNOWN_FIELDS)
+                unused.update(name[:50] for name in record.fields.keys() - KNOWN_FIELDS)
 
         rows, bad, first_bad = 0, 0, ""
         digest = self._digest()
-        for row in self.rows(note_fields):
+        for row in self.rows(note):
             rows += 1
             if isinstance(row.work, Outcome):
                 bad += 1
@@ -90,6 +102,8 @@ class Input:
             raise ConfigError(f"No row of {self._path} can be used. {first_bad}")
         if bad:
             log.warning("%d of %d rows cannot be sent and will be error rows. The first is %s", bad, rows, first_bad)
+        for remark in remarks.values():
+            log.info("%s", remark)
         if unused:
             log.info("Ignoring the fields %s.", ", ".join(map(repr, sorted(unused)[:_MOST_NAMES])))
         return Survey(rows, self._size_bytes(), digest, [name for name, _ in models.most_common()])

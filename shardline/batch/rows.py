@@ -1,8 +1,10 @@
 """One row: from a user's fields to a request, and from its outcome to OpenAI's batch result."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shardline.rpc_contract import MAX_REQUEST_BYTES
@@ -10,13 +12,13 @@ from shardline.rpc_contract import MAX_REQUEST_BYTES
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ID_FIELDS = ("custom_id", "id")
 CONTENT_FIELDS = ("prompt", "messages", "body")
-WHOLE_NUMBER_OPTIONS = ("max_tokens", "max_completion_tokens", "min_tokens", "n", "seed", "top_k", "top_logprobs")
-FRACTION_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-# What a row may set beside `prompt` or `messages`. The server judges the values, and refuses what it cannot honour.
-OPTIONS = frozenset(
+_WHOLE_NUMBERS = ("max_tokens", "max_completion_tokens", "min_tokens", "n", "seed", "top_k", "top_logprobs")
+_FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_TEXTS = ("stop", "guided_regex", "cache_salt", "suffix", "chat_template", "guided_grammar", "structural_tag")
+_OPTIONS_IN_VERSION_1 = frozenset(
     (
-        *WHOLE_NUMBER_OPTIONS,
-        *FRACTION_OPTIONS,
+        *_WHOLE_NUMBERS,
+        *_FRACTIONS,
         *("stop", "stop_token_ids", "ignore_eos", "logit_bias", "logprobs", "return_token_ids", "detokenize"),
         *("skip_special_tokens", "add_special_tokens", "add_generation_prompt", "chat_template_kwargs"),
         *("continue_final_message", "response_format", "tools", "tool_choice", "parallel_tool_calls"),
@@ -24,9 +26,19 @@ OPTIONS = frozenset(
         *("echo", "prompt_logprobs"),
     )
 )
+# What a row may set beside `prompt` or `messages`: every field that the API honours or refuses. The server judges them.
+OPTIONS = _OPTIONS_IN_VERSION_1 | {
+    *("best_of", "cache_salt", "include_reasoning", "return_tokens_as_token_ids", "use_beam_search", "length_penalty"),
+    *("suffix", "prompt_embeds", "truncate_prompt_tokens", "functions", "function_call", "web_search_options"),
+    *("structural_tag", "guided_grammar", "guided_whitespace_pattern", "moderation", "allowed_token_ids", "bad_words"),
+    *("logits_processors", "modalities", "audio", "verbosity", "chat_template", "documents"),
+    "include_stop_str_in_output",
+}
+_STREAMING = ("stream", "stream_options")
 KNOWN_FIELDS = OPTIONS | {*ID_FIELDS, *CONTENT_FIELDS, "url", "method"}
 
 SUCCESS_ENDING = b',"error":null}\n'
+CUT_SHORT = b'"finish_reason":"length"'  # No text can match it, since quotation marks in strings are escaped.
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -41,6 +53,7 @@ class Request(NamedTuple):
     url: str
     body: bytes
     model: str
+    open_ended: bool = False  # A completion with no `max_tokens`, which the API would cut at 16 tokens.
 
 
 class Outcome(NamedTuple):
@@ -62,7 +75,7 @@ class Row(NamedTuple):
 
 def field_name(written: str) -> str:
     """`Custom ID` is `custom_id`."""
-    return "_".join(written.lower().replace("-", " ").split())
+    return "_".join(written.lstrip("\ufeff").lower().replace("-", " ").split())
 
 
 def read_id(fields: Mapping[str, Any]) -> str | None:
@@ -74,17 +87,22 @@ def read_id(fields: Mapping[str, Any]) -> str | None:
     return None if value is None else str(value)
 
 
-def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
-    """`defaults` has the model's name, and any options for rows that do not set them."""
+def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any], version_1: bool = False) -> Request:
+    """`defaults` has the model's name, and any options for rows that do not set them.
+
+    A job with a `version_1` record goes on as it began: fewer fields are sent, and the API's `max_tokens` stands.
+    """
     fields = {name: value for name, value in fields.items() if not _absent(value)}
     is_openai_form = "body" in fields and fields.get("url") in (CHAT, COMPLETIONS)
     if ("prompt" in fields or "messages" in fields) and not is_openai_form:
-        body = {name: value for name, value in fields.items() if name in OPTIONS or name in ("prompt", "messages")}
+        sent = _OPTIONS_IN_VERSION_1 if version_1 else OPTIONS
+        body = {name: value for name, value in fields.items() if name in sent or name in ("prompt", "messages")}
         if isinstance(body.get("messages"), str):
             body["messages"] = _parse_cell("messages", body["messages"])
         url = None
     elif "body" in fields:
-        body, url = _read_body(fields), fields.get("url")
+        beside = {name: value for name, value in fields.items() if name in OPTIONS and not version_1}
+        body, url = beside | _read_body(fields), fields.get("url")
     else:
         raise BadRow("The row needs 'prompt', 'messages', or 'url' and 'body'.")
     if url is None:
@@ -93,16 +111,41 @@ def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Requ
         url = CHAT if "messages" in body else COMPLETIONS
     if url not in (CHAT, COMPLETIONS):
         raise BadRow(f"'url' is {reprlib.repr(url)}; it must be {CHAT} or {COMPLETIONS}.", "invalid_url")
-    body = {**defaults, **body}
+    body = {name: _read_option(name, value) if name in OPTIONS else value for name, value in body.items()}
+    body = {**defaults, **{name: value for name, value in body.items() if not _absent(value)}}
     if not isinstance(body["model"], str):
         raise BadRow(f"'model' is {reprlib.repr(body['model'])}; it must be a string.")
     try:
         encoded = _to_json(body).encode()
-    except (TypeError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise BadRow(f"The row cannot be sent as JSON: {error}.") from None
     if len(encoded) > MAX_REQUEST_BYTES:  # A server may just hang up on it, which would look like an outage.
         raise BadRow(f"The request has {len(encoded):,} bytes; the limit is {MAX_REQUEST_BYTES:,}.")
-    return Request(url, encoded, body["model"])
+    open_ended = url == COMPLETIONS and body.keys().isdisjoint(("max_tokens", "max_completion_tokens"))
+    return Request(url, encoded, body["model"], open_ended and not version_1)
+
+
+def _read_option(name: str, value: Any) -> Any:
+    """Spreadsheets export every value as text. What is still text afterwards is left for the server to judge."""
+    if not isinstance(value, str):
+        return value
+    if name in _TEXTS:
+        return value or None
+    if not (text := value.strip()):
+        return None
+    if name in _WHOLE_NUMBERS and re.fullmatch(r"\d{1,3}[.,]\d{3}", text):
+        raise BadRow(f"'{name}' is {text!r}, which may or may not be thousands. Write it in digits alone.")
+    if name in _WHOLE_NUMBERS or name in _FRACTIONS:
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    return parse_json_or_keep(text.lower() if text.lower() in ("true", "false") else text)
+
+
+def parse_json_or_keep(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
 
 
 def _read_body(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,7 +155,7 @@ def _read_body(fields: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise BadRow(f"'body' is {reprlib.repr(body)}; it must be an object.")
     # A whole reply is the joined stream, so dropping these changes no result.
-    return {name: value for name, value in body.items() if value is not None and not name.startswith("stream")}
+    return {name: value for name, value in body.items() if value is not None and name not in _STREAMING}
 
 
 def _parse_cell(name: str, text: str) -> Any:

@@ -4,7 +4,7 @@ from shardline.errors import ConfigError
 from shardline.files import read_json_object, read_text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_from_any_editor(tmp_path, encoding, newline):
     (tmp_path / "file").write_bytes(f"é{newline}b".encode(encoding))

@@ -1,0 +1,34 @@
+"""What the readers of JSONL, CSV and Parquet have in common."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardline.batch.rows import KNOWN_FIELDS, BadRow
+from shardline.errors import ConfigError
+
+NO_CONTENT = "has no column named prompt, messages or body."
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class AmbiguousRows(BadRow):
+    """A fault that may lose or misread other rows too, so a new job refuses the file."""
+
+
+class Record(NamedTuple):
+    line: int
+    fields: dict[str, Any]  # By their known names.
+    fault: BadRow | None = None
+    last_line: int = 0  # Of a CSV row, which may have several.
+    title_lines: int = 0  # Above the header of a CSV file.
+
+
+def has_undecoded_bytes(text: str) -> bool:
+    return not text.isascii() and _UNDECODED.search(text) is not None
+
+
+def check_names(path: Path, names: list[str]) -> None:
+    for name in KNOWN_FIELDS:
+        if names.count(name) > 1:
+            raise ConfigError(f"{path} has two columns named {name}. Rename or remove one.")
