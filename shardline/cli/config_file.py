@@ -16,6 +16,9 @@ VERSION = 1
 
 _NULL = "tag:yaml.org,2002:null"
 _QUOTED = re.compile(r""" ?('.*'|".*")""")
+_PASTED = {r"^ *\t|:\t": "a tab", ":\xa0|^ *\xa0": "a non-breaking space", "^```": "a Markdown code fence"}
+_SECRETS = ("--api-key", "--join-token", "--hf-token")
+_VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_]+")
 
 
 def read_config(path: Path, vocabulary: Vocabulary) -> list[Given]:
@@ -41,14 +44,15 @@ def read_config(path: Path, vocabulary: Vocabulary) -> list[Given]:
 
 def _entries(path: Path) -> dict[str, tuple[yaml.Node, yaml.Node]]:
     """Nodes keep a value as it was typed. Loaded, the revision 0123 would be 83, and the name 1.10 would be 1.1."""
+    text = read_text(path)
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
         if isinstance(root, yaml.MappingNode):
             yaml.SafeLoader("").flatten_mapping(root)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(
-            f"{path} is not valid YAML{line}: {_QUOTED.sub('', error.problem or '')}. "
+            f"{path} is not valid YAML{line}: {_QUOTED.sub('', error.problem or '')}. {_pasting_hint(text)}"
             "Write one `flag: value` a line, indent with spaces, and quote values that hold punctuation."
         ) from None
     except (yaml.YAMLError, RecursionError):
@@ -62,6 +66,15 @@ def _entries(path: Path) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         name, dot, keys = key.value.strip().lstrip("-").partition(".")
         entries[name.replace("_", "-") + dot + keys] = key, node  # The last of a name wins, as in vLLM.
     return entries
+
+
+def _pasting_hint(text: str) -> str:
+    """YAML's own messages do not name these, and an editor may not show them."""
+    for number, line in enumerate(text.split("\n"), 1):
+        for pattern, name in _PASTED.items():
+            if re.search(pattern, line):
+                return f"Line {number} has {name}. "
+    return ""
 
 
 def _fill(given: Given, node: yaml.Node) -> None:
@@ -79,6 +92,11 @@ def _fill(given: Given, node: yaml.Node) -> None:
         raise ConfigError(f"{given.flag} takes {wanted}. Put quotes around one that holds brackets or a colon.")
     elif given.shape == "switch":
         given.switch(node.value)
+    elif given.flag in _SECRETS and any(_VARIABLE.fullmatch(item.value) for item in items):
+        raise ConfigError(
+            f"Variables are not expanded, so {given.flag} would be a name that anyone can guess. "
+            "Write the value itself, or remove the line and set it in the environment."
+        )
     else:
         given.values = [item.value for item in items]
 
