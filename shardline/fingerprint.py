@@ -13,6 +13,7 @@ from shardline.files import read_json_object
 
 _SAMPLES = 1024  # Shared among the tensors, each of which gets at least one.
 _SAMPLE_BYTES = 4096
+_WIDEST_GAP_BYTES = 16 * 2**20
 _WHOLE_BYTES = 64 * 1024  # Norms, biases and most scales are read whole.
 _THREADS = 8  # On a cold disk, the time goes to waiting for each read.
 
@@ -78,7 +79,7 @@ def _reads(span: range, samples: int) -> list[tuple[int, int]]:
     """Lengths and offsets. They start from the end, where an embedding has the rows of added tokens."""
     if len(span) <= max(_WHOLE_BYTES, samples * _SAMPLE_BYTES):
         return [(len(span), span.start)]
-    room = len(span) - _SAMPLE_BYTES
+    room, samples = len(span) - _SAMPLE_BYTES, max(samples, 1 + len(span) // _WIDEST_GAP_BYTES)
     return [(_SAMPLE_BYTES, span.start + room - room * sample // max(1, samples - 1)) for sample in range(samples)]
 
 

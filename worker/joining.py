@@ -9,9 +9,8 @@ from typing import cast
 import psutil
 
 from shardline import ports
-from shardline.checkpoint import read_headers
 from shardline.errors import ConfigError
-from shardline.fingerprint import config_digest, weights_digest
+from shardline.fingerprint import config_digest, files_stamp, weights_digest
 from shardline.process import installed_version
 from shardline.settings import Device, Settings
 from shardline.v1.worker_pb2 import Model, Prepared
@@ -25,6 +24,12 @@ class Candidate:
     listener: socket.socket
     prepared: Prepared
 
+    def check_unchanged(self) -> None:
+        """After loading. A rank may have waited long for its gang since its checkpoint was accepted."""
+        folder, stamp = self.folder, self.prepared.files_stamp
+        if config_digest(folder) != self.prepared.config_digest or (stamp and files_stamp(folder) != stamp):
+            raise ConfigError(f"The checkpoint in {folder} was modified while the worker was starting. Start again.")
+
 
 def read_settings(options: RankOptions, model: Model) -> Settings:
     settings = Settings.from_coordinator(model.model, model.settings_json)
@@ -34,12 +39,11 @@ def read_settings(options: RankOptions, model: Model) -> Settings:
 def prepare(link: Link, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
-    if has_weights and not link.options.belongs_to_serve:  # `serve` has done so itself.
-        read_headers(folder)  # A broken download must not become the checkpoint that all others are held to.
     listener = _listen(link.options, settings.tensor_parallel_size)
     host, port = listener.getsockname()[:2]
     prepared = Prepared(
         config_digest=config_digest(folder),
+        files_stamp=files_stamp(folder) if has_weights else "",
         weights_digest=weights_digest(folder) if has_weights else "",
         rendezvous=ports.address(host, port),
         host=socket.gethostname(),

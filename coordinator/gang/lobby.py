@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardline.coordinator.gang.faults import GangError, name_workers
 from shardline.coordinator.gang.port import Member
@@ -26,6 +26,7 @@ class Offer:
     model: Model
     config_digest: str
     weights_digest: str | None  # None where the coordinator has no weights: the first rank's then stands.
+    stamps: dict[str, str] = field(default_factory=dict)  # By supervisor, its first accepted files_stamp.
 
 
 class Lobby:
@@ -76,7 +77,7 @@ class Lobby:
         member.heard_at = time.monotonic()
         match message.WhichOneof("kind"):
             case "prepared":
-                if mismatch := self._mismatch(message.prepared):
+                if mismatch := self._mismatch(member, message.prepared):
                     self._refuse(member, GangError(mismatch))
                 else:
                     member.prepared = message.prepared
@@ -105,14 +106,14 @@ class Lobby:
         holding = member.hello.holding
         if not member.hello.HasField("holding"):
             member.send(CoordinatorMessage(model=offer.model))
-        elif holding.model == offer.model and not self._mismatch(holding.prepared):
+        elif holding.model == offer.model and not self._mismatch(member, holding.prepared):
             member.prepared = holding.prepared
         else:
             if not member.hello.slot:
                 log.info("The worker %s holds another model, or has other flags. It starts again.", member.hello.name)
             self._dismiss(member)
 
-    def _mismatch(self, prepared: Prepared) -> str | None:
+    def _mismatch(self, member: Member, prepared: Prepared) -> str | None:
         offer = self._offer
         assert offer is not None
         fix = f"Give it the same files as {offer.model.model}."
@@ -122,6 +123,8 @@ class Lobby:
             offer.weights_digest = prepared.weights_digest
         if prepared.weights_digest != offer.weights_digest:
             return f"It has another checkpoint: its weights differ from the cluster's. {fix}"
+        if prepared.files_stamp != offer.stamps.setdefault(member.hello.supervisor, prepared.files_stamp):
+            return "Its weight files were modified after it first read them. To serve them as they are now, restart."
         return None
 
     def _reunited(self) -> list[Member] | None:

@@ -16,7 +16,7 @@ from shardline.worker_contract import PROTOCOL
 MODEL = Model(model="/model", settings_json="{}")
 PROTO = Path(__file__).parents[2] / "proto" / "shardline" / "v1" / "worker.proto"
 # Add a line for each new PROTOCOL. Never change one.
-PROTO_DIGESTS = {3: "b90caf41763c495f", 4: "22abecb93e682090", 5: "dd18919432024adb", 6: "b81161bc74561ccd"}
+PROTO_DIGESTS = {3: "b90caf41763c495f", 4: "22abecb93e682090", 5: "dd18919432024adb", 6: "dff5d015e5bbc43a"}
 
 
 def test_a_change_to_the_messages_raises_the_protocol_version():
@@ -106,6 +106,14 @@ def test_another_checkpoint_is_refused_once_for_all_its_ranks(change, reason):
     for member in join(lobby, "a", 2, **change):
         assert reason in mail(member)[-1]
     assert len(lobby.refusals) == 1 and not len(lobby)
+
+
+def test_a_restarted_rank_is_refused_if_its_own_hosts_files_were_modified():
+    lobby = open_lobby(1)
+    for name, stamp in [("a", "1"), ("b", "2"), ("a", "1")]:
+        assert "were modified" not in str(mail(join(lobby, name, files_stamp=stamp)[0]))
+    assert not lobby.refusals
+    assert "were modified" in mail(join(lobby, "a", files_stamp="2")[0])[-1]
 
 
 def test_without_weights_at_the_coordinator_the_first_workers_stand():

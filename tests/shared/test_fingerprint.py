@@ -1,7 +1,13 @@
+import os
+
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
-from shardline.fingerprint import batch_record_digest, weights_digest
+from shardline.errors import ConfigError
+from shardline.fingerprint import batch_record_digest, config_digest, files_stamp, weights_digest
+from shardline.v1.worker_pb2 import Prepared
+from shardline.worker.joining import Candidate
 
 TENSORS = {
     f"layers.{layer}.{name}": np.zeros(shape, np.float16)
@@ -30,6 +36,19 @@ def test_the_digest_does_not_depend_on_how_tensors_are_split_among_files(tmp_pat
     for name, tensor in TENSORS.items():
         save_file({name: tensor}, tmp_path / f"{name}.safetensors", {"format": "pt"})
     assert weights_digest(tmp_path) == whole
+
+
+def test_a_write_between_joining_and_loading_is_noticed(tmp_path):
+    (save(tmp_path) / "config.json").write_text("{}")
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    prepared = Prepared(config_digest=config_digest(tmp_path), files_stamp=files_stamp(tmp_path))
+    candidate = Candidate(tmp_path, None, prepared)
+    candidate.check_unchanged()
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.seek(100_001)
+        file.write(b"x")
+    with pytest.raises(ConfigError, match="was modified"):
+        candidate.check_unchanged()
 
 
 def test_the_digest_in_stored_batch_records_is_that_of_the_first_release(tmp_path):
