@@ -126,6 +126,8 @@ def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: st
     path = folder / "config.json"
     where = f"{path} (with --hf-overrides)" if overrides else str(path)
     stored = read_json_object(path)
+    if "architectures" in overrides:  # The user has chosen the family.
+        stored.pop("model_type", None)
     rope = rope_overrides(Fields(stored, str(path)), Fields(overrides, "--hf-overrides"))
     spec = parse_model_spec(_merged(stored, overrides) | rope, where)
     check_quantization_files(folder, spec.fp8)

@@ -76,6 +76,14 @@ def test_a_truncated_file(copy):
     assert "Loading" not in assert_refused(copy, [], str(file), "truncated")
 
 
+def test_a_worker_does_not_restart_on_weights_that_differ_in_one_value(copy):
+    with serve(copy, NO_TOKENIZER) as server:
+        edit_tensors(copy, lambda tensors: tensors["lm_head.weight"][501, 3].add_(1))
+        server.workers()[0].kill()
+        assert server.wait_exit() == 1
+        assert "weight files were modified" in server.log.splitlines()[-1]
+
+
 def test_a_missing_tensor(copy):
     edit_tensors(copy, lambda tensors: tensors.pop(TENSOR))
     assert_refused(copy, [], TENSOR)

@@ -87,6 +87,11 @@ def test_quantisation_that_is_declared_in_another_file(tmp_path, config, name, c
             load_model_spec(tmp_path, {}, "fp8")
 
 
+def test_an_override_of_the_architecture_outranks_the_stored_model_type(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"model_type": "mistral"}))
+    assert load_model_spec(tmp_path, {"architectures": ["LlamaForCausalLM"]}) == parse_model_spec(LLAMA)
+
+
 def test_which_layers_have_experts():
     qwen = QWEN3_MOE | {"num_hidden_layers": 7, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
     assert parse_model_spec(qwen).mixture.layers == {1, 5}
