@@ -24,7 +24,7 @@ class Call:
 
     def __init__(self, route: str, given_id: str, settings: Settings) -> None:
         self.request_id = given_id if re.fullmatch(REQUEST_ID, given_id) else uuid.uuid4().hex
-        self.cache_salt = b""
+        self.client = 0  # The number of its API key. Clients share the server fairly.
         self.reply: Reply | None = None
         self.status: int | str = "cancelled"  # HTTP's or gRPC's, once there is one.
         self.is_routine = False  # Probes and scrapes would drown the log.

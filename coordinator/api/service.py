@@ -94,8 +94,7 @@ class Service:
     def authenticate(self, call: Call, authorization: str) -> None:
         """Raises AuthenticationError."""
         try:
-            # Were prefixes shared between keys, one client could tell from `cached_tokens` what another had sent.
-            call.cache_salt = self.keys.identify(authorization)
+            call.client = self.keys.identify(authorization)
         except AuthenticationError:
             self.metrics.auth_failures += 1
             raise
@@ -185,7 +184,8 @@ class Service:
         engine, streams = self.backend().engine, list[TokenStream]()
         try:
             for job in jobs:
-                salt = call.cache_salt + job.cache_salt  # The key's part has one length, so no two pairs are alike.
+                # Were prefixes shared between keys, one client could tell from `cached_tokens` what another had sent.
+                salt = call.client.to_bytes(4, "big") + job.cache_salt
                 streams.append(engine.submit(job.prompt, job.sampling, request_id=call.request_id, cache_salt=salt))
         except Exception as error:
             for stream in reversed(streams):
