@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 from shardline.errors import InvalidRequestError
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
+
+# llguidance recurses through a grammar, and a stack overflow ends the process. Workers have more stack than the check.
+CHECK_STACK_BYTES = 4 * 2**20
+WORKER_STACK_BYTES = 4 * CHECK_STACK_BYTES
+
+QUICK_COMPILE_SECONDS = 0.1  # Ordinary schemas take a few milliseconds.
+SLOW_COMPILES = 2  # At once, in the check and in each rank.
 
 
 def build_grammar_tokenizer(definition: str, vocab: int, eos_token_ids: Collection[int]) -> "LLTokenizer":
@@ -27,6 +34,14 @@ def build_grammar_tokenizer(definition: str, vocab: int, eos_token_ids: Collecti
         return LLTokenizer(definition, n_vocab=max(size, vocab), eos_token=eos)
     except ValueError as error:
         raise InvalidRequestError(f"Structured output cannot use this model's tokenizer: {error}") from error
+
+
+def new_matcher(tokenizer: "LLTokenizer", grammar: str, step_max_items: int | None = None) -> "LLMatcher":
+    """The check and the workers compile alike, so that a grammar costs the same in both. Releases the GIL."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(step_max_items=step_max_items, verbose_errors=False)
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
 
 def _count_tokens(definition: str) -> int:

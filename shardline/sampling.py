@@ -16,6 +16,21 @@ REJECTED = -3  # The draw would have followed a draft that was not kept.
 
 
 @dataclass(frozen=True, slots=True)
+class GrammarUse:
+    """Who shares a request's compiled grammar, and what it costs."""
+
+    group: int = 0  # The choices of one request have the same number, which no other request has. 0 is no group.
+    choices: int = 1
+    seconds: float = 0.0  # The CPU time and memory that compiling it took in the check.
+    size_bytes: int = 0
+
+    @property
+    def step_max_items(self) -> int:
+        """llguidance's limit on one mask, at about 2,500 items a millisecond. Choices fill theirs in turn."""
+        return min(50_000, max(8_000, 1_000_000 // self.choices))
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     """Already validated: token ids are in the vocabulary, and prompt + max_tokens fits the context."""
 
@@ -34,4 +49,5 @@ class Sampling:
     logprobs: int | None = None  # How many alternatives go with each token's logprob; None for no logprobs.
     prompt_logprobs: int | None = None  # The same for the prompt's tokens after its first.
     grammar: str | None = None  # An llguidance grammar that the whole output must follow, reasoning included.
+    grammar_use: GrammarUse = GrammarUse()
     priority: int = 0  # Lower goes first.

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from shardline.errors import ConfigError
 from shardline.tls import read_certificates, read_key_pair
 
-PROTOCOL = 6
+PROTOCOL = 7
 PROTOCOL_HEADER = "shardline-protocol"
 TOKEN_HEADER = "shardline-join-token-bin"  # Binary, so that any text will do.
 HEARTBEAT_SECONDS = 0.5

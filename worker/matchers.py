@@ -1,5 +1,7 @@
 """llguidance's matchers: compiled off the step loop, and then asked which tokens each row may draw."""
 
+import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -8,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardline.errors import GenerationError
-from shardline.grammar_tokens import build_grammar_tokenizer
+from shardline.grammar_tokens import SLOW_COMPILES, WORKER_STACK_BYTES, build_grammar_tokenizer, new_matcher
 from shardline.v1.worker_pb2 import Compile, Compiled
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-_COMPILERS = 4  # So that a slow grammar holds up no other.
+_COMPILERS = SLOW_COMPILES + 2  # So that slow grammars hold up no quick one.
 
 # A row, the first of its masks, the tokens that it has drawn since it was last asked, and its drafts.
 Question = tuple[int, int, list[int], list[int]]
@@ -25,11 +27,13 @@ class Matchers:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
+        threading.stack_size(WORKER_STACK_BYTES)
         self._compilers = ThreadPoolExecutor(_COMPILERS)
         self._tokenizer: Future[LLTokenizer]
         self._executor: LLExecutor | None = None
         self._slots: dict[int, Future[LLMatcher]] = {}
         self._rows: dict[int, LLMatcher] = {}
+        self._row_slots: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -46,12 +50,17 @@ class Matchers:
             self._tokenizer = self._compilers.submit(
                 build_grammar_tokenizer, vocabulary.tokenizer_json, vocabulary.size, list(vocabulary.eos_token_ids)
             )
-        self._slots[order.slot] = matcher = self._compilers.submit(_compile, self._tokenizer, order.grammar)
+        for slot in order.dropped_slots:
+            self._slots.pop(slot, None)
+        for row in [row for row, slot in self._row_slots.items() if slot not in self._slots]:
+            del self._rows[row], self._row_slots[row]  # A row's copy keeps the compiled grammar alive.
+        self._slots[order.slot] = matcher = self._compilers.submit(_compile, self._tokenizer, order)
         matcher.add_done_callback(lambda done: reply(Compiled(slot=order.slot, error=str(done.exception() or ""))))
 
     def start(self, row: int, slot: int, output: list[int]) -> None:
         """Give a row the slot's matcher, moved on by the row's output so far."""
         self._rows[row] = matcher = self._slots[slot].result().deep_copy()
+        self._row_slots[row] = slot
         if output:
             matcher.consume_tokens(output)
 
@@ -64,9 +73,15 @@ class Matchers:
             from llguidance import LLExecutor
 
             self._executor = LLExecutor(self._threads)
-        plain, drafting, rows = [], [], self._rows
+        # Rows of one slot share a lexer. They take turns, so that it meets its limits at the same mask on every rank.
+        turns: list[tuple[list[tuple[LLMatcher, int]], list[tuple[LLMatcher, int, list[int]]]]] = []
+        rows, taken = self._rows, Counter[int]()
         for row, first, drawn, drafts in questions:
-            matcher = rows[row]
+            matcher, slot = rows[row], self._row_slots[row]
+            if taken[slot] == len(turns):
+                turns.append(([], []))
+            plain, drafting = turns[taken[slot]]
+            taken[slot] += 1
             if drawn:
                 matcher.consume_tokens(drawn)
             if drafts:
@@ -75,10 +90,11 @@ class Matchers:
             else:
                 plain.append((matcher, first))
         target = masks.ctypes.data, masks.strides[0], len(masks)
-        if plain:
-            self._executor.unsafe_compute_mask_ptr(plain, *target)
-        if drafting:
-            self._executor.unsafe_compute_mask_ptr_with_draft_token(drafting, *target)
+        for plain, drafting in turns:
+            if plain:
+                self._executor.unsafe_compute_mask_ptr(plain, *target)
+            if drafting:
+                self._executor.unsafe_compute_mask_ptr_with_draft_token(drafting, *target)
         failures = {}
         for row, first, _, _ in questions:
             if rows[row].is_error():  # llguidance would allow EOS, and the reply would pass for complete.
@@ -87,11 +103,8 @@ class Matchers:
         return failures
 
 
-def _compile(tokenizer: "Future[LLTokenizer]", grammar: str) -> "LLMatcher":
-    built = tokenizer.result()  # First, since it says what to do if llguidance is missing.
-    from llguidance import LLMatcher, LLParserLimits
-
-    matcher = LLMatcher(built, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+def _compile(tokenizer: "Future[LLTokenizer]", order: Compile) -> "LLMatcher":
+    matcher = new_matcher(tokenizer.result(), order.grammar, order.step_max_items or None)
     if matcher.is_error():
         raise GenerationError(_reason(matcher))
     return matcher

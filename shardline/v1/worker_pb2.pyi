@@ -249,14 +249,18 @@ class Scoring(_message.Message):
     def __init__(self, first: _Optional[int] = ..., next_tokens: _Optional[bytes] = ..., alternatives: _Optional[int] = ...) -> None: ...
 
 class Compile(_message.Message):
-    __slots__ = ("slot", "grammar", "vocabulary")
+    __slots__ = ("slot", "grammar", "vocabulary", "step_max_items", "dropped_slots")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    STEP_MAX_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     slot: int
     grammar: str
     vocabulary: Vocabulary
-    def __init__(self, slot: _Optional[int] = ..., grammar: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+    step_max_items: int
+    dropped_slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slot: _Optional[int] = ..., grammar: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., step_max_items: _Optional[int] = ..., dropped_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "size", "eos_token_ids")

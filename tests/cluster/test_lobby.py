@@ -16,7 +16,13 @@ from shardline.worker_contract import PROTOCOL
 MODEL = Model(model="/model", settings_json="{}")
 PROTO = Path(__file__).parents[2] / "proto" / "shardline" / "v1" / "worker.proto"
 # Add a line for each new PROTOCOL. Never change one.
-PROTO_DIGESTS = {3: "b90caf41763c495f", 4: "22abecb93e682090", 5: "dd18919432024adb", 6: "dff5d015e5bbc43a"}
+PROTO_DIGESTS = {
+    3: "b90caf41763c495f",
+    4: "22abecb93e682090",
+    5: "dd18919432024adb",
+    6: "dff5d015e5bbc43a",
+    7: "bb2fd8bb2df16daa",
+}
 
 
 def test_a_change_to_the_messages_raises_the_protocol_version():

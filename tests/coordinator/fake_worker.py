@@ -69,7 +69,7 @@ class FakeWorker:
         full = [row for row in rows if len(row.tokens) == row.options.max_length and not self._stopped(row)]
         assert self.speculation or not full  # Only accepted drafts can fill a row sooner than planned.
         slots = [row.options.matcher for row in rows if row.options.HasField("matcher")]
-        assert len(slots) == len(self.grammars.keys() & slots)
+        assert self.grammars.keys() >= set(slots)
         assert step.repeat >= 1 and not (step.token_counts and (step.repeat > 1 or step.speculate))
         counts = array("i", step.token_counts) or [1] * len(rows)
 

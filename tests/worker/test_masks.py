@@ -7,7 +7,7 @@ import re
 import pytest
 
 from shardline.coordinator.scheduling.request import Request
-from shardline.sampling import Sampling
+from shardline.sampling import GrammarUse, Sampling
 from shardline.v1.worker_pb2 import Vocabulary
 from tests.checkpoints import TINY_SHAPE, save_random_checkpoint
 from tests.grammars import END, EOS, MARKER, TOO_COMPLEX, tiny_tokenizer
@@ -74,6 +74,13 @@ def test_preemption_and_speculation_change_no_reply(driver, plain, drafts):
     stats = cramped.scheduler.stats()
     assert stats.preemptions and (stats.draft_tokens > stats.accepted_draft_tokens or not drafts)
     assert stats.accepted_draft_tokens or drafts != NGRAM
+
+
+@pytest.mark.parametrize("drafts", [None, NGRAM], ids=str)
+def test_choices_that_share_one_compile_answer_as_they_do_alone(driver, drafts):
+    alone, gang = driver().run([request_for(PATTERNS[0], seed) for seed in range(8)]), driver(drafts=drafts)
+    choices = gang.run([request_for(PATTERNS[0], seed, grammar_use=GrammarUse(7, 8)) for seed in range(8)])
+    assert list(map(output, choices)) == list(map(output, alone)) and gang.compiles == 1
 
 
 def test_replies_go_on_in_another_gang(driver, plain):

@@ -3,13 +3,14 @@
 import random
 from array import array
 from collections import Counter, deque
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.sampling import Sampling
+from shardline.sampling import GrammarUse, Sampling
 from shardline.speculation import Speculation
 from shardline.v1.worker_pb2 import Compiled
 from tests.coordinator.fake_worker import POISON, VOCAB, FakeWorker, expected_output
@@ -36,6 +37,10 @@ def random_request(rng: random.Random, context: int, earlier: list[Request]) -> 
         grammar=rng.choice([None] * 12 + ["a", "a", "a", "b", "c", "invalid"]),
         priority=rng.choice([0, 0, 0, -1, 5]),
     )
+    if sampling.grammar:
+        group = rng.choice([0, ord(sampling.grammar[0])])
+        use = GrammarUse(group, rng.choice([1, 128]), rng.choice([0, 0.1, 1]), rng.choice([0, 300 * 2**20]))
+        sampling = replace(sampling, grammar_use=use)
     return Request(prompt, sampling)
 
 
@@ -76,7 +81,8 @@ def simulate(seed: int, method: str | None) -> Counter:
                 seen["invalid"] += 1
         elif event < 0.65:
             for order in scheduler.plan_compiles():
-                worker.grammars.pop(order.slot, None)
+                for slot in (order.slot, *order.dropped_slots):
+                    worker.grammars.pop(slot, None)
                 compiles.append(order)
             if step := scheduler.plan():
                 for new in step.new_rows:
