@@ -33,11 +33,10 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
     cleanup.push_async_callback(front.stop)
     _warn_if_unreachable(host_of(front.grpc_address))
     own_workers = cluster.supervisor is not None
-    folder, spec, offer = await asyncio.wrap_future(background.start(lambda: _prepare_model(settings, own_workers)))
+    spec, offer = await asyncio.wrap_future(background.start(lambda: _prepare_model(settings, front, own_workers)))
     workers = plural(settings.tensor_parallel_size * settings.data_parallel_size, "worker")
     log.info("Loading %s on %s" if own_workers else "Waiting to load %s on a gang of %s", spec.architecture, workers)
     cluster.offer(offer, spec)
-    await asyncio.wrap_future(background.start(lambda: front.load(folder, spec)))
     cluster.engine.vocabulary = cache(front.vocabulary)
     await front.start(cluster.engine)
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
@@ -51,20 +50,22 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
     return front
 
 
-def _prepare_model(settings: Settings, own_workers: bool) -> tuple[Path, ModelSpec, Offer]:
+def _prepare_model(settings: Settings, front: Front, own_workers: bool) -> tuple[ModelSpec, Offer]:
     """Workers elsewhere fetch the weights themselves."""
     source, spec = check_model(settings)
     folder, has_weights = source.folder, settings.load_format != "dummy"
     if own_workers:
         check_fit(settings, spec)
-    source.download(weights=has_weights and own_workers, tokenizer=not settings.skip_tokenizer_init)
+    source.download(weights=False, tokenizer=not settings.skip_tokenizer_init)
+    front.load(folder, spec)
+    source.download(weights=has_weights and own_workers, tokenizer=False)
     model = Model(model=str(folder), settings_json=settings.for_workers())
     if source.repo is not None and not own_workers:
         model.model, model.commit = source.repo, folder.name
     weights = None
     if has_weights and (own_workers or (source.repo is None and any(folder.glob("*.safetensors")))):
         weights = weights_digest(folder)
-    return folder, spec, Offer(model, config_digest(folder), weights)
+    return spec, Offer(model, config_digest(folder), weights)
 
 
 def _warn_if_unreachable(host: str) -> None:

@@ -24,10 +24,13 @@ _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
-_UNCONVERTED_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
+_UNCONVERTED_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 _TIMEOUT_SECONDS = 10
 _PATIENCE_WITH_A_COPY_SECONDS = 5.0
 

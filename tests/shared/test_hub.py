@@ -4,16 +4,20 @@ import hashlib
 import json
 import threading
 import time
+from contextlib import AsyncExitStack
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
 from shardline import hub
+from shardline.coordinator.start_up import start_up
 from shardline.errors import ConfigError
 from shardline.model_spec import load_model_spec
 from tests.configs import LLAMA
+from tests.coordinator.front.scripted import settings
 
 COMMIT = "1" * 40
 FILES = dict.fromkeys(
@@ -29,6 +33,7 @@ FILES = dict.fromkeys(
 class FakeHub(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.split("?")[0].rsplit("/", 1)[-1]
+        name = next((file for file in FILES if file.endswith(f"/{name}")), name)
         if busy := self.server.busy.get((self.command, name)):
             status, retry_after = busy.pop(0)
             self.reply(status, "", retry_after=retry_after)
@@ -92,6 +97,23 @@ def test_each_stage_fetches_only_what_it_needs():
         source.download(weights=weights, tokenizer=tokenizer)
         held |= added
     assert {file.name for file in source.folder.iterdir()} == held
+
+
+@pytest.mark.parametrize("name", ["added_tokens.json", "additional_chat_templates/tool_use.jinja"])
+def test_the_tokenizers_other_files_are_fetched(monkeypatch, name):
+    monkeypatch.setitem(FILES, name, "{}")
+    source = hub.locate("org/model")
+    source.download(weights=False, tokenizer=True)
+    assert (source.folder / name).read_text() == "{}"
+
+
+async def test_a_broken_tokenizer_is_refused_before_the_weights_download(monkeypatch, tmp_path):
+    monkeypatch.setitem(FILES, "config.json", json.dumps(LLAMA))
+    cluster = SimpleNamespace(supervisor=object())
+    with pytest.raises(ConfigError, match="not a valid tokenizer"):
+        async with AsyncExitStack() as cleanup:
+            await start_up(settings(model="org/model", device="cpu"), cluster, cleanup)
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_only_a_cached_model_works_offline(monkeypatch):
