@@ -10,11 +10,8 @@ from shardline.errors import InvalidRequestError
 MAX_TOOLS = 1024
 MAX_TOOL_CALLS = 1024  # In one message.
 ROLES = ("system", "developer", "user", "assistant", "tool")
-TEXT_FIELD_OF_PART = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
-    "refusal": "refusal",
-    "thinking": "thinking",
-}
+TEXT_FIELD_OF_PART = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
+REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -57,8 +54,16 @@ def _read_message(fields: Fields) -> dict[str, Any]:
     role = fields.one_of("role", ROLES)
     fields.refuse({"function_call": (), "audio": ()})
     where, content = f"{fields.prefix}content", fields.raw("content")
+    thoughts: list[str] = []
     if isinstance(content, list):
-        content = "\n".join(_read_part(f"{where}[{index}]", part) for index, part in enumerate(content))
+        texts: list[str] = []
+        for index, part in enumerate(content):
+            if isinstance(part, dict) and part.get("type") in REASONING_PARTS:
+                # Templates print only an assistant's reasoning.
+                (thoughts if role == "assistant" else texts).extend(_read_reasoning(f"{where}[{index}]", part))
+            else:
+                texts.append(_read_part(f"{where}[{index}]", part))
+        content = "\n".join(texts)
     elif content is None and role in ("assistant", "tool"):
         content = fields.typed("refusal", str) or ""
     elif not isinstance(content, str):
@@ -68,7 +73,7 @@ def _read_message(fields: Fields) -> dict[str, Any]:
     extras = {
         "name": fields.typed("name", str),
         "tool_call_id": fields.typed("tool_call_id", str),
-        "reasoning_content": fields.typed("reasoning_content", str) or reasoning,
+        "reasoning_content": fields.typed("reasoning_content", str) or reasoning or "\n".join(thoughts),
         # A streamed message may come back with a call that was withdrawn, whose text is in its content.
         "tool_calls": [_read_call(call) for call in calls if not call.flag("withdrawn", False)],
     }
@@ -83,6 +88,16 @@ def _read_part(where: str, part: object) -> str:
     if not isinstance(kind, str) or kind not in TEXT_FIELD_OF_PART:
         raise invalid(f"{fields.prefix}type", kind, "'text': images, audio and files are not supported")
     return fields.text(TEXT_FIELD_OF_PART[kind])
+
+
+def _read_reasoning(where: str, part: dict[str, Any]) -> list[str]:
+    """Clients differ on the field, and on whether it holds text or parts. Encrypted reasoning has no text."""
+    name = next((name for name in ("thinking", "reasoning", "text", "content", "summary") if part.get(name)), None)
+    if name is None:
+        return []
+    if not isinstance(part[name], list):
+        return [Fields.of(where, part).text(name)]
+    return [Fields.of(f"{where}.{name}[{index}]", inner).text("text") for index, inner in enumerate(part[name])]
 
 
 def _read_call(fields: Fields) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import ClassVar
 
 from shardline.coordinator.api.choice import Delta, new_call_id
@@ -120,6 +121,7 @@ class CompletionFormat(ResponseFormat):
     def __init__(self, request: OpenAIRequest, reply: Reply, tokenizer: Tokenizer | None, request_id: str) -> None:
         super().__init__(request, reply, tokenizer, request_id)
         self._characters: dict[int, int] = {}  # By choice, in the tokens formatted so far.
+        self._at_start: set[int] = set()  # Choices whose next token starts a text.
 
     def _body(self, delta: Delta, first: Job | None, streamed: bool) -> Json:
         echoed = first if self._request.generation.echo else None
@@ -132,22 +134,30 @@ class CompletionFormat(ResponseFormat):
             token_ids, logprobs = [*echoed.prompt, *token_ids], [None, *(delta.prompt_logprobs or ()), *logprobs]
             offsets, self._characters[delta.index] = self._prompt_offsets(echoed), len(echoed.echo)
         offset, skips_special = self._characters.get(delta.index, 0), self._request.generation.skip_special_tokens
+        if first and first.detokenizer and first.detokenizer.starts_text:
+            self._at_start.add(delta.index)
         for token_id in delta.token_ids:
             offsets.append(offset)
-            offset += _characters_begun(self._bytes(token_id, skips_special))
+            piece = self._bytes(token_id, skips_special)
+            if piece and self._tokenizer and delta.index in self._at_start:
+                self._at_start.remove(delta.index)
+                piece = self._tokenizer.first_token_bytes(token_id)
+            offset += _characters_begun(piece)
         self._characters[delta.index] = offset
         shape = self._shapes.of_completion(token_ids, logprobs, self._request.generation.logprobs or 0)
         return {"text": text, "logprobs": {**shape, "text_offset": offsets}}
 
     def _prompt_offsets(self, job: Job) -> list[int]:
-        """A special token takes room only where the text spells it out, as it does not an added BOS."""
-        text, offsets, offset, position = job.echo.encode(), [], 0, 0
-        for token_id in job.prompt:
-            offsets.append(min(offset, len(job.echo)))
-            is_spelled = text.startswith(self._bytes(token_id, skips_special=False), position)
-            piece = self._bytes(token_id, skips_special=not is_spelled)
-            offset, position = offset + _characters_begun(piece), position + len(piece)
-        return offsets
+        """An added BOS and SentencePiece's added space take no room. They come first, so match from the end."""
+        text, lengths = job.echo.encode(), []
+        end = len(text)
+        for token_id in reversed(job.prompt):
+            piece = self._bytes(token_id, skips_special=False)
+            if self._tokenizer and not text.endswith(piece, 0, end):
+                piece = self._bytes(token_id, skips_special=True) and self._tokenizer.first_token_bytes(token_id)
+            lengths.append(_characters_begun(piece))
+            end = max(0, end - len(piece))
+        return [min(offset, len(job.echo)) for offset in accumulate(reversed(lengths[1:]), initial=0)]
 
     def _bytes(self, token_id: int, skips_special: bool) -> bytes:
         if self._tokenizer is None or (skips_special and token_id in self._tokenizer.special_ids):

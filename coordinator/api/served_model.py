@@ -12,7 +12,7 @@ import numpy as np
 
 from shardline.coordinator.api.chat_prompt import ChatPrompt
 from shardline.coordinator.api.defaults import Defaults
-from shardline.coordinator.api.fields import brief, check_text, invalid
+from shardline.coordinator.api.fields import brief, invalid
 from shardline.coordinator.api.request import GenerationRequest, Prompt, TextPrompt
 from shardline.coordinator.text.detokenizer import Detokenizer
 from shardline.coordinator.text.dialect import Dialect, ReplyPlan
@@ -25,7 +25,11 @@ from shardline.sampling import MAX_STOP_TOKENS, Sampling
 from shardline.settings import Settings
 
 MAX_PROMPT_TOKENS = 2**23  # Over all choices. With prompt logprobs, each alternative counts as a token.
+MAX_TOKENS_PAST_CONTEXT = 2**18  # For /tokenize, which clients ask how far a prompt is over.
 
+# Runs of spaces make few tokens but cost as much as other text. Real text has about 4 characters a token.
+_MOST_CHARACTERS_PER_TOKEN = 12
+_LEAST_CHARACTER_LIMIT = 2**21
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Between a prompt's choices. With 1, neighbouring seeds would share choices.
 _LEAST_TEMPERATURE = 1e-5  # Dividing logits by less could overflow float32.
 _LEAST_TOP_P = 1e-6  # The likeliest token alone has more than this.
@@ -66,7 +70,9 @@ class ServedModel:
         tokenizer = template = None
         if not settings.skip_tokenizer_init:
             tokenizer = Tokenizer.load(folder)
-            template = load_chat_template(folder, settings.chat_template, tokenizer.named_tokens)
+            template = load_chat_template(
+                folder, settings.chat_template, tokenizer.named_tokens, tokenizer.control_tokens
+            )
             if tokenizer.eos_token_id is not None:
                 eos.add(tokenizer.eos_token_id)
         elif settings.chat_template is not None:
@@ -74,6 +80,10 @@ class ServedModel:
         drawable_eos = frozenset(token_id for token_id in eos if token_id < spec.vocab)
         if len(drawable_eos) > MAX_STOP_TOKENS:
             raise ConfigError(f"{folder} names {len(drawable_eos)} EOS ids; the limit is {MAX_STOP_TOKENS}.")
+        if template is not None:  # Unlike a client's, the operator's variables may hold control tokens.
+            given = defaults.template_variables
+            marked = {name: template.controls.mark(value) for name, value in given.items() if isinstance(value, str)}
+            defaults = replace(defaults, template_variables={**given, **marked})
         dialect = None if tokenizer is None else Dialect(tokenizer, template, spec, drawable_eos, settings)
         return cls(spec, tokenizer, template, drawable_eos, defaults, dialect)
 
@@ -81,6 +91,9 @@ class ServedModel:
         """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together."""
         jobs: list[Job] = []
         plan, total = None, 0
+        if len(request.prompts) > 1 and isinstance(request.prompts[0], TextPrompt):
+            longest = max(request.prompts, key=lambda prompt: len(self._text(prompt).encode()))
+            self._check_text_size(self._text(longest), "prompt", context)  # Before the others are tokenised in vain.
         for prompt in request.prompts:
             text, field = self._text(prompt), _field_of(prompt)
             token_ids = self._check_prompt(self._encode(prompt, text, context), field, context)
@@ -97,11 +110,13 @@ class ServedModel:
             echo = ""
             if request.echo and request.detokenize and self.tokenizer is not None:
                 echo = text or self.text_of(token_ids, field, request.skip_special_tokens)
+            # A space that a format asks for must stay.
+            starts_text = request.output_format is None and self._starts_text(request, prompt, token_ids)
             for n in range(request.n):
                 job = Job(
                     token_ids,
                     replace(sampling, seed=(sampling.seed + n * _SEED_STRIDE) % 2**64) if n else sampling,
-                    self._detokenizer(request, plan),
+                    self._detokenizer(request, plan, starts_text),
                     plan.new_parser() if plan.new_parser and request.detokenize else None,
                     request.include_reasoning,
                     request.cache_salt.encode(),
@@ -113,12 +128,13 @@ class ServedModel:
         return jobs
 
     def token_ids(self, prompt: Prompt, context: int) -> Sequence[int]:
-        return self._encode(prompt, self._text(prompt), context)
+        return self._encode(prompt, self._text(prompt), context, MAX_TOKENS_PAST_CONTEXT)
 
     def text_of(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool = False) -> str:
         if self.tokenizer is None:
             raise InvalidRequestError(f"'{field}' cannot be made text: {_NO_TOKENIZER}.", field)
-        detokenizer, text = Detokenizer(self.tokenizer, (), skip_special_tokens=skip_special_tokens), io.StringIO()
+        detokenizer = Detokenizer(self.tokenizer, (), skip_special_tokens=skip_special_tokens, starts_text=True)
+        text = io.StringIO()
         for token_id in token_ids:
             if not 0 <= token_id < self.spec.vocab:
                 raise self._unknown_id(field, token_id)
@@ -134,22 +150,34 @@ class ServedModel:
         if isinstance(prompt, TextPrompt):
             return prompt.text
         variables = {**self.defaults.template_variables, **prompt.template_variables}
-        continues = prompt.continue_final_message
-        # A call's arguments are JSON within JSON, so a surrogate in them shows only now.
-        return check_text("messages", self.dialect.render(prompt.messages, variables, prompt.tool_use, continues))
+        return self.dialect.render(prompt.messages, variables, prompt.tool_use, prompt.continue_final_message)
 
-    def _encode(self, prompt: Prompt, text: str, context: int) -> Sequence[int]:
+    def _encode(self, prompt: Prompt, text: str, context: int, past_context: int = 0) -> Sequence[int]:
         if isinstance(prompt, list | array):
             return prompt
         assert self.tokenizer is not None
-        # Megabytes of text take seconds to tokenise, so rule out first what cannot possibly fit.
-        if len(text) > context * self.tokenizer.longest_token_length:
+        self._check_text_size(text, _field_of(prompt), context, past_context)
+        return self.tokenizer.encode(text, prompt.add_special_tokens)
+
+    def _check_text_size(self, text: str, field: str, context: int, past_context: int = 0) -> None:
+        """A megabyte of text takes seconds and 150 MB to tokenise, so rule out first what cannot fit."""
+        assert self.tokenizer is not None
+        most_characters = max(_LEAST_CHARACTER_LIMIT, context * _MOST_CHARACTERS_PER_TOKEN)
+        if len(text) > most_characters or self.tokenizer.surely_exceeds(text, context + past_context):
             raise InvalidRequestError(
                 f"The prompt has {len(text)} characters, but the model's maximum context length is "
                 f"{context} tokens. Shorten it.",
-                _field_of(prompt),
+                field,
             )
-        return self.tokenizer.encode(text, prompt.add_special_tokens)
+
+    def _starts_text(self, request: GenerationRequest, prompt: Prompt, token_ids: Sequence[int]) -> bool:
+        """Whether the reply is a text of its own, and not the rest of the prompt's."""
+        if isinstance(prompt, ChatPrompt):
+            return not (prompt.continue_final_message and prompt.messages[-1]["content"])
+        if isinstance(prompt, TextPrompt):
+            return not prompt.text
+        skipped = self.tokenizer.special_ids if self.tokenizer and request.skip_special_tokens else frozenset()
+        return all(token_id in skipped for token_id in token_ids)
 
     def _check_prompt(self, token_ids: Sequence[int], field: str, context: int) -> "array[int]":
         """Returns it packed."""
@@ -211,7 +239,7 @@ class ServedModel:
             priority=request.priority,
         )
 
-    def _detokenizer(self, request: GenerationRequest, plan: ReplyPlan) -> Detokenizer | None:
+    def _detokenizer(self, request: GenerationRequest, plan: ReplyPlan, starts_text: bool) -> Detokenizer | None:
         if self.tokenizer is not None and request.detokenize:
             return Detokenizer(
                 self.tokenizer,
@@ -219,6 +247,7 @@ class ServedModel:
                 skip_special_tokens=request.skip_special_tokens,
                 min_tokens=request.min_tokens,
                 marker_ids=plan.marker_ids,
+                starts_text=starts_text,
             )
         if request.stop:
             reason = _NO_TOKENIZER if self.tokenizer is None else "'detokenize' is false"

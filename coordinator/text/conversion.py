@@ -14,11 +14,25 @@ _TIMEOUT_SECONDS = 300
 _FIX = "Add a tokenizer.json, or pass --skip-tokenizer-init to serve token ids only."
 
 # It runs in a process of its own because transformers imports torch.
+# A checkpoint's own tokenizer class is never run. Those beside a tokenizer.model, such as openPangu's, wrap
+# SentencePiece and add BOS unless their config says otherwise.
 _PROGRAM = """
 import sys
-from transformers import AutoTokenizer
+from pathlib import Path
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 source, target = sys.argv[1:]
-AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False).save_pretrained(target)
+config, model = get_tokenizer_config(source, local_files_only=True), Path(source, "tokenizer.model")
+if model.exists() and "auto_map" in config:
+    pieces = SentencePieceProcessor(str(model))
+    ids = {"bos_token": pieces.bos_id(), "eos_token": pieces.eos_id(), "unk_token": pieces.unk_id()}
+    defaults = {"add_bos_token": True} | {name: pieces.id_to_piece(i) for name, i in ids.items() if i >= 0}
+    missing = {name: value for name, value in defaults.items() if name not in config}
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(source, local_files_only=True, **missing)
+else:
+    tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False)
+tokenizer.save_pretrained(target)
 """
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+from shardline.coordinator.text.control_tokens import ChatText
 from shardline.coordinator.text.grammar import Grammars
 from shardline.coordinator.text.parser import NAME, ReplyForm, ReplyParser
 from shardline.coordinator.text.syntaxes import (
@@ -84,7 +85,7 @@ class Dialect:
         variables: Mapping[str, Any],
         tool_use: ToolUse = NO_TOOLS,
         continue_final_message: bool = False,
-    ) -> str:
+    ) -> ChatText:
         tools = [tool.definition for tool in tool_use.tools] if self._shows(tool_use) else []
         template = self._tool_template if tools else self._template
         if template is None:

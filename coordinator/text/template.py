@@ -1,20 +1,16 @@
-"""Chat templates, in a sandbox that offers them what transformers does."""
+"""Chat templates: finding a checkpoint's, and giving it messages in the form that it needs."""
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from shardline.coordinator.text.control_tokens import ChatText, ControlTokens, break_up, mark_all
+from shardline.coordinator.text.sandbox import SandboxedTemplate, to_json
 from shardline.coordinator.text.schemas import load_json
 from shardline.coordinator.text.tokenizer import read_tokenizer_config
 from shardline.errors import ConfigError, InvalidRequestError
@@ -24,28 +20,31 @@ Message = Mapping[str, Any]
 
 _PROBE = "shardline_probe_7f3a"  # Put into a template's input to see where it comes out.
 _QUESTION = {"role": "user", "content": "Hello"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class ChatTemplate:
     for_tools: "ChatTemplate | None" = None  # Some checkpoints have a second template for requests with tools.
 
-    def __init__(self, source: str, origin: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, origin: str, named_tokens: Mapping[str, str], control_tokens: Collection[str] = ()
+    ) -> None:
         """`origin` says in errors where the source came from."""
         fix = "Correct it, or give another with --chat-template."
         if not _has_tags(source):
             raise ConfigError(f"The chat template in {origin} has no Jinja tags. {fix}")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self.controls = ControlTokens(control_tokens)
         try:
-            self._template = sandbox.from_string(source)
+            self._template = SandboxedTemplate(source, self.controls.mark)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template in {origin} is invalid at line {error.lineno}: {error.message} {fix}"
             ) from error
-        self._defaults = {**named_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        marked = {name: self.controls.mark(token) for name, token in named_tokens.items()}
+        self._defaults = {**marked, "tools": None, "documents": None, "add_generation_prompt": True}
         self.source = source
 
     def render(
@@ -54,12 +53,17 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         tools: Sequence[Mapping[str, Any]] = (),
         continue_final_message: bool = False,
-    ) -> str:
-        """`messages` and `tools` are in OpenAI's shape, with each content a string."""
-        messages = [self._adapted(message, index) for index, message in enumerate(messages)]
+    ) -> ChatText:
+        """`messages` and `tools` are in OpenAI's shape, with each content a string and no lone surrogate."""
+        adapted = [self._adapted(message) for message in messages]
         variables = {**variables, "tools": list(tools)} if tools else variables
-        if not continue_final_message:
-            return self._render(messages, variables)
+        if self._assembled_tokens:
+            adapted, variables = break_up([adapted, variables], self._assembled_tokens)
+        adapted = [self.controls.mark_reply(m) if m["role"] == "assistant" else m for m in adapted]
+        render = self._render_unfinished if continue_final_message else self._render
+        return ChatText.from_marked(mark_all(render(adapted, variables), self._assembled_tokens))
+
+    def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_PROBE} "}
         text, found, rest = self._render(messages, {**variables, "add_generation_prompt": False}).rpartition(_PROBE)
         if not found:
@@ -71,8 +75,7 @@ class ChatTemplate:
 
     @cached_property
     def prints_tools(self) -> bool:
-        function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        text = self._try([_QUESTION], tools=[{"type": "function", "function": function}])
+        text = self._try([_QUESTION], tools=[_PROBE_TOOL])
         return "tools" in self.source if text is None else _PROBE in text
 
     @cached_property
@@ -84,24 +87,48 @@ class ChatTemplate:
     @cached_property
     def _takes_argument_objects(self) -> bool:
         """A template that wants a call's arguments as a string fails on an object, or prints Python's form of it."""
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {_PROBE: 1}}}
-        text = self._try([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        text = self._try([_QUESTION, _calling({_PROBE: 1})])
         return text is not None and repr(_PROBE) not in text
 
-    def _adapted(self, message: Message, index: int) -> Message:
+    @cached_property
+    def _prints_argument_text(self) -> bool:
+        return f'{{"{_PROBE}' in (self._try([_QUESTION, _calling(f'{{"{_PROBE}')]) or "")
+
+    @cached_property
+    def _assembled_tokens(self) -> list[str]:
+        """Control tokens that the template puts together, as in '<|' + role + '|>', and so cannot be marked in it."""
+        answer = {"role": "assistant", "content": "Hi", "reasoning_content": "Hm"}
+        result = {"role": "tool", "content": "1", "tool_call_id": "123456789"}
+        chats: list[list[Message]] = [[{"role": role, "content": "Hi"}, _QUESTION] for role in ("system", "developer")]
+        chats += [[_QUESTION, answer, _QUESTION], [_QUESTION, answer]]
+        chats += [[_QUESTION, self._adapted(_calling({"a": 1})), result]]
+        options: list[dict[str, Any]] = [{"enable_thinking": on, "thinking": on} for on in (False, True)]
+        texts = [self._try(chat, **more) for chat in chats for more in (*options, {"tools": [_PROBE_TOOL]})]
+        return self.controls.found_in("\n".join(filter(None, texts)))
+
+    def _adapted(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer:
             return {**message, "role": "system"}
         if not message.get("tool_calls"):
             return message
-        calls = []
-        for number, call in enumerate(message["tool_calls"]):
-            arguments = call["function"].get("arguments") or {}
-            if self._takes_argument_objects:
-                arguments = _as_object(arguments, f"messages[{index}].tool_calls[{number}].function.arguments")
-            elif not isinstance(arguments, str):
-                arguments = _to_json(arguments)
-            calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+        calls = [
+            {**call, "function": {**call["function"], "arguments": self._arguments(call["function"].get("arguments"))}}
+            for call in message["tool_calls"]
+        ]
         return {**message, "tool_calls": calls}
+
+    def _arguments(self, given: str | Mapping[str, Any] | None) -> str | Mapping[str, Any]:
+        if not isinstance(given, str) or not given.strip():
+            value = given if isinstance(given, Mapping) else {}
+            return value if self._takes_argument_objects else to_json(value)
+        if not self._takes_argument_objects:
+            return given
+        with suppress(ValueError, RecursionError):
+            if isinstance(parsed := load_json(given), dict | None):
+                to_json(parsed).encode()  # An escape in the text may have become a lone surrogate.
+                return parsed or {}
+        # A call that was cut short stays in the client's history, and must not fail every later turn.
+        return given if self._prints_argument_text else {"arguments": given}
 
     def _try(self, messages: Sequence[Message], **variables: Any) -> str | None:
         try:
@@ -110,69 +137,50 @@ class ChatTemplate:
             return None
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        try:
-            return self._template.render({**self._defaults, **variables, "messages": messages})
-        except Exception as error:  # A template is a program: odd input can make it raise anything.
-            raise InvalidRequestError(
-                f"The chat template refused these messages: {str(error)[:300]!r}", "messages"
-            ) from error
+        return self._template.render({**self._defaults, **variables, "messages": messages})
 
 
-def _as_object(arguments: Any, field: str) -> Any:
-    with suppress(ValueError):
-        value = load_json(arguments) if isinstance(arguments, str) else arguments
-        if value is None or isinstance(value, Mapping):
-            return value or {}
-    raise InvalidRequestError(f"'{field}' must hold a JSON object, which this model's chat template reads.", field)
+def _calling(arguments: object) -> Message:
+    call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def load_chat_template(folder: Path, flag: str | None, named_tokens: Mapping[str, str]) -> ChatTemplate | None:
-    """Take --chat-template, else chat_template.jinja, else the one in tokenizer_config.json."""
+def load_chat_template(
+    folder: Path, flag: str | None, named_tokens: Mapping[str, str], control_tokens: Collection[str] = ()
+) -> ChatTemplate | None:
+    """Take --chat-template, else the checkpoint's template files, else those in tokenizer_config.json."""
+    build = partial(ChatTemplate, named_tokens=named_tokens, control_tokens=control_tokens)
     if flag is not None:
         if _has_tags(flag) and not os.path.exists(flag):
-            return ChatTemplate(flag, "--chat-template", named_tokens)
-        return ChatTemplate(read_text(Path(flag).expanduser()), flag, named_tokens)
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return ChatTemplate(read_text(path), str(path), named_tokens)
-    origin = str(folder / "tokenizer_config.json")
-    source = read_tokenizer_config(folder).get("chat_template")
-    for_tools = None
-    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        named = {str(entry.get("name")): entry.get("template") for entry in source}
-        source, for_tools = named.get("default"), named.get("tool_use")
-    if not source:
+            return build(flag, "--chat-template")
+        return build(read_text(Path(flag).expanduser()), flag)
+    sources = _checkpoint_templates(folder)
+    if "default" not in sources:
         return None
-    if not isinstance(source, str) or not isinstance(for_tools, str | None):
-        raise ConfigError(f"'chat_template' in {origin} must be a string, or a list of named templates.")
-    template = ChatTemplate(source, origin, named_tokens)
-    if for_tools:
-        template.for_tools = ChatTemplate(for_tools, origin, named_tokens)
+    template = build(*sources["default"])
+    if "tool_use" in sources:
+        template.for_tools = build(*sources["tool_use"])
     return template
+
+
+def _checkpoint_templates(folder: Path) -> dict[str, tuple[str, str]]:
+    """Each template's source and origin, by name."""
+    paths = {"default": folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    sources = {name: (read_text(path), str(path)) for name, path in paths.items() if path.exists()}
+    return sources if "default" in sources else _configured_templates(folder) | sources
+
+
+def _configured_templates(folder: Path) -> dict[str, tuple[str, str]]:
+    origin = str(folder / "tokenizer_config.json")
+    given = read_tokenizer_config(folder).get("chat_template")
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        given = {str(entry.get("name")): entry.get("template") for entry in given}
+    named = given if isinstance(given, dict) else {"default": given}
+    if not all(isinstance(source, str) for source in named.values() if source):
+        raise ConfigError(f"'chat_template' in {origin} must be a string, or a list of named templates.")
+    return {name: (source, origin) for name, source in named.items() if source}
 
 
 def _has_tags(text: str) -> bool:
     return "{{" in text or "{%" in text
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training; here it just renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance attribute.)
-
-    def parse(self, parser: Parser) -> Node:
-        next(parser.stream)
-        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)

@@ -57,7 +57,6 @@ def prepare_chat(**fields):
         ({"tool_choice": tool("g"), "tools": [tool()]}, "tool_choice.function.name"),
         ({"tool_choice": {"type": "allowed_tools"}, "tools": [tool()]}, "tool_choice.allowed_tools.mode"),
         ({"messages": after_call(arguments=5)}, "messages[1].tool_calls[0].function.arguments"),
-        ({"messages": after_call(arguments='{"a": "\\ud800"}')}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),

@@ -11,6 +11,8 @@ from tokenizers import decoders, models, normalizers, processors
 from shardline.coordinator.text.tokenizer import Tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Their templates fail on any earlier tool call, in transformers too.
+REFUSE_CALLS = ("gemma-3-27b-it", "Kimi-K2-Instruct")
 
 
 @cache

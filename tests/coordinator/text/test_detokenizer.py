@@ -5,7 +5,12 @@ import tokenizers
 
 from shardline.coordinator.text.detokenizer import Detokenizer, StopStrings
 from shardline.coordinator.text.tokenizer import Tokenizer
-from tests.coordinator.text.checkpoints import smollm_folder, smollm_tokenizer, write_piece_tokenizer
+from tests.coordinator.text.checkpoints import (
+    reference_tokenizer,
+    smollm_folder,
+    smollm_tokenizer,
+    write_piece_tokenizer,
+)
 
 ALPHABET = "ab cd\n.é你好🙂\u00ad\u00a0"
 
@@ -40,6 +45,36 @@ def test_text_comes_back_in_whole_characters(tmp_path):
 def test_a_character_that_is_cut_short_is_marked():
     token_ids = smollm_tokenizer().encode("a🦩", False)
     assert "".join(pieces_of(smollm_tokenizer(), token_ids[:-1])) == "a\ufffd"
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_sentencepiece_text_is_what_transformers_decodes(tmp_path, skip):
+    tokenizer, reference = Tokenizer.load(write_piece_tokenizer(tmp_path)), reference_tokenizer(tmp_path)
+    rng, parts = random.Random(3), ["<s>", "</s>", " ", "  ", "a", " a", "b", "\n", "é", "你"]
+    texts = ["".join(rng.choices(parts, k=rng.randint(1, 5))) for _ in range(300)]
+    samples = [tokenizer.encode(text, rng.random() < 0.5) for text in texts]
+    broken = tokenizer.encode("a🙂", False)
+    for token_ids in [*samples, broken[:-1], broken[2:], [*broken[:-1], *broken[:1]]]:
+        pieces = pieces_of(tokenizer, token_ids, skip_special_tokens=skip, starts_text=True)
+        assert "".join(pieces) == reference.decode(token_ids, skip_special_tokens=skip)
+
+
+@pytest.mark.parametrize("marker_ids", [frozenset(), frozenset([2])])
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("<|im_start|>", "a"),
+        ("<|im_start|>user", "ab\n"),
+        ("\n<|im_start|>", "ab"),
+        ("<|im_start|>other", "ab\nuser c"),
+        (" c<|im_end|>", "ab\nuser"),
+        ("start", "ab\nuser c"),
+    ],
+)
+def test_a_stop_string_that_spells_a_skipped_token_stops(stop, expected, marker_ids):
+    token_ids = smollm_tokenizer().encode("a<|im_start|>b\n<|im_start|>user c<|im_end|>", False)
+    shown = "<|im_end|>" if marker_ids and expected.endswith("c") else ""
+    assert "".join(pieces_of(smollm_tokenizer(), token_ids, [stop], marker_ids=marker_ids)) == expected + shown
 
 
 def cut_at_first_stop(text, stops):

@@ -4,9 +4,16 @@ from pathlib import Path
 
 import pytest
 
+from shardline.coordinator.text import sandbox
 from shardline.coordinator.text.template import ChatTemplate, load_chat_template
 from shardline.errors import ConfigError, InvalidRequestError
-from tests.coordinator.text.checkpoints import reference_tokenizer, smollm_folder, smollm_tokenizer
+from tests.coordinator.text.checkpoints import (
+    REFUSE_CALLS,
+    reference_tokenizer,
+    smollm_folder,
+    smollm_tokenizer,
+    write_piece_tokenizer,
+)
 
 # Other models' templates, if they have been put beside the checkout.
 OTHER_TEMPLATES = sorted(Path(__file__).resolve().parents[4].glob("shared/configs/*/chat_template.jinja"))
@@ -136,10 +143,50 @@ def test_arguments_reach_a_template_in_the_form_that_it_needs(use, arguments):
     assert template.render([{"role": "assistant", "content": "", "tool_calls": [call]}], {}) == '{"a": "é"}'
 
 
-@pytest.mark.parametrize("arguments", ['{"a": ', "[1]", "[" * 5000], ids=["cut", "list", "deep"])
-def test_arguments_that_must_be_an_object_and_are_not_are_refused(arguments):
-    template = ChatTemplate("{{ messages[-1].tool_calls | tojson }}", "a test", {})
-    call = {"function": {"name": "f", "arguments": arguments}}
-    with pytest.raises(InvalidRequestError) as refusal:
-        template.render([*HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}], {})
-    assert refusal.value.field == "messages[1].tool_calls[0].function.arguments"
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", "[" * 5000], ids=["cut", "list", "deep"])
+def test_broken_arguments_reach_a_template_as_text_or_else_inside_an_object(arguments):
+    def rendered(use, arguments):
+        source = "{% set arguments = messages[-1].tool_calls[0].function.arguments %}{{ " + use + " }}"
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return ChatTemplate(source, "a test", {}).render([{"role": "assistant", "tool_calls": [call]}], {})
+
+    for use in ("arguments", "arguments if arguments is string else arguments | tojson"):
+        assert (rendered(use, arguments), rendered(use, " ")) == (arguments, "{}")
+    assert json.loads(rendered("dict(arguments.items()) | tojson", arguments)) == {"arguments": arguments}
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in OTHER_TEMPLATES if path.parent.name not in REFUSE_CALLS], ids=lambda p: p.parent.name
+)
+def test_other_models_conversations_go_on_after_broken_arguments(path):
+    template = load_chat_template(smollm_folder(), str(path), smollm_tokenizer().named_tokens)
+    for arguments in ('{"city": "Os', " "):
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        result = {"role": "tool", "content": "Try again.", "tool_call_id": "123456789"}
+        messages = [*HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+        assert "Try again." in template.render(messages, {})
+
+
+def test_a_template_file_for_tools_is_read_as_transformers_does(tmp_path):
+    write_piece_tokenizer(tmp_path, chat_template="{{ 0 }}")
+    (tmp_path / "chat_template.jinja").write_text("{{ 1 }}")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools | tojson }}")
+    template, reference = load_chat_template(tmp_path, None, {}), reference_tokenizer(tmp_path)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert template.render(HELLO, {}) == reference.apply_chat_template(HELLO, tokenize=False)
+    assert template.for_tools.render(HELLO, {}, tools) == reference.apply_chat_template(HELLO, tools, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% for a in messages %}{% for b in messages %}{% set c = loop.length %}{% endfor %}{% endfor %}", "takes"),
+        ("{% macro f(n) %}{% if n %}{% set a = f(n - 1) + f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}", "takes"),
+        ("{% set all %}{% for a in messages %}{{ note }}{% endfor %}{% endset %}", "characters"),
+    ],
+)
+def test_rendering_has_a_bound_in_time_and_size(monkeypatch, source, message):
+    monkeypatch.setattr(sandbox, "MAX_RENDER_SECONDS", 0.05)
+    with pytest.raises(InvalidRequestError, match=message):
+        ChatTemplate(source, "a test", {}).render(HELLO * 50_000, {"note": "a" * 10**6})
