@@ -11,8 +11,8 @@ from shardline.gpus import find_gpus, why_torch_cannot_use
 from shardline.kernels.layouts import Norm
 from shardline.kernels.reference import dense
 from shardline.kernels.selection import Platform, Workload, choose_versions
-from shardline.worker.collectives.errors import headline
 from shardline.worker.device import check_triton_toolchain, describe_device, usable_cores
+from shardline.worker.failures import headline
 from shardline.worker.memory import GIB, free_host_bytes
 
 _WIDTH = 1024

@@ -65,15 +65,16 @@ def judge_gang(seat: Seat, obstacle: str | None, trial: Callable[[Job], Outcome]
         text = f"{library} cannot sum over {seat.ranks} ranks: {outcome.failure}."
         yield Finding("all-reduce", "error", text, f"{advice}One rank (-tp 1) does not need it.")
         return
-    if not job.peer_transport:
-        text = f"{library} sums only without its peer transport: {next(iter(outcomes.values())).failure}."
-        yield Finding("peer access", "warning", text, "Set NCCL_P2P_DISABLE=1 to save serve that wait at every start.")
+    if job.workarounds:
+        variables = " ".join(job.workarounds)
+        text = f"{library} sums only with {variables}: {table.library_failure}."
+        yield Finding("peer access", "warning", text, f"Set {variables} to save serve that wait at every start.")
     if obstacle:
         yield Finding("peer access", "warning", f"Not tried: {obstacle}.", f"Serving works, through {library} alone.")
     elif outcome.failure:
         text = f"{table.reason[0].upper()}{table.reason[1:]}."
         yield Finding("peer access", "warning", text, _PEER_ADVICE if seat.on_gpu else _HOST_ADVICE)
-        outcome = survey(Job("library", job.peer_transport))
+        outcome = survey(Job("library", job.workarounds))
     else:
         yield Finding("peer access", "ok", f"{seat.ranks} ranks summed through each other's memory, bit for bit.")
     timings = [

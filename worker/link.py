@@ -7,7 +7,6 @@ import re
 import signal
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -17,10 +16,8 @@ import grpc
 
 from shardline import ports
 from shardline import worker_contract as contract
-from shardline.errors import ShardlineError
 from shardline.v1.worker_pb2 import (
     CoordinatorMessage,
-    Failure,
     Heartbeat,
     Hello,
     Holding,
@@ -32,6 +29,7 @@ from shardline.v1.worker_pb2 import (
 )
 from shardline.v1.worker_pb2_grpc import GangStub
 from shardline.worker.catch_up import Exchange, missed_steps
+from shardline.worker.failures import PeerError, describe_failure
 from shardline.worker.peer_watch import watch_peer
 
 _LAST_WORDS_SECONDS = 5.0
@@ -41,13 +39,8 @@ _KEEPALIVE_SECONDS = 2.0
 _CATCH_UP_SECONDS = 20.0
 _PEER_SHARE = 0.6  # Of --worker-timeout, so that a cut link is named before the step is taken for stuck.
 _KEPT_STEPS = 8  # More than a coordinator has in flight.
-_FRAMES = 5
 _NOTE_CHARACTERS = 600  # Escaped, it must fit in the 4 KiB that a pipe writes whole.
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
-
-
-class PeerError(Exception):
-    """Another rank is gone or stuck, so this rank's failure is not the root cause."""
 
 
 class Link:
@@ -130,7 +123,7 @@ class Link:
             self._fail(error)
 
     def _fail(self, error: Exception) -> NoReturn:
-        failure = _describe_failure(error)
+        failure = describe_failure(error)
         if self._holding is None and not self._joined.wait(_LAST_WORDS_SECONDS):
             self._refuse(failure.message)  # The machine is at fault, and no coordinator is there to say so.
         self._failure = self._failure or failure.message
@@ -308,12 +301,3 @@ def _short_reason(details: str) -> str:
         if re.search(pattern, details):
             return reason
     return "it hangs up; if that goes on, check the --mtls flags on both sides"
-
-
-def _describe_failure(error: Exception) -> Failure:
-    if isinstance(error, ShardlineError | PeerError):
-        return Failure(message=str(error), secondary=isinstance(error, PeerError))
-    *outer, innermost = traceback.extract_tb(error.__traceback__)
-    ours = [frame for frame in outer if not re.search(r"packages/(torch|triton)/", frame.filename)]
-    lines = [f"  in {frame.name}, {frame.filename}:{frame.lineno}" for frame in [*ours, innermost][-_FRAMES:]]
-    return Failure(message=f"{type(error).__name__}: {error}".splitlines()[0], traceback="\n".join(lines))

@@ -16,7 +16,7 @@ from shardline.doctor.host import examine_host
 from shardline.errors import ConfigError
 from shardline.supervisor import child_environment
 
-_TRIAL_STAGES = 10  # Starting, two trials of ours, and one of the library alone. Few of them can hang in one run.
+_TRIAL_STAGES = 12  # Starting, up to four trials of ours, and one of the library alone. Few can hang in one run.
 _REAP_SECONDS = 5
 _HUNG_ADVICE = "If nvidia-smi hangs too, reset the GPU or restart the machine. If it is only slow, raise --timeout."
 
@@ -28,7 +28,6 @@ def examine(device: str, ranks: int | None, hidden: int, seconds: float) -> Iter
         found += run_check("driver", "shardline.doctor.driver", [[]], seconds)
         yield from found
     has_gpus = any(finding.check == "gpu" for finding in found)
-    # With GPUs at hand, a torch that cannot use them is a fault, though `serve` would fall back to the CPU.
     software = run_check("software", "shardline.worker.doctor", [["cuda" if has_gpus else device]], seconds)
     yield from software
     if any(finding.status == "error" for finding in software):

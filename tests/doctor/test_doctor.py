@@ -131,7 +131,7 @@ def test_a_hopper_that_cannot_build_the_cuda_kernels_is_a_warning():
 
 def test_nccl_that_works_only_without_peer_transport():
     timed = Outcome("timing", seconds=[{ONE_SHOT: 5e-6, TWO_SHOT: 8e-6, LIBRARY: 20e-6}])
-    transport, peers, times = judge_gang(SEAT, None, Mock(side_effect=[HUNG, timed]), shared=False)
+    transport, peers, times = judge_gang(SEAT, None, Mock(side_effect=[HUNG, HUNG, timed]), shared=False)
     assert "NCCL_P2P_DISABLE=1" in transport.advice and peers.status == "ok"
     assert times.timings == [{"tokens": 1, ONE_SHOT: 5, TWO_SHOT: 8, "NCCL": 20}]
 

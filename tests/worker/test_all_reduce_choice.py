@@ -1,6 +1,7 @@
 """From evidence to a table, and the table's cache."""
 
 import json
+import os
 from dataclasses import replace
 from queue import SimpleQueue
 from unittest.mock import Mock
@@ -9,20 +10,27 @@ import pytest
 import torch
 
 from shardline.errors import ConfigError
-from shardline.worker.collectives import choice
+from shardline.worker.collectives import choice, library
 from shardline.worker.collectives.cache import load_table, save_table
 from shardline.worker.collectives.choice import agree_on_table, weigh_evidence
-from shardline.worker.collectives.errors import ExpiredWaitError
+from shardline.worker.collectives.errors import ExpiredWaitError, blaming_peers
+from shardline.worker.collectives.library import NO_NVLS, NO_P2P, NO_SHM
 from shardline.worker.collectives.probe import Job, Outcome
 from shardline.worker.collectives.seat import Seat
 from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, SHARED_MEMORY, TWO_SHOT, Table
 from shardline.worker.collectives.topology import find_obstacle
+from shardline.worker.failures import PeerError, describe_failure, headline
 from shardline.worker.results import report_results
 
 GPU = Seat(0, 2, "", "cuda:0", 4096, "bfloat16")
 CPU = replace(GPU, device_name="cpu")
 TABLE = Table("measured", [(1, ONE_SHOT), (2, TWO_SHOT)])
 HUNG = Outcome("library", "it hung for 60 s")
+NVLS_REASON = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 401"
+NVLS_ERROR = torch.distributed.DistBackendError(
+    "NCCL error in: NCCLUtils.cpp:93, unhandled cuda error (run with NCCL_DEBUG=INFO for details), NCCL version 2.29\n"
+    f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{NVLS_REASON}.\nMore advice."
+)
 
 
 def timed(*microseconds):
@@ -52,21 +60,55 @@ def test_a_slower_all_reduce_is_not_used():
 
 @pytest.mark.parametrize(("second", "rows"), [(timed((5, 8, 20)), 1), (Outcome("sums", "it hung for 60 s"), 0)])
 def test_a_hanging_nccl_is_retried_without_its_peer_transport(second, rows):
-    trial = Mock(side_effect=[HUNG, second])
+    trial = Mock(side_effect=[HUNG, HUNG, second])
     table, clean = weigh_evidence(GPU, None, False, trial)
-    assert [call.args[0] for call in trial.mock_calls] == [Job("timing", True), Job("timing", False)]
-    assert not clean and not table.peer_transport and table.rows == rows
-    assert "NCCL without its peer transport" in table.describe("NCCL")
+    assert [call.args[0].workarounds for call in trial.mock_calls] == [(), (NO_NVLS,), (NO_NVLS, NO_P2P)]
+    assert len({call.args[0].meeting_name for call in trial.mock_calls}) == 3
+    assert not clean and table.rows == rows
+    assert "NCCL runs with NCCL_NVLS_ENABLE=0 NCCL_P2P_DISABLE=1" in table.describe("NCCL")
+
+
+@pytest.mark.parametrize(
+    ("failure", "variable", "value"),
+    [
+        (NVLS_REASON, "NCCL_NVLS_ENABLE", "0"),
+        ("Error while creating shared memory segment /dev/shm/nccl-Ab (size 9637888)", "NCCL_SHM_DISABLE", "1"),
+    ],
+)
+def test_nccl_loses_only_the_transport_that_fails(monkeypatch, failure, variable, value):
+    def trial(job):
+        return timed((5, 8, 20)) if f"{variable}={value}" in job.workarounds else Outcome("library", failure)
+
+    table, clean = weigh_evidence(GPU, None, False, trial)
+    assert not clean and table.rows == 1 and failure in table.describe("NCCL")
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"})
+    monkeypatch.setattr(library.dist, "init_process_group", Mock())
+    library.start_library(GPU, Mock(), table.workarounds)
+    assert {name: each for name, each in os.environ.items() if "SOCKET" not in name} == {variable: value}
+
+
+def test_nccls_own_reason_is_kept():
+    with pytest.raises(PeerError) as caught, blaming_peers():
+        raise NVLS_ERROR
+    assert str(caught.value) == f"A collective failed: {NVLS_REASON}"
+    assert describe_failure(NVLS_ERROR).message == f"DistBackendError: {NVLS_REASON}"
+    assert headline(RuntimeError("NCCL error in: a place\nLast error:\n\nException raised")) == "NCCL error in: a place"
+
+
+def test_a_later_failure_adds_its_own_workaround_and_both_reasons_are_told():
+    trial = Mock(side_effect=[Outcome("library", NVLS_REASON), *[Outcome("library", "/dev/shm is full")] * 3])
+    with pytest.raises(ConfigError, match=f"{NO_NVLS} {NO_SHM} {NO_P2P}: /dev/shm is full.* At first: Failed to bind"):
+        weigh_evidence(GPU, None, False, trial)
 
 
 def test_nccl_is_tried_even_where_ours_is_ruled_out():
     trial = Mock(side_effect=[HUNG, Outcome("library")])
-    assert weigh_evidence(GPU, "a flag", False, trial)[0] == Table("a flag", peer_transport=False)
-    trial.assert_called_with(Job("library", False))
+    assert weigh_evidence(GPU, "a flag", False, trial)[0] == Table("a flag", [], (NO_NVLS,), HUNG.failure)
+    trial.assert_called_with(Job("library", (NO_NVLS,)))
 
 
-def test_nccl_that_hangs_both_ways_stops_the_start():
-    with pytest.raises(ConfigError, match="with or without its peer transport: it hung"):
+def test_nccl_that_hangs_every_way_stops_the_start():
+    with pytest.raises(ConfigError, match=f"even with {NO_NVLS} {NO_P2P}: it hung"):
         weigh_evidence(GPU, None, False, lambda _: HUNG)
 
 
@@ -78,11 +120,25 @@ def test_our_own_failure_leaves_nccl_its_peer_transport():
 def test_a_trial_runs_once_for_each_shape(monkeypatch):
     trial = Mock(return_value=Outcome("timing", seconds=[{SHARED_MEMORY: 1, LIBRARY: 2}]))
     monkeypatch.setattr(choice, "run_trial", trial)
+    monkeypatch.setattr(choice, "start_library", start := Mock())
     alone = Mock(exchange=lambda value: [json.loads(json.dumps(value))], first_complaint=lambda complaint: complaint)
     first, second = (agree_on_table(CPU, alone, False, False) for _ in range(2))
     assert trial.call_count == 1 and second.describe("gloo") == first.describe("gloo").replace(").", "; cached).")
     agree_on_table(replace(CPU, hidden=8), alone, False, False)
     assert trial.call_count == 2
+
+    start.side_effect = [NVLS_ERROR, None]  # The host has changed since its trial.
+    with pytest.raises(PeerError, match=r"no longer starts .* Failed to bind"):
+        agree_on_table(CPU, alone, False, False)
+    agree_on_table(CPU, alone, False, False)
+    assert trial.call_count == 3
+
+
+def test_a_table_saved_by_the_first_release_opens(cache):
+    save_table("key", Table("other"))
+    fields = {"reason": "measured", "ours": [[1, "one-shot"], [2, "two-shot"]], "peer_transport": True}
+    next(cache.iterdir()).write_text(json.dumps({"version": 1, "key": "key", "table": fields}))
+    assert load_table(GPU, "key") == TABLE
 
 
 @pytest.mark.parametrize(

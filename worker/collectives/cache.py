@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from shardline.files import cache_folder
@@ -21,17 +20,24 @@ def load_table(seat: Seat, key: object) -> Table | None:
         ours = [(most, algorithm) for most, algorithm in fields["ours"]]
         usable = all(most in sizes(seat) and algorithm in algorithms(seat) for most, algorithm in ours)
         if saved["version"] == _VERSION and usable and ours == sorted(ours):
-            return Table(str(fields["reason"]), ours, bool(fields["peer_transport"]))
+            return Table(str(fields["reason"]), ours)
     return None
 
 
 def save_table(key: object, table: Table) -> None:
+    """Only a table from a trial in which nothing failed, so it has no workarounds."""
+    fields = {"reason": table.reason, "ours": table.ours}
     with suppress(OSError, RuntimeError):  # The latter for a user with no home.
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps({"version": _VERSION, "key": key, "table": asdict(table)}, indent=1))
+        draft.write_text(json.dumps({"version": _VERSION, "key": key, "table": fields}, indent=1))
         draft.replace(path)
+
+
+def forget_table(key: object) -> None:
+    with suppress(OSError, RuntimeError):
+        _path(key).unlink()
 
 
 def _path(key: object) -> Path:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from shardline.worker.link import PeerError
+from shardline.worker.failures import PeerError, headline
 
 
 class PeerAccessError(Exception):
@@ -28,7 +28,3 @@ def blaming_peers() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise PeerError(f"A collective failed: {headline(error)}") from error
-
-
-def headline(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

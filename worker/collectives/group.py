@@ -13,7 +13,6 @@ from torch import Tensor
 from shardline.kernels.layouts import Norm
 from shardline.worker.collectives.choice import agree_on_table
 from shardline.worker.collectives.errors import PeerAccessError, blaming_peers
-from shardline.worker.collectives.library import start_library
 from shardline.worker.collectives.peers import Peers, open_peers
 from shardline.worker.collectives.seat import Meeting, Seat
 
@@ -41,7 +40,6 @@ class Group:
         """How to sum [tokens, hidden] with the ranks that it has met."""
         seat, meeting = self._seat, self._meeting
         self._table = table = agree_on_table(seat, meeting, library_only, launcher is not None)
-        start_library(seat, meeting, table.peer_transport)
         try:
             self._peers = open_peers(seat, meeting, table.rows, launcher) if table.ours else None
         except PeerAccessError as error:

@@ -9,13 +9,13 @@ from typing import Literal
 import torch
 
 from shardline.kernels.reference import dense
-from shardline.worker.collectives.errors import headline
 from shardline.worker.collectives.evidence import check_library, check_peers, time_by_size
 from shardline.worker.collectives.library import start_library
 from shardline.worker.collectives.peers import open_peers
 from shardline.worker.collectives.seat import Meeting, Seat
 from shardline.worker.collectives.table import LIBRARY, algorithms, sizes
 from shardline.worker.device import describe_device
+from shardline.worker.failures import headline
 
 # In order. A trial's goal is the last stage that it runs.
 Stage = Literal["start", "library", "sums", "timing"]
@@ -26,12 +26,12 @@ _PATIENCE_SECONDS = 20
 @dataclass(frozen=True)
 class Job:
     goal: Stage
-    peer_transport: bool
+    workarounds: tuple[str, ...] = ()  # From library.next_workaround.
     survey: bool = False  # Time every size, and the library even where it is the goal.
 
     @property
     def meeting_name(self) -> str:
-        return f"trial/{self.goal}/{self.peer_transport}"
+        return f"trial/{self.goal}/{','.join(self.workarounds)}"
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _run_stages(
         add_rms_norm = partial(elementwise.add_rms_norm, launcher)
 
     begin("library")
-    start_library(seat, meeting, job.peer_transport)
+    start_library(seat, meeting, job.workarounds)
     check_library(seat)
     if job.goal == "library":
         return list(time_by_size(seat, meeting, None, None)) if job.survey else None

@@ -14,7 +14,8 @@ class Table:
     reason: str
     # (most tokens, our algorithm), ascending. The library takes what is beyond the last.
     ours: list[tuple[int, str]] = field(default_factory=list)
-    peer_transport: bool = True  # Whether NCCL may use its own.
+    workarounds: tuple[str, ...] = ()  # The variables that NCCL needs here.
+    library_failure: str = ""  # How it fails without them.
 
     @property
     def rows(self) -> int:
@@ -26,10 +27,11 @@ class Table:
     def describe(self, library: str) -> str:
         ends = [max(run) for _, run in groupby(self.ours, lambda entry: entry[1])]
         ranges = [f"{algorithm} up to {most} token{'s' * (most > 1)}" for most, algorithm in ends]
-        if not self.peer_transport:
-            library += " without its peer transport, which failed its trial,"
         choice = ", ".join([*ranges, f"{library} beyond"]) if ranges else f"{library} for all sizes"
-        return f"All-reduce: {choice} ({self.reason})."
+        text = f"All-reduce: {choice} ({self.reason})."
+        if self.workarounds:
+            text += f" {library} runs with {' '.join(self.workarounds)}, as its trial failed: {self.library_failure}."
+        return text
 
 
 def sizes(seat: Seat) -> tuple[int, ...]:
