@@ -80,7 +80,7 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
     holding = Holding(
         model=model, prepared=candidate.prepared, setup=setup, loaded=loaded, allocate=allocate, ready=ready
     )
-    link.progress = lambda: group.sums
+    link.progress = group.progress
     link.hold(holding, group.exchange)
     link.send(WorkerMessage(ready=ready))
     return startup, group

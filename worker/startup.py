@@ -17,6 +17,7 @@ from shardline.worker.agreement import Terms, agree
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.collectives.errors import blaming_peers
+from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
 from shardline.worker.layers import Rank
 from shardline.worker.loading.inventory import Inventory
@@ -57,6 +58,7 @@ class Startup:
         self._graph_tokens = largest_graph_tokens(spec, self._group.size, self._platform)
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
+            self._group.gpu_progress = GpuProgress(self.device)
 
     def connect(self, rendezvous: str, listener: socket.socket | None) -> Group:
         group, card = self._group, self._platform

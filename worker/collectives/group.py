@@ -14,6 +14,7 @@ from shardline.kernels.layouts import Norm
 from shardline.worker.collectives.choice import agree_on_table
 from shardline.worker.collectives.errors import PeerAccessError, blaming_peers
 from shardline.worker.collectives.peers import Peers, open_peers
+from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.collectives.seat import Meeting, Seat
 
 if TYPE_CHECKING:
@@ -26,8 +27,13 @@ _PATIENCE_SECONDS = {"cuda": 30, "cpu": 300}
 class Group:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self.sums = 0  # Two a layer, on any number of ranks: the measure of a step's progress.
+        self.gpu_progress: GpuProgress | None = None
+        self._sums = 0  # Two a layer, on any number of ranks.
         self._peers: Peers | None = None
+
+    def progress(self) -> int:
+        """Rises while a step gets on, on the host or on the GPU. For any thread."""
+        return self._sums + (self.gpu_progress.finished_marks if self.gpu_progress else 0)
 
     def meet(
         self, rendezvous: str, listener: socket.socket | None, device: torch.device, hidden: int, dtype: str
@@ -40,6 +46,9 @@ class Group:
         """How to sum [tokens, hidden] with the ranks that it has met."""
         seat, meeting = self._seat, self._meeting
         self._table = table = agree_on_table(seat, meeting, library_only, launcher is not None)
+        spans_hosts = len({*meeting.exchange(socket.gethostname())}) > 1
+        if self.gpu_progress:
+            self.gpu_progress.spans_hosts = spans_hosts
         try:
             self._peers = open_peers(seat, meeting, table.rows, launcher) if table.ours else None
         except PeerAccessError as error:
@@ -65,7 +74,9 @@ class Group:
 
         Our own kernel also adds the residual and applies the norm. Otherwise that op does, fused with what follows.
         """
-        self.sums += 1
+        self._sums += 1
+        if self.gpu_progress:
+            self.gpu_progress.note_sum(x)
         if self._peers and (algorithm := self._table.algorithm(len(x))):
             assert x.shape[1] == self._seat.hidden and x.dtype == self._seat.dtype
             return *self._peers.reduce_add_norm(x, residual, norm, algorithm), None
