@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+BROKEN_DRIVER_ADVICE = "See what nvidia-smi says. After an update of the driver, restart the machine."
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _AMD_DEVICES = Path("/dev/dri")
 
@@ -59,7 +60,7 @@ def nvml() -> Iterator[Any]:
 
 
 def why_torch_cannot_use(gpu: Gpu) -> str | None:
-    """From the installed torch's build and the driver's version. With a reason, `--device auto` means the CPU."""
+    """From the installed torch's build and the driver's version."""
     found = find_spec("torch")
     if not (found and found.origin):
         return "torch is not installed"
@@ -72,6 +73,34 @@ def why_torch_cannot_use(gpu: Gpu) -> str | None:
             if int(build["cuda"].split(".")[0]) > newest:
                 return f"torch is built for CUDA {build['cuda']}, but the driver runs only CUDA {newest}"
     return None
+
+
+def explain_unusable_gpus() -> str | None:
+    """For when torch finds no GPU: the cause and the fix. None if the machine has none, or all are hidden."""
+    if gpus := find_gpus():
+        gpu = gpus[0]
+        if reason := why_torch_cannot_use(gpu):
+            fix = "Update the driver, or install" if "driver" in reason else "Install"
+            return f"torch cannot use the {gpu.name}: {reason}. {fix} a matching torch from pytorch.org/get-started."
+        if gpu.vendor == "amd":
+            return f"torch cannot start ROCm on the {gpu.name}. Check that this user may open /dev/kfd and /dev/dri."
+        return (
+            f"torch cannot start CUDA on the {gpu.name}, though the driver lists it. "
+            "Check that the nvidia_uvm module is loaded and, on a host with NVSwitch, that Fabric Manager runs."
+        )
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        with nvml():
+            return None
+    except Exception as error:
+        return None if is_driver_absent(error) else f"NVIDIA's driver does not answer: {error}. {BROKEN_DRIVER_ADVICE}"
+
+
+def is_driver_absent(error: Exception) -> bool:
+    """Whether an error from `nvml` means that there is no driver, as opposed to a broken one."""
+    absences = ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded")
+    return isinstance(error, ImportError) or type(error).__name__ in absences
 
 
 def _select(gpus: list[Gpu], listed: str) -> list[Gpu]:

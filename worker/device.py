@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from shardline.errors import ConfigError
+from shardline.gpus import explain_unusable_gpus
 from shardline.kernels.hopper import nvrtc
 from shardline.kernels.selection import Platform
 
@@ -25,9 +26,13 @@ def usable_cores() -> int:
 
 def count_gpus(wanted: str, ranks: int) -> int:
     """How many GPUs this host's ranks may use; 0 for the CPU. Needs no model, so it can fail before a download."""
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    if wanted == "cpu":
         return 0
     if not torch.cuda.is_available():
+        if problem := explain_unusable_gpus():
+            raise ConfigError(f"{problem} To serve on the CPU instead, pass --device cpu.")
+        if wanted == "auto":
+            return 0
         raise ConfigError(
             f"--device cuda: torch {torch.__version__} finds no usable GPU. "
             "Check the driver with nvidia-smi, or pass --device cpu."

@@ -7,7 +7,7 @@ import torch
 
 from shardline.doctor.findings import Finding, run_as_check
 from shardline.errors import ConfigError
-from shardline.gpus import find_gpus, why_torch_cannot_use
+from shardline.gpus import explain_unusable_gpus
 from shardline.kernels.layouts import Norm
 from shardline.kernels.reference import dense
 from shardline.kernels.selection import Platform, Workload, choose_versions
@@ -27,10 +27,8 @@ def examine_software(device: str) -> Iterator[Finding]:
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         return
     if not torch.cuda.is_available():
-        gpus = find_gpus()
-        reason = (gpus and why_torch_cannot_use(gpus[0])) or "CUDA finds no device"
-        advice = "Install a torch that is built for this driver, or update the driver. For the CPU, pass --device cpu."
-        yield Finding("software", "error", f"torch cannot use a GPU: {reason}.", advice)
+        advice = f"{explain_unusable_gpus() or 'Check the driver with nvidia-smi.'} For the CPU, pass --device cpu."
+        yield Finding("software", "error", "torch cannot use a GPU.", advice)
         return
     try:
         check_triton_toolchain()

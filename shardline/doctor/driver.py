@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline.doctor.findings import Finding, run_as_check
-from shardline.gpus import Gpu, find_gpus, installed_gpus, nvml
+from shardline.gpus import BROKEN_DRIVER_ADVICE, Gpu, find_gpus, installed_gpus, is_driver_absent, nvml
 
 GIB = 2**30
 _NVLINK = "NVLink"
@@ -49,13 +49,12 @@ def _nvidia_driver() -> Finding:
         with nvml() as library:
             version, cuda = library.nvmlSystemGetDriverVersion(), library.nvmlSystemGetCudaDriverVersion()
     except Exception as error:
-        if type(error).__name__ in ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded"):
+        if is_driver_absent(error):
             advice = (
                 "Without one, serving uses the CPU. If there is a GPU, install its driver; in Docker, pass --gpus all."
             )
             return Finding("driver", "warning", "No GPU driver was found.", advice)
-        advice = "See what nvidia-smi says. After an update of the driver, restart the machine."
-        return Finding("driver", "error", f"NVIDIA's driver does not answer: {error}.", advice)
+        return Finding("driver", "error", f"NVIDIA's driver does not answer: {error}.", BROKEN_DRIVER_ADVICE)
     return Finding("driver", "ok", f"NVIDIA {version}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}.")
 
 

@@ -242,7 +242,7 @@ def test_serve_is_not_refused_in_doubt(plan, monkeypatch, four_l40s):
     assert not plan(LLAMA_70B, "--gpus", "4xL40S", "--max-model-len", close)["fits"]
     check_fit(Settings("", tensor_parallel_size=4, max_model_len=close), spec)  # And one card is half full, for now.
     check_fit(Settings("", device="cpu"), spec)
-    for fault in ("old", "mismatched"):  # It would be served on the CPU.
+    for fault in ("old", "mismatched"):  # The worker refuses it, and names the driver.
         monkeypatch.setenv("FAKE_NVML", fault)
         check_fit(Settings(""), spec)
 

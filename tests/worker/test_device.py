@@ -9,13 +9,42 @@ from shardline.errors import ConfigError
 from shardline.kernels.selection import Platform
 from shardline.settings import Settings
 from shardline.worker import memory
-from shardline.worker.device import check_triton_toolchain
+from shardline.worker.device import check_triton_toolchain, count_gpus
 from shardline.worker.memory import GIB, Memory, free_host_bytes
+from tests.fake_nvml import install_fake_nvml
 
 
 def test_auto_dtype_suits_the_device():
     platforms = [Platform("cpu"), Platform("nvidia", "T4", 75), Platform("nvidia", "A100", 80)]
     assert [choose_dtype("auto", "bfloat16", platform) for platform in platforms] == ["float32", "float16", "bfloat16"]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a torch that is built for CUDA")
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("old", "the driver runs only CUDA 11. Update the driver, or install a matching torch"),
+        ("mismatched", "does not answer: .*mismatch.* restart the machine"),
+        ("", "cannot start CUDA on the NVIDIA L40S.* Fabric Manager"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_refused_unless_the_cpu_is_asked_for(monkeypatch, fault, message):
+    install_fake_nvml(monkeypatch, fault)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for device in ("auto", "cuda"):
+        with pytest.raises(ConfigError, match=f"{message}.* --device cpu"):
+            count_gpus(device, 1)
+    assert count_gpus("cpu", 1) == 0
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert count_gpus("auto", 1) == 0
+
+
+def test_a_cpu_only_torch_beside_a_gpu_is_refused(monkeypatch):
+    install_fake_nvml(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("runpy.run_path", lambda _: {"__version__": "2.14.1+cpu", "cuda": None, "hip": None})
+    with pytest.raises(ConfigError, match=r"2.14.1\+cpu is not built for NVIDIA GPUs. Install a matching torch"):
+        count_gpus("auto", 1)
 
 
 def test_a_missing_compiler_is_named(monkeypatch):
