@@ -12,8 +12,10 @@ RUN apt-get update \
 
 # A layer of its own, so that a change to the source neither downloads nor pushes these gigabytes again.
 ARG TORCH_INDEX=""
-ARG TORCH="torch"
-RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
+ARG TORCH="torch==2.14.1"
+# That torch gets exactly Triton 3.8.0. A constraint installs nothing, so other builds keep their own Triton, or none.
+RUN echo "triton>=3.6,<=3.8.0" > /opt/constraints.txt \
+    && pip install --no-cache-dir --constraint /opt/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
 
 RUN --mount=type=bind,target=/source,rw pip install --no-cache-dir "/source[ray]"
 

@@ -15,6 +15,7 @@ from shardline.kernels.hopper import nvrtc
 from shardline.kernels.selection import Platform
 
 SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
+TRITON_VERSIONS = ("3.6", "3.7", "3.8")  # The launcher reads Triton's private caches.
 
 
 def usable_cores() -> int:
@@ -89,6 +90,11 @@ def check_triton_toolchain() -> None:
         import triton
     except ImportError as error:
         raise ConfigError(f"Triton cannot be imported ({error}). Install it, {otherwise}") from error
+    if ".".join(triton.__version__.split(".")[:2]) not in TRITON_VERSIONS:
+        raise ConfigError(
+            f"Triton is {triton.__version__}, and Shardline needs {TRITON_VERSIONS[0]} to {TRITON_VERSIONS[-1]}. "
+            f"Install a torch from 2.11 to 2.14 with the Triton that it brings, {otherwise}"
+        )
     cache = Path(triton.knobs.cache.dir)
     try:
         cache.mkdir(parents=True, exist_ok=True)

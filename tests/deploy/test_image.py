@@ -1,13 +1,16 @@
 """What can be checked of the image and the RayJob with no container engine."""
 
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import typer
 import yaml
+from packaging.requirements import Requirement
 
 from shardline.cli import app
 from tests.deploy.chart import ROOT
@@ -33,6 +36,14 @@ def test_the_build_context_is_enough_for_a_whole_wheel(tmp_path):
     }
     assert wanted - packed == set()
     assert {"shardline/kernels/ops.py", "shardline/kernels/hopper/common.cuh"} <= wanted
+
+
+def test_triton_comes_only_with_a_tested_torch():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    assert "triton" not in needs  # ROCm's has another name and the same files.
+    pinned = re.search(r'ARG TORCH="torch==(.+)"', (ROOT / "deploy" / "Dockerfile").read_text())[1]
+    assert list(needs["torch"].filter(["2.10.0", "2.11.0", pinned, "2.15.0"])) == ["2.11.0", pinned]
 
 
 def test_the_ray_job_has_valid_flags_and_a_gpu_for_each_rank():

@@ -47,6 +47,15 @@ def test_a_cpu_only_torch_beside_a_gpu_is_refused(monkeypatch):
         count_gpus("auto", 1)
 
 
+@pytest.mark.parametrize("version", ["3.5.1", "3.9.0", "3.60.0", "4.0.0+git1"])
+def test_an_untested_triton_is_refused(monkeypatch, version):
+    monkeypatch.setattr(triton, "__version__", "3.7.0+rocm7.1")
+    check_triton_toolchain()
+    monkeypatch.setattr(triton, "__version__", version)
+    with pytest.raises(ConfigError, match=r"needs 3\.6 to 3\.8"):
+        check_triton_toolchain()
+
+
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
