@@ -204,6 +204,8 @@ def child_environment() -> dict[str, str]:
     # A rank's children never use gRPC, whose fork handlers would only log a line at each launch.
     environment = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE", **os.environ}
     environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warnings give a page of stack for each lost peer.
+    # OpenMP's threads spin for milliseconds by default. On busy cores they spin for one that is not running.
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     package_root = Path(shardline.__file__).parent.parent.resolve()
     # `python -m shardline` in a checkout finds the package through the very entry that -P removes.
     if Path(sys.path[0]).resolve() == package_root:

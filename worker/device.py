@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from shardline import cgroups
 from shardline.errors import ConfigError
 from shardline.gpus import explain_unusable_gpus
 from shardline.kernels.hopper import nvrtc
@@ -18,11 +19,9 @@ SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
 TRITON_VERSIONS = ("3.6", "3.7", "3.8")  # The launcher reads Triton's private caches.
 
 
-def usable_cores() -> int:
+def usable_cores(cgroup: Path = cgroups.ROOT) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = Path("/sys/fs/cgroup/cpu.max")
-    limit, period = quota.read_text().split() if quota.exists() else ("max", "")
-    return cores if limit == "max" else max(1, min(cores, int(limit) // int(period)))
+    return max(1, int(min([cores, *cgroups.cpu_quotas(cgroup)])))
 
 
 def count_gpus(wanted: str, ranks: int) -> int:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
+from shardline import cgroups
 from shardline.errors import ConfigError
 from shardline.planning.memory import GRAPH_BYTES, SCRATCH_SLACK
 from shardline.settings import Settings
@@ -87,15 +88,6 @@ def explaining_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Within the container's limit, if there is one. Its cached files can be dropped, so they count as free."""
-    free = int(psutil.virtual_memory().available)
-    for folder, limit_file, held in (
-        (cgroup, "memory.max", ("anon", "shmem")),
-        (cgroup / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),  # cgroup v1
-    ):
-        with suppress(OSError, ValueError):  # No such cgroup, or a limit of "max".
-            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            used = sum(int(stats.get(name, 0)) for name in held)
-            free = min(free, int((folder / limit_file).read_text()) - used)
-    return free
+def free_host_bytes(cgroup: Path = cgroups.ROOT) -> int:
+    """Within the container's limit, if there is one."""
+    return min([int(psutil.virtual_memory().available), *cgroups.memory_headrooms(cgroup)])

@@ -1,15 +1,21 @@
+import os
+import subprocess
+import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
 import triton
 
+from shardline import cgroups
 from shardline.defaults import choose_dtype
 from shardline.errors import ConfigError
 from shardline.kernels.selection import Platform
 from shardline.settings import Settings
+from shardline.supervisor import child_environment
 from shardline.worker import memory
-from shardline.worker.device import check_triton_toolchain, count_gpus
+from shardline.worker.device import check_triton_toolchain, count_gpus, usable_cores
 from shardline.worker.memory import GIB, Memory, free_host_bytes
 from tests.fake_nvml import install_fake_nvml
 
@@ -56,6 +62,38 @@ def test_an_untested_triton_is_refused(monkeypatch, version):
         check_triton_toolchain()
 
 
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"cpu.max": "350000 100000"}),
+        ("0::/job/step", {"job/step/cpu.max": "max 100000", "job/cpu.max": "300000 100000"}),
+        ("3:cpu,cpuacct:/docker/1", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}),
+        ("3:cpu:/job", {"cpu/job/cpu.cfs_quota_us": "300000", "cpu/job/cpu.cfs_period_us": "100000"}),
+    ],
+)
+def test_usable_cores_are_within_any_quota(monkeypatch, tmp_path, membership, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    write(tmp_path, {"membership": membership, "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"})
+    assert usable_cores(tmp_path) == 64
+    write(tmp_path, files)
+    assert usable_cores(tmp_path) == 3
+
+
+def test_a_ranks_openmp_threads_do_not_spin(monkeypatch):
+    library = next(Path(torch.__file__).parent.glob("lib/libgomp*"), None) or pytest.skip("needs GNU OpenMP")
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    command = [sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", library]
+    shown = subprocess.run(command, env=child_environment() | {"OMP_DISPLAY_ENV": "VERBOSE"}, capture_output=True)
+    assert b"GOMP_SPINCOUNT = '0'" in shown.stderr
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
@@ -84,13 +122,15 @@ def test_an_unwritable_cache_is_named(monkeypatch, tmp_path):
     [
         {"memory.max": "5000\n", "memory.stat": "anon 1000\nfile 3000\nshmem 200\n"},
         {"memory/memory.limit_in_bytes": "5000\n", "memory/memory.stat": "total_rss 1200\ntotal_cache 3000\n"},
+        {"job/memory.max": "5000", "job/memory.stat": "anon 1200", "job/step/memory.max": "max"},
+        {"memory/job/memory.limit_in_bytes": "5000", "memory/job/memory.stat": "total_rss 1200"},
     ],
 )
-def test_free_memory_is_what_the_container_has_left(tmp_path, files):
-    (tmp_path / "memory").mkdir()
+def test_free_memory_is_what_the_container_has_left(monkeypatch, tmp_path, files):
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    write(tmp_path, {"membership": "4:memory:/job\n0::/job/step"})
     assert free_host_bytes(tmp_path) > 5000
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
+    write(tmp_path, files)
     assert free_host_bytes(tmp_path) == 3800
 
 
