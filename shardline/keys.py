@@ -23,3 +23,12 @@ def client_key(given: str | None) -> str | None:
         return clean_key(given, "The API key") if given else None
     keys = os.environ.get(KEY_VARIABLE, "").split()
     return clean_key(keys[0], KEY_VARIABLE) if keys else None
+
+
+def keys_from_environment() -> list[str]:
+    for variable in (KEY_VARIABLE, "VLLM_API_KEY"):
+        if text := os.environ.get(variable):
+            if not text.split():  # Such as a secret made from an empty file: the server must not be left open.
+                raise ConfigError(f"{variable} holds only white space. Put a key in it, or unset it.")
+            return text.split()
+    return []

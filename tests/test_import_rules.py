@@ -42,6 +42,7 @@ def within(name: str, packages: list[str]) -> bool:
     ("folder", "banned"),
     [
         ("coordinator", ["shardline.worker", "shardline.kernels", "shardline.cli", *GPU_STACK]),
+        ("shardline/batch", ["shardline.cli"]),
         ("worker", ["shardline.coordinator", "shardline.cli"]),
         ("kernels", ["shardline.coordinator", "shardline.worker", "shardline.cli"]),
     ],

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from shardline.errors import ConfigError
+from shardline.keys import keys_from_environment
 from shardline.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,10 +31,9 @@ def generate(
     """
     from shardline.batch.dataset import answer_dataset
     from shardline.batch.options import Options
-    from shardline.cli.flags import parse_settings
 
     if endpoint is not None and not settings.get("api_key"):
-        settings["api_key"] = parse_settings(["--", model]).api_key  # From the environment.
+        settings["api_key"] = keys_from_environment()
     options = Options(Settings(model, **settings), max_tokens, temperature, endpoint, concurrency, placement_timeout)
     return answer_dataset(dataset, options)
 

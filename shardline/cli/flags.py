@@ -1,7 +1,6 @@
 """A flag for every field of Settings, in vLLM's spelling where it has one."""
 
 import inspect
-import os
 from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
@@ -16,7 +15,7 @@ from shardline.cli.values import (
     parse_origins,
 )
 from shardline.cli.values import parse_token_count as parse_token_count
-from shardline.errors import ConfigError
+from shardline.keys import keys_from_environment
 from shardline.settings import (
     COORDINATOR_ONLY,
     Device,
@@ -192,7 +191,7 @@ def _read_flags(
         host=host,
         port=port,
         grpc_port=grpc_port,
-        api_key=list(api_key or _keys_from_environment()),
+        api_key=list(api_key or keys_from_environment()),
         allowed_origins=parse_origins(allowed_origins or []),
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
@@ -275,12 +274,3 @@ def parse_settings(args: list[str]) -> Settings:
     app = typer.Typer(add_completion=False)
     app.command("serve", cls=ServeCommand)(with_settings()(lambda settings: settings))
     return _read_flags(**typer.main.get_command(app).make_context("serve", list(args)).params)
-
-
-def _keys_from_environment() -> list[str]:
-    for variable in ("SHARDLINE_API_KEY", "VLLM_API_KEY"):
-        if text := os.environ.get(variable):
-            if not text.split():  # Such as a secret made from an empty file: the server must not be left open.
-                raise ConfigError(f"{variable} holds only white space. Put a key in it, or unset it.")
-            return text.split()
-    return []
