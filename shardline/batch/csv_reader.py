@@ -78,6 +78,8 @@ def read_csv(path: Path) -> Iterator[Record]:
             elif len(KNOWN_FIELDS.intersection(names)) > 1 and not set(names).isdisjoint(CONTENT_FIELDS):
                 message = f"This header differs from the one in line {header.line}. Give its rows a file of their own."
                 record = record._replace(fault=AmbiguousRows(message))
+            elif title_lines and cells == ["```"]:
+                record = record._replace(fault=BadRow("The line is a Markdown code fence. Remove it."))
             yield record._replace(last_line=last, title_lines=title_lines)
 
 

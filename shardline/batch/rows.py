@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ OPTIONS = _OPTIONS_IN_VERSION_1 | {
     *("logits_processors", "modalities", "audio", "verbosity", "chat_template", "documents"),
     "include_stop_str_in_output",
 }
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)[ '](?=\d{3}\b)")
 _STREAMING = ("stream", "stream_options")
 KNOWN_FIELDS = OPTIONS | {*ID_FIELDS, *CONTENT_FIELDS, "url", "method"}
 
@@ -133,12 +135,13 @@ def _read_option(name: str, value: Any) -> Any:
         return value or None
     if not (text := value.strip()):
         return None
-    if name in _WHOLE_NUMBERS and re.fullmatch(r"\d{1,3}[.,]\d{3}", text):
-        raise BadRow(f"'{name}' is {text!r}, which may or may not be thousands. Write it in digits alone.")
     if name in _WHOLE_NUMBERS or name in _FRACTIONS:
+        plain = _THOUSANDS_SPACE.sub("", unicodedata.normalize("NFKC", text))
+        if name in _WHOLE_NUMBERS and re.fullmatch(r"\d{1,3}[.,]\d{3}", plain):
+            raise BadRow(f"'{name}' is {text!r}, which may or may not be thousands. Write it in digits alone.")
         for number in (int, float):
             with suppress(ValueError):
-                return number(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+                return number(plain.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     return parse_json_or_keep(text.lower() if text.lower() in ("true", "false") else text)
 
 
@@ -149,7 +152,7 @@ def parse_json_or_keep(text: str) -> Any:
 
 
 def _read_body(fields: Mapping[str, Any]) -> dict[str, Any]:
-    if str(fields.get("method", "POST")).upper() != "POST":
+    if str(fields.get("method", "POST")).strip().upper() != "POST":
         raise BadRow(f"'method' is {reprlib.repr(fields['method'])}; it must be POST.")
     body = _parse_cell("body", fields["body"]) if isinstance(fields["body"], str) else fields["body"]
     if not isinstance(body, dict):

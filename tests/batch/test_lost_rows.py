@@ -176,3 +176,15 @@ def test_values_that_were_exported_as_text(tmp_path):
     assert bodies(write(tmp_path / "in.jsonl", text)) == [meant, meant]
     [row] = Input(write(tmp_path / "in.jsonl", jsonl({"prompt": "7", "max_tokens": "1.000"})), {"model": "m"}).rows()
     assert isinstance(row.work, Outcome) and "thousands" in row.work.message
+
+
+@pytest.mark.parametrize("text", ["1200", "1 200", "1\u00a0200", "1\u202f200", "1'200", "\uff11\uff12\uff10\uff10"])
+def test_numbers_as_other_locales_write_them(tmp_path, text):
+    assert bodies(write(tmp_path / "in.csv", f"prompt;max_tokens\nHi;{text}\n")) == [
+        {"prompt": "Hi", "max_tokens": 1200}
+    ]
+
+
+def test_a_code_fence_is_not_sent_as_a_prompt(tmp_path):
+    row, fence = Input(write(tmp_path / "in.csv", "```csv\nprompt\nHi\n```\n"), {"model": "m"}).rows()
+    assert json.loads(row.work.body)["prompt"] == "Hi" and "code fence" in fence.work.message
