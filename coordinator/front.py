@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -77,8 +78,9 @@ class Front:
         definition = model.tokenizer.definition()
         return Vocabulary(tokenizer_json=definition, size=model.spec.vocab, eos_token_ids=model.eos_token_ids)
 
-    async def start(self, engine: TokenEngine) -> None:
+    async def start(self, engine: TokenEngine, fingerprint: Callable[[], str | None] = lambda: None) -> None:
         assert self._model is not None, "load() comes first"
+        self._service.fingerprint = fingerprint
         self._service.start(self._model, engine)
 
     async def idle(self) -> None:

@@ -13,6 +13,7 @@ import uvloop
 from shardline.coordinator.cluster import Cluster
 from shardline.coordinator.gang.faults import GangError
 from shardline.errors import ConfigError
+from shardline.notify import Addresses, notify
 from shardline.settings import Settings
 from shardline.supervisor import Supervisor
 from shardline.worker_contract import RankOptions
@@ -51,6 +52,7 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
             cluster.supervisor.start()
         else:
             log.info("Workers join at %s", address)
+            notify(Addresses(workers=address))
 
         # Imported only now, while the workers are busy importing torch.
         from shardline.coordinator.start_up import start_up
@@ -60,6 +62,7 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
         await _first_of(starting, stop_soon, cluster.failed)
         if starting.done():
             front = starting.result()
+            notify(Addresses(workers=address, http=front.http_url))
             await _first_of(stop_soon, cluster.failed)
             if not stop_now.done() and not cluster.failed.done():
                 cluster.engine.close("draining", _STOPPING)

@@ -16,10 +16,12 @@ from shardline.coordinator.gang.lobby import Offer
 from shardline.coordinator.preflight import check_model
 from shardline.fingerprint import config_digest, weights_digest
 from shardline.model_spec import ModelSpec
+from shardline.notify import has_listener
 from shardline.planning import check_fit
 from shardline.ports import host_of, is_loopback
 from shardline.progress import byte_progress
 from shardline.settings import Settings
+from shardline.system_fingerprint import setup_digest, system_fingerprint
 from shardline.v1.worker_pb2 import Model
 
 log = logging.getLogger(__name__)
@@ -33,12 +35,13 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
     cleanup.push_async_callback(front.stop)
     _warn_if_unreachable(host_of(front.grpc_address))
     own_workers = cluster.supervisor is not None
-    spec, offer = await asyncio.wrap_future(background.start(lambda: _prepare_model(settings, front, own_workers)))
+    prepared = background.start(lambda: _prepare_model(settings, front, own_workers))
+    spec, offer, setup = await asyncio.wrap_future(prepared)
     workers = plural(settings.tensor_parallel_size * settings.data_parallel_size, "worker")
     log.info("Loading %s on %s" if own_workers else "Waiting to load %s on a gang of %s", spec.architecture, workers)
     cluster.offer(offer, spec)
     cluster.engine.vocabulary = cache(front.vocabulary)
-    await front.start(cluster.engine)
+    await front.start(cluster.engine, lambda: system_fingerprint(setup, offer.weights_digest))
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
     gc.freeze()
     with byte_progress("Loading weights") as report:
@@ -50,8 +53,8 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
     return front
 
 
-def _prepare_model(settings: Settings, front: Front, own_workers: bool) -> tuple[ModelSpec, Offer]:
-    """Workers elsewhere fetch the weights themselves."""
+def _prepare_model(settings: Settings, front: Front, own_workers: bool) -> tuple[ModelSpec, Offer, str]:
+    """Also returns the `setup_digest`. Workers elsewhere fetch the weights themselves."""
     source, spec = check_model(settings)
     folder, has_weights = source.folder, settings.load_format != "dummy"
     if own_workers:
@@ -65,12 +68,12 @@ def _prepare_model(settings: Settings, front: Front, own_workers: bool) -> tuple
     weights = None
     if has_weights and (own_workers or (source.repo is None and any(folder.glob("*.safetensors")))):
         weights = weights_digest(folder)
-    return spec, Offer(model, config_digest(folder), weights)
+    return spec, Offer(model, config_digest(folder), weights), setup_digest(settings, source)
 
 
 def _warn_if_unreachable(host: str) -> None:
     in_container = "KUBERNETES_SERVICE_HOST" in os.environ or any(
         Path(marker).exists() for marker in ("/.dockerenv", "/run/.containerenv")
     )
-    if is_loopback(host) and in_container:
+    if is_loopback(host) and in_container and not has_listener():  # A batch job's coordinator is private.
         log.warning("Nothing outside this container can reach %s. To allow it, pass --host 0.0.0.0.", host)

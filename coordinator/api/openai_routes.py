@@ -64,6 +64,7 @@ class OpenAIRoutes:
             "created": self._service.created,
             "owned_by": "shardline",
             "max_model_len": self._service.backend().context,
+            "system_fingerprint": self._service.fingerprint(),
         }
 
     async def _answer_aside(self, http: web.Request, answer: Callable[[Fields, Backend], Json]) -> web.Response:
@@ -92,7 +93,8 @@ class OpenAIRoutes:
             if request.stream:
                 return await self._stream(http, reply, format, request.include_usage)
             deltas = await reply.read_all()
-        text = await service.write_json(sum(map(format.weigh, deltas)), partial(format.whole, deltas))
+        system = {"system_fingerprint": service.fingerprint()}
+        text = await service.write_json(sum(map(format.weigh, deltas)), lambda: format.whole(deltas) | system)
         return web.json_response(text=text)
 
     async def _stream(

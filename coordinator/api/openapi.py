@@ -176,7 +176,7 @@ def _reply(kind: str, body: Schema, logprobs: Schema, in_choice: Schema, beside_
         {"index": _COUNT, **body}, finish_reason=reason, logprobs=logprobs, token_ids=_TOKEN_IDS, **in_choice
     )
     required = {"id": _TEXT, "object": _words(kind), "created": _COUNT, "model": _TEXT, "choices": _list(choice)}
-    return _object(required, usage=_named("Usage"), **beside_choices)
+    return _object(required, usage=_named("Usage"), system_fingerprint=_TEXT, **beside_choices)
 
 
 _REPLIES = {
@@ -205,7 +205,8 @@ _REPLIES = {
     "Tokens": _object({"count": _COUNT, "max_model_len": _COUNT, "tokens": _TOKEN_IDS}, token_strs=_list(_TEXT)),
     "Text": _object({"prompt": _TEXT}),
     "Model": _object(
-        {"id": _TEXT, "object": _words("model"), "created": _COUNT, "owned_by": _TEXT, "max_model_len": _COUNT}
+        {"id": _TEXT, "object": _words("model"), "created": _COUNT, "owned_by": _TEXT, "max_model_len": _COUNT},
+        system_fingerprint=_TEXT,
     ),
     "Models": _object({"object": _words("list"), "data": _list(_named("Model"))}),
     "Probe": _object({"status": _words("ok")}),

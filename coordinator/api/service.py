@@ -51,6 +51,7 @@ class Service:
         self.metrics = Metrics(self.model_names[0], settings)
         self.keys = ApiKeys(settings.api_key)
         self.engine: TokenEngine | None = None
+        self.fingerprint: Callable[[], str | None] = lambda: None  # Known once the engine serves.
         self.open_calls = 0
         self._model: ServedModel | None = None
         self._stopping = False

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
+from shardline.notify import FD_VARIABLE, Addresses
 from shardline.supervisor import child_environment
 
 _PARTING_SECONDS = 2.0  # From logging a fatal error to exiting.
@@ -22,20 +23,25 @@ _PARTING_SECONDS = 2.0  # From logging a fatal error to exiting.
 
 class Child:
     def __init__(self, args: Sequence[str], environment: Mapping[str, str], on_log: Callable[[int, str], None]) -> None:
-        """`on_log` gets the level and the message of each entry in the child's log, in a thread of its own.
+        """`on_log` gets the level and the message of each log entry but those of requests, in a thread of its own.
 
         The error with which the child ends is not among them: it is `last_error`, for the parent to report once.
         """
         self.last_error: str | None = None
+        self.addresses = Addresses()  # Of a coordinator.
+        ours, theirs = os.pipe()
         self._process = subprocess.Popen(
             # -P keeps a user's own files, such as a `torch.py`, off the path.
             [sys.executable, "-P", "-m", __name__, args[0], "--log-format=json", *args[1:]],
-            env={**child_environment(), **environment},
+            env={**child_environment(), **environment, FD_VARIABLE: str(theirs)},
+            pass_fds=[theirs],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # So that it does not see the terminal's Ctrl-C.
         )
+        os.close(theirs)
+        threading.Thread(target=self._read_addresses, args=(ours,), daemon=True).start()
         self._relay = threading.Thread(target=self._relay_log, args=(on_log,), daemon=True)
         self._relay.start()
 
@@ -58,6 +64,11 @@ class Child:
             self._process.wait(seconds)
         return self._process.returncode is None
 
+    def _read_addresses(self, descriptor: int) -> None:
+        with open(descriptor) as lines:
+            for line in lines:
+                self.addresses = Addresses(**json.loads(line))
+
     def _relay_log(self, on_log: Callable[[int, str], None]) -> None:
         assert self._process.stdout
         with self._process.stdout as lines:
@@ -65,6 +76,8 @@ class Child:
                 try:
                     entry = json.loads(line)
                     level, message = logging.getLevelNamesMapping()[entry["level"].upper()], entry["message"]
+                    if level == logging.INFO and "request_id" in entry:
+                        continue
                     message += f"\n{entry['traceback']}" if "traceback" in entry else ""
                 except (ValueError, KeyError, TypeError):  # A library wrote it.
                     level, message = logging.INFO, line.decode(errors="replace").rstrip()

@@ -1,7 +1,6 @@
 """A job's own coordinator and workers: the first beside the driver, and each gang in a placement group."""
 
 import logging
-import re
 import secrets
 import socket
 import sys
@@ -25,9 +24,6 @@ from shardline.settings import Device, Settings
 
 log = logging.getLogger(__name__)
 
-_JOINING = re.compile(r"Workers join at (\S+)")
-_SERVING = re.compile(r"Serving .* at (http://\S+) and grpc://\S+")
-_OF_NO_INTEREST = re.compile(r"Request \S+ ended|Nothing outside this container")
 _POLL_SECONDS = 0.1
 _CONNECT_SECONDS = 30.0
 _STEADY_SECONDS = 300.0  # A worker that ran this long was not failing in a loop.
@@ -73,6 +69,7 @@ class _Seat:
     replica: int
     bundle: int
     actor: Any = None
+    starting: Any = None  # A call that returns once the actor has started. None from then on.
     started_at: float = 0.0
     restarts: int = 0  # In a row.
 
@@ -81,8 +78,6 @@ class Cluster(Endpoint):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._api_key, self._join_token = secrets.token_urlsafe(), secrets.token_urlsafe()
-        self._join_address: str | None = None
-        self._url: str | None = None
         self._runs: dict[Any, _Seat] = {}  # By the call that ends when the worker does.
         self._lost: dict[int, str] = {}  # Why each replica was given up. It keeps its GPUs, which may be the cause.
         self._resource, shapes = _plan(options)
@@ -97,17 +92,20 @@ class Cluster(Endpoint):
     def wait_until_serving(self) -> Server:
         """Loading has no deadline here, since the coordinator has its own for each stage."""
         self._wait_for_placement()
-        while self._join_address is None:
+        deadline = time.monotonic() + self._options.start_seconds
+        while self._coordinator.addresses.workers is None:
             self.check()
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"The coordinator did not open its port in {self._options.start_seconds:g} s.")
             time.sleep(_POLL_SECONDS)
         for replica, group in enumerate(self._groups):
             for bundle in range(group.bundle_count):
                 self._start_worker(_Seat(replica, bundle))
-        while self._url is None:
+        while (url := self._coordinator.addresses.http) is None:
             self._wait_for_placement()  # Again, if the gang's node has been lost meanwhile.
             self.check()
             time.sleep(_POLL_SECONDS)
-        return self._options.server(self._url, self._api_key)
+        return self._options.server(url, self._api_key)
 
     def check(self) -> None:
         """Also replaces the workers that were killed. Ray moves a bundle whose node is lost."""
@@ -123,11 +121,11 @@ class Cluster(Endpoint):
             if refusal is None and seat.restarts <= self._options.settings.max_restarts:
                 self._start_worker(seat)
                 continue
-            self._lost.setdefault(seat.replica, refusal or reason)
-            if len(self._lost) == len(self._groups):
-                self._check_coordinator(2)  # If it is ending too, it knows the root cause.
-                raise UnavailableError(f"No replica is left. {refusal or reason}")
-            log.warning("Going on without replica %d. %s", seat.replica, refusal or reason)
+            self._give_up(seat.replica, refusal or reason)
+        for run, seat in list(self._runs.items()):
+            if self._is_overdue(seat):
+                ray.kill(self._runs.pop(run).actor)
+                self._give_up(seat.replica, self._options.late(f"start the actor of replica {seat.replica}"))
 
     def close(self) -> None:
         streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = self._usual_replan_seconds
@@ -136,6 +134,22 @@ class Cluster(Endpoint):
             ray.kill(seat.actor)
         for group in self._groups:
             remove_placement_group(group)
+
+    def _is_overdue(self, seat: _Seat) -> bool:
+        """Whether its actor has still not started, though Ray has long had a place for it."""
+        if seat.starting is None or ray.wait([seat.starting], timeout=0)[0]:
+            seat.starting = None
+            return False
+        if not _is_placed(self._groups[seat.replica]):
+            seat.started_at = time.monotonic()
+        return time.monotonic() - seat.started_at > self._options.start_seconds
+
+    def _give_up(self, replica: int, reason: str) -> None:
+        self._lost.setdefault(replica, reason)
+        if len(self._lost) == len(self._groups):
+            self._check_coordinator(2)  # If it is ending too, it knows the root cause.
+            raise UnavailableError(f"No replica is left. {reason}")
+        log.warning("Going on without replica %d. %s", replica, reason)
 
     def _check_coordinator(self, wait_seconds: float) -> None:
         if (status := self._coordinator.ended(wait_seconds)) is not None:
@@ -158,15 +172,7 @@ class Cluster(Endpoint):
         )
         flags = settings_flags(settings, without=("data_parallel_size", "log_format"))
         environment = {"SHARDLINE_API_KEY": self._api_key, "SHARDLINE_JOIN_TOKEN": self._join_token}
-        return Child(["coordinator", *flags, "--", settings.model], environment, self._on_log)
-
-    def _on_log(self, level: int, message: str) -> None:
-        if found := _JOINING.match(message):
-            self._join_address = found[1]
-        elif found := _SERVING.match(message):
-            self._url = found[1]
-        elif not _OF_NO_INTEREST.match(message):
-            log.log(level, "%s", message)
+        return Child(["coordinator", *flags, "--", settings.model], environment, log.log)
 
     def _wait_for_placement(self) -> None:
         """For the first gang that has not been given up. The others join when Ray finds room for them."""
@@ -203,7 +209,8 @@ class Cluster(Endpoint):
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.bundle),
         )
         seat.actor, seat.started_at = actor.remote(), time.monotonic()
-        self._runs[seat.actor.run.remote(self._join_address, args, environment)] = seat
+        seat.starting = seat.actor.__ray_ready__.remote()
+        self._runs[seat.actor.run.remote(self._coordinator.addresses.workers, args, environment)] = seat
 
 
 def open_server(options: Options) -> closing[Endpoint]:

@@ -1,7 +1,6 @@
-"""Everything that decides a job's results. A run may resume another only if all of it is the same."""
+"""What decides a job's results and is known before its server starts. A resumed run must match all of it."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +10,8 @@ from shardline.fingerprint import batch_record_digest, config_digest
 from shardline.hub import locate
 from shardline.model_spec import load_model_spec
 from shardline.settings import Settings, flag_of
+from shardline.system_fingerprint import deciding_settings
 
-# The others, such as -tp, change only the speed and the rounding, so a job may resume on other hardware.
-_DECIDING_SETTINGS = (
-    "served_model_name",
-    "hf_overrides",
-    "load_format",
-    "dtype",
-    "quantization",
-    "kv_cache_dtype",
-    "skip_tokenizer_init",
-    "max_model_len",
-    "default_chat_template_kwargs",
-    "generation_config",
-    "override_generation_config",
-    "seed",
-    "tool_call_parser",
-    "reasoning_parser",
-    "exclude_tools_when_tool_choice_none",
-)
 _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
@@ -44,21 +26,11 @@ def job_identity(options: Options, input_digest: str) -> dict[str, Any]:
         "server": "--endpoint" if options.endpoint else "its own",
     }
     if options.endpoint is None:
-        defaults = Settings(settings.model)
-        identity["checkpoint"] = _checkpoint(settings)
-        for name in _DECIDING_SETTINGS:
-            if getattr(settings, name) != getattr(defaults, name):
-                identity[flag_of(name)] = getattr(settings, name)
-        if (template := settings.chat_template) is not None:
-            text = read_text(Path(template)) if os.path.isfile(template) else template
-            identity["--chat-template"] = _digest(text)
-        if (folder := settings.generation_config) not in ("auto", "vllm"):
-            identity["--generation-config"] = _digest(read_text(Path(folder, "generation_config.json")))
+        identity |= {"checkpoint": _checkpoint(settings), **deciding_settings(settings)}
+        for name in ("served_model_name", "max_model_len"):
+            if value := getattr(settings, name):
+                identity[flag_of(name)] = value
     return identity
-
-
-def _digest(text: str) -> str:
-    return f"sha256:{hashlib.sha256(text.encode(errors='replace')).hexdigest()}"
 
 
 def _model_name(model: str) -> str:

@@ -7,25 +7,32 @@ import reprlib
 import shlex
 import time
 from collections.abc import Collection
+from itertools import groupby
 from pathlib import Path
 
 from shardline.batch.identity import job_identity
 from shardline.batch.inputs import Input, Survey
 from shardline.batch.options import Options
-from shardline.batch.output import Output, rows_in_a_part, saved_parts
+from shardline.batch.output import Output, part_path, rows_in_a_part, saved_parts
 from shardline.batch.progress import Progress
 from shardline.batch.ray_session import ray_session
-from shardline.batch.rows import SUCCESS_ENDING
+from shardline.batch.rows import CUT_SHORT, SUCCESS_ENDING
 from shardline.batch.sender import served_models
 from shardline.errors import ConfigError, GenerationError
 
 log = logging.getLogger(__name__)
+
+_OLD_DEFAULTS = (
+    "An earlier release began this job, so all of it keeps that release's defaults: a prompt with no max_tokens gets "
+    "16 tokens, and fields such as bad_words are not sent. For today's defaults, choose another --output."
+)
 
 
 def run_job(options: Options, input_path: Path, output_path: Path) -> None:
     began = time.monotonic()
     source, output = Input(input_path, options.request_defaults), Output(output_path)
     with output.claim():
+        source.version_1 = output.resumes_version_1
         survey = source.survey()
         identity = job_identity(options, survey.digest)
         part_rows = output.begin(identity, rows_in_a_part(survey.rows, survey.size_bytes))
@@ -38,9 +45,15 @@ def run_job(options: Options, input_path: Path, output_path: Path) -> None:
         if output.complete or saved_rows() == survey.rows:
             log.info("Every row was already saved.")
         else:
-            _check_models(survey, options)
-            if saved := saved_rows():
+            saved, was_pinned = saved_rows(), output.is_pinned
+            _check_models(survey, options, output)
+            if saved:
                 log.info("Resuming: %s of %s rows are already saved.", f"{saved:,}", f"{survey.rows:,}")
+                if source.version_1:
+                    _check_saved_rows(source, output, part_rows)
+                    log.warning(_OLD_DEFAULTS)
+                if options.endpoint is not None and not was_pinned:
+                    log.warning("The saved rows have no system_fingerprint, so a changed checkpoint cannot be noticed.")
             try:
                 _answer(options, source, output, part_rows, Progress(survey.rows, saved, options.shows_bar))
             except BaseException:
@@ -50,11 +63,13 @@ def run_job(options: Options, input_path: Path, output_path: Path) -> None:
         _summarise(output.finish(parts), output.path, time.monotonic() - began)
 
 
-def _check_models(survey: Survey, options: Options) -> None:
+def _check_models(survey: Survey, options: Options, output: Output) -> None:
     """A file written for another service names that service's model in every row."""
     served: Collection[str] = options.model_names
     if options.endpoint is not None:
-        served = served_models(options.server(), options.max_tokens)
+        models = served_models(options.server(), options.max_tokens)
+        output.pin_server(models.fingerprint)
+        served = models.contexts
     if set(served).isdisjoint(survey.models):
         name = survey.models[0]
         whose = "Start the server with" if options.endpoint else "Pass"
@@ -64,26 +79,49 @@ def _check_models(survey: Survey, options: Options) -> None:
         )
 
 
+def _check_saved_rows(source: Input, output: Output, part_rows: int) -> None:
+    """Parts are known by row numbers, so an earlier release must have split the input into the same rows."""
+    saved = saved_parts(output.folder)
+    for number, rows in groupby(source.rows(), lambda row: (row.number - 1) // part_rows):
+        if number in saved:
+            saved.remove(number)
+            lines = part_path(output.folder, number).read_bytes().splitlines()
+            if [json.loads(line)["custom_id"] for line in lines] != [row.custom_id for row in rows]:
+                raise output.mismatch(f"other rows in part {number}, as an earlier release read the input")
+    if saved:
+        raise output.mismatch("more rows, as an earlier release read the input")
+
+
 def _answer(options: Options, source: Input, output: Output, part_rows: int, progress: Progress) -> None:
     with ray_session(options), progress:
         from shardline.batch.parts import answer_parts
         from shardline.batch.pipeline import execute
 
-        execute(options, lambda board: answer_parts(board, options, source, part_rows, output.folder), progress)
+        execute(
+            options,
+            lambda board: answer_parts(board, options, source, part_rows, output.folder),
+            progress,
+            lambda served: output.pin_server(served.fingerprint),
+        )
     log.info("%s", progress.summary())
 
 
 def _summarise(files: list[Path], output: Path, seconds: float) -> None:
     """From the files themselves, so that it covers earlier runs too."""
-    rows, errors, first = 0, 0, ""
+    rows, errors, cut_short, first = 0, 0, 0, ""
     for path in files:
         with path.open("rb") as lines:
             for line in lines:
                 rows += 1
+                cut_short += CUT_SHORT in line
                 if not line.endswith(SUCCESS_ENDING):
                     errors += 1
                     first = first or "{file}, line {line}: {message}".format_map(json.loads(line)["error"])
     log.info("%s", f"Done in {seconds:,.0f} s: {rows - errors:,} answers and {errors:,} errors are in {output}")
+    if cut_short:
+        log.warning(
+            "%s", f'{cut_short:,} answers were cut short by max_tokens or the context (finish_reason "length").'
+        )
     if errors == rows:
         raise GenerationError(f"Every row failed. The first is {first}")
     if errors:

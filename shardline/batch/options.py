@@ -11,6 +11,7 @@ from shardline.settings import Device, Settings, flag_of
 
 _SECRETS = ("api_key", "join_token")
 _USED_WITH_ENDPOINT = ("api_key", "recovery_timeout", "log_format")
+_LEAST_START_SECONDS = 60.0  # A busy node takes a while to start a process and import Ray.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,18 @@ class Options:
     def rows_in_flight(self) -> int:
         """A full batch on every replica, and as many again waiting to take the places that come free."""
         return self.concurrency or 2 * self.settings.max_num_seqs * self.settings.data_parallel_size
+
+    @property
+    def start_seconds(self) -> float:
+        """The deadline for an actor or a task to start, once Ray has room for it."""
+        return max(self.placement_timeout or self.settings.recovery_timeout, _LEAST_START_SECONDS)
+
+    def late(self, action: str) -> str:
+        """The message for a missed `start_seconds`."""
+        return (
+            f"Ray did not {action} in {self.start_seconds:g} s. "
+            "See `ray status` and raylet.out in Ray's logs, or raise --placement-timeout."
+        )
 
     @property
     def shows_bar(self) -> bool:

@@ -13,13 +13,14 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from errno import EDQUOT, ENOSPC
 from pathlib import Path
 from typing import Any
 
 from shardline.errors import ConfigError
 from shardline.files import read_json_object
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # Version 1 had other defaults for rows, which its jobs keep: see `read_request`.
 
 _MANIFEST, _LOCK, _SUCCESS = ".shardline-batch", ".shardline-lock", "_SUCCESS"
 _UNFINISHED = ".shardline-unfinished-"
@@ -92,16 +93,35 @@ class Output:
             before = self._manifest["job"]
             for name in (*job, *before):
                 if before.get(name) != job.get(name):
-                    raise ConfigError(
-                        f"{self.path} holds the results of a job with another {name}"
-                        f"{_contrast(before.get(name), job.get(name))}. Resume that job as it was, choose another "
-                        f"--output, or start over by deleting {self.path if self.complete else self.folder}."
-                    )
+                    raise self.mismatch(f"another {name}{_contrast(before.get(name), job.get(name))}")
         else:
             self._manifest = {"version": STATE_VERSION, "job": job, "part_rows": part_rows}
             self._write_manifest()
             (self.folder / _SUCCESS).unlink(missing_ok=True)
         return int(self._manifest["part_rows"])
+
+    def pin_server(self, fingerprint: str | None) -> None:
+        """Record the server's `system_fingerprint`, or refuse a server whose answers would differ from those saved."""
+        before = self._manifest.get("system_fingerprint")
+        if before is not None and before != fingerprint:
+            raise self.mismatch(f"another checkpoint or other server settings{_contrast(before, fingerprint)}")
+        if before != fingerprint:
+            self._manifest["system_fingerprint"] = fingerprint
+            self._write_manifest()
+
+    @property
+    def is_pinned(self) -> bool:
+        return "system_fingerprint" in self._manifest
+
+    @property
+    def resumes_version_1(self) -> bool:
+        return self._manifest.get("version") == 1 and self._has_results()
+
+    def mismatch(self, difference: str) -> ConfigError:
+        return ConfigError(
+            f"{self.path} holds the results of a job with {difference}. Resume that job as it was, choose another "
+            f"--output, or start over by deleting {self.path if self.complete else self.folder}."
+        )
 
     @property
     def complete(self) -> bool:
@@ -150,7 +170,10 @@ class Output:
         if (self.folder / _MANIFEST).exists():
             with suppress(ConfigError):
                 self._manifest = read_json_object(self.folder / _MANIFEST)
-            if self._manifest.get("version") != STATE_VERSION or not self._manifest.keys() >= {"job", "part_rows"}:
+            if self._manifest.get("version") not in (1, STATE_VERSION) or not self._manifest.keys() >= {
+                "job",
+                "part_rows",
+            }:
                 self._manifest = {}
                 raise ConfigError(
                     f"{self.folder / _MANIFEST} is damaged, or is from a later Shardline. "
@@ -221,4 +244,5 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+        fix = " Free some space, and run the same command again." if error.errno in (ENOSPC, EDQUOT) else ""
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.{fix}") from error

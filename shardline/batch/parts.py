@@ -21,12 +21,14 @@ from shardline.batch.options import Options
 from shardline.batch.output import part_path, save_part, saved_parts
 from shardline.batch.pipeline import Answerer, beside_driver, configure, open_blocks, stage_arguments
 from shardline.batch.rows import result_line
+from shardline.errors import ShardlineError
 
 _SPARE_PARTS = 8  # On their way to the Answerer.
 
 
 def answer_parts(board: Any, options: Options, source: Input, part_rows: int, folder: Path) -> None:
-    reader = _ReadParts(source, part_rows, folder, open_blocks(options) + _SPARE_PARTS)
+    ray.get(board.await_reader.remote(True))
+    reader = _ReadParts(board, source, part_rows, folder, open_blocks(options) + _SPARE_PARTS)
     # An actor has no max_calls, so Ray cannot fuse this stage and the next into one task that takes parts in turn.
     parts = ray.data.read_datasource(reader, override_num_blocks=1, max_calls=1, **beside_driver())
     saved = configure(parts.map(_AnswerAndSave, fn_args=(folder,), **stage_arguments(board, options)))
@@ -38,9 +40,10 @@ def answer_parts(board: Any, options: Options, source: Input, part_rows: int, fo
 class _ReadParts(Datasource):
     """One task reads it all, in order: line numbers and repeated ids need that, and it far outruns any model."""
 
-    def __init__(self, source: Input, part_rows: int, folder: Path, most_unsaved: int) -> None:
+    def __init__(self, board: Any, source: Input, part_rows: int, folder: Path, most_unsaved: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._source, self._part_rows, self._folder, self._most_unsaved = source, part_rows, folder, most_unsaved
+        self._board = board
         self._saved = saved_parts(folder)  # Now, so that a task that Ray runs again yields the same parts.
 
     def estimate_inmemory_data_size(self) -> None:
@@ -50,6 +53,7 @@ class _ReadParts(Datasource):
         return [ReadTask(lambda: self._blocks(), BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None))]
 
     def _blocks(self) -> Iterator[Any]:
+        self._board.await_reader.remote(False)
         unsaved: list[Path] = []
         for number, group in groupby(self._source.rows(), lambda row: (row.number - 1) // self._part_rows):
             if number in self._saved:
@@ -72,5 +76,10 @@ class _AnswerAndSave(Answerer):
         number = int(part["part"])
         if not part_path(folder, number).exists():  # Ray may run a block again that was saved just before a crash.
             rows = pickle.loads(part["rows"])
-            save_part(folder, number, b"".join(map(result_line, rows, self.answer([row.work for row in rows]))))
+            lines = b"".join(map(result_line, rows, self.answer([row.work for row in rows])))
+            try:
+                save_part(folder, number, lines)
+            except ShardlineError as error:  # Ray Data would hand it to the driver as the text of a traceback.
+                ray.get(self.board.fail.remote(error))
+                raise
         return {"part": number}

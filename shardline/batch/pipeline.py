@@ -23,7 +23,7 @@ from shardline.batch.cluster import Endpoint, open_server
 from shardline.batch.options import Options
 from shardline.batch.progress import Progress, Tally
 from shardline.batch.rows import Outcome, Request
-from shardline.batch.sender import Sender, served_models
+from shardline.batch.sender import Models, Sender, served_models
 from shardline.errors import ShardlineError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Answerer:
 
     def __init__(self, board: Any, options: Options) -> None:
         self.options = options
-        self._board = board
+        self.board = board
         self._news = Tally()
         self._timed_until: float | None = None
         self._queue: asyncio.Queue[tuple[_Block, int, Request]] = asyncio.Queue()
@@ -124,10 +124,10 @@ class Answerer:
                     await self._report(sender.trouble)
         except ExceptionGroup as failures:
             if isinstance(first := failures.exceptions[0], ShardlineError):
-                await self._board.fail.remote(first)
+                await self.board.fail.remote(first)
             raise first from None
 
-    async def _send(self, sender: Sender, served: list[str]) -> None:
+    async def _send(self, sender: Sender, served: Models) -> None:
         while True:
             block, index, request = await self._queue.get()
             self._timed_until = self._timed_until or time.monotonic()
@@ -144,21 +144,27 @@ class Answerer:
 
     def _post(self, trouble: str | None) -> Any:
         news, self._news = self._news, Tally()
-        return self._board.report.remote(news, trouble)
+        return self.board.report.remote(news, trouble)
 
 
-def execute(options: Options, pipeline: Callable[[Any], _Result], progress: Progress) -> _Result:
+def execute(
+    options: Options,
+    pipeline: Callable[[Any], _Result],
+    progress: Progress,
+    check: Callable[[Models], None] = lambda served: None,
+) -> _Result:
     """Run a pipeline, which is given the board for `stage_arguments`, and the server that it needs.
 
-    They start side by side. Progress is shown from the moment that the server is up.
+    They start side by side. Once the server is up, `check` may refuse it before any row is sent.
     """
     with open_server(options) as endpoint:
         board: Any = ray.remote(Board).options(**beside_driver()).remote()
         outcome = background.start(lambda: pipeline(board))
         try:
             server = endpoint.wait_until_serving()
-            board.open.remote(server, served_models(server, options.max_tokens))
-            _watch(endpoint, board, lambda: bool(wait([outcome], _REPORT_SECONDS).done), progress)
+            check(served := served_models(server, options.max_tokens))
+            board.open.remote(server, served)
+            _watch(options, endpoint, board, lambda: bool(wait([outcome], _REPORT_SECONDS).done), progress)
             return outcome.result()
         except ray.exceptions.RayTaskError as error:
             raise _root_cause(error) from None
@@ -169,14 +175,22 @@ def execute(options: Options, pipeline: Callable[[Any], _Result], progress: Prog
                 ray.kill(board)
 
 
-def _watch(endpoint: Endpoint, board: Any, finishes: Callable[[], bool], progress: Progress) -> None:
-    finished, trouble = False, None
+def _watch(options: Options, endpoint: Endpoint, board: Any, finishes: Callable[[], bool], progress: Progress) -> None:
+    finished, trouble, reports = False, None, 0
+    silent_seconds = 0.0  # Counted in turns of the loop, so that a suspended machine misses no deadline.
     progress.show(Tally())
     while not finished:
         finished = finishes()
         if not finished:
             endpoint.check()
-        notices: Notices = ray.get(board.read.remote())
+        try:
+            notices: Notices = ray.get(board.read.remote(), timeout=options.start_seconds)
+        except ray.exceptions.GetTimeoutError:
+            raise UnavailableError(options.late("run the job's actors")) from None
+        at_work = finished or (notices.reports > reports and not notices.awaits_reader)
+        reports, silent_seconds = notices.reports, 0 if at_work else silent_seconds + _REPORT_SECONDS
+        if silent_seconds > options.start_seconds:
+            raise UnavailableError(options.late("run the stages that read and send the rows"))
         if notices.failure is not None:
             raise notices.failure
         if notices.trouble is not None and trouble is None:

@@ -2,14 +2,17 @@
 
 import logging
 import os
+import shutil
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
 from shardline.batch.options import Options
+from shardline.batch.reaper import reaping
 from shardline.errors import ConfigError, UnavailableError
 
+_LEAST_FREE_BYTES = 4 * 2**20
 # For a private Ray. When one of its processes wakes, all of a CPU model's threads wait for the one displaced.
 _SLOWER_TIMERS = {
     "task_events_report_interval_ms": "0",
@@ -24,6 +27,27 @@ _SLOWER_TIMERS = {
 def ray_session(options: Options) -> Iterator[None]:
     """Must come before anything imports Ray, which reads its variables then."""
     address = os.environ.get("RAY_ADDRESS")  # The Jobs API sets it.
+    if address:
+        with _connected(address, options):
+            yield
+        return
+    _check_room()
+    try:
+        with reaping(), _connected(None, options):
+            yield
+    except UnavailableError:
+        _check_room()  # On a full disk, Ray's processes die or time out without saying why.
+        raise
+
+
+def _check_room() -> None:
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    if os.path.isdir(folder) and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise ConfigError(f"The disk of {folder}, where Ray keeps its logs, is full. Free space, or set RAY_TMPDIR.")
+
+
+@contextmanager
+def _connected(address: str | None, options: Options) -> Iterator[None]:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or a thread of a failed job could start Ray anew after its shutdown.
@@ -40,6 +64,7 @@ def ray_session(options: Options) -> Iterator[None]:
     # Ray Data would print each plan, and each failure as a page of tracebacks. Its own log files still have them.
     data_log = logging.getLogger("ray.data")
     data_log.handlers = [handler for handler in data_log.handlers if handler.name != "console"]
+    logging.raiseExceptions = False  # Or each entry that a full disk has no room for would print a traceback.
     try:
         with _quietly():
             if address:
@@ -53,7 +78,7 @@ def ray_session(options: Options) -> Iterator[None]:
     signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own.
     try:
         yield
-    except ray.exceptions.RayError as error:
+    except (ray.exceptions.RayError, OSError) as error:  # Ray Data raises the second when it cannot write its log.
         raise UnavailableError(f"Ray failed: {error}") from error
     finally:
         ray.shutdown()

@@ -7,7 +7,6 @@ import random
 import reprlib
 import socket
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -25,6 +24,7 @@ _ROWS_FAULT = (400, 413, 422)
 _SERVER_ERROR_TRIES = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _PING_SECONDS = 10.0
+_ADDED_TOKENS = 4  # More than any tokenizer puts around a prompt.
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,14 @@ class Server:
     concurrency: int
     patience_seconds: float  # For a server that does not answer, or answers only that it is unavailable.
     api_key: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Models:
+    """What /v1/models says."""
+
+    contexts: dict[str, int | None]  # By served name.
+    fingerprint: str | None = None  # Of the job's model. Other servers, and earlier releases, give none.
 
 
 def base_url(endpoint: str) -> str:
@@ -79,8 +87,8 @@ class Sender:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def models(self) -> dict[str, int | None]:
-        """The served names, each with its context. Waits for a server that is loading, but not for one that is gone."""
+    async def models(self) -> Models:
+        """Waits for a server that is loading, but not for one that is gone."""
         deadline = time.monotonic() + self._server.patience_seconds
         while (answer := await self._ask("/v1/models"))[0] in _TRY_LATER and time.monotonic() < deadline:
             if self.trouble is None:
@@ -92,16 +100,24 @@ class Sender:
             raise UnavailableError(f"Cannot reach {self._server.url}: {_message(*answer)} Check --endpoint.")
         if status != 200 or not isinstance(body.get("data"), list):
             raise self._refusal(status, body)
-        return {card["id"]: card.get("max_model_len") for card in body["data"]}
+        cards = {card["id"]: card for card in body["data"]}
+        contexts = {name: card.get("max_model_len") for name, card in cards.items()}
+        return Models(contexts, cards.get(self._server.model, {}).get("system_fingerprint"))
 
-    async def send(self, request: Request, served: Collection[str]) -> Outcome:
-        if request.model not in served:
-            message = f"The model {reprlib.repr(request.model)} is not served; use {', '.join(map(repr, served))}."
+    async def send(self, request: Request, served: Models) -> Outcome:
+        if request.model not in served.contexts:
+            names = ", ".join(map(repr, served.contexts))
+            message = f"The model {reprlib.repr(request.model)} is not served; use {names}."
             return Outcome(code="model_not_found", message=message)
         pause, server_errors, failing_since = _FIRST_PAUSE, 0, None
         while True:
-            status, body = await self._ask(request.url, request.body)
+            status, body = await self._generate(request, served.contexts[request.model])
             if status == 200 and body.get("choices"):
+                if served.fingerprint and body.get("system_fingerprint", served.fingerprint) != served.fingerprint:
+                    raise ConfigError(
+                        f"{self._server.url} now answers with another checkpoint or other settings than when the job "
+                        "began. None of those answers is saved. Serve the model as it was, and run the job again."
+                    )
                 self._answered_at, self.trouble = time.monotonic(), None
                 return Outcome(status, body)
             if status in _ROWS_FAULT and (status == 413 or "error" in body):
@@ -132,6 +148,26 @@ class Sender:
                 status, body = await self._ask("/v1/models")
                 if time.monotonic() - self._heard_at > patience:
                     raise self._gave_up(_message(status, body))
+
+    async def _generate(self, request: Request, context: int | None) -> tuple[int | None, dict[str, Any]]:
+        """An open-ended completion gets the rest of the context, as a chat does. The API can only be told a number."""
+        if not request.open_ended or not context:
+            return await self._ask(request.url, request.body)
+        fields, longest = json.loads(request.body), 0
+        for prompt in _prompts(fields.get("prompt")):
+            length = len(prompt)
+            if isinstance(prompt, str):
+                asked = {name: fields[name] for name in ("model", "add_special_tokens") if name in fields}
+                status, body = await self._ask("/tokenize", json.dumps(asked | {"prompt": prompt}).encode())
+                if status is None or status in _TRY_LATER:
+                    return status, body
+                # A gateway may lack the route. No token is shorter than a byte.
+                length = body.get("count") or len(prompt.encode(errors="replace")) + _ADDED_TOKENS
+                context = body.get("max_model_len") or context
+            longest = max(longest, length)
+        if 0 < longest < context:  # Otherwise the server says what is wrong.
+            fields["max_tokens"] = context - longest
+        return await self._ask(request.url, json.dumps(fields, separators=(",", ":")).encode())
 
     async def _serves_others(self) -> bool:
         probe = json.dumps({"model": self._server.model, "prompt": [0], "max_tokens": 1}).encode()
@@ -170,20 +206,26 @@ class Sender:
         return UnavailableError(f"{self._server.url} served nothing for {seconds:g} s (--recovery-timeout): {reason}")
 
 
-def served_models(server: Server, max_tokens: int | None) -> list[str]:
-    """The names that the server answers to, once it is known that it can do the job."""
+def _prompts(prompt: object) -> list[str | list[Any]]:
+    """`prompt` is a text, a list of token ids, or a list of either."""
+    prompts = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+    return [each for each in prompts if isinstance(each, str | list)]
 
-    async def ask() -> dict[str, int | None]:
+
+def served_models(server: Server, max_tokens: int | None) -> Models:
+    """Raises ShardlineError unless the server can do the job."""
+
+    async def ask() -> Models:
         async with Sender(server) as sender:
             return await sender.models()
 
-    contexts = background.start(lambda: asyncio.run(ask())).result()  # A notebook's own thread already has a loop.
-    if server.model not in contexts:
-        served = ", ".join(map(repr, contexts))
-        raise ConfigError(f"{server.url} does not serve {server.model!r}. As the model, give one of {served}.")
-    if max_tokens and (context := contexts[server.model]) and max_tokens >= context:
+    served = background.start(lambda: asyncio.run(ask())).result()  # A notebook's own thread already has a loop.
+    if server.model not in served.contexts:
+        names = ", ".join(map(repr, served.contexts))
+        raise ConfigError(f"{server.url} does not serve {server.model!r}. As the model, give one of {names}.")
+    if max_tokens and (context := served.contexts[server.model]) and max_tokens >= context:
         raise ConfigError(f"--max-tokens is {max_tokens}; a prompt and its reply must fit {context} tokens together.")
-    return list(contexts)
+    return served
 
 
 def _message(status: int | None, body: dict[str, Any]) -> str:

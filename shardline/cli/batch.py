@@ -25,7 +25,9 @@ def batch(
     output: Annotated[
         str, typer.Option("--output", "-o", help="A name ending in .jsonl for one file, or else a folder of parts.")
     ],
-    max_tokens: Annotated[int | None, typer.Option(help="The longest reply, for rows that do not say.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The longest reply, for rows that do not say. By default, all that fits.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="The temperature, for rows that do not say.")] = None,
     address: Annotated[
         str | None, typer.Option(help="Run as a job on the Ray cluster with this dashboard URL.", metavar="URL")

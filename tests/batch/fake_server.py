@@ -20,6 +20,8 @@ class FakeServer:
     def __init__(self, api_key=None):
         self.api_key = api_key
         self.url = ""
+        self.fingerprint = "fp_1"
+        self.tokenizes = True
         self.asked = []  # Each body, as it arrives.
         self.answered = []  # Each text, as it is answered.
         self.in_flight = self.most_in_flight = 0
@@ -28,7 +30,12 @@ class FakeServer:
         return None
 
     async def models(self, request):
-        return self._check_key(request) or web.json_response({"data": [{"id": MODEL, "max_model_len": 100}]})
+        card = {"id": MODEL, "max_model_len": 100, "system_fingerprint": self.fingerprint}
+        return self._check_key(request) or web.json_response({"data": [card]})
+
+    async def tokenize(self, request):
+        count = len((await request.json())["prompt"].split())
+        return web.json_response({"count": count, "max_model_len": 100}) if self.tokenizes else refusal(404)
 
     async def generate(self, request):
         body = await request.json()
@@ -45,7 +52,9 @@ class FakeServer:
         self.answered.append(text)
         choice = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
         usage = {"prompt_tokens": 2, "completion_tokens": 3, "total_tokens": 5}
-        return web.json_response({"id": "cmpl-1", "choices": [choice | {"finish_reason": "stop"}], "usage": usage})
+        choice["finish_reason"] = "length" if text == "long" else "stop"
+        reply = {"id": "cmpl-1", "choices": [choice], "usage": usage, "system_fingerprint": self.fingerprint}
+        return web.json_response(reply)
 
     def _check_key(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
@@ -58,6 +67,7 @@ def fake_server(**options) -> Iterator[FakeServer]:
     server = FakeServer(**options)
     app = web.Application()
     app.router.add_get("/v1/models", server.models)
+    app.router.add_post("/tokenize", server.tokenize)
     app.router.add_post("/v1/completions", server.generate)
     app.router.add_post("/v1/chat/completions", server.generate)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)

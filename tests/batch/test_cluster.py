@@ -75,6 +75,8 @@ def files(tmp_path):
 def check(output, served):
     *good, broken, repeated, long = results(output)
     assert [(row["custom_id"], text(row["response"]["body"])) for row in good] == served
+    pinned = json.loads((output / ".shardline-batch").read_text())["system_fingerprint"]
+    assert {row["response"]["body"]["system_fingerprint"] for row in good} == {pinned}
     assert ChatCompletion.model_validate(good[1]["response"]["body"]).usage.completion_tokens == 4
     assert [(row["error"]["code"], row["error"]["line"]) for row in (broken, repeated, long)] == [
         ("invalid_json", ROWS + 1),

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
@@ -81,6 +82,22 @@ def test_slow_rows_hold_up_nothing_and_a_killed_driver_redoes_no_saved_row(home,
     assert "Every row was already saved" in batch(home, *args).ends()
 
 
+@pytest.mark.full
+def test_a_driver_killed_while_ray_starts_leaves_nothing(home, args):
+    def agents():
+        found = []
+        for process in descendants(home):
+            with contextlib.suppress(psutil.Error):
+                found += [process] * any("agent" in word.lower() for word in process.cmdline()[:3])
+        return found
+
+    run = batch(home, *args)
+    for agent in run.wait_for(agents, "Ray's agents"):
+        agent.suspend()  # As one that is still starting, it does not notice that its raylet is gone.
+    run.process.kill()
+    wait_until_all_end(home)
+
+
 def test_what_would_fail_every_row_is_refused_at_once_and_saves_nothing(home, server, args, tmp_path):
     assert "refused the API key" in batch(home, *args, "--api-key", "wrong").ends(1)
     write_rows(tmp_path / "in.jsonl", [{"url": "/v1/completions", "body": {"model": "gpt-4o", "prompt": "Hi"}}])
@@ -106,6 +123,26 @@ def test_a_server_that_fails_midway_leaves_no_error_row(home, server, args, tmp_
     stall(server)
     batch(home, *args).ends()
     assert answers(tmp_path / "out.jsonl") == [(f"id{n}", str(n)) for n in range(ROWS)]
+
+
+FULL_DISK = """
+import errno, os
+
+def fsync(descriptor):
+    path = f"/proc/self/fd/{descriptor}"
+    if os.path.isfile(path) and b'"batch_req_101"' in open(path, "rb").read():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+os.fsync = fsync
+"""
+
+
+@pytest.mark.full
+def test_a_full_disk_is_one_message_and_leaves_only_whole_parts(home, args, tmp_path):
+    Path(home["HOME"], "sitecustomize.py").write_text(FULL_DISK)
+    log = batch(home | {"PYTHONPATH": os.pathsep.join([home["HOME"], *sys.path])}, *args).ends(1)
+    assert re.search(r"\nError: Cannot write \S+part-00000012.jsonl: No space left on device. Free [^\n]*\n$", log)
+    assert not descendants(home) and not list(tmp_path.rglob("*unfinished*"))
 
 
 @pytest.mark.full

@@ -134,7 +134,7 @@ def test_two_runs_are_kept_apart(tmp_path):
                 run(tmp_path / "out", [0])
 
 
-@pytest.mark.parametrize("manifest", ["{", json.dumps({"version": 2, "job": JOB, "part_rows": 8})])
+@pytest.mark.parametrize("manifest", ["{", json.dumps({"version": 3, "job": JOB, "part_rows": 8})])
 def test_state_that_is_not_understood_is_left_alone(tmp_path, manifest):
     run(tmp_path, [0])
     (tmp_path / ".shardline-batch").write_text(manifest)

@@ -7,9 +7,10 @@ from aiohttp import web
 
 from shardline.batch import sender
 from shardline.batch.rows import COMPLETIONS, Request
-from shardline.batch.sender import Sender, Server, base_url, served_models
+from shardline.batch.sender import Models, Sender, Server, base_url, served_models
 from shardline.errors import ConfigError, UnavailableError
 from tests.batch.fake_server import MODEL, fake_server, refusal
+from tests.coordinator.front.scripted import CONTEXT, serving
 
 
 @pytest.fixture
@@ -25,7 +26,9 @@ def target(server, patience=30.0, model=MODEL, key="key"):
 
 async def send(server, model=MODEL, **options):
     async with Sender(target(server, **options)) as sending:
-        return await sending.send(Request(COMPLETIONS, json.dumps({"prompt": "Hi"}).encode(), model), [MODEL])
+        return await sending.send(
+            Request(COMPLETIONS, json.dumps({"prompt": "Hi"}).encode(), model), Models({MODEL: 100})
+        )
 
 
 def script(server, *responses):
@@ -103,13 +106,42 @@ async def test_a_server_that_is_gone_or_silent_ends_the_job(server):
 
 
 def test_the_server_is_checked_before_any_row(server):
-    assert served_models(target(server), 99) == [MODEL]
+    assert served_models(target(server), 99) == Models({MODEL: 100}, "fp_1")
     with pytest.raises(ConfigError, match="refused the API key"):
         served_models(target(server, key="wrong"), None)
     with pytest.raises(ConfigError, match=r"does not serve 'other'.*'echo'"):
         served_models(target(server, model="other"), None)
     with pytest.raises(ConfigError, match="must fit 100 tokens"):
         served_models(target(server), 100)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tokenizes", "max_tokens"),
+    [
+        ("a b c", True, 97),
+        (["a", "a b"], True, 98),
+        ([5, 6, 7, 8], True, 96),
+        ([[5], [6, 7]], True, 98),
+        ("a " * 100, True, None),
+        (7, True, None),
+        ("a b é", False, 90),
+    ],
+)
+async def test_a_prompt_with_no_max_tokens_gets_the_rest_of_the_context(server, prompt, tokenizes, max_tokens):
+    server.tokenizes = tokenizes
+    request = Request(COMPLETIONS, json.dumps({"prompt": prompt}).encode(), MODEL, open_ended=True)
+    async with Sender(target(server)) as sending:
+        await sending.send(request, await sending.models())
+    assert [body.get("max_tokens") for body in server.asked] == [max_tokens]
+
+
+async def test_the_real_front_accepts_a_reply_that_fills_the_context_exactly():
+    async with serving(served_model_name=[MODEL]) as real:
+        async with Sender(Server(real.front.http_url, MODEL, 1, 30)) as sending:
+            request = Request(COMPLETIONS, json.dumps({"prompt": "Tell me about café"}).encode(), MODEL, True)
+            assert (await sending.send(request, await sending.models())).code is None
+        [stream] = real.engine.streams
+        assert len(stream.prompt) + stream.sampling.max_tokens == CONTEXT
 
 
 def test_endpoints_as_people_write_them():
