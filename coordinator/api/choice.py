@@ -23,7 +23,7 @@ class Delta:
     prompt_logprobs: list[TokenLogprobs] | None = None
     text: str = ""  # It may lag the tokens, and never holds a stop string or the stop token.
     reasoning: str = ""
-    calls: Sequence[parsed.CallDelta] = ()
+    calls: Sequence[parsed.ToolCall] = ()
 
     @property
     def logprob_count(self) -> int:
@@ -45,9 +45,8 @@ def join(deltas: Sequence[Delta]) -> Delta:
         if whole.logprobs is not None:
             whole.logprobs += delta.logprobs or ()
     whole.prompt_logprobs = first.prompt_logprobs
-    whole.text = "".join([delta.text for delta in deltas])
-    whole.reasoning = "".join([delta.reasoning for delta in deltas])
-    whole.calls = parsed.join(parsed.Parsed(calls=list(delta.calls)) for delta in deltas if delta.calls).calls
+    parts = parsed.join(parsed.Parsed(delta.reasoning, delta.text, list(delta.calls)) for delta in deltas)
+    whole.reasoning, whole.text, whole.calls = parts.reasoning, parts.content, parts.calls
     return whole
 
 
@@ -123,7 +122,7 @@ class Choice:
         if (parser := self.job.parser) is None:
             delta.text = "".join(texts) + (tail or "")
             return
-        parts = parser.feed(texts, tail)
+        parts = parser.feed(texts, tail, cut_off=delta.finish_reason == "length" or detokenizer.stopped)
         delta.text, delta.calls = parts.content, parts.calls
         if self.job.include_reasoning:
             delta.reasoning = parts.reasoning

@@ -13,10 +13,11 @@ from shardline.coordinator.api.openai_request import OpenAIRequest
 from shardline.coordinator.api.reply import Reply
 from shardline.coordinator.api.served_model import Job
 from shardline.coordinator.interface import TokenLogprobs
-from shardline.coordinator.text.parsed import CallDelta
+from shardline.coordinator.text.parsed import ToolCall
 from shardline.coordinator.text.tokenizer import Tokenizer
 
 _PLACEHOLDER = "\0"
+_KEEP_ALIVE_SECONDS = 5.0  # Proxies and clients drop a stream that is silent while a long call is held.
 _IDS_PER_LOGPROB = 16  # Writing so many token ids costs about as much as writing one logprob.
 
 
@@ -36,6 +37,7 @@ class ResponseFormat(ABC):
         self._only_text = not (self._with_token_ids or request.continuous_usage)
         self._begun: set[int] = set()  # Choices.
         self._around_text: dict[int, tuple[str, str, str]] = {}
+        self._kept_alive_at = time.monotonic()
         self._identity = {
             "id": f"{self.id_prefix}-{request_id}",
             "created": int(time.time()),
@@ -65,7 +67,11 @@ class ResponseFormat(ABC):
         if (around := self._around_text.get(delta.index)) is None:
             example = to_json(self.chunk(Delta(delta.index, [], None, None, text=_PLACEHOLDER)))
             around = self._around_text[delta.index] = example.rpartition(to_json(_PLACEHOLDER))
-        return delta.text and f"{around[0]}{to_json(delta.text)}{around[2]}"
+        if not delta.text:
+            if (now := time.monotonic()) - self._kept_alive_at < _KEEP_ALIVE_SECONDS:
+                return ""
+            self._kept_alive_at = now
+        return f"{around[0]}{to_json(delta.text)}{around[2]}"
 
     def usage_chunk(self) -> Json:
         return {**self._envelope(self.chunk_object, []), "usage": self._usage()}
@@ -203,11 +209,8 @@ class ChatFormat(ResponseFormat):
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-def _call(call: CallDelta) -> Json:
-    shape: Json = {"function": {"arguments": call.arguments}}
-    if call.name is not None:
-        shape = {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    return shape | {"withdrawn": True} if call.withdrawn else shape
+def _call(call: ToolCall) -> Json:
+    return {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _characters_begun(piece: bytes) -> int:

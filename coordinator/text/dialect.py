@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+from shardline.coordinator.text.call_reader import NAME
 from shardline.coordinator.text.control_tokens import ChatText
 from shardline.coordinator.text.grammar import Grammars
-from shardline.coordinator.text.parser import NAME, ReplyForm, ReplyParser
+from shardline.coordinator.text.parser import ReplyForm, ReplyParser
 from shardline.coordinator.text.syntaxes import (
     END_THINK,
     REASONING_SYNTAXES,

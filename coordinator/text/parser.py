@@ -1,20 +1,15 @@
 """The state machine that sorts a reply's text into reasoning, content and tool calls."""
 
-import json
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
-from shardline.coordinator.text.parsed import CallDelta, Parsed
+from shardline.coordinator.text.call_reader import CallReader
+from shardline.coordinator.text.parsed import Parsed, ToolCall
 from shardline.coordinator.text.scanner import Mismatch, Reading, Scanner, words
-from shardline.coordinator.text.schemas import argument_types, load_json, typed_json
-from shardline.coordinator.text.syntaxes import END_THINK, MAX_GAP, THINK, Pairs, ToolSyntax
+from shardline.coordinator.text.syntaxes import END_THINK, MAX_GAP, THINK, ToolSyntax
 from shardline.coordinator.text.wishes import NO_TOOLS, ToolUse
-
-NAME = re.compile(r'[^\n<>"]*')  # What every syntax can hold.
-_LIKELY_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +17,7 @@ class ReplyForm:
     """What one reply may hold."""
 
     reasoning: Literal["none", "optional", "open"] = "none"  # "open": the reply starts inside it.
-    call_ends_reasoning: bool = False
+    call_ends_reasoning: bool = False  # The model may leave `</think>` out before a call.
     syntax: ToolSyntax | None = None  # None if no tool may be called.
     tool_use: ToolUse = NO_TOOLS
     hidden: tuple[str, ...] = ()  # Special tokens that are here only in case they are part of a marker.
@@ -30,229 +25,173 @@ class ReplyForm:
 
 
 class ReplyParser:
-    """A call is streamed while it is written, all but its last brace. If it then breaks, it is withdrawn."""
+    """A call is given only once it is whole: clients repair partial JSON, and would run a fragment.
+
+    A call inside the reasoning is a draft. It is held, with all that follows it, until `</think>` makes it reasoning
+    or the reply's end makes it count.
+    """
 
     def __init__(self, form: ReplyForm) -> None:
         self.reasoning_tokens = 0  # The markers' tokens count too.
         self._form = form
-        self._tools = {tool.name: tool for tool in form.tool_use.tools}
         self._scanner = Scanner()
+        self._reader = form.syntax and CallReader(self._scanner, form.syntax, form.tool_use.tools)
         self._tokens = 0
-        self._thinking = False
+        self._thinking = self._cut_off = self._broke = False
+        self._token_lengths: list[int] = []  # Of the tokens that came while thinking.
         self._reasoning: list[str] = []
         self._content: list[str] = []
-        self._calls: dict[int, tuple[CallDelta, list[str]]] = {}  # With the pieces of their arguments.
-        self._name = ""  # Of the call that is being read.
-        self._announced = False
-        self._whole_calls = self._withdrawn_calls = 0
+        self._calls: list[ToolCall] = []
+        self._call_count = 0
+        self._draft: list[str] = []  # What is held, as it was written.
+        self._tokens_before_draft = 0
         self._machine = self._reply()
 
     @property
     def called(self) -> bool:
-        """Whether the reply holds calls, and the client has seen none that is not whole."""
-        return self._whole_calls > 0 and not self._withdrawn_calls
+        """Whether the reply holds calls, and none that broke."""
+        return self._call_count > 0 and not self._thinking and not self._broke
 
-    def feed(self, texts: Iterable[str], tail: str | None = None) -> Parsed:
-        """`texts` has one entry for each token. `tail` ends the reply: it is what the detokenizer held back."""
+    def feed(self, texts: Iterable[str], tail: str | None = None, cut_off: bool = False) -> Parsed:
+        """`texts` has one entry for each token. `tail` ends the reply: it is what the detokenizer held back.
+
+        `cut_off` says that a limit or a stop string ended it, not the model.
+        """
         for text in texts:
             self._tokens += 1
+            if self._thinking:
+                self._token_lengths.append(len(text))
             self._scanner.add(text)
             next(self._machine)
         if tail is not None:
             self._scanner.add(tail)
-            self._scanner.ended = True
+            self._scanner.ended, self._cut_off = True, cut_off
             next(self._machine, None)
+        parsed = Parsed("".join(self._reasoning))
+        self._reasoning.clear()
         if self._thinking:
             self.reasoning_tokens = self._tokens
-        parsed = Parsed("".join(self._reasoning), "".join(self._content))
-        for delta, pieces in self._calls.values():
-            delta.arguments = "".join(pieces)
-            parsed.calls.append(delta)
-        self._reasoning.clear()
-        self._content.clear()
-        self._calls.clear()
+        else:
+            parsed.content, parsed.calls = "".join(self._content), self._calls
+            self._content, self._calls = [], []
         return parsed
 
     def _reply(self) -> Reading[None]:
-        scanner, form, syntax = self._scanner, self._form, self._form.syntax
-        triggers = _with_gaps(*syntax.triggers) if syntax else ()
-        dropped = form.hidden
-        if form.reasoning != "none" and not (yield from self._think(triggers if form.call_ends_reasoning else ())):
-            dropped += (END_THINK,)  # It may still come, after the call.
-        if syntax and syntax.bare and (yield from scanner.peek(*_with_gaps("{"))):
-            yield from self._tool_calls(syntax)
-        while marker := (yield from scanner.until(triggers + dropped, self._content.append)):
-            if syntax and marker in triggers:
-                yield from self._tool_calls(syntax)
-            else:
-                yield from scanner.take(marker)
-                if marker == END_THINK and marker not in form.hidden:
-                    dropped = form.hidden
+        if self._form.reasoning != "none":
+            yield from self._think()
+        yield from self._read_until((), self._form.syntax)
 
-    def _think(self, triggers: tuple[str, ...]) -> Reading[bool]:
-        """Read the reasoning, if there is any. Returns False if a call ended it."""
-        scanner, hidden = self._scanner, self._form.hidden
-        self._thinking = self._form.reasoning == "open"
+    def _think(self) -> Reading[None]:
+        scanner, form = self._scanner, self._form
+        self._thinking = form.reasoning == "open"
         if (yield from scanner.take(*_with_gaps(THINK))):
             self._thinking = True
             yield from self._skip_gap()
         if not self._thinking:
-            return True
-        ends = _with_gaps(END_THINK) + triggers
-        while (marker := (yield from scanner.until(ends + hidden, self._reasoning.append))) and marker not in ends:
-            yield from scanner.take(marker)
-        self._thinking, self.reasoning_tokens = False, self._tokens
-        if marker in triggers:
-            return False
-        yield from scanner.take(marker)
+            return
+        end = yield from self._read_until(_with_gaps(END_THINK), form.syntax)
+        yield from scanner.take(end)
+        self._thinking = False
+        interrupted = self._cut_off and (not form.call_ends_reasoning or "".join(self._content).strip())
+        if self._draft and not end and not interrupted:
+            self.reasoning_tokens = self._tokens_before_draft
+            return
+        self.reasoning_tokens = self._tokens_read()
+        self._reasoning += self._draft
+        self._draft, self._content, self._calls, self._call_count = [], [], [], 0
+        self._broke = False
         yield from self._skip_gap()
-        return True
+
+    def _tokens_read(self) -> int:
+        """A broken draft may have taken in tokens past `</think>`, which were then put back."""
+        remaining, count = self._scanner.remaining, self._tokens
+        while self._token_lengths and 0 < remaining >= self._token_lengths[-1]:
+            remaining, count = remaining - self._token_lengths.pop(), count - 1
+        self._token_lengths.clear()
+        return count
 
     def _skip_gap(self) -> Reading[None]:
         for _ in range(MAX_GAP):
             yield from self._scanner.take("\n")
 
-    def _tool_calls(self, syntax: ToolSyntax) -> Reading[None]:
-        """Read calls for as long as they follow each other. What was read of a broken one becomes content."""
-        scanner = self._scanner
+    def _read_until(self, ends: tuple[str, ...], syntax: ToolSyntax | None) -> Reading[str]:
+        """Read text and calls up to one of `ends` and return it, unread; or read to the end and return ""."""
+        scanner, hidden = self._scanner, self._form.hidden
+        if syntax and syntax.bare and not self._thinking and (yield from scanner.peek(*_with_gaps("{"))):
+            yield from self._tool_calls(syntax)
+        # Nothing shows where an unquoted value ends once its call has broken. What looks like a later call may be
+        # quoted inside it, so the rest is text.
+        while syntax:
+            triggers, strays = _with_gaps(*syntax.triggers), syntax.argument_markers
+            marker = yield from scanner.until(ends + triggers + strays + hidden, self._add_text)
+            if marker in triggers:
+                broke = yield from self._tool_calls(syntax)
+                if broke and strays and not (yield from scanner.peek(*_with_gaps(*syntax.boundaries))):
+                    break
+            elif not marker or marker in ends + strays:
+                break
+            else:
+                yield from scanner.take(marker)
+        while (marker := (yield from scanner.until(ends + hidden, self._add_text))) and marker not in ends:
+            yield from scanner.take(marker)
+        return marker
+
+    def _tool_calls(self, syntax: ToolSyntax) -> Reading[bool]:
+        """Read calls for as long as they follow each other. A broken one becomes text: returns whether there is one."""
+        assert self._reader
+        scanner, broken = self._scanner, ""
         start = words(syntax.before_name)[0] if syntax.before_name else "{"
+        if not self._draft:
+            self._tokens_before_draft = self._tokens
         written: list[str] = []
-        scanner.record = written
+        scanner.record, whole = written, 0  # So many of the pieces belong to whole calls.
         try:
             yield from scanner.skip(syntax.opening)
-            while True:
-                yield from self._envelope(syntax) if syntax.envelope else self._named_call(syntax)
-                self._send("}")
-                self._whole_calls += 1
-                self._announced = False
+            while not whole or (yield from scanner.peek(start)):
+                name, arguments = yield from self._reader.read()
+                if self._form.tool_use.parallel or not self._call_count:
+                    self._calls.append(ToolCall(self._call_count, name, arguments))
+                    self._call_count += 1
                 yield from scanner.skip(("" if syntax.pairs else syntax.end) + " " + syntax.between)
-                written.clear()
-                if not (yield from scanner.peek(start)):
-                    break
+                whole = len(written)
             yield from scanner.skip(syntax.closing)
         except Mismatch:
-            if self._announced:
-                self._delta()[0].withdrawn = True
-                self._withdrawn_calls += 1
-                self._announced = False
-            text = "".join(written)
-            for token in self._form.hidden:
-                text = text.replace(token, "")
-            self._content.append(text)
+            broken = "".join(written[whole:])
+            del written[whole:]
         scanner.record = None
+        if self._thinking and broken:
+            broken = self._unread_end(broken, broken.partition(END_THINK)[0])
+        if self._thinking and written:
+            text = "".join(written)
+            self._draft.append(self._visible(text if broken else self._unread_end(text, text)))
+        self._add_text(self._visible(broken))
+        broke = bool(broken) and self._reader.named
+        self._broke |= broke
+        return broke
 
-    def _envelope(self, syntax: ToolSyntax) -> Reading[None]:
-        """{"name": ..., "arguments": ...}. The arguments stream if they are an object that comes after the name."""
-        scanner = self._scanner
-        name, arguments, streamed = None, "{}", False
-        yield from scanner.expect("{")
-        while True:
-            yield from scanner.skip_space()
-            key = _load((yield from scanner.json_value()), str)
-            yield from scanner.expect(":")
-            yield from scanner.skip_space()
-            if key == "name" and name is None:
-                name = _load((yield from scanner.json_value()), str)
-                # With no marker, only the name tells a call from an answer in JSON.
-                self._begin(name, must_be_offered=syntax.bare)
-            elif key not in ("arguments", "parameters") or streamed:
-                yield from scanner.json_value()
-            elif name is not None and (yield from scanner.peek("{")):
-                streamed = True
-                _load((yield from scanner.json_value(self._send)), dict)
-            else:
-                arguments = yield from scanner.json_value()
-            yield from scanner.skip_space()
-            if not (yield from scanner.take(",")):
-                break
-        yield from scanner.expect("}")
-        if name is None:
-            raise Mismatch
-        if not streamed:
-            arguments = _load(arguments, str).strip() if arguments.startswith('"') else arguments
-            _load(arguments, dict)
-            self._send(arguments[:-1])
+    def _unread_end(self, text: str, kept: str) -> str:
+        """Put back all of `text` after `kept`, and any newlines that may belong to `</think>`. Returns the rest."""
+        for _ in range(MAX_GAP):
+            kept = kept.removesuffix("\n")
+        self._scanner.unread(text[len(kept) :])
+        return kept
 
-    def _named_call(self, syntax: ToolSyntax) -> Reading[None]:
-        scanner = self._scanner
-        yield from scanner.expect(syntax.before_name)
-        yield from scanner.skip_space()
-        name: list[str] = []
-        yield from scanner.run(NAME, name.append)
-        self._begin("".join(name).strip())
-        yield from scanner.expect(syntax.after_name)
-        yield from scanner.skip_space()
-        if syntax.pairs is None:
-            if not (yield from scanner.peek("{")):
-                raise Mismatch
-            _load((yield from scanner.json_value(self._send)), dict)
-            return
-        separator = "{"
-        while (yield from scanner.peek(words(syntax.pairs.before_key)[0])):
-            yield from self._pair(syntax.pairs, separator)
-            yield from scanner.skip_space()
-            separator = ", "
-        yield from scanner.expect(syntax.end)
-        if separator == "{":
-            self._send("{")
-
-    def _pair(self, pairs: Pairs, separator: str) -> Reading[None]:
-        scanner = self._scanner
-        pieces: list[str] = []
-        yield from scanner.expect(pairs.before_key)
-        yield from scanner.until((words(pairs.after_key)[0], "\n"), pieces.append)
-        yield from scanner.expect(pairs.after_key)
-        key, tool = "".join(pieces).strip(), self._tools.get(self._name)
-        if not any(pairs.kinds):
-            types = argument_types(tool.parameters if tool else None, key)
-        elif kind := (yield from scanner.take(*pairs.kinds)):
-            types = {"string"} if kind == pairs.kinds[0] else set()
+    def _add_text(self, text: str) -> None:
+        if not self._thinking:
+            self._content.append(text)
+        elif self._draft:
+            self._draft.append(text)
+            if text := text if self._content else text.lstrip():  # As after any call, whitespace is dropped.
+                self._content.append(text)
         else:
-            raise Mismatch
-        self._send(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-        yield from scanner.take(pairs.padding)
-        ends = (pairs.padding + pairs.after_value.strip(), pairs.after_value.strip())
-        if types == {"string"}:
-            self._send('"')
-            yield from scanner.until(ends, lambda text: self._send(json.dumps(text, ensure_ascii=False)[1:-1]))
-            yield from scanner.expect(pairs.after_value)
-            self._send('"')
-        else:
-            pieces.clear()
-            yield from scanner.until(ends, pieces.append)
-            yield from scanner.expect(pairs.after_value)
-            self._send(typed_json("".join(pieces), types, pairs.python_literals))
+            self._reasoning.append(text)
 
-    def _begin(self, name: str, must_be_offered: bool = False) -> None:
-        """A name that was not offered still makes a call, so that the client can tell the model so."""
-        if name not in self._tools and (must_be_offered or not _LIKELY_NAME.fullmatch(name)):
-            raise Mismatch
-        self._name = name
-
-    def _send(self, arguments: str) -> None:
-        if arguments and (self._form.tool_use.parallel or not self._whole_calls):
-            delta, pieces = self._delta()
-            if not self._announced:
-                delta.name, self._announced = self._name, True
-            pieces.append(arguments)
-
-    def _delta(self) -> tuple[CallDelta, list[str]]:
-        index = self._whole_calls + self._withdrawn_calls
-        return self._calls.get(index) or self._calls.setdefault(index, (CallDelta(index), []))
+    def _visible(self, text: str) -> str:
+        for token in self._form.hidden:
+            text = text.replace(token, "")
+        return text
 
 
 @cache
 def _with_gaps(*markers: str) -> tuple[str, ...]:
     return tuple("\n" * count + marker for marker in markers for count in range(MAX_GAP + 1))
-
-
-def _load(text: str, kind: type) -> Any:
-    try:
-        value = load_json(text)
-        if isinstance(value, str):
-            value.encode()  # An escape can spell a lone surrogate, which no response could carry.
-    except ValueError:
-        raise Mismatch from None
-    if not isinstance(value, kind):
-        raise Mismatch
-    return value

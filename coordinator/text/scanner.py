@@ -33,6 +33,17 @@ class Scanner:
     def add(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
+    def unread(self, text: str) -> None:
+        """Put back the end of what was read."""
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self._text) - self._at
+
     def peek(self, *markers: str) -> Reading[str]:
         """The marker that comes next, or "". None of them may begin another."""
         while True:
@@ -86,16 +97,11 @@ class Scanner:
                 return marker or ""
             yield
 
-    def json_value(self, sink: Sink = len) -> Reading[str]:
-        """Read what has the outline of a JSON value. `sink` gets all of it but the closing quote or bracket."""
+    def json_value(self) -> Reading[str]:
+        """Read what has the outline of a JSON value."""
         pieces: list[str] = []
-
-        def keep(text: str) -> None:
-            pieces.append(text)
-            sink(text)
-
         if not (yield from self.peek("{", "[", '"')):
-            yield from self.run(_SCALAR, keep)
+            yield from self.run(_SCALAR, pieces.append)
             return "".join(pieces)
         depth, quoted = 0, False
         while mark := (yield from self.take('"', "\\") if quoted else self.take(*'"{}[]')):
@@ -103,12 +109,12 @@ class Scanner:
             depth += (mark in "{[") - (mark in "}]")
             if not depth and not quoted:
                 return "".join(pieces) + mark
-            keep(mark + (yield from self.take('"', "\\")) if mark == "\\" else mark)
-            yield from self.run(_IN_STRING if quoted else _BETWEEN_STRINGS, keep)
+            pieces.append(mark + (yield from self.take('"', "\\")) if mark == "\\" else mark)
+            yield from self.run(_IN_STRING if quoted else _BETWEEN_STRINGS, pieces.append)
         raise Mismatch
 
     def _may_become(self, marker: str) -> bool:
-        return len(self._text) - self._at < len(marker) and marker.startswith(self._text[self._at :])
+        return self.remaining < len(marker) and marker.startswith(self._text[self._at :])
 
     def _read(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end

@@ -8,8 +8,7 @@ from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
 
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
-_TYPE_NAMES = {
+TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
     int: "integer",
@@ -18,7 +17,7 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-# References may form a cycle, and the parser follows them on the event loop.
+# References may form a cycle.
 _STEP_WORK = 256
 _MAX_WORK = 1024 * _STEP_WORK
 
@@ -91,7 +90,10 @@ def resolve(reference: str, root: Schema) -> Any:
     start, *steps = unquote(reference).split("/")
     target: Any = root if start == "#" else None
     for step in steps:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        if isinstance(target, list) and step.isdecimal() and len(step) < 10 and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
     return target
 
 
@@ -99,45 +101,21 @@ def listed_values(branch: Schema) -> list[Any] | None:
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     if not isinstance(values, list):
         return None
-    return [value for value in values if "type" not in branch or branch["type"] in _types_of_value(value)]
+    return [value for value in values if "type" not in branch or branch["type"] in types_of_value(value)]
 
 
 def types_of(alternatives: list[Schema]) -> set[str]:
     types: set[str] = set()
     for branch in alternatives:
         if (values := listed_values(branch)) is not None:
-            types.update(_TYPE_NAMES[type(value)] for value in values)
+            types.update(TYPE_NAMES[type(value)] for value in values)
         else:
-            types.update([branch["type"]] if isinstance(branch.get("type"), str) else _TYPE_NAMES.values())
+            types.update([branch["type"]] if isinstance(branch.get("type"), str) else TYPE_NAMES.values())
     return types
 
 
-def argument_types(parameters: Schema | None, key: str) -> set[str]:
-    """An argument that the schema does not describe is a string."""
-    for branch in branches(parameters, parameters or {}):
-        properties = branch.get("properties")
-        schema = properties.get(key) if isinstance(properties, Mapping) else None
-        schema = (branch.get("additionalProperties") or None) if schema is None else schema
-        if schema is not None:
-            return types_of(branches(schema, parameters or {}))
-    return {"string"}
-
-
-def typed_json(text: str, types: set[str], python_literals: bool) -> str:
-    """An unquoted value as JSON. It stays a string if it is not JSON, or if only a string fits `types`."""
-    literal = text.strip()
-    if python_literals or "string" not in types:
-        literal = _PYTHON_LITERALS.get(literal, literal)
-    try:
-        value = load_json(literal)
-    except ValueError:
-        return json.dumps(text, ensure_ascii=False)
-    fits = not isinstance(value, str) and types.intersection(_types_of_value(value))
-    return literal if fits or "string" not in types else json.dumps(text, ensure_ascii=False)
-
-
-def _types_of_value(value: Any) -> tuple[str, ...]:
-    return ("integer", "number") if type(value) is int else (_TYPE_NAMES[type(value)],)
+def types_of_value(value: Any) -> tuple[str, ...]:
+    return ("integer", "number") if type(value) is int else (TYPE_NAMES[type(value)],)
 
 
 def rebased(node: Any, base: str) -> Any:

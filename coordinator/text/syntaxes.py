@@ -34,6 +34,8 @@ class Pairs:
     before_key: str
     after_key: str
     after_value: str
+    # Markers of a later argument or call. A value that holds one has lost its end, and has run on into that.
+    not_in_values: tuple[str, ...]
     padding: str = ""  # On both sides of a value.
     kinds: tuple[str, str] = ("", "")  # What follows `after_key` for a string and for JSON, if the syntax tells.
     python_literals: bool = False  # True, False and None.
@@ -60,11 +62,23 @@ class ToolSyntax:
         return tuple(words(text)[0] for text in (self.opening, self.before_name) if text)
 
     @property
+    def argument_markers(self) -> tuple[str, ...]:
+        """What shows that unquoted arguments are being written."""
+        return tuple(text for text in self.pairs.not_in_values if text not in self.triggers) if self.pairs else ()
+
+    @property
+    def boundaries(self) -> tuple[str, ...]:
+        """Markers between calls at which no unquoted value stops. A call that breaks at one has no value open."""
+        markers = (*self.triggers, *words(self.closing))
+        return tuple(text for text in markers if not self.pairs or text not in self.pairs.not_in_values)
+
+    @property
     def markers(self) -> tuple[str, ...]:
         pairs = (self.pairs.before_key, self.pairs.after_key, self.pairs.after_value) if self.pairs else ()
         return (self.opening, self.closing, self.before_name, self.after_name, self.end, *pairs)
 
 
+_GLM_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>")
 _DEEPSEEK = ToolSyntax(opening="<｜tool▁calls▁begin｜>", closing="<｜tool▁calls▁end｜>", wraps_all=True)
 
 TOOL_SYNTAXES = {
@@ -76,19 +90,19 @@ TOOL_SYNTAXES = {
         between="\n",
         before_name="<function=",
         after_name=">\n",
-        pairs=Pairs("<parameter=", ">", "</parameter>\n", padding="\n", python_literals=True),
+        pairs=Pairs("<parameter=", ">", "</parameter>\n", ("<parameter=", "<function="), "\n", python_literals=True),
         end="</function>",
     ),
     "glm45": ToolSyntax(
         between="\n",
         before_name="<tool_call>",
         after_name="\n",
-        pairs=Pairs("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        pairs=Pairs("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", _GLM_TAGS),
         end="</tool_call>",
     ),
     "glm47": ToolSyntax(
         before_name="<tool_call>",
-        pairs=Pairs("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+        pairs=Pairs("<arg_key>", "</arg_key><arg_value>", "</arg_value>", _GLM_TAGS),
         end="</tool_call>",
     ),
     "deepseek_v3": replace(
@@ -107,7 +121,13 @@ TOOL_SYNTAXES = {
         wraps_all=True,
         before_name='<｜DSML｜invoke name="',
         after_name='">\n',
-        pairs=Pairs('<｜DSML｜parameter name="', '" string="', "</｜DSML｜parameter>\n", kinds=('true">', 'false">')),
+        pairs=Pairs(
+            '<｜DSML｜parameter name="',
+            '" string="',
+            "</｜DSML｜parameter>\n",
+            ("<｜DSML｜parameter", "<｜DSML｜invoke", '" string="true">', '" string="false">'),
+            kinds=('true">', 'false">'),
+        ),
         end="</｜DSML｜invoke>\n",
     ),
 }

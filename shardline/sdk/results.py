@@ -33,13 +33,13 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """In a Generation, a whole call. In a Chunk, the next part of the call with this index."""
+    """A whole call. One that is malformed or cut off comes as text instead."""
 
-    id: str  # Only in the first part, as is the name.
+    id: str
     name: str
-    arguments: str  # Joined, a JSON object.
+    arguments: str  # A JSON object.
     index: int = 0
-    withdrawn: bool = False  # The call broke or was cut off. Drop all its parts: it comes as text instead.
+    withdrawn: bool = False  # Only older servers, which send a call in parts, set it.
 
 
 @dataclass(slots=True)

@@ -67,19 +67,30 @@ async def test_a_tool_loop(server, streamed, chunk_size):
         assert text in last_prompt(server)
 
 
-async def test_a_cut_off_call_is_withdrawn_and_comes_back_as_text(server, http):
+@pytest.mark.parametrize("reason", ["length", "stop"])
+async def test_a_cut_off_call_comes_back_only_as_text(server, http, reason):
     text = call("weather", "Oslo")[:-16]
-    server.engine.script = ids(text)
-    body = {"messages": HELLO, "tools": TOOLS, "max_tokens": len(ids(text))}
+    server.engine.script = ids(text) + ids('lo"}}</tool_call>')
+    limit = {"max_tokens": len(ids(text))} if reason == "length" else {"stop": "lo"}
+    body = {"messages": HELLO, "tools": TOOLS, **limit}
     (whole,) = (await (await http.post(CHAT, json=body)).json())["choices"]
-    assert (whole["message"]["content"], whole["finish_reason"]) == (text, "length")
+    assert (whole["message"]["content"], whole["finish_reason"]) == (text, reason)
     assert "tool_calls" not in whole["message"]
     deltas = [chunk["choices"][0]["delta"] for chunk in await events(http, CHAT, body)]
     assert "".join(delta.get("content", "") for delta in deltas) == text
-    assert deltas[-1]["tool_calls"][0].items() >= {("index", 0), ("withdrawn", True)}
+    assert not any("tool_calls" in delta for delta in deltas)
     said = {"role": "assistant", "content": text, "tool_calls": [{**named("weather"), "withdrawn": True}]}
     await http.post(CHAT, json={**body, "messages": [*HELLO, said]})
     assert f"{text}<|im_end|>" in last_prompt(server)
+
+
+async def test_a_stream_is_kept_alive_while_a_call_is_held(server, http, monkeypatch):
+    server.engine.script, server.engine.chunk_size = [*ids(call("weather", "Oslo")), EOS], 1
+    body = {"messages": HELLO, "tools": TOOLS}
+    quiet = await events(http, CHAT, body)
+    monkeypatch.setattr("shardline.coordinator.api.openai_response._KEEP_ALIVE_SECONDS", 0)
+    chunks = await events(http, CHAT, body)
+    assert len(chunks) > len(quiet) and chunks[1]["choices"][0]["delta"] == {"content": ""}
 
 
 async def test_vllms_other_kinds_of_content_are_text(server, http):

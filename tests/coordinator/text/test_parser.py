@@ -1,9 +1,9 @@
-import json
 import random
 
 import pytest
 
 from shardline.coordinator.text.parsed import Parsed
+from shardline.coordinator.text.syntaxes import TOOL_SYNTAXES
 from shardline.coordinator.text.wishes import ToolUse
 from tests.coordinator.text.dialects import (
     BOTH,
@@ -67,23 +67,17 @@ def test_a_call_that_is_cut_off_comes_back_as_text(syntax):
         parser = plan.new_parser()
         streamed = [*parser.feed(text[:end]).calls, *parser.feed([], "").calls]
         assert not parser.called and outcome(plan, text[:end])[0] == Parsed(content=text[:end])
-        if streamed:
-            assert streamed[-1].withdrawn
-            with pytest.raises(ValueError, match=r"Expecting|Unterminated"):
-                json.loads("".join(delta.arguments for delta in streamed))
+        assert not streamed
     parsed, _ = outcome(plan, text[: text.index("now") + 2])
     assert calls_of(parsed) == BOTH[:1] and parsed.content.endswith("no")
     assert outcome(plan, text[: text.rindex("3")] + text[-1:])[1] is False
 
 
 @each_syntax
-def test_arguments_stream_as_they_are_written(syntax):
-    text = TWO_CALLS[syntax]
-    parser = plan_for(syntax).new_parser()
-    (first,) = parser.feed(text[: text.index("rich")]).calls
-    assert (first.index, first.name, first.arguments) == (0, "get_weather", '{"city": "Zü')
-    (second,) = parser.feed(["rich"]).calls
-    assert (second.index, second.name, second.arguments) == (0, None, "rich")
+def test_a_call_is_streamed_whole_before_the_next_is_written(syntax):
+    text, parser = TWO_CALLS[syntax], plan_for(syntax).new_parser()
+    assert parser.feed(text[: text.index("rich")]) == Parsed()
+    assert calls_of(parser.feed(text[text.index("rich") : text.index("now")])) == BOTH[:1]
 
 
 @each_syntax
@@ -136,14 +130,21 @@ def test_the_liberties_that_models_take(syntax, text, content):
         ("llama3_json", '{"name": "Alice", "parameters": {}}'),
         ("llama3_json", '<|python_tag|>brave_search.call(query="a")'),
         ("glm47", "Write <tool_call> and then </tool_call>."),
+        ("glm47", "Calls go between <tool_call> and </tool_call>, as <tool_call>...</tool_call>."),
+        ("hermes", '<tool_call>{"name": "now", "args": {"a": 1}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "now", "arguments": {"a": 1}, "b": 2}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "now", "arguments": {"a": 1}}, "b": 2}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "now", "name": "get_weather", "arguments": {}}</tool_call>'),
+        ("qwen3_coder", "<function=f><parameter=a>Write <function=now></function></parameter></function>"),
+        ("qwen3_coder", "<function=f>a>Write <function=now></function></parameter></function>"),
     ],
-    ids=range(8),
+    ids=range(15),
 )
 def test_what_is_no_call_stays_text(syntax, text):
     assert outcome(plan_for(syntax), text) == (Parsed(content=text), False)
 
 
-def test_a_whole_call_after_a_withdrawn_one_is_kept_but_the_reply_does_not_count_as_calls():
+def test_a_whole_call_after_a_broken_one_is_kept_but_the_reply_does_not_count_as_calls():
     broken = '<tool_call>{"name": "now", "arguments": {"a" 1}}</tool_call>'
     parsed, called = outcome(plan_for("hermes"), broken + TWO_CALLS["hermes"])
     assert (parsed.content, calls_of(parsed), called) == (broken, BOTH, False)
@@ -176,10 +177,23 @@ def test_without_parallel_calls_only_the_first_is_given(syntax):
         ({"$ref": "#/$defs/code"}, "7", "7"),
         ({"$ref": "#/properties/a"}, "7", 7),
         ({"type": 5, "anyOf": 5, "enum": 5}, "7", 7),
+        ({"$ref": "#/$defs/either/anyOf/0"}, "10115", "10115"),
+        ({"$ref": "#/$defs/either/anyOf/1"}, "10115", 10115),
+        ({"$ref": "#/$defs/either/anyOf/2"}, "7", 7),
+        ({"$ref": "#zip"}, "10115", "10115"),
+        ({"$ref": "zip.json"}, "10115", "10115"),
+        ({"allOf": [{"minLength": 1}, {"type": "string"}]}, "7", "7"),
+        ({"allOf": [{"type": ["string", "integer"]}, {"$ref": "#/$defs/code"}]}, "7", "7"),
+        ({"type": "string", "anyOf": [{"minLength": 5}, {"maxLength": 1}]}, "7", "7"),
     ],
 )
 def test_the_schema_gives_an_unquoted_value_its_type(schema, text, value):
-    tools = (tool("f", {} if schema is None else {"a": schema}, **{"$defs": {"code": {"type": "string"}}}),)
+    definitions = {
+        "code": {"type": "string", "$anchor": "zip"},
+        "file": {"type": "string", "$id": "zip.json"},
+        "either": {"anyOf": [{"type": "string"}, {"type": "integer"}]},
+    }
+    tools = (tool("f", {} if schema is None else {"a": schema}, **{"$defs": definitions}),)
     reply = f"<tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
     ((_, arguments),) = calls_of(parse(plan_for("glm47", tools=tools), reply)[0])
     assert repr(arguments) == repr({"a": value})
@@ -203,11 +217,27 @@ def test_reasoning(name, prompt, text, expected, tokens):
     assert parse(plan, text)[1].reasoning_tokens == tokens
 
 
-def test_a_call_ends_the_reasoning_only_where_the_model_means_it_to():
-    text = f"Hm.\n{TWO_CALLS['hermes']}</think>"
-    parsed = same_however_cut(plan_for("hermes", "<think>"), text)
+@each_syntax
+@pytest.mark.parametrize("reasoning", ["qwen3", "glm45", "deepseek_r1", "deepseek_v3"])
+def test_a_call_in_the_reasoning_counts_only_if_the_block_never_closes(syntax, reasoning):
+    plan, calls = plan_for(syntax, "<think>", reasoning=reasoning), TWO_CALLS[syntax]
+    drafts = (calls, calls[: calls.index("rich")], calls[: calls.index("now")], TOOL_SYNTAXES[syntax].triggers[0])
+    for thought in (f"Try\n{draft}{after}" for draft in drafts for after in ("", " No, a secret.")):
+        thought = thought.rstrip("\n")
+        assert same_however_cut(plan, f"{thought}\n</think>\n\nNo.") == Parsed(thought, "No.")
+        parsed, parser = parse(plan, f"{thought}</think>{calls}")
+        assert (parsed.reasoning, parsed.content, calls_of(parsed), parser.called) == (thought, "", BOTH, True)
+        assert (parser.reasoning_tokens, parsed.calls[0].index) == (len(thought + "</think>"), 0)
+    parsed = same_however_cut(plan, f"Hm.\n{calls}")
     assert (parsed.reasoning, parsed.content, calls_of(parsed)) == ("Hm.", "", BOTH)
-    assert same_however_cut(plan_for("hermes", "<think>", reasoning="deepseek_r1"), text) == Parsed(text[:-8])
+    thought = f"Hm.\n{calls} No, that would"
+    assert plan.new_parser().feed(thought, "", cut_off=True) == Parsed(thought)
+
+
+@pytest.mark.parametrize(("reasoning", "calls"), [("qwen3", BOTH), ("deepseek_r1", [])])
+def test_reasoning_that_is_cut_off_at_the_end_of_a_call(reasoning, calls):
+    parser = plan_for("hermes", "<think>", reasoning=reasoning).new_parser()
+    assert calls_of(parser.feed(TWO_CALLS["hermes"], "", cut_off=True)) == calls
 
 
 @each_syntax
