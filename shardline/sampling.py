@@ -26,8 +26,8 @@ class GrammarUse:
 
     @property
     def step_max_items(self) -> int:
-        """llguidance's limit on one mask, at about 2,500 items a millisecond. Choices fill theirs in turn."""
-        return min(50_000, max(8_000, 1_000_000 // self.choices))
+        """llguidance's limit on one mask, whose time can grow with its square. Choices fill their masks in turn."""
+        return max(4_000, int(50_000 / self.choices**0.5))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """llguidance's matchers: compiled off the step loop, and then asked which tokens each row may draw."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -69,19 +69,30 @@ class Matchers:
 
         masks: [any, words]. Returns why rows have failed. Their first mask allows nothing.
         """
+        # Rows of one slot share a lexer. They take turns, so that it meets its limits at the same mask on every rank.
+        turns: defaultdict[int, list[Question]] = defaultdict(list)
+        rows, slots, taken = self._rows, self._row_slots, Counter[int]()
+        for question in questions:
+            taken[slot := slots[question[0]]] += 1
+            turns[taken[slot]].append(question)
+        reasons: dict[int, str] = {}  # By slot. A request's choices fail together, so only one pays to find out.
+        for turn in turns.values():
+            self._fill_in_parallel([question for question in turn if slots[question[0]] not in reasons], masks)
+            reasons |= {slots[row]: _reason(rows[row]) for row, _, _, _ in turn if rows[row].is_error()}
+        failures = {}
+        for row, first, _, _ in questions if reasons else ():
+            if slots[row] in reasons:  # llguidance would allow EOS, and the reply would pass for complete.
+                masks[first], failures[row] = 0, reasons[slots[row]]
+        return failures
+
+    def _fill_in_parallel(self, questions: Sequence[Question], masks: NDArray[np.int32]) -> None:
         if self._executor is None:
             from llguidance import LLExecutor
 
             self._executor = LLExecutor(self._threads)
-        # Rows of one slot share a lexer. They take turns, so that it meets its limits at the same mask on every rank.
-        turns: list[tuple[list[tuple[LLMatcher, int]], list[tuple[LLMatcher, int, list[int]]]]] = []
-        rows, taken = self._rows, Counter[int]()
+        plain, drafting = [], []
         for row, first, drawn, drafts in questions:
-            matcher, slot = rows[row], self._row_slots[row]
-            if taken[slot] == len(turns):
-                turns.append(([], []))
-            plain, drafting = turns[taken[slot]]
-            taken[slot] += 1
+            matcher = self._rows[row]
             if drawn:
                 matcher.consume_tokens(drawn)
             if drafts:
@@ -90,17 +101,10 @@ class Matchers:
             else:
                 plain.append((matcher, first))
         target = masks.ctypes.data, masks.strides[0], len(masks)
-        for plain, drafting in turns:
-            if plain:
-                self._executor.unsafe_compute_mask_ptr(plain, *target)
-            if drafting:
-                self._executor.unsafe_compute_mask_ptr_with_draft_token(drafting, *target)
-        failures = {}
-        for row, first, _, _ in questions:
-            if rows[row].is_error():  # llguidance would allow EOS, and the reply would pass for complete.
-                masks[first] = 0
-                failures[row] = _reason(rows[row])
-        return failures
+        if plain:
+            self._executor.unsafe_compute_mask_ptr(plain, *target)
+        if drafting:
+            self._executor.unsafe_compute_mask_ptr_with_draft_token(drafting, *target)
 
 
 def _compile(tokenizer: "Future[LLTokenizer]", order: Compile) -> "LLMatcher":

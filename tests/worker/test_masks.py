@@ -127,3 +127,12 @@ def test_a_failing_matcher_fails_its_request_alone(driver, drafts):
     later = gang.run([request_for(pattern, seed, logit_bias={y: 100.0}) for seed in range(2)])
     assert [text(request) for request in (sound, *later)] == ["y" * 40] * 3
     assert gang.compiles == 4  # The sound matcher served again.
+
+
+def test_when_one_choice_meets_a_limit_its_request_fails_and_no_other(driver):
+    x, y = (tiny_tokenizer().token_to_id(letter) for letter in "xy")
+    pattern, use = f"y{{40}}|{TOO_COMPLEX}", GrammarUse(7, 2)
+    options = [{"logit_bias": {x: 100.0}, "presence_penalty": 100.0}, {"logit_bias": {y: 100.0}}]
+    choices = [request_for(pattern, grammar_use=use, **each) for each in options]
+    *_, other = driver().run([*choices, request_for(pattern, logit_bias={y: 100.0})])
+    assert all("too many" in choice.grammar_failure for choice in choices) and text(other) == "y" * 40
