@@ -60,6 +60,7 @@ class Front:
             raise
         scheme, tls = ("https", key_pair.server_context()) if key_pair else ("http", None)
         front.http_url, front.grpc_address = f"{scheme}://{address(host, port)}", address(host, grpc_port)
+        front._service.on_loopback = is_loopback(host)
         await front._grpc.start()
         await front._http.setup()
         await web.SockSite(front._http, listener, backlog=_BACKLOG, ssl_context=tls).start()

@@ -15,6 +15,7 @@ READERS_PER_TURN = 4  # Of that cost; more of those that cost less.
 _PAUSE_SECONDS = 0.001
 # With more readers than this the pauses thin out, or each further gang would add their time to every stream's gaps.
 _READERS_AT_FULL_PAUSE = 256
+MAX_CHUNK_TOKENS = 512  # A backlog is detokenised on the event loop, so it comes in parts.
 _URGENT_BURST = 32  # While more replies than this begin or end, one stream under way goes ahead of them in each turn.
 
 
@@ -66,27 +67,36 @@ class RequestStream:
         self._is_asleep = False  # The reader waits, and is not yet in the wake queue.
         self._cost = 1.0
 
+    @property
+    def unread(self) -> int:
+        return len(self._request.tokens) - self._position
+
     async def read(self, cost: float = 1.0) -> TokenChunk:
         request, self._cost = self._request, cost
         reader = self._reader = asyncio.get_running_loop().create_future()
         self._is_asleep = True
-        if self._error or self._position < len(request.tokens):
+        if self._error or self.unread:
             self.notify()  # Even so it takes its turn, or busy readers would bypass the queue for good.
         await reader
-        tokens = request.tokens[self._position :].tolist()
+        tokens = request.tokens[self._position : self._position + MAX_CHUNK_TOKENS].tolist()
         if not tokens:
             assert self._error is not None
             raise self._error
         self._position += len(tokens)
-        logprobs = request.logprobs
-        if logprobs is not None:
-            request.logprobs = []
-        chunk = TokenChunk(tokens, logprobs, request.finish_reason, request.cached_tokens or 0, request.scheduled_at)
+        logprobs = None
+        if request.logprobs is not None:
+            logprobs = request.logprobs[: len(tokens)]
+            del request.logprobs[: len(tokens)]
+        finish_reason = None if self.unread else request.finish_reason
+        chunk = TokenChunk(tokens, logprobs, finish_reason, request.cached_tokens or 0, request.scheduled_at)
         chunk.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None  # Whole, by the first token.
         return chunk
 
     def close(self) -> None:
         self._on_close(self._request)
+        for held in (self._request.logprobs, self._request.prompt_logprobs):
+            if held:
+                held.clear()  # A stalled call may outlive its stream.
         self.fail(UnavailableError("The stream was closed."))
 
     def notify(self) -> None:

@@ -17,6 +17,14 @@ class InvalidRequestError(ShardlineError):
         self.field = field
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt and its reply cannot fit the context."""
+
+    def __init__(self, context: int, detail: str, field: str) -> None:
+        # OpenAI's words, which clients such as LiteLLM look for.
+        super().__init__(f"This model's maximum context length is {context} tokens. {detail}", field)
+
+
 class AuthenticationError(ShardlineError):
     """The server needs an API key, and got none or a wrong one."""
 

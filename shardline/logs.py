@@ -9,8 +9,9 @@ from datetime import UTC, datetime
 
 from shardline.errors import ConfigError
 
-# Every control character but tab and newline, Unicode's line separators, and the marks that reorder a line.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Every control character but tab and newline, Unicode's line separators, the marks that reorder a line, and
+# the surrogates that stand for a name's bytes that are not UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _STANDARD_FIELDS = frozenset({*vars(logging.makeLogRecord({})), "message", "asctime"})
 
 

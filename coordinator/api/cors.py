@@ -1,13 +1,46 @@
-"""--allowed-origins: which other sites' pages a browser lets call the HTTP API."""
+"""Which web pages may call the HTTP API: the server's own origin, and those of --allowed-origins."""
 
+import re
 from collections.abc import Collection
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
+from shardline.coordinator.api.fields import brief
+from shardline.errors import InvalidRequestError
 from shardline.rpc_contract import REQUEST_ID_HEADER
+from shardline.settings import Settings
 
 _PREFLIGHT_SECONDS = 600
+_LOOPBACK_NAME = re.compile(r"([a-z0-9.-]+\.)?localhost\.?|127(\.[0-9]{1,3}){3}|0\.0\.0\.0|\[::1?\]|")
+
+
+class ForeignPageError(InvalidRequestError):
+    """A server with no key was called on behalf of another site."""
+
+
+def check_page(request: web.Request, settings: Settings, on_loopback: bool) -> None:
+    """For a server with no key, which any page that its user opens could otherwise call.
+
+    A browser sends a text/plain POST with no preflight, so Origin is checked. A site can also point its own name at
+    loopback (DNS rebinding), so Host is.
+    """
+    origins = settings.allowed_origins
+    if "*" in origins:
+        return
+    host, origin = request.headers.get(hdrs.HOST, "").lower(), request.headers.get(hdrs.ORIGIN, "").lower()
+    if origin and origin not in (*origins, f"http://{host}", f"https://{host}"):
+        raise ForeignPageError(f"Pages from {brief(origin)} may not call this server. Add it to --allowed-origins.")
+    name = _name_in(host)
+    if on_loopback and not _LOOPBACK_NAME.fullmatch(name) and name not in map(_name_in, (settings.host, *origins)):
+        raise ForeignPageError(
+            f"The Host header is {brief(host)}, but this server is on loopback and has no key. Call it as localhost. "
+            "Behind a proxy, set --api-key, or add the proxy's URL to --allowed-origins."
+        )
+
+
+def _name_in(address: str) -> str:
+    return re.sub(r"^[a-z0-9+.-]+://|:[0-9]+$", "", address.lower())
 
 
 def allow_origins(app: web.Application, origins: Collection[str]) -> None:

@@ -5,9 +5,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from shardline.coordinator.api.limits import MAX_DEPTH
 from shardline.errors import InvalidRequestError
-
-MAX_DEPTH = 64
 
 _Value = TypeVar("_Value")
 _KIND_NAMES = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}

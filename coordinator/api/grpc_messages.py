@@ -1,27 +1,73 @@
 """Between gRPC's messages and ours. Fields get the names that they have over HTTP, so one reader validates both."""
 
 from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+from google.protobuf.message import DecodeError, Message
 
 from shardline.coordinator.api.chat_prompt import read_chat_prompt
 from shardline.coordinator.api.choice import Delta, new_call_id
 from shardline.coordinator.api.fields import Fields
-from shardline.coordinator.api.json_text import MAX_LISTED_INTEGERS, parse_json
+from shardline.coordinator.api.json_text import parse_json
+from shardline.coordinator.api.limits import MAX_LISTED_INTEGERS, MAX_OTHER_VALUES
 from shardline.coordinator.api.reply import Reply
 from shardline.coordinator.api.request import Prompt, read_plain_prompts
 from shardline.coordinator.interface import TokenLogprobs
 from shardline.errors import InvalidRequestError
 from shardline.v1 import inference_pb2 as pb
 
+_Message = TypeVar("_Message", bound=Message)
+
+_VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # Protobuf's wire types.
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
     "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
+
+
+def parse_message(kind: type[_Message], data: bytes) -> _Message:
+    """Counts the values first: 16 MiB can hold 8 million messages, which protobuf would parse without a pause."""
+    try:
+        if len(data) > MAX_OTHER_VALUES and any(
+            islice(_values(kind.DESCRIPTOR, memoryview(data)), MAX_OTHER_VALUES, None)
+        ):
+            raise InvalidRequestError(
+                f"The request has over {MAX_OTHER_VALUES} values besides token ids. Send less at once."
+            )
+        return kind.FromString(data)
+    except (DecodeError, IndexError):
+        raise InvalidRequestError(f"The request is not a valid {kind.DESCRIPTOR.name}.") from None
+
+
+def _values(descriptor: Descriptor, data: memoryview) -> Iterator[bool]:
+    """Yields once for each field on the wire, at any depth. No request's message holds its own type."""
+    position = 0
+    while position < len(data):
+        yield True
+        tag, position = _varint(data, position)
+        size = _FIXED_SIZES.get(wire_type := tag & 7, 0)
+        if wire_type == _VARINT:
+            position = _varint(data, position)[1]
+        elif wire_type == _LENGTH_DELIMITED:
+            size, position = _varint(data, position)
+            if (field := descriptor.fields_by_number.get(tag >> 3 & 2**29 - 1)) and field.message_type:
+                yield from _values(field.message_type, data[position : position + size])
+        position += size
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for index in range(10):
+        value |= (data[position + index] & 127) << 7 * index
+        if data[position + index] < 128:
+            return value, position + index + 1
+    raise DecodeError
 
 
 def read_prompt(prompt: pb.Prompt) -> Prompt:
@@ -68,7 +114,7 @@ def _message_values(message: pb.ChatMessage) -> dict[str, Any]:
 
 def option_fields(options: pb.GenerateOptions) -> Fields:
     values = {field.name: value for field, value in options.ListFields()}
-    lists = {"stop": list(options.stop), "stop_token_ids": list(options.stop_token_ids)}
+    lists = {"stop": list(options.stop), "stop_token_ids": read_ids("stop_token_ids", options.stop_token_ids).tolist()}
     if options.HasField(name := "structured_outputs"):
         given = options.structured_outputs.ListFields()
         if not given:

@@ -7,17 +7,19 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shardline.coordinator.api import limits
 from shardline.coordinator.api.call import Call
-from shardline.coordinator.api.grpc_messages import option_fields, read_ids, read_prompt, write_response
+from shardline.coordinator.api.grpc_messages import option_fields, parse_message, read_ids, read_prompt, write_response
 from shardline.coordinator.api.request import GenerationRequest, read_request
-from shardline.coordinator.api.service import Service
-from shardline.errors import AuthenticationError, InvalidRequestError
+from shardline.coordinator.api.served_model import Job
+from shardline.coordinator.api.service import Backend, Service
+from shardline.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
 from shardline.rpc_contract import FIELD_TRAILER, MAX_REQUEST_BYTES, REQUEST_ID_HEADER, STATUS_OF_ERROR
 from shardline.v1 import inference_pb2 as pb
-from shardline.v1 import inference_pb2_grpc
 
 Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is subscripted in quotes.
 
@@ -42,7 +44,7 @@ def create_server(service: Service) -> grpc.aio.Server:
             ("grpc.http2.max_ping_strikes", 0),  # By default a client that pings while it is queued is cut off.
         ],
     )
-    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(service), server)  # type: ignore[no-untyped-call]
+    server.add_generic_rpc_handlers([_Inference(service).handler()])
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
     names = [
         _SERVICE_NAME,
@@ -81,57 +83,105 @@ class _Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def Generate(self, request: pb.GenerateRequest, context: "Context[Any, Any]") -> None:
-        async with _open_call(self._service, "Generate", context) as call:
+    def handler(self) -> grpc.GenericRpcHandler:
+        """On the wire, a unary call is a stream of one message.
 
-            def read() -> GenerationRequest:
-                return read_request([read_prompt(request.prompt)], option_fields(request.options))
+        As a stream of bytes, a request is parsed off the event loop and then let go, and writes can have a deadline.
+        """
+        methods = {
+            "Generate": self._generate,
+            "Tokenize": partial(self._answer_aside, _tokenize),
+            "Detokenize": partial(self._answer_aside, _detokenize),
+            "ModelInfo": self._model_info,
+        }
+        handlers = {
+            name: grpc.stream_stream_rpc_method_handler(partial(self._serve, name, method))
+            for name, method in methods.items()
+        }
+        return grpc.method_handlers_generic_handler(_SERVICE_NAME, handlers)
 
-            with self._service.preparing() as hold:
-                hold(size := request.ByteSize())
-                is_cheap = request.prompt.HasField("token_ids") and size <= _INLINE_ID_BYTES
-                generation, jobs = await self._service.prepare_jobs(0 if is_cheap else size, read, lambda same: same)
-            call.log_prompts(generation.prompts)
-            with self._service.submit(jobs, call) as reply:
-                encode = partial(write_response, reply)
-                while reply.unfinished:
-                    response = await self._service.encode(await reply.read(), encode)
-                    if reply.unfinished:
-                        await context.write(response)
-            await context.write(response)  # Outside the block, so that a slow reader holds nothing.
+    async def _serve(
+        self,
+        name: str,
+        method: Callable[[Call, "Context[Any, Any]"], Awaitable[None]],
+        requests: object,
+        context: "Context[Any, Any]",
+    ) -> None:
+        async with _open_call(self._service, name, context) as call:
+            await method(call, context)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: "Context[Any, Any]") -> pb.TokenizeResponse:
-        async with _open_call(self._service, "Tokenize", context):
-            backend = self._service.backend()
-            with self._service.preparing(for_queue=False) as hold:
-                hold(size := request.ByteSize())
-                token_ids = await self._service.run_aside(
-                    size, lambda: backend.model.token_ids(read_prompt(request.prompt), backend.context)
-                )
-            return pb.TokenizeResponse(token_ids=token_ids)
+    async def _generate(self, call: Call, context: "Context[Any, Any]") -> None:
+        with self._service.submit(await self._prepare(call, await _read(context)), call) as reply:
+            encode = partial(write_response, reply)
+            while reply.unfinished:
+                response = await self._service.encode(await reply.read(), encode)
+                if reply.unfinished:
+                    await _write(context, response)
+        await _write(context, response)  # Outside the block, so that a slow reader holds no row.
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: "Context[Any, Any]") -> pb.DetokenizeResponse:
-        async with _open_call(self._service, "Detokenize", context):
-            backend = self._service.backend()
-            with self._service.preparing(for_queue=False) as hold:
-                hold(size := request.ByteSize())
-                text = await self._service.run_aside(
-                    size, lambda: backend.model.text_of(read_ids("token_ids", request.token_ids), "token_ids")
-                )
-            return pb.DetokenizeResponse(text=text)
+    async def _prepare(self, call: Call, data: bytes) -> list[Job]:
+        def read() -> GenerationRequest:
+            request = parse_message(pb.GenerateRequest, data)
+            return read_request([read_prompt(request.prompt)], option_fields(request.options))
 
-    async def ModelInfo(self, request: pb.ModelInfoRequest, context: "Context[Any, Any]") -> pb.ModelInfoResponse:
-        async with _open_call(self._service, "ModelInfo", context):
-            backend = self._service.backend()
-            return pb.ModelInfoResponse(
-                name=self._service.model_names[0],
-                architecture=backend.model.spec.architecture,
-                max_model_len=backend.context,
-                vocab_size=backend.model.spec.vocab,
-                eos_token_ids=sorted(backend.model.eos_token_ids),
-                has_tokenizer=backend.model.tokenizer is not None,
-                has_chat_template=backend.model.template is not None,
-            )
+        with self._service.preparing() as hold:
+            hold(size := len(data))
+            is_cheap = size <= _INLINE_ID_BYTES and parse_message(pb.GenerateRequest, data).prompt.HasField("token_ids")
+            generation, jobs = await self._service.prepare_jobs(0 if is_cheap else size, read, lambda same: same)
+        call.log_prompts(generation.prompts)
+        return jobs
+
+    async def _answer_aside(
+        self, answer: Callable[[bytes, Backend], Message], call: Call, context: "Context[Any, Any]"
+    ) -> None:
+        data, backend = await _read(context), self._service.backend()
+        with self._service.preparing(for_queue=False) as hold:
+            hold(len(data))
+            response = await self._service.run_aside(len(data), partial(answer, data, backend))
+            hold(response.ByteSize())  # Until it has been read.
+            await _write(context, response)
+
+    async def _model_info(self, call: Call, context: "Context[Any, Any]") -> None:
+        backend = self._service.backend()
+        info = pb.ModelInfoResponse(
+            name=self._service.model_names[0],
+            architecture=backend.model.spec.architecture,
+            max_model_len=backend.context,
+            vocab_size=backend.model.spec.vocab,
+            eos_token_ids=sorted(backend.model.eos_token_ids),
+            has_tokenizer=backend.model.tokenizer is not None,
+            has_chat_template=backend.model.template is not None,
+        )
+        await _write(context, info)
+
+
+def _tokenize(data: bytes, backend: Backend) -> Message:
+    prompt = read_prompt(parse_message(pb.TokenizeRequest, data).prompt)
+    return pb.TokenizeResponse(token_ids=backend.model.token_ids(prompt, backend.context))
+
+
+def _detokenize(data: bytes, backend: Backend) -> Message:
+    token_ids = read_ids("token_ids", parse_message(pb.DetokenizeRequest, data).token_ids)
+    return pb.DetokenizeResponse(text=backend.model.text_of(token_ids, "token_ids"))
+
+
+async def _read(context: "Context[Any, Any]") -> bytes:
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        raise DeadlineExceededError(f"The request did not arrive within {limits.BODY_SECONDS} seconds.") from None
+    if not isinstance(data, bytes):
+        raise InvalidRequestError("The call ended before its request had been sent.")
+    return data
+
+
+async def _write(context: "Context[Any, Any]", response: Message) -> None:
+    try:
+        async with asyncio.timeout(limits.WRITE_SECONDS):
+            await context.write(response.SerializeToString())
+    except TimeoutError:
+        raise DeadlineExceededError(f"The reply was not read for {limits.WRITE_SECONDS} seconds.") from None
 
 
 class _Health(health_pb2_grpc.HealthServicer):

@@ -3,27 +3,36 @@
 import asyncio
 import logging
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from shardline.coordinator.api import limits
 from shardline.coordinator.api.call import Call
+from shardline.coordinator.api.cors import ForeignPageError
 from shardline.coordinator.api.fields import brief
 from shardline.coordinator.api.missing_routes import MissingRouteError, explain_missing
 from shardline.coordinator.api.openai_request import UnknownModelError
 from shardline.coordinator.api.operator_routes import ProfilerOffError
-from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
+from shardline.errors import (
+    AuthenticationError,
+    ContextLengthError,
+    InvalidRequestError,
+    QueueFullError,
+    UnavailableError,
+)
 from shardline.rpc_contract import MAX_REQUEST_BYTES
-
-BODY_SECONDS = 60  # A stalled upload must not keep its place among the requests being prepared.
 
 # Status, type and code, with subclasses before their bases.
 _ERROR_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (UnknownModelError, 404, "invalid_request_error", "model_not_found"),
     (MissingRouteError, 404, "invalid_request_error", "route_not_supported"),
     (ProfilerOffError, 403, "invalid_request_error", "profiler_off"),
+    (ForeignPageError, 403, "invalid_request_error", "origin_not_allowed"),
+    (ContextLengthError, 400, "invalid_request_error", "context_length_exceeded"),
     (InvalidRequestError, 400, "invalid_request_error", None),
     (AuthenticationError, 401, "invalid_request_error", "invalid_api_key"),
     (QueueFullError, 429, "rate_limit_error", "queue_full"),
@@ -35,19 +44,29 @@ _PROTOCOL_ERRORS = (web.RequestPayloadError, HttpProcessingError)
 
 
 async def read_body(http: web.Request, hold: Callable[[int], None]) -> bytes:
+    """Decompressed here, since aiohttp would go on inflating a body that has been refused."""
+    encoding = http.headers.get("Content-Encoding", "identity").lower()
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise InvalidRequestError(f"Content-Encoding is {brief(encoding)}; it must be gzip or deflate, or be left out.")
+    inflater = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
     parts: list[bytes] = []
     size = 0
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            while max(size, http.content_length or 0) <= MAX_REQUEST_BYTES:
-                if not (part := await http.content.readany()):
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            while max(size, http.content.total_bytes, http.content_length or 0) <= MAX_REQUEST_BYTES:
+                part = await http.content.readany()
+                if inflater and (inflater.unused_data or not (part or inflater.eof)):
+                    raise zlib.error
+                if not part:
                     return b"".join(parts)
+                if inflater:
+                    part = await asyncio.to_thread(inflater.decompress, part, MAX_REQUEST_BYTES + 1 - size)
                 hold(len(part))
                 parts.append(part)
                 size += len(part)
     except TimeoutError:
         raise web.HTTPRequestTimeout from None
-    except (*_PROTOCOL_ERRORS, ConnectionError):
+    except (*_PROTOCOL_ERRORS, ConnectionError, zlib.error):
         raise InvalidRequestError("The request body is cut short, or is not encoded as its headers say.") from None
     raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
 
@@ -76,7 +95,7 @@ def error_response(http: web.Request, error: Exception, call: Call) -> web.Respo
         message = {
             404: f"There is no route {brief(http.path)}. OpenAI clients need a base URL that ends in /v1.",
             405: f"{brief(http.path)} takes {error.headers.get('Allow')}, not {brief(http.method)}.",
-            408: f"The request body did not arrive within {BODY_SECONDS} seconds.",
+            408: f"The request body did not arrive within {limits.BODY_SECONDS} seconds.",
             413: f"The request body is over the limit of {MAX_REQUEST_BYTES} bytes.",
         }.get(error.status, error.reason)
         status, body = error.status, describe(InvalidRequestError(message), message)[1]

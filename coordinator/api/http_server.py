@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from shardline.coordinator.api.call import CURRENT_CALL
-from shardline.coordinator.api.cors import allow_origins
+from shardline.coordinator.api.cors import allow_origins, check_page
 from shardline.coordinator.api.http_errors import ShortProtocolErrors, error_response
 from shardline.coordinator.api.openai_routes import OpenAIRoutes
 from shardline.coordinator.api.operator_routes import OperatorRoutes
@@ -44,6 +44,7 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
         app,
         logger=log,
         access_log=None,
+        auto_decompress=False,
         handler_cancellation=True,  # A client that disconnects aborts its request.
         shutdown_timeout=grace_seconds / 2,  # aiohttp waits this long twice.
     )
@@ -61,6 +62,8 @@ def _around_routes(service: Service) -> Middleware:
             try:
                 if route not in _PROBES:
                     service.authenticate(call, request.headers.get("Authorization", ""))
+                    if not service.settings.api_key:
+                        check_page(request, service.settings, service.on_loopback)
                 response = await handler(request)
             except Exception as error:
                 response = error_response(request, error, call)

@@ -1,22 +1,19 @@
 """JSON of any size, read and written without stalling the event loop.
 
 The C parser and encoder keep the GIL from start to end, so a thread is no help to them. Long texts go through the
-standard library's Python versions, which give it up.
+standard library's Python parser, which gives it up, and are encoded a piece at a time.
 """
 
-import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from json import decoder, scanner
 from typing import Any
 
 from shardline.coordinator.api.fields import brief
+from shardline.coordinator.api.limits import MAX_LISTED_INTEGERS, MAX_OTHER_VALUES
 from shardline.errors import InvalidRequestError
-
-# Each becomes an object that the loop must wait for while it is collected or freed.
-MAX_LISTED_INTEGERS = 2**21
-MAX_OTHER_VALUES = 2**18
 
 _LONG_TEXT = 256 * 1024  # A shorter one cannot reach either limit.
 _SPACE = r"[ \t\n\r]*+"
@@ -24,14 +21,41 @@ _INTEGERS = re.compile(rf"(?:{_SPACE}(?:0|[1-9][0-9]{{0,9}}+){_SPACE},){{1,2048}
 _AFTER_SPACE = re.compile(rf"{_SPACE}(.?)", re.DOTALL)
 _Scan = Callable[[str, int], tuple[Any, int]]  # From a text and a start to a value and its end.
 
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-to_json = _ENCODER.encode
+_BATCH = 128  # Entries of a long list that are encoded at once.
+
+# In what is to be encoded, an iterator stands for a list whose entries are made on demand.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
 
 
-def to_long_json(value: object) -> str:
-    text = io.StringIO()
-    text.writelines(_ENCODER.iterencode(value))
-    return text.getvalue()
+def json_pieces(value: object) -> Iterator[str]:
+    """The text of `to_json`, with no step that is long or holds much."""
+    if isinstance(value, dict) and value:
+        for index, (name, part) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{to_json(name)}:"
+            yield from json_pieces(part)
+        yield "}"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for index, part in enumerate(value):
+            yield "," if index else "["
+            yield from json_pieces(part)
+        yield "]"
+    elif isinstance(value, list | Iterator):
+        entries, separator = iter(value), ""
+        yield "["
+        while batch := list(islice(entries, _BATCH)):
+            yield separator + to_json(batch)[1:-1]
+            separator = ","
+        yield "]"
+    else:
+        yield to_json(value)
+
+
+def take_bytes(pieces: Iterator[str], least: int) -> bytes:
+    """Fewer than `least` only at the end."""
+    taken = bytearray()
+    while len(taken) < least and (piece := next(pieces, None)) is not None:
+        taken += piece.encode()
+    return bytes(taken)
 
 
 def parse_json(text: str | bytes, what: str, field: str | None = None) -> dict[str, Any]:

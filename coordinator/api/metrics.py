@@ -8,6 +8,7 @@ from typing import Literal
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from shardline.coordinator.interface import ClusterStatus, EngineStats, TokenEngine
+from shardline.logs import printable
 from shardline.settings import Settings
 
 _Kind = Literal["counter", "gauge", "histogram"]
@@ -194,4 +195,4 @@ def _text(name: str, kind: _Kind, meaning: str, samples: list[_Sample], common_l
 
 
 def _label_texts(labels: dict[str, str]) -> list[str]:
-    return [f'{name}="{value.translate(_LABEL_ESCAPES)}"' for name, value in labels.items()]
+    return [f'{name}="{printable(value).translate(_LABEL_ESCAPES)}"' for name, value in labels.items()]

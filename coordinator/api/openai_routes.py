@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
@@ -11,6 +12,7 @@ from shardline.coordinator.api.chat_prompt import read_chat_prompt
 from shardline.coordinator.api.choice import Delta
 from shardline.coordinator.api.fields import Fields
 from shardline.coordinator.api.http_errors import describe, read_body
+from shardline.coordinator.api.http_reply import begin, send_json, write
 from shardline.coordinator.api.json_text import to_json
 from shardline.coordinator.api.logprobs import Json, LogprobShapes
 from shardline.coordinator.api.openai_request import UnknownFieldLog, check_model, open_body, read_openai_request
@@ -18,8 +20,7 @@ from shardline.coordinator.api.openai_response import ChatFormat, CompletionForm
 from shardline.coordinator.api.openapi import document
 from shardline.coordinator.api.reply import Reply
 from shardline.coordinator.api.request import TextPrompt, read_token_ids
-from shardline.coordinator.api.service import Backend, Service, writer_for
-from shardline.rpc_contract import REQUEST_ID_HEADER
+from shardline.coordinator.api.service import BYTES_PER_LOGPROB, Backend, Service
 
 _READ_COST = 0.2  # Against a write over gRPC, which also shares a queue with the workers' messages.
 _STREAM_HEADERS = {
@@ -40,10 +41,10 @@ class OpenAIRoutes:
     async def completions(self, http: web.Request) -> web.StreamResponse:
         return await self._generate(http, chat=False)
 
-    async def tokenize(self, http: web.Request) -> web.Response:
+    async def tokenize(self, http: web.Request) -> web.StreamResponse:
         return await self._answer_aside(http, _tokenize)
 
-    async def detokenize(self, http: web.Request) -> web.Response:
+    async def detokenize(self, http: web.Request) -> web.StreamResponse:
         return await self._answer_aside(http, _detokenize)
 
     async def models(self, http: web.Request) -> web.Response:
@@ -67,15 +68,16 @@ class OpenAIRoutes:
             "system_fingerprint": self._service.fingerprint(),
         }
 
-    async def _answer_aside(self, http: web.Request, answer: Callable[[Fields, Backend], Json]) -> web.Response:
-        def work() -> str:
-            fields = open_body(body, self._service.model_names)[0]
-            return writer_for(len(body))(answer(fields, backend))
+    async def _answer_aside(self, http: web.Request, answer: Callable[[Fields, Backend], Json]) -> web.StreamResponse:
+        def work() -> Json:
+            return answer(open_body(body, self._service.model_names)[0], backend)
 
         backend = self._service.backend()
         with self._service.preparing(for_queue=False) as hold:
             body = await read_body(http, hold)
-            return web.json_response(text=await self._service.run_aside(len(body), work))
+            answered = await self._service.run_aside(len(body), work)
+            hold(len(answered.get("prompt", "")))  # Until it has been read.
+            return await send_json(http, self._service, len(body), lambda: answered)
 
     async def _generate(self, http: web.Request, chat: bool) -> web.StreamResponse:
         call, service = CURRENT_CALL.get(), self._service
@@ -88,14 +90,18 @@ class OpenAIRoutes:
             del body  # It may be large, and the reply long.
         self._unknown_fields.note(request.unknown_fields)
         call.log_prompts(request.generation.prompts)
+        # These may be large too, and the jobs have all that is needed of them.
+        request = replace(
+            request, generation=replace(request.generation, prompts=[], output_format=None), unknown_fields=[]
+        )
         with service.submit(jobs, call, _READ_COST) as reply:
             format = (ChatFormat if chat else CompletionFormat)(request, reply, tokenizer, call.request_id)
             if request.stream:
                 return await self._stream(http, reply, format, request.include_usage)
             deltas = await reply.read_all()
         system = {"system_fingerprint": service.fingerprint()}
-        text = await service.write_json(sum(map(format.weigh, deltas)), lambda: format.whole(deltas) | system)
-        return web.json_response(text=text)
+        size_bytes = sum(map(format.weigh, deltas)) * BYTES_PER_LOGPROB
+        return await send_json(http, service, size_bytes, lambda: format.whole(deltas) | system)
 
     async def _stream(
         self, http: web.Request, reply: Reply, format: ResponseFormat, include_usage: bool
@@ -103,18 +109,17 @@ class OpenAIRoutes:
         call = CURRENT_CALL.get()
         # Only the workers can find some grammars' faults, and those should still be a 400.
         delta = await reply.read() if reply.choices[0].job.sampling.grammar else None
-        response = web.StreamResponse(headers={**_STREAM_HEADERS, REQUEST_ID_HEADER: call.request_id})
+        response = await begin(http, _STREAM_HEADERS)
         with suppress(ConnectionError):  # The client has gone, so there is nobody to tell.
-            await response.prepare(http)
             try:
                 delta = delta or await reply.read()
                 if opening := format.opening_chunks():
-                    await response.write(_events(*map(to_json, opening)))
+                    await write(http, response, _events(*map(to_json, opening)))
                 while reply.unfinished:
                     if (payload := format.text_chunk(delta)) is None:
                         payload = await self._chunk(format, delta)
                     if payload:
-                        await response.write(f"data: {payload}\n\n".encode())
+                        await write(http, response, f"data: {payload}\n\n".encode())
                     delta = await reply.read()
                 last = [await self._chunk(format, delta)]
                 if include_usage:
@@ -123,7 +128,7 @@ class OpenAIRoutes:
                 raise
             except Exception as error:  # The status has been sent, so the error goes as an event.
                 last = [to_json(describe(error, call.explain(error))[1])]
-            await response.write_eof(_events(*last, "[DONE]"))
+            await write(http, response, _events(*last, "[DONE]"), last=True)
         return response
 
     async def _chunk(self, format: ResponseFormat, delta: Delta) -> str:
@@ -142,7 +147,7 @@ def _tokenize(fields: Fields, backend: Backend) -> Json:
         prompt = TextPrompt(fields.text("prompt"), fields.flag("add_special_tokens", True))
         token_ids = backend.model.token_ids(prompt, backend.context)
     name = LogprobShapes(backend.model.tokenizer).name
-    names = [name(token_id) for token_id in token_ids] if fields.flag("return_token_strs", False) else None
+    names = map(name, token_ids) if fields.flag("return_token_strs", False) else None
     return {"count": len(token_ids), "max_model_len": backend.context, "tokens": token_ids, "token_strs": names}
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shardline.coordinator.api import chat_prompt, request
+from shardline.coordinator.api import chat_prompt, limits
 from shardline.coordinator.api.openai_request import IGNORED
-from shardline.coordinator.api.output_format import MAX_FORMAT_CHOICES
 from shardline.process import installed_version
 from shardline.sampling import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
@@ -58,10 +57,10 @@ _ALTERNATIVES = _integer(0, MAX_TOP_LOGPROBS)
 _MODEL = _named("ModelName")
 _FUNCTION = _words("function")
 _SCHEMA_OR_TEXT = _either(_OBJECT, _TEXT)
-_CHOICES = _list(_TEXT, minItems=1, maxItems=MAX_FORMAT_CHOICES)
-_STOP = {**_TEXT, "maxLength": request.MAX_STOP_LENGTH}
+_CHOICES = _list(_TEXT, minItems=1, maxItems=limits.MAX_FORMAT_CHOICES)
+_STOP = {**_TEXT, "maxLength": limits.MAX_STOP_LENGTH}
 _NAMED_TOOL = _object({"function": _object({"name": _TEXT})}, type=_FUNCTION)
-_ALLOWED_TOOLS = _object({"mode": _words("auto", "required")}, tools=_list(_NAMED_TOOL, maxItems=chat_prompt.MAX_TOOLS))
+_ALLOWED_TOOLS = _object({"mode": _words("auto", "required")}, tools=_list(_NAMED_TOOL, maxItems=limits.MAX_TOOLS))
 
 _CHAT_FIELDS = {
     "add_special_tokens": _FLAG,
@@ -69,7 +68,7 @@ _CHAT_FIELDS = {
     "continue_final_message": _FLAG,
     "chat_template_kwargs": _OBJECT,
     "reasoning_effort": _words(*chat_prompt.REASONING_EFFORTS),
-    "tools": _list(_named("Tool"), maxItems=chat_prompt.MAX_TOOLS),
+    "tools": _list(_named("Tool"), maxItems=limits.MAX_TOOLS),
     "tool_choice": _either(
         _words("none", "auto", "required"),
         _NAMED_TOOL,
@@ -79,7 +78,7 @@ _CHAT_FIELDS = {
 }
 _GENERATION_FIELDS = {
     "model": _MODEL,
-    "n": _integer(1, request.MAX_N),
+    "n": _integer(1, limits.MAX_N),
     "best_of": _integer(1),
     "max_tokens": _COUNT,
     "max_completion_tokens": _COUNT,
@@ -94,10 +93,10 @@ _GENERATION_FIELDS = {
     "frequency_penalty": _number(-2, 2),
     "logit_bias": _map(
         _either(_number(-100, 100), _NULL),
-        maxProperties=request.MAX_LOGIT_BIASES,
+        maxProperties=limits.MAX_LOGIT_BIASES,
         propertyNames={"pattern": "^[0-9]{1,10}$"},
     ),
-    "stop": _either(_STOP, _list(_STOP, maxItems=request.MAX_STOP_STRINGS)),
+    "stop": _either(_STOP, _list(_STOP, maxItems=limits.MAX_STOP_STRINGS)),
     "stop_token_ids": _list(_COUNT, maxItems=MAX_STOP_TOKENS),
     "ignore_eos": _FLAG,
     "prompt_logprobs": _ALTERNATIVES,
@@ -115,8 +114,8 @@ _GENERATION_FIELDS = {
     "detokenize": _FLAG,
     "return_token_ids": _FLAG,
     "return_tokens_as_token_ids": _FLAG,
-    "priority": _integer(-request.MAX_PRIORITY - 1, request.MAX_PRIORITY),
-    "cache_salt": _TEXT,
+    "priority": _integer(-limits.MAX_PRIORITY - 1, limits.MAX_PRIORITY),
+    "cache_salt": {**_TEXT, "maxLength": limits.MAX_CACHE_SALT_LENGTH},
     **{name: {"description": "Accepted and ignored."} for name in sorted(IGNORED)},
 }
 _MESSAGES = {"messages": _list(_named("Message"), minItems=1)}
@@ -132,7 +131,7 @@ _REQUESTS = {
     "Message": _object(
         {"role": _words(*chat_prompt.ROLES)},
         content=_either(_TEXT, _list(_PART)),
-        tool_calls=_list(_EARLIER_CALL, maxItems=chat_prompt.MAX_TOOL_CALLS),
+        tool_calls=_list(_EARLIER_CALL, maxItems=limits.MAX_TOOL_CALLS),
         **dict.fromkeys(("name", "tool_call_id", "reasoning", "reasoning_content", "refusal"), _TEXT),
     ),
     "Tool": _object(
@@ -140,7 +139,7 @@ _REQUESTS = {
     ),
     "ChatRequest": _object(_MESSAGES, logprobs=_FLAG, top_logprobs=_ALTERNATIVES, **_CHAT_FIELDS, **_GENERATION_FIELDS),
     "CompletionRequest": _object(
-        {"prompt": _either(_PROMPT, _list(_PROMPT, minItems=1, maxItems=request.MAX_CHOICES))},
+        {"prompt": _either(_PROMPT, _list(_PROMPT, minItems=1, maxItems=limits.MAX_CHOICES))},
         echo=_FLAG,
         logprobs=_ALTERNATIVES,
         add_special_tokens=_FLAG,

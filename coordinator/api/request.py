@@ -7,17 +7,19 @@ from typing import Any, TypeAlias
 
 from shardline.coordinator.api.chat_prompt import ChatPrompt
 from shardline.coordinator.api.fields import Fields, brief, check_text, check_tree, invalid
+from shardline.coordinator.api.limits import (
+    MAX_CACHE_SALT_LENGTH,
+    MAX_CHOICES,
+    MAX_LOGIT_BIASES,
+    MAX_N,
+    MAX_PRIORITY,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+)
 from shardline.coordinator.api.output_format import read_output_format
 from shardline.coordinator.text.wishes import OutputFormat
 from shardline.errors import InvalidRequestError
 from shardline.sampling import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
-
-MAX_STOP_STRINGS = 256
-MAX_STOP_LENGTH = 1024
-MAX_LOGIT_BIASES = 1024
-MAX_N = 128
-MAX_CHOICES = 1024  # Prompts times n.
-MAX_PRIORITY = 2**63 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +97,7 @@ def read_request(prompts: list[Prompt], fields: Fields, default_max_tokens: int 
         include_reasoning=fields.flag("include_reasoning", True),
         output_format=read_output_format(fields),
         priority=fields.integer("priority", -MAX_PRIORITY - 1, MAX_PRIORITY) or 0,
-        cache_salt=fields.typed("cache_salt", str) or "",
+        cache_salt=_read_cache_salt(fields),
     )
 
 
@@ -132,6 +134,14 @@ def read_token_ids(name: str, value: object, requirement: str = "a list of token
     if not isinstance(value, list) or not _all_integers(value):
         raise invalid(name, value, requirement)
     return value
+
+
+def _read_cache_salt(fields: Fields) -> str:
+    salt = fields.typed("cache_salt", str) or ""
+    if len(salt) > MAX_CACHE_SALT_LENGTH:
+        message = f"'cache_salt' has {len(salt)} characters; the limit is {MAX_CACHE_SALT_LENGTH}. Send a hash of it."
+        raise InvalidRequestError(message, "cache_salt")
+    return salt
 
 
 def _read_stop(fields: Fields) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import TypeVar
 from shardline.coordinator.api.access import ApiKeys
 from shardline.coordinator.api.call import Call
 from shardline.coordinator.api.choice import Choice, Delta
-from shardline.coordinator.api.json_text import to_json, to_long_json
+from shardline.coordinator.api.json_text import json_pieces, to_json
 from shardline.coordinator.api.metrics import Metrics
 from shardline.coordinator.api.reply import Reply
 from shardline.coordinator.api.request import GenerationRequest
@@ -26,7 +27,7 @@ _Result = TypeVar("_Result")
 _INLINE_BYTES = 2048  # Tokenising this much takes under a millisecond.
 INLINE_PER_TURN = 8
 _HEAVY_BYTES = 256 * 1024
-_BYTES_PER_LOGPROB = 10  # Encoding one costs about as much as tokenising this many.
+BYTES_PER_LOGPROB = 10  # Encoding one costs about as much as tokenising this many.
 MAX_PREPARING_BYTES = 256 * 2**20  # Past this, only requests that are not heavy get in.
 
 
@@ -35,11 +36,6 @@ class Backend:
     model: ServedModel
     engine: TokenEngine
     context: int  # The engine's max_model_len when a request came, copied because threads may not touch the engine.
-
-
-def writer_for(size_bytes: int) -> Callable[[object], str]:
-    """What should write the JSON of work of this size."""
-    return to_long_json if size_bytes > _HEAVY_BYTES else to_json
 
 
 class Service:
@@ -53,6 +49,8 @@ class Service:
         self.engine: TokenEngine | None = None
         self.fingerprint: Callable[[], str | None] = lambda: None  # Known once the engine serves.
         self.open_calls = 0
+        self.on_loopback = True
+        self._open_choices: Counter[int] = Counter()  # By client, from admission until the reply has been read.
         self._model: ServedModel | None = None
         self._stopping = False
         self._preparing = self._preparing_bytes = 0
@@ -90,6 +88,7 @@ class Service:
             yield call
         finally:
             self.open_calls -= 1
+            self._open_choices[call.client] -= len(call.reply.choices) if call.reply else 0
             call.log_end()
 
     def authenticate(self, call: Call, authorization: str) -> None:
@@ -173,20 +172,23 @@ class Service:
         """Logprobs can run to megabytes, in a whole reply or in the backlog of a slow reader."""
         if not (delta.logprobs or delta.prompt_logprobs):
             return encoder(delta)
-        return await self.run_aside(delta.logprob_count * _BYTES_PER_LOGPROB, lambda: encoder(delta))
+        return await self.run_aside(delta.logprob_count * BYTES_PER_LOGPROB, lambda: encoder(delta))
 
     async def write_json(self, logprobs: int, shape: Callable[[], object]) -> str:
         """As `encode`, for JSON that costs as much to make as so many logprobs."""
-        size_bytes = logprobs * _BYTES_PER_LOGPROB
-        return await self.run_aside(size_bytes, lambda: writer_for(size_bytes)(shape()))
+        size_bytes = logprobs * BYTES_PER_LOGPROB
+        if size_bytes > _HEAVY_BYTES:
+            return await self.run_aside(size_bytes, lambda: "".join(json_pieces(shape())))
+        return await self.run_aside(size_bytes, lambda: to_json(shape()))
 
     def submit(self, jobs: list[Job], call: Call, read_cost: float = 1.0) -> Reply:
         """All of the jobs or none: no step is planned before this returns. For `read_cost`, see TokenStream.read."""
         engine, streams = self.backend().engine, list[TokenStream]()
+        # Were prefixes shared between keys, one client could tell from `cached_tokens` what another had sent.
+        salt = call.client.to_bytes(4, "big") + jobs[0].cache_salt
         try:
+            self._check_unread(engine, self._open_choices[call.client] + len(jobs))
             for job in jobs:
-                # Were prefixes shared between keys, one client could tell from `cached_tokens` what another had sent.
-                salt = call.client.to_bytes(4, "big") + job.cache_salt
                 streams.append(engine.submit(job.prompt, job.sampling, request_id=call.request_id, cache_salt=salt))
         except Exception as error:
             for stream in reversed(streams):
@@ -195,4 +197,12 @@ class Service:
             raise
         choices = [Choice(index, jobs[index], stream, self.metrics) for index, stream in enumerate(streams)]
         call.reply = Reply(choices, read_cost)
+        self._open_choices[call.client] += len(choices)
         return call.reply
+
+    def _check_unread(self, engine: TokenEngine, open_choices: int) -> None:
+        """The engine forgets a request that has finished, but its reply holds memory until it has been read."""
+        places, rows = self.settings.max_queued_requests, self.settings.max_num_seqs
+        if open_choices > places + rows and open_choices > places + rows * len(engine.status().gangs):
+            engine.check_room()
+            raise QueueFullError("Too many replies are open. Read or close them, or raise --max-queued-requests.")

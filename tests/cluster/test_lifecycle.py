@@ -63,7 +63,7 @@ def test_a_killed_coordinator_gets_the_same_ranks_back_though_they_had_different
         body = json.dumps({"prompt": [0x123] * 100}).encode()
         with first.host.connect(first.wait_serving()) as client:
             client.sendall(
-                b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+                b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body) + body
             )
             wait_until(lambda: b"\x23\x01\0\0" * 100 in relay.dropped, "a step that only one rank gets")
             first.kill()

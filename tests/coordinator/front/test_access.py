@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from shardline import AsyncClient, Client, QueueFullError, UnavailableError
 from shardline.cli.flags import parse_settings
 from shardline.coordinator import front
-from shardline.coordinator.api import http_errors, service
+from shardline.coordinator.api import limits, service
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError
 from tests.certificates import issue
@@ -75,7 +75,7 @@ async def answer_to_headers_alone(server, *headers: bytes):
     host, port = server.front.http_url.removeprefix("http://").split(":")
     reader, writer = await asyncio.open_connection(host, port)
     writer.write(
-        b"\r\n".join([b"POST /v1/completions HTTP/1.1", b"Host: a", b"Content-Length: 99", *headers, b"", b""])
+        b"\r\n".join([b"POST /v1/completions HTTP/1.1", b"Host: localhost", b"Content-Length: 99", *headers, b"", b""])
     )
     try:
         return await asyncio.wait_for(reader.readline(), 20)
@@ -99,7 +99,7 @@ async def test_a_full_queue_is_refused_before_tokenising_over_grpc(server, monke
 
 
 async def test_a_stalled_upload_times_out(server, monkeypatch):
-    monkeypatch.setattr(http_errors, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
     assert b" 408 " in await answer_to_headers_alone(server)
 
 

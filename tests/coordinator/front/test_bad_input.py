@@ -136,7 +136,7 @@ def test_long_json_reads_as_short_json_does(monkeypatch):
         assert outcome(0) == outcome(len(text)), text
         valid += outcome(0) is not None
     assert 1000 < valid < 2500
-    assert json_text.to_long_json(value) == json_text.to_json(value)
+    assert "".join(json_text.json_pieces(value)) == json_text.to_json(value)
 
 
 @pytest.mark.parametrize(("entry", "limit_name"), [("7", "MAX_LISTED_INTEGERS"), ("[]", "MAX_OTHER_VALUES")])

@@ -134,7 +134,7 @@ async def test_a_malformed_request_is_explained(http, method, path, body, status
 
 async def test_an_undecodable_body_does_not_fail_the_next_request(http):
     response = await http.post("/v1/completions", data=b"not gzip" * 9, headers={"Content-Encoding": "gzip"})
-    assert (response.status, response.headers["Connection"]) == (400, "close")
+    assert response.status == 400
     assert (await http.post("/v1/completions", json={"prompt": "Hello"})).status == 200
 
 
