@@ -21,8 +21,9 @@ class ContextLengthError(InvalidRequestError):
     """A prompt and its reply cannot fit the context."""
 
     def __init__(self, context: int, detail: str, field: str) -> None:
-        # OpenAI's words, which clients such as LiteLLM look for.
-        super().__init__(f"This model's maximum context length is {context} tokens. {detail}", field)
+        # LiteLLM looks for OpenAI's first sentence, and LangChain for "prompt is too long".
+        message = f"This model's maximum context length is {context} tokens. The prompt is too long: {detail}"
+        super().__init__(message, field)
 
 
 class AuthenticationError(ShardlineError):

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardline.coordinator.api.fields import Fields, brief, check_text, check_tree, invalid
+from shardline.coordinator.api.limits import MAX_ARGUMENT_MARKS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 from shardline.coordinator.text.wishes import NO_TOOLS, Tool, ToolUse
 from shardline.errors import InvalidRequestError
 
-MAX_TOOLS = 1024
-MAX_TOOL_CALLS = 1024  # In one message.
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_FIELD_OF_PART = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
 REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
@@ -25,16 +24,29 @@ class ChatPrompt:
 
 
 def read_chat_prompt(fields: Fields) -> ChatPrompt:
-    messages = fields.raw("messages")
-    if not isinstance(messages, list) or not messages:
-        raise invalid("messages", messages, "a list of at least one message")
+    given = fields.unread.get("messages")
+    if not isinstance(given, list) or not given:
+        raise invalid("messages", given, "a list of at least one message")
+    entries = enumerate(fields.items("messages", MAX_MESSAGES))
+    messages = [_read_message(Fields.of(f"messages[{index}]", message)) for index, message in entries]
+    _check_arguments(messages)
     return ChatPrompt(
-        [_read_message(Fields.of(f"messages[{index}]", message)) for index, message in enumerate(messages)],
+        messages,
         _read_template_variables(fields),
         fields.flag("add_special_tokens", False),
         _read_tool_use(fields),
         fields.flag("continue_final_message", False),
     )
+
+
+def _check_arguments(messages: list[dict[str, Any]]) -> None:
+    """Arguments are JSON within a string, so the limit on a body's values has not seen theirs."""
+    texts = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ()))
+    if sum(text.count(mark) for text in texts if isinstance(text, str) for mark in ",[{") > MAX_ARGUMENT_MARKS:
+        message = (
+            f"The calls in 'messages' have over {MAX_ARGUMENT_MARKS} commas and opening brackets in their arguments."
+        )
+        raise InvalidRequestError(f"{message} Leave out the oldest.", "messages")
 
 
 def _read_template_variables(fields: Fields) -> dict[str, Any]:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from shardline.coordinator.api.fields import Fields, check_tree, invalid
 from shardline.coordinator.api.json_text import parse_json
+from shardline.coordinator.api.limits import MAX_FORMAT_CHOICES
 from shardline.coordinator.text.wishes import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat
 from shardline.errors import InvalidRequestError
-
-MAX_FORMAT_CHOICES = 10_000
 
 _ANY_OBJECT = {"type": "object"}
 _UNSUPPORTED = {

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from shardline.coordinator.api import limits
 from shardline.coordinator.api.chat_prompt import ChatPrompt
 from shardline.coordinator.api.defaults import Defaults
 from shardline.coordinator.api.fields import brief, invalid
@@ -19,12 +20,11 @@ from shardline.coordinator.text.dialect import Dialect, ReplyPlan
 from shardline.coordinator.text.parser import ReplyParser
 from shardline.coordinator.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.text.tokenizer import Tokenizer
-from shardline.errors import ConfigError, InvalidRequestError
+from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
 from shardline.model_spec import ModelSpec
 from shardline.sampling import MAX_STOP_TOKENS, Sampling
 from shardline.settings import Settings
 
-MAX_PROMPT_TOKENS = 2**23  # Over all choices. With prompt logprobs, each alternative counts as a token.
 MAX_TOKENS_PAST_CONTEXT = 2**18  # For /tokenize, which clients ask how far a prompt is over.
 
 # Runs of spaces make few tokens but cost as much as other text. Real text has about 4 characters a token.
@@ -90,7 +90,8 @@ class ServedModel:
     def prepare(self, request: GenerationRequest, context: int) -> list[Job]:
         """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together."""
         jobs: list[Job] = []
-        plan, total = None, 0
+        plan, salt = None, request.cache_salt.encode()
+        tokens = characters = 0
         if len(request.prompts) > 1 and isinstance(request.prompts[0], TextPrompt):
             longest = max(request.prompts, key=lambda prompt: len(self._text(prompt).encode()))
             self._check_text_size(self._text(longest), "prompt", context)  # Before the others are tokenised in vain.
@@ -100,16 +101,15 @@ class ServedModel:
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
             max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
             sampling = self._sampling(request, max(1, max_tokens), plan.grammar)
-            total += len(token_ids) * request.n * (1 + (sampling.prompt_logprobs or 0))
-            if total > MAX_PROMPT_TOKENS:
-                raise InvalidRequestError(
-                    f"The tokens of '{field}', counted for each choice and each alternative of their logprobs, "
-                    f"are over the limit of {MAX_PROMPT_TOKENS}. Split the request.",
-                    field,
-                )
+            tokens += len(token_ids) * request.n
+            _check_total(tokens, limits.MAX_PROMPT_TOKENS, "tokens", field)
+            if (alternatives := sampling.prompt_logprobs) is not None:
+                _check_total(tokens * (1 + alternatives), limits.MAX_LOGPROBS, "logprobs and alternatives", field)
             echo = ""
             if request.echo and request.detokenize and self.tokenizer is not None:
                 echo = text or self.text_of(token_ids, field, request.skip_special_tokens)
+                characters += len(echo) * request.n
+                _check_total(characters, limits.MAX_ECHO_LENGTH, "echoed characters", field)
             # A space that a format asks for must stay.
             starts_text = request.output_format is None and self._starts_text(request, prompt, token_ids)
             for n in range(request.n):
@@ -119,7 +119,7 @@ class ServedModel:
                     self._detokenizer(request, plan, starts_text),
                     plan.new_parser() if plan.new_parser and request.detokenize else None,
                     request.include_reasoning,
-                    request.cache_salt.encode(),
+                    salt,
                     echo,
                     drops_token=max_tokens == 0,
                     is_first_of_prompt=n == 0,
@@ -134,11 +134,14 @@ class ServedModel:
         if self.tokenizer is None:
             raise InvalidRequestError(f"'{field}' cannot be made text: {_NO_TOKENIZER}.", field)
         detokenizer = Detokenizer(self.tokenizer, (), skip_special_tokens=skip_special_tokens, starts_text=True)
-        text = io.StringIO()
+        text, length = io.StringIO(), 0
         for token_id in token_ids:
             if not 0 <= token_id < self.spec.vocab:
                 raise self._unknown_id(field, token_id)
-            text.write(detokenizer.push(token_id))
+            length += text.write(detokenizer.push(token_id))
+            if length > limits.MAX_ECHO_LENGTH:
+                message = f"'{field}' spells over {limits.MAX_ECHO_LENGTH} characters. Split the request."
+                raise InvalidRequestError(message, field)
         return text.getvalue() + detokenizer.finish()
 
     def _text(self, prompt: Prompt) -> str:
@@ -164,11 +167,7 @@ class ServedModel:
         assert self.tokenizer is not None
         most_characters = max(_LEAST_CHARACTER_LIMIT, context * _MOST_CHARACTERS_PER_TOKEN)
         if len(text) > most_characters or self.tokenizer.surely_exceeds(text, context + past_context):
-            raise InvalidRequestError(
-                f"The prompt has {len(text)} characters, but the model's maximum context length is "
-                f"{context} tokens. Shorten it.",
-                field,
-            )
+            raise ContextLengthError(context, f"it has {len(text)} characters. Shorten it.", field)
 
     def _starts_text(self, request: GenerationRequest, prompt: Prompt, token_ids: Sequence[int]) -> bool:
         """Whether the reply is a text of its own, and not the rest of the prompt's."""
@@ -184,11 +183,8 @@ class ServedModel:
         if not token_ids:
             raise InvalidRequestError("The prompt is empty; it needs at least one token.", field)
         if len(token_ids) >= context:
-            raise InvalidRequestError(
-                f"The prompt has {len(token_ids)} tokens, but the model's maximum context length is {context} "
-                f"tokens, reply included. Shorten it to at most {context - 1}.",
-                field,
-            )
+            detail = f"it has {len(token_ids)} tokens. Shorten it to at most {context - 1}, to fit a reply."
+            raise ContextLengthError(context, detail, field)
         with suppress(OverflowError):
             packed = array("I", token_ids)
             if np.frombuffer(packed, np.uint32).max() < self.spec.vocab:
@@ -268,17 +264,20 @@ def _field_of(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
 
 
+def _check_total(total: int, limit: int, what: str, field: str) -> None:
+    if total > limit:
+        message = f"The {what} of '{field}', counted for each choice, are over the limit of {limit}. Split the request."
+        raise InvalidRequestError(message, field)
+
+
 def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int, longest_reply: int | None) -> int:
     room = context - prompt_tokens
     default = max(request.default_max_tokens or room, request.min_tokens)
     max_tokens = min(default, room) if request.max_tokens is None else request.max_tokens
     if max_tokens > room:
         field = request.max_tokens_field
-        raise InvalidRequestError(
-            f"The prompt has {prompt_tokens} tokens and '{field}' is {brief(max_tokens)}, but the model's "
-            f"maximum context length is {context} tokens. Ask for at most {room}, or shorten the prompt.",
-            field,
-        )
+        detail = f"it has {prompt_tokens} tokens and '{field}' is {brief(max_tokens)}."
+        raise ContextLengthError(context, f"{detail} Ask for at most {room}, or shorten the prompt.", field)
     max_tokens = min(max_tokens, longest_reply or room)
     if request.min_tokens > max_tokens:
         raise invalid("min_tokens", request.min_tokens, f"at most {max_tokens}, the most this reply may have")

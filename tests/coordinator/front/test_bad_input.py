@@ -6,8 +6,7 @@ import random
 import pytest
 
 from shardline.coordinator.api import json_text
-from shardline.coordinator.api.chat_prompt import MAX_TOOLS
-from shardline.coordinator.api.fields import MAX_DEPTH
+from shardline.coordinator.api.limits import MAX_DEPTH, MAX_TOOLS
 from shardline.coordinator.api.missing_routes import MISSING_ROUTES
 from shardline.coordinator.api.openai_request import read_openai_request
 from shardline.errors import InvalidRequestError

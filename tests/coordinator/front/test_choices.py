@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from shardline.coordinator.api import served_model
+from shardline.coordinator.api import limits
 from shardline.errors import GenerationError, QueueFullError
 from tests.coordinator.front.scripted import CACHED_TOKENS, EOS, HELLO, ScriptedStream, events, ids, samples, serving
 
@@ -78,7 +78,8 @@ async def test_choices_that_the_queue_could_never_hold_are_not_told_to_retry():
 
 
 async def test_prompt_tokens_are_bounded_over_all_choices(http, monkeypatch):
-    monkeypatch.setattr(served_model, "MAX_PROMPT_TOKENS", 12)
+    monkeypatch.setattr(limits, "MAX_PROMPT_TOKENS", 12)
+    monkeypatch.setattr(limits, "MAX_LOGPROBS", 12)
     assert "choices" in await post(http, prompt=[[5, 6, 7]] * 2, n=2)
     for more in ({"n": 3}, {"prompt_logprobs": 2}):
         assert "limit of 12" in (await post(http, prompt=[[5, 6, 7]] * 2, **more))["error"]["message"]

@@ -15,7 +15,7 @@ from shardline.coordinator.api import limits
 from shardline.coordinator.interface import RankStatus
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1 import inference_pb2 as pb
-from tests.coordinator.front.scripted import ids, serving
+from tests.coordinator.front.scripted import CONTEXT, HELLO, ids, serving
 
 HELLO_TEXT = {"text": "Hello"}
 LONG_TOKEN = ids("-" * 64)[0]
@@ -70,11 +70,11 @@ async def test_a_compressed_body_has_the_same_limit(http, encoding, compress):
 
 
 async def test_a_long_reply_is_the_same_json(server, http):
-    body = {"prompt": [[5] * 500] * 20, "echo": True, "logprobs": 2, "prompt_logprobs": 2, "return_token_ids": True}
+    body = {"prompt": [[5] * 500] * 9, "echo": True, "logprobs": 2, "prompt_logprobs": 2, "return_token_ids": True}
     long = await (await http.post("/v1/completions", json=body)).json()
     short = await (await http.post("/v1/completions", json=body | {"prompt": [5] * 500})).json()
-    assert long["choices"] == [short["choices"][0] | {"index": index} for index in range(20)]
-    assert len(long["choices"][19]["prompt_logprobs"]) == 500
+    assert long["choices"] == [short["choices"][0] | {"index": index} for index in range(9)]
+    assert len(long["choices"][8]["prompt_logprobs"]) == 500
 
 
 @asynccontextmanager
@@ -136,3 +136,43 @@ async def test_escape_codes_in_names_are_text_in_metrics(server, http):
     for path in ("/metrics", "/status"):
         assert (await (await http.get(path)).text()).replace("\n", "").isprintable()
     assert r'worker="a\\x1b[2J\\r\\x9b\\u202e\\udcff"' in await (await http.get("/metrics")).text()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO * 16_385}, "limit is 16384"),
+        (
+            "/v1/chat/completions",
+            {
+                "messages": [
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[]," * 2**17}}] * 3}
+                ]
+            },
+            "over 524288 commas",
+        ),
+        ("/v1/completions", {"prompt": [[5] * 400] * 4, "n": 128, "prompt_logprobs": 20}, "limit of 4194304"),
+        ("/v1/completions", {"prompt": [[LONG_TOKEN] * 500] * 8, "n": 128, "echo": True}, "limit of 16777216"),
+        ("/detokenize", {"tokens": [LONG_TOKEN] * (2**18 + 1)}, "over 16777216 characters"),
+    ],
+    ids=["messages", "arguments", "prompt logprobs", "echo", "detokenize"],
+)
+async def test_what_a_small_request_expands_to_has_a_limit(http, path, body, message):
+    assert message in (await refusal(http, path, body))["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": [5] * CONTEXT}),
+        ("/v1/completions", {"prompt": "a " * 100_000, "stream": True}),
+        ("/v1/chat/completions", {"messages": HELLO * 200}),
+        ("/v1/chat/completions", {"messages": HELLO, "max_completion_tokens": CONTEXT}),
+    ],
+    ids=["ids", "text", "chat", "reply"],
+)
+async def test_too_long_for_the_context_is_said_as_clients_expect(http, path, body):
+    error = await refusal(http, path, body)
+    assert error["code"] == "context_length_exceeded"
+    assert error["message"].startswith(f"This model's maximum context length is {CONTEXT} tokens.")  # For LiteLLM.
+    assert "prompt is too long" in error["message"]  # For LangChain.
