@@ -1,6 +1,6 @@
 """Sends hostile requests to a real server on a tiny model, each beside a plain stream.
 
-    python scripts/bench_limits.py [WORD]    # Only the rows whose name has WORD.
+    python scripts/bench_limits.py [REGEX]    # Only the rows whose name matches.
 
 Exits 1 if one takes over 5 s or pauses the stream for 1 s. The server is killed at 2 GB beyond its idle size.
 """
@@ -9,6 +9,7 @@ import asyncio
 import gzip
 import io
 import json
+import re
 import sys
 import tempfile
 import time
@@ -185,7 +186,7 @@ def sized(b: Bench) -> dict[str, tuple[int, Callable[[int], Send]]]:
     }
 
 
-async def run(server: Any, word: str) -> bool:
+async def run(server: Any, pattern: str) -> bool:
     passed = True
     async with (
         aiohttp.ClientSession(server.http_url) as http,
@@ -197,10 +198,10 @@ async def run(server: Any, word: str) -> bool:
         await bench.post(guided_regex="a")()  # A warm-up.
         print(f"{'Request':46}{'Status':>20}{'Time, s':>8}{'Pause':>8}{'MB':>8}")
         for name, make in hostile(bench).items():
-            if word in name:
+            if re.search(pattern, name):
                 passed &= (await bench.measure(name, await asyncio.to_thread(make)))[1]
         for name, (most, make_sized) in sized(bench).items():
-            if word in name:
+            if re.search(pattern, name):
                 tenth, whole = [await bench.measure(f"{n:,} {name}", make_sized(n)) for n in (most // 10, most)]
                 print(f"  Ten times the size took {whole[0] / tenth[0]:.1f} times as long.")
                 passed &= tenth[1] and whole[1]
@@ -212,5 +213,5 @@ async def run(server: Any, word: str) -> bool:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         model = save_random_checkpoint(Path(folder), "llama", tokenizer=True, max_position_embeddings=CONTEXT)
-        with serve(model, "--max-model-len", CONTEXT) as server:
+        with serve(model, "--max-model-len", CONTEXT, "--num-gpu-blocks-override", 2048) as server:
             sys.exit(not asyncio.run(run(server, "".join(sys.argv[1:]))))

@@ -118,7 +118,7 @@ _GENERATION_FIELDS = {
     "cache_salt": {**_TEXT, "maxLength": limits.MAX_CACHE_SALT_LENGTH},
     **{name: {"description": "Accepted and ignored."} for name in sorted(IGNORED)},
 }
-_MESSAGES = {"messages": _list(_named("Message"), minItems=1)}
+_MESSAGES = {"messages": _list(_named("Message"), minItems=1, maxItems=limits.MAX_MESSAGES)}
 _PROMPT = _either(_TEXT, _list(_COUNT, minItems=1))
 _PART = _either(
     _TEXT, *(_object({"type": _words(kind), name: _TEXT}) for kind, name in chat_prompt.TEXT_FIELD_OF_PART.items())
