@@ -99,7 +99,7 @@ class ResponseFormat(ABC):
         if self._with_token_ids:
             choice["token_ids"] = delta.token_ids
         if first and self._request.return_token_ids:
-            choice["prompt_token_ids"] = first.prompt.tolist()
+            choice["prompt_token_ids"] = iter(first.prompt)
         if first and (count := self._request.generation.prompt_logprobs) is not None:
             choice["prompt_logprobs"] = self._shapes.of_prompt(first.prompt, delta.prompt_logprobs or [], count)
         return choice
