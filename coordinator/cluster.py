@@ -159,6 +159,7 @@ class Cluster:
             max_step_tokens=min(rank.max_step_tokens for rank in loaded),
             prefix_caching=settings.enable_prefix_caching,
             speculation=settings.speculation,
+            global_priority=settings.scheduling_policy == "priority",
         )
         send_compile = partial(gang.send_compile, vocabulary=lambda: self.engine.vocabulary())
         replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, send_compile, self.abandon)

@@ -1,15 +1,16 @@
 """The TokenEngine. It owns the requests, so that they outlive the replicas that they run on."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from typing import Protocol
 
 from shardline.coordinator import routing, suspicion
-from shardline.coordinator.interface import ClusterStatus, EngineStats, Phase, TokenStream
+from shardline.coordinator.interface import ClusterStatus, EngineStats, Phase, Submission, TokenStream
+from shardline.coordinator.quota import has_room
 from shardline.coordinator.replica import Replica
-from shardline.coordinator.scheduling.request import Request
+from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
 from shardline.coordinator.streams import RequestStream, WakeQueue
 from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, ShardlineError, UnavailableError
 from shardline.sampling import Sampling
@@ -49,26 +50,27 @@ class Engine:
             return self._closed_phase
         return "serving" if self._replicas else "recovering"
 
-    def check_room(self) -> None:
+    def check_room(self, client: int, choices: int = 1) -> None:
         if self.refusal is not None:
             raise UnavailableError(self.refusal)
-        if self._count_waiting() >= self._max_queued_requests:
+        limit = self._max_queued_requests
+        if self._count_waiting() + choices > limit and not has_room(limit, self._waiting_by_client(), client, choices):
             raise QueueFullError(
-                f"The queue is full ({self._max_queued_requests} requests are waiting). "
-                "Retry later, or raise --max-queued-requests."
+                f"The queue is full (it holds {limit} requests). Retry later, or raise --max-queued-requests."
             )
 
-    def submit(
-        self, prompt: Sequence[int], sampling: Sampling, *, request_id: str = "", cache_salt: bytes = b""
-    ) -> TokenStream:
-        self.check_room()
-        if sampling.grammar is not None:
-            sampling = _ending_with_its_grammar(sampling, frozenset(self.vocabulary().eos_token_ids))
-        request = Request(prompt, sampling, cache_salt, request_id)
-        stream = self._streams[request] = RequestStream(request, self._wake_queue, self._abort)
-        self._unplaced.append(request)
+    def submit(self, submission: Submission) -> list[TokenStream]:
+        self.check_room(submission.client, len(submission.choices))
+        requests = []
+        for prompt, sampling in submission.choices:
+            if sampling.grammar is not None:
+                sampling = _ending_with_its_grammar(sampling, frozenset(self.vocabulary().eos_token_ids))
+            requests.append(Request(prompt, sampling, submission.cache_salt, submission.request_id, submission.client))
+        streams = {request: RequestStream(request, self._wake_queue, self._abort) for request in requests}
+        self._streams |= streams
+        self._unplaced += requests
         self._place_all()
-        return stream
+        return list(streams.values())
 
     def stats(self) -> EngineStats:
         parts = [replica.scheduler.stats() for replica in self._replicas]
@@ -239,6 +241,9 @@ class Engine:
 
     def _count_waiting(self) -> int:
         return len(self._unplaced) + len(self._suspects) + sum(each.scheduler.waiting for each in self._replicas)
+
+    def _waiting_by_client(self) -> Counter[int]:
+        return Counter(request.client for request in self._streams if request.added_in_step == NOT_RUNNING)
 
 
 def _add_up(parts: Iterable[EngineStats]) -> EngineStats:

@@ -31,6 +31,16 @@ class TokenChunk:
     prompt_logprobs: list[TokenLogprobs] | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """A client's validated request."""
+
+    choices: Sequence[tuple[Sequence[int], Sampling]]  # Each with its prompt.
+    client: int = 0  # The number of its API key. Clients share the engine fairly, and share no cached prefix.
+    request_id: str = ""  # For the log.
+    cache_salt: bytes = b""  # A client's requests share cached prefixes only if this is the same.
+
+
 class TokenStream(Protocol):
     async def read(self, cost: float = 1.0) -> TokenChunk:
         """Wait for more tokens. Not to be called again after a chunk with a finish reason.
@@ -102,16 +112,11 @@ class TokenEngine(Protocol):
     def refusal(self) -> str | None:
         """Why new requests are refused, or None while they are taken: when serving and recovering."""
 
-    def submit(
-        self, prompt: Sequence[int], sampling: Sampling, *, request_id: str = "", cache_salt: bytes = b""
-    ) -> TokenStream:
-        """Queue a validated request. Raises QueueFullError or UnavailableError.
+    def submit(self, submission: Submission) -> list[TokenStream]:
+        """Queue all of its choices or none. Raises InvalidRequestError, QueueFullError or UnavailableError."""
 
-        `request_id` is for the log. Requests share cached prefixes only if their `cache_salt` is the same.
-        """
-
-    def check_room(self) -> None:
-        """Raise what `submit` would, so that a request can be refused before it is read and tokenised."""
+    def check_room(self, client: int) -> None:
+        """Raise what `submit` would for one choice, so that a request is refused before it is read and tokenised."""
 
     def stats(self) -> EngineStats:
         """Over all gangs. Totals never fall."""

@@ -16,6 +16,7 @@ KernelChoice = Literal["auto", "reference"]
 Quantization = Literal["fp8"]
 KVCacheDtype = Literal["auto", "fp8", "fp8_e4m3"]
 ExpertPlacement = Literal["linear", "round_robin"]
+SchedulingPolicy = Literal["fair", "priority"]
 LogFormat = Literal["text", "json"]
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
@@ -92,6 +93,7 @@ class Settings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None  # None leaves it to the workers, who know the device.
     max_queued_requests: int = 1024
+    scheduling_policy: SchedulingPolicy = "fair"
     gpu_memory_utilization: float = 0.92
     block_size: int = 64
     num_gpu_blocks_override: int | None = None

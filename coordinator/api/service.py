@@ -1,11 +1,11 @@
 """What HTTP and gRPC share: whether the server is up, who may call, and the way from a request to the engine."""
 
-import asyncio
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -18,7 +18,9 @@ from shardline.coordinator.api.metrics import Metrics
 from shardline.coordinator.api.reply import Reply
 from shardline.coordinator.api.request import GenerationRequest
 from shardline.coordinator.api.served_model import Job, ServedModel
-from shardline.coordinator.interface import Phase, TokenEngine, TokenStream
+from shardline.coordinator.api.turns import FairThreads, FairTurns
+from shardline.coordinator.interface import Phase, Submission, TokenEngine
+from shardline.coordinator.quota import has_room
 from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
 from shardline.settings import Settings
 
@@ -29,6 +31,8 @@ INLINE_PER_TURN = 8
 _HEAVY_BYTES = 256 * 1024
 BYTES_PER_LOGPROB = 10  # Encoding one costs about as much as tokenising this many.
 MAX_PREPARING_BYTES = 256 * 2**20  # Past this, only requests that are not heavy get in.
+_THREADS = min(32, (os.cpu_count() or 1) + 4)
+_CLIENT = ContextVar("client", default=0)  # Of the call that this task serves.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +57,9 @@ class Service:
         self._open_choices: Counter[int] = Counter()  # By client, from admission until the reply has been read.
         self._model: ServedModel | None = None
         self._stopping = False
-        self._preparing = self._preparing_bytes = 0
-        self._inline_turns = asyncio.Semaphore(INLINE_PER_TURN)
-        self._heavy_thread = ThreadPoolExecutor(1, thread_name_prefix="shardline-heavy")
+        self._preparing, self._preparing_bytes = Counter[int](), Counter[int]()  # By client.
+        self._inline_turns = FairTurns(INLINE_PER_TURN)
+        self._threads, self._heavy_thread = FairThreads(_THREADS, "shardline-text"), FairThreads(1, "shardline-heavy")
 
     def start(self, model: ServedModel, engine: TokenEngine) -> None:
         self._model = model
@@ -95,6 +99,7 @@ class Service:
         """Raises AuthenticationError."""
         try:
             call.client = self.keys.identify(authorization)
+            _CLIENT.set(call.client)
         except AuthenticationError:
             self.metrics.auth_failures += 1
             raise
@@ -105,36 +110,39 @@ class Service:
 
         Yields a function that takes the size of each part read. Both raise QueueFullError.
         """
-        held = 0
+        client, held = _CLIENT.get(), 0
+        places = self.settings.max_num_seqs + self.settings.max_queued_requests
+        has_place = has_room(places, self._preparing, client)
 
         def hold(size_bytes: int) -> None:
             nonlocal held
+            is_alone = self._preparing[client] == 1  # As `has_room` has it, a client's first request always gets in.
+            fits = is_alone or has_room(MAX_PREPARING_BYTES, self._preparing_bytes, client, size_bytes)
             held += size_bytes
-            self._preparing_bytes += size_bytes
-            if held > _HEAVY_BYTES and self._preparing_bytes > MAX_PREPARING_BYTES:
+            self._preparing_bytes[client] += size_bytes
+            if held > _HEAVY_BYTES and not fits:
                 raise QueueFullError("Too many large requests are being read. Retry later.")
 
-        self._preparing += 1
+        self._preparing[client] += 1
         try:
             if for_queue:
-                self.backend().engine.check_room()
-            if self._preparing > self.settings.max_num_seqs + self.settings.max_queued_requests:
+                self.backend().engine.check_room(client)
+            if not has_place:
                 raise QueueFullError("Too many requests are being read. Retry later, or raise --max-queued-requests.")
             yield hold
         except QueueFullError:
             self.metrics.outcomes["queue_full"] += 1
             raise
         finally:
-            self._preparing -= 1
-            self._preparing_bytes -= held
+            self._preparing[client] -= 1
+            self._preparing_bytes[client] -= held
 
     async def prepare(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
         """`run_aside`, for a request that is bound for the queue. Raises what the engine's `check_room` does."""
         if size_bytes <= _INLINE_BYTES:
             # A burst of small requests would otherwise be tokenised in one turn of the loop, with no step between.
-            await self._inline_turns.acquire()
-            asyncio.get_running_loop().call_soon(self._inline_turns.release)
-        self.backend().engine.check_room()  # The queue may have filled since the request came.
+            await self._inline_turns.wait(_CLIENT.get())
+        self.backend().engine.check_room(_CLIENT.get())  # The queue may have filled since the request came.
         return await self.run_aside(size_bytes, work)
 
     async def prepare_jobs(
@@ -165,8 +173,8 @@ class Service:
         """
         if size_bytes <= _INLINE_BYTES:
             return work()
-        executor = self._heavy_thread if size_bytes > _HEAVY_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(executor, work)
+        threads = self._heavy_thread if size_bytes > _HEAVY_BYTES else self._threads
+        return await threads.run(_CLIENT.get(), work)
 
     async def encode(self, delta: Delta, encoder: Callable[[Delta], _Result]) -> _Result:
         """Logprobs can run to megabytes, in a whole reply or in the backlog of a slow reader."""
@@ -182,18 +190,16 @@ class Service:
         return await self.run_aside(size_bytes, lambda: to_json(shape()))
 
     def submit(self, jobs: list[Job], call: Call, read_cost: float = 1.0) -> Reply:
-        """All of the jobs or none: no step is planned before this returns. For `read_cost`, see TokenStream.read."""
-        engine, streams = self.backend().engine, list[TokenStream]()
-        # Were prefixes shared between keys, one client could tell from `cached_tokens` what another had sent.
-        salt = call.client.to_bytes(4, "big") + jobs[0].cache_salt
+        """All of the jobs or none. For `read_cost`, see TokenStream.read."""
+        engine = self.backend().engine
+        submission = Submission(
+            [(j.prompt, j.sampling) for j in jobs], call.client, call.request_id, jobs[0].cache_salt
+        )
         try:
             self._check_unread(engine, self._open_choices[call.client] + len(jobs))
-            for job in jobs:
-                streams.append(engine.submit(job.prompt, job.sampling, request_id=call.request_id, cache_salt=salt))
-        except Exception as error:
-            for stream in reversed(streams):
-                stream.close()
-            self.metrics.outcomes["queue_full"] += isinstance(error, QueueFullError)
+            streams = engine.submit(submission)
+        except QueueFullError:
+            self.metrics.outcomes["queue_full"] += 1
             raise
         choices = [Choice(index, jobs[index], stream, self.metrics) for index, stream in enumerate(streams)]
         call.reply = Reply(choices, read_cost)
@@ -204,5 +210,5 @@ class Service:
         """The engine forgets a request that has finished, but its reply holds memory until it has been read."""
         places, rows = self.settings.max_queued_requests, self.settings.max_num_seqs
         if open_choices > places + rows and open_choices > places + rows * len(engine.status().gangs):
-            engine.check_room()
+            engine.check_room(_CLIENT.get())
             raise QueueFullError("Too many replies are open. Read or close them, or raise --max-queued-requests.")

@@ -43,6 +43,11 @@ class BlockPool:
         """How many free blocks sharing these would use up."""
         return sum(block in self._idle for block in blocks)
 
+    def count_freed(self, blocks: Sequence[int], released: Counter[int]) -> int:
+        """How many blocks releasing these would free, after the releases in `released`, to which they are added."""
+        released.update(blocks)
+        return sum(released[block] == self._holders[block] for block in blocks)
+
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)

@@ -6,8 +6,10 @@ same grammar takes it without asking the workers.
 """
 
 from bisect import insort
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from shardline.coordinator.quota import has_room
 from shardline.coordinator.scheduling.request import Request, queue_order
 from shardline.grammar_tokens import QUICK_COMPILE_SECONDS, SLOW_COMPILES
 from shardline.sampling import GrammarUse
@@ -25,6 +27,7 @@ _QUICK_BACKLOG_SECONDS = 0.5
 class _Matcher:
     grammar: str
     use: GrammarUse
+    client: int = 0
     users: set[Request] = field(default_factory=set)
     tokens: int = 0
     is_sound: bool = True
@@ -32,6 +35,8 @@ class _Matcher:
 
 class MatcherPool:
     def __init__(self, size: int) -> None:
+        self._size = size  # Passed only for a client that is under its share.
+        self._in_use = Counter[int]()  # Slots by client.
         self._matchers: dict[int, _Matcher] = {}  # By slot, as are the next four.
         self._empty = list(reversed(range(size)))
         self._dropped: list[int] = []  # Empty, but the workers have not been told.
@@ -61,7 +66,7 @@ class MatcherPool:
         orders: list[Compile] = []
         if not self._has_changed:
             return ready, orders
-        queue, self._queue, self._has_changed = self._queue, [], False
+        queue, self._queue, self._has_changed = self._in_turn(), [], False
         for request in queue:
             grammar, use = request.sampling.grammar, request.sampling.grammar_use
             assert grammar is not None
@@ -69,11 +74,14 @@ class MatcherPool:
             if slot in self._compiling:  # For another choice, which alone takes the answer.
                 self._queue.append(request)
                 continue
-            if slot is None:
+            if slot is None and has_room(self._size, self._in_use, request.client):
                 slot = self._take_idle(grammar, use)
-            if slot is None and self._has_room(use):
-                orders.append(self._order(grammar, use))
-                slot = orders[-1].slot
+                if slot is None and self._has_room(use):
+                    orders.append(self._order(grammar, use))
+                    slot = orders[-1].slot
+                if slot is not None:
+                    self._matchers[slot].client = request.client
+                    self._in_use[request.client] += 1
             if slot is None:
                 self._queue.append(request)
                 continue
@@ -84,6 +92,7 @@ class MatcherPool:
             if slot not in self._compiling:
                 self._held.remove(request)
                 ready.append(request)
+        self._queue.sort(key=queue_order)
         return ready, orders
 
     def note_compiled(self, slot: int, failed: bool) -> Request | None:
@@ -130,7 +139,15 @@ class MatcherPool:
         slots = sorted([*{*users.values(), *self._compiling}, *self._empty, *self._idle])
         assert slots == list(range(len(self._matchers) + len(self._empty)))
         assert self._held == {*self._queue, *(request for request, slot in users.items() if slot in self._compiling)}
+        assert self._in_use == Counter(each.client for slot, each in self._matchers.items() if slot not in self._idle)
         assert self._size_bytes == sum(each.use.size_bytes for each in self._matchers.values()) <= MAX_MATCHER_BYTES
+
+    def _in_turn(self) -> list[Request]:
+        """The queue with its clients interleaved, so that the one with the fewest slots is served first."""
+        places, turns = self._in_use.copy(), {}
+        for request in self._queue:
+            turns[request] = places[request.client] = places[request.client] + 1
+        return sorted(turns, key=turns.__getitem__)
 
     def _take_idle(self, grammar: str, use: GrammarUse) -> int | None:
         for slot in reversed(self._idle):
@@ -142,8 +159,6 @@ class MatcherPool:
         return None
 
     def _has_room(self, use: GrammarUse) -> bool:
-        if not (self._empty or self._idle):
-            return False
         quick = [seconds for seconds in self._compiling.values() if seconds <= QUICK_COMPILE_SECONDS]
         if use.seconds <= QUICK_COMPILE_SECONDS:
             has_time = sum(quick) < _QUICK_BACKLOG_SECONDS
@@ -154,6 +169,8 @@ class MatcherPool:
 
     def _order(self, grammar: str, use: GrammarUse) -> Compile:
         self._size_bytes += use.size_bytes
+        if not (self._empty or self._idle):
+            self._empty.append(len(self._matchers))
         while not self._empty or len(self._idle) >= _IDLE_MATCHERS or self._size_bytes > MAX_MATCHER_BYTES:
             self._drop(self._idle.pop(0))
         slot, dropped, self._dropped = self._empty.pop(), self._dropped, []
@@ -162,6 +179,7 @@ class MatcherPool:
 
     def _put_back(self, slot: int) -> None:
         matcher, self._has_changed = self._matchers[slot], True
+        self._in_use[matcher.client] -= 1
         self._groups.pop(matcher.use.group, None)
         if matcher.is_sound and matcher.tokens < _LIFE_TOKENS:
             self._idle.append(slot)

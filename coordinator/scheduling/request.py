@@ -33,6 +33,7 @@ class Request:
         "arrival",
         "blocks",
         "cached_tokens",
+        "client",
         "computed",
         "finish_reason",
         "first_unscored",
@@ -49,12 +50,16 @@ class Request:
         "row",
         "sampling",
         "scheduled_at",
+        "slice_end",
         "tokens",
     )
 
-    def __init__(self, prompt: Sequence[int], sampling: Sampling, cache_salt: bytes = b"", id: str = "") -> None:
-        """Requests share prefix blocks only if their `cache_salt` is the same."""
+    def __init__(
+        self, prompt: Sequence[int], sampling: Sampling, cache_salt: bytes = b"", id: str = "", client: int = 0
+    ) -> None:
+        """Requests share prefix blocks only if their `client` and their `cache_salt` are the same."""
         self.id = id
+        self.client = client
         self.sampling = sampling
         self.arrival = next(_arrivals)
         self.tokens = array("I", prompt)
@@ -74,12 +79,14 @@ class Request:
         # The serial of the plan that added the row. Results of earlier ones belong to a row that was dropped.
         self.added_in_step = NOT_RUNNING
         self.row = -1
+        self.slice_end = 0  # The length from which it gives way to a client with nothing running.
         self.matcher: int | None = None  # Its slot in the scheduler's MatcherPool, kept through a preemption.
         self.blocks: list[int] = []
         self.computed = 0  # The positions with KV after the steps in flight, if these keep no draft and draw no stop.
         self.published_blocks = 0  # How many of `blocks` have been offered to the prefix cache.
 
-        self._root_key = sha256(cache_salt).digest()
+        # Were prefixes shared between clients, one could tell from `cached_tokens` what another had sent.
+        self._root_key = sha256(client.to_bytes(4, "big") + cache_salt).digest()
         self._block_keys: list[bytes] = []
 
     @property

@@ -6,14 +6,15 @@ or block may go to a new owner while steps that use it for the old one are still
 
 import time
 from array import array
-from bisect import insort
 from collections import deque
 from dataclasses import dataclass
 from itertools import count, cycle
+from typing import NamedTuple
 
 from shardline.coordinator.interface import EngineStats
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.drafting import DraftAccount
+from shardline.coordinator.scheduling.fair_queue import FairQueue
 from shardline.coordinator.scheduling.matchers import MatcherPool
 from shardline.coordinator.scheduling.messages import (
     LogprobTable,
@@ -42,6 +43,13 @@ class Limits:
     max_step_tokens: int
     prefix_caching: bool = True
     speculation: Speculation | None = None
+    global_priority: bool = False  # Whether a priority counts against other clients' requests too.
+
+
+class _Admission(NamedTuple):
+    request: Request
+    hits: list[int]  # The cached blocks that it starts from.
+    victims: list[Request]  # Other clients' requests, to be preempted first.
 
 
 class Scheduler:
@@ -61,8 +69,8 @@ class Scheduler:
         self._watermark = limits.num_blocks // 100
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._matchers = MatcherPool(2 * limits.max_rows)  # So that a row's next request need not wait for a compile.
-        self._waiting: deque[Request] = deque()  # In queue_order.
-        self._has_priorities = False
+        self._usable_rows = min(limits.max_rows, limits.max_step_tokens)  # Each takes a token of every step.
+        self._waiting = FairQueue(self._pool, self._usable_rows, limits.max_step_tokens, limits.global_priority)
         self._running: list[Request] = []  # Oldest first. Only the youngest can be inside its prompt.
         self._in_flight: deque[StepPlan] = deque()
         self._planned_steps = 0
@@ -87,21 +95,21 @@ class Scheduler:
         return len(self._cache.find(request)) * self._limits.block_size
 
     def can_start(self, request: Request) -> bool:
-        return not self.waiting and self._could_admit(request)
+        return not self.waiting and self._find_room(request) is not None
 
     def blocked_request(self) -> Request | None:
         """The head of the queue, if it lacks a row or blocks."""
-        return self._waiting[0] if self._waiting and not self._could_admit(self._waiting[0]) else None
+        heads = self._waiting.heads()
+        return heads[0] if heads and self._find_room(heads[0]) is None else None
 
     def requests_in_flight(self) -> set[Request]:
         return {request for plan in self._in_flight for request in plan.entries}
 
     def take_waiting(self) -> list[Request]:
-        for request in self._waiting:
-            self._matchers.release(request)
-        taken = sorted([*self._waiting, *self._matchers.take_all()], key=queue_order)
-        self._waiting.clear()
-        return taken
+        taken = list(self._waiting)
+        for request in taken:
+            self.abort(request)
+        return sorted(taken + self._matchers.take_all(), key=queue_order)
 
     def take_all(self) -> list[Request]:
         """Give up every request, oldest first. Any scheduler can go on with them."""
@@ -112,9 +120,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         assert self._blocks_for(request.max_length - 1) <= self._pool.size, "the request can never fit"
-        self._has_priorities |= request.sampling.priority != 0
         if request.sampling.grammar is None:
-            self._enqueue(request)
+            self._waiting.add(request)
         else:
             self._matchers.add(request)
 
@@ -130,7 +137,7 @@ class Scheduler:
         """What the workers must compile. Call it before each `plan`, and send both in that order."""
         ready, orders = self._matchers.assign()
         for request in ready:
-            self._enqueue(request)
+            self._waiting.add(request)
         return orders
 
     def record_compiled(self, compiled: worker_pb2.Compiled) -> Request | None:
@@ -140,7 +147,7 @@ class Scheduler:
             request.grammar_failure = compiled.error
             return request
         if request:
-            self._enqueue(request)
+            self._waiting.add(request)
         return None
 
     def plan(self) -> worker_pb2.Step | None:
@@ -153,12 +160,16 @@ class Scheduler:
         decoding = [request for request in self._running if request.computed < request.max_length - 1]
         finishing = len(decoding) < len(self._running)
         prefilling = decoding.pop() if decoding and _is_prefilling(decoding[-1]) else None
-        if decoding and not prefilling and not (self._waiting and (finishing or self._could_admit(self._waiting[0]))):
+        admission = self._next_admission() if decoding and not prefilling and not finishing else None
+        if admission and admission.victims:
+            for victim in admission.victims:
+                self._preempt(victim)
+                decoding.remove(victim)
+            self._waiting.claimant = admission.request.client
+        if decoding and not prefilling and not admission and not (finishing and self._waiting):
             if self._account and self._account.should_speculate(len(decoding)):
                 plan.width = self._width
             plan.repeat = self._choose_repeat(decoding, plan.width)
-        if self._has_priorities:
-            decoding.sort(key=_priority)  # So that a preemption takes no row that is already in the plan.
         had_room = self._plan_decodes(plan, decoding, may_preempt=not finishing)
         budget = self._limits.max_step_tokens - len(plan.entries)
         if prefilling and prefilling.added_in_step != NOT_RUNNING:
@@ -243,10 +254,8 @@ class Scheduler:
         assert all(self._blocks_for(request.computed) <= len(request.blocks) for request in self._running)
         assert not any(_is_prefilling(request) for request in self._running[:-1])
         assert not any(request.blocks or request.ended for request in self._waiting)
+        self._waiting.check(self._running)
         self._matchers.check([*self._running, *self._waiting])
-
-    def _enqueue(self, request: Request) -> None:
-        insort(self._waiting, request, key=queue_order)
 
     def _settle_drafts(self, plan: StepPlan, tokens: "array[int]") -> None:
         """Move the rows on by the drafts that they kept: one for each draw after a pass's first."""
@@ -270,40 +279,36 @@ class Scheduler:
 
     def _plan_decodes(self, plan: StepPlan, decoding: list[Request], may_preempt: bool) -> bool:
         """Returns whether the pool had room for all of them."""
-        block_size, repeat, entries = self._limits.block_size, plan.repeat, plan.entries
-        margin = self._drafts_in_flight + (plan.most_drafts + self._head_reach if plan.speculates else 0)
-        had_room = True
+        block_size, repeat = self._limits.block_size, plan.repeat
+        reach = repeat + self._drafts_in_flight + (plan.most_drafts + self._head_reach if plan.speculates else 0)
+        needs = {
+            request: self._blocks_for(min(request.computed + reach, request.max_length - 1)) - len(request.blocks)
+            for request in decoding
+            if request.computed + reach > len(request.blocks) * block_size
+        }
+        needs = {request: blocks for request, blocks in needs.items() if blocks > 0}
+        had_room = sum(needs.values()) <= self._pool.free
+        if not had_room and may_preempt:
+            # The last request left is never taken: alone, any fits the pool.
+            while sum(needs.values()) > self._pool.free:
+                self._preempt(victim := next(self._waiting.victims()).request)
+                needs.pop(victim, None)
+            decoding = [request for request in decoding if request.added_in_step != NOT_RUNNING]
+        for request, blocks in needs.items():
+            if blocks <= self._pool.free:
+                self._grow(plan, request, len(request.blocks) + blocks)
+            else:
+                decoding.remove(request)  # It sits a step out, as a finishing row is about to make room.
         for request in decoding:
-            if not had_room and request.added_in_step == NOT_RUNNING:
-                break  # Preempted, as are all after it.
             computed = request.computed + repeat
-            if computed >= request.max_length:
-                computed = request.max_length - 1
-            if computed + margin > len(request.blocks) * block_size:
-                total_blocks = self._blocks_for(min(computed + margin, request.max_length - 1))
-                if self._pool.free < (needed := total_blocks - len(request.blocks)):
-                    had_room = False
-                    # Rather than preempt, a row sits a step out when a finishing one is about to make room.
-                    if not (may_preempt and self._preempt_for(request, needed)):
-                        continue
-                self._grow(plan, request, total_blocks)
-            request.computed = computed
-            entries.append(request)
+            request.computed = computed if computed < request.max_length else request.max_length - 1
+        plan.entries += decoding
         return had_room
 
-    def _preempt_for(self, request: Request, blocks: int) -> bool:
-        """Preempt the least urgent, youngest first, until the blocks are free. Returns False if that took `request`.
-
-        The oldest of the most urgent is never taken: alone, any request fits the pool.
-        """
-        while self._pool.free < blocks:
-            victim = max(reversed(self._running), key=_priority)
-            self._drop(victim)
-            self._enqueue(victim)
-            self._preemptions += 1
-            if victim is request:
-                return False
-        return True
+    def _preempt(self, request: Request) -> None:
+        self._drop(request)
+        self._waiting.add(request)
+        self._preemptions += 1
 
     def _plan_chunk(self, plan: StepPlan, request: Request, budget: int) -> int:
         # Every row took a token of the budget when it was admitted, so the rows never outnumber it.
@@ -316,37 +321,48 @@ class Scheduler:
         self._cache.note_chunk(request)
         return tokens
 
-    def _could_admit(self, request: Request) -> bool:
-        has_budget = len(self._running) < self._limits.max_step_tokens
-        return has_budget and self._find_room(request) is not None
-
     def _admit(self, plan: StepPlan, budget: int) -> None:
         while self._waiting and budget:
             # Each layer writes all of a step's KV before it attends, so even this step's blocks can be hit.
             self._cache.publish_chunks()
-            hits = self._find_room(self._waiting[0])
-            if hits is None:
+            admission = self._next_admission()
+            if admission is None or admission.victims:  # They are in this step, so a later plan preempts them.
                 return
-            request = self._waiting.popleft()
-            self._place(plan, request, hits)
-            budget -= self._plan_chunk(plan, request, budget)
+            self._place(plan, admission.request, admission.hits)
+            budget -= self._plan_chunk(plan, admission.request, budget)
 
-    def _find_room(self, request: Request) -> list[int] | None:
-        """The cached blocks that the request would start from, or None if it has to wait."""
-        if not self._free_rows:
+    def _next_admission(self) -> _Admission | None:
+        for request in self._waiting.heads():
+            if admission := self._find_room(request, self._waiting.may_claim(request)):
+                return admission
+        return None
+
+    def _find_room(self, request: Request, may_preempt: bool = False) -> _Admission | None:
+        """How the request could start, or None if it has to wait."""
+        running, free = len(self._running), self._pool.free
+        if running == self._usable_rows and not may_preempt:
             return None
         hits = self._cache.find(request)
         needed = self._blocks_for(len(request.tokens)) - len(hits) + self._pool.count_idle(hits)
-        return hits if needed + (self._watermark if self._running else 0) <= self._pool.free else None
+        victims: list[Request] = []
+        candidates = self._waiting.victims_for(request, needed) if may_preempt else iter(())
+        while running == self._usable_rows or needed + (self._watermark if running else 0) > free:
+            if (victim := next(candidates, None)) is None:
+                return None
+            victims.append(victim.request)
+            running, free = running - 1, free + victim.freed_blocks
+        return _Admission(request, hits, victims)
 
     def _place(self, plan: StepPlan, request: Request, hits: list[int]) -> None:
         self._running.append(request)
+        self._waiting.charge(request, self._pool.count_idle(hits))
         self._pool.share(hits)
         request.row = self._free_rows.pop()
         request.added_in_step = plan.serial
         request.blocks = hits
         request.published_blocks = len(hits)
         request.computed = len(hits) * self._limits.block_size
+        self._waiting.start(request, plan.id)
         for index, block in enumerate(hits):
             plan.new_blocks += (request.row, index, block)
         self._grow(plan, request, self._blocks_for(len(request.tokens)))
@@ -358,6 +374,7 @@ class Scheduler:
                 self._prefix_hit_tokens += request.computed
 
     def _grow(self, plan: StepPlan, request: Request, total_blocks: int) -> None:
+        self._waiting.charge(request, total_blocks - len(request.blocks))
         for index in range(len(request.blocks), total_blocks):
             block = self._pool.allocate()
             request.blocks.append(block)
@@ -369,7 +386,9 @@ class Scheduler:
 
     def _drop(self, request: Request) -> None:
         """Take back a running request's row and blocks. Results still in flight for it will be ignored."""
+        free = self._pool.free
         self._cache.release(request)
+        self._waiting.stop(request, self._pool.free - free)
         self._running.remove(request)
         self._free_rows.append(request.row)
         request.added_in_step = NOT_RUNNING
@@ -378,10 +397,6 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._limits.block_size)
-
-
-def _priority(request: Request) -> int:
-    return request.sampling.priority
 
 
 def _is_prefilling(request: Request) -> bool:

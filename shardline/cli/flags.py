@@ -26,11 +26,13 @@ from shardline.settings import (
     LoadFormat,
     LogFormat,
     Quantization,
+    SchedulingPolicy,
     Settings,
 )
 from shardline.syntax_names import REASONING_PARSERS, TOOL_PARSERS, reasoning_syntax_name, tool_syntax_name
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_POLICY_ALIASES = {"fcfs": "fair"}  # vLLM's default. With one key, it is the same.
 
 
 def _option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -132,6 +134,13 @@ def _read_flags(
     max_queued_requests: Annotated[
         int, _option("The most requests that wait; more are refused.")
     ] = Settings.max_queued_requests,
+    scheduling_policy: Annotated[
+        str,
+        _option(
+            "fair: a request's priority counts only within its API key. priority: across keys too.",
+            metavar="fair|priority",
+        ),
+    ] = Settings.scheduling_policy,
     gpu_memory_utilization: Annotated[
         float, _option("The fraction of each GPU's memory to use.")
     ] = Settings.gpu_memory_utilization,
@@ -210,6 +219,9 @@ def _read_flags(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=parse_token_count("--max-num-batched-tokens", max_num_batched_tokens),
         max_queued_requests=max_queued_requests,
+        scheduling_policy=parse_choice(
+            "--scheduling-policy", _POLICY_ALIASES.get(scheduling_policy, scheduling_policy), SchedulingPolicy
+        ),
         gpu_memory_utilization=gpu_memory_utilization,
         block_size=block_size,
         num_gpu_blocks_override=num_gpu_blocks_override,

@@ -45,7 +45,7 @@ _IGNORED = {
         "enable-flashinfer-autotune disable-cascade-attn model-impl= enable-dbo enable-eplb eplb-config="
     ),
     "the scheduler has no such setting": (
-        "enable-chunked-prefill async-scheduling scheduling-policy= num-scheduler-steps= stream-interval= "
+        "enable-chunked-prefill async-scheduling num-scheduler-steps= stream-interval= "
         "long-prefill-token-threshold= max-num-partial-prefills= max-long-partial-prefills= swap-space= "
         "preemption-mode= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager disable-sliding-window"
     ),

@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from shardline.coordinator.engine import Engine
+from shardline.coordinator.interface import ClusterStatus, Submission
 from shardline.coordinator.replica import Replica
 from shardline.coordinator.scheduling.scheduler import Limits
 from shardline.v1.worker_pb2 import Compiled, Vocabulary
@@ -16,9 +17,13 @@ EOS = 99  # The fake worker never draws it.
 
 
 def new_engine(max_queued_requests: int = 1000) -> Engine:
-    engine = Engine(max_queued_requests, SimpleNamespace(status=None, profile=None))
+    engine = Engine(max_queued_requests, SimpleNamespace(status=lambda: ClusterStatus([], 0, None), profile=None))
     engine.vocabulary = lambda: Vocabulary(eos_token_ids=[EOS])
     return engine
+
+
+def submit(engine, prompt, sampling, client=0):
+    return engine.submit(Submission([(prompt, sampling)], client))[0]
 
 
 class ManualGang:

@@ -6,7 +6,7 @@ from shardline.coordinator.streams import READERS_PER_TURN
 from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, UnavailableError
 from shardline.sampling import Sampling
 from tests.coordinator.fake_worker import POISON, expected_output
-from tests.coordinator.replicas import EOS, ManualGang, new_engine, read_all
+from tests.coordinator.replicas import EOS, ManualGang, new_engine, read_all, submit
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ async def engine():
 
 async def test_tokens_that_wait_for_a_reader_come_in_one_chunk(engine):
     gang, sampling = ManualGang(engine), Sampling(5, seed=1, logprobs=1)
-    stream = engine.submit([1, 2, 3], sampling)
+    stream = submit(engine, [1, 2, 3], sampling)
     await gang.answer(2)
     first = await stream.read()
     await gang.answer(3)
@@ -29,7 +29,7 @@ async def test_tokens_that_wait_for_a_reader_come_in_one_chunk(engine):
 
 async def test_the_next_step_leaves_first_and_readers_wake_a_few_at_a_time(engine):
     gang = ManualGang(engine)
-    reads = [asyncio.create_task(engine.submit([n], Sampling(9, seed=0)).read()) for n in range(40)]
+    reads = [asyncio.create_task(submit(engine, [n], Sampling(9, seed=0)).read()) for n in range(40)]
     while len(gang.steps) < 2:
         await asyncio.sleep(0)
     await gang.answer()
@@ -44,10 +44,10 @@ async def test_the_next_step_leaves_first_and_readers_wake_a_few_at_a_time(engin
 
 async def test_a_first_token_does_not_wait_behind_streams_under_way(engine):
     gang = ManualGang(engine)
-    earlier = [engine.submit([n], Sampling(9, seed=0)) for n in range(20)]
+    earlier = [submit(engine, [n], Sampling(9, seed=0)) for n in range(20)]
     await gang.answer()
     await asyncio.gather(*(stream.read() for stream in earlier))
-    newcomer = engine.submit([30], Sampling(9, seed=0))
+    newcomer = submit(engine, [30], Sampling(9, seed=0))
     await gang.answer(4)
     reads = [asyncio.create_task(stream.read()) for stream in (*earlier, newcomer)]
     await reads[-1]
@@ -59,10 +59,10 @@ async def test_a_first_token_does_not_wait_behind_streams_under_way(engine):
 async def test_the_second_step_of_an_idle_gang_waits_for_the_rest_of_a_burst(engine, ended_by, monkeypatch):
     monkeypatch.setattr("shardline.coordinator.scheduling.pacing._GATHERING_SECONDS", 0.3)
     gang = ManualGang(engine, pass_seconds=1)
-    engine.submit([1, 2], Sampling(1, seed=0))
+    submit(engine, [1, 2], Sampling(1, seed=0))
     await gang.finish()
     for n in range(3):
-        engine.submit([n, n], Sampling(9, seed=0))
+        submit(engine, [n, n], Sampling(9, seed=0))
         await asyncio.sleep(0)
     assert [len(step.new_rows) for step in gang.steps] == [1]
     await (gang.answer() if ended_by == "a result" else asyncio.sleep(0.35))
@@ -71,7 +71,7 @@ async def test_the_second_step_of_an_idle_gang_waits_for_the_rest_of_a_burst(eng
 
 async def test_a_cancelled_read_loses_no_token(engine):
     gang, sampling = ManualGang(engine), Sampling(1, seed=0)
-    stream = engine.submit([1], sampling)
+    stream = submit(engine, [1], sampling)
     read = asyncio.create_task(stream.read())
     await gang.answer()
     read.cancel()
@@ -80,7 +80,7 @@ async def test_a_cancelled_read_loses_no_token(engine):
 
 async def test_closing_frees_the_row_for_a_waiting_request_and_ends_a_pending_read(engine):
     gang = ManualGang(engine, rows=1)
-    running, dropped, kept = (engine.submit([n], Sampling(3, seed=0)) for n in range(3))
+    running, dropped, kept = (submit(engine, [n], Sampling(3, seed=0)) for n in range(3))
     read = asyncio.create_task(dropped.read())
     await gang.answer()
     for stream in (running, dropped, running):
@@ -97,18 +97,18 @@ async def test_a_full_queue_refuses_until_it_drains():
     engine = new_engine(max_queued_requests=2)
     gang = ManualGang(engine)
     for _ in range(2):
-        engine.submit([1], Sampling(3, seed=0))
+        submit(engine, [1], Sampling(3, seed=0))
     with pytest.raises(QueueFullError, match="--max-queued-requests"):
-        engine.submit([1], Sampling(3, seed=0))
+        submit(engine, [1], Sampling(3, seed=0))
     await gang.answer()
-    engine.submit([1], Sampling(3, seed=0))
+    submit(engine, [1], Sampling(3, seed=0))
     assert engine.stats().waiting == 1
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 async def test_nan_logits_fail_only_their_request(engine, dtype):
     gang = ManualGang(engine, dtype=dtype)
-    bad, good = (engine.submit(prompt, Sampling(2, seed=0)) for prompt in ([POISON], [1]))
+    bad, good = (submit(engine, prompt, Sampling(2, seed=0)) for prompt in ([POISON], [1]))
     await gang.answer(2)
     with pytest.raises(GenerationError, match="NaN") as failure:
         await bad.read()
@@ -119,7 +119,7 @@ async def test_nan_logits_fail_only_their_request(engine, dtype):
 
 async def test_shutting_down_delivers_earlier_tokens_then_the_reason(engine):
     gang = ManualGang(engine)
-    stream = engine.submit([1], Sampling(9, seed=0))
+    stream = submit(engine, [1], Sampling(9, seed=0))
     await gang.answer()
     engine.close("stopped", "Worker 1 died.")
     await gang.answer()
@@ -127,13 +127,13 @@ async def test_shutting_down_delivers_earlier_tokens_then_the_reason(engine):
     with pytest.raises(UnavailableError, match="Worker 1 died"):
         await stream.read()
     with pytest.raises(UnavailableError, match="Worker 1 died"):
-        engine.submit([1], Sampling(9, seed=0))
+        submit(engine, [1], Sampling(9, seed=0))
 
 
 async def test_a_bug_in_planning_ends_the_service_rather_than_hanging_it(engine):
     gang = ManualGang(engine)
     gang.replica.scheduler.plan = lambda: 1 / 0
-    engine.submit([1], Sampling(9, seed=0))
+    submit(engine, [1], Sampling(9, seed=0))
     await asyncio.sleep(0)
     assert isinstance(gang.bugs[0], ZeroDivisionError)
 
@@ -141,12 +141,12 @@ async def test_a_bug_in_planning_ends_the_service_rather_than_hanging_it(engine)
 async def test_requests_are_refused_before_the_first_gang_and_wait_between_gangs(engine):
     sampling = Sampling(9, seed=0, logprobs=0)
     with pytest.raises(UnavailableError, match="still loading"):
-        engine.submit([1], sampling)
+        submit(engine, [1], sampling)
     lost = ManualGang(engine)
-    cut = engine.submit([1], sampling)
+    cut = submit(engine, [1], sampling)
     await lost.answer(3)
     engine.remove_replica(lost.replica, "It died.")
-    late = engine.submit([2], sampling)
+    late = submit(engine, [2], sampling)
     assert (engine.phase, engine.stats().waiting, engine.stats().resumed_requests) == ("recovering", 2, 1)
     await ManualGang(engine).finish()
     chunk, expected = await cut.read(), expected_output([1], sampling)
@@ -164,7 +164,7 @@ async def test_a_vacant_engine_serves_again_once_a_gang_joins_but_a_draining_one
 async def test_arrivals_spread_over_equal_replicas(engine):
     gangs = [ManualGang(engine) for _ in range(3)]
     for token in range(9):
-        engine.submit([token], Sampling(9, seed=0))
+        submit(engine, [token], Sampling(9, seed=0))
     assert [gang.replica.load for gang in gangs] == [3, 3, 3]
 
 
@@ -172,19 +172,19 @@ async def test_arrivals_spread_over_equal_replicas(engine):
 async def test_a_cached_prefix_draws_requests_until_their_load_outweighs_it(engine, shared, followers):
     cold, warm = ManualGang(engine), ManualGang(engine)
     prefix = [7] * shared
-    engine.submit([1], Sampling(1, seed=0))
-    engine.submit(prefix, Sampling(1, seed=0))
+    submit(engine, [1], Sampling(1, seed=0))
+    submit(engine, prefix, Sampling(1, seed=0))
     await cold.finish()
     await warm.finish()
     for token in range(followers + 1):
         assert cold.replica.load == 0
-        engine.submit([*prefix, token], Sampling(9, seed=0))
+        submit(engine, [*prefix, token], Sampling(9, seed=0))
     assert (warm.replica.load, cold.replica.load) == (followers, 1)
 
 
 async def test_a_request_that_has_to_wait_moves_to_a_replica_with_room(engine):
     full, freed = ManualGang(engine, rows=1), ManualGang(engine, rows=1)
-    *_, third = (engine.submit([1], Sampling(length, seed=0)) for length in (99, 1, 5))
+    *_, third = (submit(engine, [1], Sampling(length, seed=0)) for length in (99, 1, 5))
     assert full.replica.load == 2
     await asyncio.sleep(0)
     await freed.finish()
@@ -194,19 +194,19 @@ async def test_a_request_that_has_to_wait_moves_to_a_replica_with_room(engine):
 async def test_a_joining_replica_shares_the_queue_and_a_draining_one_keeps_only_what_runs(engine):
     first = ManualGang(engine, rows=1)
     for token in range(6):
-        engine.submit([token], Sampling(9, seed=0))
+        submit(engine, [token], Sampling(9, seed=0))
     await first.answer()
     second = ManualGang(engine, rows=1)
     assert (first.replica.load, second.replica.load) == (3, 3)
     engine.drain_replica(first.replica)
-    engine.submit([9], Sampling(9, seed=0))
+    submit(engine, [9], Sampling(9, seed=0))
     assert (first.replica.load, second.replica.load) == (1, 6)
 
 
 async def test_a_replica_with_a_shorter_context_gets_only_what_it_can_finish(engine):
     large, sampling = ManualGang(engine, rows=1, context=64), Sampling(20, seed=0)
     prompts = [[1], [2] * 40, [3] * 20]
-    streams = [engine.submit(prompt, sampling) for prompt in prompts]
+    streams = [submit(engine, prompt, sampling) for prompt in prompts]
     await large.answer()
     small = ManualGang(engine, context=32)
     assert engine.max_model_len == 32
@@ -217,7 +217,7 @@ async def test_a_replica_with_a_shorter_context_gets_only_what_it_can_finish(eng
 
 async def test_a_request_that_no_remaining_replica_can_hold_says_so(engine):
     large = ManualGang(engine, context=64)
-    stream = engine.submit([1] * 40, Sampling(9, seed=0))
+    stream = submit(engine, [1] * 40, Sampling(9, seed=0))
     ManualGang(engine, context=32)
     engine.remove_replica(large.replica, "It died.")
     with pytest.raises(UnavailableError, match=r"40 tokens, and the context is now 32\. Set --max-model-len"):
@@ -226,7 +226,7 @@ async def test_a_request_that_no_remaining_replica_can_hold_says_so(engine):
 
 async def test_gangs_that_die_whatever_they_run_get_no_request_blamed(engine):
     gang, sampling = ManualGang(engine), Sampling(9, seed=0)
-    stream = engine.submit([1], sampling)
+    stream = submit(engine, [1], sampling)
     for _ in range(10):
         await asyncio.sleep(0)
         assert gang.steps
@@ -238,10 +238,10 @@ async def test_gangs_that_die_whatever_they_run_get_no_request_blamed(engine):
 
 async def test_a_suspect_waits_for_earlier_steps_so_that_it_runs_truly_alone(engine):
     first, second, spare = (ManualGang(engine) for _ in range(3))
-    suspect = engine.submit([1], Sampling(9, seed=0))
+    suspect = submit(engine, [1], Sampling(9, seed=0))
     await asyncio.sleep(0)
     engine.remove_replica(first.replica, "It died.")
-    bystander = engine.submit([2], Sampling(9, seed=1))
+    bystander = submit(engine, [2], Sampling(9, seed=1))
     while len(spare.steps) < 2:
         await asyncio.sleep(0)
     engine.remove_replica(second.replica, "It died.")
@@ -255,7 +255,7 @@ async def test_a_suspect_waits_for_earlier_steps_so_that_it_runs_truly_alone(eng
 
 async def test_prompt_logprobs_come_once_with_the_first_token_also_after_a_lost_gang(engine):
     lost, prompt = ManualGang(engine, step_tokens=4), list(range(1, 12))
-    stream = engine.submit(prompt, Sampling(2, seed=0, prompt_logprobs=0))
+    stream = submit(engine, prompt, Sampling(2, seed=0, prompt_logprobs=0))
     await lost.answer()
     engine.remove_replica(lost.replica, "It died.")
     gang = ManualGang(engine)
@@ -267,19 +267,19 @@ async def test_prompt_logprobs_come_once_with_the_first_token_also_after_a_lost_
 
 async def test_a_compiling_grammar_holds_up_no_other_request_and_is_compiled_once(engine):
     gang, constrained = ManualGang(engine), Sampling(3, seed=0, grammar="slow")
-    first, plain = engine.submit([1], constrained), engine.submit([2], Sampling(3, seed=0))
+    first, plain = submit(engine, [1], constrained), submit(engine, [2], Sampling(3, seed=0))
     await gang.answer(3)
     assert len(await read_all(plain)) == 3 and engine.stats().waiting == 1 and not gang.steps
     await gang.compile()
     await gang.finish()
-    second = engine.submit([1], constrained)
+    second = submit(engine, [1], constrained)
     await gang.finish()
     assert await read_all(first) == await read_all(second) and not gang.compiles
 
 
 async def test_a_grammar_that_fails_on_the_workers_says_why(engine):
     gang = ManualGang(engine)
-    streams = [engine.submit([POISON], Sampling(3, seed=0, grammar=grammar)) for grammar in "ab"]
+    streams = [submit(engine, [POISON], Sampling(3, seed=0, grammar=grammar)) for grammar in "ab"]
     await gang.compile("too large")
     await gang.compile()
     await asyncio.sleep(0)
@@ -295,10 +295,10 @@ async def test_a_grammar_that_fails_on_the_workers_says_why(engine):
 
 async def test_under_a_grammar_ignoring_eos_only_puts_it_off(engine):
     gang = ManualGang(engine)
-    engine.submit([1], Sampling(5, seed=0, grammar="a"))
+    submit(engine, [1], Sampling(5, seed=0, grammar="a"))
     await gang.compile()
     await asyncio.sleep(0)
     (row,) = gang.steps[0].new_rows
     assert (row.stop_token_ids, row.min_length) == ([EOS], row.max_length)
     with pytest.raises(InvalidRequestError, match="not both"):
-        engine.submit([1], Sampling(5, seed=0, grammar="a", stop_token_ids=frozenset({7})))
+        submit(engine, [1], Sampling(5, seed=0, grammar="a", stop_token_ids=frozenset({7})))

@@ -13,7 +13,7 @@ from shardline.coordinator.interface import EngineStats
 from shardline.errors import GenerationError, UnavailableError
 from shardline.sampling import Sampling
 from tests.coordinator.fake_worker import POISON, VOCAB, expected_output
-from tests.coordinator.replicas import BLOCK_SIZE, ManualGang, new_engine, read_all
+from tests.coordinator.replicas import BLOCK_SIZE, ManualGang, new_engine, read_all, submit
 
 REQUESTS, CONTEXT = 30, 64
 TOTALS = {each.name for each in fields(EngineStats)} - {"running", "waiting", "kv_usage"}
@@ -59,7 +59,7 @@ class Simulation:
     def __init__(self, seed: int):
         self.rng, self.engine, self.seen = random.Random(seed), new_engine(), Counter()
         self.gangs = [Gang(self.engine, self.rng) for _ in range(self.rng.randint(1, 3))]
-        self.wanted_gangs = len(self.gangs)
+        self.wanted_gangs, self.keys = len(self.gangs), 1 + seed % 3
         self.clients, self.killers = [], {}
         self.streams, self.readers = [], []
 
@@ -124,7 +124,7 @@ class Simulation:
             client.kills_at = rng.randrange(len(expected_output(prompt, client.sampling)))
             self.killers[seed] = client
         self.clients.append(client)
-        self.streams.append(self.engine.submit(prompt, client.sampling))
+        self.streams.append(submit(self.engine, prompt, client.sampling, client=seed % self.keys))
         self.readers.append(asyncio.create_task(read_all(self.streams[-1], client.tokens)))
 
     def abort(self) -> None:

@@ -23,6 +23,7 @@ from shardline.coordinator.interface import (
     GangStatus,
     Phase,
     RankStatus,
+    Submission,
     TokenChunk,
     TokenLogprobs,
 )
@@ -48,9 +49,9 @@ def ids(text: str) -> list[int]:
 class ScriptedStream:
     """Draws the script's tokens. When they run out it raises the engine's error, or waits for one."""
 
-    def __init__(self, engine: "ScriptedEngine", prompt: Sequence[int], sampling: Sampling, **labels) -> None:
+    def __init__(self, engine: "ScriptedEngine", prompt: Sequence[int], sampling: Sampling, of: Submission) -> None:
         self.prompt, self.sampling = list(prompt), sampling
-        self.request_id, self.cache_salt = labels["request_id"], labels["cache_salt"]
+        self.client, self.request_id, self.cache_salt = of.client, of.request_id, of.cache_salt
         self.closed = asyncio.Event()
         self._engine = engine
         self._script = list(engine.next_scripts.pop(0) if engine.next_scripts else engine.script)
@@ -104,17 +105,18 @@ class ScriptedEngine:
     def refusal(self) -> str | None:
         return None if self.phase in ("serving", "recovering") else f"The engine is {self.phase}."
 
-    def check_room(self) -> None:
+    def check_room(self, client: int) -> None:
         if self.refusal:
             raise UnavailableError(self.refusal)
         if self.no_room:
             raise self.no_room
 
-    def submit(self, prompt: Sequence[int], sampling: Sampling, *, request_id="", cache_salt=b"") -> ScriptedStream:
-        self.check_room()
-        self.streams.append(ScriptedStream(self, prompt, sampling, request_id=request_id, cache_salt=cache_salt))
+    def submit(self, submission: Submission) -> list[ScriptedStream]:
+        self.check_room(submission.client)
+        streams = [ScriptedStream(self, prompt, sampling, submission) for prompt, sampling in submission.choices]
+        self.streams += streams
         self.submitted.set()
-        return self.streams[-1]
+        return streams
 
     def stats(self) -> EngineStats:
         return EngineStats(

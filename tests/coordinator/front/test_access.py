@@ -131,19 +131,19 @@ async def test_requests_being_prepared_are_bounded_in_bytes_but_small_ones_pass(
     monkeypatch.setattr(service, "MAX_PREPARING_BYTES", 400_000)
     released, large = asyncio.Event(), b'{"prompt": "a"}'.ljust(390_000)
     first = asyncio.ensure_future(status(upload()))
-    while server.front._service._preparing_bytes < len(large):
+    while server.front._service._preparing_bytes.total() < len(large):
         await asyncio.sleep(0.01)
     assert [await status(large), await status(large[:20_000])] == [429, 200]
     released.set()
     assert [await first, await status(large)] == [200, 200]
 
 
-async def test_each_key_has_its_own_prefix_cache_over_both_apis(locked):
+async def test_each_key_is_one_client_of_the_engine_over_both_apis(locked):
     for key in KEYS:
         async with locked.session(key) as http, AsyncClient(locked.front.grpc_address, api_key=key) as client:
             await http.post("/v1/completions", json={"prompt": "a"})
             await client.generate("a")
-    first, first_again, second, second_again = (stream.cache_salt for stream in locked.engine.streams)
+    first, first_again, second, second_again = (stream.client for stream in locked.engine.streams)
     assert first == first_again != second == second_again
 
 

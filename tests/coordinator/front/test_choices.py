@@ -5,8 +5,10 @@ import asyncio
 import pytest
 
 from shardline.coordinator.api import limits
-from shardline.errors import GenerationError, QueueFullError
+from shardline.errors import GenerationError
+from shardline.sampling import Sampling
 from tests.coordinator.front.scripted import CACHED_TOKENS, EOS, HELLO, ScriptedStream, events, ids, samples, serving
+from tests.coordinator.replicas import ManualGang, new_engine, submit
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -57,14 +59,12 @@ async def test_the_choices_of_a_streamed_chat_begin_in_order_though_the_first_is
     assert [(c.message.role, c.message.content) for c in reply.choices] == [("assistant", text) for text in TEXTS]
 
 
-async def test_choices_are_admitted_all_or_none(server, http, monkeypatch):
-    def room_for_two():
-        if len(server.engine.streams) == 2:
-            raise QueueFullError("Full.")
-
-    monkeypatch.setattr(server.engine, "check_room", room_for_two)
+async def test_choices_are_admitted_all_or_none(server, http):
+    await server.front.start(engine := new_engine(3))
+    ManualGang(engine)
+    submit(engine, [1], Sampling(9, seed=0, grammar="a"))  # It waits for a compile.
     assert (await http.post("/v1/completions", json={"prompt": "a", "n": 3})).status == 429
-    assert [stream.closed.is_set() for stream in server.engine.streams] == [True, True]
+    assert engine.stats().waiting == 1
     found = await samples(http)
     assert (found["shardline_requests_total:queue_full"], found["shardline_requests_total:abort"]) == (1, 0)
 
@@ -141,7 +141,7 @@ async def test_priority_and_cache_salt_reach_the_engine_and_the_key_still_counts
         for key, salt in (("one", None), ("one", "x"), ("one", "y"), ("two", "x"), ("one", "x")):
             async with server.session(key) as http:
                 await post(http, prompt="a", cache_salt=salt, priority=-3)
-    *different, again = (stream.cache_salt for stream in server.engine.streams)
+    *different, again = ((stream.client, stream.cache_salt) for stream in server.engine.streams)
     assert len(set(different)) == 4 and again == different[1]
     assert server.engine.streams[0].sampling.priority == -3
 

@@ -19,7 +19,7 @@ from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Hello, Model, Step, Vocabulary
 from tests.coordinator.fake_worker import expected_output
 from tests.coordinator.gang.scripted_worker import BLOCK_SIZE, ScriptedRank
-from tests.coordinator.replicas import read_all
+from tests.coordinator.replicas import read_all, submit
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -48,7 +48,7 @@ class Rig:
         return [gang.state for gang in self.cluster.status().gangs]
 
     def ask(self) -> asyncio.Task:
-        return asyncio.create_task(read_all(self.engine.submit([1], SAMPLING)))
+        return asyncio.create_task(read_all(submit(self.engine, [1], SAMPLING)))
 
 
 async def until(condition) -> None:
@@ -134,7 +134,7 @@ async def test_neither_idleness_nor_a_stalled_coordinator_nor_a_long_step_is_bla
     rig = await start(1, ONE_SECOND_STALL)
     await rig.serve("slow")
     await asyncio.sleep(1.2)
-    stream = rig.engine.submit([1], Sampling(1, seed=0))
+    stream = submit(rig.engine, [1], Sampling(1, seed=0))
     await asyncio.sleep(0)
     time.sleep(1.2)
     await stream.read()
@@ -331,7 +331,7 @@ async def test_a_grammar_waits_for_every_rank_and_fails_with_any(start):
     rig = await start(2)
     first, second = await rig.serve("works", "works")
     rig.engine.vocabulary = lambda: Vocabulary(tokenizer_json="{}", eos_token_ids=[99])
-    good, bad = (rig.engine.submit([1], Sampling(3, seed=0, grammar=grammar)) for grammar in "ab")
+    good, bad = (submit(rig.engine, [1], Sampling(3, seed=0, grammar=grammar)) for grammar in "ab")
     await until(lambda: len(first.compiles) == len(second.compiles) == 2)
     assert [order.HasField("vocabulary") for order in second.compiles] == [True, False]
     slots = [order.slot for order in first.compiles]

@@ -46,3 +46,12 @@ def test_a_large_grammar_waits_for_memory_and_then_evicts_an_idle_one():
     (order,) = pool.assign()[1]
     assert (order.grammar, order.dropped_slots) == ("c", [slot])
     pool.check([])
+
+
+def test_another_clients_grammar_is_compiled_next_whatever_the_backlog():
+    pool = MatcherPool(8)
+    first, *_ = [add(pool, grammar, seconds=1.0) for grammar in "abcdef"]
+    assert compiled(pool) == ["a", "b"]
+    pool.add(Request([1], Sampling(1, seed=0, grammar="z", grammar_use=GrammarUse(seconds=1.0)), client=2))
+    pool.note_compiled(first.matcher, False)
+    assert compiled(pool) == ["z"]

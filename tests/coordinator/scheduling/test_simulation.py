@@ -19,7 +19,7 @@ from tests.serving import full
 REQUESTS = 40
 
 
-def random_request(rng: random.Random, context: int, earlier: list[Request]) -> Request:
+def random_request(rng: random.Random, context: int, earlier: list[Request], client: int) -> Request:
     length = rng.randint(1, context - 1)
     # A shared prefix may reach into an earlier request's output, as a chat's next turn does.
     shared = list(rng.choice(earlier).tokens) if earlier and rng.random() < 0.6 else []
@@ -41,7 +41,7 @@ def random_request(rng: random.Random, context: int, earlier: list[Request]) -> 
         group = rng.choice([0, ord(sampling.grammar[0])])
         use = GrammarUse(group, rng.choice([1, 128]), rng.choice([0, 0.1, 1]), rng.choice([0, 300 * 2**20]))
         sampling = replace(sampling, grammar_use=use)
-    return Request(prompt, sampling)
+    return Request(prompt, sampling, client=client)
 
 
 def simulate(seed: int, method: str | None) -> Counter:
@@ -53,6 +53,7 @@ def simulate(seed: int, method: str | None) -> Counter:
         max_step_tokens=rng.choice([1, 3, 17, 200]),
         prefix_caching=rng.random() < 0.8,
         speculation=method and Speculation(method, rng.randint(1, 5)),
+        global_priority=seed % 5 == 0,
     )
     context = min(limits.num_blocks * limits.block_size, 64)
     scheduler = Scheduler(limits)
@@ -65,7 +66,7 @@ def simulate(seed: int, method: str | None) -> Counter:
             break
         event = rng.random()
         if event < 0.1 and len(requests) < REQUESTS:
-            requests.append(random_request(rng, context, requests))
+            requests.append(random_request(rng, context, requests, client=len(requests) % (1, 2, 1, 5)[seed % 4]))
             unfinished.append(requests[-1])
             scheduler.add(requests[-1])
         elif 0.1 <= event < 0.103 and unfinished:

@@ -1,0 +1,165 @@
+"""The order in which requests start and are preempted, so that clients share one replica fairly.
+
+A client's share is the larger of its fractions of the rows and of the KV blocks (dominant resource fairness). A
+preemption for another client leaves the loser at least the winner's share, so it is never undone by the next one.
+Where that cannot be, as with more clients than rows, the clients take time slices.
+"""
+
+import heapq
+from bisect import insort
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NamedTuple
+
+from shardline.coordinator.scheduling.block_pool import BlockPool
+from shardline.coordinator.scheduling.request import Request, queue_order
+
+# A time slice is this many tokens, and one more for every so many that resuming may have to compute again.
+SLICE_TOKENS = 256
+_RECOMPUTED_PER_SLICE_TOKEN = 16
+_MAX_DEBT_STEPS = 16  # Prompts read while nobody else could start count against a client for no longer.
+
+
+@dataclass(slots=True)
+class _Account:
+    waiting: deque[Request] = field(default_factory=deque)  # In queue_order.
+    running: list[Request] = field(default_factory=list)  # Oldest first.
+    blocks: int = 0  # Distinct ones. No two clients share a block.
+
+
+class Victim(NamedTuple):
+    request: Request
+    freed_blocks: int
+    share_left: float  # To its client.
+
+
+class FairQueue:
+    """Iterates over the waiting requests. With `global_priority`, priorities outrank shares."""
+
+    def __init__(self, pool: BlockPool, rows: int, step_tokens: int, global_priority: bool) -> None:
+        self._pool, self._rows, self._step_tokens, self._global_priority = pool, rows, step_tokens, global_priority
+        self._accounts: defaultdict[int, _Account] = defaultdict(_Account)  # Of the clients that have requests here.
+        self._length = 0
+        # A virtual clock: the step by which a client's prompts would have been read, given an equal part of each step.
+        self._due: defaultdict[int, float] = defaultdict(float)
+        self.claimant: int | None = None  # The client for which room was made. It goes first.
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Request]:
+        return (request for account in self._accounts.values() for request in account.waiting)
+
+    def add(self, request: Request) -> None:
+        insort(self._accounts[request.client].waiting, request, key=queue_order)
+        self._length += 1
+
+    def remove(self, request: Request) -> None:
+        self._accounts[request.client].waiting.remove(request)
+        self._length -= 1
+        if self.claimant == request.client:
+            self.claimant = None
+        self._forget_if_idle(request.client)
+
+    def start(self, request: Request, step: int) -> None:
+        """A waiting request has got its row."""
+        length, client = len(request.tokens), request.client
+        steps = (length - request.computed) * len(self._accounts) / self._step_tokens
+        self._due[client] = min(max(self._due[client], step), step + _MAX_DEBT_STEPS) + steps
+        request.slice_end = length + SLICE_TOKENS + length // _RECOMPUTED_PER_SLICE_TOKEN
+        self._accounts[client].running.append(request)
+        self.remove(request)
+
+    def charge(self, request: Request, blocks: int) -> None:
+        """A running request has taken so many free blocks."""
+        self._accounts[request.client].blocks += blocks
+
+    def stop(self, request: Request, freed_blocks: int) -> None:
+        account = self._accounts[request.client]
+        account.running.remove(request)
+        account.blocks -= freed_blocks
+        self._forget_if_idle(request.client)
+
+    def heads(self) -> list[Request]:
+        """Each client's next request, in the order in which to try them."""
+        heads = [account.waiting[0] for account in self._accounts.values() if account.waiting]
+        if len(heads) < 2:
+            return heads
+        if self._global_priority:
+            most_urgent = min(map(_priority, heads))
+            heads = [head for head in heads if _priority(head) == most_urgent]
+        heads.sort(key=self._rank)
+        # Nobody passes a client with nothing running, or small requests could keep its large one out for good.
+        last = next((index for index, head in enumerate(heads) if not self._accounts[head.client].running), len(heads))
+        return heads[: last + 1]
+
+    def victims(self) -> Iterator[Victim]:
+        """All running requests, in the order in which to preempt them. Preempt none while iterating."""
+        return heapq.merge(*map(self._victims_of, self._accounts.values()), key=self._victim_rank)
+
+    def victims_for(self, request: Request, blocks: int) -> Iterator[Victim]:
+        """As `victims`, but those of other clients that must give way to a request that needs so many free blocks."""
+        own = self._accounts[request.client]
+        goal = self._share(len(own.running) + 1, own.blocks + blocks)
+
+        def gives_way(victim: Victim) -> bool:
+            if self._global_priority and _priority(victim.request) < _priority(request):
+                return False
+            has_had_its_slice = len(victim.request.tokens) >= victim.request.slice_end
+            return victim.share_left >= goal or (has_had_its_slice and not own.running)
+
+        others = (
+            takewhile(gives_way, self._victims_of(account))
+            for account in self._accounts.values()
+            if account is not own and (not own.running or self._share(len(account.running), account.blocks) > goal)
+        )
+        return heapq.merge(*others, key=self._victim_rank)
+
+    def may_claim(self, request: Request) -> bool:
+        """A quick test: if it fails, `victims_for` finds none."""
+        if len(self._accounts) == 1:
+            return False
+        own = self._accounts[request.client]
+        goal = self._share(len(own.running) + 1, own.blocks)
+        return not own.running or any(self._share(len(a.running), a.blocks) > goal for a in self._accounts.values())
+
+    def check(self, running: list[Request]) -> None:
+        """Assert that the accounts match the scheduler's running requests."""
+        assert self._length == sum(1 for _ in self)
+        assert self._accounts.keys() == {request.client for request in (*running, *self)}
+        for client, account in self._accounts.items():
+            assert account.running == [request for request in running if request.client == client]
+            assert account.blocks == len({block for request in account.running for block in request.blocks})
+        assert self.claimant is None or self._accounts[self.claimant].waiting
+
+    def _rank(self, head: Request) -> tuple[bool, float, float, int]:
+        """Clients within an equal share go by the prompt tokens that they have had. The others follow, least first."""
+        account = self._accounts[head.client]
+        goal = self._share(len(account.running) + 1, account.blocks)
+        is_over = account.running and goal > 1 / len(self._accounts)
+        return head.client != self.claimant, goal if is_over else 0.0, self._due[head.client], head.arrival
+
+    def _victims_of(self, account: _Account) -> Iterator[Victim]:
+        """The least urgent first, and of those the youngest."""
+        rows, blocks, released = len(account.running), account.blocks, Counter[int]()
+        for request in sorted(account.running, key=_priority)[::-1]:
+            rows -= 1
+            freed = self._pool.count_freed(request.blocks, released) if rows else blocks
+            blocks -= freed
+            yield Victim(request, freed, self._share(rows, blocks))
+
+    def _victim_rank(self, victim: Victim) -> tuple[int, float, int]:
+        return -_priority(victim.request) * self._global_priority, -victim.share_left, -victim.request.added_in_step
+
+    def _share(self, rows: int, blocks: int) -> float:
+        return max(rows / self._rows, blocks / self._pool.size)
+
+    def _forget_if_idle(self, client: int) -> None:
+        if not (self._accounts[client].waiting or self._accounts[client].running):
+            del self._accounts[client]
+
+
+def _priority(request: Request) -> int:
+    return request.sampling.priority
