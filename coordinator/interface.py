@@ -15,12 +15,18 @@ Phase = Literal["starting", "serving", "recovering", "vacant", "draining", "stop
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
     logprob: float  # Of the drawn token under the model's own distribution, before any sampling option.
-    top: list[tuple[int, float]]  # (token id, logprob), likeliest first.
+    # The alternatives, likeliest first. As arrays they take a seventh of the memory that pairs would.
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(zip(self.top_ids, self.top_logprobs, strict=True))
 
 
 @dataclass(slots=True)
 class TokenChunk:
-    """All the tokens that were waiting for one reader: at least one."""
+    """The tokens that were waiting for one reader: at least one, and at most some hundreds."""
 
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None  # One a token, if asked for.
@@ -42,6 +48,10 @@ class Submission:
 
 
 class TokenStream(Protocol):
+    @property
+    def unread(self) -> int:
+        """How many tokens wait to be read."""
+
     async def read(self, cost: float = 1.0) -> TokenChunk:
         """Wait for more tokens. Not to be called again after a chunk with a finish reason.
 

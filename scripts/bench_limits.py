@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from shardline.v1 import inference_pb2 as pb
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.checkpoints import save_random_checkpoint
+from tests.coordinator.front.scripted import TOOLS_TEMPLATE
 from tests.serving import serve
 
 MEMORY_CAP, ANSWER_SECONDS, PAUSE_SECONDS = 2 * 10**9, 5, 1
@@ -38,7 +40,7 @@ Send = Callable[[], Awaitable[object]]
 
 
 class Bench:
-    def __init__(self, server: Any, http: aiohttp.ClientSession, channel: grpc.aio.Channel) -> None:
+    def __init__(self, server: Any, http: aiohttp.ClientSession, channel: grpc.Channel) -> None:
         self.server, self.http, self.channel = server, http, channel
         self.root = psutil.Process(server.process.pid)
         self.idle = self.memory()
@@ -82,14 +84,13 @@ class Bench:
     def rpc(self, data: bytes = b"", compression: grpc.Compression | None = None, **options: Any) -> Send:
         data = data or pb.GenerateRequest(prompt={"text": "a"}, options={"max_tokens": 1} | options).SerializeToString()
 
-        async def send() -> str:
+        def send() -> str:
             call: Any = self.channel.unary_stream("/shardline.v1.Inference/Generate")(data, compression=compression)
             with suppress(grpc.RpcError):
-                async for _ in call:
-                    pass
-            return str((await call.code()).name)
+                list(call)
+            return str(call.code().name)
 
-        return send
+        return partial(asyncio.to_thread, send)  # Compressing on this loop would look like a pause.
 
     def hang_up(self, *sends: Send) -> Send:
         """The time is that of another client's small grammar, a second after these were sent."""
@@ -188,12 +189,8 @@ def sized(b: Bench) -> dict[str, tuple[int, Callable[[int], Send]]]:
 
 async def run(server: Any, pattern: str) -> bool:
     passed = True
-    async with (
-        aiohttp.ClientSession(server.http_url) as http,
-        grpc.aio.insecure_channel(server.grpc_address, CHANNEL_OPTIONS) as channel,
-        asyncio.TaskGroup() as group,
-    ):
-        bench = Bench(server, http, channel)
+    async with aiohttp.ClientSession(server.http_url) as http, asyncio.TaskGroup() as group:
+        bench = Bench(server, http, grpc.insecure_channel(server.grpc_address, CHANNEL_OPTIONS))
         beside = [group.create_task(bench.cap_memory()), group.create_task(bench.stream())]
         await bench.post(guided_regex="a")()  # A warm-up.
         print(f"{'Request':46}{'Status':>20}{'Time, s':>8}{'Pause':>8}{'MB':>8}")
@@ -213,5 +210,6 @@ async def run(server: Any, pattern: str) -> bool:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         model = save_random_checkpoint(Path(folder), "llama", tokenizer=True, max_position_embeddings=CONTEXT)
-        with serve(model, "--max-model-len", CONTEXT, "--num-gpu-blocks-override", 2048) as server:
+        flags = "--max-model-len", CONTEXT, "--num-gpu-blocks-override", 2048, "--chat-template", TOOLS_TEMPLATE
+        with serve(model, *flags) as server:
             sys.exit(not asyncio.run(run(server, "".join(sys.argv[1:]))))

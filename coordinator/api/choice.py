@@ -63,6 +63,10 @@ class Choice:
         self._metrics = metrics
         self._submitted_at = time.monotonic()
 
+    @property
+    def unread(self) -> int:
+        return self._stream.unread
+
     def close(self) -> None:
         """Aborts the engine's request if it is unfinished."""
         self._stream.close()

@@ -3,9 +3,13 @@
 import asyncio
 from typing import Self
 
+from shardline.coordinator.api import limits
 from shardline.coordinator.api.choice import Choice, Delta, join
+from shardline.errors import InvalidRequestError
 
 _DELTAS_AHEAD = 8  # Beyond these, a slow reader's tokens wait in the engine, and come in fewer deltas.
+_BACKLOG_TOKENS = 64  # A delta of so many shows that its reader is behind.
+_DELTAS_PER_JOIN = 256  # A delta takes ten times the memory of its token.
 _OUTCOMES = ("error", "abort", "length", "stop")
 
 
@@ -60,6 +64,8 @@ class Reply:
         delta = await (self.choices[0].read(self._read_cost) if self._arrivals is None else self._arrivals.get())
         if isinstance(delta, Exception):
             raise delta
+        if delta.logprobs and len(delta.logprobs) >= _BACKLOG_TOKENS:
+            self._check_held(sum(choice.unread for choice in self.choices))
         if delta.finish_reason is not None:
             self.unfinished -= 1
         return delta
@@ -67,14 +73,24 @@ class Reply:
     async def read_all(self) -> list[Delta]:
         """One delta for each choice, in order."""
         parts: list[list[Delta]] = [[] for _ in self.choices]
-        wholes = {}
+        wholes, tokens = {}, 0
         while self.unfinished:
             delta = await self.read()
-            parts[delta.index].append(delta)
+            (own := parts[delta.index]).append(delta)
+            if delta.logprobs:
+                self._check_held(tokens := tokens + len(delta.logprobs))
             if delta.finish_reason is not None:  # Not all at the end, which would stall the loop.
-                wholes[delta.index] = join(parts[delta.index])
-                parts[delta.index].clear()
+                wholes[delta.index] = join(own)
+                own.clear()
+            elif len(own) == _DELTAS_PER_JOIN and not any(part.calls for part in own):
+                own[:] = [join(own)]
         return [wholes[index] for index in range(len(parts))]
+
+    def _check_held(self, tokens: int) -> None:
+        """Checked as they come: `max_tokens` would refuse many requests whose replies turn out short."""
+        if tokens * (1 + (self.choices[0].job.sampling.logprobs or 0)) > limits.MAX_LOGPROBS:
+            message = f"Over {limits.MAX_LOGPROBS} logprobs and alternatives wait to be sent."
+            raise InvalidRequestError(f"{message} Stream them and read as they come, or ask for fewer.", "logprobs")
 
     async def _forward(self, choice: Choice, arrivals: asyncio.Queue[Delta | Exception]) -> None:
         try:

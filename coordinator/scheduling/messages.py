@@ -116,4 +116,4 @@ class LogprobTable:
         """`draw` indexes the result's flat tokens."""
         start = draw * (1 + MAX_TOP_LOGPROBS)
         top = slice(start + 1, start + 1 + alternatives)
-        return TokenLogprobs(self._values[start], list(zip(self._ids[top], self._values[top], strict=True)))
+        return TokenLogprobs(self._values[start], self._ids[top] or (), self._values[top] or ())

@@ -58,6 +58,10 @@ class ScriptedStream:
         self._drawn = 0
         self._scheduled_at = 0.0
 
+    @property
+    def unread(self) -> int:
+        return len(self._script)
+
     async def read(self, cost=1.0) -> TokenChunk:
         self._scheduled_at = self._scheduled_at or time.monotonic()
         await asyncio.sleep(0)
@@ -73,11 +77,13 @@ class ScriptedStream:
                 reason = "length"
         logprobs = None
         if (count := self.sampling.logprobs) is not None:
-            logprobs = [TokenLogprobs(-0.5, [(drawn, -0.5), (EOS + 1, float("-inf"))][:count]) for drawn in token_ids]
+            logprobs = [
+                TokenLogprobs(-0.5, [drawn, EOS + 1][:count], [-0.5, float("-inf")][:count]) for drawn in token_ids
+            ]
         of_prompt = None
         if (count := self.sampling.prompt_logprobs) is not None and self._drawn == len(token_ids):
-            top = [(EOS, -0.25), (EOS + 1, -0.75)][:count]
-            of_prompt = [TokenLogprobs(-float(position), top) for position in range(1, len(self.prompt))]
+            top = [EOS, EOS + 1][:count], [-0.25, -0.75][:count]
+            of_prompt = [TokenLogprobs(-float(position), *top) for position in range(1, len(self.prompt))]
         return TokenChunk(token_ids, logprobs, reason, CACHED_TOKENS, self._scheduled_at, of_prompt)
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from shardline.coordinator.api import limits
 from shardline.coordinator.interface import RankStatus
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1 import inference_pb2 as pb
-from tests.coordinator.front.scripted import CONTEXT, HELLO, ids, serving
+from tests.coordinator.front.scripted import CONTEXT, HELLO, events, ids, serving
 
 HELLO_TEXT = {"text": "Hello"}
 LONG_TOKEN = ids("-" * 64)[0]
@@ -176,3 +176,14 @@ async def test_too_long_for_the_context_is_said_as_clients_expect(http, path, bo
     assert error["code"] == "context_length_exceeded"
     assert error["message"].startswith(f"This model's maximum context length is {CONTEXT} tokens.")  # For LiteLLM.
     assert "prompt is too long" in error["message"]  # For LangChain.
+
+
+async def test_logprobs_that_wait_for_their_reader_have_a_limit(server, http, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LOGPROBS", 900)
+    body, server.engine.script = {"prompt": "a", "max_tokens": 400, "logprobs": 1}, [5] * 400
+    whole = await (await http.post("/v1/completions", json=body)).json()
+    assert len(whole["choices"][0]["logprobs"]["tokens"]) == 400
+    assert "Over 900 logprobs" in (await refusal(http, "/v1/completions", body | {"n": 2}))["message"]
+    assert "error" not in (await events(http, "/v1/completions", body | {"n": 2}))[-1]
+    server.engine.chunk_size = 100
+    assert "Over 900 logprobs" in (await events(http, "/v1/completions", body | {"n": 20}))[-1]["error"]["message"]
