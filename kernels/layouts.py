@@ -65,8 +65,8 @@ class Batch(NamedTuple):
     blocks: Tensor  # RowTable.blocks
     # At least the number of entries with several tokens. A bound, so that one graph serves many steps.
     max_chunks: int
-    prompts: Prompts | None = None  # Never in a graph. Latent attention has a faster form that needs it.
-    wanted: Tensor | None = None  # Each entry's last token, then padding, if only their outputs are wanted.
+    prompts: Prompts | None = None  # Never in a graph. MlaWeights attention has a faster form that needs it.
+    logits_indices: Tensor | None = None  # Each entry's last token, then padding, if only their outputs are wanted.
 
 
 class KVCache(NamedTuple):
@@ -83,15 +83,15 @@ class KVCache(NamedTuple):
     sink_values: Tensor | None = None
 
 
-class LatentCache(NamedTuple):
+class MlaCache(NamedTuple):
     """As KVCache, for latent attention: every head reads the same rows."""
 
-    rows: Tensor  # [blocks, block size, rank + rope width]: the normed latent, then the turned key.
+    rows: Tensor  # [blocks, block size, rank + rope width]: the normed latent, then the rotated key.
     index_keys: Tensor  # [blocks, block size, indexer's width or 0], always in the model's dtype.
     scale: float = 1.0  # Of rows in float8_e4m3fn.
 
 
-Cache = KVCache | LatentCache  # Either starts with its two tensors of pages.
+Cache = KVCache | MlaCache  # Either starts with its two tensors of pages.
 
 
 class Rope(NamedTuple):
@@ -100,15 +100,15 @@ class Rope(NamedTuple):
 
 
 class Norm(NamedTuple):
-    gain: Tensor  # [width]
+    weight: Tensor  # [width]
     eps: float
 
 
-class Latent(NamedTuple):
+class MlaWeights(NamedTuple):
     norm: Norm  # Of the latent, [rank].
     # Makes each head's key and value from the latent: [heads, plain + value width, rank], in the model's dtype.
     up: Tensor
-    plain: int  # The dimensions of a query or key, from the first, that do not turn.
+    nope_dim: int  # The dimensions of a query or key, from the first, that do not turn.
     scale: float  # Of the scores.
 
 
@@ -132,10 +132,10 @@ class Matrix(NamedTuple):
     input_scale: Tensor | None = None  # [1], float32. None to scale each group of inputs by its own largest.
     quantise_inputs: bool = True  # False keeps the inputs in 16 bits even where there are FP8 units.
     power_of_two_scales: bool = False  # Round the inputs' own scales up to one.
-    # Its product may come as [tokens, parts, outputs], each part from some of the inputs, which saves processors that
+    # Its product may come as [tokens, parts, outputs], each part from some of the inputs, which saves sms that
     # share a product from waiting for each other. `rope_and_cache` and every op that takes a norm sum such parts.
     in_parts: bool = False
-    # It ends a block, and nothing comes between that and the residual add. So `leave_block` may do the add itself.
+    # It ends a block, and nothing comes between that and the residual add. So `output_projection` may do the add itself.
     feeds_stream: bool = False
 
 

@@ -4,28 +4,35 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shardline.kernels.reference import attention, dense, drafts, experts, latent, rows, sampling
-from shardline.kernels.selection import Choice
+from shardline.kernels.attention import reference as attention
+from shardline.kernels.dispatch import Choice
+from shardline.kernels.drafts import reference as drafts
+from shardline.kernels.elementwise import reference as elementwise
+from shardline.kernels.matmul import reference as dense
+from shardline.kernels.mla import reference as latent
+from shardline.kernels.moe import reference as experts
+from shardline.kernels.rows import reference as rows
+from shardline.kernels.sampling import reference as sampling
 
 if TYPE_CHECKING:
-    from shardline.kernels.fused.launcher import Launcher
+    from shardline.kernels.runtime.launcher import Launcher
 
 
 class Ops:
     """The references give the signatures; `Ops()` runs them."""
 
     prepare_batch = staticmethod(rows.prepare_batch)
-    embed = staticmethod(dense.embed)
-    add_rms_norm = staticmethod(dense.add_rms_norm)
+    embed = staticmethod(elementwise.embed)
+    add_rms_norm = staticmethod(elementwise.add_rms_norm)
     linear = staticmethod(dense.linear)
     norm_linear = staticmethod(dense.norm_linear)
-    leave_block = staticmethod(dense.leave_block)
+    output_projection = staticmethod(dense.output_projection)
     gated_mlp = staticmethod(dense.gated_mlp)
-    mix_experts = staticmethod(experts.mix_experts)
+    fused_moe = staticmethod(experts.fused_moe)
     rope_and_cache = staticmethod(attention.rope_and_cache)
     paged_attention = staticmethod(attention.paged_attention)
-    latent_attention = staticmethod(latent.latent_attention)
-    choose_keys = staticmethod(latent.choose_keys)
+    mla_attention = staticmethod(latent.mla_attention)
+    dsa_topk = staticmethod(latent.dsa_topk)
     draw_candidates = staticmethod(sampling.draw_candidates)
     commit_tokens = staticmethod(rows.commit_tokens)
     top_logprobs = staticmethod(sampling.top_logprobs)

@@ -9,8 +9,8 @@ LEAST_GRAPH_TOKENS = 1536
 # Filters need two float32 copies of the logits, which a graph would keep from the KV pool for good. With more rows than
 # this, the forward pass outlasts the sampler's few launches, so they run eagerly.
 MOST_GRAPHED_FILTERS = 64
-_LAUNCH_PRODUCTS = 3 * 10**11  # The multiplications that an H100 does while Python launches one layer.
-_SAVED_PRODUCTS = 2**26  # Those that it does without matrix units in the time that fewer launches save a layer.
+_LAUNCH_MACS = 3 * 10**11  # The multiplications that an H100 does while Python launches one layer.
+_SAVED_MACS = 2**26  # Those that it does without matrix units in the time that fewer launches save a layer.
 
 
 class Device(Protocol):
@@ -44,13 +44,13 @@ def largest_graph_tokens(spec: ModelSpec, ranks: int, device: Device) -> int:
     # Most other GPUs are slower than an H100, so padding a step would cost them more than its launches do.
     if spec.mixture or spec.latent or not 90 <= device.capability < 120:
         return LEAST_GRAPH_TOKENS
-    tokens = _LAUNCH_PRODUCTS * ranks // _dense_weights(spec)
+    tokens = _LAUNCH_MACS * ranks // _dense_weights(spec)
     return max(LEAST_GRAPH_TOKENS, min(LARGE_GPU_STEP_TOKENS, tokens // 512 * 512))
 
 
-def one_row_tokens(spec: ModelSpec, ranks: int) -> int:
+def gemv_tokens(spec: ModelSpec, ranks: int) -> int:
     """The longest step for which the one-row kernels pay: they save launches, but each token costs them arithmetic."""
-    tokens = 1 + _SAVED_PRODUCTS * ranks // _dense_weights(spec)
+    tokens = 1 + _SAVED_MACS * ranks // _dense_weights(spec)
     return tokens if spec.mixture else min(tokens, 3)  # With no routing, there are fewer launches to save.
 
 

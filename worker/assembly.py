@@ -4,7 +4,7 @@ import torch
 
 from shardline.defaults import choose_dtype
 from shardline.kernels.ops import Ops
-from shardline.kernels.selection import Platform
+from shardline.kernels.platform import Platform
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 from shardline.sharding import plan_shards

@@ -12,8 +12,8 @@ import torch
 from shardline import cgroups
 from shardline.errors import ConfigError
 from shardline.gpus import explain_unusable_gpus
-from shardline.kernels.hopper import nvrtc
-from shardline.kernels.selection import Platform
+from shardline.kernels.platform import Platform
+from shardline.kernels.runtime import nvrtc
 
 SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
 TRITON_VERSIONS = ("3.6", "3.7", "3.8")  # The launcher reads Triton's private caches.

@@ -8,9 +8,10 @@ import torch
 from shardline.doctor.findings import Finding, run_as_check
 from shardline.errors import ConfigError
 from shardline.gpus import explain_unusable_gpus
+from shardline.kernels.dispatch import Workload, choose_versions
+from shardline.kernels.elementwise import reference
 from shardline.kernels.layouts import Norm
-from shardline.kernels.reference import dense
-from shardline.kernels.selection import Platform, Workload, choose_versions
+from shardline.kernels.platform import Platform
 from shardline.worker.device import check_triton_toolchain, describe_device, usable_cores
 from shardline.worker.failures import headline
 from shardline.worker.memory import GIB, free_host_bytes
@@ -52,18 +53,18 @@ def _triton_version() -> str:
 
 
 def _try_kernel(device: torch.device) -> Finding:
-    from shardline.kernels.fused import elementwise
-    from shardline.kernels.fused.launcher import Launcher
+    from shardline.kernels.elementwise import rms_norm
+    from shardline.kernels.runtime.launcher import Launcher
 
     torch.cuda.set_device(device)
     x, residual = torch.randn(2, 4, _WIDTH, device=device)
     norm = Norm(x[0], 1e-5)
-    expected = dense.add_rms_norm(x, residual, norm)[0]
+    expected = reference.add_rms_norm(x, residual, norm)[0]
     gpu = describe_device(device)
     if reason := choose_versions(gpu, Workload("float32", _WIDTH, 128, 128), False)["add_rms_norm"].reason:
         advice = "Serving works, with plain torch and no CUDA graphs, which is much slower."
         return Finding("kernel", "warning", f"{device} cannot run our kernels: {reason}.", advice)
-    if not torch.allclose(elementwise.add_rms_norm(Launcher(gpu, device), x, residual, norm)[0], expected, 1e-3, 1e-3):
+    if not torch.allclose(rms_norm.add_rms_norm(Launcher(gpu, device), x, residual, norm)[0], expected, 1e-3, 1e-3):
         advice = "Reinstall torch and Triton. If it stays so, the card may be faulty."
         return Finding("kernel", "error", f"{device} got a wrong result from a Triton kernel.", advice)
     return judge_working_gpu(str(device), gpu)

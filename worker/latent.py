@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardline.kernels.layouts import Batch, Cache, Indexer, Latent, LatentCache, Rope
+from shardline.kernels.layouts import Batch, Cache, Indexer, MlaCache, MlaWeights, Rope
 from shardline.latent_spec import IndexerSpec
 from shardline.sharding import head_rows
 from shardline.worker.layers import BlockEntry, CacheFormat, Rank, Stream, keep_wanted, split_inputs
@@ -45,13 +45,15 @@ class LatentAttention:
             projection(f"{name}.kv_b_proj", latent.rank, *head_rows(spec.heads, rank.shard.heads, up_rows))
         )
         norm = rank.norm(f"{name}.kv_a_layernorm", latent.rank)
-        self._latent = Latent(norm, up.view(len(rank.shard.heads), up_rows, latent.rank), latent.plain, latent.scale)
+        self._latent = MlaWeights(
+            norm, up.view(len(rank.shard.heads), up_rows, latent.rank), latent.plain, latent.scale
+        )
         values = head_rows(spec.heads, rank.shard.heads, spec.value_dim)
         self._output = split_inputs(rank, f"{name}.o_proj", *values, bias=False)
 
-    def new_cache(self, blocks: int, block_size: int) -> LatentCache:
+    def new_cache(self, blocks: int, block_size: int) -> MlaCache:
         rows = self._format.pages(blocks, block_size, self._row_width)
-        return LatentCache(rows, self._latent.up.new_empty(blocks, block_size, self._index_width), *self._format.scales)
+        return MlaCache(rows, self._latent.up.new_empty(blocks, block_size, self._index_width), *self._format.scales)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Cache) -> Stream:
         return self.attend(x, residual, batch, cache, None)[:2]
@@ -60,7 +62,7 @@ class LatentAttention:
         self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Cache, chosen: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """A sparse layer with no indexer attends to the slots that an earlier one has `chosen`, and passes them on."""
-        assert isinstance(cache, LatentCache)
+        assert isinstance(cache, MlaCache)
         ops, entered = self._ops, self._entry(x, residual)
         projected, residual = ops.norm_linear(*entered, self._first)
         if not self._query_width:
@@ -70,12 +72,10 @@ class LatentAttention:
             q = ops.norm_linear(q, None, self._query_norm, self._second)[0]
         if chooser := self._chooser:
             key, weights = projected[:, self._key_start : row_start], ops.norm_linear(*entered, chooser.weights)[0]
-            chosen = ops.choose_keys(
-                q[:, self._query_width :], key, weights, batch, cache, chooser.indexer, chooser.rope
-            )
+            chosen = ops.dsa_topk(q[:, self._query_width :], key, weights, batch, cache, chooser.indexer, chooser.rope)
         kv = projected[:, row_start : row_start + self._row_width]
-        x = ops.latent_attention(q[:, : self._query_width], kv, batch, cache, self._latent, self._rope, chosen)
-        return *ops.leave_block(*keep_wanted(batch, x, residual), self._output), chosen
+        x = ops.mla_attention(q[:, : self._query_width], kv, batch, cache, self._latent, self._rope, chosen)
+        return *ops.output_projection(*keep_wanted(batch, x, residual), self._output), chosen
 
 
 class _KeyChooser:

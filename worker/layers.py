@@ -131,9 +131,9 @@ def mlp_matrices(rank: Rank, name: str, width: int, held: range) -> tuple[Matrix
 
 
 def keep_wanted(batch: Batch, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    if batch.wanted is None:
+    if batch.logits_indices is None:
         return x, residual
-    return x.index_select(0, batch.wanted), residual.index_select(0, batch.wanted)
+    return x.index_select(0, batch.logits_indices), residual.index_select(0, batch.logits_indices)
 
 
 def _as_decodes(batch: Batch) -> Batch:
@@ -168,13 +168,13 @@ class Attention:
         x, residual = self._ops.norm_linear(*self._entry(x, residual), self._qkv)
         if self._kv_heads:
             x = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm)
-        if batch.wanted is not None:
+        if batch.logits_indices is not None:
             # In this order: decoding reads the batch and older keys early, which is safe after a plain launch.
             batch = _as_decodes(batch)
             x, residual = keep_wanted(batch, x, residual)
         if self._kv_heads:
             x = self._ops.paged_attention(x, batch, cache, self._scale).flatten(1)
-        return self._ops.leave_block(x, residual, self._output)
+        return self._ops.output_projection(x, residual, self._output)
 
     def _projections(self, rank: Rank, name: str, parts: list[tuple[int, range]]) -> Matrix:
         named = {f"{name}.{kind}_proj": part for kind, part in zip("qkv", parts, strict=True)}

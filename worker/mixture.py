@@ -37,7 +37,7 @@ class Mixture:
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         entered = self._entry(x, residual)
-        out, summed = self._ops.mix_experts(*entered, self._experts, batch.slots)
+        out, summed = self._ops.fused_moe(*entered, self._experts, batch.slots)
         if self._shared_apart:
             out += self._ops.gated_mlp(*entered, *self._shared_apart)[0]
         return out, summed

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardline.defaults import LEAST_GRAPH_TOKENS, MOST_GRAPHED_FILTERS
 from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Prompts, RowTable
-from shardline.kernels.tiles import SHORT_STEP_TOKENS, TOKEN_BUCKETS
+from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, TOKEN_BUCKETS
 from shardline.settings import Settings
 from shardline.sharding import plan_shards
 from shardline.v1.worker_pb2 import Step
@@ -206,14 +206,14 @@ class Runner:
         return batch._replace(prompts=shape.prompts)
 
     def _run_forward(self, shape: ForwardShape, all_tokens: bool = False) -> None:
-        self._run_model(shape, all_tokens or self._drafter is not None or shape.tokens <= SHORT_STEP_TOKENS)
+        self._run_model(shape, all_tokens or self._drafter is not None or shape.tokens <= SMALL_M_TOKENS)
 
     def _run_model(self, shape: ForwardShape, all_tokens: bool) -> Tensor:
         """Keeps the hidden states that the sampler needs. Returns those alone, or those of `all_tokens`."""
         batch = self._lay_out(self._state.table, shape)
         lasts = (batch.entries.starts[1:] - 1).clamp_(min=0) if shape.max_chunks else None
         if lasts is not None and not all_tokens:
-            batch = batch._replace(wanted=F.pad(lasts, (0, _aligned(len(lasts)) - len(lasts))))
+            batch = batch._replace(logits_indices=F.pad(lasts, (0, _aligned(len(lasts)) - len(lasts))))
         hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
         if all_tokens and lasts is not None:
             torch.index_select(hidden, 0, lasts, out=self._hidden[: shape.entries])

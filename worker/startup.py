@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shardline.defaults import choose_dtype, default_step_tokens, largest_graph_tokens, one_row_tokens
+from shardline.defaults import choose_dtype, default_step_tokens, gemv_tokens, largest_graph_tokens
+from shardline.kernels.dispatch import choose_versions, describe, workload_of
 from shardline.kernels.ops import Ops, bind_ops
-from shardline.kernels.selection import choose_versions, describe, workload_of
 from shardline.model_spec import load_model_spec
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
@@ -26,7 +26,7 @@ from shardline.worker.models.llama import Llama
 from shardline.worker.runner import Runner
 
 if TYPE_CHECKING:
-    from shardline.kernels.fused.launcher import Launcher
+    from shardline.kernels.runtime.launcher import Launcher
 
 
 class Startup:
@@ -47,9 +47,9 @@ class Startup:
         self._launcher: Launcher | None = None
         if any(choice.version.name != "reference" for choice in self._choices.values()):
             check_triton_toolchain()
-            from shardline.kernels.fused import launcher  # Not before it is needed: it loads Triton.
+            from shardline.kernels.runtime import launcher  # Not before it is needed: it loads Triton.
 
-            few_tokens = one_row_tokens(spec, settings.tensor_parallel_size)
+            few_tokens = gemv_tokens(spec, settings.tensor_parallel_size)
             self._launcher = launcher.Launcher(self._platform, self.device, few_tokens)
         self._ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
         self._group = Group(rank, settings.tensor_parallel_size)

@@ -1,4 +1,4 @@
-"""`shardline tune`: find the products that a model runs, time tiles for each, and store the best."""
+"""`shardline tune`: find the matmuls that a model runs, time tiles for each, and store the best."""
 
 import logging
 import multiprocessing
@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.defaults import LARGE_GPU_STEP_TOKENS, choose_dtype, one_row_tokens
+from shardline.defaults import LARGE_GPU_STEP_TOKENS, choose_dtype, gemv_tokens
 from shardline.errors import ConfigError
-from shardline.kernels import tuning
-from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels.dispatch import choose_versions, workload_of
 from shardline.kernels.layouts import Norm
+from shardline.kernels.matmul.shapes import Matmul
 from shardline.kernels.ops import bind_ops
-from shardline.kernels.selection import Platform, choose_versions, workload_of
-from shardline.kernels.tables import read_table, table_path, write_table
-from shardline.kernels.tiles import Product
+from shardline.kernels.platform import Platform
+from shardline.kernels.runtime.launcher import Launcher
+from shardline.kernels.tuning import search as tuning
+from shardline.kernels.tuning.tables import read_table, table_path, write_table
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
@@ -33,7 +34,7 @@ _MOST_COMPILERS = 16  # Each holds a context on the GPU.
 
 
 def tune_model(settings: Settings, spec: ModelSpec, folder: Path | None) -> Path:
-    """Returns the table's path. It is saved after every product, so an interrupted run keeps what it found."""
+    """Returns the table's path. It is saved after every matmul, so an interrupted run keeps what it found."""
     if not torch.cuda.is_available():
         raise ConfigError("Tuning needs a GPU, and torch finds none. Run it on the kind of GPU that will serve.")
     check_triton_toolchain()
@@ -41,33 +42,33 @@ def tune_model(settings: Settings, spec: ModelSpec, folder: Path | None) -> Path
     path = table_path(platform, folder)
     table = read_table(path)
     write_table(path, table)  # Fail now if it cannot be written.
-    tune_products(products_of(settings, spec, platform), path)
+    tune_matmuls(matmuls_of(settings, spec, platform), path)
     return path
 
 
-def tune_products(products: list[Product], path: Path) -> None:
-    log.info("Compiling candidates for %d products", len(products))
+def tune_matmuls(matmuls: list[Matmul], path: Path) -> None:
+    log.info("Compiling candidates for %d matmuls", len(matmuls))
     compilers = min(usable_cores(), _MOST_COMPILERS)
     with ProcessPoolExecutor(compilers, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_compile, products))
+        list(pool.map(_compile, matmuls))
     table = read_table(path)
     with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        for product in products:
-            table[product], seconds, default_seconds = tuning.fastest(_launcher(), product)
+        for matmul in matmuls:
+            table[matmul], seconds, default_seconds = tuning.fastest(_launcher(), matmul)
             write_table(path, table)
-            shape = f"{product.role} {product.arithmetic} {product.outputs}x{product.inputs}, {product.tokens} tokens"
+            shape = f"{matmul.role} {matmul.arithmetic} {matmul.outputs}x{matmul.inputs}, {matmul.tokens} tokens"
             log.info("%s: %.1f us (untuned %.1f)", shape, seconds * 1e6, default_seconds * 1e6)
 
 
-def products_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[Product]:
+def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[Matmul]:
     """Of all ranks, found by running the model on tensors that hold no data."""
     dtype, meta = choose_dtype(settings.dtype, spec.dtype, platform), torch.device("meta")
-    recorder = _Recorder(platform, meta, one_row_tokens(spec, settings.tensor_parallel_size))
+    recorder = _Recorder(platform, meta, gemv_tokens(spec, settings.tensor_parallel_size))
     recorder.table.clear()
     ops = bind_ops(choose_versions(platform, workload_of(spec, dtype, settings), False), recorder)
     step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS
     for index in range(settings.tensor_parallel_size):
-        group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides which products come in parts.
+        group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides which matmuls come in parts.
         model, rank = assemble(settings, spec, index, group, ops, platform, meta, Inventory(None, spec.fp8))
         Runner(model, rank, settings, settings.block_size, step_tokens).rehearse()
     return sorted(recorder.table)
@@ -96,5 +97,5 @@ def _launcher() -> Launcher:
     return launcher
 
 
-def _compile(product: Product) -> None:
-    tuning.compile_candidates(_launcher(), product, tuning.candidates(product, _launcher().platform))
+def _compile(matmul: Matmul) -> None:
+    tuning.compile_candidates(_launcher(), matmul, tuning.candidates(matmul, _launcher().platform))

@@ -14,7 +14,7 @@ class Ceilings:
     flops: float
     value_bytes: int  # Of a weight that is not FP8.
     cache_bytes: int  # Of a cached value.
-    fp8_units: bool = True  # With them, FP8 products count as running at twice `flops`.
+    has_fp8: bool = True  # With them, FP8 products count as running at twice `flops`.
 
 
 def floor(workload: Workload, spec: ModelSpec, ceilings: Ceilings) -> float:
@@ -24,7 +24,7 @@ def floor(workload: Workload, spec: ModelSpec, ceilings: Ceilings) -> float:
 def _least_seconds(shapes: Shapes, spec: ModelSpec, ceilings: Ceilings) -> float:
     """Prefill's operations at the peak rate, plus decode's weight and KV bytes at full bandwidth."""
     routers = len(spec.mixture.layers) * spec.mixture.routed * spec.hidden if spec.mixture else 0
-    products = _projection_weights(spec, tokens=1) / (2 if spec.fp8 and ceilings.fp8_units else 1) + routers
+    products = _projection_weights(spec, tokens=1) / (2 if spec.fp8 and ceilings.has_fp8 else 1) + routers
     operations = sum(2 * n * products + _attention_operations(spec, n) for n, _ in shapes)
 
     batches = [sum(out > step for _, out in shapes) for step in range(1, max(out for _, out in shapes))]

@@ -74,7 +74,8 @@ def _cards_here() -> list["Card"]:
 
 
 def _kernels(layout: "Layout") -> dict[str, str]:
-    from shardline.kernels.selection import Platform, choose_versions, workload_of
+    from shardline.kernels.dispatch import choose_versions, workload_of
+    from shardline.kernels.platform import Platform
 
     platform = Platform(layout.card.vendor, layout.card.name, layout.card.capability)
     workload = workload_of(layout.spec, layout.dtype, layout.settings)

@@ -40,7 +40,7 @@ class Card:
     taken_bytes: int = 0  # By other programs.
 
     @property
-    def has_fp8_units(self) -> bool:
+    def has_fp8(self) -> bool:
         return self.capability in (94, 95) if self.vendor == "amd" else self.capability >= 89
 
 

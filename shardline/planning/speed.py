@@ -49,7 +49,7 @@ def _speed(layout: Layout, name: str) -> Speed | None:
     has_room = workload.context <= layout.longest_context and sum(map(sum, workload.shapes)) <= layout.kv_tokens
     if not (has_room and len(workload.shapes) <= layout.settings.max_num_seqs and card.bytes_per_second and card.flops):
         return None
-    ceilings = Ceilings(card.bytes_per_second, card.flops, layout.value_bytes, layout.cache_bytes, card.has_fp8_units)
+    ceilings = Ceilings(card.bytes_per_second, card.flops, layout.value_bytes, layout.cache_bytes, card.has_fp8)
     parts = {_as_model(layout.spec, shard) for shard in layout.shards}
     floors = [floor(workload, part, ceilings) for part in parts]
     added = 0.0 if len(layout.shards) == 1 else _collective_figure(layout, workload)

@@ -69,7 +69,7 @@ def weight_bytes(
     total = vectors * spec.hidden * value_bytes
     for (has_experts, indexer, wide), count in kinds.items():
         layer = _Layer(spec, shard, value_bytes, wide)
-        attention = layer.latent_attention(latent, indexer) if latent else layer.attention()
+        attention = layer.mla_attention(latent, indexer) if latent else layer.attention()
         feed_forward = layer.mixture(rank, ranks) if has_experts else layer.mlp("mlp", shard.intermediate)
         total += count * (attention + feed_forward)
     return total
@@ -91,7 +91,7 @@ class _Layer:
             vectors += spec.head_dim + spec.sinks * spec.kv_heads * (spec.head_dim + spec.sink_values * spec.value_dim)
         return self._matrix(qkv) + self._output() + vectors * self._value_bytes
 
-    def latent_attention(self, latent: LatentSpec, indexer: IndexerSpec | None) -> int:
+    def mla_attention(self, latent: LatentSpec, indexer: IndexerSpec | None) -> int:
         spec, every, inner = self._spec, range(self._spec.hidden), range(latent.query_rank)
         queries = head_rows(spec.heads, self._shard.heads, spec.head_dim)[1]
         first, second = [_Piece("self_attn.q_proj", queries, every)], []

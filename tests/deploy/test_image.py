@@ -35,7 +35,7 @@ def test_the_build_context_is_enough_for_a_whole_wheel(tmp_path):
         if path.suffix != ".pyc"
     }
     assert wanted - packed == set()
-    assert {"shardline/kernels/ops.py", "shardline/kernels/hopper/common.cuh"} <= wanted
+    assert {"shardline/kernels/ops.py", "shardline/kernels/runtime/common.cuh"} <= wanted
 
 
 def test_triton_comes_only_with_a_tested_torch():

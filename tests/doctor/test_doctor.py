@@ -21,7 +21,7 @@ from shardline.doctor.driver import examine_driver
 from shardline.doctor.examination import run_check
 from shardline.doctor.findings import Finding
 from shardline.errors import ConfigError
-from shardline.kernels.selection import Platform
+from shardline.kernels.platform import Platform
 from shardline.worker.collectives.probe import Outcome
 from shardline.worker.collectives.seat import Seat
 from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, TWO_SHOT

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.layouts import Entries, Experts, KVCache, Latent, Matrix, Norm, Prompts, Rope, Router
+from shardline.kernels.dispatch import VERSIONS, Choice
+from shardline.kernels.layouts import Entries, Experts, KVCache, Matrix, MlaWeights, Norm, Prompts, Rope, Router
 from shardline.kernels.ops import Ops, bind_ops
-from shardline.kernels.reference.fp8 import narrow
-from shardline.kernels.selection import VERSIONS, Choice, Platform
+from shardline.kernels.platform import Platform
+from shardline.kernels.quant.reference import to_fp8
+from shardline.kernels.runtime.launcher import Launcher
 from shardline.v1.worker_pb2 import NewRow, Step
 from shardline.worker.device import describe_device
 from shardline.worker.row_state import RowState
@@ -32,25 +33,25 @@ def on_gpu(*values):
 
 class InterpretedLauncher(Launcher):
     def __init__(self):
-        # Few processors, so that the interpreter's small inputs are still split.
+        # Few sms, so that the interpreter's small inputs are still split.
         super().__init__(Platform("cpu", "CPU", 0, 2**16, 3), DEVICE)
-        self.overlap, self.watch = True, MemoryWatch()
+        self.pdl, self.watch = True, MemoryWatch()
 
     def launch(self, kernel, grid, *args, **options):
         if 0 in grid:  # A GPU would launch nothing.
             return
-        with self.watch.launch((*args, *options.values()), self.overlap and "OVERLAP" in kernel.arg_names):
+        with self.watch.launch((*args, *options.values()), self.pdl and "PDL" in kernel.arg_names):
             super().launch(kernel, grid, *args, **options)
 
     def tiles(self, product):
         """The interpreter takes milliseconds over a program, and a few tokens' products have hundreds."""
         tiles = super().tiles(product)
-        return tiles._replace(outputs=16) if product.has_few_tokens else tiles
+        return tiles._replace(outputs=16) if product.is_gemv else tiles
 
 
-def make_launcher(fp8_units=True):
+def make_launcher(has_fp8=True):
     launcher = Launcher(describe_device(DEVICE), DEVICE) if ON_GPU else InterpretedLauncher()
-    launcher.fp8_units = fp8_units and (launcher.fp8_units or not ON_GPU)
+    launcher.has_fp8 = has_fp8 and (launcher.has_fp8 or not ON_GPU)
     return launcher
 
 
@@ -77,7 +78,7 @@ def random_matrix(*shape, dtype, bias=False, block=None, **options):
     rows, columns = block[0], block[1] or 128
     grid = (*stack, outputs // rows, -(-inputs // columns))
     scales = (0.2 + torch.rand(*grid[:-1], grid[-1] if block[1] else 1, device=DEVICE)) * size / 50
-    return Matrix(narrow(randn(*shape, scale=50), FP8), bias, scales.expand(grid), rows, columns, **options)
+    return Matrix(to_fp8(randn(*shape, scale=50), FP8), bias, scales.expand(grid), rows, columns, **options)
 
 
 def assert_close(actual, expected, tolerance=None):
@@ -171,6 +172,6 @@ def random_rope(positions, width, interleaved=True):
     return Rope(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
 
 
-def random_latent(heads, rank, plain, rope, value, dtype):
-    up = randn(heads, plain + value, rank, dtype=dtype, scale=rank**-0.5)
-    return Latent(random_norm(rank, dtype), up, plain, (plain + rope) ** -0.5)
+def random_mla(heads, rank, nope_dim, rope, value, dtype):
+    up = randn(heads, nope_dim + value, rank, dtype=dtype, scale=rank**-0.5)
+    return MlaWeights(random_norm(rank, dtype), up, nope_dim, (nope_dim + rope) ** -0.5)

@@ -12,11 +12,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.layouts import Experts, Indexer, LatentCache, Rope
-from shardline.kernels.selection import Platform
-from shardline.kernels.tables import SHIPPED, read_table
-from shardline.kernels.tuning import compile_candidates
+from shardline.kernels.layouts import Experts, Indexer, MlaCache, Rope
+from shardline.kernels.platform import Platform
+from shardline.kernels.runtime.launcher import Launcher
+from shardline.kernels.tuning.search import compile_candidates
+from shardline.kernels.tuning.tables import SHIPPED, read_table
 from tests.kernels.cases import (
     DEVICE,
     FP8,
@@ -28,8 +28,8 @@ from tests.kernels.cases import (
     randn,
     random_cache,
     random_experts,
-    random_latent,
     random_matrix,
+    random_mla,
     random_norm,
     random_rope,
     with_prompts,
@@ -80,16 +80,16 @@ def launch_sinks(ops, dtype, pages=None):
     ops.paged_attention(randn(6, 64, 192, dtype=dtype), batch, cache, 1.0)
 
 
-def launch_latent(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5, context=202752):
-    heads, rank, plain, _, _ = shape
+def launch_mla(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5, context=202752):
+    heads, rank, nope_dim, _, _ = shape
     batch, blocks = make_batch([(1, 9), (tokens - 1, tokens)], 64, rows=256)
     batch = batch._replace(blocks=batch.blocks.new_zeros(256, context // 64))
-    cache = LatentCache(randn(blocks, 64, rank + 64, dtype=pages or dtype), randn(blocks, 64, 128, dtype=dtype))
-    q, kv, key, weights = (randn(tokens, width, dtype=dtype) for width in (heads * (plain + 64), rank + 64, 128, 32))
+    cache = MlaCache(randn(blocks, 64, rank + 64, dtype=pages or dtype), randn(blocks, 64, 128, dtype=dtype))
+    q, kv, key, weights = (randn(tokens, width, dtype=dtype) for width in (heads * (nope_dim + 64), rank + 64, 128, 32))
     indexer, rope = Indexer(random_norm(128, dtype), key[0], 2048), random_rope(9, 64)
-    chosen = ops.choose_keys(key.repeat(1, 32), key, weights, batch, cache, indexer, rope)
+    chosen = ops.dsa_topk(key.repeat(1, 32), key, weights, batch, cache, indexer, rope)
     for step, keys in ((with_prompts(batch), None), (batch, chosen)):
-        ops.latent_attention(q, kv, step, cache, random_latent(*shape, dtype), rope, keys)
+        ops.mla_attention(q, kv, step, cache, random_mla(*shape, dtype), rope, keys)
 
 
 def launch_the_rest(ops, dtype, fp8, token_counts):
@@ -108,7 +108,7 @@ def launch_the_rest(ops, dtype, fp8, token_counts):
             if 4 < tokens <= 256:
                 parts = ops.linear(inputs[0], matrices[0]._replace(in_parts=True))
                 ops.norm_linear(randn(tokens, 2, 1024, dtype=parts.dtype), *inputs[1:], matrices[0])
-            ops.mix_experts(*inputs, experts, entries.rows.new_zeros(tokens))
+            ops.fused_moe(*inputs, experts, entries.rows.new_zeros(tokens))
     logits = randn(1, 151936, dtype=dtype)
     drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)
     ops.top_logprobs(logits, drawn, table, entries)
@@ -122,8 +122,8 @@ def launch_the_rest(ops, dtype, fp8, token_counts):
 
 def compile_shipped_table():
     launcher = CompilingLauncher("sm_90", torch.device("meta"))
-    for product, tiles in read_table(SHIPPED / "nvidia-h100-80gb-hbm3.json").items():
-        compile_candidates(launcher, product, [tiles])
+    for matmul, tiles in read_table(SHIPPED / "nvidia-h100-80gb-hbm3.json").items():
+        compile_candidates(launcher, matmul, [tiles])
     return launcher.compiled
 
 
@@ -135,8 +135,8 @@ def main(target, wide):
         launch_attention(ops, torch.bfloat16, 128, 64, pages=FP8)
         launch_sinks(ops, torch.bfloat16)
         launch_sinks(ops, torch.bfloat16, FP8)
-        launch_latent(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
-        launch_latent(ops, torch.float32, tokens=100)
+        launch_mla(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
+        launch_mla(ops, torch.float32, tokens=100)
         launch_the_rest(ops, torch.bfloat16, fp8, (3, 100, 2000))
         launch_the_rest(ops, torch.float32, fp8, (2000,))
         for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
@@ -144,7 +144,7 @@ def main(target, wide):
                 launch_attention(ops, dtype, width, block_size)
     else:
         launch_attention(ops, torch.bfloat16, 128, 64)
-        launch_latent(ops, torch.bfloat16)
+        launch_mla(ops, torch.bfloat16)
         launch_the_rest(ops, torch.bfloat16, fp8, (1, 5))
         launch_all_reduce(launcher)
     return launcher.compiled

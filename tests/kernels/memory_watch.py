@@ -12,7 +12,7 @@ import triton.language as tl
 from numpy.lib.stride_tricks import as_strided
 from triton.runtime.interpreter import interpreter_builder as builder
 
-from shardline.kernels.fused import launcher
+from shardline.kernels.runtime import launcher
 
 
 class MemoryWatch:

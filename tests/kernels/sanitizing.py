@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardline.kernels.layouts import Matrix
-from shardline.kernels.reference.fp8 import widen
+from shardline.kernels.quant.reference import dequantise
 
 # One lane frees a ring's buffer for its whole warp. The assembler drops the __syncwarp before that where the warp is
 # sure to be together, and racecheck then takes the other lanes' reads for races. With these edits each frees its own.
@@ -25,10 +25,10 @@ class Float32Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         aten, options = torch.ops.aten, kwargs or {}
-        if function is aten._scaled_mm.default:  # From blas_product.
+        if function is aten._scaled_mm.default:  # From cublas_fp8.
             left, right, left_scales, right_scales, _, _, dtype = args[:7]
-            weights = widen(Matrix(right.T, None, right_scales.T, block_rows=128), torch.float32)
-            return (widen(Matrix(left, None, left_scales), torch.float32) @ weights.T).to(dtype)
+            weights = dequantise(Matrix(right.T, None, right_scales.T, block_rows=128), torch.float32)
+            return (dequantise(Matrix(left, None, left_scales), torch.float32) @ weights.T).to(dtype)
         if function.overloadpacket not in (aten.mm, aten.bmm, aten.addmm, aten.addmm_):
             return function(*args, **options)
         product = args[-2].float() @ args[-1].float()
@@ -43,14 +43,14 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True, scope="session")
 def sanitizable(request, tmp_path_factory):
-    from shardline.kernels.hopper import nvrtc
+    from shardline.kernels.runtime import nvrtc
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # The references would take it, and it aborts under memcheck.
     if not request.config.getoption("--for-racecheck"):
         yield
         return
-    nvrtc._FOLDER = shutil.copytree(nvrtc._FOLDER, tmp_path_factory.mktemp("sources") / "hopper")
-    header = nvrtc._FOLDER / "common.cuh"
+    nvrtc._FOLDER = shutil.copytree(nvrtc._FOLDER, tmp_path_factory.mktemp("sources") / "kernels")
+    header = nvrtc._FOLDER / "runtime/common.cuh"
     source = header.read_text()
     for old, new in EVERY_LANE.items():
         assert source.count(old) == 1, f"common.cuh no longer has: {old}"

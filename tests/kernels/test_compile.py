@@ -21,16 +21,16 @@ def compile_for(target, *flags):
     kernels = json.loads(done.stdout.splitlines()[-1])
     assert [kernel for kernel in kernels if kernel[1] > TARGETS[target].shared_memory_bytes] == []
     # With more, the one-token kernel is passing its weights through shared memory: see _RUNS_AXIS.
-    assert [kernel for kernel in kernels if kernel[0] == "_one_row" and kernel[1] > 1024] == []
+    assert [kernel for kernel in kernels if kernel[0] == "_gemv" and kernel[1] > 1024] == []
     return {name for name, _ in kernels}
 
 
 # One of each kind by default: with little shared memory, with TMA, and AMD's newest.
 @pytest.mark.parametrize("target", [t if t in ("sm_89", "sm_90", "gfx950") else full(t) for t in TARGETS])
 def test_every_kernel_compiles_and_fits(target):
-    source = "".join(path.read_text() for path in (ROOT / "kernels/fused").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     launched = set(re.findall(r"gpu\.launch\(\s*(\w+)", source))
-    assert launched - compile_for(target) == (set() if TARGETS[target].has_fp8_units else {"_quantise"})
+    assert launched - compile_for(target) == (set() if TARGETS[target].has_fp8 else {"_quantise"})
 
 
 @pytest.mark.full
@@ -41,4 +41,4 @@ def test_attention_fits_for_other_heads_and_dtypes(target):
 
 @pytest.mark.full
 def test_shipped_tiles_fit_with_this_triton():
-    assert {"_tiled", "_one_row"} <= compile_for("sm_90", "--tuned")
+    assert {"_gemm", "_gemv"} <= compile_for("sm_90", "--tuned")

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from shardline.kernels.fused.fp8 import Activations, quantise
-from shardline.kernels.fused.products import classify, multiply
+from shardline.kernels.elementwise.reference import silu_and_multiply
 from shardline.kernels.layouts import KVCache, Matrix, Rope
-from shardline.kernels.reference import fp8
-from shardline.kernels.reference.dense import silu_and_multiply
+from shardline.kernels.matmul.linear import classify, multiply
+from shardline.kernels.quant import reference as fp8
+from shardline.kernels.quant.fp8 import Activations, quantise
 from tests.kernels.cases import (
     DEVICE,
     FP8,
@@ -28,7 +28,7 @@ BLOCKS = [(128, 128), (32, 32), (1, None)]
 
 
 def widened(values, scales, group):
-    return fp8.widen(Matrix(values, None, scales, 1, group), torch.float32)
+    return fp8.dequantise(Matrix(values, None, scales, 1, group), torch.float32)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static", "power of two"])
@@ -74,7 +74,7 @@ def test_scaled_product_is_the_product_of_the_widened_operands(tokens, outputs, 
     values, scales = fp8.quantise(x, matrix)
     quantised = Activations(values.contiguous(), scales.T.contiguous())
     out = multiply(gpu, classify(gpu, "linear", x, matrix), quantised, matrix, DTYPE).values
-    expected = widened(values, scales, matrix.block_columns) @ fp8.widen(matrix, torch.float32).T + matrix.bias
+    expected = widened(values, scales, matrix.block_columns) @ fp8.dequantise(matrix, torch.float32).T + matrix.bias
     assert_close(out, expected.to(DTYPE))
 
 
@@ -85,7 +85,7 @@ def test_scaled_product_is_the_product_of_the_widened_operands(tokens, outputs, 
     [(1, 128, 256), (20, 128, 256), on_gpu(1, 4096, 12288), on_gpu(300, 4096, 12288)],
 )
 def test_gated_mlp(tokens, hidden, width, mode, block):
-    ops = fused_ops(make_launcher(fp8_units=mode != "no FP8 units"))
+    ops = fused_ops(make_launcher(has_fp8=mode != "no FP8 units"))
     options = {"dtype": DTYPE, "block": block, "quantise_inputs": mode != "weights only"}
     matrices = [random_matrix(*shape, **options) for shape in ((2 * width, hidden), (hidden, width))]
     args = (*block_inputs(tokens, hidden, DTYPE), *matrices)
@@ -98,10 +98,9 @@ def test_a_gated_product_rounds_its_outputs_scales_up(tokens):
     gpu, x = make_launcher(), randn(tokens, 128, dtype=DTYPE)
     gate_up = random_matrix(512, 128, dtype=DTYPE, block=(128, 128))
     down = random_matrix(128, 256, dtype=DTYPE, block=(128, 128))
-    inputs, product = quantise(gpu, x, None, None, gate_up)[0], classify(gpu, "gate_up", x, gate_up, down)
+    inputs, matmul = quantise(gpu, x, None, None, gate_up)[0], classify(gpu, "gate_up", x, gate_up, down)
     plain, rounded = (
-        multiply(gpu, product, inputs, gate_up, DTYPE, down._replace(power_of_two_scales=flag))
-        for flag in (False, True)
+        multiply(gpu, matmul, inputs, gate_up, DTYPE, down._replace(power_of_two_scales=flag)) for flag in (False, True)
     )
     assert torch.equal(rounded.scales, plain.scales.double().log2().ceil().exp2().float())
     assert_close(*(widened(each.values, each.scales.T, 128) for each in (rounded, plain)), QUANTISED_TOLERANCE)
@@ -110,15 +109,15 @@ def test_a_gated_product_rounds_its_outputs_scales_up(tokens):
 def test_every_byte_widens_without_fp8_units():
     values = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8, device=DEVICE)
     matrix = Matrix(values.view(FP8)[:, None], None, torch.ones(len(values), 1, device=DEVICE))
-    out = fused_ops(make_launcher(fp8_units=False)).linear(torch.ones(1, 1, device=DEVICE), matrix)
+    out = fused_ops(make_launcher(has_fp8=False)).linear(torch.ones(1, 1, device=DEVICE), matrix)
     assert torch.equal(out[0], values.view(FP8).float())
 
 
-@pytest.mark.parametrize("fp8_units", [False, on_gpu(True)])
-def test_fp8_kv_cache(fp8_units):
-    ops = fused_ops(make_launcher(fp8_units))
+@pytest.mark.parametrize("has_fp8", [False, on_gpu(True)])
+def test_fp8_kv_cache(has_fp8):
+    ops = fused_ops(make_launcher(has_fp8))
     batch, blocks = make_batch([(1, 150), (40, 70)])
-    pages = [fp8.narrow(randn(blocks, 2, 16, 64, scale=4), FP8) for _ in range(2)]
+    pages = [fp8.to_fp8(randn(blocks, 2, 16, 64, scale=4), FP8) for _ in range(2)]
     cache, expected = KVCache(*pages, 0.25, 2.0), KVCache(*(part.clone() for part in pages), 0.25, 2.0)
     qkv = randn(41, 8 * 64, dtype=DTYPE)
     qkv[:, -64:] *= torch.logspace(-3, 3.5, 64, device=DEVICE)  # Subnormals to saturation.

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.selection import Platform
+from shardline.kernels.platform import Platform
+from shardline.kernels.runtime.launcher import Launcher
 
 
 def store(out, at, VALUE: tl.constexpr):

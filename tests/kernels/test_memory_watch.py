@@ -6,21 +6,21 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
-from shardline.kernels.fused.launcher import await_inputs
+from shardline.kernels.runtime.launcher import await_inputs
 from tests.kernels.cases import ON_GPU, make_launcher
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="only the interpreter is watched")
 
 
 @triton.jit
-def _copy(source, target, first, WAIT: tl.constexpr, OVERLAP: tl.constexpr):
+def _copy(source, target, first, WAIT: tl.constexpr, PDL: tl.constexpr):
     """Waits before its read if WAIT is 0, before its write if 1, and after both if 2."""
     index = tl.arange(0, 4)
-    await_inputs(OVERLAP and WAIT == 0)
+    await_inputs(PDL and WAIT == 0)
     values = tl.load(source + first + index)
-    await_inputs(OVERLAP and WAIT == 1)
+    await_inputs(PDL and WAIT == 1)
     tl.store(target + index, values)
-    await_inputs(OVERLAP and WAIT == 2)
+    await_inputs(PDL and WAIT == 2)
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def _count(counter, first):
 
 
 @triton.jit
-def _idle(OVERLAP: tl.constexpr):
+def _idle(PDL: tl.constexpr):
     pass
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from shardline.kernels.reference.sampling import unpack_candidates
+from shardline.kernels.sampling.reference import unpack_candidates
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, make_state, new_row, on_gpu, randn
 
 

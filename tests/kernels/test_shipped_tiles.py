@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shardline.kernels.tables import SHIPPED, read_table, table_path
-from shardline.kernels.tiles import LIBRARY
+from shardline.kernels.matmul.shapes import LIBRARY
+from shardline.kernels.tuning.tables import SHIPPED, read_table, table_path
 from shardline.worker.device import describe_device
 from tests.kernels.cases import (
     DEVICE,
@@ -17,7 +17,7 @@ from tests.kernels.cases import (
     random_experts,
     random_matrix,
 )
-from tests.kernels.test_experts import HALF, check_experts
+from tests.kernels.test_moe import HALF, check_experts
 
 pytestmark = pytest.mark.gpu
 
@@ -25,41 +25,41 @@ TABLE = read_table(table_path(describe_device(DEVICE), SHIPPED))
 
 
 @pytest.mark.parametrize(
-    "product", [each for each in TABLE if TABLE[each] != LIBRARY], ids=lambda product: "-".join(map(str, product))
+    "matmul", [each for each in TABLE if TABLE[each] != LIBRARY], ids=lambda matmul: "-".join(map(str, matmul))
 )
-def test_a_shipped_tile_gives_the_references_result(product):
+def test_a_shipped_tile_gives_the_references_result(matmul):
     launcher, asked = make_launcher(), []
-    launcher.table, launcher.runs_hopper_programs = dict(TABLE), False  # They would take some products away.
+    launcher.table, launcher.runs_hopper_programs = dict(TABLE), False  # They would take some matmuls away.
     look_up = launcher.tiles
     launcher.tiles = lambda each: asked.append(each) or look_up(each)
-    tokens = product.tokens - (not product.has_few_tokens)  # A ragged last tile, which cuBLAS leaves to us in FP8.
-    block = (1 if product.row_scales else 128, product.group) if product.group else None
-    check = check_mixture if product.role == "router" or product.experts > 1 else check_dense
-    check(fused_ops(launcher), product, tokens, block)
-    assert product in asked
+    tokens = matmul.tokens - (not matmul.is_gemv)  # A ragged last tile, which cuBLAS leaves to us in FP8.
+    block = (1 if matmul.row_scales else 128, matmul.group) if matmul.group else None
+    check = check_mixture if matmul.role == "router" or matmul.experts > 1 else check_dense
+    check(fused_ops(launcher), matmul, tokens, block)
+    assert matmul in asked
 
 
-def check_mixture(fused, product, tokens, block):
-    if product.role == "router":
-        experts = random_experts(product.inputs, 128, product.outputs, HALF)
+def check_mixture(fused, matmul, tokens, block):
+    if matmul.role == "router":
+        experts = random_experts(matmul.inputs, 128, matmul.outputs, HALF)
     else:
-        shape = (product.inputs, product.outputs) if product.gated else (product.outputs, product.inputs)
-        experts = random_experts(*shape, product.experts, HALF, block, top_k=product.top_k)
+        shape = (matmul.inputs, matmul.outputs) if matmul.gated else (matmul.outputs, matmul.inputs)
+        experts = random_experts(*shape, matmul.experts, HALF, block, top_k=matmul.top_k)
     check_experts(fused, experts, tokens, HALF, "normed")
 
 
-def check_dense(fused, product, tokens, block):
+def check_dense(fused, matmul, tokens, block):
     def matrix(*shape):
         return random_matrix(*shape, dtype=HALF, block=block)
 
     def run(ops):
-        if product.role == "linear":
+        if matmul.role == "linear":
             return ops.linear(inputs[0], first)
-        return (ops.gated_mlp(*inputs, first, down) if product.gated else ops.norm_linear(*inputs, first))[0]
+        return (ops.gated_mlp(*inputs, first, down) if matmul.gated else ops.norm_linear(*inputs, first))[0]
 
-    inputs = block_inputs(tokens, product.inputs, HALF)
-    first = matrix(product.outputs * (1 + product.gated), product.inputs)._replace(in_parts=product.in_parts)
-    down = matrix(product.inputs, product.outputs) if product.gated else None
+    inputs = block_inputs(tokens, matmul.inputs, HALF)
+    first = matrix(matmul.outputs * (1 + matmul.gated), matmul.inputs)._replace(in_parts=matmul.in_parts)
+    down = matrix(matmul.inputs, matmul.outputs) if matmul.gated else None
     out = run(fused)
     summed = out.sum(1, dtype=torch.float32).to(HALF) if out.dim() == 3 else out
-    assert_close(summed, run(REFERENCE), QUANTISED_TOLERANCE if block and not product.has_few_tokens else None)
+    assert_close(summed, run(REFERENCE), QUANTISED_TOLERANCE if block and not matmul.is_gemv else None)

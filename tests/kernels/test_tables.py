@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from shardline.errors import ConfigError
-from shardline.kernels.fused.launcher import Launcher
-from shardline.kernels.selection import Platform
-from shardline.kernels.tables import SHIPPED, load_tables, read_table, table_path, write_table
-from shardline.kernels.tiles import LIBRARY, Product, ProductTiles
+from shardline.kernels.matmul.shapes import LIBRARY, Matmul, MatmulTiles
+from shardline.kernels.platform import Platform
+from shardline.kernels.runtime.launcher import Launcher
+from shardline.kernels.tuning.tables import SHIPPED, load_tables, read_table, table_path, write_table
 
 H100 = Platform("nvidia", "NVIDIA H100 80GB HBM3", 90, 227 * 1024, 132)
 VERSION_1 = """{"version": 1, "products": [
@@ -23,9 +23,9 @@ def path(tmp_path, monkeypatch):
 def test_version_1_reads_and_writes(path):
     path.write_text(VERSION_1)
     expected = {
-        Product(role="linear", arithmetic="16-bit", outputs=64, inputs=32, tokens=16): LIBRARY,
-        Product("experts_gate_up", "fp8", 768, 2048, 64, group=128, output_group=128, experts=128, top_k=8): (
-            ProductTiles(tokens=16, outputs=128, inputs=128, warps=4, stages=3, splits=1)
+        Matmul(role="linear", arithmetic="16-bit", outputs=64, inputs=32, tokens=16): LIBRARY,
+        Matmul("experts_gate_up", "fp8", 768, 2048, 64, group=128, output_group=128, experts=128, top_k=8): (
+            MatmulTiles(tokens=16, outputs=128, inputs=128, warps=4, stages=3, splits=1)
         ),
     }
     assert read_table(path) == expected
@@ -35,13 +35,13 @@ def test_version_1_reads_and_writes(path):
 
 def test_a_table_without_products_in_parts_still_serves_them(path):
     path.write_text(VERSION_1.replace("[0, 0, 0, 0, 1, 1]", "[16, 32, 32, 4, 5, 3]"))
-    product = Product("linear", "16-bit", 64, 32, 16, in_parts=True)
-    assert Launcher(H100, torch.device("cpu")).tiles(product) == (16, 32, 32, 4, 5, 3)
+    matmul = Matmul("linear", "16-bit", 64, 32, 16, in_parts=True)
+    assert Launcher(H100, torch.device("cpu")).tiles(matmul) == (16, 32, 32, 4, 5, 3)
 
 
 def test_the_users_table_wins_over_the_shipped_one(path):
     shipped = read_table(table_path(H100, SHIPPED))
-    own = {next(iter(shipped)): ProductTiles(1, 1, 64, 1)}
+    own = {next(iter(shipped)): MatmulTiles(1, 1, 64, 1)}
     write_table(path, own)
     assert load_tables(H100) == shipped | own != shipped
 

@@ -1,7 +1,7 @@
 import pytest
 
 from shardline.errors import ConfigError
-from shardline.kernels.selection import Platform
+from shardline.kernels.platform import Platform
 from shardline.planning.cards import CATALOGUE, GIB, parse_gpus
 
 
@@ -34,7 +34,7 @@ def test_spellings(text, count, name):
 def test_every_card_answers_to_its_name_and_agrees_with_the_selector():
     for card in CATALOGUE:
         assert parse_gpus(f"2x{card.name}") == [card, card]
-        assert card.has_fp8_units == Platform(card.vendor, card.name, card.capability).has_fp8_units
+        assert card.has_fp8 == Platform(card.vendor, card.name, card.capability).has_fp8
 
 
 def test_a_card_by_its_memory():

@@ -9,7 +9,7 @@ import torch
 
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops
-from shardline.kernels.selection import Platform
+from shardline.kernels.platform import Platform
 from shardline.model_spec import ARCHITECTURES, PANGU, load_model_spec, parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.planning.memory import Layout

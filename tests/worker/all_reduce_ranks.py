@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardline.kernels.fused import all_reduce
+from shardline.kernels import all_reduce
+from shardline.kernels.elementwise.reference import add_rms_norm
 from shardline.kernels.layouts import Norm
-from shardline.kernels.reference.dense import add_rms_norm
 from shardline.worker.collectives.errors import ExpiredWaitError
 from shardline.worker.collectives.peers import open_peers
 from shardline.worker.collectives.seat import Meeting, Seat

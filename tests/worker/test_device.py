@@ -11,7 +11,7 @@ import triton
 from shardline import cgroups
 from shardline.defaults import choose_dtype
 from shardline.errors import ConfigError
-from shardline.kernels.selection import Platform
+from shardline.kernels.platform import Platform
 from shardline.settings import Settings
 from shardline.supervisor import child_environment
 from shardline.worker import memory

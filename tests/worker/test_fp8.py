@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops
-from shardline.kernels.reference.fp8 import widen
+from shardline.kernels.quant.reference import dequantise
 from shardline.model_spec import parse_model_spec
 from shardline.sharding import plan_shards
 from shardline.worker.collectives import Group
@@ -127,7 +127,7 @@ def test_fnuz_holds_the_same_weights(tmp_path, name):
     )
     for before, after in zip(usual, fnuz, strict=True):
         assert after.values.dtype == torch.float8_e4m3fnuz
-        assert torch.equal(widen(after, torch.float32), widen(before, torch.float32))
+        assert torch.equal(dequantise(after, torch.float32), dequantise(before, torch.float32))
         assert name != STATIC or after.input_scale == 2 * before.input_scale
 
 

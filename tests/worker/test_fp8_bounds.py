@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardline.kernels.reference import dense, experts
-from shardline.kernels.reference.fp8 import quantise, widen
+from shardline.kernels.matmul import reference as dense
+from shardline.kernels.moe import reference as experts
+from shardline.kernels.quant.reference import dequantise, quantise
 from tests.checkpoints import edit_tensors
 from tests.fp8_bounds import RMS_BOUND, TOP, add_cache_scales, rms_error
 from tests.fp8_checkpoints import BLOCKS, FORMATS, WHILE_LOADING, save_fp8_checkpoint
@@ -18,14 +19,14 @@ TOKENS = torch.randint(1000, (192,), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(autouse=True)
-def fp8_units(monkeypatch):
+def has_fp8(monkeypatch):
     def linear(x, matrix):
         inputs = x.float()
         if matrix.scales is not None and matrix.quantise_inputs:
             values, scales = quantise(x, matrix)
             inputs = values.float() * scales.repeat_interleave(matrix.block_columns, 1)[:, : x.shape[1]]
         bias = None if matrix.bias is None else matrix.bias.float()
-        return F.linear(inputs, widen(matrix, torch.float32).float(), bias).to(x.dtype)
+        return F.linear(inputs, dequantise(matrix, torch.float32).float(), bias).to(x.dtype)
 
     for module in (dense, experts):
         monkeypatch.setattr(module, "linear", linear)

@@ -10,7 +10,7 @@ import triton
 
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.defaults import largest_graph_tokens, one_row_tokens
+from shardline.defaults import gemv_tokens, largest_graph_tokens
 from shardline.kernels.ops import Ops
 from shardline.model_spec import parse_model_spec
 from shardline.planning.cards import parse_gpus
@@ -109,7 +109,7 @@ def own_stream(monkeypatch):
 @pytest.mark.parametrize(("graphs", "few_tokens"), [(True, 4), (True, 1), on_gpu(False, 4), on_gpu(False, 1)])
 def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs, few_tokens):
     launcher = make_launcher()
-    launcher.one_row_tokens = few_tokens
+    launcher.gemv_tokens = few_tokens
     runner = make_runner(fused_ops(launcher))
     runner.rehearse()
     if graphs:
@@ -147,14 +147,14 @@ def test_a_long_step_finishes_the_last_layer_for_each_prompts_last_token_alone()
 def test_the_last_layer_is_rehearsed_for_all_tokens_too():
     """Prompt logprobs need them, and no other layer here has experts."""
     ops, sizes = Ops(), set()
-    ops.mix_experts = lambda *args: sizes.add(len(args[0])) or REFERENCE.mix_experts(*args)
+    ops.fused_moe = lambda *args: sizes.add(len(args[0])) or REFERENCE.fused_moe(*args)
     make_runner(ops, replace(LIMITS, max_step_tokens=1200)).rehearse()
     assert {LIMITS.max_rows, 1024, 1200} <= sizes
 
 
 def test_a_long_steps_padding_chooses_no_experts():
     ops, live = Ops(), []
-    ops.mix_experts = lambda *args: live.append((args[-1] >= 0).tolist()) or REFERENCE.mix_experts(*args)
+    ops.fused_moe = lambda *args: live.append((args[-1] >= 0).tolist()) or REFERENCE.fused_moe(*args)
     limits = replace(LIMITS, num_blocks=80, max_step_tokens=400)
     runner = make_runner(ops, limits)
     runner._token_buckets = [400]
@@ -194,4 +194,4 @@ def test_a_model_with_less_work_in_a_layer_has_graphs_for_longer_steps(model, ra
     [(SMALL, 1, 3), (SMALL | EXPERTS, 1, 22), (LARGE, 1, 1), (LARGE, 4, 2), (LARGE | EXPERTS, 1, 2)],
 )
 def test_a_model_with_more_work_in_a_layer_leaves_the_one_row_kernels_sooner(model, ranks, tokens):
-    assert one_row_tokens(parse_model_spec(model), ranks) == tokens
+    assert gemv_tokens(parse_model_spec(model), ranks) == tokens

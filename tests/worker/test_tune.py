@@ -4,12 +4,12 @@ import subprocess
 import pytest
 import torch
 
-from shardline.kernels.tables import read_table
-from shardline.kernels.tiles import TOKEN_BUCKETS
-from shardline.kernels.tuning import candidates
+from shardline.kernels.matmul.shapes import TOKEN_BUCKETS
+from shardline.kernels.tuning.search import candidates
+from shardline.kernels.tuning.tables import read_table
 from shardline.model_spec import parse_model_spec
 from shardline.settings import Settings
-from shardline.worker.tune import products_of
+from shardline.worker.tune import matmuls_of
 from tests.kernels.compile_for import TARGETS
 from tests.serving import SHARDLINE
 
@@ -35,8 +35,8 @@ FP8_MIXTURE = DENSE | {
 
 
 def test_products_are_listed_for_each_ranks_shard():
-    products = products_of(Settings("", tensor_parallel_size=2), parse_model_spec(FP8_MIXTURE), TARGETS["sm_90"])
-    assert {product[:4] for product in products} == {
+    matmuls = matmuls_of(Settings("", tensor_parallel_size=2), parse_model_spec(FP8_MIXTURE), TARGETS["sm_90"])
+    assert {matmul[:4] for matmul in matmuls} == {
         ("norm_linear", "fp8", 768, 512),
         ("linear", "fp8", 512, 512),
         ("router", "16-bit", 16, 512),
@@ -44,18 +44,18 @@ def test_products_are_listed_for_each_ranks_shard():
         ("experts_down", "fp8", 512, 192),
         ("linear", "16-bit", 1024, 512),
     }
-    assert {product.role for product in products if product.in_parts} == {"norm_linear", "router"}  # No all-reduce.
-    assert [product.tokens for product in products if product.role == "router"] == list(TOKEN_BUCKETS)
-    for product in products:
-        for tiles in candidates(product, TARGETS["sm_90"]):
-            if not product.has_few_tokens:
-                assert product.group in (0, tiles.inputs) and product.output_group in (0, tiles.outputs)
+    assert {matmul.role for matmul in matmuls if matmul.in_parts} == {"norm_linear", "router"}  # No all-reduce.
+    assert [matmul.tokens for matmul in matmuls if matmul.role == "router"] == list(TOKEN_BUCKETS)
+    for matmul in matmuls:
+        for tiles in candidates(matmul, TARGETS["sm_90"]):
+            if not matmul.is_gemv:
+                assert matmul.group in (0, tiles.inputs) and matmul.output_group in (0, tiles.outputs)
 
 
 def test_a_wide_model_has_one_row_products_for_one_token_alone():
     wide = parse_model_spec(DENSE | {"hidden_size": 4096, "intermediate_size": 12288})
-    products = products_of(Settings("", max_num_batched_tokens=4), wide, TARGETS["sm_90"])
-    assert {product.tokens for product in products} == {1, 16}
+    matmuls = matmuls_of(Settings("", max_num_batched_tokens=4), wide, TARGETS["sm_90"])
+    assert {matmul.tokens for matmul in matmuls} == {1, 16}
 
 
 def run_tune(folder):
@@ -69,7 +69,7 @@ def test_tune_writes_a_table(tmp_path):
     done = run_tune(tmp_path)
     assert done.returncode == 0, done.stderr
     table = read_table(tmp_path / done.stdout.strip())
-    assert sorted(product.role for product in table) == ["gate_up", "linear", "linear", "linear", "norm_linear"]
+    assert sorted(matmul.role for matmul in table) == ["gate_up", "linear", "linear", "linear", "norm_linear"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardline.kernels.fused import all_reduce
-from shardline.kernels.fused.launcher import Launcher
+from shardline.kernels import all_reduce
 from shardline.kernels.layouts import Norm
+from shardline.kernels.runtime.launcher import Launcher
 from shardline.worker.collectives.cuda_ipc import SharedBuffer, open_buffer
 from shardline.worker.collectives.errors import ExpiredWaitError
 from shardline.worker.collectives.seat import DEADLINE, Seat

@@ -18,7 +18,7 @@ from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.collectives.seat import Meeting, Seat
 
 if TYPE_CHECKING:
-    from shardline.kernels.fused.launcher import Launcher
+    from shardline.kernels.runtime.launcher import Launcher
 
 # Half of what the coordinator allows a step, so that the error names the all-reduce.
 _PATIENCE_SECONDS = {"cuda": 30, "cpu": 300}

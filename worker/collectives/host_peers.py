@@ -12,8 +12,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardline.kernels.elementwise.reference import add_rms_norm
 from shardline.kernels.layouts import Norm
-from shardline.kernels.reference.dense import add_rms_norm
 from shardline.worker.collectives.errors import ExpiredWaitError
 from shardline.worker.collectives.seat import DEADLINE, Seat
 

@@ -11,7 +11,7 @@ from shardline.worker.collectives.host_peers import HostPeers
 from shardline.worker.collectives.seat import Meeting, Seat
 
 if TYPE_CHECKING:
-    from shardline.kernels.fused.launcher import Launcher
+    from shardline.kernels.runtime.launcher import Launcher
 
 
 class Peers(Protocol):

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from shardline.kernels.reference import dense
+from shardline.kernels.elementwise import reference
 from shardline.worker.collectives.evidence import check_library, check_peers, time_by_size
 from shardline.worker.collectives.library import start_library
 from shardline.worker.collectives.peers import open_peers
@@ -66,16 +66,16 @@ def probe(seat: Seat, job: Job) -> None:
 def _run_stages(
     seat: Seat, job: Job, meeting: Meeting, begin: Callable[[Stage], None]
 ) -> list[dict[str, float]] | None:
-    launcher, add_rms_norm = None, dense.add_rms_norm
+    launcher, add_rms_norm = None, reference.add_rms_norm
     if seat.on_gpu:
         torch.cuda.set_device(seat.device)
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
     if seat.on_gpu and job.goal != "library":
-        from shardline.kernels.fused import elementwise
-        from shardline.kernels.fused.launcher import Launcher
+        from shardline.kernels.elementwise import rms_norm
+        from shardline.kernels.runtime.launcher import Launcher
 
         launcher = Launcher(describe_device(seat.device), seat.device)
-        add_rms_norm = partial(elementwise.add_rms_norm, launcher)
+        add_rms_norm = partial(rms_norm.add_rms_norm, launcher)
 
     begin("library")
     start_library(seat, meeting, job.workarounds)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.fp8_spec import WHOLE, Scheme
-from shardline.kernels.reference.fp8 import LEAST_PEAK, LIMITS, narrow
+from shardline.kernels.quant.reference import LEAST_PEAK, LIMITS, to_fp8
 from shardline.worker.loading.reader import Scales
 
 STORED_DTYPE = torch.float8_e4m3fn
@@ -21,7 +21,7 @@ def quantise_blocks(weight: Tensor, scheme: Scheme, device: torch.device) -> tup
         band = F.pad(stored.to(device).float(), (0, -stored.shape[1] % columns, 0, -len(stored) % rows))
         blocks = band.reshape(len(band) // rows, rows, -1, columns)
         scale = blocks.abs().amax((1, 3), keepdim=True).clamp(min=LEAST_PEAK) / LIMITS[STORED_DTYPE]
-        values.append(narrow(blocks / scale, STORED_DTYPE).reshape(band.shape).view(torch.uint8))
+        values.append(to_fp8(blocks / scale, STORED_DTYPE).reshape(band.shape).view(torch.uint8))
         scales.append(scale[:, 0, :, 0])
     return torch.cat(values).view(STORED_DTYPE), torch.cat(scales).cpu().numpy()
 

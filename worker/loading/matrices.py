@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.fp8_spec import FINEST_BLOCK_COLUMNS, WHOLE
 from shardline.kernels.layouts import Matrix
-from shardline.kernels.reference.fp8 import LIMITS
+from shardline.kernels.quant.reference import LIMITS
 from shardline.worker.loading.fp8 import STORED_DTYPE, convert_to_fnuz, quantise_blocks, refine
 from shardline.worker.loading.inventory import Encoding, Part, scale_grid
 from shardline.worker.loading.noise import Noise

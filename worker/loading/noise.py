@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardline.kernels.reference.fp8 import LIMITS, narrow
+from shardline.kernels.quant.reference import LIMITS, to_fp8
 
 _PERIOD = 4_194_319  # Larger tensors repeat, which is as quick as copying. A prime, so that no two rows are alike.
 
@@ -20,7 +20,7 @@ class Noise:
             return
         values = torch.empty(min(len(flat), _PERIOD), device=target.device)
         values.normal_(0, deviation, generator=self._common if replicated else self._own)
-        values = narrow(values, target.dtype) if target.dtype in LIMITS else values.to(target.dtype)
+        values = to_fp8(values, target.dtype) if target.dtype in LIMITS else values.to(target.dtype)
         rest = len(flat) % len(values)
         flat[: len(flat) - rest].view(-1, len(values)).copy_(values)
         flat[len(flat) - rest :].copy_(values[:rest])

@@ -47,10 +47,13 @@ class Llama:
 
     def _batches(self, batch: Batch) -> Iterator[tuple[Batch, Batch]]:
         """For each layer's two blocks. Later tokens need only the last layer's cache, so it can drop the unwanted."""
-        whole = batch._replace(wanted=None)
+        whole = batch._replace(logits_indices=None)
         yield from [(whole, whole)] * (len(self.mlps) - 1)
         # Kernels read the slots early. That is safe here, since `keep_wanted` makes plain launches in between.
-        yield batch, whole if batch.wanted is None else whole._replace(slots=_wanted_slots(batch, batch.wanted))
+        yield (
+            batch,
+            whole if batch.logits_indices is None else whole._replace(slots=_wanted_slots(batch, batch.logits_indices)),
+        )
 
     def _layer(self, rank: Rank, index: int, rope: Rope, after: str | None) -> tuple[AttentionBlock, FeedForward]:
         layer = _layer_name(index)

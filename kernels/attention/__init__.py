@@ -1,0 +1,1 @@
+"""RoPE and paged attention."""

@@ -1,0 +1,75 @@
+"""Proposing drafts, and laying them out to be verified.
+
+A row's drafts follow its tokens in `token_ids`. None stands in the last place that the row may fill, since no draw
+would follow it. In a step that verifies, the coordinator's entries have one token each, and each owns `width` places:
+one for its last token, and one for each draft that it could have.
+"""
+
+import torch
+from torch import Tensor
+
+from shardline.kernels.layouts import Batch, Entries, RowTable
+from shardline.kernels.sampling.reference import drawing_entries, unpack_candidates
+
+
+def prepare_verification(table: RowTable, entries: Entries, width: int, block_size: int, singly: bool) -> Batch:
+    """Lay out each entry's last token and drafts at the start of its places.
+
+    The batch has entries of its own: one for each place if `singly`, or else two for each of `entries`, of which the
+    second holds the unused places and is skipped.
+    """
+    place = torch.arange(width, dtype=torch.int32, device=entries.rows.device)
+    rows = entries.rows[:, None]
+    counts = (entries.starts.diff()[:, None] * (1 - table.frozen[rows])) * (1 + table.drafts[rows])
+    token_ids, positions, slots = _lay_out(table, rows, table.computed[rows] + place, place < counts, 0, block_size)
+    edges = torch.arange(len(rows) * width + 1, dtype=torch.int32, device=rows.device)
+    if singly:
+        own, context_lens = Entries(entries.rows.repeat_interleave(width), edges), (positions + 1) * (slots >= 0)
+    else:
+        firsts = edges[:-1:width, None]
+        starts = torch.cat([torch.cat([firsts, firsts + counts], 1).flatten(), edges[-1:]])
+        own = Entries(entries.rows.repeat_interleave(2), starts)
+        context_lens = torch.cat([(table.computed[rows] + counts) * (counts > 0), 0 * counts], 1).flatten()
+    return Batch(token_ids, positions, slots, context_lens, own, table.blocks, 0 if singly else len(rows))
+
+
+def take_last_drawn(x: Tensor, drawn: Tensor) -> Tensor:
+    """x: [entries * width, hidden]; drawn: [entries, width]. Each entry's row at the last place that drew a token."""
+    last = ((drawn >= 0).sum(1) - 1).clamp(min=0)
+    return x[torch.arange(len(drawn), device=x.device) * drawn.shape[1] + last]
+
+
+def append_draft(candidates: Tensor, table: RowTable, entries: Entries, place: int, block_size: int) -> Batch:
+    """Give each row that has `place` drafts one more: its best candidate. Returns the draft head's next input."""
+    scores, token_ids = unpack_candidates(candidates.amax(1))
+    live = torch.zeros_like(entries.rows, dtype=torch.bool)
+    for entry, row in drawing_entries(table, entries):
+        position = int(table.length[row]) + place
+        if table.drafts[row] == place and position + 1 < table.max_length[row] and scores[entry].isfinite():
+            table.token_ids[row, position], table.drafts[row], live[entry] = token_ids[entry], place + 1, True
+    inputs = _lay_out(table, entries.rows, table.computed[entries.rows] + place, live, 1, block_size)
+    return Batch(*inputs, (inputs[1] + 1) * live, entries, table.blocks, 0)
+
+
+def look_up_drafts(table: RowTable, entries: Entries, lengths: range, most: int) -> None:
+    """Draft what followed the row's last tokens before: the longest match in `lengths`, and of those the latest."""
+    for _, row in drawing_entries(table, entries):
+        length = int(table.length[row])
+        tokens = table.token_ids[row, :length]
+        for size in reversed(range(lengths.start, min(lengths.stop, length))):
+            matches = (tokens[:-1].unfold(0, size, 1) == tokens[-size:]).all(1).nonzero()
+            if len(matches):
+                source, count = int(matches[-1]) + size, min(most, int(table.max_length[row]) - 1 - length)
+                for place in range(count):  # One by one, since a short cycle goes on into its own drafts.
+                    table.token_ids[row, length + place] = table.token_ids[row, source + place]
+                table.drafts[row] = count
+                break
+
+
+def _lay_out(
+    table: RowTable, rows: Tensor, positions: Tensor, live: Tensor, ids_ahead: int, block_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    positions = positions * live
+    slots = table.blocks[rows, positions // block_size] * block_size + positions % block_size
+    token_ids = table.token_ids[rows, positions + ids_ahead] * live
+    return token_ids.flatten(), positions.flatten(), torch.where(live, slots, -1).flatten()

@@ -1,0 +1,1 @@
+"""The embedding look-up, RMSNorm and gated activations."""

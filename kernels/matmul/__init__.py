@@ -1,0 +1,1 @@
+"""GEMV and GEMM."""

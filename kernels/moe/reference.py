@@ -1,0 +1,54 @@
+"""A mixture of experts: routing, and the weighted sum of the chosen experts' outputs."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardline.kernels.elementwise.reference import pre_norm, silu_and_multiply
+from shardline.kernels.layouts import Experts, Matrix, Norm, Router
+from shardline.kernels.matmul.reference import linear
+
+
+def fused_moe(
+    x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    """pre_norm, then the experts that this rank holds. Returns (output, summed).
+
+    slots: Batch.slots. A token without one chooses no expert, and its output is zero.
+    """
+    normed, summed = pre_norm(x, residual, norm)
+    places, weights = route(F.linear(normed.float(), experts.router.weight.float()), experts.router, slots)
+    out = torch.zeros_like(normed, dtype=torch.float32)
+    for place in torch.unique(places[places >= 0]).tolist():
+        tokens, choices = (places == place).nonzero(as_tuple=True)
+        hidden = silu_and_multiply(linear(normed[tokens], _one_of(experts.gate_up, place)))
+        out[tokens] += linear(hidden, _one_of(experts.down, place)) * weights[tokens, choices, None]
+    return out.to(x.dtype), summed
+
+
+def route(logits: Tensor, router: Router, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns places in this rank's stack (-1 for none) and float32 weights, each [tokens, top_k + shared]."""
+    tokens, routed = logits.shape
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    merit = scores if router.bias is None else scores + router.bias
+    if router.groups > 1:
+        grouped = merit.view(tokens, router.groups, -1)
+        losers = grouped.topk(2).values.sum(2).topk(router.groups - router.top_groups, largest=False).indices
+        merit = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[2]), -math.inf).flatten(1)
+    chosen = merit.topk(router.top_k).indices
+    weights = scores.gather(1, chosen)
+    if router.renormalise:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    live = slots >= 0
+    router.usage.add_(router.usage.new_tensor([len(torch.unique(chosen[live])), int(live.any())]))
+
+    our_turn = torch.arange(tokens, device=logits.device) % router.turns == router.turn
+    shared = torch.where(our_turn[:, None], router.held[routed:], -1)
+    places = torch.where(live[:, None], torch.cat([router.held[chosen], shared], 1), -1)
+    return places, F.pad(weights * router.scale, (0, shared.shape[1]), value=1.0)
+
+
+def _one_of(stack: Matrix, place: int) -> Matrix:
+    return stack._replace(values=stack.values[place], scales=None if stack.scales is None else stack.scales[place])

@@ -1,0 +1,1 @@
+"""Timing GEMM kernels, and the tables that store the results."""

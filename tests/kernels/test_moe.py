@@ -1,0 +1,107 @@
+import math
+
+import pytest
+import torch
+
+from shardline.kernels.moe import reference
+from shardline.kernels.moe.fused_moe import route
+from tests.kernels.cases import (
+    DEVICE,
+    ON_GPU,
+    QUANTISED_TOLERANCE,
+    REFERENCE,
+    assert_close,
+    block_inputs,
+    make_launcher,
+    on_gpu,
+    randn,
+    random_experts,
+)
+
+HALF = torch.bfloat16 if ON_GPU else torch.float16
+GROUPED = {"sigmoid": True, "groups": 3, "top_groups": 2, "scale": 2.5}
+
+
+def slots_for(tokens, padding=0):
+    return torch.tensor([0] * (tokens - padding) + [-1] * padding, dtype=torch.int32, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("routed", "options"),
+    [
+        (128, {"top_k": 8}),
+        (64, {"top_k": 6, "renormalise": False, "shared": 2}),
+        (160, {"top_k": 8, "sigmoid": True, "shared": 1, "held": [*range(7, 160, 5), 160], "turn": 1, "turns": 5}),
+        (256, GROUPED | {"top_k": 8, "groups": 8, "top_groups": 4}),
+        (18, GROUPED | {"top_k": 3}),
+    ],
+)
+def test_routing(routed, options):
+    bias = randn(routed, scale=0.3) if options.get("sigmoid") else None
+    router = random_experts(8, 8, routed, torch.float32, bias=bias, **options).router
+    logits, slots = randn(12, routed), slots_for(12, padding=2)
+    places, weights, _ = route(make_launcher(), logits, router, slots, listed=False)
+    expected_places, expected_weights = reference.route(logits, router, slots)
+    assert torch.equal(places, expected_places)
+    assert_close(weights, expected_weights)
+
+
+def test_nan_logits_still_choose_distinct_experts():
+    router = random_experts(8, 8, 18, torch.float32, top_k=4, **GROUPED).router
+    logits = torch.full((1, 18), math.nan, device=DEVICE)
+    places = route(make_launcher(), logits, router, slots_for(1), listed=False)[0][0].tolist()
+    assert len(set(places)) == 4 and set(places) <= set(range(18))
+
+
+@pytest.mark.parametrize("tokens", [1, on_gpu(4), 40])
+@pytest.mark.parametrize(
+    ("dtype", "block", "entry", "options"),
+    [
+        (torch.float32, None, "usual", {}),
+        (torch.float32, None, "normed", GROUPED | {"shared": 1, "held": [0, 2, 3, 5, 6], "turns": 2}),
+        (HALF, (32, 32), "usual", {"shared": 2}),
+        (HALF, (1, None), "normed", {}),
+    ],
+)
+def test_mix_experts(fused, tokens, dtype, block, entry, options):
+    check_experts(fused, random_experts(160, 96, 6, dtype, block, **options), tokens, dtype, entry)
+
+
+def test_mix_experts_sums_a_product_in_parts(fused):
+    _, residual, norm = block_inputs(6, 64, torch.float32)
+    experts, slots = random_experts(64, 32, 4, torch.float32), torch.zeros(6, dtype=torch.int32, device=DEVICE)
+    args = (randn(6, 3, 64), residual, norm, experts, slots)
+    for actual, expected in zip(fused.fused_moe(*args), REFERENCE.fused_moe(*args), strict=True):
+        assert_close(actual, expected)
+
+
+def test_mix_experts_for_a_few_tokens(fused):
+    check_experts(fused, random_experts(8, 8, 6, torch.float32, shared=1), 4, torch.float32, "usual")
+
+
+@pytest.mark.parametrize("block", [None, (128, 128)])
+@pytest.mark.parametrize("tokens", [on_gpu(n) for n in (1, 2, 16, 64, 256, 1000, 4000)])
+def test_mix_experts_at_real_shapes(fused, tokens, block):
+    check_experts(fused, random_experts(2048, 768, 128, HALF, block, top_k=8), tokens, HALF, "normed")
+
+
+def check_experts(fused, experts, tokens, dtype, entry):
+    padding = min(3, tokens // 4)
+    args = (*block_inputs(tokens, experts.router.weight.shape[1], dtype, entry), experts, slots_for(tokens, padding))
+    expected, expected_sum = REFERENCE.fused_moe(*args)
+    usage = experts.router.usage.clone()
+    out, summed = fused.fused_moe(*args)
+    assert torch.equal(summed, expected_sum)
+    assert torch.equal(experts.router.usage, 2 * usage)
+    assert torch.equal(out, fused.fused_moe(*args)[0])
+
+    # Rounding may swap a token's last expert for the next where they all but tie.
+    normed = args[0] if entry == "normed" else REFERENCE.add_rms_norm(*args[:3])[0]
+    last, next_ = (normed.float() @ experts.router.weight.float().T).topk(experts.router.top_k + 1).values.T[-2:]
+    clear = last - next_ > (1e-4 if entry == "normed" or dtype == torch.float32 else 1e-2)
+    idle = (expected == 0).all(1)
+    assert idle[tokens - padding :].all() and not out[idle].any()
+    compared = clear & ~idle
+    assert compared.float().mean() > 0.7
+    quantises = experts.down.scales is not None and tokens > 4
+    assert_close(out[compared], expected[compared], QUANTISED_TOLERANCE if quantises else None)
