@@ -1,218 +1,128 @@
-"""Which version of each op runs. Decided from plain data, without torch, so that anyone can ask."""
+"""Kernel choice: which implementation runs an op at a given shape.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+Each op's folder lists its implementations in its `__init__.py`. Those lists and this module import no torch, so `plan`
+can ask about a GPU that is not here.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardline.kernels.platform import Platform
-from shardline.latent_spec import LatentSpec
-from shardline.model_spec import ModelSpec
-from shardline.settings import Settings
+
+Shape = TypeVar("Shape", bound=Hashable)  # All that an op's choice depends on, its weight format included.
 
 
-@dataclass(frozen=True)
-class Workload:
-    dtype: str
-    hidden: int
-    key_width: int
-    value_width: int
-    fp8_weights: bool = False
-    has_experts: bool = False
-    group: int = 1  # Query heads for each KV head.
-    block_size: int = Settings.block_size
-    fp8_cache: bool = False
-    latent: LatentSpec | None = None
-    sinks: bool = False
-    context: int = 0
+def _always(shape: object, platform: Platform) -> bool:
+    return True
 
 
-def workload_of(spec: ModelSpec, dtype: str, settings: Settings) -> Workload:
-    cache = (spec.heads // spec.kv_heads, settings.block_size, settings.kv_cache_dtype != "auto")
-    widths = (spec.hidden, spec.head_dim, spec.value_dim)
-    attention = (spec.latent, bool(spec.sinks), settings.max_model_len or spec.max_context)
-    return Workload(dtype, *widths, bool(spec.fp8), bool(spec.mixture), *cache, *attention)
+@dataclass(frozen=True, eq=False)
+class Implementation(Generic[Shape]):
+    name: str  # In the log and in tuned tables.
+    entry_point: str  # "module:function" under shardline.kernels. The function's first argument is a Launcher.
+    supports: Callable[[Shape, Platform], bool] = _always
+    preferred: Callable[[Shape, Platform], bool] = _always  # To those listed after it, unless a tuned table differs.
+    needs_tiles: bool = False
+    self_test: str = ""  # An entry point that takes a device, and says whether the implementation works on it.
+    graphable: bool = True  # A CUDA graph can hold it: it never waits for the device.
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = resolve_name(f"shardline.kernels.{self.entry_point}")
+        return function
 
 
-# Says why a version cannot run, or None if it can.
-Need = Callable[[Platform, Workload], str | None]
+REFERENCE = Implementation[Any]("reference", "", graphable=False)
 
 
-@dataclass(frozen=True)
-class Version:
+class Tuned(NamedTuple):
+    """An entry of a tuned table."""
+
+    implementation: str | None = None  # None leaves the choice to the op's own order.
+    tiles: Any = None
+
+
+Table = Mapping[Any, Tuned]
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Generic[Shape]):
     name: str
-    module: str  # Under shardline.kernels; it has a function named as the op, if the op is one of Ops.
-    needs: tuple[Need, ...] = ()
-    # A version for a narrow case says here whether this is that case. Missing it needs no explaining.
-    suits: Callable[[Platform, Workload], bool] = lambda platform, workload: True
+    implementations: tuple[Implementation[Shape], ...]  # Fastest first.
+    over_limit: Callable[[Shape], str | None] = lambda shape: None  # Why no kernel takes a shape, if none does.
+    look_up: Callable[[Shape, Table, Platform], Tuned] = lambda shape, table, platform: Tuned()
+    summarise: Callable[[list[Shape]], str] = lambda shapes: ""  # For the log: the shapes of one implementation.
 
 
-@dataclass(frozen=True)
-class Choice:
-    version: Version
-    reason: str | None  # Why a faster version was passed over.
-
-    @property
-    def label(self) -> str:
-        return self.version.name + (f" ({self.reason})" if self.reason else "")
+def triton_op(module: str, name: str, over_limit: Callable[[Any], str | None] = lambda shape: None) -> Op[Any]:
+    """An op with one implementation besides its reference."""
+    return Op(name, (Implementation("Triton", f"{module}:{name}"),), over_limit)
 
 
-def _triton_target(platform: Platform, workload: Workload) -> str | None:
-    if platform.vendor == "cpu":
-        return "no GPU"
-    if platform.vendor == "nvidia" and platform.capability < 80:
-        return f"sm_{platform.capability} is older than sm_80"
-    return None
-
-
-def _hidden_fits_one_program(platform: Platform, workload: Workload) -> str | None:
-    return f"hidden size {workload.hidden} is over 32768" if workload.hidden > 32768 else None
-
-
-def _heads_fit_a_tile(platform: Platform, workload: Workload) -> str | None:
-    widest = max(workload.key_width, workload.value_width)
-    return f"head width {widest} is over 256" if widest > 256 else None
-
-
-def _latents_fit_a_tile(platform: Platform, workload: Workload) -> str | None:
-    if (latent := workload.latent) is None:
-        return None
-    return _first_over(kv_lora_rank=(latent.rank, 512), qk_rope_head_dim=(latent.turning, 64))
-
-
-def _indexer_fits_a_tile(platform: Platform, workload: Workload) -> str | None:
-    if workload.latent is None or (indexer := workload.latent.indexer) is None:
-        return None
-    return _first_over(
-        index_n_heads=(indexer.heads, 64), index_head_dim=(indexer.width, 128), index_topk=(indexer.top_k, 2048)
-    )
-
-
-def _first_over(**sizes: tuple[int, int]) -> str | None:
+def first_over_limit(**sizes: tuple[int, int]) -> str | None:
+    """Each value is a size and its limit."""
     return next((f"{name} {size} is over {most}" for name, (size, most) in sizes.items() if size > most), None)
 
 
-def _fp8_units(platform: Platform, workload: Workload) -> str | None:
-    return None if platform.has_fp8 else f"{platform.name} has no FP8 units"
+class Choice(NamedTuple):
+    implementation: Implementation[Any]
+    tiles: Any = None
+    reason: str | None = None  # Why the reference runs.
 
 
-def _hopper(platform: Platform, workload: Workload) -> str | None:
-    return None if platform.is_hopper else "cuBLAS scales by block on sm_90 only"
+class Dispatcher:
+    """Resolves each (op, shape) once. Warm-up meets every shape that steps have, so serving only looks choices up."""
 
+    def __init__(
+        self, platform: Platform, table: Table | None = None, device: object = None, force_reference: bool = False
+    ) -> None:
+        """Without a torch `device`, self-tests are taken to pass."""
+        self.platform, self.table, self._device = platform, table or {}, device
+        self.reference_reason = "--kernels reference" if force_reference else platform.triton_obstacle
+        self.choices: dict[tuple[Op[Any], Any], Choice] = {}
 
-def _suits_cuda(platform: Platform, workload: Workload) -> bool:
-    return platform.is_hopper and platform.has_nvrtc and workload.dtype != "float32"
+    @property
+    def graphable(self) -> bool:
+        return not self.reference_reason and all(choice.implementation.graphable for choice in self.choices.values())
 
+    def resolve(self, op: Op[Shape], shape: Shape) -> Choice:
+        if (choice := self.choices.get((op, shape))) is None:
+            choice = self.choices[op, shape] = self._choose(op, shape)
+        return choice
 
-def suits_cuda_attention(platform: Platform, workload: Workload) -> bool:
-    plain_pages = workload.key_width == workload.value_width == 128 and not (workload.fp8_cache or workload.sinks)
-    return _suits_cuda(platform, workload) and plain_pages and workload.block_size >= 64 and workload.group <= 16
+    def usable(self, op: Op[Shape], shape: Shape) -> list[Implementation[Shape]]:
+        return [each for each in op.implementations if each.supports(shape, self.platform) and self._works(each)]
 
+    def labels(self) -> dict[str, str]:
+        """What each op has resolved to so far."""
+        shapes: dict[Op[Any], dict[str, list[Any]]] = {}
+        for (op, shape), (implementation, _, reason) in self.choices.items():
+            name = f"{implementation.name} ({reason})" if reason else implementation.name
+            shapes.setdefault(op, {}).setdefault(name, []).append(shape)
+        return {
+            op.name: ", ".join(sorted(f"{name} {op.summarise(each)}".strip() for name, each in by_name.items()))
+            for op, by_name in shapes.items()
+        }
 
-def cuda_absorbs(rank: int, turning: int, fp8_cache: bool) -> bool:
-    return (rank, turning) == (512, 64) and not fp8_cache
+    def describe(self) -> str:
+        """One line for the log."""
+        if self.reference_reason:
+            return f"reference ({self.reference_reason}) for all ops"
+        named = [f"{label} for {op}" for op, label in sorted(self.labels().items()) if label != "Triton"]
+        return "; ".join([*named, f"Triton for all {'other ops' if named else 'ops'}"])
 
+    def _choose(self, op: Op[Shape], shape: Shape) -> Choice:
+        if reason := self.reference_reason or op.over_limit(shape):
+            return Choice(REFERENCE, reason=reason)
+        name, tiles = op.look_up(shape, self.table, self.platform)
+        usable = [each for each in self.usable(op, shape) if tiles or not each.needs_tiles]
+        named = [each for each in usable if each.name == name]
+        return Choice((named or [each for each in usable if each.preferred(shape, self.platform)])[0], tiles)
 
-def cuda_expands(rank: int, turning: int, plain: int, value: int) -> bool:
-    """Gathering the rows widens them, so any cache will do."""
-    return cuda_absorbs(rank, turning, fp8_cache=False) and plain in (128, 192) and value in (128, 256)
-
-
-def cuda_chooses(context: int) -> bool:
-    return context <= 860_160  # The best score of every 16 keys must fit shared memory.
-
-
-def _suits_cuda_latents(platform: Platform, workload: Workload) -> bool:
-    if (latent := workload.latent) is None or not _suits_cuda(platform, workload):
-        return False
-    expands = not latent.indexer and cuda_expands(latent.rank, latent.turning, latent.plain, workload.value_width)
-    return expands or cuda_absorbs(latent.rank, latent.turning, workload.fp8_cache)
-
-
-def _suits_cuda_choice(platform: Platform, workload: Workload) -> bool:
-    return _suits_cuda(platform, workload) and cuda_chooses(workload.context)
-
-
-def _with_cuda(
-    name: str, suits: Callable[[Platform, Workload], bool], versions: tuple[Version, ...]
-) -> tuple[Version, ...]:
-    """The Triton version's module hands over to kernels/hopper."""
-    return replace(versions[0], name=name, suits=suits), *versions
-
-
-def _versions(kernel: str, *needs: Need) -> tuple[Version, ...]:
-    return (
-        Version("triton", kernel, (_triton_target, *needs)),
-        Version("reference", "reference"),
-    )
-
-
-# Fastest first. The reference comes last and needs nothing, so there is always a choice.
-VERSIONS = {
-    "prepare_batch": _versions("rows.batch"),
-    "embed": _versions("elementwise.embedding"),
-    "add_rms_norm": _versions("elementwise.rms_norm", _hidden_fits_one_program),
-    "linear": _versions("matmul.linear"),
-    "norm_linear": _versions("matmul.linear", _hidden_fits_one_program),
-    "output_projection": _versions("matmul.linear"),
-    "gated_mlp": _with_cuda("triton and CUDA", _suits_cuda, _versions("matmul.linear", _hidden_fits_one_program)),
-    "fused_moe": _with_cuda("triton and CUDA", _suits_cuda, _versions("moe.fused_moe", _hidden_fits_one_program)),
-    # How the ops above multiply FP8 weights. Masks let any N and K through; multiples of 16 load fastest.
-    "scaled_matmul": (
-        Version("triton and cuBLAS W8A8", "fused.blas_fp8", (_triton_target, _fp8_units, _hopper)),
-        Version("triton W8A8", "fused.tiled", (_triton_target, _fp8_units)),
-        Version("triton W8A16", "fused.tiled", (_triton_target,)),
-        Version("reference", "reference.fp8"),
-    ),
-    "rope_and_cache": _versions("attention.rope"),
-    "paged_attention": _with_cuda("CUDA", suits_cuda_attention, _versions("attention.paged", _heads_fit_a_tile)),
-    "mla_attention": _with_cuda(
-        "triton and CUDA", _suits_cuda_latents, _versions("mla.attention", _heads_fit_a_tile, _latents_fit_a_tile)
-    ),
-    "dsa_topk": _with_cuda("triton and CUDA", _suits_cuda_choice, _versions("mla.indexer", _indexer_fits_a_tile)),
-    "draw_candidates": _versions("sampling.draw"),
-    "commit_tokens": _versions("rows.batch"),
-    "top_logprobs": _versions("sampling.logprobs"),
-    "prepare_verification": _versions("drafts.verify"),
-    "take_last_drawn": _versions("drafts.verify"),
-    "append_draft": _versions("drafts.verify"),
-    "look_up_drafts": _versions("drafts.verify"),
-}
-
-
-def choose_versions(platform: Platform, workload: Workload, force_reference: bool) -> dict[str, Choice]:
-    needed = {
-        "fused_moe": workload.has_experts,
-        "scaled_matmul": workload.fp8_weights,
-        "rope_and_cache": not workload.latent,
-        "paged_attention": not workload.latent,
-        "mla_attention": bool(workload.latent),
-        "dsa_topk": bool(workload.latent and workload.latent.indexer),
-    }
-    return {
-        op: Choice(versions[-1], "--kernels reference")
-        if force_reference
-        else _first_that_runs(versions, platform, workload)
-        for op, versions in VERSIONS.items()
-        if needed.get(op, True)
-    }
-
-
-def describe(choices: dict[str, Choice]) -> str:
-    """One line: the exceptions by name, then the version that most ops got."""
-    groups: dict[str, list[str]] = {}
-    for op, choice in choices.items():
-        groups.setdefault(choice.label, []).append(op)
-    *exceptions, usual = sorted(groups, key=lambda label: len(groups[label]))
-    named = [f"{label} for {', '.join(groups[label])}" for label in exceptions]
-    return "; ".join([*named, f"{usual} for all {'other ops' if named else 'ops'}"])
-
-
-def _first_that_runs(versions: tuple[Version, ...], platform: Platform, workload: Workload) -> Choice:
-    reason = None
-    for version in versions[:-1]:
-        if not version.suits(platform, workload):
-            continue
-        unmet = [why for need in version.needs if (why := need(platform, workload))]
-        if not unmet:
-            return Choice(version, reason)
-        reason = reason or unmet[0]
-    return Choice(versions[-1], reason)
+    def _works(self, implementation: Implementation[Any]) -> bool:
+        if not implementation.self_test or self._device is None:
+            return True
+        return bool(resolve_name(f"shardline.kernels.{implementation.self_test}")(self._device))

@@ -4,9 +4,13 @@ Axis names: `rows` are the worker's request slots, `entries` the rows in one ste
 These are named tuples because Triton kernels take those whole.
 """
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch import Tensor
+
+from shardline.kernels.elementwise import Activation
+from shardline.kernels.formats import Matrix
 
 
 class RowTable(NamedTuple):
@@ -15,7 +19,7 @@ class RowTable(NamedTuple):
     length: Tensor  # Tokens held: the prompt and the output so far.
     computed: Tensor  # How many of those have their KV cached.
     frozen: Tensor  # 1 once finished.
-    drafts: Tensor  # Guesses at the next tokens, which follow the row's own in `token_ids`.
+    drafts: Tensor  # Draft tokens, which follow the row's own in `token_ids`.
     min_length: Tensor
     max_length: Tensor
     seed_low: Tensor
@@ -65,8 +69,8 @@ class Batch(NamedTuple):
     blocks: Tensor  # RowTable.blocks
     # At least the number of entries with several tokens. A bound, so that one graph serves many steps.
     max_chunks: int
-    prompts: Prompts | None = None  # Never in a graph. MlaWeights attention has a faster form that needs it.
-    logits_indices: Tensor | None = None  # Each entry's last token, then padding, if only their outputs are wanted.
+    prompts: Prompts | None = None  # Never in a graph. MLA's expanded form needs it.
+    logits_indices: Tensor | None = None  # Each entry's last token, then padding, if only those need logits.
 
 
 class KVCache(NamedTuple):
@@ -84,7 +88,7 @@ class KVCache(NamedTuple):
 
 
 class MlaCache(NamedTuple):
-    """As KVCache, for latent attention: every head reads the same rows."""
+    """As KVCache, for MLA: every head reads the same rows."""
 
     rows: Tensor  # [blocks, block size, rank + rope width]: the normed latent, then the rotated key.
     index_keys: Tensor  # [blocks, block size, indexer's width or 0], always in the model's dtype.
@@ -95,7 +99,7 @@ Cache = KVCache | MlaCache  # Either starts with its two tensors of pages.
 
 
 class Rope(NamedTuple):
-    cos_sin: Tensor  # [positions, 2, pairs], float32. The first 2 * pairs dimensions of a head turn.
+    cos_sin: Tensor  # [positions, 2, pairs], float32. RoPE rotates a head's first 2 * pairs dimensions.
     interleaved: bool  # Pair dimensions (2i, 2i + 1), not (i, i + pairs).
 
 
@@ -106,9 +110,9 @@ class Norm(NamedTuple):
 
 class MlaWeights(NamedTuple):
     norm: Norm  # Of the latent, [rank].
-    # Makes each head's key and value from the latent: [heads, plain + value width, rank], in the model's dtype.
+    # Makes each head's key and value from the latent: [heads, nope_dim + value_dim, rank], in the model's dtype.
     up: Tensor
-    nope_dim: int  # The dimensions of a query or key, from the first, that do not turn.
+    nope_dim: int  # The leading dimensions of a query or key, which RoPE leaves alone.
     scale: float  # Of the scores.
 
 
@@ -118,29 +122,18 @@ class Indexer(NamedTuple):
     top_k: int
 
 
-class Matrix(NamedTuple):
-    """A projection, or a stack of experts' projections. A gated one holds all gate rows, then all up rows."""
+class Output(Enum):
+    """The forms in which a caller can take a linear layer's output. Each allows those before it."""
 
-    values: Tensor  # [outputs, inputs] or [experts, outputs, inputs], contiguous; the model's dtype or FP8.
-    bias: Tensor | None = None  # [outputs]. Experts have none.
-    # The rest is for FP8: a weight is its value times its block's scale.
-    # float32, [(experts,) outputs / block rows, ceil(inputs / block columns)]. Contiguous, or one scale a row
-    # expanded along the last axis with a stride of 0.
-    scales: Tensor | None = None
-    block_rows: int = 1  # A power of two that divides the outputs, and half of them if gated.
-    block_columns: int = 128  # 32, 64 or 128. Inputs are quantised in groups of this many.
-    input_scale: Tensor | None = None  # [1], float32. None to scale each group of inputs by its own largest.
-    quantise_inputs: bool = True  # False keeps the inputs in 16 bits even where there are FP8 units.
-    power_of_two_scales: bool = False  # Round the inputs' own scales up to one.
-    # Its product may come as [tokens, parts, outputs], each part from some of the inputs, which saves sms that
-    # share a product from waiting for each other. `rope_and_cache` and every op that takes a norm sum such parts.
-    in_parts: bool = False
-    # It ends a block, and nothing comes between that and the residual add. So `output_projection` may do the add itself.
-    feeds_stream: bool = False
+    WHOLE = auto()  # [tokens, outputs]
+    # Split-K partial sums, [tokens, splits, outputs], which saves the GEMM its reduction. `rope_and_cache` and every op
+    # that takes a norm add them up.
+    PARTIALS = auto()
+    RESIDUAL = auto()  # Already added to the residual stream, in place. The op then returns (stream, None).
 
 
 class Router(NamedTuple):
-    """Chooses experts. Shared experts are numbered after the routed ones, and every token takes them at weight 1."""
+    """An MoE router. Shared experts are numbered after the routed ones, and every token takes them at weight 1."""
 
     weight: Tensor  # [routed experts, hidden]
     bias: Tensor | None  # [routed experts], float32. Steers the choice, not the weights.
@@ -161,3 +154,4 @@ class Experts(NamedTuple):
     router: Router
     gate_up: Matrix
     down: Matrix
+    activation: Activation = "silu"

@@ -1,51 +1,78 @@
-"""The ops that a worker calls, each bound to the version chosen for it."""
+"""The ops that a worker calls."""
 
-from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from shardline.kernels.attention import reference as attention
-from shardline.kernels.dispatch import Choice
-from shardline.kernels.drafts import reference as drafts
-from shardline.kernels.elementwise import reference as elementwise
-from shardline.kernels.matmul import reference as dense
-from shardline.kernels.mla import reference as latent
-from shardline.kernels.moe import reference as experts
-from shardline.kernels.rows import reference as rows
-from shardline.kernels.sampling import reference as sampling
+from torch import Tensor
+
+from shardline.kernels import attention, drafts, elementwise, matmul, mla, moe, rows, sampling
+from shardline.kernels.attention import reference as attention_reference
+from shardline.kernels.dispatch import REFERENCE, Op
+from shardline.kernels.drafts import reference as drafts_reference
+from shardline.kernels.elementwise import reference as elementwise_reference
+from shardline.kernels.matmul import reference as matmul_reference
+from shardline.kernels.mla import reference as mla_reference
+from shardline.kernels.moe import reference as moe_reference
+from shardline.kernels.rows import reference as rows_reference
+from shardline.kernels.sampling import reference as sampling_reference
 
 if TYPE_CHECKING:
     from shardline.kernels.runtime.launcher import Launcher
 
 
 class Ops:
-    """The references give the signatures; `Ops()` runs them."""
+    """`Ops()` runs the torch references, which give the signatures. `Ops(launcher)` dispatches to kernels."""
 
-    prepare_batch = staticmethod(rows.prepare_batch)
-    embed = staticmethod(elementwise.embed)
-    add_rms_norm = staticmethod(elementwise.add_rms_norm)
-    linear = staticmethod(dense.linear)
-    norm_linear = staticmethod(dense.norm_linear)
-    output_projection = staticmethod(dense.output_projection)
-    gated_mlp = staticmethod(dense.gated_mlp)
-    fused_moe = staticmethod(experts.fused_moe)
-    rope_and_cache = staticmethod(attention.rope_and_cache)
-    paged_attention = staticmethod(attention.paged_attention)
-    mla_attention = staticmethod(latent.mla_attention)
-    dsa_topk = staticmethod(latent.dsa_topk)
-    draw_candidates = staticmethod(sampling.draw_candidates)
-    commit_tokens = staticmethod(rows.commit_tokens)
-    top_logprobs = staticmethod(sampling.top_logprobs)
-    prepare_verification = staticmethod(drafts.prepare_verification)
-    take_last_drawn = staticmethod(drafts.take_last_drawn)
-    append_draft = staticmethod(drafts.append_draft)
-    look_up_drafts = staticmethod(drafts.look_up_drafts)
+    prepare_batch = staticmethod(rows_reference.prepare_batch)
+    commit_tokens = staticmethod(rows_reference.commit_tokens)
+    embed = staticmethod(elementwise_reference.embed)
+    add_rms_norm = staticmethod(elementwise_reference.add_rms_norm)
+    linear = staticmethod(matmul_reference.linear)
+    norm_linear = staticmethod(matmul_reference.norm_linear)
+    output_projection = staticmethod(matmul_reference.output_projection)
+    gated_mlp = staticmethod(matmul_reference.gated_mlp)
+    fused_moe = staticmethod(moe_reference.fused_moe)
+    rope_and_cache = staticmethod(attention_reference.rope_and_cache)
+    paged_attention = staticmethod(attention_reference.paged_attention)
+    mla_attention = staticmethod(mla_reference.mla_attention)
+    dsa_topk = staticmethod(mla_reference.dsa_topk)
+    draw_candidates = staticmethod(sampling_reference.draw_candidates)
+    top_logprobs = staticmethod(sampling_reference.top_logprobs)
+    prepare_verification = staticmethod(drafts_reference.prepare_verification)
+    take_last_drawn = staticmethod(drafts_reference.take_last_drawn)
+    append_draft = staticmethod(drafts_reference.append_draft)
+    look_up_drafts = staticmethod(drafts_reference.look_up_drafts)
+
+    def __init__(self, gpu: "Launcher | None" = None) -> None:
+        if gpu is not None:
+            for op, shape_of in _SHAPES.items():
+                setattr(self, op.name, _dispatched(gpu, op, shape_of, getattr(Ops, op.name)))
 
 
-def bind_ops(choices: dict[str, Choice], launcher: "Launcher") -> Ops:
-    ops = Ops()
-    for op, choice in choices.items():
-        if choice.version.name != "reference" and hasattr(ops, op):
-            function = getattr(import_module(f"shardline.kernels.{choice.version.module}"), op)
-            setattr(ops, op, partial(function, launcher))
-    return ops
+def _hidden_size(x: Tensor, *rest: object) -> int:
+    return x.shape[-1]
+
+
+# How each op's shape is read from its arguments.
+_SHAPES: dict[Op[Any], Callable[..., Any]] = {
+    **dict.fromkeys(
+        (*rows.OPS, *sampling.OPS, *drafts.OPS, elementwise.EMBED, *matmul.PLAIN_OPS, attention.ROPE_AND_CACHE),
+        lambda *args: None,
+    ),
+    **dict.fromkeys((elementwise.ADD_RMS_NORM, *matmul.NORMED_OPS, moe.FUSED_MOE), _hidden_size),
+    attention.PAGED_ATTENTION: attention.AttentionShape.of,
+    mla.MLA_ATTENTION: mla.MlaShape.of,
+    mla.DSA_TOPK: mla.IndexerShape.of,
+}
+
+
+def _dispatched(
+    gpu: "Launcher", op: Op[Any], shape_of: Callable[..., Any], reference: Callable[..., Any]
+) -> Callable[..., Any]:
+    def run(*args: Any, **options: Any) -> Any:
+        implementation = gpu.dispatcher.resolve(op, shape_of(*args)).implementation
+        if implementation is REFERENCE:
+            return reference(*args, **options)
+        return implementation.function(gpu, *args, **options)
+
+    return run

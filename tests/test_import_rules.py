@@ -58,6 +58,7 @@ def test_only_the_cli_reaches_from_the_shared_modules_into_the_parts_and_lazily(
         for file in sources("shardline")
         for name, at_load in imports(file).items()
         if within(name, PARTS + GPU_STACK) and (at_load or file.parent.name != "cli")
+        if not (file.parent.name == "planning" and within(name, ["shardline.kernels"]))
     ]
 
 
@@ -71,6 +72,7 @@ def test_kernels_is_not_a_regular_package():
     [
         ("from shardline import AsyncClient, Client", ["torch", "transformers"]),
         ("import shardline.cli", ["torch", "grpc", "aiohttp", "huggingface_hub"]),
+        ("import shardline.planning.report", GPU_STACK),
         # All of this comes before the workers are spawned.
         ("import shardline.coordinator.serve", ["torch", "aiohttp", "huggingface_hub", "pydantic"]),
     ],

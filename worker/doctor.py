@@ -8,7 +8,7 @@ import torch
 from shardline.doctor.findings import Finding, run_as_check
 from shardline.errors import ConfigError
 from shardline.gpus import explain_unusable_gpus
-from shardline.kernels.dispatch import Workload, choose_versions
+from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.elementwise import reference
 from shardline.kernels.layouts import Norm
 from shardline.kernels.platform import Platform
@@ -61,10 +61,11 @@ def _try_kernel(device: torch.device) -> Finding:
     norm = Norm(x[0], 1e-5)
     expected = reference.add_rms_norm(x, residual, norm)[0]
     gpu = describe_device(device)
-    if reason := choose_versions(gpu, Workload("float32", _WIDTH, 128, 128), False)["add_rms_norm"].reason:
+    if reason := gpu.triton_obstacle:
         advice = "Serving works, with plain torch and no CUDA graphs, which is much slower."
         return Finding("kernel", "warning", f"{device} cannot run our kernels: {reason}.", advice)
-    if not torch.allclose(rms_norm.add_rms_norm(Launcher(gpu, device), x, residual, norm)[0], expected, 1e-3, 1e-3):
+    normed, _ = rms_norm.add_rms_norm(Launcher(Dispatcher(gpu), device), x, residual, norm)
+    if not torch.allclose(normed, expected, 1e-3, 1e-3):
         advice = "Reinstall torch and Triton. If it stays so, the card may be faulty."
         return Finding("kernel", "error", f"{device} got a wrong result from a Triton kernel.", advice)
     return judge_working_gpu(str(device), gpu)

@@ -50,6 +50,7 @@ class LatentAttention:
         )
         values = head_rows(spec.heads, rank.shard.heads, spec.value_dim)
         self._output = split_inputs(rank, f"{name}.o_proj", *values, bias=False)
+        self._block_output = rank.block_output
 
     def new_cache(self, blocks: int, block_size: int) -> MlaCache:
         rows = self._format.pages(blocks, block_size, self._row_width)
@@ -75,7 +76,7 @@ class LatentAttention:
             chosen = ops.dsa_topk(q[:, self._query_width :], key, weights, batch, cache, chooser.indexer, chooser.rope)
         kv = projected[:, row_start : row_start + self._row_width]
         x = ops.mla_attention(q[:, : self._query_width], kv, batch, cache, self._latent, self._rope, chosen)
-        return *ops.output_projection(*keep_wanted(batch, x, residual), self._output), chosen
+        return *ops.output_projection(*keep_wanted(batch, x, residual), self._output, self._block_output), chosen
 
 
 class _KeyChooser:

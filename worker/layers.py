@@ -11,7 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Matrix, Norm, Rope
+from shardline.kernels.formats import Matrix
+from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Norm, Output, Rope
 from shardline.kernels.ops import Ops
 from shardline.model_spec import ModelSpec
 from shardline.sharding import Shard, head_rows
@@ -39,6 +40,13 @@ class Rank:
         Attention averages tokens, so with larger ones they all drift to one direction and choose the same experts.
         """
         return float((2 * self.spec.layers) ** -0.5)
+
+    @property
+    def block_output(self) -> Output:
+        """The form of a block's output. An all-reduce takes whole outputs, and a post-norm precedes the add."""
+        if self.group.size > 1:
+            return Output.WHOLE
+        return Output.PARTIALS if self.spec.sandwich_norms else Output.RESIDUAL
 
     def norm(self, name: str, width: int, eps: float | None = None, dummy_deviation: float = 0) -> Norm:
         gain = self.weights.whole(f"{name}.weight", width, dummy_deviation=dummy_deviation)
@@ -119,9 +127,7 @@ def split_inputs(rank: Rank, name: str, inputs: int, held: range, bias: bool) ->
     hidden, weights = rank.spec.hidden, rank.weights
     matrix = weights.matrix([Part(f"{name}.weight", (hidden, inputs), range(hidden), held)], rank.dummy_output_gain)
     whole_bias = weights.whole(f"{name}.bias", hidden) if bias else None
-    # The sum must hold the bias once, and an all-reduce takes one part a rank.
-    bias_here, alone = whole_bias if rank.group.rank == 0 else None, rank.group.size == 1
-    return matrix._replace(bias=bias_here, in_parts=alone, feeds_stream=alone and not rank.spec.sandwich_norms)
+    return matrix._replace(bias=whole_bias if rank.group.rank == 0 else None)  # The sum must hold the bias once.
 
 
 def mlp_matrices(rank: Rank, name: str, width: int, held: range) -> tuple[Matrix, Matrix]:
@@ -151,8 +157,8 @@ class Attention:
         self._ops, self._entry, self._rope, self._format = rank.ops, entry, rope, CacheFormat(rank, name, "kv")
         self._kv_heads, self._widths, self._scale = len(shard.kv_heads), (width, spec.value_dim), width**-0.5
         keys_and_values = (head_rows(spec.kv_heads, shard.kv_heads, each) for each in self._widths)
-        qkv = self._projections(rank, name, [head_rows(spec.heads, shard.heads, width), *keys_and_values])
-        self._qkv = qkv._replace(in_parts=True)
+        self._qkv = self._projections(rank, name, [head_rows(spec.heads, shard.heads, width), *keys_and_values])
+        self._block_output = rank.block_output
         self._q_norm = rank.norm(f"{name}.q_norm", width) if spec.qk_norm else None
         self._k_norm = rank.norm(f"{name}.k_norm", width) if spec.qk_norm else None
         mixed = head_rows(spec.heads, shard.heads, spec.value_dim)
@@ -165,7 +171,7 @@ class Attention:
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch, cache: Cache) -> Stream:
         assert isinstance(cache, KVCache)
-        x, residual = self._ops.norm_linear(*self._entry(x, residual), self._qkv)
+        x, residual = self._ops.norm_linear(*self._entry(x, residual), self._qkv, Output.PARTIALS)
         if self._kv_heads:
             x = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm)
         if batch.logits_indices is not None:
@@ -174,7 +180,7 @@ class Attention:
             x, residual = keep_wanted(batch, x, residual)
         if self._kv_heads:
             x = self._ops.paged_attention(x, batch, cache, self._scale).flatten(1)
-        return self._ops.output_projection(x, residual, self._output)
+        return self._ops.output_projection(x, residual, self._output, self._block_output)
 
     def _projections(self, rank: Rank, name: str, parts: list[tuple[int, range]]) -> Matrix:
         named = {f"{name}.{kind}_proj": part for kind, part in zip("qkv", parts, strict=True)}
@@ -183,11 +189,11 @@ class Attention:
 
 class GatedMLP:
     def __init__(self, rank: Rank, name: str, entry: BlockEntry) -> None:
-        self._ops, self._entry = rank.ops, entry
+        self._ops, self._entry, self._output = rank.ops, entry, rank.block_output
         self._matrices = mlp_matrices(rank, name, rank.spec.intermediate, rank.shard.intermediate)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Stream:
-        return self._ops.gated_mlp(*self._entry(x, residual), *self._matrices)
+        return self._ops.gated_mlp(*self._entry(x, residual), *self._matrices, output=self._output)
 
 
 class Embedding:

@@ -24,8 +24,7 @@ class Mixture:
         if shared and _fp8_parts(rank, shared[0]) != _fp8_parts(rank, parts[0]):
             # One stack has one dtype, and widening all the routed experts would double the model.
             columns = split_width(rank.spec, shared_width, rank.group.size)[rank.group.rank]
-            gate_up, down = mlp_matrices(rank, shared_name, shared_width, columns)
-            self._shared_apart = gate_up, down._replace(in_parts=False, feeds_stream=False)
+            self._shared_apart = mlp_matrices(rank, shared_name, shared_width, columns)
         else:
             parts += shared
         held = [*shard.routed, *range(spec.routed, len(parts))] if shard.width else []

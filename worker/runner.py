@@ -126,8 +126,7 @@ class Runner:
     def rehearse(self) -> None:
         """Launch every kernel that a step can, on padding alone, largest first. Only before the first step."""
         # A few tokens may take another all-reduce than their bucket's largest, and so other kernels after it.
-        # thin.cu has a version for each multiple of 64.
-        sizes = sorted({*TOKEN_BUCKETS, 2, 192}, reverse=True)
+        sizes = TOKEN_BUCKETS[::-1]
         for tokens in (self._max_step_tokens, *(size for size in sizes if size < self._max_step_tokens)):
             shape = ForwardShape(tokens, min(self._max_entries, tokens), int(tokens > 1))
             for prompts in self._rehearsed_prompts(shape):
@@ -277,5 +276,5 @@ def _decode_shape(rows: int, width: int) -> ForwardShape:
 
 
 def _aligned(tokens: int) -> int:
-    """cuBLAS's FP8 product, which takes the large steps, needs a multiple of 4."""
+    """cuBLAS's FP8 GEMM, which takes the large steps, needs a multiple of 4."""
     return tokens if tokens < 256 else -(-tokens // 4) * 4

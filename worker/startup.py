@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardline.defaults import choose_dtype, default_step_tokens, gemv_tokens, largest_graph_tokens
-from shardline.kernels.dispatch import choose_versions, describe, workload_of
-from shardline.kernels.ops import Ops, bind_ops
+from shardline.kernels.dispatch import Dispatcher
+from shardline.kernels.ops import Ops
+from shardline.kernels.tuning.tables import load_tables
 from shardline.model_spec import load_model_spec
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
@@ -42,16 +43,16 @@ class Startup:
             self._memory = Memory(self.device, settings, slots)
         self._platform = describe_device(self.device)
         self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
-        workload = workload_of(spec, self._dtype, settings)
-        self._choices = choose_versions(self._platform, workload, settings.kernels == "reference")
+        table = load_tables(self._platform)
+        self._dispatcher = Dispatcher(self._platform, table, self.device, settings.kernels == "reference")
         self._launcher: Launcher | None = None
-        if any(choice.version.name != "reference" for choice in self._choices.values()):
+        if not self._dispatcher.reference_reason:
             check_triton_toolchain()
             from shardline.kernels.runtime import launcher  # Not before it is needed: it loads Triton.
 
             few_tokens = gemv_tokens(spec, settings.tensor_parallel_size)
-            self._launcher = launcher.Launcher(self._platform, self.device, few_tokens)
-        self._ops = bind_ops(self._choices, self._launcher) if self._launcher else Ops()
+            self._launcher = launcher.Launcher(self._dispatcher, self.device, few_tokens)
+        self._ops = Ops(self._launcher)
         self._group = Group(rank, settings.tensor_parallel_size)
         gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
         self._step_tokens = settings.max_num_batched_tokens or default_step_tokens(gpu_bytes)
@@ -109,12 +110,12 @@ class Startup:
             self.runner.allocate_cache(blocks)
             if self._settings.enforce_eager:
                 graphs = "no graphs (--enforce-eager)"
-            elif any(choice.version.name == "reference" for choice in self._choices.values()):
+            elif not self._dispatcher.graphable:
                 graphs = "no graphs"  # The references wait for the device, which a graph cannot.
             else:
                 graphs = f"{self.runner.capture_graphs()} CUDA graphs"
             self._memory.lay_out_scratch()
-        return f"{describe(self._choices)}; {graphs}"
+        return f"{self._dispatcher.describe()}; {graphs}"
 
     def _rehearse_eagerly(self) -> None:
         self._memory.lay_out_scratch()

@@ -1,4 +1,4 @@
-"""`shardline tune`: find the matmuls that a model runs, time tiles for each, and store the best."""
+"""`shardline tune`: find the matmuls that a model runs, time the kernels for each, and store the best."""
 
 import logging
 import multiprocessing
@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.defaults import LARGE_GPU_STEP_TOKENS, choose_dtype, gemv_tokens
+from shardline.defaults import LARGE_GPU_STEP_TOKENS, gemv_tokens
 from shardline.errors import ConfigError
-from shardline.kernels.dispatch import choose_versions, workload_of
+from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.layouts import Norm
+from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.shapes import Matmul
-from shardline.kernels.ops import bind_ops
+from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
-from shardline.kernels.tuning import search as tuning
+from shardline.kernels.tuning import search
 from shardline.kernels.tuning.tables import read_table, table_path, write_table
 from shardline.model_spec import ModelSpec
 from shardline.settings import Settings
@@ -54,24 +55,24 @@ def tune_matmuls(matmuls: list[Matmul], path: Path) -> None:
     table = read_table(path)
     with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
         for matmul in matmuls:
-            table[matmul], seconds, default_seconds = tuning.fastest(_launcher(), matmul)
+            best, seconds, default_seconds = search.fastest(_launcher(), matmul)
+            table[matmul.table_key] = best
             write_table(path, table)
             shape = f"{matmul.role} {matmul.arithmetic} {matmul.outputs}x{matmul.inputs}, {matmul.tokens} tokens"
-            log.info("%s: %.1f us (untuned %.1f)", shape, seconds * 1e6, default_seconds * 1e6)
+            log.info("%s: %s, %.1f us (untuned %.1f)", shape, best.implementation, seconds * 1e6, default_seconds * 1e6)
 
 
 def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[Matmul]:
     """Of all ranks, found by running the model on tensors that hold no data."""
-    dtype, meta = choose_dtype(settings.dtype, spec.dtype, platform), torch.device("meta")
-    recorder = _Recorder(platform, meta, gemv_tokens(spec, settings.tensor_parallel_size))
-    recorder.table.clear()
-    ops = bind_ops(choose_versions(platform, workload_of(spec, dtype, settings), False), recorder)
+    meta, dispatcher = torch.device("meta"), Dispatcher(platform)
+    recorder = _Recorder(dispatcher, meta, gemv_tokens(spec, settings.tensor_parallel_size))
+    ops = Ops(recorder)
     step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS
     for index in range(settings.tensor_parallel_size):
-        group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides which matmuls come in parts.
+        group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides the blocks' Output.
         model, rank = assemble(settings, spec, index, group, ops, platform, meta, Inventory(None, spec.fp8))
         Runner(model, rank, settings, settings.block_size, step_tokens).rehearse()
-    return sorted(recorder.table)
+    return sorted({shape.table_key: shape for op, shape in dispatcher.choices if op is MATMUL}.values())
 
 
 class NoCollectives(Group):
@@ -86,16 +87,17 @@ class NoCollectives(Group):
 
 class _Recorder(Launcher):
     def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        """Launch nothing: the tiles asked for are all that is wanted."""
+        """Launch nothing: only the shapes are wanted."""
+
+    def launch_cuda(self, kernel: Any, *args: Any) -> None:
+        pass
 
 
 @cache
 def _launcher() -> Launcher:
     device = torch.device("cuda", 0)
-    launcher = Launcher(describe_device(device), device)
-    launcher.runs_hopper_programs = False  # They have no tiles to choose.
-    return launcher
+    return Launcher(Dispatcher(describe_device(device), device=device), device)
 
 
 def _compile(matmul: Matmul) -> None:
-    tuning.compile_candidates(_launcher(), matmul, tuning.candidates(matmul, _launcher().platform))
+    search.compile_candidates(_launcher(), matmul, search.candidates(matmul, _launcher().dispatcher))

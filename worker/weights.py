@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardline.kernels.layouts import Matrix
+from shardline.kernels.formats import Matrix
 from shardline.worker.loading.inventory import Inventory, Part
 from shardline.worker.loading.matrices import MatrixParameter, Storage
 from shardline.worker.loading.noise import Noise

@@ -1,1 +1,43 @@
-"""RoPE and paged attention."""
+"""RoPE, the KV cache write, and paged attention (MHA and GQA)."""
+
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from shardline.kernels.dispatch import Implementation, Op, first_over_limit, triton_op
+from shardline.kernels.platform import Platform
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from shardline.kernels.layouts import Batch, KVCache
+
+
+class AttentionShape(NamedTuple):
+    itemsize: int  # Of the model's dtype.
+    key_dim: int
+    value_dim: int
+    group: int  # Query heads for each KV head.
+    block_size: int
+    fp8_cache: bool = False
+    sinks: bool = False
+
+    @classmethod
+    def of(cls, q: "Tensor", batch: "Batch", cache: "KVCache", scale: float) -> Self:
+        _, kv_heads, block_size, value_dim = cache.values.shape
+        fp8_cache, sinks = cache.keys.itemsize == 1, cache.sink_keys is not None
+        return cls(q.itemsize, q.shape[2], value_dim, q.shape[1] // kv_heads, block_size, fp8_cache, sinks)
+
+
+def _sm90_supports(shape: AttentionShape, platform: Platform) -> bool:
+    plain_pages = shape.itemsize == 2 and not (shape.fp8_cache or shape.sinks) and shape.block_size >= 64
+    return platform.runs_sm90 and plain_pages and shape.key_dim == shape.value_dim == 128 and shape.group <= 16
+
+
+ROPE_AND_CACHE = triton_op("attention.rope", "rope_and_cache")
+PAGED_ATTENTION = Op[AttentionShape](
+    "paged_attention",
+    (
+        Implementation("CUDA", "attention.paged_sm90:paged_attention", _sm90_supports),
+        Implementation("Triton", "attention.paged:paged_attention"),
+    ),
+    lambda shape: first_over_limit(head_dim=(max(shape.key_dim, shape.value_dim), 256)),
+)

@@ -1,4 +1,4 @@
-// Attention for the entries with one token, with heads of 128. As in attention.py, all (entry, KV head, page) are laid
+// Split-KV decode attention, with heads of 128. As in paged.py, all (entry, KV head, page) are laid
 // end to end and each block takes an equal split; the last to finish a cut context merges its parts, in order.
 // The host defines KV_HEADS, GROUP (at most 16), BLOCK, MOST_ENTRIES and STAGES.
 //
@@ -72,7 +72,7 @@ INLINE void copy_pages(Shared& shared, const TensorMap& keys, const TensorMap& v
       const int own_plane =
           (table[own * PAGE / BLOCK] * KV_HEADS + run.kv_head) * (BLOCK / PAGE) + own % (BLOCK / PAGE);
       for (int page = first; page < min(first + 32, run.end); page++, turn++) {
-        // Earlier kernels may still be writing a context's last page, or a prefix that another entry splits.
+        // Earlier kernels may still be writing a context's last page, or a prefix that another entry shares.
         if (!waited && (entries > 1 || page == run.pages - 1)) {
           if (entries > 1 && threadIdx.x % 32 < min(STAGES, run.end - first)) {
             UNROLLED (int i = 0; i < 4; i++) prefetch_box(i < 2 ? keys : values, i % 2 * 64, 0, own_plane);
@@ -107,7 +107,7 @@ INLINE const void* piece_at(const half_t (&page)[2][PAGE][64], int key, int piec
 
 INLINE void meet() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
 
-// Leaves this warp's split of the run's result in shared memory.
+// Leaves this warp's part of the run's result in shared memory.
 INLINE void attend(Shared& shared, const Run& run, u32& turn, const half_t* heads, float scale) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   u32 queries[32];

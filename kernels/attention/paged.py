@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from shardline.kernels.attention.paged_sm90 import hopper_attends, paged_attention_sm90
 from shardline.kernels.attention.tiles import decode_tiles, prefill_tiles
 from shardline.kernels.layouts import Batch, KVCache
 from shardline.kernels.quant.fp8 import upcast
@@ -32,8 +31,6 @@ _MERGED_AT_ONCE = 4096  # Values; more would cost the decode kernel its occupanc
 
 def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
     assert q.is_contiguous()
-    if hopper_attends(gpu, q, cache):
-        return paged_attention_sm90(gpu, q, batch, cache, scale)
     tokens, heads, key_width = q.shape
     _, kv_heads, block_size, value_width = cache.values.shape
     group, entries = heads // kv_heads, len(batch.context_lens)
@@ -146,7 +143,7 @@ def _decode(
     KEYS: tl.constexpr, LEAST_TILES: tl.constexpr, GROUP_SPAN: tl.constexpr, MERGE_SPAN: tl.constexpr,
     PREFETCH_KEYS: tl.constexpr, SINKS: tl.constexpr, SINK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All entries' key tiles are laid end to end, and each program takes an equal split of them.
+    """Split-KV: all entries' key tiles are laid end to end, and each program takes an equal split.
 
     A long context among short ones thus costs only its bytes. Where splits cut an entry, each leaves a partial
     result, and the last to arrive merges them, always in the same order.
@@ -162,7 +159,7 @@ def _decode(
     member = tl.arange(0, QUERIES)
     real = member < GROUP
     if (tile >= end_tile) & (split > 0):
-        return  # Without waiting, which frees the processor for the next kernel.
+        return  # Without waiting, which frees the SM for the next kernel.
     if PDL and PREFETCH_KEYS > 0:
         # A lone request's kernels are so short that the first trip to memory shows. Make it while waiting.
         known = tl.load(context_lens)

@@ -1,11 +1,10 @@
-"""The host's side of prefill.cu and decode.cu."""
+"""Launching prefill.cu and decode.cu."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from shardline.kernels.dispatch import Workload, suits_cuda_attention
 from shardline.kernels.layouts import Batch, KVCache
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.runtime.nvrtc import CudaKernel, TensorMap
@@ -14,16 +13,8 @@ _WIDTH, _PAGE = 128, 64
 _STAGES = 4  # On an H100, both 3 and 6 were slower in a model: they change which kernels can run beside it.
 
 
-def hopper_attends(gpu: Launcher, q: Tensor, cache: KVCache) -> bool:
-    _, kv_heads, block_size, key_width = cache.keys.shape
-    workload = Workload(
-        str(q.dtype).removeprefix("torch."), 0, key_width, cache.values.shape[3], group=q.shape[1] // kv_heads,
-        block_size=block_size, fp8_cache=cache.keys.itemsize == 1, sinks=cache.sink_keys is not None,
-    )  # fmt: skip
-    return gpu.runs_hopper_programs and suits_cuda_attention(gpu.platform, workload)
-
-
-def paged_attention_sm90(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+    assert q.is_contiguous()
     _, kv_heads, block_size, _ = cache.keys.shape
     group, rows, out = q.shape[1] // kv_heads, len(batch.blocks), torch.empty_like(q)
     shape = (("KV_HEADS", kv_heads), ("GROUP", group), ("BLOCK", block_size))

@@ -1,8 +1,8 @@
 // Causal attention for chunks of prompts over paged keys and values, with heads of 128.
 // The host defines KV_HEADS, GROUP and BLOCK. A tile of queries is 128 (token, head) pairs of one KV head.
 //
-// One warp finds tiles and copies keys and values. Two groups of four warps take 64 queries each, and take turns at
-// the matrix units: while one multiplies, the other computes its softmax.
+// One warp finds tiles and copies keys and values. Two warpgroups take 64 queries each, and ping-pong on
+// the tensor cores: while one multiplies, the other computes its softmax.
 
 constexpr int WIDTH = 128, QUERIES = 128, KEYS = 128, PAGE = 64, STAGES = 3;
 

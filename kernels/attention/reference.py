@@ -1,4 +1,4 @@
-"""Rope, the paged KV cache and attention over it."""
+"""RoPE, the paged KV cache and attention over it, in torch."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Q-norm, K-norm, rope and the KV-cache write, in one launch on the packed QKV product."""
+"""Q-norm, K-norm, RoPE and the KV cache write, in one launch on the packed QKV projection."""
 
 import triton
 import triton.language as tl
@@ -54,7 +54,7 @@ def _rope_and_cache(
     token, run = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs
     source = qkv + token * PARTS * ROW
     slot = tl.load(slots + token).to(tl.int64)
-    # Angles and norm_weights are loaded in the heads' shape, or Triton would reshuffle the heads to meet them.
+    # Angles and norm weights are loaded in the heads' shape, or Triton would reshuffle the heads to meet them.
     pair = tl.broadcast_to(tl.arange(0, PAIR_SPAN)[None, :], (HEAD_SPAN, PAIR_SPAN))
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS + pair
     cos, sin = tl.load(angles, pair < PAIRS, other=0.0), tl.load(angles + PAIRS, pair < PAIRS, other=0.0)
@@ -86,7 +86,7 @@ def _norm_and_rotate(
     WIDTH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, REST_SPAN: tl.constexpr, PARTS: tl.constexpr,
     ROW: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A head is held in three pieces: the two members of each pair, and the rest, which does not turn."""
+    """A head is held in three pieces: the two members of each pair, and the rest, which is not rotated."""
     first_at = 2 * pair if INTERLEAVED else pair
     second_at = 2 * pair + 1 if INTERLEAVED else PAIRS + pair
     rest_at = 2 * PAIRS + tl.arange(0, REST_SPAN)[None, :]

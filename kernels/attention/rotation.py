@@ -1,4 +1,4 @@
-"""Pieces of kernels that apply rope. Rows are read and written whole: pairs are parted in registers."""
+"""RoPE as Triton functions. Rows are read and written whole, and split into pairs in registers."""
 
 import triton
 import triton.language as tl

@@ -27,7 +27,7 @@ def prefill_tiles(platform: Platform, head_bytes: int, block_size: int, plain_pa
 
 def decode_tiles(platform: Platform, head_bytes: int, tokens: int) -> AttentionTiles:
     if platform.is_hopper and head_bytes <= 256:
-        # A lone context is cut into fewer, deeper splits, which leaves less to merge.
+        # A lone context is cut into fewer, deeper KV splits, which leaves less to merge.
         return AttentionTiles(16, 128, 4, 5) if tokens == 1 else AttentionTiles(16, 128, 4, 3, 2)
     return _fit_heads(AttentionTiles(16, 64, 4, 2 if platform.vendor == "amd" else 3, 2), head_bytes)
 

@@ -1,1 +1,6 @@
-"""Speculative decoding."""
+"""The bookkeeping of speculative decoding."""
+
+from shardline.kernels.dispatch import triton_op
+
+_NAMES = ("prepare_verification", "take_last_drawn", "append_draft", "look_up_drafts")
+OPS = tuple(triton_op("drafts.verify", name) for name in _NAMES)

@@ -1,1 +1,16 @@
 """The embedding look-up, RMSNorm and gated activations."""
+
+from typing import Literal
+
+from shardline.kernels.dispatch import first_over_limit, triton_op
+
+Activation = Literal["silu", "gelu_tanh"]  # Of a gated MLP: SwiGLU or GeGLU.
+
+
+def over_norm_limit(hidden: int) -> str | None:
+    """One Triton program normalises a whole token."""
+    return first_over_limit(hidden_size=(hidden, 32768))
+
+
+EMBED = triton_op("elementwise.embedding", "embed")
+ADD_RMS_NORM = triton_op("elementwise.rms_norm", "add_rms_norm", over_norm_limit)

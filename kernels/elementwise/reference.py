@@ -1,9 +1,18 @@
 """The embedding look-up, RMSNorm and gated activations, in torch."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardline.kernels.elementwise import Activation
 from shardline.kernels.layouts import Norm
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def embed(token_ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
@@ -13,14 +22,14 @@ def embed(token_ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
 
 
 def sum_partials(x: Tensor) -> Tensor:
-    """See Matrix.in_parts."""
+    """Add up split-K partial sums, if x is such: see Output."""
     return x.sum(1) if x.dim() == 3 else x
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     """Normalise the last axis. The result is float32: squares of large activations overflow float16."""
     wide = x.float()
-    return wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.norm_weight.float()
+    return wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight.float()
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -30,10 +39,10 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor
     return rms_norm(summed, norm).to(x.dtype), summed
 
 
-def silu_and_multiply(gate_up: Tensor) -> Tensor:
+def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
     """[tokens, 2 * width] to [tokens, width]; the gate is the first half."""
     gate, up = gate_up.float().tensor_split(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype)
+    return (_ACTIVATIONS[activation](gate) * up).to(gate_up.dtype)
 
 
 def pre_norm(x: Tensor, residual: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor]:

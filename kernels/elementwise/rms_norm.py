@@ -10,20 +10,20 @@ from shardline.kernels.runtime.launcher import Launcher, await_inputs, power_of_
 
 
 def norm_options(gpu: Launcher, x: Tensor, span: int) -> dict[str, int]:
-    """For a kernel whose programs each take `span` values of x."""
+    """Launch options for a kernel whose programs each take `span` values of x."""
     options = {"SPAN": span, "num_warps": min(16, max(1, span // 256))}
     return options | parts_options(gpu, x, 64 if span <= 8192 else 128)
 
 
 def parts_options(gpu: Launcher, x: Tensor, registers: int) -> dict[str, int]:
-    """For a kernel that calls load_sum. Unless it is offered registers, the assembler fetches part after part."""
+    """Launch options for a kernel that calls `load_sum`. With too few registers, ptxas serialises its loads."""
     if x.dim() == 2:
         return {"PARTS": 1}
     return {"PARTS": x.shape[1]} | ({"maxnreg": registers} if gpu.platform.vendor == "nvidia" else {})
 
 
 def plan_residual(x: Tensor, residual: Tensor | None, norm: Norm | None) -> tuple[Tensor | None, Tensor]:
-    """For kernels that do the reference's pre_norm: what to add to x, and where the residual stream will be."""
+    """For a kernel that fuses `pre_norm`: returns what to add to x, and where the residual stream will be."""
     if residual is None:
         return None, x
     return (residual, torch.empty_like(residual)) if norm else (None, residual)
@@ -57,7 +57,7 @@ def _add_rms_norm(
 
 @triton.jit
 def load_sum(x: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Of parts that lie WIDTH apart, in float32. See Matrix.in_parts."""
+    """The float32 sum of split-K partials that lie WIDTH apart."""
     wide = tl.load(x, inside, other=0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
         wide += tl.load(x + part * WIDTH, inside, other=0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""The matrix-unit matmul: dense or by expert, 16-bit or scaled FP8, with the activation and quantisation after it."""
+"""The Triton GEMM: dense or grouped by expert, 16-bit or FP8, with the activation and quantisation as its epilogue."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.elementwise.activation import silu_times
-from shardline.kernels.layouts import Matrix
+from shardline.kernels.elementwise.activation import activate
+from shardline.kernels.formats import Fp8Matrix, Matrix
+from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul
-from shardline.kernels.quant.fp8 import Activations, empty_inputs, quantise_rows, upcast
+from shardline.kernels.quant.fp8 import Activations, empty_inputs, quantise_rows, scales_of, upcast
 from shardline.kernels.runtime.launcher import (
     Launcher,
     arrives_last,
@@ -28,32 +29,39 @@ _PREFETCH_BYTES = 64 * 1024  # Of a program's weights, while it waits for its in
 
 
 class Assignment(NamedTuple):
-    """Who chose each expert. A pair is a token and one of its choices, numbered token * choices + choice."""
+    """Each expert's tokens. A pair is a token and one of its choices, numbered token * choices + choice."""
 
     counts: Tensor  # [experts * COUNT_STRIDE]
     pairs: Tensor  # [experts, tokens]: an expert's pairs, in no fixed order; that does not change their results.
     held: Tensor  # Router.held
 
 
-def gemm(
-    gpu: Launcher, matmul: Matmul, x: Activations, matrix: Matrix, dtype: torch.dtype, then: Matrix | None = None,
-    assignment: Assignment | None = None, choices: int = 1,
-) -> Activations:  # fmt: skip
-    """Returns [tokens, outputs] in `dtype`, or quantised for `then` if the matmul has an output group.
+def new_outputs(
+    matmul: Matmul, x: Activations, then: Matrix | None, rows: int, splits: int = 1
+) -> tuple[Activations, Tensor | None, bool]:
+    """A GEMM's output tensors. If it quantises them, also `then`'s static scale and whether to round scales up."""
+    if matmul.output_group:
+        assert isinstance(then, Fp8Matrix)
+        return empty_inputs(then, rows), then.input_scale, then.power_of_two_scales
+    dtype = torch.float32 if matmul.role == "router" else getattr(torch, matmul.dtype)
+    return Activations(x.values.new_empty((rows, splits, matmul.outputs), dtype=dtype).squeeze(1)), None, False
 
-    A matmul in parts has an axis of them, if there are several. With an assignment there is a row for each pair, and
-    only those of the experts held here are written.
+
+def gemm(
+    gpu: Launcher, matmul: Matmul, x: Activations, matrix: Matrix, then: Matrix | None,
+    assignment: Assignment | None = None,
+) -> Activations:  # fmt: skip
+    """Returns [tokens, outputs] or split-K partials of that, quantised for `then` if the matmul has an output group.
+
+    A grouped GEMM takes an `assignment`. It has a row for each pair, and writes only those of the experts held here.
     """
     assert x.values.is_contiguous() and matrix.values.is_contiguous()
-    tiles = gpu.tiles(matmul)
+    tiles, scales, choices = gpu.dispatcher.resolve(MATMUL, matmul).tiles, scales_of(matrix), matmul.top_k
+    assert matmul.group in (0, tiles.inputs) and matmul.output_group in (0, tiles.outputs)
     tokens = len(x.values) if assignment is None else assignment.pairs.shape[1]
     rows, experts = tokens * choices, 1 if assignment is None else len(assignment.held)
-    parts = tiles.splits if matmul.in_parts else 1
-    if matmul.output_group:
-        assert then is not None and tiles.outputs == then.block_columns
-        out, input_scale = empty_inputs(then, rows), then.input_scale
-    else:
-        out, input_scale = Activations(x.values.new_empty((rows, parts, matmul.outputs), dtype=dtype).squeeze(1)), None
+    parts = tiles.splits if matmul.partials else 1
+    out, input_scale, round_up = new_outputs(matmul, x, then, rows, parts)
     # Each expert may end in a partly filled tile.
     token_tiles = ceil_div(rows, tiles.tokens) + min(rows, len(matrix.values) if assignment else 1) - 1
     programs = token_tiles * ceil_div(matmul.outputs, tiles.outputs)
@@ -61,7 +69,6 @@ def gemm(
     if tiles.splits > parts:
         assert not matmul.gated and programs <= len(gpu.counters)
         partials = x.values.new_empty((programs, tiles.splits, tiles.tokens, tiles.outputs), dtype=torch.float32)
-    assert matrix.scales is None or tiles.inputs == matrix.block_columns
     prefetches = gpu.pdl and matmul.tokens <= SMALL_M_TOKENS
     # When nearly every expert has a tile, the first programs can guess which weights they or their neighbours need.
     guessers = 0
@@ -69,13 +76,13 @@ def gemm(
         guessers = min(gpu.platform.sms, len(matrix.values) * ceil_div(matmul.outputs, tiles.outputs))
     row_bytes = _PREFETCH_BYTES // (tiles.outputs * (1 + matmul.gated))
     gpu.launch(
-        _gemm, (programs, tiles.splits), *x, gpu.loadable(matrix.values), matrix.scales, matrix.bias, *out,
+        _gemm, (programs, tiles.splits), *x, gpu.loadable(matrix.values), scales, matrix.bias, *out,
         input_scale, assignment, partials, gpu.counters, tokens, experts, guessers, matmul.outputs, matmul.inputs,
-        *((0, 0) if matrix.scales is None else matrix.scales.stride()[-2:]),
-        GATED=matmul.gated, CHOICES=choices, EXPERT_SPAN=power_of_two(experts), BLOCK_ROWS=matrix.block_rows,
+        *((0, 0) if scales is None else scales.stride()[-2:]),
+        GATED=matmul.gated, CHOICES=choices, EXPERT_SPAN=power_of_two(experts), ACTIVATION=matmul.activation,
         TOKENS=tiles.tokens, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs, SPLITS=tiles.splits // parts,
         STAGES=tiles.stages, RAGGED=matmul.inputs % tiles.inputs != 0,
-        ROUND_UP=then is not None and then.power_of_two_scales,
+        BLOCK_ROWS=matrix.block_rows if isinstance(matrix, Fp8Matrix) else 1, ROUND_UP=round_up,
         PREFETCH_LINES=row_bytes // 128 if prefetches else 0,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -90,7 +97,7 @@ def _gemm(
     row_stride: tl.tensor, column_stride: tl.tensor, GATED: tl.constexpr, CHOICES: tl.constexpr,
     EXPERT_SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, RAGGED: tl.constexpr, ROUND_UP: tl.constexpr,
-    PREFETCH_LINES: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, PREFETCH_LINES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     program, output_tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
     steps = tl.cdiv(tl.cdiv(inputs, INPUTS), tl.num_programs(1))
@@ -120,7 +127,7 @@ def _gemm(
         if place < 0:
             return
         first_row = place * (1 + GATED) * outputs
-        # The first matmul reads tokens, the second reads the first's pairs.
+        # The gate-up GEMM reads tokens; the down GEMM reads (token, choice) pairs.
         x_row, x_rows = out_row // CHOICES if GATED else out_row, tokens if GATED else tokens * CHOICES
 
     output = first_output + tl.arange(0, OUTPUTS)
@@ -130,7 +137,7 @@ def _gemm(
     column = tl.arange(0, INPUTS)[None, :]
     x_at = x + x_row[:, None].to(tl.int64) * inputs + column
     weights = values + row[:, None].to(tl.int64) * inputs + column
-    # Hopper's matrix units take 64 rows at least, so with fewer tokens the weights are the left operand.
+    # WGMMA takes 64 rows at least, so with fewer tokens the weights are the left operand.
     SWAPPED: tl.constexpr = TOKENS < 64
     result = tl.zeros((OUTPUTS, TOKENS) if SWAPPED else (TOKENS, OUTPUTS), tl.float32)
     up = tl.zeros(result.shape, tl.float32)
@@ -168,7 +175,7 @@ def _gemm(
         if GATED:
             up += tl.load(bias + outputs + row).to(tl.float32)[None, :]
     if GATED:
-        result = silu_times(result, up)
+        result = activate(result, up, ACTIVATION)
     if out_scales is not None:
         result, out_scale = quantise_rows(result, input_scale, ROUND_UP, out.dtype.element_ty)
         tl.store(out_scales + first_output // OUTPUTS * tokens * CHOICES + out_row, out_scale, real)
@@ -193,7 +200,7 @@ def _prefetch_tile(
 def _accumulate(
     total: tl.tensor, x: tl.tensor, x_scale: tl.tensor, weights: tl.tensor, scale: tl.tensor, SWAPPED: tl.constexpr
 ) -> tl.tensor:
-    """FP8 units sum with few bits, so each group's matmul is scaled into a float32 total of its own."""
+    """FP8 tensor cores accumulate with few bits, so each group's result is scaled into a float32 total of its own."""
     weights = upcast(weights, x.dtype)
     left, right = weights if SWAPPED else x, x if SWAPPED else weights
     if scale is None:

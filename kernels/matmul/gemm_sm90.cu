@@ -1,10 +1,10 @@
-// tiled.py's product, in tiles of 128 tokens x 256 rows of weights: 256 outputs, or the gates and ups of 128.
+// A persistent GEMM, as gemm.py's, in tiles of 128 tokens x 256 rows of weights: 256 outputs, or the gates and ups of 128.
 // The host defines INPUTS, OUTPUTS, GATED, FP8 (scaled in blocks of 128 x 128), ROUND_UP, CHOICES, COUNT_STRIDE,
-// EXPERTS, which is 0 for a dense product, and PAIRED. A gated FP8 product quantises its outputs.
+// EXPERTS, which is 0 for a dense GEMM, and PAIRED. A gated FP8 GEMM quantises its outputs.
 //
-// Up to four warps copy tokens and weights, running ahead into the next tile. Two groups of four take 64 tokens each.
+// A producer warpgroup copies tokens and weights, running ahead into the next tile. Two consumers take 64 tokens each.
 // PAIRED blocks have the same weights and neighbouring tokens, and each copies half of the weights for both. In a large
-// product that is faster because it takes less power.
+// GEMM that is faster because it takes less power.
 
 constexpr int TOKENS = 128, STAGES = 4, ROW_BYTES = INPUTS * (FP8 ? 1 : 2), STEPS = ROW_BYTES / 128;
 constexpr int OUTPUT_TILES = OUTPUTS / (GATED ? 128 : 256);
@@ -34,7 +34,7 @@ INLINE void list_experts(Shared& shared, const int* counts, const int* held) {
   __syncthreads();
 }
 
-// Where the last round of tiles would leave half of the blocks idle, two blocks share each of its `streamed` tiles.
+// Stream-K: where the last wave would leave half of the blocks idle, two blocks share each of its `streamed` tiles.
 // One does the first half before its own tiles, and the other carries on from those sums after its own.
 struct Tile {
   int streamed, number, expert = 0;
@@ -96,7 +96,7 @@ INLINE void copy_weights(Shared& shared, const TensorMap& weights, const Tile& t
 // For the first LOADERS threads. Rows with no token keep what they held, which reaches only sums that are not stored.
 INLINE void load_tiles(Shared& shared, const TensorMap& weights, const float* scales, const TensorMap& x_map,
                        const char* x, const float* x_scales, const int* pairs, int tokens, int streamed, u32 early) {
-  // The first product of experts reads tokens, the second reads the first's pairs.
+  // The experts' gate-up GEMM reads tokens; the down GEMM reads (token, choice) pairs.
   constexpr int PAIRS_A_ROW = GATED ? CHOICES : 1, SCALES = FP8 ? TOKENS / LOADERS : 0;
   const int x_rows = tokens * (CHOICES / PAIRS_A_ROW), row = threadIdx.x / 8, piece = threadIdx.x % 8;
   Tile tile(streamed);
@@ -158,7 +158,7 @@ INLINE void add_16_bit(float (&sums)[128], u64 left, u64 right) {
       : "l"(left), "l"(right));
 }
 
-// FP8 units sum with few bits, so each step's product is scaled into a float32 total of its own.
+// FP8 tensor cores accumulate with few bits, so each step's result is scaled into a float32 total of its own.
 INLINE void sum_fp8(float (&sums)[2][64], Shared& shared, u32& turn, int steps, int group, int row) {
   ROLLED (int step = 0; step < steps; step++, turn++) {
     const int stage = turn % STAGES;
@@ -178,7 +178,7 @@ INLINE void sum_fp8(float (&sums)[2][64], Shared& shared, u32& turn, int steps, 
   }
 }
 
-// Each step's products are queued before the last one's have ended.
+// Each step's WGMMAs are queued before the last one's have ended.
 INLINE void sum_16_bit(float (&sums)[128], Shared& shared, u32& turn, int steps, int group) {
   // Without both of these, the assembler waits after every instruction.
   __builtin_assume(steps > 0);
@@ -195,7 +195,7 @@ INLINE void sum_16_bit(float (&sums)[128], Shared& shared, u32& turn, int steps,
   release(shared, turn - 1);
 }
 
-// A warp's sums on their way between two blocks, in 16 bits. The flag is zero but for then.
+// A warp's stream-K partial sums, passed between two blocks in 16 bits. The flag is set only in between.
 struct Partial {
   uint4* values;
   u32* flag;
@@ -255,7 +255,7 @@ INLINE float store_quantised(char* target, const float (&sums)[64], int half, co
 #define CLUSTER
 #endif
 
-// A dense product reads its tokens through `x_map`, and experts gather theirs from `x`.
+// A dense GEMM reads its tokens through `x_map`, and experts gather theirs from `x`.
 extern "C" __global__ CLUSTER __launch_bounds__(384, 1) void gemm_sm90(
     const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x_map, const float* scales,
     const char* x, const float* x_scales, char* out, float* out_scales, const float* fixed_scale, const int* counts,
@@ -281,7 +281,7 @@ extern "C" __global__ CLUSTER __launch_bounds__(384, 1) void gemm_sm90(
     const int row = (threadIdx.x - 128) / 32 * 16 + threadIdx.x % 32 / 4;
     Tile tile(streamed);
     for (u32 turn = 0; tile.find(shared, tokens);) {
-      if (tile.first + 64 * group >= tile.count) {  // The matrix units are all the other group's.
+      if (tile.first + 64 * group >= tile.count) {  // This warpgroup has no tokens.
         for (int step = tile.begin; step < tile.end; step++, turn++) shared.ring.await(turn), release(shared, turn);
         continue;
       }
@@ -297,7 +297,7 @@ extern "C" __global__ CLUSTER __launch_bounds__(384, 1) void gemm_sm90(
         continue;
       }
       if (GATED)
-        UNROLLED (int i = 0; i < 64; i++) sums[0][i] = silu_times(sums[0][i], sums[1][i]);
+        UNROLLED (int i = 0; i < 64; i++) sums[0][i] = ACTIVATION(sums[0][i]) * sums[1][i];
       UNROLLED (int half = 0; half < 2; half++) {
         const u64 at = u64(pair[half]) * OUTPUTS + 128 * tile.block(0);
         const bool real = pair[half] >= 0;

@@ -1,7 +1,7 @@
-"""Products for one token or a few, which are bound by reading the weights.
+"""The Triton GEMV, for steps of one to four tokens, which are bound by reading the weights.
 
-The norm and the activation are folded in, FP8 weights are widened in registers, and a kernel starts on its weights
-while the one before it still runs. Each choice of an expert reads it anew, but at the same moment as any other.
+It fuses the norm and the activation, dequantises FP8 in registers, and starts to read its weights while the kernel
+before it still runs. Tokens that choose the same expert each read it, but at the same moment, so L2 serves them.
 """
 
 import torch
@@ -9,12 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.elementwise.activation import silu_times
+from shardline.kernels.elementwise.activation import activate
 from shardline.kernels.elementwise.rms_norm import add_residual, plan_residual
-from shardline.kernels.layouts import Matrix, Norm, Router
+from shardline.kernels.formats import Fp8Matrix, Matrix
+from shardline.kernels.layouts import Norm, Router
+from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.gemm import count_chosen
 from shardline.kernels.matmul.shapes import Matmul
-from shardline.kernels.quant.fp8 import upcast
+from shardline.kernels.quant.fp8 import scales_of, upcast
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
 _RUN = tl.constexpr(8)  # Inputs that one thread loads together. They share a scale.
@@ -27,9 +29,9 @@ def gemv(
     gpu: Launcher, matmul: Matmul, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix,
     places: Tensor | None = None, weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Returns (matmul, summed). With experts, `places` and `weights` are from routing, and each place gets a row."""
+    """Returns (output, summed). With experts, `places` and `weights` are from routing, and each place gets a row."""
     assert x.stride(1) == 1 and matrix.values.is_contiguous()
-    tiles, choices = gpu.tiles(matmul), 1 if places is None else places.shape[1]
+    tiles, choices = gpu.dispatcher.resolve(MATMUL, matmul).tiles, 1 if places is None else places.shape[1]
     dtype = torch.float32 if matmul.role == "router" else x.dtype
     out = x.new_empty((len(x) * choices, matmul.outputs), dtype=dtype)
     added, summed = plan_residual(x, residual, norm)
@@ -38,9 +40,9 @@ def gemv(
     pairs = len(out) if places is not None and len(x) > 1 else 1
     gpu.launch(
         _gemv, (ceil_div(matmul.outputs, tiles.outputs) * pairs, choices if pairs == 1 else 1), x, added,
-        *(norm or (None, 0.0)), summed, gpu.loadable(matrix.values), matrix.scales, matrix.bias, places, weights, out,
-        GATED=matmul.gated, ROWS=tiles.outputs, TOKENS=len(x), CHOICES=choices, PAIRS=pairs,
-        STRIDE=x.stride(0) if len(x) > 1 else 0, **_constants(gpu, matmul, matrix),
+        *(norm or (None, 0.0)), summed, gpu.loadable(matrix.values), scales_of(matrix), matrix.bias, places, weights,
+        out, GATED=matmul.gated, ROWS=tiles.outputs, TOKENS=len(x), CHOICES=choices, PAIRS=pairs,
+        STRIDE=x.stride(0) if len(x) > 1 else 0, ACTIVATION=matmul.activation, **_constants(gpu, matmul, matrix),
     )  # fmt: skip
     return out, summed
 
@@ -49,11 +51,11 @@ def gemv_experts_down(
     gpu: Launcher, matmul: Matmul, hidden: Tensor, matrix: Matrix, places: Tensor, router: Router
 ) -> Tensor:
     """hidden: [tokens * choices, inputs], already weighted. Returns the sums over the choices, [tokens, outputs]."""
-    (tokens, choices), rows = places.shape, gpu.tiles(matmul).outputs
+    (tokens, choices), rows = places.shape, gpu.dispatcher.resolve(MATMUL, matmul).tiles.outputs
     out = hidden.new_empty(tokens, matmul.outputs)
     gpu.launch(
         _gemv_experts_down, (1 + tokens * ceil_div(matmul.outputs, rows),), hidden,
-        gpu.loadable(matrix.values), matrix.scales, places, out, gpu.expert_counts, router.usage, TOKENS=tokens,
+        gpu.loadable(matrix.values), scales_of(matrix), places, out, gpu.expert_counts, router.usage, TOKENS=tokens,
         CHOICES=choices, CHOICE_SPAN=power_of_two(choices), ROWS=rows, ROUTED=len(router.weight),
         EXPERT_SPAN=power_of_two(len(router.held)), **_constants(gpu, matmul, matrix),
     )  # fmt: skip
@@ -61,13 +63,15 @@ def gemv_experts_down(
 
 
 def _constants(gpu: Launcher, matmul: Matmul, matrix: Matrix) -> dict[str, object]:
-    tiles = gpu.tiles(matmul)
-    row_stride, column_stride = (0, 0) if matrix.scales is None else matrix.scales.stride()[-2:]
+    tiles = gpu.dispatcher.resolve(MATMUL, matmul).tiles
+    block, strides = (1, 128), (0, 0)
+    if isinstance(matrix, Fp8Matrix):
+        block, strides = (matrix.block_rows, matrix.block_columns), (matrix.scales.stride(-2), matrix.scales.stride(-1))
     return {
         "OUTPUTS": matmul.outputs, "INPUTS": matmul.inputs,
         "SPAN": max(_RUN.value, min(tiles.inputs, power_of_two(matmul.inputs))),
-        "BLOCK_ROWS": matrix.block_rows, "BLOCK_COLUMNS": matrix.block_columns,
-        "ROW_STRIDE": row_stride, "COLUMN_STRIDE": column_stride, "num_warps": tiles.warps, "num_stages": 1,
+        "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1], "ROW_STRIDE": strides[0], "COLUMN_STRIDE": strides[1],
+        "num_warps": tiles.warps, "num_stages": 1,
     }  # fmt: skip
 
 
@@ -77,7 +81,8 @@ def _gemv(
     scales: tl.tensor, bias: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor,
     GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, CHOICES: tl.constexpr, PAIRS: tl.constexpr,
     STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few rows for all the tokens, or for one token's choice of an expert."""
     TOGETHER: tl.constexpr = TOKENS if places is None else 1
@@ -106,7 +111,7 @@ def _gemv(
             result += tl.load(bias + row).to(tl.float32)
         if GATED:
             gate, up = tl.split(tl.reshape(result, (ROWS, 2)))
-            result = silu_times(gate, up)
+            result = activate(gate, up, ACTIVATION)
         if places is not None:
             result *= weight
         tl.store(out + (pair + token) * OUTPUTS + output, result, output < OUTPUTS)
@@ -122,7 +127,7 @@ def _gemv_experts_down(
 ) -> None:  # fmt: skip
     """A program takes the same few outputs of all one token's experts, so it can also sum them.
 
-    The first only counts: all run in one wave, which is as slow as its slowest program.
+    Program 0 only updates the usage counters: all run in one wave, which is as slow as its slowest program.
     """
     first, token = (tl.program_id(0) - 1) // TOKENS * ROWS, (tl.program_id(0) - 1) % TOKENS
     index = tl.arange(0, ROWS * CHOICE_SPAN)

@@ -1,80 +1,123 @@
-"""Tile sizes: measured ones where there are any, sound defaults for the rest. Nothing is tuned while serving."""
+"""A matmul's shape as the dispatcher and tuned tables know it, and default tiles for the shapes that no table has."""
 
+from functools import cache
 from typing import Literal, NamedTuple
 
+from shardline.kernels.elementwise import Activation
 from shardline.kernels.platform import Platform
 
-# A matmul takes the tiles of the first bucket that holds its tokens, or else of the last.
-TOKEN_BUCKETS = (1, 2, 3, 4, 16, 32, 64, 128, 256, 1024, 8192)
-GEMV_TOKENS = 4  # The buckets up to here are the one-row kernels', which use no matrix units.
-SMALL_M_TOKENS = 256  # Up to this many, reading the weights takes about as long as multiplying by them, or longer.
+# M, the number of tokens, is rounded up to one of these, or down to the last.
+TOKEN_BUCKETS = (1, 2, 3, 4, 16, 32, 64, 128, 192, 256, 1024, 8192)
+GEMV_TOKENS = 4  # The buckets up to here are the GEMV's, which uses no tensor cores.
+SMALL_M_TOKENS = 256  # Up to here a GEMM is bound by reading its weights.
+TABLE_FIELDS = 11  # Of Matmul, from the first: the key of a tuned table.
 
 Role = Literal["linear", "norm_linear", "gate_up", "router", "experts_gate_up", "experts_down"]
-Arithmetic = Literal["16-bit", "32-bit", "fp8", "fp8-widened", "fp8-widened-32"]
+Arithmetic = Literal["16-bit", "32-bit", "fp8", "w8a16", "w8a32"]  # "fp8" is W8A8.
+
+# The bytes of a weight, of an activation, and of a weight's dequantised copy in shared memory.
+_OPERAND_BYTES = {"16-bit": (2, 2, 0), "32-bit": (4, 4, 0), "fp8": (1, 1, 0), "w8a16": (1, 2, 2), "w8a32": (1, 4, 4)}
 
 
 class Matmul(NamedTuple):
-    """All that a matrix matmul's best tiles depend on."""
-
     role: Role
     arithmetic: Arithmetic
-    outputs: int  # Of one expert; of the gate alone if gated.
-    inputs: int
-    tokens: int  # One of TOKEN_BUCKETS.
+    outputs: int  # N. Of one expert; of the gate alone if gated.
+    inputs: int  # K.
+    tokens: int  # M: one of TOKEN_BUCKETS.
     group: int = 0  # FP8: the inputs that share a scale.
     output_group: int = 0  # The outputs that share a scale, if they are quantised for the next matmul.
     experts: int = 1  # On all ranks. Shared ones count here and in `top_k`.
     top_k: int = 1
     row_scales: bool = False  # FP8: each output has a scale of its own.
-    in_parts: bool = False  # Splits are left for the next op to sum: see Matrix.in_parts.
+    partials: bool = False  # Split-K partial sums may be left for the next op to add up.
+    # The rest decide which implementations can run, but hardly change their speed.
+    dtype: str = "bfloat16"
+    activation: Activation = "silu"
+    bias: bool = False
+    square_blocks: bool = False  # FP8: the scales are contiguous, for blocks of 128 x 128.
+    ragged: bool = False  # With those: M is large, and no multiple of 4.
+
+    @property
+    def table_key(self) -> "Matmul":
+        return Matmul._make((*self[:TABLE_FIELDS], *(self._field_defaults[f] for f in self._fields[TABLE_FIELDS:])))
 
     @property
     def gated(self) -> bool:
         return self.role.endswith("gate_up")
 
     @property
+    def grouped(self) -> bool:
+        return self.role.startswith("experts")
+
+    @property
+    def rows(self) -> int:
+        """Of the weights."""
+        return self.outputs * (1 + self.gated)
+
+    @property
+    def weight_itemsize(self) -> int:
+        return _OPERAND_BYTES[self.arithmetic][0]
+
+    @property
     def is_gemv(self) -> bool:
         return self.tokens <= GEMV_TOKENS
 
+    @property
+    def suits_blas(self) -> bool:
+        return not (self.is_gemv or self.group or self.grouped or self.role == "router")
+
 
 class MatmulTiles(NamedTuple):
+    """Of the Triton GEMV and GEMM."""
+
     tokens: int
     outputs: int
     inputs: int
     warps: int
     stages: int = 1
-    splits: int = 1  # Programs that share one tile's inputs.
+    splits: int = 1  # Split-K: the programs that share one tile's inputs.
 
 
-LIBRARY = MatmulTiles(0, 0, 0, 0)  # Leave the matmul to cuBLAS or hipBLAS.
-_OPERAND_BYTES = {
-    "fp8": (1, 1, 0),
-    "fp8-widened": (1, 2, 2),
-    "fp8-widened-32": (1, 4, 4),
-    "16-bit": (2, 2, 0),
-    "32-bit": (4, 4, 0),
-}
+class Partition(NamedTuple):
+    """How the small-M GEMM cuts a matmul among the SMs."""
+
+    rows: int  # Of weights, for each block.
+    splits: int  # Split-K.
 
 
-def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles:
-    fp8 = matmul.arithmetic.startswith("fp8")
+@cache
+def small_m_partition(matmul: Matmul, sms: int) -> Partition | None:
+    """The one that keeps most SMs busy in a single wave. None if none fills two thirds of them."""
+    blocks = {}
+    # FP8 takes half as many registers again.
+    for rows in (96, 128) if matmul.group and matmul.tokens > 192 else (96, 128, 192):
+        tiles, rest = divmod(matmul.rows, rows)
+        if not rest and rows // (1 + matmul.gated) % 32 == 0 and 0 < tiles <= sms:
+            splits = min(4, sms // tiles) if matmul.partials else 1
+            blocks[Partition(rows, splits)] = tiles * splits
+    return max((way for way in blocks if 3 * blocks[way] >= 2 * sms), key=blocks.__getitem__, default=None)
+
+
+def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:
+    """None where BLAS is the better default."""
     if matmul.is_gemv:
         if matmul.role == "experts_down":
             return MatmulTiles(1, 2, 256, 4)
-        rows = 4 if fp8 or matmul.role != "linear" else 2
+        rows = 4 if matmul.group or matmul.role != "linear" else 2
         if matmul.tokens > 1 and matmul.experts == 1 and matmul.role != "router":
             rows *= 2  # Every program reads all the tokens, so there are fewer.
         inputs, threads = (2048, 128) if matmul.inputs >= 2048 else (512, 64)
         return MatmulTiles(1, rows // (1 + matmul.gated), inputs, threads // (64 if platform.vendor == "amd" else 32))
-    if not fp8 and matmul.role in ("linear", "norm_linear", "gate_up"):
-        return LIBRARY
+    if matmul.suits_blas:
+        return None
     per_expert = matmul.tokens * matmul.top_k // matmul.experts
     large = per_expert > 256 and platform.shared_memory_bytes >= 160 * 1024 and "32" not in matmul.arithmetic
     tokens = 16 if per_expert <= 16 else 32 if per_expert <= 32 else 128 if large else 64
     inputs = matmul.group or (32 if matmul.arithmetic == "32-bit" else 64)
     outputs = matmul.output_group or (32 if matmul.role == "router" else 128 if large else 64)
     weights = inputs * outputs * (1 + matmul.gated)
-    # Widening takes room for one copy of the weights beside the stages.
+    # Dequantising takes room for one copy of the weights beside the stages.
     weight_bytes, token_bytes, copy_bytes = _OPERAND_BYTES[matmul.arithmetic]
     room = platform.shared_memory_bytes - 4096 - copy_bytes * weights // (1 + matmul.gated)
     stages = max(1, min(4, platform.max_stages, room // (weight_bytes * weights + token_bytes * inputs * tokens)))

@@ -1,9 +1,9 @@
-// A dense product for a short step, which is bound by reading the weights. A block takes ROWS rows of them, for all
-// tokens and for one of PARTS runs of the inputs (see Matrix.in_parts). A GATED block has gates, then their ups.
-// The host also defines INPUTS, OUTPUTS, FP8 (scaled in blocks of 128 x 128), TOKENS, GROUPS, and the rings' depths.
+// A dense GEMM for small M, which is bound by reading the weights. A block takes ROWS rows of them, for all tokens and
+// for one of PARTS split-K ranges, whose partial sums the next op adds up. A GATED block has gates, then their ups.
+// The host also defines INPUTS, OUTPUTS, FP8 (scaled in blocks of 128 x 128), TOKENS, GROUPS, and the pipelines' depths.
 //
-// One warp copies weights, starting while earlier kernels still run. Another copies the tokens, which GROUPS groups
-// of four warps share.
+// One producer warp copies weights, starting while earlier kernels still run. Another copies the tokens, which GROUPS
+// consumer warpgroups share.
 
 constexpr int STEP_INPUTS = FP8 ? 128 : 64, STEPS = INPUTS / STEP_INPUTS;
 constexpr int TILE_OUTPUTS = GATED ? ROWS / 2 : ROWS, TILES = OUTPUTS / TILE_OUTPUTS;
@@ -103,7 +103,7 @@ INLINE void add_16_bit(float (&sums)[SLABS][ROWS / 2], Shared& shared, int step,
   release(shared, step);
 }
 
-// FP8 units sum with few bits, so each step's product is scaled into a float32 total of its own.
+// FP8 tensor cores accumulate with few bits, so each step's result is scaled into a float32 total of its own.
 INLINE void add_fp8(float (&sums)[SLABS][ROWS / 2], Shared& shared, int step, int first_token, int own_token) {
   UNROLLED (int i = 0; i < SLABS * ROWS / AT_ONCE; i++) {
     const int slab = i % SLABS, row = i / SLABS * AT_ONCE, stage = step % INPUT_STAGES;
@@ -165,7 +165,7 @@ extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void small_m_sm90
     }
     UNROLLED (int slab = 0; slab < SLABS; slab++) {
       if (GATED)
-        UNROLLED (int i = 0; i < ROWS / 4; i++) sums[slab][i] = silu_times(sums[slab][i], sums[slab][i + ROWS / 4]);
+        UNROLLED (int i = 0; i < ROWS / 4; i++) sums[slab][i] = ACTIVATION(sums[slab][i]) * sums[slab][i + ROWS / 4];
       UNROLLED (int half = 0; half < 2; half++) {
         const int token = own_token + 64 * slab + 8 * half;
         half_t* target = out + (u64(token) * PARTS + share.part) * OUTPUTS + share.tile * TILE_OUTPUTS;

@@ -1,4 +1,4 @@
-// latent_absorbed.py's attention for rows of 512 + 64, with the same splits, cuts and parts.
+// Absorbed MLA, as in absorbed.py, for rows of 512 + 64, with the same splits, cuts and parts.
 // The host defines HEADS, PLACES, BLOCK, MOST_KEYS and SPARSE.
 //
 // Four warps gather queries and rows. Two groups of four each compute all scores, and half of the result's columns:

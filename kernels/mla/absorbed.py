@@ -1,7 +1,7 @@
-"""Attention to latent rows as they are cached: each is the key of every head, and its start is the value too.
+"""Absorbed MLA: attention to latent rows as cached. Each is every head's key, and its start is the value too.
 
-A tile of queries holds (token, head) pairs of one entry, and of one token if the keys are chosen. All tiles' keys are
-laid end to end and each program takes an equal split. A second kernel merges the results that splits have cut.
+A tile of queries holds (token, head) pairs of one entry, and of one token if the keys are chosen. Split-KV: all tiles'
+keys are laid end to end and each program takes an equal split. A second kernel merges the partial results.
 """
 
 import torch
@@ -10,24 +10,27 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.kernels.attention.paged import entry_sizes, load_heads, store_heads
+from shardline.kernels.attention.tiles import AttentionTiles
 from shardline.kernels.layouts import Batch, MlaCache
-from shardline.kernels.mla.sm90 import HOPPER_TILES, hopper_absorbed, hopper_takes_latents
+from shardline.kernels.mla import ABSORBED_SM90, MLA_ABSORBED, MlaShape
 from shardline.kernels.mla.tiles import absorbed_tiles
 from shardline.kernels.quant.fp8 import upcast
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
+from shardline.kernels.runtime.nvrtc import CudaKernel
 
 # A query's `cut` is (its tile's first split * queries a tile + its place in the tile) * this + the tile's parts.
 _MOST_PARTS = tl.constexpr(4096)
+_SM90_TILES = AttentionTiles(64, 64, 12, 2)
 
 
 def attend_absorbed(
-    gpu: Launcher, absorbed: Tensor, rotated: Tensor, batch: Batch, entries: int, cache: MlaCache, scale: float,
-    chosen: Tensor | None,
+    gpu: Launcher, mla: MlaShape, absorbed: Tensor, rotated: Tensor, batch: Batch, entries: int, cache: MlaCache,
+    scale: float, chosen: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """For the first `entries`. `scale` is in base 2. Returns each head's mix of latents, shaped as `absorbed`."""
     tokens, heads, rank = absorbed.shape
-    rope, on_hopper = rotated.shape[2], hopper_takes_latents(gpu, absorbed, rotated, cache)
-    tiles = HOPPER_TILES if on_hopper else absorbed_tiles(gpu.platform, heads, absorbed.itemsize)
+    rope, on_sm90 = mla.rope_dim, gpu.dispatcher.resolve(MLA_ABSORBED, mla).implementation is ABSORBED_SM90
+    tiles = _SM90_TILES if on_sm90 else absorbed_tiles(gpu.platform, heads, absorbed.itemsize)
     splits = gpu.platform.sms * tiles.programs_per_sm
     mixed, cuts = torch.empty_like(absorbed), batch.slots.new_empty(tokens, heads)
     # A split can hold the end of one cut tile and the start of another.
@@ -41,8 +44,9 @@ def attend_absorbed(
         "HEADS": heads, "PLACES": heads if chosen is None else heads + -heads % tiles.queries,
         "BLOCK": cache.rows.shape[1], "MOST_KEYS": 2**30 if chosen is None else chosen.shape[1],
     }  # fmt: skip
-    if on_hopper:
-        hopper_absorbed(gpu, absorbed.dtype, shape | {"SPARSE": int(chosen is not None)}, args)
+    if on_sm90:
+        constants = (*shape.items(), ("SPARSE", int(chosen is not None)))
+        gpu.launch_cuda(CudaKernel("mla/absorbed", absorbed.dtype, constants), *args)
     else:
         gpu.launch(
             _absorbed, (splits,), *args, float(cache.scale), **shape, RANK=rank, ROPE=rope,

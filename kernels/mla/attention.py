@@ -1,4 +1,4 @@
-"""MlaWeights attention, in whichever of its two forms is cheaper for each part of a step.
+"""MLA, in whichever of its two forms is cheaper for each part of a step.
 
 The absorbed form moves each head's key and value matrices to the query's side, and attends to the cached rows as they
 are. The expanded form first makes ordinary keys and values of them, which halves the arithmetic of a long prompt.
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardline.kernels.attention.rotation import load_pairs, store_rotated, store_scaled
 from shardline.kernels.layouts import Batch, MlaCache, MlaWeights, Rope
+from shardline.kernels.mla import MlaShape
 from shardline.kernels.mla.absorbed import attend_absorbed
 from shardline.kernels.mla.expanded import attend_expanded, expansion_pays
 from shardline.kernels.mla.tiles import projection_tiles
@@ -25,6 +26,7 @@ def mla_attention(
     assert q.stride(1) == kv.stride(1) == 1 and latent.up.is_contiguous()
     tokens, (heads, up_rows, rank), pairs = len(q), latent.up.shape, rope.cos_sin.shape[2]
     nope_dim, value = latent.nope_dim, up_rows - latent.nope_dim
+    mla = MlaShape.of(q, kv, batch, cache, latent)
     prompts = batch.prompts if chosen is None and expansion_pays(batch, latent, q) else None
     absorbing = prompts.first_token if prompts else tokens
     entering, leaving = (projection_tiles(gpu.platform, tokens, inputs, q.itemsize) for inputs in (nope_dim, rank))
@@ -48,12 +50,12 @@ def mla_attention(
     out, scale = q.new_empty(tokens, heads * value), latent.scale * math.log2(math.e)
     if absorbing:
         entries = prompts.first_entry if prompts else len(batch.context_lens)
-        mixed = attend_absorbed(gpu, absorbed, rotated, batch, entries, cache, scale, chosen)
+        mixed = attend_absorbed(gpu, mla, absorbed, rotated, batch, entries, cache, scale, chosen)
         gpu.launch(
             _leave, (tiles * ceil_div(value, columns),), mixed, latent.up, out, absorbing, **shape, DEPTH=leaving.inputs
         )
     if prompts:
-        attend_expanded(gpu, q, rotated, out, batch, prompts, cache, latent, scale)
+        attend_expanded(gpu, mla, q, rotated, out, batch, prompts, cache, latent, scale)
     return out
 
 
@@ -66,7 +68,7 @@ def _enter(
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr, RANK_SPAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program caches one token's row and turns its queries, or else absorbs a tile of one head's queries."""
+    """A program caches one token's row and rotates its queries, or else absorbs a tile of one head's queries."""
     ROPE: tl.constexpr = 2 * PAIRS
     if tl.program_id(0) < tokens:
         token = tl.program_id(0).to(tl.int64)

@@ -1,6 +1,6 @@
-// latent_expanded.py's attention. The host defines HEADS, NOPE (128 or 192) and VALUE (128 or 256).
+// Expanded MLA, as in expanded.py. The host defines HEADS, NOPE (128 or 192) and VALUE (128 or 256).
 //
-// As in prefill.cu, one thread copies keys and values, and two groups of four warps take turns at the matrix units.
+// As in prefill.cu, one thread copies keys and values, and two warpgroups ping-pong on the tensor cores.
 // Results this wide leave no registers for the queries, which lie in shared memory.
 
 constexpr int RANK = 512, ROPE = 64, KEY_RUNS = (NOPE + ROPE) / 64, QUERIES = 128, KEYS = 64;

@@ -1,4 +1,4 @@
-"""MlaWeights attention for chunks of prompts: their contexts' rows are gathered, and expanded to keys and values.
+"""Expanded MLA, for chunks of prompts: their contexts' rows are gathered, and expanded to keys and values.
 
 That happens for as many heads at a time as fit a workspace of fixed size, so a long context needs no more memory.
 """
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from shardline.kernels.attention.paged import empty_softmax, entry_sizes
 from shardline.kernels.layouts import Batch, MlaCache, MlaWeights, Prompts
-from shardline.kernels.mla.sm90 import hopper_expanded, hopper_takes_expanded
+from shardline.kernels.mla import EXPANDED_SM90, MLA_EXPANDED, MlaShape
 from shardline.kernels.mla.tiles import expanded_tiles
 from shardline.kernels.quant.fp8 import upcast
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, find_owner, power_of_two
+from shardline.kernels.runtime.nvrtc import CudaKernel, TensorMap
 
 WORKSPACE_BYTES = 512 << 20
 _PAGE = tl.constexpr(64)  # Each context is padded with zeros to a multiple of this.
@@ -40,17 +41,12 @@ def _heads_at_once(keys: int, latent: MlaWeights, q: Tensor) -> int:
 
 
 def attend_expanded(
-    gpu: Launcher, q: Tensor, rotated: Tensor, out: Tensor, batch: Batch, prompts: Prompts, cache: MlaCache,
-    latent: MlaWeights, scale: float,
+    gpu: Launcher, mla: MlaShape, q: Tensor, rotated: Tensor, out: Tensor, batch: Batch, prompts: Prompts,
+    cache: MlaCache, latent: MlaWeights, scale: float,
 ) -> None:  # fmt: skip
     """Fills the prompts' tokens of `out`. `scale` is in base 2."""
     (heads, up_rows, rank), (_, block_size, row_width) = latent.up.shape, cache.rows.shape
-    keys, nope_dim, rope, value = (
-        _padded_keys(batch, prompts),
-        latent.nope_dim,
-        row_width - rank,
-        up_rows - latent.nope_dim,
-    )
+    keys, nope_dim, rope, value = _padded_keys(batch, prompts), mla.nope_dim, mla.rope_dim, mla.value_dim
     at_once, entries = _heads_at_once(keys, latent, q), len(batch.context_lens)
     # Always whole on a GPU: the allocator would otherwise keep a piece of every size.
     workspace = q.new_empty(WORKSPACE_BYTES // q.itemsize if q.is_cuda else keys * (row_width + at_once * up_rows))
@@ -70,8 +66,9 @@ def attend_expanded(
         torch.mm(gathered[:, :rank], up.flatten(0, 1).T, out=expanded)
         args = (q, rotated, out, q.stride(0), *places, first, len(up), scale)
         shape = {"HEADS": heads, "NOPE": nope_dim, "VALUE": value}
-        if hopper_takes_expanded(gpu, q, rotated, latent):
-            hopper_expanded(gpu, expanded, gathered, shape, args)
+        if gpu.dispatcher.resolve(MLA_EXPANDED, mla).implementation is EXPANDED_SM90:
+            maps = (TensorMap(rows[None], 64) for rows in (expanded, gathered))
+            gpu.launch_cuda(CudaKernel("mla/expanded", q.dtype, tuple(shape.items())), *maps, *args)
             continue
         gpu.launch(
             _expanded, (len(up) * query_tiles,), expanded, gathered, *args, **shape, RANK=rank, ROPE=rope,

@@ -1,10 +1,11 @@
-"""Choosing the keys of sparse attention: score every earlier token, and keep the best without sorting.
+"""The DSA indexer's top-k: score every earlier token, and keep the best without sorting.
 
 Scoring also notes the best of each small group of keys. Only the top_k best groups can hold a winner, so a choice is
 two bisections over few enough values to stay in registers, however long the context.
 """
 
 import math
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -13,17 +14,18 @@ from torch import Tensor
 from shardline.kernels.attention.paged import entry_sizes, load_heads
 from shardline.kernels.attention.rotation import load_pairs, store_rotated
 from shardline.kernels.layouts import Batch, Indexer, MlaCache, Rope
-from shardline.kernels.mla.sm90 import hopper_choose, hopper_chooses
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
+from shardline.kernels.runtime.nvrtc import CudaKernel
 
 SCORES_BYTES = 512 << 20  # More tokens than fit are taken in turns.
 _ABSENT = tl.constexpr(-(2**31))  # Scores are held as integers of the same order, all above this.
 _LARGEST_GROUP = 16
+_BINS = 2048  # Of topk.cu's radix selection.
 
 
 def dsa_topk(
     gpu: Launcher, q: Tensor, key: Tensor, weights: Tensor, batch: Batch, cache: MlaCache, indexer: Indexer,
-    rope: Rope,
+    rope: Rope, on_sm90: bool = False,
 ) -> Tensor:  # fmt: skip
     assert q.stride(1) == key.stride(1) == weights.stride(1) == 1
     (tokens, heads), (_, block_size, width), pairs = weights.shape, cache.index_keys.shape, rope.cos_sin.shape[2]
@@ -60,14 +62,18 @@ def dsa_topk(
             first, first + count, **shape, **sizes, TOKENS=token_tile, KEYS=key_tile, num_stages=3 if roomy else 2,
         )  # fmt: skip
         args = (scores, peaks, chosen, batch.positions, batch.slots, *places, first)
-        if hopper_chooses(gpu, q, span):
-            hopper_choose(gpu, q.dtype, sizes, (*args, count))
+        if on_sm90:
+            shared_bytes = 4 * (max(indexer.top_k * group, span // group) + _BINS + indexer.top_k) + 1024
+            gpu.launch_cuda(CudaKernel("mla/topk", q.dtype, tuple(sizes.items()), 1024, shared_bytes), *args, count)
             continue
         gpu.launch(
             _choose, (count,), *args, **sizes, TOP_SPAN=top_span, GROUP_SPAN=group_span, num_stages=1,
             num_warps=min(most_warps, max(4, max(group_span, top_span * group) // 1024)),
         )  # fmt: skip
     return chosen
+
+
+dsa_topk_sm90 = partial(dsa_topk, on_sm90=True)
 
 
 @triton.jit
@@ -77,16 +83,14 @@ def _index(
     key_stride: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_SPAN: tl.constexpr, WIDTH_SPAN: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAIR_SPAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turn one token's queries; norm, turn and cache its key."""
+    """Rotate one token's queries; normalise, rotate and cache its key."""
     token = tl.program_id(0).to(tl.int64)
     slot, angles = tl.load(slots + token).to(tl.int64), cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS
     column, head = tl.arange(0, WIDTH_SPAN)[None, :], tl.arange(0, HEAD_SPAN)[:, None]
     inside, still = column < WIDTH, (column >= 2 * PAIRS) & (column < WIDTH)
     cos, sin = load_pairs(angles, PAIRS, PAIR_SPAN, False)
-    norm_weights, biases = (
-        load_pairs(norm_weight, PAIRS, PAIR_SPAN, INTERLEAVED),
-        load_pairs(bias, PAIRS, PAIR_SPAN, INTERLEAVED),
-    )
+    norm_weights = load_pairs(norm_weight, PAIRS, PAIR_SPAN, INTERLEAVED)
+    biases = load_pairs(bias, PAIRS, PAIR_SPAN, INTERLEAVED)
     all_weights, all_biases = tl.load(norm_weight + column, inside), tl.load(bias + column, inside)
     source, heads = key + token * key_stride, q + token * q_stride + tl.minimum(head, HEADS - 1) * WIDTH
     await_inputs(PDL)

@@ -1,4 +1,4 @@
-"""Multi-head latent attention, and the indexer that makes it sparse."""
+"""MLA and the DSA indexer, in torch."""
 
 import math
 from collections.abc import Iterator

@@ -33,7 +33,7 @@ class ProjectionTiles(NamedTuple):
 
 
 def projection_tiles(platform: Platform, tokens: int, inputs: int, itemsize: int) -> ProjectionTiles:
-    """For each head's product with its key or value matrix, in absorbed latent attention."""
+    """For each head's GEMM with its key or value matrix, in absorbed MLA."""
     stages = 2 if platform.vendor == "amd" or itemsize > 2 else 4
     whole = max(16, 1 << (inputs - 1).bit_length())
     if tokens <= 16 and itemsize == 2:

@@ -1,4 +1,4 @@
-// indexer.py's choice of keys, by radix selection in shared memory. A block takes one token at a time.
+// DSA top-k, as in indexer.py, by radix selection in shared memory. A block takes one token at a time.
 // The host defines BLOCK, SPAN, GROUP and TOP_K.
 
 constexpr int THREADS = 1024, DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS;

@@ -1,4 +1,4 @@
-"""A mixture of experts with no host sync: four launches for a few tokens, six for more.
+"""Fused MoE with no host sync: four launches with GEMVs, six with grouped GEMMs.
 
 Routing appends each token to its experts' lists as it goes, so there is no sorting pass.
 """
@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.kernels.elementwise.rms_norm import load_sum, parts_options
-from shardline.kernels.layouts import Experts, Matrix, Norm, Router
-from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment, count_chosen, gemm
-from shardline.kernels.matmul.gemm_sm90 import gemm_sm90, hopper_takes
+from shardline.kernels.formats import DenseMatrix
+from shardline.kernels.layouts import Experts, Norm, Output, Router
+from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment, count_chosen
 from shardline.kernels.matmul.gemv import gemv, gemv_experts_down
-from shardline.kernels.matmul.linear import classify, enter
+from shardline.kernels.matmul.linear import classify, multiply, prepare_inputs
 from shardline.kernels.quant.fp8 import Activations, takes_fp8_inputs
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
@@ -23,14 +23,14 @@ _TAKEN = tl.constexpr(-(2**31) + 1)
 def fused_moe(
     gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor
 ) -> tuple[Tensor, Tensor]:
-    router, gate_up, down = experts
+    router, gate_up, down, activation = experts
     shape = (len(x), x.shape[-1])
     if not gate_up.values.numel():
-        return x.new_zeros(shape), enter(gpu, x, residual, norm)[1]
-    gate = Matrix(router.weight, in_parts=True)
-    scoring = classify(gpu, "router", x, gate)
-    first = classify(gpu, "experts_gate_up", x, gate_up, down, router)
-    second = classify(gpu, "experts_down", x, down, None, router)
+        return x.new_zeros(shape), prepare_inputs(gpu, x, residual, norm)[1]
+    gate = DenseMatrix(router.weight)
+    scoring = classify(gpu, "router", x, gate, Output.PARTIALS)
+    first = classify(gpu, "experts_gate_up", x, gate_up, then=down, router=router, activation=activation)
+    second = classify(gpu, "experts_down", x, down, router=router)
     if scoring.is_gemv:
         logits, summed = gemv(gpu, scoring, x, residual, norm, gate)
         places, weights, _ = route(gpu, logits, router, slots, listed=False)
@@ -38,20 +38,17 @@ def fused_moe(
         return gemv_experts_down(gpu, second, hidden, down, places, router), summed
 
     # The router reads its inputs unquantised.
-    normed = x.new_empty(shape) if norm and takes_fp8_inputs(gpu, gate_up) else None
-    inputs, summed = enter(gpu, x, residual, norm, gate_up, normed)
+    normed = x.new_empty(shape) if norm and takes_fp8_inputs(gate_up, gpu) else None
+    inputs, summed = prepare_inputs(gpu, x, residual, norm, gate_up, normed)
     if normed is None:
         normed = inputs.values if norm else x
-    logits = gemm(gpu, scoring, Activations(normed), gate, torch.float32).values
+    logits = multiply(gpu, scoring, Activations(normed), gate).values
     places, weights, assignment = route(gpu, logits, router, slots, listed=True)
-    choices = places.shape[1]
-    for matmul, matrix, then in ((first, gate_up, down), (second, down, None)):
-        multiply = gemm_sm90 if hopper_takes(gpu, matmul, matrix, x.dtype) else gemm
-        inputs = multiply(gpu, matmul, inputs, matrix, x.dtype, then, assignment, choices)
+    outputs = multiply(gpu, second, multiply(gpu, first, inputs, gate_up, down, assignment), down, None, assignment)
     out = x.new_empty(shape)
     gpu.launch(
-        _sum_choices, (len(x) + 1, ceil_div(shape[1], 512)), inputs.values, places, weights, out, gpu.expert_counts,
-        router.usage, HIDDEN=shape[1], SPAN=512, CHOICES=choices, ROUTED=len(router.weight),
+        _sum_choices, (len(x) + 1, ceil_div(shape[1], 512)), outputs.values, places, weights, out, gpu.expert_counts,
+        router.usage, HIDDEN=shape[1], SPAN=512, CHOICES=second.top_k, ROUTED=len(router.weight),
         EXPERT_SPAN=power_of_two(len(router.held)), num_warps=2,
     )  # fmt: skip
     return out, summed
@@ -60,7 +57,7 @@ def fused_moe(
 def route(
     gpu: Launcher, logits: Tensor, router: Router, slots: Tensor, listed: bool
 ) -> tuple[Tensor, Tensor, Assignment | None]:
-    """As the reference, from logits that may be in parts. If `listed`, also the assignment.
+    """As the reference, from logits that may be split-K partials. If `listed`, also the assignment.
 
     The last kernel clears the experts' counts again.
     """

@@ -1,4 +1,4 @@
-"""A mixture of experts: routing, and the weighted sum of the chosen experts' outputs."""
+"""MoE in torch: routing, and the weighted sum of the chosen experts' outputs."""
 
 import math
 
@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.elementwise.reference import pre_norm, silu_and_multiply
-from shardline.kernels.layouts import Experts, Matrix, Norm, Router
+from shardline.kernels.elementwise.reference import activate_and_multiply, pre_norm
+from shardline.kernels.layouts import Experts, Norm, Router
 from shardline.kernels.matmul.reference import linear
 
 
@@ -23,8 +23,8 @@ def fused_moe(
     out = torch.zeros_like(normed, dtype=torch.float32)
     for place in torch.unique(places[places >= 0]).tolist():
         tokens, choices = (places == place).nonzero(as_tuple=True)
-        hidden = silu_and_multiply(linear(normed[tokens], _one_of(experts.gate_up, place)))
-        out[tokens] += linear(hidden, _one_of(experts.down, place)) * weights[tokens, choices, None]
+        hidden = activate_and_multiply(linear(normed[tokens], experts.gate_up.expert(place)), experts.activation)
+        out[tokens] += linear(hidden, experts.down.expert(place)) * weights[tokens, choices, None]
     return out.to(x.dtype), summed
 
 
@@ -48,7 +48,3 @@ def route(logits: Tensor, router: Router, slots: Tensor) -> tuple[Tensor, Tensor
     shared = torch.where(our_turn[:, None], router.held[routed:], -1)
     places = torch.where(live[:, None], torch.cat([router.held[chosen], shared], 1), -1)
     return places, F.pad(weights * router.scale, (0, shared.shape[1]), value=1.0)
-
-
-def _one_of(stack: Matrix, place: int) -> Matrix:
-    return stack._replace(values=stack.values[place], scales=None if stack.scales is None else stack.scales[place])

@@ -1,15 +1,17 @@
 """Quantising activations, and converting FP8 on GPUs with and without instructions for it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.elementwise.activation import silu_times
+from shardline.kernels.elementwise import Activation
+from shardline.kernels.elementwise.activation import activate
 from shardline.kernels.elementwise.rms_norm import add_residual, norm_options, plan_residual
-from shardline.kernels.layouts import Matrix, Norm
+from shardline.kernels.formats import Fp8Matrix, Matrix
+from shardline.kernels.layouts import Norm
 from shardline.kernels.quant.reference import LEAST_PEAK
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
@@ -17,27 +19,31 @@ _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
 
 class Activations(NamedTuple):
-    """A product's input."""
+    """A GEMM's input."""
 
     values: Tensor  # [tokens, inputs]
     scales: Tensor | None = None  # If the values are FP8: [groups of inputs, tokens], float32.
 
 
-def takes_fp8_inputs(gpu: Launcher, matrix: Matrix) -> bool:
-    return matrix.scales is not None and matrix.quantise_inputs and gpu.has_fp8
+def takes_fp8_inputs(matrix: Matrix | None, gpu: Launcher) -> TypeGuard[Fp8Matrix]:
+    return isinstance(matrix, Fp8Matrix) and matrix.quantise_inputs and gpu.has_fp8
 
 
-def empty_inputs(matrix: Matrix, tokens: int) -> Activations:
-    inputs = matrix.values.shape[-1]
+def scales_of(matrix: Matrix) -> Tensor | None:
+    return matrix.scales if isinstance(matrix, Fp8Matrix) else None
+
+
+def empty_inputs(matrix: Fp8Matrix, tokens: int) -> Activations:
+    inputs = matrix.inputs
     scales = matrix.values.new_empty((ceil_div(inputs, matrix.block_columns), tokens), dtype=torch.float32)
     return Activations(matrix.values.new_empty(tokens, inputs), scales)
 
 
 def quantise(
-    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix, normed: Tensor | None = None,
-    gated: bool = False,
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Fp8Matrix,
+    normed: Tensor | None = None, activation: Activation | None = None,
 ) -> tuple[Activations, Tensor]:  # fmt: skip
-    """pre_norm, or silu_and_multiply if `gated`, then quantise for `matrix`.
+    """`pre_norm`, or the gated `activation` if there is one, then quantise for `matrix`.
 
     Returns (inputs, summed), and leaves the unquantised inputs in `normed` if that is given.
     """
@@ -48,7 +54,7 @@ def quantise(
     span = max(power_of_two(width if norm else min(width, 2048)), matrix.block_columns)
     gpu.launch(
         _quantise, (len(x), ceil_div(width, span)), x, x.stride(0) - width, added, *(norm or (None, 0.0)), normed,
-        summed, *inputs, matrix.input_scale, ROUND_UP=matrix.power_of_two_scales, GATED=gated, WIDTH=width,
+        summed, *inputs, matrix.input_scale, ROUND_UP=matrix.power_of_two_scales, ACTIVATION=activation, WIDTH=width,
         GROUP=matrix.block_columns, **(norm_options(gpu, x, span) if norm else {"PARTS": 1, "SPAN": span}),
     )  # fmt: skip
     return inputs, summed
@@ -58,7 +64,7 @@ def quantise(
 def _quantise(
     x: tl.tensor, gap: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, normed: tl.tensor,
     summed: tl.tensor, values: tl.tensor, scales: tl.tensor, input_scale: tl.tensor, ROUND_UP: tl.constexpr,
-    GATED: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -68,9 +74,9 @@ def _quantise(
     x += token * gap
     norm_weights = None if norm_weight is None else tl.load(norm_weight + column, inside, other=0.0).to(tl.float32)
     await_inputs(PDL)
-    if GATED:
+    if ACTIVATION is not None:
         gate = tl.load(x + at, inside, other=0.0).to(tl.float32)
-        wide = silu_times(gate, tl.load(x + at + WIDTH, inside, other=0.0).to(tl.float32))
+        wide = activate(gate, tl.load(x + at + WIDTH, inside, other=0.0).to(tl.float32), ACTIVATION)
     else:
         wide = add_residual(x, residual, at, inside, PARTS, WIDTH)
     if residual is not None:

@@ -1,10 +1,10 @@
-"""What FP8 numbers mean, and how 16-bit ones become them."""
+"""Quantising to FP8, in torch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.layouts import Matrix
+from shardline.kernels.formats import Fp8Matrix
 
 # fnuz reaches 240, but at half of e4m3fn's limit both formats round alike.
 LIMITS = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
@@ -16,14 +16,7 @@ def to_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-LIMITS[dtype], LIMITS[dtype]).to(dtype)
 
 
-def dequantise(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if matrix.scales is None:
-        return matrix.values
-    scales = matrix.scales.repeat_interleave(matrix.block_rows, -2).repeat_interleave(matrix.block_columns, -1)
-    return (matrix.values.float() * scales[..., : matrix.values.shape[-1]]).to(dtype)
-
-
-def quantise(x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
+def quantise(x: Tensor, matrix: Fp8Matrix) -> tuple[Tensor, Tensor]:
     """[tokens, inputs] as `matrix` takes it: FP8 values, and float32 scales of [tokens, groups]."""
     dtype, inputs = matrix.values.dtype, x.shape[1]
     groups = torch.unflatten(F.pad(x.float(), (0, -inputs % matrix.block_columns)), 1, (-1, matrix.block_columns))

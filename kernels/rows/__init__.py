@@ -1,1 +1,5 @@
-"""The row table."""
+"""The row table: reading a step's inputs from it, and writing the step's tokens back."""
+
+from shardline.kernels.dispatch import triton_op
+
+OPS = (triton_op("rows.batch", "prepare_batch"), triton_op("rows.batch", "commit_tokens"))

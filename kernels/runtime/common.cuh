@@ -34,9 +34,12 @@ INLINE float power_of_two(float exponent) {
   return power;
 }
 
-INLINE float silu_times(float gate, float up) { return __fdividef(gate, 1 + power_of_two(-1.44269504f * gate)) * up; }
+// The activations of a gated MLP. The host defines ACTIVATION as one of them.
+INLINE float times_sigmoid(float x, float logit) { return __fdividef(x, 1 + power_of_two(-1.44269504f * logit)); }
+INLINE float silu(float x) { return times_sigmoid(x, x); }
+INLINE float gelu_tanh(float x) { return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)); }
 
-// Over the four lanes that hold one row of a product.
+// Over the four lanes that hold one row of an accumulator.
 INLINE float row_maximum(float value) {
   value = fmaxf(value, __shfl_xor_sync(WARP, value, 1));
   return fmaxf(value, __shfl_xor_sync(WARP, value, 2));
@@ -55,7 +58,7 @@ template <int COUNT> INLINE void give_up_registers() {
 }
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// The matrix units then see what threads have written to shared memory.
+// WGMMA and TMA then see what threads have written to shared memory.
 INLINE void publish_operands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 struct Barrier {
@@ -128,7 +131,7 @@ INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 enum Eviction : u64 { READ_AGAIN = 0x1000000000000000, READ_ONCE = 0x12f0000000000000 };  // L2's policies.
 
-// One box of a three-dimensional tensor. What lies outside the tensor arrives as zeros.
+// TMA: one box of a three-dimensional tensor. What lies outside the tensor arrives as zeros.
 INLINE void copy_box(const TensorMap& map, void* target, Barrier& barrier, int column, int row, int plane,
                      u64 policy = READ_AGAIN) {
   asm volatile(
@@ -138,7 +141,7 @@ INLINE void copy_box(const TensorMap& map, void* target, Barrier& barrier, int c
       : "memory");
 }
 
-// To the same place and barrier in both blocks of a cluster.
+// TMA multicast: to the same place and barrier in both blocks of a cluster.
 INLINE void copy_box_to_pair(const TensorMap& map, void* target, Barrier& barrier, int column, int row, int plane) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
@@ -189,7 +192,7 @@ template <int PENDING, int COUNT> INLINE void await_wgmma(float (&sums)[COUNT]) 
   "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
   "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-// sums[64 x 128] (+)= left[64 x 16] right[16 x 128], by a group of four warps. Lane 4 r + c of warp w holds, in
+// sums[64 x 128] (+)= left[64 x 16] right[16 x 128], by a warpgroup. Lane 4 r + c of warp w holds, in
 // sums[4 j + 2 h + i], row 16 w + 8 h + r and column 8 j + 2 c + i; `left` is laid out alike, in packed pairs.
 template <bool TRANSPOSED> INLINE void multiply(float (&sums)[64], const u32* left, u64 right, bool adding) {
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE
@@ -291,7 +294,7 @@ struct Softmax {
   }
 };
 
-// Two groups of four warps take turns at the matrix units.
+// Ping-pong: two warpgroups take turns at the tensor cores.
 INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 

@@ -1,4 +1,4 @@
-"""Launching Triton kernels on one GPU, overlapped with their predecessors where it allows."""
+"""Launching kernels on one GPU, with programmatic dependent launch (PDL) where the GPU has it."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,32 +12,22 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from shardline.kernels.matmul.shapes import GEMV_TOKENS, Matmul, MatmulTiles, default_tiles
-from shardline.kernels.platform import Platform
+from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.runtime import nvrtc
-from shardline.kernels.tuning.tables import load_tables
 
 
 class Launcher:
-    def __init__(self, platform: Platform, device: torch.device, gemv_tokens: int = GEMV_TOKENS) -> None:
-        self.platform = platform
-        self.gemv_tokens = min(gemv_tokens, GEMV_TOKENS)  # Products of more tokens take the matrix units.
-        self.pdl = platform.vendor == "nvidia" and platform.capability >= 90
-        self.has_fp8 = platform.has_fp8
-        self.runs_hopper_programs = platform.is_hopper and platform.has_nvrtc and device.type == "cuda"
-        self.table = load_tables(platform)
+    def __init__(self, dispatcher: Dispatcher, device: torch.device, gemv_tokens: int = 4) -> None:
+        """Steps of over `gemv_tokens` tokens, or of over 4, take GEMMs."""
+        self.dispatcher, self.platform, self.gemv_tokens = dispatcher, dispatcher.platform, gemv_tokens
+        self.pdl = self.platform.vendor == "nvidia" and self.platform.capability >= 90
+        self.has_fp8 = self.platform.has_fp8
         # Both are zero between uses: the last program to read a count clears it.
         self.counters = torch.zeros(1 << 19, dtype=torch.int32, device=device)
         self.expert_counts = torch.zeros(1 << 16, dtype=torch.int32, device=device)
         self._compilers: ThreadPoolExecutor | None = None
-        self._programs: set[nvrtc.CudaKernel] = set()
+        self._cuda_kernels: set[nvrtc.CudaKernel] = set()
         self._variants: dict[tuple[Any, ...], Any] = {}
-
-    def tiles(self, matmul: Matmul) -> MatmulTiles:
-        if matmul not in self.table:
-            twin = self.table.get(matmul._replace(in_parts=not matmul.in_parts))  # Its tiles are nearly as good.
-            self.table[matmul] = twin or default_tiles(matmul, self.platform)
-        return self.table[matmul]
 
     def loadable(self, values: Tensor) -> Tensor:
         """FP8 in a format that this GPU has no type for is passed as bytes, which the kernels convert themselves."""
@@ -46,7 +36,7 @@ class Launcher:
         return values.view(torch.uint8)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        """A kernel with an PDL parameter starts while the one before it still runs: see await_inputs."""
+        """A kernel with a PDL parameter starts while the one before it still runs: see await_inputs."""
         if "PDL" in kernel.arg_names:
             options["PDL"] = self.pdl
             if self.pdl:
@@ -74,13 +64,13 @@ class Launcher:
                 *(*grid, 1, 1)[:3], stream, variant.function, variant.packed_metadata, *no_hooks, *bound.values()
             )
 
-    def launch_cuda(self, program: nvrtc.CudaKernel, *args: Any) -> None:
-        """A kernel of kernels/hopper, with a block on every processor."""
+    def launch_cuda(self, kernel: nvrtc.CudaKernel, *args: Any) -> None:
+        """Launch a persistent CUDA kernel, with one block an SM."""
         if self._compilers is None:
-            nvrtc.launch_cuda(program, self.platform.sms, args)
-        elif program not in self._programs:
-            self._programs.add(program)
-            self._compilers.submit(nvrtc.compile_kernel, program)
+            nvrtc.launch_cuda(kernel, self.platform.sms, args)
+        elif kernel not in self._cuda_kernels:
+            self._cuda_kernels.add(kernel)
+            self._compilers.submit(nvrtc.compile_kernel, kernel)
 
     @contextmanager
     def compiling(self, threads: int) -> Iterator[None]:
@@ -94,16 +84,16 @@ class Launcher:
             self._compilers = None
 
 
-def _compile_with_stub(compile_kernel: Callable[[], Any]) -> Any:
+def _compile_with_stub(task: Callable[[], Any]) -> Any:
     """Triton 3.6 builds a C module for each signature. Left to the first launches, it would build one at a time."""
-    kernel = compile_kernel()
+    kernel = task()
     triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
     return kernel
 
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Let the next kernel start, and wait until all earlier ones have ended.
+    """PDL: let the next kernel start, and wait until all earlier ones have ended.
 
     Until then a program may read only weights and the step's Batch, and write nothing. At least one program of
     every launch must call this, or the kernel could end before its predecessors.

@@ -1,4 +1,4 @@
-"""Compiling, caching and launching this folder's kernels. NVRTC and its bindings come with torch."""
+"""Compiling, caching and launching the CUDA kernels. NVRTC and its bindings come with torch."""
 
 import ctypes
 import hashlib
@@ -19,8 +19,8 @@ _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 class CudaKernel(NamedTuple):
     source: str  # Under kernels/, without the suffix. The file is named as its kernel.
     dtype: torch.dtype
-    constants: tuple[tuple[str, float], ...]
-    threads: int = 384  # A group of four warps that loads, and two that multiply.
+    constants: tuple[tuple[str, float | str], ...]
+    threads: int = 384  # One producer warpgroup and two consumers.
     shared_bytes: int = 227 * 1024
 
     @property
@@ -76,7 +76,7 @@ def compile_kernel(kernel: CudaKernel) -> bytes:
 
 
 def launch_cuda(kernel: CudaKernel, blocks: int, args: tuple[Any, ...]) -> None:
-    """Overlapped with the kernel before it. Arguments are tensors, None, ints, floats and `TensorMap`."""
+    """Launch with PDL. Arguments are tensors, None, ints, floats and `TensorMap`."""
     from cuda.bindings import driver
 
     function, config = _load(kernel, torch.cuda.current_device())
@@ -85,7 +85,7 @@ def launch_cuda(kernel: CudaKernel, blocks: int, args: tuple[Any, ...]) -> None:
 
 
 class TensorMap(NamedTuple):
-    """A contiguous [planes, rows, columns], which the copy engine reads in boxes of `rows` x 128 swizzled bytes."""
+    """A contiguous [planes, rows, columns], which TMA reads in boxes of `rows` x 128 swizzled bytes."""
 
     tensor: Tensor
     rows: int

@@ -1,4 +1,4 @@
-"""Timing candidate tiles for a matmul, on random operands of its shape."""
+"""Timing a matmul's implementations and candidate tiles, on random operands of its shape."""
 
 import itertools
 import math
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from shardline.kernels.dispatch import Choice, Dispatcher, Tuned
 from shardline.kernels.elementwise.rms_norm import add_rms_norm
-from shardline.kernels.layouts import Matrix, Norm, Router
-from shardline.kernels.matmul.gemm import Assignment, gemm
+from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix
+from shardline.kernels.layouts import Norm, Router
+from shardline.kernels.matmul import MATMUL
+from shardline.kernels.matmul.gemm import Assignment
 from shardline.kernels.matmul.gemv import gemv, gemv_experts_down
 from shardline.kernels.matmul.linear import multiply
-from shardline.kernels.matmul.shapes import LIBRARY, Matmul, MatmulTiles, default_tiles
+from shardline.kernels.matmul.shapes import Matmul, MatmulTiles, default_tiles
 from shardline.kernels.moe.fused_moe import route
 from shardline.kernels.platform import Platform
 from shardline.kernels.quant.fp8 import Activations
@@ -25,10 +28,42 @@ _MOST_COPIES = 24
 _WORTH_LEAVING_DEFAULT = 0.98  # Below noise, the default wins: it is usually compiled already.
 
 
-def candidates(matmul: Matmul, platform: Platform) -> list[MatmulTiles]:
-    """The default comes first."""
+def candidates(matmul: Matmul, dispatcher: Dispatcher) -> list[Choice]:
+    """Every implementation that can run the matmul, Triton's with several tiles. The dispatcher's own comes first."""
+    platform, default = dispatcher.platform, default_tiles(matmul, dispatcher.platform)
     others = _gemv_candidates(matmul) if matmul.is_gemv else _gemm_candidates(matmul, platform)
-    return list(dict.fromkeys([default_tiles(matmul, platform), *others]))
+    tiles = list(filter(None, [default, *others]))
+    choices = [
+        Choice(implementation, each)
+        for implementation in dispatcher.usable(MATMUL, matmul)
+        for each in (tiles if implementation.needs_tiles else [default])
+    ]
+    return list(dict.fromkeys([dispatcher.resolve(MATMUL, matmul), *choices]))
+
+
+def compile_candidates(gpu: Launcher, matmul: Matmul, choices: list[Choice]) -> None:
+    """Fill the kernel cache on disk."""
+    run = _workload(gpu, matmul, real_size=False)
+    with gpu.compiling(1):
+        for choice in choices:
+            gpu.dispatcher.choices[MATMUL, matmul] = choice
+            run()
+
+
+def fastest(gpu: Launcher, matmul: Matmul) -> tuple[Tuned, float, float]:
+    """The best entry, its seconds, and the default's seconds. The current stream must not be the default."""
+    run, seconds = _workload(gpu, matmul, real_size=True), {}
+    for choice in candidates(matmul, gpu.dispatcher):
+        gpu.dispatcher.choices[MATMUL, matmul] = choice
+        try:
+            seconds[choice] = _seconds(run)
+        except OutOfResources:
+            continue
+    gpu.expert_counts.zero_()
+    default, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+    if seconds[best] > seconds[default] * _WORTH_LEAVING_DEFAULT:
+        best = default
+    return Tuned(best.implementation.name, best.tiles), seconds[best], seconds[default]
 
 
 def _gemv_candidates(matmul: Matmul) -> Iterator[MatmulTiles]:
@@ -38,7 +73,7 @@ def _gemv_candidates(matmul: Matmul) -> Iterator[MatmulTiles]:
         yield from (MatmulTiles(1, *shape) for shape in shapes)
         return
     heights = (2, 4, 8) if matmul.tokens == 1 or matmul.experts > 1 else (4, 8, 16)
-    for rows, (inputs, warps) in itertools.matmul(heights, ((512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8))):
+    for rows, (inputs, warps) in itertools.product(heights, ((512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8))):
         if inputs <= matmul.inputs < inputs * 8:
             yield MatmulTiles(1, rows // (1 + matmul.gated), inputs, warps)
 
@@ -53,9 +88,9 @@ def _gemm_candidates(matmul: Matmul, platform: Platform) -> Iterator[MatmulTiles
         shapes = [(64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 8), (128, 128, 8), (32, 64, 4), (32, 128, 8)]
     else:
         shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 8), (128, 128, 8), (128, 256, 8), (256, 128, 16)]
-    if default_tiles(matmul, platform) == LIBRARY and expected > 256:
+    if matmul.suits_blas and expected > 256:
         return
-    weight_bytes = {"16-bit": 2, "32-bit": 4}.get(matmul.arithmetic, 1)
+    weight_bytes = matmul.weight_itemsize
     for tokens, outputs, warps in shapes:
         columns = outputs * (1 + matmul.gated)
         # A scaled matmul holds each step's result beside the totals.
@@ -63,43 +98,18 @@ def _gemm_candidates(matmul: Matmul, platform: Platform) -> Iterator[MatmulTiles
         if matmul.output_group not in (0, outputs) or registers > 192 or (matmul.group and outputs < 64):
             continue
         inputs = matmul.group or (128 if expected <= 256 and columns <= 128 else 64) * 2 // weight_bytes
-        stage_bytes = inputs * (columns * weight_bytes + tokens * max(weight_bytes, 2 * ("wide" in matmul.arithmetic)))
+        stage_bytes = inputs * (columns * weight_bytes + tokens * max(weight_bytes, 2 * ("w8" in matmul.arithmetic)))
         programs = ceil_div(matmul.tokens, tokens) * ceil_div(matmul.outputs, outputs)
         splits = {1}
         if matmul.experts == 1 and not matmul.gated:
             fill = max(1, platform.sms // programs)
-            fill = fill if matmul.in_parts else 2 ** int(math.log2(fill))
+            fill = fill if matmul.partials else 2 ** int(math.log2(fill))
             splits = {min(each, 8, max(1, matmul.inputs // inputs // 2)) for each in (fill // 2 or 1, fill, 2 * fill)}
-        for resident, split in itertools.matmul((1, 2), sorted(splits)):
+        for resident, split in itertools.product((1, 2), sorted(splits)):
             fit = (platform.shared_memory_bytes // resident - 4096) // stage_bytes
             if fit >= 2 and (split == 1 or programs <= platform.sms):
                 stages = min(fit, platform.max_stages, 8 // resident)
                 yield MatmulTiles(tokens, outputs, inputs, warps, stages, split)
-
-
-def compile_candidates(gpu: Launcher, matmul: Matmul, tiles: list[MatmulTiles]) -> None:
-    """Fill Triton's cache on disk."""
-    run = _workload(gpu, matmul, real_size=False)
-    with gpu.compiling(1):
-        for candidate in tiles:
-            gpu.table[matmul] = candidate
-            run()
-
-
-def fastest(gpu: Launcher, matmul: Matmul) -> tuple[MatmulTiles, float, float]:
-    """The best tiles, their seconds, and the default's seconds. The current stream must not be the default."""
-    run, seconds = _workload(gpu, matmul, real_size=True), {}
-    for candidate in candidates(matmul, gpu.platform):
-        gpu.table[matmul] = candidate
-        try:
-            seconds[candidate] = _seconds(run)
-        except OutOfResources:
-            continue
-    gpu.expert_counts.zero_()
-    default, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
-    if seconds[best] > seconds[default] * _WORTH_LEAVING_DEFAULT:
-        best = default
-    return best, seconds[best], seconds[default]
 
 
 def _seconds(run: Callable[[], int]) -> float:
@@ -120,7 +130,7 @@ def _seconds(run: Callable[[], int]) -> float:
 def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], int]:
     """A function that runs the matmul on several copies of its weights, and says how many."""
     device, role = gpu.counters.device, matmul.role
-    dtype = torch.float32 if "32" in matmul.arithmetic else torch.bfloat16
+    dtype = getattr(torch, matmul.dtype)
     fp8 = getattr(torch, gpu.platform.fp8_dtype)
 
     def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
@@ -129,14 +139,14 @@ def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], in
 
     def matrix(rows: int, inputs: int, group: int, stack: int) -> Matrix:
         if not group:
-            return Matrix(random(stack, rows, inputs).squeeze(0))
+            return DenseMatrix(random(stack, rows, inputs).squeeze(0))
         block_rows = 1 if matmul.row_scales else math.gcd(128, matmul.outputs)
         scales = torch.ones(stack, ceil_div(rows, block_rows), ceil_div(inputs, group), device=device)
-        return Matrix(random(stack, rows, inputs, dtype=fp8).squeeze(0), None, scales.squeeze(0), block_rows, group)
+        return Fp8Matrix(random(stack, rows, inputs, dtype=fp8).squeeze(0), scales.squeeze(0), block_rows, group)
 
-    shape = (matmul.outputs * (1 + matmul.gated), matmul.inputs, matmul.group, matmul.experts if real_size else 1)
+    shape = (matmul.rows, matmul.inputs, matmul.group, matmul.experts if real_size else 1)
     matrices = [matrix(*shape)]
-    routed = role.startswith("experts")
+    routed = matmul.grouped
     if real_size and not routed:
         copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / matrices[0].values.nbytes))
         matrices += [matrix(*shape) for _ in range(copies - 1)]
@@ -163,16 +173,16 @@ def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], in
     if matmul.arithmetic == "fp8":
         x = Activations(x.values.to(fp8), torch.ones(ceil_div(matmul.inputs, matmul.group), len(x.values)).to(device))
     assignment = _random_route(gpu, matmul)[2] if routed else None
-    closing = Norm(random(matmul.outputs), 1e-6)
+    next_norm = Norm(random(matmul.outputs), 1e-6)
 
     def run_gemm() -> int:
         for weights in matrices:
             if assignment:
-                gemm(gpu, matmul, x, weights, dtype, then, assignment, matmul.top_k)
+                multiply(gpu, matmul, x, weights, then, assignment)
                 continue
-            out = multiply(gpu, matmul, x, weights, torch.float32 if role == "router" else dtype, then).values
-            if matmul.in_parts:  # More parts cost the next op more.
-                add_rms_norm(gpu, out, None, closing)
+            out = multiply(gpu, matmul, x, weights, then).values
+            if matmul.partials:  # More splits cost the next op more.
+                add_rms_norm(gpu, out, None, next_norm)
         return len(matrices)
 
     return run_gemm

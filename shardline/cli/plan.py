@@ -13,7 +13,6 @@ from shardline.settings import COORDINATOR_ONLY, Settings
 
 if TYPE_CHECKING:
     from shardline.planning.cards import Card
-    from shardline.planning.memory import Layout
 
 
 @with_settings(without=(*COORDINATOR_ONLY, "tensor_parallel_size", "data_parallel_size"))
@@ -58,7 +57,7 @@ def plan(
     if spec.fp8 and not spec.fp8.while_loading and settings.load_format != "dummy":
         unconverted = find_unconverted(read_json_object(source.folder / "config.json"), spec)
     layout = Layout(settings, spec, card, unconverted, shared_cards)
-    result = make_plan(layout, len(cards), _kernels(layout))
+    result = make_plan(layout, len(cards))
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)
     if not result.fits:
         raise ConfigError(explain_misfit(layout, len(cards), result.remedies))
@@ -71,13 +70,3 @@ def _cards_here() -> list["Card"]:
     if cards := [card_of(gpu) for gpu in find_gpus()]:
         return cards
     raise ConfigError("No GPU is visible here. Name the ones to plan for, such as --gpus 8xL40S or --gpus 2x48GB.")
-
-
-def _kernels(layout: "Layout") -> dict[str, str]:
-    from shardline.kernels.dispatch import choose_versions, workload_of
-    from shardline.kernels.platform import Platform
-
-    platform = Platform(layout.card.vendor, layout.card.name, layout.card.capability)
-    workload = workload_of(layout.spec, layout.dtype, layout.settings)
-    choices = choose_versions(platform, workload, layout.settings.kernels == "reference")
-    return {op: choice.label for op, choice in choices.items()}

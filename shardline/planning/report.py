@@ -5,6 +5,7 @@ from itertools import groupby
 
 from shardline.planning.advice import Remedy, find_remedies, shortfall
 from shardline.planning.cards import GIB, GPUS_IN_A_HOST
+from shardline.planning.kernels import predict_kernels
 from shardline.planning.memory import Layout, RankMemory
 from shardline.planning.speed import Speed, find_as_fast, find_speeds, link_of
 
@@ -35,8 +36,8 @@ class Plan:
     notes: list[str]
 
 
-def make_plan(layout: Layout, gpus: int, kernels: dict[str, str]) -> Plan:
-    """`kernels` names each op's version, and says why if a faster one was passed over."""
+def make_plan(layout: Layout, gpus: int) -> Plan:
+    kernels = predict_kernels(layout)
     settings, fits = layout.settings, layout.fits
     speeds = find_speeds(layout) if fits else []
     return Plan(

@@ -17,7 +17,7 @@ def test_a_sensible_answer_streams_in_the_checkpoints_dtype():
     with serve(SMOLLM2, *FLAGS, "--num-gpu-blocks-override", 200) as server, Client(server.grpc_address) as client:
         chunks = list(client.stream_chat(QUESTION, temperature=0))
         story = client.chat([{"role": "user", "content": "Describe the sea."}], top_k=20, top_p=0.9, max_tokens=60)
-        assert "bfloat16" in server.log and "triton for all" in server.log and "CUDA graphs" in server.log
+        assert "bfloat16" in server.log and "Triton for all" in server.log and "CUDA graphs" in server.log
     answer = "".join(chunk.text for chunk in chunks)
     print(answer, story.text, sep="\n")
     assert "Paris" in answer and chunks[-1].finish_reason == "stop"

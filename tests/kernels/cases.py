@@ -1,15 +1,20 @@
 """Inputs for kernel tests and benchmarks: on the GPU if there is one, else for Triton's interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from shardline.kernels.dispatch import VERSIONS, Choice
-from shardline.kernels.layouts import Entries, Experts, KVCache, Matrix, MlaWeights, Norm, Prompts, Rope, Router
-from shardline.kernels.ops import Ops, bind_ops
+from shardline.kernels.dispatch import Choice, Dispatcher
+from shardline.kernels.formats import DenseMatrix, Fp8Matrix
+from shardline.kernels.layouts import Entries, Experts, KVCache, MlaWeights, Norm, Prompts, Rope, Router
+from shardline.kernels.matmul import GEMM, MATMUL
+from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.kernels.quant.reference import to_fp8
 from shardline.kernels.runtime.launcher import Launcher
+from shardline.kernels.tuning.tables import load_tables
 from shardline.v1.worker_pb2 import NewRow, Step
 from shardline.worker.device import describe_device
 from shardline.worker.row_state import RowState
@@ -31,10 +36,21 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+class Interpreter(Platform):
+    triton_obstacle = None
+
+
+class InterpretedDispatcher(Dispatcher):
+    def resolve(self, op, shape):
+        """The interpreter takes milliseconds over a program, and a GEMV has hundreds."""
+        choice = super().resolve(op, shape)
+        return choice._replace(tiles=choice.tiles._replace(outputs=16)) if op is MATMUL and shape.is_gemv else choice
+
+
 class InterpretedLauncher(Launcher):
     def __init__(self):
         # Few sms, so that the interpreter's small inputs are still split.
-        super().__init__(Platform("cpu", "CPU", 0, 2**16, 3), DEVICE)
+        super().__init__(InterpretedDispatcher(Interpreter("cpu", "CPU", 0, 2**16, 3)), DEVICE)
         self.pdl, self.watch = True, MemoryWatch()
 
     def launch(self, kernel, grid, *args, **options):
@@ -43,21 +59,30 @@ class InterpretedLauncher(Launcher):
         with self.watch.launch((*args, *options.values()), self.pdl and "PDL" in kernel.arg_names):
             super().launch(kernel, grid, *args, **options)
 
-    def tiles(self, product):
-        """The interpreter takes milliseconds over a program, and a few tokens' products have hundreds."""
-        tiles = super().tiles(product)
-        return tiles._replace(outputs=16) if product.is_gemv else tiles
 
-
-def make_launcher(has_fp8=True):
-    launcher = Launcher(describe_device(DEVICE), DEVICE) if ON_GPU else InterpretedLauncher()
+def make_launcher(has_fp8=True, cuda=True):
+    """Without `cuda`, Triton's kernels take the place of the CUDA ones."""
+    platform = describe_device(DEVICE)
+    platform = replace(platform, has_nvrtc=platform.has_nvrtc and cuda)
+    launcher = (
+        Launcher(Dispatcher(platform, load_tables(platform), DEVICE), DEVICE) if ON_GPU else InterpretedLauncher()
+    )
     launcher.has_fp8 = has_fp8 and (launcher.has_fp8 or not ON_GPU)
     return launcher
 
 
+def with_tiles(tiles_of):
+    """Ops whose matmuls all run Triton's GEMM, with the tiles that `tiles_of` gives."""
+    launcher = make_launcher()
+    resolve = launcher.dispatcher.resolve
+    launcher.dispatcher.resolve = lambda op, shape: (
+        Choice(GEMM, tiles_of(shape)) if op is MATMUL else resolve(op, shape)
+    )
+    return Ops(launcher)
+
+
 def fused_ops(launcher=None):
-    choices = {op: Choice(versions[0], None) for op, versions in VERSIONS.items()}
-    return bind_ops(choices, launcher or make_launcher())
+    return Ops(launcher or make_launcher())
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0):
@@ -74,11 +99,11 @@ def random_matrix(*shape, dtype, bias=False, block=None, **options):
     bias = randn(outputs, dtype=dtype) if bias else None
     size = max(1, inputs) ** -0.5
     if block is None:
-        return Matrix(randn(*shape, dtype=dtype, scale=size), bias)
+        return DenseMatrix(randn(*shape, dtype=dtype, scale=size), bias)
     rows, columns = block[0], block[1] or 128
     grid = (*stack, outputs // rows, -(-inputs // columns))
     scales = (0.2 + torch.rand(*grid[:-1], grid[-1] if block[1] else 1, device=DEVICE)) * size / 50
-    return Matrix(to_fp8(randn(*shape, scale=50), FP8), bias, scales.expand(grid), rows, columns, **options)
+    return Fp8Matrix(to_fp8(randn(*shape, scale=50), FP8), scales.expand(grid), rows, columns, bias=bias, **options)
 
 
 def assert_close(actual, expected, tolerance=None):

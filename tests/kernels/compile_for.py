@@ -5,6 +5,7 @@ A process of its own, since Triton cannot both interpret and compile. Prints eac
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -12,7 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from shardline.kernels.layouts import Experts, Indexer, MlaCache, Rope
+from shardline.kernels.dispatch import Choice, Dispatcher
+from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, Rope
+from shardline.kernels.matmul import GEMM, GEMV
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning.search import compile_candidates
@@ -50,7 +53,7 @@ TARGETS = {
 class CompilingLauncher(Launcher):
     def __init__(self, target, device=DEVICE):
         platform = TARGETS[target]
-        super().__init__(platform, device)
+        super().__init__(Dispatcher(replace(platform, has_nvrtc=False), device=torch.device("meta")), device)
         amd = platform.vendor == "amd"
         self.target = GPUTarget("hip", target, 64) if amd else GPUTarget("cuda", platform.capability, 32)
         self.compiled = []
@@ -100,13 +103,13 @@ def launch_the_rest(ops, dtype, fp8, token_counts):
         experts = random_experts(1024, 128, 8, dtype, block, sigmoid=True, groups=2)
         if block:
             matrices = [matrix._replace(values=matrix.values.view(fp8)) for matrix in matrices]
-            stacks = (stack._replace(values=stack.values.view(fp8)) for stack in experts[1:])
+            stacks = (stack._replace(values=stack.values.view(fp8)) for stack in experts[1:3])
             experts = Experts(experts.router, *stacks)
         for tokens in token_counts:
             inputs = block_inputs(tokens, 1024, dtype)
             ops.gated_mlp(*inputs, *matrices)
             if 4 < tokens <= 256:
-                parts = ops.linear(inputs[0], matrices[0]._replace(in_parts=True))
+                parts = ops.linear(inputs[0], matrices[0], Output.PARTIALS)
                 ops.norm_linear(randn(tokens, 2, 1024, dtype=parts.dtype), *inputs[1:], matrices[0])
             ops.fused_moe(*inputs, experts, entries.rows.new_zeros(tokens))
     logits = randn(1, 151936, dtype=dtype)
@@ -122,8 +125,9 @@ def launch_the_rest(ops, dtype, fp8, token_counts):
 
 def compile_shipped_table():
     launcher = CompilingLauncher("sm_90", torch.device("meta"))
-    for matmul, tiles in read_table(SHIPPED / "nvidia-h100-80gb-hbm3.json").items():
-        compile_candidates(launcher, matmul, [tiles])
+    for matmul, (_, tiles) in read_table(SHIPPED / "nvidia-h100-80gb-hbm3.json").items():
+        if tiles:
+            compile_candidates(launcher, matmul, [Choice(GEMV if matmul.is_gemv else GEMM, tiles)])
     return launcher.compiled
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardline.kernels.layouts import Matrix
-from shardline.kernels.quant.reference import dequantise
+from shardline.kernels.formats import Fp8Matrix
 
 # One lane frees a ring's buffer for its whole warp. The assembler drops the __syncwarp before that where the warp is
 # sure to be together, and racecheck then takes the other lanes' reads for races. With these edits each frees its own.
@@ -20,15 +19,15 @@ EVERY_LANE = {
 }
 
 
-class Float32Products(TorchDispatchMode):
+class Float32Matmuls(TorchDispatchMode):
     """Told to pass over cuBLAS's 16-bit and FP8 kernels, racecheck crashes in some, even if nothing else runs."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         aten, options = torch.ops.aten, kwargs or {}
         if function is aten._scaled_mm.default:  # From cublas_fp8.
             left, right, left_scales, right_scales, _, _, dtype = args[:7]
-            weights = dequantise(Matrix(right.T, None, right_scales.T, block_rows=128), torch.float32)
-            return (dequantise(Matrix(left, None, left_scales), torch.float32) @ weights.T).to(dtype)
+            weights = Fp8Matrix(right.T, right_scales.T, block_rows=128).dequantise(torch.float32)
+            return (Fp8Matrix(left, left_scales).dequantise(torch.float32) @ weights.T).to(dtype)
         if function.overloadpacket not in (aten.mm, aten.bmm, aten.addmm, aten.addmm_):
             return function(*args, **options)
         product = args[-2].float() @ args[-1].float()
@@ -56,5 +55,5 @@ def sanitizable(request, tmp_path_factory):
         assert source.count(old) == 1, f"common.cuh no longer has: {old}"
         source = source.replace(old, new)
     header.write_text(source)
-    with Float32Products():
+    with Float32Matmuls():
         yield

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from shardline.kernels.elementwise.reference import silu_and_multiply
-from shardline.kernels.layouts import KVCache, Matrix, Rope
+from shardline.kernels.elementwise.reference import activate_and_multiply
+from shardline.kernels.formats import Fp8Matrix
+from shardline.kernels.layouts import KVCache, Rope
 from shardline.kernels.matmul.linear import classify, multiply
 from shardline.kernels.quant import reference as fp8
 from shardline.kernels.quant.fp8 import Activations, quantise
@@ -27,8 +28,8 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float16
 BLOCKS = [(128, 128), (32, 32), (1, None)]
 
 
-def widened(values, scales, group):
-    return fp8.dequantise(Matrix(values, None, scales, 1, group), torch.float32)
+def dequantised(values, scales, group):
+    return Fp8Matrix(values, scales, 1, group).dequantise(torch.float32)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static", "power of two"])
@@ -48,19 +49,19 @@ def test_quantise(width, group, kind):
     assert steps.max() <= 1 and steps.float().mean() < 0.002
 
 
-def test_quantise_sums_a_product_in_parts():
+def test_quantise_sums_split_k_partials():
     (x, residual, norm), matrix = block_inputs(7, 256, DTYPE), random_matrix(128, 256, dtype=DTYPE, block=(128, 128))
     parts = torch.stack([x / 4, x / 2, x / 4], 1)
     (actual, summed), (expected, _) = (quantise(make_launcher(), each, residual, norm, matrix) for each in (parts, x))
     assert_close(summed, x + residual)
-    assert_close(*(widened(each.values, each.scales.T, 128) for each in (actual, expected)), 0.01)
+    assert_close(*(dequantised(each.values, each.scales.T, 128) for each in (actual, expected)), 0.01)
 
 
 def test_quantise_after_the_activation():
     gate_up, matrix = randn(3, 2 * 2176, scale=3), random_matrix(128, 2176, dtype=DTYPE, block=(128, 128))
-    (values, scales), _ = quantise(make_launcher(), gate_up, None, None, matrix, gated=True)
-    expected = fp8.quantise(silu_and_multiply(gate_up), matrix)
-    assert_close(widened(values, scales.T, 128), widened(*expected, 128), tolerance=2e-3)
+    (values, scales), _ = quantise(make_launcher(), gate_up, None, None, matrix, activation="silu")
+    expected = fp8.quantise(activate_and_multiply(gate_up, "silu"), matrix)
+    assert_close(dequantised(values, scales.T, 128), dequantised(*expected, 128), tolerance=2e-3)
 
 
 @pytest.mark.parametrize("block", BLOCKS)
@@ -68,13 +69,13 @@ def test_quantise_after_the_activation():
     ("tokens", "outputs", "inputs"),
     [(5, 128, 1088), (70, 256, 320), on_gpu(64, 4096, 12288), on_gpu(3000, 6144, 4096), on_gpu(3001, 6144, 4096)],
 )
-def test_scaled_product_is_the_product_of_the_widened_operands(tokens, outputs, inputs, block):
+def test_scaled_gemm_is_the_gemm_of_the_dequantised_operands(tokens, outputs, inputs, block):
     gpu, x = make_launcher(), randn(tokens, inputs, dtype=DTYPE)
     matrix = random_matrix(outputs, inputs, dtype=DTYPE, block=block, bias=True)
     values, scales = fp8.quantise(x, matrix)
     quantised = Activations(values.contiguous(), scales.T.contiguous())
-    out = multiply(gpu, classify(gpu, "linear", x, matrix), quantised, matrix, DTYPE).values
-    expected = widened(values, scales, matrix.block_columns) @ fp8.dequantise(matrix, torch.float32).T + matrix.bias
+    out = multiply(gpu, classify(gpu, "linear", x, matrix), quantised, matrix).values
+    expected = dequantised(values, scales, matrix.block_columns) @ matrix.dequantise(torch.float32).T + matrix.bias
     assert_close(out, expected.to(DTYPE))
 
 
@@ -94,21 +95,21 @@ def test_gated_mlp(tokens, hidden, width, mode, block):
 
 
 @pytest.mark.parametrize("tokens", [20, on_gpu(2000)])
-def test_a_gated_product_rounds_its_outputs_scales_up(tokens):
+def test_a_gated_gemm_rounds_its_outputs_scales_up(tokens):
     gpu, x = make_launcher(), randn(tokens, 128, dtype=DTYPE)
     gate_up = random_matrix(512, 128, dtype=DTYPE, block=(128, 128))
     down = random_matrix(128, 256, dtype=DTYPE, block=(128, 128))
-    inputs, matmul = quantise(gpu, x, None, None, gate_up)[0], classify(gpu, "gate_up", x, gate_up, down)
+    inputs, matmul = quantise(gpu, x, None, None, gate_up)[0], classify(gpu, "gate_up", x, gate_up, then=down)
     plain, rounded = (
-        multiply(gpu, matmul, inputs, gate_up, DTYPE, down._replace(power_of_two_scales=flag)) for flag in (False, True)
+        multiply(gpu, matmul, inputs, gate_up, down._replace(power_of_two_scales=flag)) for flag in (False, True)
     )
     assert torch.equal(rounded.scales, plain.scales.double().log2().ceil().exp2().float())
-    assert_close(*(widened(each.values, each.scales.T, 128) for each in (rounded, plain)), QUANTISED_TOLERANCE)
+    assert_close(*(dequantised(each.values, each.scales.T, 128) for each in (rounded, plain)), QUANTISED_TOLERANCE)
 
 
-def test_every_byte_widens_without_fp8_units():
+def test_every_byte_is_dequantised_without_fp8_units():
     values = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8, device=DEVICE)
-    matrix = Matrix(values.view(FP8)[:, None], None, torch.ones(len(values), 1, device=DEVICE))
+    matrix = Fp8Matrix(values.view(FP8)[:, None], torch.ones(len(values), 1, device=DEVICE))
     out = fused_ops(make_launcher(has_fp8=False)).linear(torch.ones(1, 1, device=DEVICE), matrix)
     assert torch.equal(out[0], values.view(FP8).float())
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
 
@@ -32,7 +33,7 @@ def launch_on_a_mock_driver():
     driver.utils.get_device_properties.return_value = {"max_shared_mem": 1024}
     triton.runtime.driver.set_active(driver)
     kernel, out = triton.jit(store), torch.zeros(9)
-    launcher = Launcher(Platform("nvidia", "H100", 90), out.device)
+    launcher = Launcher(Dispatcher(Platform("nvidia", "H100", 90)), out.device)
     # Each is a variant of its own: by alignment, by an integer's value, by a constant and by an option.
     cases = [(out, 5, 1, 4), (out[1:], 5, 1, 4), (out, 1, 1, 4), (out, 5, 2, 4), (out, 5, 1, 2)]
 

@@ -1,20 +1,22 @@
 import pytest
 import torch
 
+from shardline.kernels.layouts import Output
 from shardline.kernels.matmul.shapes import MatmulTiles
 from tests.kernels.cases import (
     DEVICE,
     DTYPES,
+    QUANTISED_TOLERANCE,
     REFERENCE,
     assert_blocks_agree,
     assert_close,
     block_inputs,
     fused_ops,
-    make_launcher,
     on_gpu,
     randn,
     random_matrix,
     random_norm,
+    with_tiles,
 )
 
 
@@ -50,14 +52,14 @@ def test_linear(fused, tokens, outputs, inputs, bias, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("tokens", "feeds_stream", "bias", "is_added"),
+    ("tokens", "may_add", "bias", "is_added"),
     [(300, True, False, True), (300, False, False, False), (300, True, True, False), (5, True, False, False)],
 )
-def test_a_large_product_that_feeds_the_stream_is_added_to_it(fused, tokens, feeds_stream, bias, is_added, dtype):
+def test_a_large_output_projection_adds_to_the_residual(fused, tokens, may_add, bias, is_added, dtype):
     x, residual, norm = randn(tokens, 48, dtype=dtype), randn(tokens, 64, dtype=dtype), random_norm(64, dtype)
-    matrix = random_matrix(64, 48, dtype=dtype, bias=bias)._replace(feeds_stream=feeds_stream)
+    matrix = random_matrix(64, 48, dtype=dtype, bias=bias)
     expected = REFERENCE.add_rms_norm(*REFERENCE.output_projection(x, residual, matrix), norm)
-    left = fused.output_projection(x, residual, matrix)
+    left = fused.output_projection(x, residual, matrix, Output.RESIDUAL if may_add else Output.PARTIALS)
     assert (left[1] is None) == is_added
     for actual, wanted in zip(fused.add_rms_norm(*left, norm), expected, strict=True):
         assert_close(actual, wanted)
@@ -83,6 +85,20 @@ def test_gated_mlp(fused, tokens, hidden, width, bias, dtype):
     assert_blocks_agree(fused.gated_mlp(*args), REFERENCE.gated_mlp(*args))
 
 
+@pytest.mark.parametrize("block", [None, (128, 128)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"), [(1, 128, 128), (5, 128, 128), on_gpu(64, 4096, 12288), on_gpu(2000, 4096, 12288)]
+)
+def test_geglu(fused, tokens, hidden, width, block):
+    dtype = torch.float16
+    matrices = [random_matrix(*shape, dtype=dtype, block=block) for shape in ((2 * width, hidden), (hidden, width))]
+    args = (*block_inputs(tokens, hidden, dtype), *matrices)
+    tolerance = QUANTISED_TOLERANCE if block and tokens > 1 else None
+    assert_blocks_agree(fused.gated_mlp(*args, "gelu_tanh"), REFERENCE.gated_mlp(*args, "gelu_tanh"), tolerance)
+    with pytest.raises(AssertionError):
+        assert_blocks_agree(fused.gated_mlp(*args, "gelu_tanh"), REFERENCE.gated_mlp(*args, "silu"), tolerance)
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 5])
 def test_norm_linear_takes_a_slice_of_columns(fused, tokens):
     x, _, norm = block_inputs(tokens, 48, torch.float32)
@@ -91,12 +107,11 @@ def test_norm_linear_takes_a_slice_of_columns(fused, tokens):
 
 
 @pytest.mark.parametrize("splits", [1, 3, 7])  # The last of 7 has no inputs left.
-def test_the_next_op_sums_a_product_in_parts(splits):
-    launcher = make_launcher()
-    launcher.tiles = lambda matmul: MatmulTiles(16, 32, 32, 4, 2, splits)
-    x, matrix = randn(21, 170), random_matrix(40, 170, dtype=torch.float32)._replace(in_parts=True)
+def test_the_next_op_sums_split_k_partials(splits):
+    tiled = with_tiles(lambda matmul: MatmulTiles(16, 32, 32, 4, 2, splits))
+    x, matrix = randn(21, 170), random_matrix(40, 170, dtype=torch.float32)
     _, residual, norm = block_inputs(21, 40, torch.float32)
-    parts = fused_ops(launcher).linear(x, matrix)
+    parts = tiled.linear(x, matrix, Output.PARTIALS)
     assert parts.shape == ((21, splits, 40) if splits > 1 else (21, 40))
     expected = REFERENCE.add_rms_norm(REFERENCE.linear(x, matrix), residual, norm)
     for ops in (fused_ops(), REFERENCE):
@@ -107,9 +122,8 @@ def test_the_next_op_sums_a_product_in_parts(splits):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("tiles", [(16, 32, 32, 4, 2, 1), (32, 64, 32, 4, 3, 4), (64, 32, 64, 4, 2, 2)])
 def test_tuned_tiles_change_no_result(tiles, dtype):
-    launcher = make_launcher()
-    launcher.tiles = lambda matmul: MatmulTiles(*tiles[:-1], 1 if matmul.gated else tiles[-1])
+    tiled = with_tiles(lambda matmul: MatmulTiles(*tiles[:-1], 1 if matmul.gated else tiles[-1]))
     matrices = [random_matrix(*shape, dtype=dtype, bias=True) for shape in ((2 * 200, 72), (72, 200))]
     args = (*block_inputs(150, 72, dtype), *matrices)
     for _ in range(2):  # The second time finds the counters as the first left them.
-        assert_blocks_agree(fused_ops(launcher).gated_mlp(*args), REFERENCE.gated_mlp(*args))
+        assert_blocks_agree(tiled.gated_mlp(*args), REFERENCE.gated_mlp(*args))

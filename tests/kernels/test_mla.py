@@ -90,7 +90,7 @@ def check_attention(ops, sizes, shape, block_size, dtype, form="absorbed", fp8=F
 
 @pytest.mark.parametrize("form", ["absorbed", "expanded", "sparse"])
 @pytest.mark.parametrize(("dtype", "fp8"), [(torch.float32, False), pytest.param(HALF, True, marks=pytest.mark.full)])
-def test_latent_attention(fused, form, dtype, fp8):
+def test_mla_attention(fused, form, dtype, fp8):
     sizes = [(1, 9), (1, 5), (1, 70), (5, 43)] if form == "sparse" else [*MIXED[:2], (1, 90), *MIXED[3:]]
     check_attention(fused, sizes, TINY, 16, dtype, form, fp8)
 
@@ -120,9 +120,8 @@ def test_heads_are_expanded_in_turns_when_the_workspace_is_small(fused, monkeypa
         on_gpu([*MIXED, (200, 2150)], FLASH, 64, "sparse", {}),
     ],
 )
-def test_latent_attention_at_real_widths(sizes, shape, block_size, form, options, kernels):
-    launcher = make_launcher()
-    launcher.runs_hopper_programs &= kernels == "best"
+def test_mla_attention_at_real_widths(sizes, shape, block_size, form, options, kernels):
+    launcher = make_launcher(cuda=kernels == "best")
     check_attention(fused_ops(launcher), sizes, shape, block_size, form=form, **{"dtype": HALF} | options)
 
 
@@ -136,7 +135,7 @@ def test_latent_attention_at_real_widths(sizes, shape, block_size, form, options
         on_gpu([(1, 40000), (1, 5), (1, 2048), (1, 2049), (300, 2200), (150, 9000)], 64, 128, 2048, False, 200),
     ],
 )
-def test_choose_keys(fused, sizes, heads, width, top_k, interleaved, tokens_at_once, dtype, monkeypatch):
+def test_dsa_topk(fused, sizes, heads, width, top_k, interleaved, tokens_at_once, dtype, monkeypatch):
     batch, blocks = step_of(sizes, 16)
     if tokens_at_once:
         monkeypatch.setattr(indexer, "SCORES_BYTES", tokens_at_once * 5 * batch.blocks.shape[1] * 16)

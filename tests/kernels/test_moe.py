@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from shardline.kernels.formats import Fp8Matrix
 from shardline.kernels.moe import reference
 from shardline.kernels.moe.fused_moe import route
 from tests.kernels.cases import (
@@ -63,11 +64,11 @@ def test_nan_logits_still_choose_distinct_experts():
         (HALF, (1, None), "normed", {}),
     ],
 )
-def test_mix_experts(fused, tokens, dtype, block, entry, options):
+def test_fused_moe(fused, tokens, dtype, block, entry, options):
     check_experts(fused, random_experts(160, 96, 6, dtype, block, **options), tokens, dtype, entry)
 
 
-def test_mix_experts_sums_a_product_in_parts(fused):
+def test_fused_moe_sums_split_k_partials(fused):
     _, residual, norm = block_inputs(6, 64, torch.float32)
     experts, slots = random_experts(64, 32, 4, torch.float32), torch.zeros(6, dtype=torch.int32, device=DEVICE)
     args = (randn(6, 3, 64), residual, norm, experts, slots)
@@ -75,13 +76,13 @@ def test_mix_experts_sums_a_product_in_parts(fused):
         assert_close(actual, expected)
 
 
-def test_mix_experts_for_a_few_tokens(fused):
+def test_fused_moe_for_a_few_tokens(fused):
     check_experts(fused, random_experts(8, 8, 6, torch.float32, shared=1), 4, torch.float32, "usual")
 
 
 @pytest.mark.parametrize("block", [None, (128, 128)])
 @pytest.mark.parametrize("tokens", [on_gpu(n) for n in (1, 2, 16, 64, 256, 1000, 4000)])
-def test_mix_experts_at_real_shapes(fused, tokens, block):
+def test_fused_moe_at_real_shapes(fused, tokens, block):
     check_experts(fused, random_experts(2048, 768, 128, HALF, block, top_k=8), tokens, HALF, "normed")
 
 
@@ -103,5 +104,5 @@ def check_experts(fused, experts, tokens, dtype, entry):
     assert idle[tokens - padding :].all() and not out[idle].any()
     compared = clear & ~idle
     assert compared.float().mean() > 0.7
-    quantises = experts.down.scales is not None and tokens > 4
+    quantises = isinstance(experts.down, Fp8Matrix) and tokens > 4
     assert_close(out[compared], expected[compared], QUANTISED_TOLERANCE if quantises else None)

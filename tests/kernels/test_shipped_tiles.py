@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from shardline.kernels.matmul.shapes import LIBRARY
+from shardline.kernels.dispatch import Tuned
+from shardline.kernels.layouts import Output
+from shardline.kernels.matmul import GEMM, GEMV, MATMUL
 from shardline.kernels.tuning.tables import SHIPPED, read_table, table_path
 from shardline.worker.device import describe_device
 from tests.kernels.cases import (
@@ -25,21 +27,22 @@ TABLE = read_table(table_path(describe_device(DEVICE), SHIPPED))
 
 
 @pytest.mark.parametrize(
-    "matmul", [each for each in TABLE if TABLE[each] != LIBRARY], ids=lambda matmul: "-".join(map(str, matmul))
+    "matmul", [each for each in TABLE if TABLE[each].tiles], ids=lambda matmul: "-".join(map(str, matmul[:11]))
 )
 def test_a_shipped_tile_gives_the_references_result(matmul):
-    launcher, asked = make_launcher(), []
-    launcher.table, launcher.runs_hopper_programs = dict(TABLE), False  # They would take some matmuls away.
-    look_up = launcher.tiles
-    launcher.tiles = lambda each: asked.append(each) or look_up(each)
+    launcher, triton = make_launcher(), GEMV if matmul.is_gemv else GEMM
+    launcher.dispatcher.table = {matmul: Tuned(triton.name, TABLE[matmul].tiles)}  # Even where they are the fallback.
     tokens = matmul.tokens - (not matmul.is_gemv)  # A ragged last tile, which cuBLAS leaves to us in FP8.
     block = (1 if matmul.row_scales else 128, matmul.group) if matmul.group else None
-    check = check_mixture if matmul.role == "router" or matmul.experts > 1 else check_dense
+    check = check_moe if matmul.role == "router" or matmul.experts > 1 else check_dense
     check(fused_ops(launcher), matmul, tokens, block)
-    assert matmul in asked
+    chosen = {
+        shape.table_key: choice[:2] for (op, shape), choice in launcher.dispatcher.choices.items() if op is MATMUL
+    }
+    assert chosen[matmul] == (triton, TABLE[matmul].tiles)
 
 
-def check_mixture(fused, matmul, tokens, block):
+def check_moe(fused, matmul, tokens, block):
     if matmul.role == "router":
         experts = random_experts(matmul.inputs, 128, matmul.outputs, HALF)
     else:
@@ -54,11 +57,12 @@ def check_dense(fused, matmul, tokens, block):
 
     def run(ops):
         if matmul.role == "linear":
-            return ops.linear(inputs[0], first)
-        return (ops.gated_mlp(*inputs, first, down) if matmul.gated else ops.norm_linear(*inputs, first))[0]
+            return ops.linear(inputs[0], first, output)
+        return (ops.gated_mlp(*inputs, first, down) if matmul.gated else ops.norm_linear(*inputs, first, output))[0]
 
     inputs = block_inputs(tokens, matmul.inputs, HALF)
-    first = matrix(matmul.outputs * (1 + matmul.gated), matmul.inputs)._replace(in_parts=matmul.in_parts)
+    first = matrix(matmul.outputs * (1 + matmul.gated), matmul.inputs)
+    output = Output.PARTIALS if matmul.partials else Output.WHOLE
     down = matrix(matmul.inputs, matmul.outputs) if matmul.gated else None
     out = run(fused)
     summed = out.sum(1, dtype=torch.float32).to(HALF) if out.dim() == 3 else out

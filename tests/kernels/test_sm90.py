@@ -1,20 +1,20 @@
 """The CUDA kernels. On an H100, test_attention.py and test_latent.py hold those for attention to their references."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
+from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.elementwise.reference import sum_partials
-from shardline.kernels.layouts import Matrix
-from shardline.kernels.matmul.gemm_sm90 import gemm_sm90, hopper_takes
-from shardline.kernels.matmul.linear import classify, enter
-from shardline.kernels.matmul.small_m_sm90 import Partition, divide, small_m_gemm
+from shardline.kernels.formats import DenseMatrix, Fp8Matrix
+from shardline.kernels.layouts import Output
+from shardline.kernels.matmul import GEMM_SM90, MATMUL
+from shardline.kernels.matmul.gemm_sm90 import gemm_sm90
+from shardline.kernels.matmul.linear import classify, prepare_inputs
+from shardline.kernels.matmul.shapes import Partition, small_m_partition
+from shardline.kernels.matmul.small_m_sm90 import small_m_gemm
 from shardline.kernels.moe.fused_moe import route
-from shardline.kernels.quant.reference import dequantise
 from shardline.kernels.runtime import nvrtc
 from shardline.kernels.runtime.launcher import Launcher
-from shardline.kernels.tuning.tables import load_tables
 from tests.kernels.cases import (
     DEVICE,
     assert_close,
@@ -37,8 +37,8 @@ class ListingLauncher(Launcher):
     """Runs nothing."""
 
     def __init__(self):
-        super().__init__(TARGETS["sm_90"], DEVICE)
-        self.runs_hopper_programs, self.programs = True, []
+        super().__init__(Dispatcher(TARGETS["sm_90"]), DEVICE)
+        self.programs = []
 
     def _run(self, *args):
         pass
@@ -55,7 +55,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def gpu():
-    if not (launcher := make_launcher()).runs_hopper_programs:
+    if not (launcher := make_launcher()).platform.runs_sm90:
         pytest.skip("needs sm_90")
     return launcher
 
@@ -83,7 +83,7 @@ def test_attention_compiles_and_fits(shape):
 @pytest.mark.parametrize(
     "shape", [(20, 512, 192, 64, 256), pytest.param((8, 512, 128, 64, 128), marks=pytest.mark.full)]
 )
-def test_latent_attention_compiles_and_fits(shape):
+def test_mla_compiles_and_fits(shape):
     launcher = ListingLauncher()
     launch_mla(fused_ops(launcher), torch.bfloat16, shape)
     assert [program.name for program in launcher.programs] == ["topk", "absorbed", "expanded", "absorbed"]
@@ -99,7 +99,7 @@ def test_the_choice_of_keys_is_left_to_triton_once_it_outgrows_shared_memory(con
 
 
 @pytest.mark.parametrize("block", [pytest.param(None, marks=pytest.mark.full), (128, 128)])
-def test_products_compile(block):
+def test_gemms_compile(block):
     launcher, dtype = ListingLauncher(), torch.bfloat16
     experts = random_experts(256, 128, 4, dtype, block, shared=1)
     slots = torch.zeros(300, dtype=torch.int32, device=DEVICE)
@@ -133,26 +133,27 @@ def test_other_matrices_are_left_to_triton(width, options):
 
     def is_taken(width, **options):
         gate_up, down = (random_matrix(*shape, dtype=x.dtype, **options) for shape in ((2 * width, 256), (256, width)))
-        return hopper_takes(launcher, classify(launcher, "gate_up", x, gate_up, down), gate_up, x.dtype)
+        matmul = classify(launcher, "gate_up", x, gate_up, then=down)
+        return launcher.dispatcher.resolve(MATMUL, matmul).implementation is GEMM_SM90
 
     assert is_taken(128) and not is_taken(width, **options)
 
 
-def widened(x):
-    return x.values.float() if x.scales is None else dequantise(Matrix(x.values, None, x.scales.T), torch.float32)
+def dequantised(x):
+    return x.values.float() if x.scales is None else Fp8Matrix(x.values, x.scales.T).dequantise(torch.float32)
 
 
-def expected_product(x, matrix, gated, expert=None):
-    weights = matrix.values.float() if matrix.scales is None else dequantise(matrix, torch.float32)
+def expected_gemm(x, matrix, gated, expert=None):
+    weights = matrix.dequantise(torch.float32)
     out = x @ (weights if expert is None else weights[expert]).T
     return torch.nn.functional.silu(out.chunk(2, 1)[0]) * out.chunk(2, 1)[1] if gated else out
 
 
-def assert_product_close(actual, rows, expected):
+def assert_gemm_close(actual, rows, expected):
     if actual.scales is None:
         assert_close(actual.values[rows], expected.to(actual.values.dtype))
     else:
-        assert_close(widened(actual)[rows], expected, 0.06)  # One rounding to FP8, of a row of 128 or more.
+        assert_close(dequantised(actual)[rows], expected, 0.06)  # One rounding to FP8, of a row of 128 or more.
 
 
 @pytest.mark.gpu
@@ -166,39 +167,39 @@ def assert_product_close(actual, rows, expected):
         (170, 384, 12288, torch.bfloat16, None),  # 192 tiles: blocks share those of the last round.
     ],
 )
-def test_dense_product(gpu, tokens, hidden, width, dtype, fixed_scale, block):
+def test_dense_gemm(gpu, tokens, hidden, width, dtype, fixed_scale, block):
     gate_up, down = (
         random_matrix(*shape, dtype=dtype, block=block) for shape in ((2 * width, hidden), (hidden, width))
     )
     if fixed_scale and block:
         down = down._replace(input_scale=torch.tensor([fixed_scale], device=DEVICE))
     x = randn(tokens, hidden, dtype=dtype)
-    inputs, _ = enter(gpu, x, None, None, gate_up)
-    out = gemm_sm90(gpu, classify(gpu, "gate_up", x, gate_up, down), inputs, gate_up, dtype, down)
-    assert_product_close(out, slice(None), expected_product(widened(inputs), gate_up, gated=True))
-    assert down.input_scale is None or (out.scales == down.input_scale).all()
+    inputs, _ = prepare_inputs(gpu, x, None, None, gate_up)
+    out = gemm_sm90(gpu, classify(gpu, "gate_up", x, gate_up, then=down), inputs, gate_up, down)
+    assert_gemm_close(out, slice(None), expected_gemm(dequantised(inputs), gate_up, gated=True))
+    assert not (fixed_scale and block) or (out.scales == down.input_scale).all()
     assert not gpu.counters.any()
 
 
-def thin_case(launcher, tokens, partition, gated, dtype, block):
+def small_m_case(launcher, tokens, partition, gated, dtype, block):
     """13 steps of FP8 inputs or 26 of others, which the parts do not divide."""
     x, matrix = randn(tokens, 1664, dtype=dtype), random_matrix(768, 1664, dtype=dtype, block=block)
-    matmul = classify(launcher, "gate_up" if gated else "linear", x, matrix, matrix if gated else None)
-    inputs, _ = enter(launcher, x, None, None, matrix)
-    return small_m_gemm(launcher, matmul, inputs, matrix, dtype, Partition(*partition)), inputs, matrix
+    matmul = classify(launcher, "gate_up" if gated else "linear", x, matrix, then=DenseMatrix(x) if gated else None)
+    inputs, _ = prepare_inputs(launcher, x, None, None, matrix)
+    return small_m_gemm(launcher, matmul, inputs, matrix, None, Partition(*partition)).values, inputs, matrix
 
 
 @pytest.mark.parametrize(("tokens", "rows", "block"), [(256, 192, None), (150, 192, (128, 128))])
-def test_thin_products_compile_and_fit(tokens, rows, block):
+def test_small_m_gemms_compile_and_fit(tokens, rows, block):
     launcher = ListingLauncher()
-    thin_case(launcher, tokens, (rows, 1), True, torch.bfloat16, block)
+    small_m_case(launcher, tokens, (rows, 1), True, torch.bfloat16, block)
     (program,) = launcher.programs
     assert nvrtc.compile_kernel(program).startswith(b"\x7fELF")
     assert program.shared_bytes <= TARGETS["sm_90"].shared_memory_bytes
 
 
 @pytest.mark.parametrize(
-    ("role", "shape", "tokens", "in_parts", "partition"),
+    ("role", "shape", "tokens", "partials", "partition"),
     [
         ("linear", (4096, 12288), 200, True, (128, 4)),
         ("norm_linear", (6144, 4096), 5, True, (96, 2)),
@@ -208,20 +209,13 @@ def test_thin_products_compile_and_fit(tokens, rows, block):
         ("linear", (4096, 12288), 260, True, None),
     ],
 )
-def test_a_thin_product_is_divided_among_the_processors(role, shape, tokens, in_parts, partition):
+def test_a_small_m_gemm_is_divided_among_the_sms(role, shape, tokens, partials, partition):
     launcher, meta = ListingLauncher(), {"dtype": torch.bfloat16, "device": "meta"}
-    matrix, x = Matrix(torch.empty(shape, **meta), in_parts=in_parts), torch.empty(tokens, shape[1], **meta)
-    matmul = classify(launcher, role, x, matrix, matrix if role == "gate_up" else None)
-    assert divide(launcher, matmul, tokens, matrix, x.dtype) == partition
-
-
-@pytest.mark.parametrize(("card", "is_thin"), [("NVIDIA H100 80GB HBM3", False), ("NVIDIA H200", True)])
-def test_a_shape_is_left_to_the_table_only_on_the_card_that_has_one(card, is_thin):
-    launcher, weights = ListingLauncher(), torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
-    launcher.platform, matrix = replace(launcher.platform, name=card), Matrix(weights, in_parts=True)
-    matmul = classify(launcher, "linear", weights[:64], matrix)
-    assert bool(divide(launcher, matmul, 64, matrix, weights.dtype)) == is_thin
-    assert is_thin or matmul in load_tables(launcher.platform)
+    matrix, x = DenseMatrix(torch.empty(shape, **meta)), torch.empty(tokens, shape[1], **meta)
+    matmul = classify(
+        launcher, role, x, matrix, Output.PARTIALS if partials else Output.WHOLE, matrix if role == "gate_up" else None
+    )
+    assert small_m_partition(matmul, launcher.platform.sms) == partition
 
 
 @pytest.mark.gpu
@@ -238,25 +232,25 @@ def test_a_shape_is_left_to_the_table_only_on_the_card_that_has_one(card, is_thi
         (250, (128, 4), False, torch.bfloat16),
     ],
 )
-def test_thin_product(gpu, tokens, partition, gated, dtype, block):
-    out, inputs, matrix = thin_case(gpu, tokens, partition, gated, dtype, block)
-    assert_close(sum_partials(out), expected_product(widened(inputs), matrix, gated).to(dtype))
+def test_small_m_gemm(gpu, tokens, partition, gated, dtype, block):
+    out, inputs, matrix = small_m_case(gpu, tokens, partition, gated, dtype, block)
+    assert_close(sum_partials(out), expected_gemm(dequantised(inputs), matrix, gated).to(dtype))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize(("tokens", "held"), [(1500, None), (40, [*range(1, 70, 3), 70])])
-def test_products_of_experts(gpu, tokens, held, block):
+def test_gemms_of_experts(gpu, tokens, held, block):
     dtype = torch.bfloat16
-    router, gate_up, down = random_experts(512, 384, 70, dtype, block, shared=1, held=held, top_k=4)
+    router, gate_up, down, _ = random_experts(512, 384, 70, dtype, block, shared=1, held=held, top_k=4)
     x, slots = randn(tokens, 512, dtype=dtype), torch.zeros(tokens, dtype=torch.int32, device=DEVICE)
     places, _, assignment = route(gpu, randn(tokens, 70) + randn(70), router, slots, listed=True)
-    inputs, _ = enter(gpu, x, None, None, gate_up)
-    rows = widened(inputs).repeat_interleave(5, 0)
+    inputs, _ = prepare_inputs(gpu, x, None, None, gate_up)
+    rows = dequantised(inputs).repeat_interleave(5, 0)
     for role, matrix, then in (("experts_gate_up", gate_up, down), ("experts_down", down, None)):
-        matmul = classify(gpu, role, x, matrix, then, router)
-        inputs = gemm_sm90(gpu, matmul, inputs, matrix, dtype, then, assignment, 5)
+        matmul = classify(gpu, role, x, matrix, then=then, router=router)
+        inputs = gemm_sm90(gpu, matmul, inputs, matrix, then, assignment)
         for place in range(len(matrix.values)):
             pairs = places.flatten() == place
-            assert_product_close(inputs, pairs, expected_product(rows[pairs], matrix, matmul.gated, place))
-        rows = widened(inputs)
+            assert_gemm_close(inputs, pairs, expected_gemm(rows[pairs], matrix, matmul.gated, place))
+        rows = dequantised(inputs)

@@ -108,7 +108,7 @@ def test_the_command_needs_no_torch_and_prints_every_part(tmp_path):
     assert "torch" not in result.stderr.split()
     for part in ("8 x A100-80GB, -tp 4 -dp 2", "tokens in each replica", "all_reduce: ours", "ms/token", "NVLink"):
         assert part in result.stdout
-    assert "triton W8A16 (A100-80GB has no FP8 units): scaled_matmul" in result.stdout
+    assert "Triton W8A16 (A100-80GB has no FP8 tensor cores): matmul" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from shardline.errors import ConfigError
+from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.ops import Ops
-from shardline.kernels.quant.reference import dequantise
 from shardline.model_spec import parse_model_spec
 from shardline.sharding import plan_shards
 from shardline.worker.collectives import Group
@@ -34,7 +34,7 @@ def matrices(model):
         model.attentions[0]._qkv,
         model.attentions[0]._output,
         *model.mlps[0]._matrices,
-        *model.mlps[1]._experts[1:],
+        *model.mlps[1]._experts[1:3],
     ]
 
 
@@ -100,7 +100,7 @@ def test_matrices_say_how_to_treat_inputs_with_stored_and_dummy_weights(tmp_path
     folder, form = save_fp8_checkpoint(tmp_path, name, num_hidden_layers=2).folder, FORMATS[name]
     for dummy in (False, True):
         model = ThreadedGang(folder, dummy=dummy).models[0]
-        assert model.head.matrix.scales is None
+        assert isinstance(model.head.matrix, DenseMatrix)
         for matrix in matrices(model):
             assert (matrix.block_rows, matrix.block_columns) == (128 if form.strategy == "block" else 1, 128)
             assert (matrix.scales.stride(-1) == 0) == (form.strategy != "block")
@@ -127,7 +127,7 @@ def test_fnuz_holds_the_same_weights(tmp_path, name):
     )
     for before, after in zip(usual, fnuz, strict=True):
         assert after.values.dtype == torch.float8_e4m3fnuz
-        assert torch.equal(dequantise(after, torch.float32), dequantise(before, torch.float32))
+        assert torch.equal(after.dequantise(torch.float32), before.dequantise(torch.float32))
         assert name != STATIC or after.input_scale == 2 * before.input_scale
 
 

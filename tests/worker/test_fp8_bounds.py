@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from shardline.kernels.formats import Fp8Matrix
 from shardline.kernels.matmul import reference as dense
 from shardline.kernels.moe import reference as experts
-from shardline.kernels.quant.reference import dequantise, quantise
+from shardline.kernels.quant.reference import quantise
 from tests.checkpoints import edit_tensors
 from tests.fp8_bounds import RMS_BOUND, TOP, add_cache_scales, rms_error
 from tests.fp8_checkpoints import BLOCKS, FORMATS, WHILE_LOADING, save_fp8_checkpoint
@@ -20,13 +21,13 @@ TOKENS = torch.randint(1000, (192,), generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(autouse=True)
 def has_fp8(monkeypatch):
-    def linear(x, matrix):
+    def linear(x, matrix, output=None):
         inputs = x.float()
-        if matrix.scales is not None and matrix.quantise_inputs:
+        if isinstance(matrix, Fp8Matrix) and matrix.quantise_inputs:
             values, scales = quantise(x, matrix)
             inputs = values.float() * scales.repeat_interleave(matrix.block_columns, 1)[:, : x.shape[1]]
         bias = None if matrix.bias is None else matrix.bias.float()
-        return F.linear(inputs, dequantise(matrix, torch.float32).float(), bias).to(x.dtype)
+        return F.linear(inputs, matrix.dequantise(torch.float32), bias).to(x.dtype)
 
     for module in (dense, experts):
         monkeypatch.setattr(module, "linear", linear)

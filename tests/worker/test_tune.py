@@ -4,7 +4,9 @@ import subprocess
 import pytest
 import torch
 
-from shardline.kernels.matmul.shapes import TOKEN_BUCKETS
+from shardline.kernels.dispatch import Dispatcher
+from shardline.kernels.matmul import GEMM
+from shardline.kernels.matmul.shapes import TOKEN_BUCKETS, Matmul
 from shardline.kernels.tuning.search import candidates
 from shardline.kernels.tuning.tables import read_table
 from shardline.model_spec import parse_model_spec
@@ -34,7 +36,7 @@ FP8_MIXTURE = DENSE | {
 }
 
 
-def test_products_are_listed_for_each_ranks_shard():
+def test_matmuls_are_listed_for_each_ranks_shard():
     matmuls = matmuls_of(Settings("", tensor_parallel_size=2), parse_model_spec(FP8_MIXTURE), TARGETS["sm_90"])
     assert {matmul[:4] for matmul in matmuls} == {
         ("norm_linear", "fp8", 768, 512),
@@ -44,18 +46,24 @@ def test_products_are_listed_for_each_ranks_shard():
         ("experts_down", "fp8", 512, 192),
         ("linear", "16-bit", 1024, 512),
     }
-    assert {matmul.role for matmul in matmuls if matmul.in_parts} == {"norm_linear", "router"}  # No all-reduce.
+    assert {matmul.role for matmul in matmuls if matmul.partials} == {"norm_linear", "router"}  # No all-reduce.
     assert [matmul.tokens for matmul in matmuls if matmul.role == "router"] == list(TOKEN_BUCKETS)
     for matmul in matmuls:
-        for tiles in candidates(matmul, TARGETS["sm_90"]):
-            if not matmul.is_gemv:
+        for implementation, tiles, _ in candidates(matmul, Dispatcher(TARGETS["sm_90"])):
+            if implementation is GEMM:
                 assert matmul.group in (0, tiles.inputs) and matmul.output_group in (0, tiles.outputs)
 
 
-def test_a_wide_model_has_one_row_products_for_one_token_alone():
+def test_a_wide_model_has_gemvs_for_one_token_alone():
     wide = parse_model_spec(DENSE | {"hidden_size": 4096, "intermediate_size": 12288})
     matmuls = matmuls_of(Settings("", max_num_batched_tokens=4), wide, TARGETS["sm_90"])
     assert {matmul.tokens for matmul in matmuls} == {1, 16}
+
+
+def test_every_implementation_that_can_run_is_a_candidate():
+    matmul = Matmul("gate_up", "16-bit", 12288, 4096, 256)
+    names = [choice.implementation.name for choice in candidates(matmul, Dispatcher(TARGETS["sm_90"]))]
+    assert names[0] == "CUDA small-M GEMM" and set(names[1:]) == {"CUDA GEMM", "Triton GEMM", "BLAS"}
 
 
 def run_tune(folder):

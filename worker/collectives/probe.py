@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.elementwise import reference
 from shardline.worker.collectives.evidence import check_library, check_peers, time_by_size
 from shardline.worker.collectives.library import start_library
@@ -74,7 +75,7 @@ def _run_stages(
         from shardline.kernels.elementwise import rms_norm
         from shardline.kernels.runtime.launcher import Launcher
 
-        launcher = Launcher(describe_device(seat.device), seat.device)
+        launcher = Launcher(Dispatcher(describe_device(seat.device)), seat.device)
         add_rms_norm = partial(rms_norm.add_rms_norm, launcher)
 
     begin("library")

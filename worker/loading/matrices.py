@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.fp8_spec import FINEST_BLOCK_COLUMNS, WHOLE
-from shardline.kernels.layouts import Matrix
+from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix
 from shardline.kernels.quant.reference import LIMITS
 from shardline.worker.loading.fp8 import STORED_DTYPE, convert_to_fnuz, quantise_blocks, refine
 from shardline.worker.loading.inventory import Encoding, Part, scale_grid
@@ -45,7 +45,7 @@ class MatrixParameter:
         device = storage.device
         grid = _choose_grid(held, len(shape) == 3, padded) if math.prod(shape) and not widened else None
         if grid is None:
-            self.matrix = Matrix(torch.empty(shape, dtype=storage.dtype, device=device))
+            self.matrix: Matrix = DenseMatrix(torch.empty(shape, dtype=storage.dtype, device=device))
             return
         shape = (*shape[:-2], shape[-2] + -shape[-2] % grid[0], shape[-1])
         schemes = {encoding.scheme for encoding in encodings if encoding}
@@ -53,7 +53,7 @@ class MatrixParameter:
         rows, columns = shape[-2] // grid[0], -(-shape[-1] // grid[1])
         one_a_row = all(scheme.block_columns == WHOLE for scheme in schemes)
         self._scales = torch.empty(*shape[:-2], rows, 1 if one_a_row else columns, dtype=torch.float32, device=device)
-        self.matrix = Matrix(
+        self.matrix = Fp8Matrix(
             torch.empty(shape, dtype=storage.fp8_dtype, device=device),
             scales=self._scales.expand(*shape[:-2], rows, columns),
             block_rows=grid[0],
@@ -69,7 +69,7 @@ class MatrixParameter:
 
     def fill_randomly(self, noise: Noise) -> None:
         matrix = self.matrix
-        if self._scales is None:
+        if self._scales is None or isinstance(matrix, DenseMatrix):
             noise.fill(matrix.values, self._dummy_deviation)
             return
         limit = LIMITS[matrix.values.dtype]
@@ -88,7 +88,7 @@ class MatrixParameter:
         rows, sizes = stacked.flatten(0, -2), [len(part.rows) for part, _ in self._held]
         *targets, padding = rows.split_with_sizes([*sizes, len(rows) - sum(sizes)])
         padding.view(torch.uint8).zero_()
-        if self._scales is None:
+        if self._scales is None or isinstance(matrix, DenseMatrix):
             for target, (part, encoding) in zip(targets, self._held, strict=True):
                 if encoding is None:
                     copies.append((target, reader.part(part)))
@@ -113,7 +113,7 @@ class MatrixParameter:
 
     def finish_loading(self) -> None:
         matrix = self.matrix
-        if self._scales is not None and matrix.values.dtype != STORED_DTYPE:
+        if isinstance(matrix, Fp8Matrix) and matrix.values.dtype != STORED_DTYPE:
             convert_to_fnuz(matrix.values, self._scales, matrix.input_scale)
 
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.errors import ConfigError
-from shardline.kernels.layouts import Batch, Cache, Matrix, Rope
+from shardline.kernels.formats import DenseMatrix
+from shardline.kernels.layouts import Batch, Cache, Rope
 from shardline.speculation import NGRAM_EXAMPLE
 from shardline.tied_head import EMBEDDING, HEAD
 from shardline.worker.layers import Attention, AttentionBlock, BlockEntry, Embedding, FeedForward, GatedMLP, Head, Rank
@@ -29,7 +30,7 @@ class Llama:
             self.attentions.append(attention)
             self.mlps.append(mlp)
         entry = self._entry_after(rank, _layer_name(spec.layers - 1), "model.norm")
-        self.head = Head(rank, "lm_head", entry, Matrix(self.embedding.weight) if tied else None)
+        self.head = Head(rank, "lm_head", entry, DenseMatrix(self.embedding.weight) if tied else None)
         self.draft = self._draft(rank, rope) if rank.drafts else None
         for index in range(spec.layers + rank.drafts, spec.layers + spec.draft_layers):
             layer = _layer_name(index)
