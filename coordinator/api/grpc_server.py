@@ -128,6 +128,7 @@ class _Inference:
             hold(size := len(data))
             is_cheap = size <= _INLINE_ID_BYTES and parse_message(pb.GenerateRequest, data).prompt.HasField("token_ids")
             generation, jobs = await self._service.prepare_jobs(0 if is_cheap else size, read, lambda same: same)
+            jobs = await self._service.check_grammar(jobs, call)
         call.log_prompts(generation.prompts)
         return jobs
 

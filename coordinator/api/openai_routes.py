@@ -88,6 +88,7 @@ class OpenAIRoutes:
                 len(body), partial(read_openai_request, body, chat, service.model_names), lambda read: read.generation
             )
             del body  # It may be large, and the reply long.
+            jobs = await service.check_grammar(jobs, call)
         self._unknown_fields.note(request.unknown_fields)
         call.log_prompts(request.generation.prompts)
         # These may be large too, and the jobs have all that is needed of them.

@@ -17,9 +17,11 @@ from shardline.coordinator.api.fields import brief, invalid
 from shardline.coordinator.api.request import GenerationRequest, Prompt, TextPrompt
 from shardline.coordinator.text.detokenizer import Detokenizer
 from shardline.coordinator.text.dialect import Dialect, ReplyPlan
+from shardline.coordinator.text.grammar import GrammarSource
 from shardline.coordinator.text.parser import ReplyParser
 from shardline.coordinator.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.text.tokenizer import Tokenizer
+from shardline.coordinator.text.wishes import RegexFormat
 from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
 from shardline.model_spec import ModelSpec
 from shardline.sampling import MAX_STOP_TOKENS, Sampling
@@ -50,6 +52,7 @@ class Job:
     echo: str  # The prompt's text, if it was asked for.
     drops_token: bool  # No token was asked for, but the engine always draws one.
     is_first_of_prompt: bool
+    grammar: GrammarSource | None  # `sampling` gets the grammar once this has passed its check.
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class ServedModel:
 
     def prepare(self, request: GenerationRequest, context: int) -> list[Job]:
         """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together."""
+        request = self._without_early_stops(request)
         jobs: list[Job] = []
         plan, salt = None, request.cache_salt.encode()
         tokens = characters = 0
@@ -100,7 +104,7 @@ class ServedModel:
             token_ids = self._check_prompt(self._encode(prompt, text, context), field, context)
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
             max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
-            sampling = self._sampling(request, max(1, max_tokens), plan.grammar)
+            sampling = self._sampling(request, max(1, max_tokens))
             tokens += len(token_ids) * request.n
             _check_total(tokens, limits.MAX_PROMPT_TOKENS, "tokens", field)
             if (alternatives := sampling.prompt_logprobs) is not None:
@@ -123,6 +127,7 @@ class ServedModel:
                     echo,
                     drops_token=max_tokens == 0,
                     is_first_of_prompt=n == 0,
+                    grammar=plan.grammar,
                 )
                 jobs.append(job)
         return jobs
@@ -191,6 +196,18 @@ class ServedModel:
                 return packed
         raise self._unknown_id(field, min(token_ids) if min(token_ids) < 0 else max(token_ids))
 
+    def _without_early_stops(self, request: GenerationRequest) -> GenerationRequest:
+        """A stop would cut a format or a forced call short, and the reply would pass for complete."""
+        format, prompt = request.output_format, request.prompts[0]
+        if format is None and not (isinstance(prompt, ChatPrompt) and prompt.tool_use.choice == "required"):
+            return request
+        # Unlike the others, a regex may have no end of its own.
+        if isinstance(format, RegexFormat) and (request.stop or set(request.stop_token_ids) - self.eos_token_ids):
+            field = "stop" if request.stop else "stop_token_ids"
+            message = f"'{field}' could end the reply before it matches '{format.field}'. Put the ending in the regex."
+            raise InvalidRequestError(message, field)
+        return replace(request, stop=[], stop_token_ids=[])
+
     def _plan(self, request: GenerationRequest, prompt: Prompt, text: str) -> ReplyPlan:
         format = request.output_format
         if self.dialect is None:
@@ -202,7 +219,7 @@ class ServedModel:
         continued = prompt.messages[-1]["content"] if prompt.continue_final_message else ""
         return self.dialect.plan(text, prompt.tool_use, format, request.skip_special_tokens, continued)
 
-    def _sampling(self, request: GenerationRequest, max_tokens: int, grammar: str | None) -> Sampling:
+    def _sampling(self, request: GenerationRequest, max_tokens: int) -> Sampling:
         self._check_vocabulary("logit_bias", request.logit_bias)
         self._check_vocabulary("stop_token_ids", request.stop_token_ids)
         stop_token_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_token_ids)
@@ -231,7 +248,6 @@ class ServedModel:
             stop_token_ids=stop_token_ids,
             logprobs=None if request.logprobs is None else min(request.logprobs, self.spec.vocab),
             prompt_logprobs=None if prompt_logprobs is None else min(prompt_logprobs, self.spec.vocab),
-            grammar=grammar,
             priority=request.priority,
         )
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from shardline.coordinator.api.served_model import Job, ServedModel
 from shardline.coordinator.api.turns import FairThreads, FairTurns
 from shardline.coordinator.interface import Phase, Submission, TokenEngine
 from shardline.coordinator.quota import has_room
+from shardline.coordinator.text.grammar_pool import GrammarPool
 from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
 from shardline.settings import Settings
 
@@ -56,6 +57,7 @@ class Service:
         self.on_loopback = True
         self._open_choices: Counter[int] = Counter()  # By client, from admission until the reply has been read.
         self._model: ServedModel | None = None
+        self._grammars: GrammarPool | None = None
         self._stopping = False
         self._preparing, self._preparing_bytes = Counter[int](), Counter[int]()  # By client.
         self._inline_turns = FairTurns(INLINE_PER_TURN)
@@ -63,10 +65,13 @@ class Service:
 
     def start(self, model: ServedModel, engine: TokenEngine) -> None:
         self._model = model
+        self._grammars = GrammarPool(model.dialect.grammars) if model.dialect else None
         self.engine = self.metrics.engine = engine
 
     def stop(self) -> None:
         self._stopping = True
+        if self._grammars:
+            self._grammars.close()
 
     @property
     def phase(self) -> Phase:
@@ -165,6 +170,14 @@ class Service:
 
         request, jobs = await self.prepare(size_bytes, work)
         return request, jobs or await self.run_aside(_INLINE_BYTES + 1, partial(jobs_of, generation_of(request)))
+
+    async def check_grammar(self, jobs: list[Job], call: Call) -> list[Job]:
+        """A request's jobs, with their grammar if they have one. Raises what GrammarPool.check does."""
+        if self._grammars is None or (source := jobs[0].grammar) is None:
+            return jobs
+        grammar, use = await self._grammars.check(source, call.client, len(jobs))
+        samplings = (replace(job.sampling, grammar=grammar, grammar_use=use) for job in jobs)
+        return [replace(job, sampling=sampling, grammar=None) for job, sampling in zip(jobs, samplings, strict=True)]
 
     async def run_aside(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
         """Do work whose cost grows with `size_bytes` without stalling the loop, which also schedules steps.

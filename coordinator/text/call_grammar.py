@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardline.coordinator.text.lark import ANY_TEXT, Lark, quoted, regex, without
-from shardline.coordinator.text.schema_habits import tidied
+from shardline.coordinator.text.schema_habits import tidied, with_local_references
 from shardline.coordinator.text.schemas import (
     Schema,
     UnsupportedSchemaError,
@@ -38,14 +38,14 @@ _FORMATS = {
 
 def call_grammar(lark: Lark, syntax: ToolSyntax, tool: Tool) -> str:
     parameters = _closed(tidied(tool.parameters, tool.strict))
-    if syntax.envelope:
-        properties = {"name": {"const": tool.name}, syntax.envelope: {"$ref": _ROOT}}
-        call = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-        return lark.json({**call, "$defs": {"parameters": rebased(parameters, _ROOT)}}, tool.strict)
+    if syntax.envelope:  # Written out, so that the schema stays a root and its references keep their meaning.
+        # Its lexemes are JSON's own, or the lexer would have to choose between a call and an answer in JSON.
+        key, name, envelope = (quoted(quoted(text)) for text in ("name", tool.name, syntax.envelope))
+        return f'"{{" {key} /: ?/ {name} /, ?/ {envelope} /: ?/ {lark.json(parameters, tool.strict)} "}}"'
     if syntax.pairs is None:
         arguments = lark.json(parameters, tool.strict)
     else:
-        arguments = _PairGrammar(lark, syntax.pairs, parameters, tool.strict).arguments()
+        arguments = _PairGrammar(lark, syntax.pairs, with_local_references(parameters), tool.strict).arguments()
     head = lark.literal(syntax.before_name + tool.name + syntax.after_name)
     return f"{head} {arguments} {lark.literal(syntax.end)}"
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from shardline.coordinator.text.call_reader import NAME
 from shardline.coordinator.text.control_tokens import ChatText
-from shardline.coordinator.text.grammar import Grammars
+from shardline.coordinator.text.grammar import Grammars, GrammarSource
 from shardline.coordinator.text.parser import ReplyForm, ReplyParser
 from shardline.coordinator.text.syntaxes import (
     END_THINK,
@@ -33,7 +33,7 @@ _FORCE_A_CALL = "or set 'tool_choice' to 'required' or to one tool"
 
 @dataclass(frozen=True, slots=True)
 class ReplyPlan:
-    grammar: str | None = None
+    grammar: GrammarSource | None = None
     new_parser: Callable[[], ReplyParser] | None = None  # None if all of the reply is content.
     marker_ids: frozenset[int] = frozenset()  # Special tokens that the detokenizer must hand to the parser.
 
@@ -69,7 +69,9 @@ class Dialect:
         special = {text: token for text, token in tokenizer.added_tokens.items() if token in tokenizer.special_ids}
         self._special_in_calls = {text: token for text, token in special.items() if text in tool_markers}
         self._special_in_reasoning = {text: special[text] for text in (THINK, END_THINK) if text in special}
-        self.grammars = Grammars(tokenizer, spec.vocab, eos_token_ids, f"{tool_markers} {THINK} {END_THINK}")
+        markers = f"{tool_markers} {THINK} {END_THINK}"
+        marker_tokens = {text: token for text, token in tokenizer.added_tokens.items() if text in markers}
+        self.grammars = Grammars(tokenizer.definition, spec.vocab, eos_token_ids, marker_tokens)
         if self._tool_template is None:
             _explain_no_template(spec.architecture, wants_chats=bool(tools or reasoning))
         else:
@@ -114,7 +116,7 @@ class Dialect:
         barred = self._syntax.triggers if chat is not None and self._must_bar_calls(tool_use) else ()
         form = ReplyForm(reasoning, bool(self._reasoning and self._reasoning.ended_by_call), barred=barred)
         if reasoning == "none" and not calls:
-            return ReplyPlan(self.grammars.build(form, output_format)) if barred or output_format else _PLAIN
+            return ReplyPlan(GrammarSource.of(form, output_format)) if barred or output_format else _PLAIN
         special = {} if reasoning == "none" else self._special_in_reasoning
         if calls:
             form, special = replace(form, syntax=self._syntax, tool_use=tool_use), special | self._special_in_calls
@@ -123,7 +125,7 @@ class Dialect:
         constrained = barred or (
             calls and (tool_use.choice == "required" or any(tool.strict for tool in tool_use.tools))
         )
-        grammar = self.grammars.build(form, output_format) if constrained or output_format else None
+        grammar = GrammarSource.of(form, output_format) if constrained or output_format else None
         return ReplyPlan(grammar, partial(ReplyParser, form), frozenset(special.values()))
 
     def _shows(self, tool_use: ToolUse) -> bool:

@@ -1,72 +1,95 @@
 """One checked llguidance grammar for a whole reply: free reasoning, then a format or calls of tools."""
 
+import hashlib
+import math
+import pickle
 import re
-import threading
-from collections.abc import Collection
-from dataclasses import replace
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from shardline.coordinator.text.call_grammar import call_grammar
 from shardline.coordinator.text.lark import ANY_TEXT, Lark, quoted, regex, without
 from shardline.coordinator.text.parser import ReplyForm
 from shardline.coordinator.text.schema_habits import tidied
-from shardline.coordinator.text.schema_limits import check_limits
 from shardline.coordinator.text.schemas import UnsupportedSchemaError
 from shardline.coordinator.text.syntaxes import END_THINK, MAX_GAP, THINK, ToolSyntax
-from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.coordinator.text.wishes import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat, ToolUse
 from shardline.errors import InvalidRequestError
-from shardline.grammar_tokens import build_grammar_tokenizer
+from shardline.grammar_tokens import build_grammar_tokenizer, new_matcher
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_GRAMMAR_LENGTH = 1_000_000
+# llguidance looks at its fuel only between derivatives, and one derivative costs the square of the regex's parts that
+# can match nothing. That can come in mid-reply, where the check cannot see it. At this limit it takes about 60 ms.
+MAX_REGEX_PARTS = 2048
 
 _GAP = f"/\\n{{0,{MAX_GAP}}}/"
 
 
-class Grammars:
-    """Slow, and safe to share between threads."""
+@dataclass(frozen=True, slots=True)
+class GrammarSource:
+    """All that a request's grammar is built from, packed for the process that builds it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int, eos_token_ids: Collection[int], markers: str) -> None:
-        """`markers` holds the text of every marker of the model's syntaxes."""
-        self._tokenizer, self._vocab, self._eos_token_ids = tokenizer, vocab, eos_token_ids
-        self._marker_tokens = {text: token for text, token in tokenizer.added_tokens.items() if text in markers}
-        self._lock = threading.Lock()
+    packed: bytes
+    digest: bytes
+    field: str  # The request's field to blame, if no narrower one can be.
+
+    @classmethod
+    def of(cls, form: ReplyForm, output_format: OutputFormat | None) -> Self:
+        tools = tuple(replace(tool, definition={}) for tool in form.tool_use.tools)
+        packed = pickle.dumps((replace(form, tool_use=replace(form.tool_use, tools=tools)), output_format))
+        return cls(packed, hashlib.sha256(packed).digest(), output_format.field if output_format else "tools")
+
+
+class Grammars:
+    """A client's grammar can take any time or memory here, or crash the process. The server uses GrammarPool."""
+
+    def __init__(
+        self, definition: Callable[[], str], vocab: int, eos_token_ids: Collection[int], markers: Mapping[str, int]
+    ) -> None:
+        """`definition` gives a tokenizer.json, and `markers` has its added tokens that the model's syntaxes use."""
+        self._definition, self._vocab, self._eos_token_ids = definition, vocab, eos_token_ids
+        self._marker_tokens = markers
         self._tokens: LLTokenizer | None = None
-        self._fault = lru_cache(maxsize=64)(self._compile)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The process that unpickles it then needs no tokenizer library."""
+        return {**vars(self), "_definition": partial(str, self._definition()), "_tokens": None}
 
     def tokens(self) -> "LLTokenizer":
-        with self._lock:
-            if self._tokens is None:
-                self._tokens = build_grammar_tokenizer(self._tokenizer.definition(), self._vocab, self._eos_token_ids)
-            return self._tokens
+        if self._tokens is None:
+            self._tokens = build_grammar_tokenizer(self._definition(), self._vocab, self._eos_token_ids)
+        return self._tokens
 
-    def build(self, form: ReplyForm, output_format: OutputFormat | None) -> str:
+    def build(self, source: GrammarSource) -> str:
+        """Raises InvalidRequestError."""
+        form: ReplyForm
+        form, output_format = pickle.loads(source.packed)
         tools = {
             f"tools[{index}].function.parameters": tool
             for index, tool in enumerate(form.tool_use.tools if form.syntax else ())
             if form.tool_use.named in (None, tool.name)
         }
-        for field, tool in tools.items():
-            _check_limits(tool.parameters, field)
-        if output_format is not None:
-            _check_limits(_source_of(output_format), output_format.field)
         form = replace(form, tool_use=replace(form.tool_use, tools=tuple(tools.values())))
         grammar, fault = self._attempt(form, output_format)
         if not fault:
             return grammar
         if output_format and (alone := self._attempt(ReplyForm(), output_format)[1] if tools else fault):
-            raise _unusable(output_format.field, alone)
+            raise unusable(output_format.field, alone)
         for field, tool in tools.items():
             if alone := self._attempt(ReplyForm(syntax=form.syntax, tool_use=ToolUse((tool,), "required")), None)[1]:
-                raise _unusable(field, alone)
-        raise _unusable("tools", fault)
+                raise unusable(field, alone)
+        raise unusable("tools", fault)
 
     def _attempt(self, form: ReplyForm, output_format: OutputFormat | None) -> tuple[str, str]:
         """The grammar, and what is wrong with it."""
+        patterns = {*_patterns(output_format), *_patterns([tool.parameters for tool in form.tool_use.tools])}
+        if (parts := round(math.hypot(*(sum(map(each.count, "?*{(")) for each in patterns)))) > MAX_REGEX_PARTS:
+            return "", f"its regexes have {parts} groups and quantifiers, and the limit is {MAX_REGEX_PARTS}"
         is_special = self.tokens().is_special_token
         lark = Lark({text: token for text, token in self._marker_tokens.items() if is_special(token)})
         try:
@@ -75,14 +98,10 @@ class Grammars:
             return "", str(error)
         if len(grammar) > MAX_GRAMMAR_LENGTH:
             return "", f"its grammar has {len(grammar)} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
-        return grammar, self._fault(grammar)
+        return grammar, self._compile(grammar)
 
     def _compile(self, grammar: str) -> str:
-        from llguidance import LLMatcher, LLParserLimits
-
-        # Both calls release the GIL, which validate_grammar does not.
-        limits = LLParserLimits(precompute_large_lexemes=False, verbose_errors=False)
-        matcher = LLMatcher(self.tokens(), grammar, log_level=0, limits=limits)
+        matcher = new_matcher(self.tokens(), grammar)
         matcher.compute_bitmask()
         return _brief(matcher.get_error())
 
@@ -138,17 +157,23 @@ def _format(lark: Lark, output_format: OutputFormat) -> str:
             return lark.lexeme(" | ".join(map(quoted, choices)))
 
 
-def _source_of(output_format: OutputFormat) -> Any:
-    if isinstance(output_format, JsonFormat):
-        return output_format.schema
-    return output_format.pattern if isinstance(output_format, RegexFormat) else output_format.choices
-
-
-def _check_limits(source: Any, field: str) -> None:
-    try:
-        check_limits(source)
-    except UnsupportedSchemaError as error:
-        raise _unusable(field, str(error)) from None
+def _patterns(node: Any) -> Iterator[str]:
+    """The client's regexes, wherever in a schema they are, since a reference can point anywhere."""
+    match node:
+        case RegexFormat(pattern):
+            yield pattern
+        case JsonFormat(schema):
+            yield from _patterns(schema)
+        case list():
+            for item in node:
+                yield from _patterns(item)
+        case dict():
+            for keyword, value in node.items():
+                if keyword == "pattern" and isinstance(value, str):
+                    yield value
+                elif keyword == "patternProperties" and isinstance(value, dict):
+                    yield from value
+                yield from _patterns(value)
 
 
 def _brief(error: str) -> str:
@@ -158,11 +183,12 @@ def _brief(error: str) -> str:
     if "Enable 'coerce_one_of'" in error:  # Its advice names an option that no request has.
         return "the parts of a 'oneOf' may overlap; use 'anyOf', or require a property that tells them apart"
     if in_regex := re.search(r"^error: (.*)", error, re.MULTILINE):
-        return f"invalid regex: {in_regex[1][:300]}"
+        where = "'pattern'" if "JSON schema" in error else "regex"
+        return f"invalid {where}: {in_regex[1][:300]}"
     reason = re.split(r"\n *\d+ \|", error, maxsplit=1)[0]
     reason = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", "", reason)
     return " ".join(reason.split())[:300]
 
 
-def _unusable(field: str, fault: str) -> InvalidRequestError:
+def unusable(field: str, fault: str) -> InvalidRequestError:
     return InvalidRequestError(f"'{field}' cannot be enforced: {fault.rstrip('.')}. Correct or simplify it.", field)

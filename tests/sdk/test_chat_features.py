@@ -1,6 +1,7 @@
 """Tools, reasoning, formats and several replies: the SDK does as the HTTP API does."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -66,7 +67,8 @@ async def test_the_engine_gets_what_it_gets_over_http(server):
             body = {"messages": HELLO, "seed": 1, **request}
             await client.chat(**body)
             assert (await http.post("/v1/chat/completions", json=body)).status == 200
-    seen = [(stream.prompt, stream.sampling, stream.cache_salt) for stream in server.engine.streams]
+    # Each request has its own group of choices.
+    seen = [(each.prompt, replace(each.sampling, grammar_use=None), each.cache_salt) for each in server.engine.streams]
     assert seen[::2] == seen[1::2]
     assert len(set(map(repr, seen))) == len(requests)
 

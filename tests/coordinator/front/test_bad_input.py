@@ -33,7 +33,11 @@ def schema_format(schema):
 
 def prepare_chat(**fields):
     request = read_openai_request(json.dumps({"messages": HELLO, **fields}).encode(), True, ["smol"])
-    return smollm(False, TOOLS_TEMPLATE).prepare(request.generation, CONTEXT)
+    model = smollm(False, TOOLS_TEMPLATE)
+    jobs = model.prepare(request.generation, CONTEXT)
+    if jobs[0].grammar:
+        model.dialect.grammars.build(jobs[0].grammar)
+    return jobs
 
 
 @pytest.mark.parametrize(

@@ -97,8 +97,22 @@ def calls_of(parsed):
     return [(call.name, json.loads(call.arguments)) for call in parsed.calls]
 
 
+def nested(depth, core):
+    return {"type": "array", "items": nested(depth - 1, core)} if depth else core
+
+
+def chain(length, depth):
+    links = {str(i): nested(depth, {"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": {**links, str(length): {}}}
+
+
+def built(model, *arguments, **options):
+    """The plan's grammar, built in this process."""
+    return model.grammars.build(model.plan(*arguments, **options).grammar)
+
+
 def matcher(model, plan):
-    return LLMatcher(model.grammars.tokens(), plan.grammar, log_level=0)
+    return LLMatcher(model.grammars.tokens(), model.grammars.build(plan.grammar), log_level=0)
 
 
 def accepts(model, plan, text, spelling="added"):

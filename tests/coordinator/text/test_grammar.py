@@ -13,10 +13,13 @@ from tests.coordinator.text.dialects import (
     TOOLS,
     TWO_CALLS,
     accepts,
+    built,
     byte_tokenizer,
     calls_of,
+    chain,
     dialect,
     matcher,
+    nested,
     parse_tokens,
     tool,
 )
@@ -163,22 +166,13 @@ def test_a_bounded_schema_always_ends_in_valid_json():
         jsonschema.validate(json.loads(text), schema)
 
 
-def nested(depth, core):
-    return {"type": "array", "items": nested(depth - 1, core)} if depth else core
-
-
-def chain(length, depth):
-    links = {str(i): nested(depth, {"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": {**links, str(length): {}}}
-
-
 def test_what_is_large_but_within_the_limits_compiles():
     leaves = {f"leaf{i}": nested(5, {"$ref": "#/$defs/tree"}) for i in range(300)}
     definitions = {**leaves, "tree": nested(1, {"$ref": "#/$defs/tree"})}
     wide = {"properties": {name: {"$ref": f"#/$defs/{name}"} for name in leaves}, "$defs": definitions}
     for schema in (chain(40, 5), wide):
-        assert dialect().plan("", output_format=JsonFormat(schema, "f")).grammar
-    assert dialect().plan("", output_format=RegexFormat("((a{1000}){1000}){1000}", "f")).grammar
+        assert built(dialect(), "", output_format=JsonFormat(schema, "f"))
+    assert built(dialect(), "", output_format=RegexFormat("((a{1000}){1000}){1000}", "f"))
 
 
 @pytest.mark.parametrize(
@@ -189,29 +183,35 @@ def test_what_is_large_but_within_the_limits_compiles():
         (JsonFormat({"type": "integer", "minimum": 2, "maximum": 1}, "f"), "minimum"),
         (JsonFormat({"$ref": "#/$defs/missing"}, "f"), "missing"),
         (JsonFormat({"$ref": "other.json"}, "f"), "other.json"),
-        (JsonFormat({"maximum": float("nan")}, "f"), "NaN"),
-        (JsonFormat(nested(70, {}), "f"), "64 levels"),
-        (JsonFormat(chain(250, 55), "f"), "256 levels"),  # Unchecked, this overflows the stack.
-        (JsonFormat({"required": [str(i) for i in range(5001)]}, "f"), "5001 properties"),
         (JsonFormat({"$ref": "#"}, "f"), "no text can satisfy it"),
         (JsonFormat({"const": "a" * 1_000_000}, "f"), "limit is 1000000"),
         (RegexFormat("(a", "f"), "unclosed group"),
         (RegexFormat("a)|(b", "f"), "unopened group"),
         (RegexFormat("a(?=b)", "f"), "look-around"),
-        (ChoiceFormat(("\ud800",), "f"), "lone surrogate"),
         (ChoiceFormat((), "f"), "no choice"),
     ],
 )
 def test_a_bad_format_is_refused_by_its_field(output_format, message):
     with pytest.raises(InvalidRequestError, match=message) as refusal:
-        dialect().plan("", output_format=output_format)
+        built(dialect(), "", output_format=output_format)
     assert refusal.value.field == "f" and len(str(refusal.value)) < 400 and "start:" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("syntax", ["hermes", "glm47", "deepseek_v31"])
 @pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "string", "format": "odd"}])
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(syntax, schema):
-    assert dialect(syntax).plan("", ToolUse((TOOLS[0], tool("f", {"a": schema})), "required")).grammar
+    assert built(dialect(syntax), "", ToolUse((TOOLS[0], tool("f", {"a": schema})), "required"))
     with pytest.raises(InvalidRequestError, match=r"uniqueItems|odd") as refusal:
-        dialect(syntax).plan("", ToolUse((TOOLS[0], tool("f", {"a": schema}, strict=True))))
+        built(dialect(syntax), "", ToolUse((TOOLS[0], tool("f", {"a": schema}, strict=True))))
     assert refusal.value.field == "tools[1].function.parameters"
+
+
+@each_syntax
+@pytest.mark.parametrize("reference", ["#/$defs/days", "weather#/$defs/days", "days", "#count"])
+def test_a_forced_tools_references_are_resolved_against_its_id(syntax, reference):
+    days = {"$anchor": "count", **SMALL} if reference != "days" else {"$id": "days", **SMALL}
+    names = {"$id": "https://example.com/weather", "$defs": {"days": days}}
+    weather = tool("get_weather", {"city": {"type": "string"}, "days": {"$ref": reference}}, True, **names)
+    model, text = dialect(syntax), TWO_CALLS[syntax].partition(";")[0]
+    plan = model.plan("", ToolUse((weather, TOOLS[1]), "required"))
+    assert accepts(model, plan, text) and not accepts(model, plan, text.replace("3", "333"))
