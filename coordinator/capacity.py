@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardline.errors import ConfigError
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.settings import Settings
 from shardline.v1 import worker_pb2
 

@@ -21,7 +21,7 @@ from shardline.coordinator.interface import ClusterStatus, GangStatus
 from shardline.coordinator.replica import Replica
 from shardline.coordinator.scheduling.scheduler import Limits
 from shardline.errors import ConfigError, InvalidRequestError, ShardlineError
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.settings import Settings
 from shardline.supervisor import Supervisor
 

@@ -18,7 +18,7 @@ from shardline.coordinator.api.service import Service
 from shardline.coordinator.interface import TokenEngine
 from shardline.coordinator.preflight import check_flags
 from shardline.errors import ConfigError
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.ports import address, is_loopback, listen
 from shardline.settings import Settings
 from shardline.tls import KeyPair

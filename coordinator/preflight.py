@@ -4,14 +4,14 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from shardline.checkpoint import StoredTensor, read_headers, refuse_adapter, weight_files
+from shardline.checkpoint.headers import StoredTensor, read_headers, refuse_adapter, weight_files
+from shardline.checkpoint.hub import ModelSource, locate
 from shardline.coordinator.api.access import ApiKeys
 from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.capacity import check_context
 from shardline.coordinator.text.template import load_chat_template
 from shardline.errors import ConfigError
-from shardline.hub import ModelSource, locate
-from shardline.model_spec import ModelSpec, load_model_spec
+from shardline.models.spec import ModelSpec, load_model_spec
 from shardline.settings import Settings
 from shardline.syntax_names import reasoning_syntax_name, tool_syntax_name
 from shardline.tls import KeyPair, read_key_pair

@@ -9,13 +9,13 @@ from functools import cache
 from pathlib import Path
 
 from shardline import background
+from shardline.checkpoint.fingerprint import config_digest, weights_digest
 from shardline.coordinator.capacity import plural
 from shardline.coordinator.cluster import Cluster
 from shardline.coordinator.front import Front
 from shardline.coordinator.gang.lobby import Offer
 from shardline.coordinator.preflight import check_model
-from shardline.fingerprint import config_digest, weights_digest
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.notify import has_listener
 from shardline.planning import check_fit
 from shardline.ports import host_of, is_loopback

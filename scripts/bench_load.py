@@ -16,16 +16,16 @@ from pathlib import Path
 import psutil
 import torch
 
+from shardline.checkpoint.inventory import Inventory, scale_grid
 from shardline.kernels.ops import Ops
-from shardline.model_spec import ModelSpec, load_model_spec
+from shardline.models.spec import ModelSpec, load_model_spec
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import claim_device, describe_device
 from shardline.worker.loading import uploader
-from shardline.worker.loading.inventory import Inventory, scale_grid
 from shardline.worker.loading.reader import Reader
-from shardline.worker.weights import Weights
+from shardline.worker.loading.weights import Weights
 
 FILE_BYTES = 2 * 10**9
 READ_BYTES = 8 * 2**20  # Not the loader's size: larger buffers read slower, which would flatter it.

@@ -17,11 +17,11 @@ import torch
 from shardline.bench.workloads import WORKLOADS
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.model_spec import DTYPE_BYTES, load_model_spec
+from shardline.models.sharding import plan_shards
+from shardline.models.spec import DTYPE_BYTES, load_model_spec
 from shardline.sampling import Sampling
 from shardline.settings import Settings
-from shardline.sharding import plan_shards
-from shardline.worker import ceilings, startup
+from shardline.worker import peak_rates, startup
 from shardline.worker.tune import NoCollectives
 
 CHAT = WORKLOADS["chat"]
@@ -88,7 +88,7 @@ def main() -> None:
     gc.disable()  # As while a worker starts.
     rank = LoneRank(options.model, options.ranks)
     taken = rank.chat_milliseconds()
-    bandwidth = options.bandwidth or ceilings.bytes_per_second(rank.device) / 1e12
+    bandwidth = options.bandwidth or peak_rates.bytes_per_second(rank.device) / 1e12
     floor = rank.bytes_a_token / bandwidth / 1e9
     print(rank.summary)
     print(

@@ -13,8 +13,8 @@ from array import array
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardline import hub
-from shardline.fingerprint import config_digest
+from shardline.checkpoint import hub
+from shardline.checkpoint.fingerprint import config_digest
 from shardline.sampling import NO_TOKEN
 from shardline.v1 import worker_pb2 as pb
 from shardline.worker.link import Link

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 
 LARGE_GPU_STEP_TOKENS = 8192
 LEAST_GRAPH_TOKENS = 1536

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from shardline.checkpoint.fingerprint import config_digest
+from shardline.checkpoint.hub import ModelSource
 from shardline.files import read_text
-from shardline.fingerprint import config_digest
-from shardline.hub import ModelSource
 from shardline.settings import Settings, flag_of
 
 # The others, such as -tp, change only the speed and the rounding, so a batch job may resume on other hardware.

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from shardline import hub
-from shardline.model_spec import PANGU
+from shardline.checkpoint import hub
+from shardline.models.spec import PANGU
 from tests import pangu
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -2,19 +2,19 @@
 
 import torch
 
+from shardline.checkpoint.inventory import Inventory
 from shardline.defaults import choose_dtype
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
-from shardline.model_spec import ModelSpec
+from shardline.models.sharding import plan_shards
+from shardline.models.spec import ModelSpec
 from shardline.settings import Settings
-from shardline.sharding import plan_shards
 from shardline.worker.collectives import Group
 from shardline.worker.layers import Rank
-from shardline.worker.loading.inventory import Inventory
+from shardline.worker.layers.decoder import Llama
+from shardline.worker.layers.rope import build_rope
+from shardline.worker.loading.weights import Weights
 from shardline.worker.models import build_model
-from shardline.worker.models.llama import Llama
-from shardline.worker.rope import build_rope
-from shardline.worker.weights import Weights
 
 
 def assemble(

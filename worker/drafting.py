@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Cache, Entries, RowTable
 from shardline.kernels.ops import Ops
-from shardline.worker.models.draft import Draft
+from shardline.worker.layers.mtp import Draft
 
 
 class HeadDrafter:

@@ -9,8 +9,8 @@ from typing import cast
 import psutil
 
 from shardline import ports
+from shardline.checkpoint.fingerprint import config_digest, files_stamp, weights_digest
 from shardline.errors import ConfigError
-from shardline.fingerprint import config_digest, files_stamp, weights_digest
 from shardline.process import installed_version
 from shardline.settings import Device, Settings
 from shardline.v1.worker_pb2 import Model, Prepared
@@ -64,7 +64,7 @@ def _find_checkpoint(link: Link, model: Model, has_weights: bool) -> Path:
                 "Mount it there, or pass --model FOLDER to `shardline worker`."
             )
         return Path(model.model)
-    from shardline import hub  # Only now: importing the Hub's client takes a third of a second.
+    from shardline.checkpoint import hub  # Only now: importing the Hub's client takes a third of a second.
 
     link.note(f"Fetching {model.model}, unless it is cached.")
     source = hub.locate(model.model, model.commit)

@@ -12,15 +12,15 @@ from torch import Tensor
 from shardline.defaults import LEAST_GRAPH_TOKENS, MOST_GRAPHED_FILTERS
 from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Prompts, RowTable
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, TOKEN_BUCKETS
+from shardline.models.sharding import plan_shards
 from shardline.settings import Settings
-from shardline.sharding import plan_shards
 from shardline.v1.worker_pb2 import Step
 from shardline.worker.drafting import HeadDrafter
 from shardline.worker.graphs import Graphed, bucket_for, row_buckets, token_buckets
 from shardline.worker.layers import Rank
+from shardline.worker.layers.decoder import Llama
 from shardline.worker.masks import Masks
 from shardline.worker.matchers import Matchers
-from shardline.worker.models.llama import Llama
 from shardline.worker.results import PendingResult
 from shardline.worker.row_state import Ints, RowState
 from shardline.worker.scoring import PromptScorer

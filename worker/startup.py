@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from shardline.checkpoint.inventory import Inventory
 from shardline.defaults import choose_dtype, default_step_tokens, gemv_tokens, largest_graph_tokens
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.ops import Ops
 from shardline.kernels.tuning.tables import load_tables
-from shardline.model_spec import load_model_spec
+from shardline.models.spec import load_model_spec
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.agreement import Terms, agree
@@ -21,9 +22,8 @@ from shardline.worker.collectives.errors import blaming_peers
 from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
 from shardline.worker.layers import Rank
-from shardline.worker.loading.inventory import Inventory
+from shardline.worker.layers.decoder import Llama
 from shardline.worker.memory import Memory, explaining_out_of_memory
-from shardline.worker.models.llama import Llama
 from shardline.worker.runner import Runner
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline.checkpoint.inventory import Inventory
 from shardline.defaults import LARGE_GPU_STEP_TOKENS, gemv_tokens
 from shardline.errors import ConfigError
 from shardline.kernels.dispatch import Dispatcher
@@ -21,12 +22,11 @@ from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning import search
 from shardline.kernels.tuning.tables import read_table, table_path, write_table
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import check_triton_toolchain, describe_device, usable_cores
-from shardline.worker.loading.inventory import Inventory
 from shardline.worker.runner import Runner
 
 log = logging.getLogger(__name__)

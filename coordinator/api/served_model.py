@@ -23,7 +23,7 @@ from shardline.coordinator.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.coordinator.text.wishes import RegexFormat
 from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.sampling import MAX_STOP_TOKENS, Sampling
 from shardline.settings import Settings
 

@@ -22,7 +22,7 @@ from shardline.coordinator.text.template import ChatTemplate, Message
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.coordinator.text.wishes import NO_TOOLS, OutputFormat, ToolUse
 from shardline.errors import ConfigError, InvalidRequestError
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.settings import Settings
 from shardline.syntax_names import OFF, reasoning_syntax_name, tool_syntax_name
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from shardline.batch.options import Options
+from shardline.checkpoint.fingerprint import batch_record_digest, config_digest
+from shardline.checkpoint.hub import locate
 from shardline.files import read_text
-from shardline.fingerprint import batch_record_digest, config_digest
-from shardline.hub import locate
-from shardline.model_spec import load_model_spec
+from shardline.models.spec import load_model_spec
 from shardline.settings import Settings, flag_of
 from shardline.system_fingerprint import deciding_settings
 

@@ -13,11 +13,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from shardline.bench.floors import Ceilings, floor
 from shardline.bench.workloads import WORKLOADS, Load
 from shardline.errors import ConfigError
 from shardline.keys import KEY_VARIABLE
-from shardline.model_spec import DTYPE_BYTES, ModelSpec
+from shardline.models.spec import DTYPE_BYTES, ModelSpec
+from shardline.planning.roofline import Ceilings, floor
 from shardline.sdk.async_client import AsyncClient
 from shardline.settings import Settings
 
@@ -137,7 +137,7 @@ def _message(line: str) -> str:
 
 async def _measure_ceilings(settings: Settings, spec: ModelSpec) -> tuple[str, str, Ceilings]:
     """In a process of its own, once the server has let go of the device."""
-    command = (sys.executable, "-m", "shardline.worker.ceilings", settings.for_workers(), spec.dtype)
+    command = (sys.executable, "-m", "shardline.worker.peak_rates", settings.for_workers(), spec.dtype)
     probe = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     output, _ = await probe.communicate()
     if probe.returncode:

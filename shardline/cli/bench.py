@@ -197,8 +197,8 @@ def _time_workloads(
 
     from shardline.bench.run import run_benchmark
     from shardline.bench.workloads import WORKLOADS
-    from shardline.hub import fetch_config
-    from shardline.model_spec import load_model_spec
+    from shardline.checkpoint.hub import fetch_config
+    from shardline.models.spec import load_model_spec
 
     names, known = [name.strip() for name in workloads.split(",")], [*WORKLOADS, "start"]
     if unknown := [name for name in names if name not in known]:

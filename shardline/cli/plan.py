@@ -31,6 +31,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
+    from shardline.checkpoint.tied_head import head_differs
     from shardline.coordinator.preflight import check_flags, check_model, check_present_files
     from shardline.files import read_json_object
     from shardline.planning.advice import check_count, explain_misfit
@@ -38,7 +39,6 @@ def plan(
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
     from shardline.planning.weights import find_unconverted
-    from shardline.tied_head import head_differs
 
     check_that_no_key_was_meant(settings)
     check_flags(settings)

@@ -18,8 +18,8 @@ def tune(
     """Time tile sizes for a model on this GPU, and store the best for serve to use."""
     settings = parse_settings([model, *(serve_flags or [])])  # First, since it may say where the Hub's cache is.
 
-    from shardline.hub import fetch_config
-    from shardline.model_spec import load_model_spec
+    from shardline.checkpoint.hub import fetch_config
+    from shardline.models.spec import load_model_spec
 
     spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardline.checkpoint.formats.fp8 import QUANTISE_WHILE_LOADING
 from shardline.defaults import LARGE_GPU_STEP_TOKENS
 from shardline.errors import ConfigError
-from shardline.fp8_spec import QUANTISE_WHILE_LOADING
 from shardline.gpus import find_gpus, installed_gpus, why_torch_cannot_use
-from shardline.model_spec import ModelSpec
+from shardline.models.spec import ModelSpec
 from shardline.planning.cards import CATALOGUE, GIB, Card, card_of
 from shardline.planning.memory import CONTEXT_BYTES, Layout
 from shardline.settings import Settings

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardline.defaults import MOST_GRAPHED_FILTERS, choose_dtype, default_step_tokens, largest_graph_tokens
-from shardline.model_spec import ARCHITECTURES, DTYPE_BYTES, ModelSpec
+from shardline.models.sharding import Shard, plan_shards
+from shardline.models.spec import ARCHITECTURES, DTYPE_BYTES, ModelSpec
 from shardline.planning.cards import GIB, Card
 from shardline.planning.weights import Unconverted, weight_bytes
 from shardline.settings import Settings
-from shardline.sharding import Shard, plan_shards
 
 GRAPH_BYTES = GIB // 4  # The driver's own copies of the graphs, and library kernels that load on first use.
 SCRATCH_SLACK = 1.1  # For the gaps between the tensors of an eager step.
@@ -129,7 +129,7 @@ class Layout:
         return self.settings.max_model_len or self.spec.max_context
 
     def _table_bytes(self) -> int:
-        """As worker/row_state.py and worker/rope.py allocate them, in 32 bits."""
+        """As worker/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self._context
         row = 2 * spec.vocab + context + -(-context // settings.block_size)
         return 4 * (settings.max_num_seqs * row + context * spec.rope.width(spec.head_dim))

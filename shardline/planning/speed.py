@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 
-from shardline.bench.floors import Ceilings, floor
 from shardline.bench.workloads import WORKLOADS, Shapes, Workload
-from shardline.model_spec import ModelSpec
+from shardline.models.sharding import Shard
+from shardline.models.spec import ModelSpec
 from shardline.planning.advice import RANK_COUNTS, replan
 from shardline.planning.cards import GPUS_IN_A_HOST, NETWORK, Link
 from shardline.planning.memory import Layout
-from shardline.sharding import Shard
+from shardline.planning.roofline import Ceilings, floor
 
 _PLANNED = ("chat", "prefill", "batch64")
 _WORTH_DOUBLING = 1.1  # Twice the ranks must gain more than this to count as faster.

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from fnmatch import translate
 from typing import Any, NamedTuple
 
-from shardline.config_fields import Fields
-from shardline.fp8_spec import FINEST_BLOCK_COLUMNS, WHOLE
-from shardline.latent_spec import IndexerSpec, LatentSpec
-from shardline.model_spec import ModelSpec
-from shardline.sharding import Shard, head_rows, joined_rows, split, split_width
+from shardline.checkpoint.config_fields import Fields
+from shardline.checkpoint.formats.fp8 import FINEST_BLOCK_COLUMNS, WHOLE
+from shardline.models.mla import IndexerSpec, LatentSpec
+from shardline.models.sharding import Shard, head_rows, joined_rows, split, split_width
+from shardline.models.spec import ModelSpec
 
 _COARSEST_BLOCK = 128
 _MLPS = ("mlp", "mlp.experts.0", "mlp.shared_experts")  # The first expert stands for all.

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from shardline.fingerprint import config_digest, weights_digest
+from shardline.checkpoint.fingerprint import config_digest, weights_digest
 from shardline.worker_contract import PROTOCOL
 from tests.certificates import issue
 from tests.checkpoints import edit_tensors

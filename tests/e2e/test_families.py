@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from shardline.model_spec import PANGU
+from shardline.models.spec import PANGU
 from tests.checkpoints import (
     LLAMA3_ROPE,
     TINY_LATENTS,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardline.model_spec import PANGU
+from shardline.models.spec import PANGU
 from tests.checkpoints import save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.kernels.cases import DEVICE

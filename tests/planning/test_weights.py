@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from shardline.checkpoint.inventory import Inventory
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
-from shardline.model_spec import ARCHITECTURES, PANGU, load_model_spec, parse_model_spec
+from shardline.models.spec import ARCHITECTURES, PANGU, load_model_spec, parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.planning.memory import Layout
 from shardline.planning.weights import find_unconverted
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
-from shardline.worker.loading.inventory import Inventory
-from shardline.worker.rope import build_rope
+from shardline.worker.layers.rope import build_rope
 from shardline.worker.row_state import RowState
 from tests.checkpoints import TINY_LATENTS
 from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE

@@ -12,18 +12,18 @@ from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.defaults import gemv_tokens, largest_graph_tokens
 from shardline.kernels.ops import Ops
-from shardline.model_spec import parse_model_spec
+from shardline.models.sharding import plan_shards
+from shardline.models.spec import parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.sampling import Sampling
 from shardline.settings import Settings
-from shardline.sharding import plan_shards
 from shardline.worker.collectives import Group
 from shardline.worker.graphs import Graphed, token_buckets
 from shardline.worker.layers import Rank
+from shardline.worker.layers.rope import build_rope
+from shardline.worker.loading.weights import Weights
 from shardline.worker.models import build_model
-from shardline.worker.rope import build_rope
 from shardline.worker.runner import Runner, SampleShape
-from shardline.worker.weights import Weights
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_launcher, on_gpu
 
 SPEC = parse_model_spec(

@@ -9,15 +9,15 @@ import pytest
 import torch
 import triton
 
+from shardline.checkpoint.inventory import Inventory
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.model_spec import PANGU, load_model_spec
+from shardline.models.spec import PANGU, load_model_spec
 from shardline.sampling import Sampling
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import describe_device
-from shardline.worker.loading.inventory import Inventory
 from shardline.worker.runner import Runner
 from tests.checkpoints import save_random_checkpoint
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch

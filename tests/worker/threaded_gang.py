@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
+from shardline.checkpoint.inventory import Inventory
 from shardline.kernels.layouts import Batch, Entries
 from shardline.kernels.ops import Ops
-from shardline.model_spec import load_model_spec
-from shardline.sharding import plan_shards
+from shardline.models.sharding import plan_shards
+from shardline.models.spec import load_model_spec
 from shardline.worker.layers import Rank
-from shardline.worker.loading.inventory import Inventory
+from shardline.worker.layers.rope import build_rope
+from shardline.worker.loading.weights import Weights
 from shardline.worker.models import build_model
-from shardline.worker.rope import build_rope
-from shardline.worker.weights import Weights
 from tests.checkpoints import load_reference
 from tests.e2e.reference import LOGPROB_TOLERANCE
 

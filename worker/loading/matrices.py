@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.fp8_spec import FINEST_BLOCK_COLUMNS, WHOLE
+from shardline.checkpoint.formats.fp8 import FINEST_BLOCK_COLUMNS, WHOLE
+from shardline.checkpoint.inventory import Encoding, Part, scale_grid
 from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix
 from shardline.kernels.quant.reference import LIMITS
-from shardline.worker.loading.fp8 import STORED_DTYPE, convert_to_fnuz, quantise_blocks, refine
-from shardline.worker.loading.inventory import Encoding, Part, scale_grid
+from shardline.worker.loading.formats.fp8 import STORED_DTYPE, convert_to_fnuz, quantise_blocks, refine
 from shardline.worker.loading.noise import Noise
 from shardline.worker.loading.reader import Reader, Scales, Slice
 from shardline.worker.loading.uploader import Copy

@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardline.checkpoint.inventory import Part
 from shardline.errors import ConfigError
-from shardline.worker.loading.inventory import Part
 
 Scales = NDArray[np.float32]
 

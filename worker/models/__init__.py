@@ -2,8 +2,8 @@
 
 from shardline.kernels.layouts import Rope
 from shardline.worker.layers import Rank
+from shardline.worker.layers.decoder import Llama
 from shardline.worker.models.deepseek import DeepSeek
-from shardline.worker.models.llama import Llama
 from shardline.worker.models.moe import MixtureLlama
 from shardline.worker.models.pangu import Pangu
 

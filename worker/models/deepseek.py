@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Cache, Rope
-from shardline.worker.latent import LatentAttention
 from shardline.worker.layers import BlockEntry, Rank
+from shardline.worker.layers.mla import LatentAttention
 from shardline.worker.models.moe import MixtureLlama
 
 

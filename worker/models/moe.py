@@ -4,8 +4,8 @@ import torch
 
 from shardline.kernels.layouts import Rope
 from shardline.worker.layers import BlockEntry, FeedForward, Rank
-from shardline.worker.mixture import Mixture
-from shardline.worker.models.llama import Llama
+from shardline.worker.layers.decoder import Llama
+from shardline.worker.layers.moe import Mixture
 
 
 class MixtureLlama(Llama):

@@ -1,11 +1,11 @@
 """openPangu Pro MoE v2: learned sinks, keys wider than values, and a norm after each block as well as before it."""
 
+from shardline.checkpoint.inventory import projection
 from shardline.kernels.elementwise.reference import rms_norm
 from shardline.kernels.formats import Matrix
 from shardline.kernels.layouts import Norm, Rope
-from shardline.sharding import joined_rows
+from shardline.models.sharding import joined_rows
 from shardline.worker.layers import Attention, BlockEntry, Rank
-from shardline.worker.loading.inventory import projection
 from shardline.worker.models.moe import MixtureLlama
 
 

@@ -1,0 +1,1 @@
+"""Weight formats: the half that needs no torch."""

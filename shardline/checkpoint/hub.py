@@ -1,0 +1,183 @@
+"""From MODEL on the command line, a folder or a Hugging Face Hub name, to files on this machine."""
+
+import io
+import logging
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
+
+from shardline.checkpoint.formats.fp8 import QUANTIZATION_FILES
+from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_index, refuse_adapter
+from shardline.checkpoint.hub_retry import PATIENCE_SECONDS, busy_response, retrying
+from shardline.errors import ConfigError
+from shardline.progress import byte_progress
+
+log = logging.getLogger(__name__)
+
+_CONFIG_FILE = "config.json"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+_UNCONVERTED_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+_TIMEOUT_SECONDS = 10
+_PATIENCE_WITH_A_COPY_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model whose config.json is in `folder`. From the Hub, the rest may be yet to come."""
+
+    folder: Path
+    repo: str | None = None
+    commit: str | None = None
+    remote_files: Collection[str] = ()
+    hub_failure: str | None = None  # Why `folder` is a cached copy that cannot be added to.
+    hub_busy: bool = False  # That failure may pass.
+
+    def download(self, *, weights: bool, tokenizer: bool) -> None:
+        """Fetch what serving needs and `folder` lacks, all from the commit that config.json came from."""
+        if self.hub_failure is not None:
+            try:
+                self._check_cached(weights, tokenizer)
+            except ConfigError:
+                if not (self.hub_busy and self.repo):
+                    raise
+                source = _locate_on_hub(self.repo, self.folder.name, use_cached=False)
+                return source.download(weights=weights, tokenizer=tokenizer)
+        names = ["generation_config.json"]
+        if tokenizer:
+            names += _TOKENIZER_FILES
+            if "tokenizer.json" not in self.remote_files:
+                names += _UNCONVERTED_TOKENIZER_FILES
+        if weights:
+            refuse_adapter(self.repo or str(self.folder), self.remote_files)
+            names += self._weight_files()
+        for name in names:
+            self._fetch(name)
+
+    def _check_cached(self, weights: bool, tokenizer: bool) -> None:
+        """An interrupted download, or a run that needed less, leaves only part of a model in the cache."""
+        held = {file.name for file in self.folder.iterdir()}
+        lacking = []
+        if tokenizer and held.isdisjoint(("tokenizer.json", *_UNCONVERTED_TOKENIZER_FILES)):
+            lacking.append("the tokenizer")
+        if weights and SINGLE_FILE not in held:
+            if INDEX_FILE in held:
+                whole = all((self.folder / name).exists() for name in read_index(self.folder))
+            else:
+                whole = any(name.endswith(".safetensors") for name in held)
+            if not whole:
+                lacking.append("weights")
+        if lacking:
+            raise ConfigError(f"The cached copy of {self.repo} lacks {' and '.join(lacking)}. {self.hub_failure}")
+
+    def _weight_files(self) -> list[str]:
+        # Many repositories hold the weights twice, such as in consolidated.safetensors.
+        if SINGLE_FILE in self.remote_files:
+            return [SINGLE_FILE]
+        if INDEX_FILE in self.remote_files:
+            self._fetch(INDEX_FILE)
+            return read_index(self.folder)
+        return [name for name in self.remote_files if name.endswith(".safetensors") and "/" not in name]
+
+    def _fetch(self, name: str) -> None:
+        if self.repo is not None and name in self.remote_files and not (self.folder / name).exists():
+            if name.endswith(".safetensors"):
+                log.info("Downloading %s of %s", name, self.repo)
+            _download(self.repo, name, self.commit)
+
+
+def fetch_config(model: str, revision: str | None = None) -> Path:
+    """The folder that holds the model's config.json. Neither weights nor tokenizer are downloaded."""
+    return locate(model, revision).folder
+
+
+def locate(model: str, revision: str | None = None) -> ModelSource:
+    """Find the model and fetch its config.json, so that it can be refused before its weights download."""
+    path = Path(model).expanduser()
+    if not model.strip():
+        raise ConfigError("The model is empty. Give a folder, or a Hub name such as Qwen/Qwen3-0.6B.")
+    if path.is_dir():
+        if not (path / _CONFIG_FILE).exists():
+            refuse_adapter(str(path), [file.name for file in path.glob("adapter_*")])
+            raise ConfigError(f"The folder {path} has no config.json. Give the folder that holds it.")
+        if revision is not None:
+            log.warning("--revision has no effect, since %s is a local folder.", model)
+        plain = Path(os.path.abspath(path))  # Workers keep their weights only for the same spelling.
+        return ModelSource(
+            plain if plain.resolve() == path.resolve() else path.absolute()
+        )  # `link/..` leads elsewhere.
+    if path.exists():
+        raise ConfigError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+    try:
+        validate_repo_id(model)
+    except errors.HFValidationError:
+        raise ConfigError(f"There is no folder {path}, and it is not a Hub name such as Qwen/Qwen3-0.6B.") from None
+    return _locate_on_hub(model, revision)
+
+
+def _locate_on_hub(repo: str, revision: str | None, use_cached: bool = True) -> ModelSource:
+    cached = try_to_load_from_cache(repo, _CONFIG_FILE, revision=revision) if use_cached else None
+    patience = _PATIENCE_WITH_A_COPY_SECONDS if isinstance(cached, str) else PATIENCE_SECONDS
+    try:
+        info = retrying(lambda: HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS), patience)
+    except Exception as error:  # Which HTTP library's errors these are depends on the client's version.
+        if not isinstance(cached, str):
+            raise _explain(repo, revision, error) from error
+        log.info("Using the cached copy of %s, since the Hub did not supply it.", repo)
+        failure, busy = str(_explain(repo, revision, error)), busy_response(error) is not None
+        return ModelSource(Path(cached).parent, repo, hub_failure=failure, hub_busy=busy)
+    files = [file.rfilename for file in info.siblings or ()]
+    if _CONFIG_FILE not in files:
+        refuse_adapter(repo, files)
+        raise ConfigError(f"{repo} has no config.json. Use a release in the transformers format, not GGUF.")
+    # Asking by the revision's name records its commit in the cache, for use offline.
+    folder = _download(repo, _CONFIG_FILE, revision).parent
+    source = ModelSource(folder, repo, folder.name, files)
+    for name in QUANTIZATION_FILES:
+        source._fetch(name)
+    return source
+
+
+def _download(repo: str, name: str, revision: str | None) -> Path:
+    with byte_progress(name) as report:
+
+        class Relay(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})  # type: ignore[no-untyped-call]
+
+            def display(self, *args: Any, **options: Any) -> None:
+                report(self.n, self.total or 0)
+
+        try:
+            return Path(retrying(lambda: hf_hub_download(repo, name, revision=revision, tqdm_class=Relay)))
+        except Exception as error:
+            raise _explain(repo, revision, error) from error
+
+
+def _explain(repo: str, revision: str | None, error: Exception) -> ConfigError:
+    if isinstance(error, errors.GatedRepoError):
+        return ConfigError(
+            f"{repo} is gated. Accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ConfigError(f"{repo} has no revision '{revision}'. Give --revision a branch, tag or commit.")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return ConfigError(
+            f"{repo} is neither a folder here nor a model on the Hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        )
+    reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return ConfigError(f"{repo} is not a folder here, and fetching it from the Hub failed: {reason}.")

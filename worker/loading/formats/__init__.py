@@ -1,0 +1,1 @@
+"""Weight formats: the half that fills a matrix on the device."""
