@@ -11,7 +11,8 @@ from shardline.coordinator.api.served_model import ServedModel
 from shardline.coordinator.capacity import check_context
 from shardline.coordinator.text.template import load_chat_template
 from shardline.errors import ConfigError
-from shardline.models.spec import ModelSpec, load_model_spec
+from shardline.models.families import load_model_spec
+from shardline.models.spec import ModelSpec
 from shardline.settings import Settings
 from shardline.syntax_names import reasoning_syntax_name, tool_syntax_name
 from shardline.tls import KeyPair, read_key_pair
@@ -43,7 +44,7 @@ def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization)
     check_context(settings, spec)
     if speculation := settings.speculation:
-        speculation.check_model(spec.architecture, spec.draft_layers)
+        speculation.check_model(spec.architecture, len(spec.draft_layers))
     if settings.load_format != "dummy":
         refuse_adapter(settings.model, _file_names(source))
         if source.repo is None:

@@ -12,7 +12,7 @@ from shardline.coordinator.text.grammar_pool import GrammarPool
 from shardline.coordinator.text.parser import ReplyForm
 from shardline.coordinator.text.wishes import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat
 from shardline.errors import InvalidRequestError
-from shardline.model_spec import load_model_spec
+from shardline.models.families import load_model_spec
 from shardline.settings import Settings
 
 

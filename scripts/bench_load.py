@@ -16,9 +16,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardline.checkpoint.inventory import Inventory, scale_grid
+from shardline.checkpoint.inventory import Inventory
 from shardline.kernels.ops import Ops
-from shardline.models.spec import ModelSpec, load_model_spec
+from shardline.models.families import load_model_spec
+from shardline.models.spec import ModelSpec
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
@@ -37,7 +38,7 @@ class Listing(Inventory):
     """The dtype and shape of each tensor that a model asks for."""
 
     def __init__(self, spec: ModelSpec):
-        super().__init__(None, spec.fp8)
+        super().__init__(None, spec.quantization)
         self.tensors = {}
 
     def claim(self, name, *shapes, **_):
@@ -47,7 +48,7 @@ class Listing(Inventory):
         encoding = super().claim_projection(part, quantisable)
         self.tensors[part.name] = ("F8_E4M3" if encoding else "BF16", part.shape)
         if encoding:
-            self.tensors[f"{part.name}_scale_inv"] = ("F32", scale_grid(part.shape, encoding.scheme))
+            self.tensors[f"{part.name}_scale_inv"] = ("F32", encoding.scheme.grid(part.shape))
         return encoding
 
 
@@ -105,7 +106,7 @@ def drop_from_cache(files: list[Path]) -> None:
 def check_and_clear(weights: Weights, files: list[Path]) -> None:
     """Compare some rows of every tensor with the mapped file. Then clear it, for the next load to fill."""
     reader = Reader(files)
-    for target, source in (copy for parameter in weights._parameters for copy in parameter.load(reader)):
+    for target, source in (copy for loader in weights._loaders for copy in loader.load(reader)):
         rows = slice(None, None, max(1, (len(target) - 1) // 13))
         expected = source._replace(values=source.values[rows].copy()).tensor()
         assert torch.equal(target[rows].float().cpu(), expected.float()), "a loaded value is not the file's"
@@ -127,7 +128,7 @@ def main() -> None:
         files = write_checkpoint(Path(folder), listing.tensors)
         size = sum(file.stat().st_size for file in files)
         print(f"Wrote {size / 1e9:.1f} GB, {len(listing.tensors)} tensors, in {time.perf_counter() - began:.0f} s")
-        weights = declare(spec, device, device, Inventory(Path(folder), spec.fp8))
+        weights = declare(spec, device, device, Inventory(Path(folder), spec.quantization))
 
         def seconds(cold: bool, work: Callable, *arguments) -> float:
             if cold:

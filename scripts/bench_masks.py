@@ -13,7 +13,7 @@ import torch
 
 from shardline.bench.workloads import CONTACTS_SCHEMA
 from shardline.coordinator.text.lark import Lark
-from shardline.models.spec import load_model_spec
+from shardline.models.families import load_model_spec
 from shardline.v1.worker_pb2 import Compile, NewRow, Step, Vocabulary
 from shardline.worker.masks import Masks
 from shardline.worker.matchers import Matchers

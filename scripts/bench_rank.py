@@ -14,11 +14,12 @@ from unittest import mock
 
 import torch
 
-from shardline.bench.workloads import WORKLOADS
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.models.sharding import plan_shards
-from shardline.models.spec import DTYPE_BYTES, load_model_spec
+from shardline.models.families import load_model_spec
+from shardline.models.moe import Moe
+from shardline.models.spec import DTYPE_BYTES
+from shardline.planning.workloads import WORKLOADS
 from shardline.sampling import Sampling
 from shardline.settings import Settings
 from shardline.worker import peak_rates, startup
@@ -34,7 +35,7 @@ class LoneRank:
     def __init__(self, folder: Path, ranks: int):
         torch.set_grad_enabled(False)
         self._spec, self._random = load_model_spec(folder, {}), random.Random(0)
-        self._shard = plan_shards(self._spec, ranks)[0]
+        self._shard = self._spec.shards(ranks)[0]
         self._settings = settings = Settings(
             str(folder),
             load_format="dummy",
@@ -72,9 +73,11 @@ class LoneRank:
         spec, shard, loaded = self._spec, self._shard, self._loaded
         value_bytes = DTYPE_BYTES[loaded.dtype]
         unread = 0 if spec.tied_embeddings else len(shard.vocab) * spec.hidden * value_bytes
-        if mixture := spec.mixture:
-            idle = len(mixture.layers) * (mixture.routed - mixture.top_k) * 3 * len(shard.experts.width) * spec.hidden
-            unread += idle * (1 + 4 / 128**2 if spec.fp8 else value_bytes)  # A float32 scale for each FP8 block.
+        scope = spec.scope(shard)
+        for moe, layers in spec.sublayers.items():
+            if isinstance(moe, Moe):
+                idle = layers * (moe.routed - moe.top_k) * 3 * len(moe.held(scope).width) * spec.hidden
+                unread += idle * (1 + 4 / 128**2 if spec.quantization else value_bytes)  # A scale for each FP8 block.
         cache = (TOKENS_IN + TOKENS_OUT / 2) * loaded.block_bytes / self._settings.block_size
         return loaded.weight_bytes - unread + cache
 

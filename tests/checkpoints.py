@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardline.checkpoint import hub
-from shardline.models.spec import PANGU
 from tests import pangu
 
+PANGU = "pangu_pro_moe_v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_VOCAB = 49152
 

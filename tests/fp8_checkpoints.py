@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardline.models.spec import PANGU
-from tests.checkpoints import TINY_LATENTS, edit_config, edit_tensors, save_random_checkpoint
+from tests.checkpoints import PANGU, TINY_LATENTS, edit_config, edit_tensors, save_random_checkpoint
 
 # Wide enough for several blocks. GLM has a dense layer, routed experts and a shared one.
 FP8_SHAPE = {

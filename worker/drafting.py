@@ -11,13 +11,13 @@ from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Cache, Entries, RowTable
 from shardline.kernels.ops import Ops
-from shardline.worker.layers.mtp import Draft
+from shardline.worker.layers.mtp import MtpHead
 
 
 class HeadDrafter:
     cache: Cache
 
-    def __init__(self, draft: Draft, ops: Ops, table: RowTable, block_size: int, hidden: Tensor) -> None:
+    def __init__(self, draft: MtpHead, ops: Ops, table: RowTable, block_size: int, hidden: Tensor) -> None:
         """`hidden` has room for the hidden states of the largest step."""
         self._draft, self._ops, self._table, self._block_size, self._hidden = draft, ops, table, block_size, hidden
         # The rows as the last plain pass found them, but with each token replaced by the next.

@@ -9,8 +9,8 @@ import psutil
 import torch
 
 from shardline import cgroups
+from shardline.defaults import GRAPH_BYTES, SCRATCH_SLACK
 from shardline.errors import ConfigError
-from shardline.planning.memory import GRAPH_BYTES, SCRATCH_SLACK
 from shardline.settings import Settings
 
 GIB = 2**30

@@ -12,13 +12,12 @@ from torch import Tensor
 from shardline.defaults import LEAST_GRAPH_TOKENS, MOST_GRAPHED_FILTERS
 from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Prompts, RowTable
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, TOKEN_BUCKETS
-from shardline.models.sharding import plan_shards
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Step
 from shardline.worker.drafting import HeadDrafter
 from shardline.worker.graphs import Graphed, bucket_for, row_buckets, token_buckets
-from shardline.worker.layers import Rank
-from shardline.worker.layers.decoder import Llama
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.decoder import Decoder
 from shardline.worker.masks import Masks
 from shardline.worker.matchers import Matchers
 from shardline.worker.results import PendingResult
@@ -47,32 +46,32 @@ class SampleShape(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Llama, rank: Rank, settings: Settings, context: int, max_step_tokens: int, cores: int = 1,
-        max_graph_tokens: int = LEAST_GRAPH_TOKENS,
+        self, model: Decoder, build: BuildContext, settings: Settings, context: int, max_step_tokens: int,
+        cores: int = 1, max_graph_tokens: int = LEAST_GRAPH_TOKENS,
     ) -> None:  # fmt: skip
         """`cores` are this rank's share of the host's."""
         embeddings, rows = model.embedding.weight, settings.max_num_seqs
-        self._model, self._ops, self._group = model, rank.ops, rank.group
+        self._model, self._ops, self._group = model, build.ops, build.group
         self._block_size, self._max_step_tokens, self._context = settings.block_size, max_step_tokens, context
         self._max_entries = min(rows, max_step_tokens)
         self._max_graph_tokens = min(max_step_tokens, max_graph_tokens)
-        self._first_id = rank.shard.vocab.start
-        self._vocab_widths = [len(shard.vocab) for shard in plan_shards(rank.spec, rank.group.size)]
+        self._first_id = build.shard.vocab.start
+        self._vocab_widths = [len(shard.vocab) for shard in build.spec.shards(build.group.size)]
         self._speculation = speculation = settings.speculation
         self._width = speculation.width if speculation else 1
         self._max_speculating = speculation.most_rows(rows, max_step_tokens) if speculation else 0
         most_draws = max(self._max_entries, self._max_speculating * self._width)
-        self._state = RowState(rows, context, settings.block_size, rank.spec.vocab, embeddings.device, most_draws)
+        self._state = RowState(rows, context, settings.block_size, build.spec.vocab, embeddings.device, most_draws)
         # The head's inputs: all that passes from a forward graph to a sampling graph.
-        self._hidden = embeddings.new_zeros(most_draws, rank.spec.hidden)
+        self._hidden = embeddings.new_zeros(most_draws, build.spec.hidden)
         self.matchers = Matchers(threads=max(1, cores * 3 // 4))  # The coordinator may be on this host too.
         self._masks = Masks(self._state.table, self._width, self.matchers)
-        self._scorer = PromptScorer(rank.ops, self._state, self._whole_logits)
+        self._scorer = PromptScorer(build.ops, self._state, self._whole_logits)
         self._drafter: HeadDrafter | None = None
         if speculation and speculation.has_head:
             assert model.draft is not None
-            all_hidden = embeddings.new_zeros(_aligned(max_step_tokens), rank.spec.hidden)
-            self._drafter = HeadDrafter(model.draft, rank.ops, self._state.table, settings.block_size, all_hidden)
+            all_hidden = embeddings.new_zeros(_aligned(max_step_tokens), build.spec.hidden)
+            self._drafter = HeadDrafter(model.draft, build.ops, self._state.table, settings.block_size, all_hidden)
         self._forward, self._sample = Graphed(self._run_forward), Graphed(self._run_sample)
         self._fill_draft_cache = Graphed(self._run_fill_draft_cache)
         self._may_graph = not settings.enforce_eager and settings.kernels == "auto"

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.defaults import choose_dtype, default_step_tokens, gemv_tokens, largest_graph_tokens
+from shardline.defaults import choose_dtype, context_length, default_step_tokens, gemv_tokens, largest_graph_tokens
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.ops import Ops
 from shardline.kernels.tuning.tables import load_tables
-from shardline.models.spec import load_model_spec
+from shardline.models.families import load_model_spec
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.agreement import Terms, agree
@@ -21,8 +21,8 @@ from shardline.worker.collectives import Group
 from shardline.worker.collectives.errors import blaming_peers
 from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
-from shardline.worker.layers import Rank
-from shardline.worker.layers.decoder import Llama
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.decoder import Decoder
 from shardline.worker.memory import Memory, explaining_out_of_memory
 from shardline.worker.runner import Runner
 
@@ -37,7 +37,7 @@ class Startup:
         """`rank` is its place in the gang, and `slot` among this host's ranks."""
         self._settings, self._folder, self._slots = settings, folder, slots
         self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
-        self._context = settings.max_model_len or spec.max_context
+        self._context = context_length(settings, spec)
         with explaining_out_of_memory():  # A full GPU has no room even for a context.
             self.device = claim_device(settings.device, slot, slots)
             self._memory = Memory(self.device, settings, slots)
@@ -74,17 +74,17 @@ class Startup:
 
     def load(self, on_progress: Callable[[int, int], None]) -> Loaded:
         settings = self._settings
-        inventory = Inventory(None if settings.load_format == "dummy" else self._folder, self._spec.fp8)
+        inventory = Inventory(None if settings.load_format == "dummy" else self._folder, self._spec.quantization)
         # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
         self._memory.check_weights_fit(self._build(torch.device("meta"), inventory)[1].weights.bytes)
         with explaining_out_of_memory():
-            model, rank = self._build(self.device, inventory)
+            model, build = self._build(self.device, inventory)
             if settings.load_format == "dummy":
-                rank.weights.fill_randomly(self._group.rank)
+                build.weights.fill_randomly(self._group.rank)
             else:
-                rank.weights.load(on_progress)
+                build.weights.load(on_progress)
             cores = max(1, usable_cores() // self._slots)
-            self.runner = Runner(model, rank, settings, self._context, self._step_tokens, cores, self._graph_tokens)
+            self.runner = Runner(model, build, settings, self._context, self._step_tokens, cores, self._graph_tokens)
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
@@ -93,11 +93,11 @@ class Startup:
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes
             rehearsals = [self._rehearse_eagerly, *self.runner.graph_rehearsals]
-            pool = self._memory.pool_bytes(rehearsals, rank.weights.bytes, one_context)
+            pool = self._memory.pool_bytes(rehearsals, build.weights.bytes, one_context)
         return Loaded(
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
-            weight_bytes=rank.weights.bytes,
+            weight_bytes=build.weights.bytes,
             device=self.device.type,
             device_name=self._platform.name,
             dtype=self._dtype,
@@ -121,6 +121,6 @@ class Startup:
         self._memory.lay_out_scratch()
         self.runner.rehearse()
 
-    def _build(self, device: torch.device, inventory: Inventory) -> tuple[Llama, Rank]:
+    def _build(self, device: torch.device, inventory: Inventory) -> tuple[Decoder, BuildContext]:
         rank = (self._group.rank, self._group, self._ops)
         return assemble(self._settings, self._spec, *rank, self._platform, device, inventory)

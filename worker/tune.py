@@ -69,9 +69,9 @@ def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[
     ops = Ops(recorder)
     step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS
     for index in range(settings.tensor_parallel_size):
-        group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides the blocks' Output.
-        model, rank = assemble(settings, spec, index, group, ops, platform, meta, Inventory(None, spec.fp8))
-        Runner(model, rank, settings, settings.block_size, step_tokens).rehearse()
+        group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides the sublayers' Output.
+        model, build = assemble(settings, spec, index, group, ops, platform, meta, Inventory(None, spec.quantization))
+        Runner(model, build, settings, settings.block_size, step_tokens).rehearse()
     return sorted({shape.table_key: shape for op, shape in dispatcher.choices if op is MATMUL}.values())
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from random import Random, SystemRandom
 from typing import Any, Self
 
+from shardline.checkpoint.config_fields import parse_token_ids
 from shardline.coordinator.api.fields import Fields, check_tree
 from shardline.coordinator.api.request import read_distribution
 from shardline.errors import ConfigError, InvalidRequestError
 from shardline.files import read_json_object
-from shardline.models.spec import parse_token_ids
 from shardline.settings import Settings
 
 _FILE = "generation_config.json"

@@ -56,7 +56,7 @@ class Dialect:
         self._tool_template = template and (template.for_tools or template)
         source = self._tool_template.source if self._tool_template else ""
         tools, reasoning = settings.tool_call_parser, settings.reasoning_parser
-        self.tool_parser = tool_syntax_name(tools) if tools else guess_tool_syntax(source, spec.architecture) or OFF
+        self.tool_parser = tool_syntax_name(tools) if tools else guess_tool_syntax(source) or spec.tool_syntax or OFF
         self.reasoning_parser = reasoning_syntax_name(reasoning) if reasoning else guess_reasoning_syntax(source) or OFF
         self._tools_by_flag = bool(tools)
         self._hides_barred_tools = settings.exclude_tools_when_tool_choice_none
@@ -73,7 +73,7 @@ class Dialect:
         marker_tokens = {text: token for text, token in tokenizer.added_tokens.items() if text in markers}
         self.grammars = Grammars(tokenizer.definition, spec.vocab, eos_token_ids, marker_tokens)
         if self._tool_template is None:
-            _explain_no_template(spec.architecture, wants_chats=bool(tools or reasoning))
+            _explain_no_template(spec, wants_chats=bool(tools or reasoning))
         else:
             log.info("Tool call parser: %s. Reasoning parser: %s.", self.tool_parser, self.reasoning_parser)
             if tools and self.tool_parser != OFF and not self._tool_template.prints_tools:
@@ -170,11 +170,11 @@ class Dialect:
             )
 
 
-def _explain_no_template(architecture: str, wants_chats: bool) -> None:
+def _explain_no_template(spec: ModelSpec, wants_chats: bool) -> None:
     """Say so now, and not at the first chat after the weights have loaded."""
-    if wants_chats and architecture.startswith("DeepseekV32"):  # vLLM has its prompt format built in.
+    if wants_chats and spec.released_without_template:
         raise ConfigError(
-            "DeepSeek-V3.2 is released without a chat template, and Shardline has none built in. Give one with "
+            f"{spec.architecture} is released without a chat template, and Shardline has none built in. Give one with "
             "--chat-template, or leave out --tool-call-parser and --reasoning-parser to serve only plain prompts."
         )
     log.info("This model has no chat template, so it answers only plain prompts. Chats need --chat-template.")

@@ -143,21 +143,10 @@ _TEMPLATE_SIGNS = {
     "hermes": ("<tool_call>",),
     "llama3_json": ("<|start_header_id|>", '"parameters"'),
 }
-# For a template with no sign: by how the architecture's name begins.
-_FAMILIES = {
-    "DeepseekV32": "deepseek_v32",
-    "DeepseekV3": "deepseek_v3",
-    "GlmMoeDsa": "glm47",
-    "Glm4MoeLite": "glm47",
-    "Glm4Moe": "glm45",
-    "Qwen": "hermes",
-}
 
 
-def guess_tool_syntax(template_source: str, architecture: str) -> str | None:
-    shown = (name for name, signs in _TEMPLATE_SIGNS.items() if all(sign in template_source for sign in signs))
-    inherited = (name for family, name in _FAMILIES.items() if architecture.startswith(family))
-    return next(shown, None) or next(inherited, None)
+def guess_tool_syntax(template_source: str) -> str | None:
+    return next((name for name, signs in _TEMPLATE_SIGNS.items() if all(s in template_source for s in signs)), None)
 
 
 def guess_reasoning_syntax(template_source: str) -> str | None:

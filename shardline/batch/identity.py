@@ -8,7 +8,7 @@ from shardline.batch.options import Options
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest
 from shardline.checkpoint.hub import locate
 from shardline.files import read_text
-from shardline.models.spec import load_model_spec
+from shardline.models.families import load_model_spec
 from shardline.settings import Settings, flag_of
 from shardline.system_fingerprint import deciding_settings
 

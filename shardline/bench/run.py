@@ -13,11 +13,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from shardline.bench.workloads import WORKLOADS, Load
+from shardline.bench.workloads import Load
 from shardline.errors import ConfigError
 from shardline.keys import KEY_VARIABLE
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
-from shardline.planning.roofline import Ceilings, floor
+from shardline.planning.roofline import PeakRates, floor
+from shardline.planning.workloads import WORKLOADS
 from shardline.sdk.async_client import AsyncClient
 from shardline.settings import Settings
 
@@ -71,12 +72,12 @@ async def run_benchmark(
             for name, workload in workloads.items():
                 found[name] = await load.measure(workload)
                 log.info("%s: %.5g %s", name, found[name].value, workload.unit)
-    device, dtype, ceilings = await _measure_ceilings(settings, spec)
+    device, dtype, peak = await _measure_peak_rates(settings, spec)
     figures = [
-        Figure(name, value, workloads[name].unit, floor(workloads[name], spec, ceilings), *details)
+        Figure(name, value, workloads[name].unit, floor(workloads[name], spec, peak), *details)
         for name, (value, *details) in found.items()
     ]
-    hardware = (device, settings.tensor_parallel_size, dtype, ceilings.bytes_per_second, ceilings.flops)
+    hardware = (device, settings.tensor_parallel_size, dtype, peak.bytes_per_second, peak.flops)
     forced = settings.speculation.forced_acceptance if settings.speculation else None
     return Report(settings.model, *hardware, figures + starts, forced, json_schema)
 
@@ -135,7 +136,7 @@ def _message(line: str) -> str:
     return line
 
 
-async def _measure_ceilings(settings: Settings, spec: ModelSpec) -> tuple[str, str, Ceilings]:
+async def _measure_peak_rates(settings: Settings, spec: ModelSpec) -> tuple[str, str, PeakRates]:
     """In a process of its own, once the server has let go of the device."""
     command = (sys.executable, "-m", "shardline.worker.peak_rates", settings.for_workers(), spec.dtype)
     probe = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
@@ -145,5 +146,5 @@ async def _measure_ceilings(settings: Settings, spec: ModelSpec) -> tuple[str, s
     found = json.loads(output.splitlines()[-1])
     value_bytes = DTYPE_BYTES[found["dtype"]]
     cache_bytes = value_bytes if settings.kv_cache_dtype == "auto" else 1
-    ceilings = Ceilings(found["bytes_per_second"], found["flops"], value_bytes, cache_bytes)
-    return found["device"], found["dtype"], ceilings
+    peak = PeakRates(found["bytes_per_second"], found["flops"], value_bytes, cache_bytes)
+    return found["device"], found["dtype"], peak

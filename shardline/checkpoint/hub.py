@@ -11,9 +11,9 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
-from shardline.checkpoint.formats.fp8 import QUANTIZATION_FILES
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_index, refuse_adapter
 from shardline.checkpoint.hub_retry import PATIENCE_SECONDS, busy_response, retrying
+from shardline.checkpoint.quantization import QUANTIZATION_FILES
 from shardline.errors import ConfigError
 from shardline.progress import byte_progress
 

@@ -8,16 +8,17 @@ from numpy.typing import NDArray
 
 from shardline.checkpoint.headers import StoredTensor
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DTYPES = {"BF16": "u2", "F16": "f2", "F32": "f4", "F64": "f8"}
 _CHUNK = 2**18  # Values. They stay in the CPU's cache.
 
 
-def head_differs(stored: Mapping[str, StoredTensor], rows: range | None = None) -> bool:
+def head_differs(
+    stored: Mapping[str, StoredTensor], embedding_name: str, head_name: str, rows: range | None = None
+) -> bool:
     """As in transformers, one that differs from the embedding is used. A rank compares only the `rows` it holds."""
-    if HEAD not in stored or EMBEDDING not in stored:
+    if head_name not in stored or embedding_name not in stored:
         return False
-    head, embedding = stored[HEAD], stored[EMBEDDING]
+    head, embedding = stored[head_name], stored[embedding_name]
     if head.shape != embedding.shape or len(head.shape) != 2 or not {head.dtype, embedding.dtype} <= _DTYPES.keys():
         return True
     held = slice(None) if rows is None else slice(rows.start, rows.stop)

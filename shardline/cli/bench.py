@@ -196,9 +196,9 @@ def _time_workloads(
     import uvloop
 
     from shardline.bench.run import run_benchmark
-    from shardline.bench.workloads import WORKLOADS
     from shardline.checkpoint.hub import fetch_config
-    from shardline.models.spec import load_model_spec
+    from shardline.models.families import load_model_spec
+    from shardline.planning.workloads import WORKLOADS
 
     names, known = [name.strip() for name in workloads.split(",")], [*WORKLOADS, "start"]
     if unknown := [name for name in names if name not in known]:

@@ -31,6 +31,8 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
+    from shardline.checkpoint.config_fields import Fields
+    from shardline.checkpoint.quantization import read_ignored
     from shardline.checkpoint.tied_head import head_differs
     from shardline.coordinator.preflight import check_flags, check_model, check_present_files
     from shardline.files import read_json_object
@@ -38,7 +40,6 @@ def plan(
     from shardline.planning.cards import parse_gpus
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
-    from shardline.planning.weights import find_unconverted
 
     check_that_no_key_was_meant(settings)
     check_flags(settings)
@@ -51,12 +52,12 @@ def plan(
 
     source, spec = check_model(settings)
     stored = check_present_files(settings, source, spec)
-    if spec.tied_embeddings and head_differs(stored):
+    if spec.tied_embeddings and head_differs(stored, f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"):
         spec = replace(spec, tied_embeddings=False)
-    unconverted = {}
-    if spec.fp8 and not spec.fp8.while_loading and settings.load_format != "dummy":
-        unconverted = find_unconverted(read_json_object(source.folder / "config.json"), spec)
-    layout = Layout(settings, spec, card, unconverted, shared_cards)
+    ignored = None
+    if spec.quantization and not spec.quantization.while_loading and settings.load_format != "dummy":
+        ignored = read_ignored(Fields(read_json_object(source.folder / "config.json"), "config.json"))
+    layout = Layout(settings, spec, card, ignored, shared_cards)
     result = make_plan(layout, len(cards))
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)
     if not result.fits:

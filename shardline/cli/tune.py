@@ -19,7 +19,7 @@ def tune(
     settings = parse_settings([model, *(serve_flags or [])])  # First, since it may say where the Hub's cache is.
 
     from shardline.checkpoint.hub import fetch_config
-    from shardline.models.spec import load_model_spec
+    from shardline.models.families import load_model_spec
 
     spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
 

@@ -1,71 +1,139 @@
-"""Multi-head latent attention, and the indexer that makes it sparse, from `config.json`."""
+"""Multi-head latent attention (MLA), and the indexer of DeepSeek sparse attention (DSA).
 
-from dataclasses import dataclass
+Ranks split the heads. Each holds the whole cache, the projections into the latents, and the indexer.
+"""
+
+from dataclasses import dataclass, replace
 
 from shardline.checkpoint.config_fields import Fields
+from shardline.checkpoint.tensors import Linear, Tensors
+from shardline.models.rope import RopeSpec, read_rope, rope_settings, yarn_head_scale
+from shardline.models.sharding import head_rows
+from shardline.models.sublayer import Scope, StepSize, Sublayer, Values
+
+_INDEXER_EPS = 1e-6  # Its LayerNorm does not take `rms_norm_eps`.
+_MOST_SCRATCH_BYTES = 2**29  # For a prompt's expanded keys and values, or for an indexer's scores.
 
 
 @dataclass(frozen=True)
-class IndexerSpec:
-    layers: frozenset[int]  # The others attend to the keys that the nearest earlier one chose. Has the draft head's.
+class Indexer:
     heads: int
-    width: int
-    top_k: int
-    interleaved: bool  # Its rope, which has the attention's angles.
+    head_dim: int
+    interleaved: bool  # Its RoPE, which has the attention's angles.
 
 
 @dataclass(frozen=True)
-class LatentSpec:
-    query_rank: int  # 0 if queries are projected straight from the hidden state.
-    rank: int
-    plain: int  # The dimensions of a query or key, from the first, that do not turn.
-    turning: int
+class Mla(Sublayer):
+    heads: int
+    q_rank: int  # 0 if queries are projected straight from the hidden state.
+    kv_rank: int
+    nope_dim: int  # The leading dimensions of a query or key, which RoPE leaves alone.
+    value_dim: int
+    rope: RopeSpec
     scale: float  # Of the scores.
-    indexer: IndexerSpec | None
+    top_k: int = 0  # The keys that a query attends to. 0 for all.
+    indexer: Indexer | None = None  # A sparse layer without one reuses the top-k of the last layer that has one.
+    module: str = "self_attn"
+
+    @property
+    def head_dim(self) -> int:
+        return self.nope_dim + self.rope.dim
 
     @property
     def row_width(self) -> int:
-        """What a layer caches of a token, apart from the indexer's key."""
-        return self.rank + self.turning
+        """Of a token's row in the cache: the latent, then the rotated key."""
+        return self.kv_rank + self.rope.dim
 
-    def indexer_at(self, layer: int) -> IndexerSpec | None:
-        return self.indexer if self.indexer and layer in self.indexer.layers else None
+    @property
+    def index_dim(self) -> int:
+        return self.indexer.head_dim if self.indexer else 0
+
+    def tensors(self, scope: Scope) -> Tensors:
+        """Projections that read the same input are one matmul: `down` of the hidden state, `q_up` of the Q latent."""
+        scope, hidden, heads = scope.within(self.module), scope.hidden, scope.shard.heads(self.heads)[0]
+        queries = head_rows(self.heads, heads, self.head_dim)
+        down = [scope.projection("q_proj", hidden, *queries)]
+        tensors: Tensors = {}
+        if self.q_rank:
+            down = [scope.projection("q_a_proj", hidden, self.q_rank)]
+            q_up = [scope.projection("q_b_proj", self.q_rank, *queries)]
+            if indexer := self.indexer:
+                down.append(scope.projection("indexer.wk", hidden, indexer.head_dim))
+                q_up.append(scope.projection("indexer.wq_b", self.q_rank, indexer.heads * indexer.head_dim))
+                head_weights = scope.projection("indexer.weights_proj", hidden, indexer.heads)
+                tensors["index_weights"] = Linear([[head_weights]], quantisable=False)
+                tensors["index_norm"] = scope.norm("indexer.k_norm", indexer.head_dim)._replace(norm_eps=_INDEXER_EPS)
+                tensors["index_bias"] = scope.replicated("indexer.k_norm.bias", indexer.head_dim)
+            tensors |= {"q_norm": scope.norm("q_a_layernorm", self.q_rank), "q_up": Linear([q_up])}
+        down.append(scope.projection("kv_a_proj_with_mqa", hidden, self.row_width))  # Last: it ends inside a block.
+        kv_up = scope.projection(
+            "kv_b_proj", self.kv_rank, *head_rows(self.heads, heads, self.nope_dim + self.value_dim)
+        )
+        return tensors | {
+            "down": Linear([down], padded=True),
+            "kv_norm": scope.norm("kv_a_layernorm", self.kv_rank),
+            "kv_up": Linear([[kv_up]], quantisable=False, dequantised=True),
+            "output": scope.row_parallel("o_proj", *head_rows(self.heads, heads, self.value_dim)),
+        }
+
+    def cache(self, scope: Scope) -> Values:
+        return Values(self.row_width, self.index_dim)
+
+    def cache_read(self, scope: Scope, context: float) -> Values:
+        return Values(min(context, self.top_k or context) * self.row_width, context * self.index_dim)
+
+    def attention_flops(self, scope: Scope, prompt: int) -> float:
+        heads, skipped = len(scope.shard.heads(self.heads)[0]), max(0, prompt - (self.top_k or prompt))
+        indexing = prompt**2 * self.indexer.heads * self.index_dim if self.indexer else 0
+        return (prompt**2 - skipped**2) * heads * (self.head_dim + self.value_dim) + indexing
+
+    def scratch_bytes(self, scope: Scope, step: StepSize) -> int:
+        heads, tokens = len(scope.shard.heads(self.heads)[0]), step.tokens
+        # In the absorbed form, a head also has its absorbed query and its weighted sum of latents.
+        values = self.q_rank + self.row_width + heads * (self.head_dim + self.value_dim + self.row_width + self.kv_rank)
+        extra = 0
+        if self.indexer:
+            values += 2 * self.indexer.heads * self.index_dim
+            extra = 4 * tokens * step.context
+        elif step.eager and not self.top_k:
+            extra = (tokens + step.context) * heads * (self.nope_dim + self.value_dim) * step.value_bytes
+        return tokens * (values * step.value_bytes + 4 * self.top_k) + min(_MOST_SCRATCH_BYTES, extra)
 
 
-def parse_latent(fields: Fields, head_gain: float, indexer: IndexerSpec | None) -> LatentSpec:
-    plain, turning = fields.get("qk_nope_head_dim", int), fields.get("qk_rope_head_dim", int)
-    if indexer and indexer.width < turning:
-        raise fields.refuse("index_head_dim", f"it must be at least qk_rope_head_dim ({turning})")
-    return LatentSpec(
-        query_rank=fields.get("q_lora_rank", int) if indexer else fields.count("q_lora_rank", 0),
-        rank=fields.get("kv_lora_rank", int),
-        plain=plain,
-        turning=turning,
-        scale=(plain + turning) ** -0.5 * head_gain**2,
-        indexer=indexer,
+def read_mla(config: Fields) -> Mla:
+    config.refuse_biases()
+    nope_dim, rope_dim = config.get("qk_nope_head_dim", int), config.get("qk_rope_head_dim", int)
+    settings = rope_settings(config)
+    return Mla(
+        heads=config.get("num_attention_heads", int),
+        q_rank=config.count("q_lora_rank", 0),
+        kv_rank=config.get("kv_lora_rank", int),
+        nope_dim=nope_dim,
+        value_dim=config.get("v_head_dim", int),
+        rope=read_rope(config, settings, rope_dim, interleaved=config.get("rope_interleave", bool, True)),
+        scale=(nope_dim + rope_dim) ** -0.5 * yarn_head_scale(settings) ** 2,
     )
 
 
-def parse_indexer(fields: Fields, layers: int, interleaved: bool) -> IndexerSpec:
-    fields.require(indexer_rope_interleave=interleaved)  # transformers has one layout for each family.
-    return IndexerSpec(
-        layers=_choosing_layers(fields, layers) | {layers},
-        heads=fields.get("index_n_heads", int),
-        width=fields.get("index_head_dim", int),
-        top_k=fields.get("index_topk", int),
-        interleaved=interleaved,
-    )
+def read_sparse_mla(config: Fields, layer: int, interleaved_indexer: bool) -> Mla:
+    config.require(rope_interleave=True, indexer_rope_interleave=interleaved_indexer)  # transformers has no others.
+    mla = read_mla(config)
+    indexer = Indexer(config.get("index_n_heads", int), config.get("index_head_dim", int), interleaved_indexer)
+    if indexer.head_dim < mla.rope.dim:
+        raise config.refuse("index_head_dim", f"it must be at least qk_rope_head_dim ({mla.rope.dim})")
+    q_rank, top_k = config.get("q_lora_rank", int), config.get("index_topk", int)
+    return replace(mla, q_rank=q_rank, top_k=top_k, indexer=indexer if _has_indexer(config, layer) else None)
 
 
-def _choosing_layers(fields: Fields, layers: int) -> frozenset[int]:
-    key = fields.spelling("indexer_types", "index_topk_pattern")
-    if key in fields.values:
-        kinds = ("F", "S") if isinstance(fields.values[key], str) else ("full", "shared")
-        choosing = fields.layers_marked(key, layers, *kinds)
+def _has_indexer(config: Fields, layer: int) -> bool:
+    if layer >= config.layers:  # An MTP head.
+        return True
+    key = config.spelling("indexer_types", "index_topk_pattern")
+    if key in config.values:
+        found = config.marks(key, layer, *(("F", "S") if isinstance(config.values[key], str) else ("full", "shared")))
     else:
         key = "index_skip_topk_offset"
-        offset, period = fields.count(key, 2), fields.count("index_topk_freq", 1) or 1
-        choosing = frozenset(layer for layer in range(layers) if max(layer - offset + 1, 0) % period == 0)
-    if 0 not in choosing:
-        raise fields.refuse(key, "the first layer has no earlier one to share with, so it needs an indexer")
-    return choosing
+        found = max(layer - config.count(key, 2) + 1, 0) % (config.count("index_topk_freq", 1) or 1) == 0
+    if not (layer or found):
+        raise config.refuse(key, "the first layer has no earlier one to share with, so it needs an indexer")
+    return found

@@ -1,13 +1,18 @@
-"""The experts and the router of a mixture-of-experts model, from `config.json`."""
+"""The mixture of experts (MoE): a router, routed experts and shared experts."""
 
 from dataclasses import dataclass, replace
 
 from shardline.checkpoint.config_fields import Fields
+from shardline.checkpoint.tensors import Linear, Part, Tensors
+from shardline.models.mlp import Mlp
+from shardline.models.sharding import ExpertShard
+from shardline.models.sublayer import Scope, StepSize, Sublayer, Values
+
+_Expert = list[Part]  # Gate, up and down.
 
 
 @dataclass(frozen=True)
-class MixtureSpec:
-    layers: frozenset[int]  # The others have a dense MLP.
+class Moe(Sublayer):
     routed: int
     top_k: int
     width: int  # Of one expert.
@@ -18,66 +23,118 @@ class MixtureSpec:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    modules: tuple[str, ...] = ("mlp",)  # The names that checkpoints give it.
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    def held(self, scope: Scope) -> ExpertShard:
+        return scope.shard.experts(self.routed, self.width)
+
+    def tensors(self, scope: Scope) -> Tensors:
+        """Shared experts follow the routed ones in one stack, if they have the same format."""
+        scope = scope.within(next((m for m in self.modules if scope.first_stored(f"{m}.gate.weight")), self.modules[0]))
+        router = scope.replicated("gate.weight", self.routed, scope.hidden, dummy_deviation=scope.hidden**-0.5)
+        tensors: Tensors = {}
+        if self.biased:  # In float32: rounding it changes the choice.
+            spellings = ("gate.e_score_correction_bias", "e_score_correction_bias")
+            bias = scope.replicated(scope.first_stored(*spellings) or spellings[0], self.routed, dummy_deviation=1e-3)
+            tensors["router_bias"] = bias._replace(float32=True)
+        shard, shared_width = self.held(scope), self.shared * self.width
+        experts = self._routed_experts(scope, shard.width)
+        # A wide MLP is the sum of its slices.
+        slices = (range(at + shard.width.start, at + shard.width.stop) for at in range(0, shared_width, self.width))
+        shared = [self._expert(scope, "shared_experts", shared_width, held) for held in slices]
+        if shared and _formats(scope, shared[0]) != _formats(scope, experts[0]):
+            # Dequantising all the routed experts instead would double the model.
+            apart = Mlp(shared_width, module="shared_experts").tensors(scope)
+            tensors |= {f"shared_{role}": linear for role, linear in apart.items()}
+        else:
+            experts += shared
+        held = [*shard.routed, *range(self.routed, len(experts))] if shard.width else []
+        return tensors | {
+            "router": router,
+            "gate_up": Linear([expert[:2] for expert in experts], held),
+            "down": Linear([expert[2:] for expert in experts], held, dummy_gain=scope.dummy_output_gain),
+        }
+
+    def weights_read(self, scope: Scope, tokens: int) -> Values:
+        """If tokens choose uniformly. On average, a share of whole experts then reads like a slice of each."""
+        shard = self.held(scope)
+        width = len(shard.width) * len(shard.routed) // self.routed
+        experts = self.shared + self.routed * (1 - (1 - self.top_k / self.routed) ** tokens)
+        return Values(3 * experts * width * scope.hidden, self.routed * scope.hidden)
+
+    def scratch_bytes(self, scope: Scope, step: StepSize) -> int:
+        each = len(self.held(scope).width) * step.input_bytes + scope.hidden * step.value_bytes
+        return step.tokens * ((self.top_k + self.shared) * each + 8 * self.routed)
+
+    def _routed_experts(self, scope: Scope, held: range) -> list[_Expert]:
+        """Stored one by one, or fused into two tensors as transformers 5 can save them."""
+        hidden, width, name = scope.hidden, self.width, f"{scope.prefix}experts"
+        gate = Part(f"{name}.gate_up_proj", (self.routed, 2 * width, hidden), held, range(hidden))
+        if not scope.inventory.holds(gate):
+            return [self._expert(scope, f"experts.{expert}", width, held) for expert in range(self.routed)]
+        up = gate._replace(rows=range(width + held.start, width + held.stop))
+        down = Part(f"{name}.down_proj", (self.routed, hidden, width), range(hidden), held)
+        return [[part._replace(expert=(expert,)) for part in (gate, up, down)] for expert in range(self.routed)]
+
+    def _expert(self, scope: Scope, module: str, width: int, held: range) -> _Expert:
+        name, hidden, every, (gate, up, down) = (
+            scope.prefix + module,
+            scope.hidden,
+            range(scope.hidden),
+            self.projections,
+        )
+        return [
+            Part(f"{name}.{gate}.weight", (width, hidden), held, every),
+            Part(f"{name}.{up}.weight", (width, hidden), held, every),
+            Part(f"{name}.{down}.weight", (hidden, width), every, held),
+        ]
 
 
-def parse_qwen3_mixture(fields: Fields, layers: int) -> MixtureSpec:
-    dense, step = fields.counts("mlp_only_layers"), fields.get("decoder_sparse_step", int, 1)
-    routed = fields.get(fields.spelling("num_experts", "num_local_experts"), int)
-    return MixtureSpec(
-        layers=frozenset(range(step - 1, layers, step)).difference(dense),
-        routed=routed,
-        top_k=_top_k(fields, routed),
-        width=fields.get("moe_intermediate_size", int),
-        renormalise=fields.get("norm_topk_prob", bool, False),
-    )
+def _formats(scope: Scope, expert: _Expert) -> list[object]:
+    return [encoding and encoding.format for encoding in map(scope.inventory.claim_projection, expert)]
 
 
-def parse_deepseek_v2_mixture(fields: Fields, layers: int) -> MixtureSpec:
-    fields.require(scoring_func="softmax", topk_method="greedy")
-    fields.require(norm_topk_prob=False)  # transformers ignores it, and DeepSeek's own code does not.
-    return _with_shared_experts(fields, layers, renormalise=False)
-
-
-def parse_sigmoid_mixture(fields: Fields, layers: int) -> MixtureSpec:
-    """DeepSeek-V3's router, which GLM has too."""
-    fields.require(scoring_func="sigmoid", topk_method="noaux_tc")
-    spec = _with_shared_experts(fields, layers, renormalise=True)
-    routed, groups, top_groups = spec.routed, fields.get("n_group", int, 1), fields.get("topk_group", int, 1)
-    if groups > 1 and (routed % groups or routed < 2 * groups):
-        raise fields.refuse("n_group", f"it must divide n_routed_experts ({routed}) into groups of two or more")
-    if top_groups > groups:
-        raise fields.refuse("topk_group", f"it must be at most n_group ({groups})")
-    top_k = _top_k(fields, routed // groups * top_groups)
-    return replace(spec, top_k=top_k, sigmoid=True, biased=True, groups=groups, top_groups=top_groups)
-
-
-def parse_pangu_mixture(fields: Fields, layers: int) -> MixtureSpec:
-    spec = _with_shared_experts(fields, layers, renormalise=True)
-    if "mlp_only_layers" in fields.values and "first_k_dense_replace" not in fields.values:
-        spec = replace(spec, layers=frozenset(range(layers)).difference(fields.counts("mlp_only_layers")))
-    return replace(spec, sigmoid=True, biased=fields.get("router_enable_expert_bias", bool, False))
-
-
-def _with_shared_experts(fields: Fields, layers: int, renormalise: bool) -> MixtureSpec:
-    fields.require(moe_layer_freq=1)
-    routed = fields.get(fields.spelling("n_routed_experts", "num_experts"), int)
-    if "mlp_layer_types" in fields.values:
-        mixed = fields.layers_marked("mlp_layer_types", layers, "sparse", "dense")
-    else:
-        mixed = frozenset(range(fields.count("first_k_dense_replace", 1), layers))
-    return MixtureSpec(
-        layers=mixed,
-        routed=routed,
-        top_k=_top_k(fields, routed),
-        width=fields.get("moe_intermediate_size", int),
-        renormalise=fields.get("norm_topk_prob", bool, renormalise),
-        shared=fields.count("n_shared_experts", 1),
-        scale=fields.get("routed_scaling_factor", float, 1.0),
-    )
-
-
-def _top_k(fields: Fields, candidates: int) -> int:
-    top_k = fields.get("num_experts_per_tok", int)
+def read_top_k(config: Fields, candidates: int) -> int:
+    top_k = config.get("num_experts_per_tok", int)
     if top_k > candidates:
-        raise fields.refuse("num_experts_per_tok", f"a token has only {candidates} experts to choose from")
+        raise config.refuse("num_experts_per_tok", f"a token has only {candidates} experts to choose from")
     return top_k
+
+
+def read_shared_moe(config: Fields, renormalise: bool = True) -> Moe:
+    """An MoE with shared experts, under DeepSeek's keys. `renormalise` is the default of `norm_topk_prob`."""
+    config.require(moe_layer_freq=1)
+    routed = config.get(config.spelling("n_routed_experts", "num_experts"), int)
+    return Moe(
+        routed,
+        read_top_k(config, routed),
+        config.get("moe_intermediate_size", int),
+        renormalise=config.get("norm_topk_prob", bool, renormalise),
+        shared=config.count("n_shared_experts", 1),
+        scale=config.get("routed_scaling_factor", float, 1.0),
+    )
+
+
+def read_grouped_moe(config: Fields) -> Moe:
+    """With DeepSeek-V3's router: sigmoid scores, a bias, and a choice among groups of experts."""
+    config.require(scoring_func="sigmoid", topk_method="noaux_tc")
+    moe = read_shared_moe(config)
+    routed, groups, top_groups = moe.routed, config.get("n_group", int, 1), config.get("topk_group", int, 1)
+    if groups > 1 and (routed % groups or routed < 2 * groups):
+        raise config.refuse("n_group", f"it must divide n_routed_experts ({routed}) into groups of two or more")
+    if top_groups > groups:
+        raise config.refuse("topk_group", f"it must be at most n_group ({groups})")
+    top_k = read_top_k(config, routed // groups * top_groups)
+    return replace(moe, top_k=top_k, sigmoid=True, biased=True, groups=groups, top_groups=top_groups)
+
+
+def moe_or_mlp(config: Fields, layer: int, moe: Moe) -> Moe | Mlp:
+    """The first layers are dense, unless `mlp_layer_types` lists each. An MTP head always has experts."""
+    if layer >= config.layers:
+        return moe
+    if "mlp_layer_types" in config.values:
+        sparse = config.marks("mlp_layer_types", layer, "sparse", "dense")
+    else:
+        sparse = layer >= config.count("first_k_dense_replace", 1)
+    return moe if sparse else Mlp(config.get("intermediate_size", int))

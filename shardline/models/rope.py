@@ -16,6 +16,8 @@ _FALLBACKS = ("rope_theta", "partial_rotary_factor")
 class RopeSpec:
     kind: str  # One of ROPE_TYPES.
     theta: float
+    dim: int  # The dimensions of a head that are rotated.
+    interleaved: bool = False  # Dimensions 2i and 2i + 1 are a pair.
     factor: float = 1.0
     original_context: int = 0
     # The band of frequencies that is blended, in turns per original context.
@@ -23,26 +25,26 @@ class RopeSpec:
     fast_turns: float = 0.0
     truncate: bool = True  # YaRN: round that band outwards to whole dimensions.
     amplitude: float = 1.0  # Multiplies cos and sin.
-    share: float = 1.0  # Of a head's dimensions, that turn.
-    interleaved: bool = False  # Dimensions 2i and 2i + 1 are a pair.
 
-    def width(self, head_dim: int) -> int:
-        return round(head_dim * self.share)
+    @property
+    def extended_context(self) -> int:
+        """What YaRN stretches the context to, whatever `max_position_embeddings` says."""
+        return int(self.original_context * self.factor) if self.kind == "yarn" else 0
 
 
-def rope_settings(fields: Fields, where: str) -> Fields:
+def rope_settings(fields: Fields) -> Fields:
     """With transformers' precedence: `rope_scaling` replaces `rope_parameters`, and top-level keys fill its gaps."""
     old, new = (_section(fields, key) for key in _SECTIONS)
     values = {key: fields.values[key] for key in _FALLBACKS if key in fields.values} | (old or new)
     for key in _FALLBACKS:
         if old and key not in old and key in new and new[key] != values.get(key):
             raise ConfigError(
-                f"{where} has both 'rope_scaling' and 'rope_parameters', so transformers would drop the latter's "
-                f"'{key}' of {new[key]!r}. Move the scaling into 'rope_parameters', and remove 'rope_scaling'."
+                f"{fields.where} has both 'rope_scaling' and 'rope_parameters', so transformers would drop the "
+                f"latter's '{key}' of {new[key]!r}. Move the scaling into 'rope_parameters', and remove 'rope_scaling'."
             )
     if "original_max_position_embeddings" in fields.values:
         values["original_max_position_embeddings"] = fields.values["original_max_position_embeddings"]
-    rope = Fields(values, f"the rope settings of {where}")
+    rope = Fields(values, f"the rope settings of {fields.where}")
     for key, value in values.items():
         if isinstance(value, dict):
             raise rope.refuse(key, "settings for each type of layer are not supported")
@@ -68,37 +70,35 @@ def _section(fields: Fields, key: str) -> dict[str, Any]:
     return ({"rope_type": values["type"]} if "type" in values else {}) | values
 
 
-def turning_width(rope: Fields, width: int, partial: bool) -> int:
-    """How many of `width` dimensions turn."""
+def read_rope(config: Fields, rope: Fields, width: int, interleaved: bool = False, partial: bool = False) -> RopeSpec:
+    """From its `rope_settings`, for heads of `width` dimensions. Only a `partial` RoPE may rotate fewer."""
+    if width % 2:
+        raise ConfigError(f"{config.where} gives heads of {width} dimensions; RoPE needs an even number.")
     share = rope.get("partial_rotary_factor", float, 0.5 if partial else 1.0)
     if share != 1 and not partial:
         raise rope.refuse("partial_rotary_factor", "this architecture rotates whole heads, so it must be 1")
     if int(width * share) not in range(2, width + 1, 2):
         raise rope.refuse("partial_rotary_factor", f"it must select an even number of a head's {width} dimensions")
-    return int(width * share)
-
-
-def parse_rope(rope: Fields, max_context: int) -> RopeSpec:
-    kind, theta = rope.get("rope_type", str, "default"), rope.get("rope_theta", float, 10000.0)
+    kind = rope.get("rope_type", str, "default")
     if kind not in ROPE_TYPES:
         raise rope.refuse("rope_type", f"supported are {', '.join(ROPE_TYPES)}")
+    common = (kind, rope.get("rope_theta", float, 10000.0), int(width * share), interleaved)
     if kind == "default":
-        return RopeSpec(kind, theta)
+        return RopeSpec(*common)
     factor = rope.get("factor", float)
-    original = rope.get("original_max_position_embeddings", int, max_context)
+    original = rope.get("original_max_position_embeddings", int, config.get("max_position_embeddings", int))
     if kind == "linear":
-        return RopeSpec(kind, theta, factor)
+        return RopeSpec(*common, factor)
     if kind == "llama3":
         slow, fast = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
         if fast <= slow:
             raise rope.refuse("high_freq_factor", f"it must exceed low_freq_factor ({slow})")
-        return RopeSpec(kind, theta, factor, original, slow, fast)
-    amplitude = _yarn_gain(rope, 1)
+        return RopeSpec(*common, factor, original, slow, fast)
+    amplitude = _yarn_scale(rope, 1)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        amplitude = _yarn_gain(rope, rope.get("mscale", float)) / whole_head_gain(rope)
+        amplitude = _yarn_scale(rope, rope.get("mscale", float)) / yarn_head_scale(rope)
     return RopeSpec(
-        kind,
-        theta,
+        *common,
         factor,
         original,
         slow_turns=rope.get("beta_slow", float, 1.0),
@@ -108,12 +108,12 @@ def parse_rope(rope: Fields, max_context: int) -> RopeSpec:
     )
 
 
-def whole_head_gain(rope: Fields) -> float:
-    """DeepSeek's YaRN multiplies queries and keys by this, the dimensions that do not turn included."""
+def yarn_head_scale(rope: Fields) -> float:
+    """DeepSeek's YaRN multiplies queries and keys by this, the dimensions without RoPE included."""
     if rope.get("rope_type", str, "default") == "default" or not rope.values.get("mscale_all_dim"):
         return 1.0
-    return _yarn_gain(rope, rope.get("mscale_all_dim", float))
+    return _yarn_scale(rope, rope.get("mscale_all_dim", float))
 
 
-def _yarn_gain(rope: Fields, weight: float) -> float:
+def _yarn_scale(rope: Fields, weight: float) -> float:
     return 1 + 0.1 * weight * math.log(max(rope.get("factor", float), 1))

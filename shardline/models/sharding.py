@@ -1,13 +1,11 @@
-"""Which part of a model each rank holds. Pure arithmetic; shards may be uneven, so any rank count works."""
+"""Which slice of each sublayer a rank holds. Pure arithmetic; shards may be uneven, so any rank count works."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cache
 
-from shardline.checkpoint.formats.fp8 import FINEST_BLOCK_COLUMNS
-from shardline.models.spec import ModelSpec
 from shardline.settings import ExpertPlacement
 
-_ALIGNMENT = 128  # Keeps the matrix units' fast paths.
+_ALIGNMENT = 128  # Keeps the tensor cores' fast paths.
 _MOST_OVER_MEAN = 1.1  # Experts are most of a model, so their balance comes before their alignment.
 
 
@@ -15,8 +13,8 @@ _MOST_OVER_MEAN = 1.1  # Experts are most of a model, so their balance comes bef
 class ExpertShard:
     """Shared experts are held at the same width, by every rank."""
 
-    routed: range = range(0)
-    width: range = range(0)
+    routed: range
+    width: range
     # Ranks that all hold the whole shared experts take turns over the tokens.
     turn: int = 0
     turns: int = 1
@@ -24,27 +22,36 @@ class ExpertShard:
 
 @dataclass(frozen=True)
 class Shard:
-    heads: range  # Empty when there are more ranks than query heads.
-    kv_heads: range  # Those that `heads` read; several ranks may hold the same one.
-    intermediate: range
+    rank: int
+    ranks: int
     vocab: range
-    experts: ExpertShard
+    placement: ExpertPlacement | None  # Of whole experts. Without one, a rank holds a slice of every expert's width.
+    unit: int  # The finest cut that the weight format allows.
+
+    def heads(self, heads: int, kv_heads: int = 1) -> tuple[range, range]:
+        """Its query heads, which may be none, and the KV heads that they read, which other ranks may hold too."""
+        return _split_heads(heads, kv_heads, self.ranks)[self.rank]
+
+    def width(self, width: int) -> range:
+        """Its slice of an MLP."""
+        return split(width, self.ranks, finest=self.unit)[self.rank]
+
+    def experts(self, routed: int, width: int) -> ExpertShard:
+        rank, ranks = self.rank, self.ranks
+        if self.placement:
+            held = split(routed, ranks, 1)[rank] if self.placement == "linear" else range(rank, routed, ranks)
+            return ExpertShard(held, range(width), rank, ranks)
+        for unit in (_ALIGNMENT, _ALIGNMENT // 2, _ALIGNMENT // 4):
+            slices = split(width, ranks, unit, self.unit)
+            if len(slices[0]) <= _MOST_OVER_MEAN * width / ranks:
+                break
+        return ExpertShard(range(routed), slices[rank])
 
 
-def plan_shards(spec: ModelSpec, ranks: int, placement: ExpertPlacement | None = None) -> list[Shard]:
-    """With a `placement`, ranks hold whole experts; without, a slice of every expert's width."""
-    parts = zip(
-        _split_heads(spec, ranks),
-        split_width(spec, spec.intermediate, ranks),
-        split(spec.vocab, ranks),
-        _split_experts(spec, ranks, placement),
-        strict=True,
-    )
-    return [Shard(heads, kv_heads, width, vocab, experts) for (heads, kv_heads), width, vocab, experts in parts]
-
-
+@cache
 def split(total: int, parts: int, unit: int = _ALIGNMENT, finest: int = 1) -> list[range]:
     """Cut `total` into consecutive runs of whole units, longest first. Small totals get a finer unit."""
+    unit = max(unit, finest)
     while unit > finest and total < unit * parts:
         unit //= 2
     each, extra = divmod(-(-total // unit), parts)
@@ -52,42 +59,18 @@ def split(total: int, parts: int, unit: int = _ALIGNMENT, finest: int = 1) -> li
     return [range(edges[part], edges[part + 1]) for part in range(parts)]
 
 
-def split_width(spec: ModelSpec, width: int, ranks: int, unit: int = _ALIGNMENT) -> list[range]:
-    """Cut an MLP where its scales, if it has any, can be cut too."""
-    return split(width, ranks, unit, finest=FINEST_BLOCK_COLUMNS if spec.fp8 else 1)
-
-
 def head_rows(heads: int, held: range, width: int) -> tuple[int, range]:
     """The rows of a projection with `width` for each head, and those of the `held` heads."""
     return heads * width, range(held.start * width, held.stop * width)
 
 
-def joined_rows(parts: list[tuple[int, range]]) -> list[range]:
-    """Where the held rows of several projections lie, if one tensor stores them one after another."""
-    firsts = accumulate((rows for rows, _ in parts), initial=0)
-    return [range(first + held.start, first + held.stop) for first, (_, held) in zip(firsts, parts, strict=False)]
-
-
-def _split_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
-    group = spec.heads // spec.kv_heads
-    if ranks <= spec.kv_heads:
-        return [(range(kv.start * group, kv.stop * group), kv) for kv in split(spec.kv_heads, ranks, 1)]
+@cache
+def _split_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range]]:
+    group = heads // kv_heads
+    if ranks <= kv_heads:
+        return [(range(kv.start * group, kv.stop * group), kv) for kv in split(kv_heads, ranks, 1)]
     return [
-        (range(kv * group + heads.start, kv * group + heads.stop), range(kv, kv + bool(heads)))
-        for kv, holders in enumerate(split(ranks, spec.kv_heads, 1))
-        for heads in split(group, len(holders), 1)
+        (range(kv * group + held.start, kv * group + held.stop), range(kv, kv + bool(held)))
+        for kv, holders in enumerate(split(ranks, kv_heads, 1))
+        for held in split(group, len(holders), 1)
     ]
-
-
-def _split_experts(spec: ModelSpec, ranks: int, placement: ExpertPlacement | None) -> list[ExpertShard]:
-    if spec.mixture is None:
-        return [ExpertShard()] * ranks
-    routed, width = spec.mixture.routed, spec.mixture.width
-    if placement is None:
-        for unit in (_ALIGNMENT, _ALIGNMENT // 2, FINEST_BLOCK_COLUMNS):
-            slices = split_width(spec, width, ranks, unit)
-            if len(slices[0]) <= _MOST_OVER_MEAN * width / ranks:
-                break
-        return [ExpertShard(range(routed), held) for held in slices]
-    runs = split(routed, ranks, 1) if placement == "linear" else [range(rank, routed, ranks) for rank in range(ranks)]
-    return [ExpertShard(run, range(width), rank, ranks) for rank, run in enumerate(runs)]

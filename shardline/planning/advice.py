@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardline.checkpoint.formats.fp8 import QUANTISE_WHILE_LOADING
+from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING
 from shardline.defaults import LARGE_GPU_STEP_TOKENS
 from shardline.errors import ConfigError
 from shardline.gpus import find_gpus, installed_gpus, why_torch_cannot_use
@@ -37,10 +37,15 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
     # The roomiest card, empty: CUDA may number mixed cards otherwise, and other programs may end during a download.
     card = replace(card_of(max(installed_gpus() or gpus, key=lambda gpu: gpu.memory_bytes)), taken_bytes=0)
     layout = Layout(settings, spec, card, shared_cards=check_count(settings, len(gpus)))
-    # The config does not say whether a checkpoint's head is in FP8.
-    stored_fp8 = bool(spec.fp8 and not spec.fp8.while_loading and not spec.tied_embeddings)
+    # The config does not say whether a checkpoint's head is quantised.
+    stored = spec.quantization and not spec.quantization.while_loading and not spec.tied_embeddings
+    least = (
+        min(each.weight_bytes for each in spec.quantization.formats)
+        if stored and spec.quantization
+        else layout.value_bytes
+    )
     for rank, shard in zip(layout.ranks, layout.shards, strict=True):
-        doubt = rank.working + CONTEXT_BYTES + stored_fp8 * len(shard.vocab) * spec.hidden * (layout.value_bytes - 1)
+        doubt = rank.working + CONTEXT_BYTES + len(shard.vocab) * spec.hidden * (layout.value_bytes - least)
         if rank.left + doubt + layout.draft_copy_bytes(shard) < layout.needed_tokens * rank.kv_per_token:
             raise ConfigError(explain_misfit(layout, len(gpus), find_remedies(layout, len(gpus))))
 
@@ -115,7 +120,7 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
         # A shorter context has smaller tables, so there may be room for one where there was none.
         for context in (replan(layout, changes).kv_tokens, _USEFUL_CONTEXT, _SHORTEST_CONTEXT):
             context = context * 19 // 20 // _SHORTEST_CONTEXT * _SHORTEST_CONTEXT or context  # The plan may be 5% off.
-            useful = _SHORTEST_CONTEXT <= context < (settings.max_model_len or spec.max_context)
+            useful = _SHORTEST_CONTEXT <= context < layout.context
             if useful and works(less := changes | {"max_model_len": context}):
                 return less
         return None
@@ -126,7 +131,7 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
         runs = [{k: v for saving in savings[:end] for k, v in saving.items()} for end in range(1, len(savings) + 1)]
         found = [next(filter(works, runs), None) or next(filter(None, map(shorter, runs)), None)]
     plain = fewest_ranks({})
-    quantised = None if spec.fp8 or works({"quantization": "fp8"}) else fewest_ranks({"quantization": "fp8"})
+    quantised = None if spec.quantization or works({"quantization": "fp8"}) else fewest_ranks({"quantization": "fp8"})
     if plain and quantised and plain["tensor_parallel_size"] <= quantised["tensor_parallel_size"]:
         quantised = None
     remedies = [_remedy(layout, changes) for changes in (plain, quantised, *found) if changes]
@@ -134,14 +139,14 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
 
 
 def replan(layout: Layout, changes: Changes) -> Layout:
-    spec = replace(layout.spec, fp8=QUANTISE_WHILE_LOADING) if "quantization" in changes else layout.spec
+    spec = replace(layout.spec, quantization=QUANTISE_WHILE_LOADING) if "quantization" in changes else layout.spec
     return replace(layout, settings=replace(layout.settings, **changes), spec=spec)
 
 
 def _savings(settings: Settings, spec: ModelSpec, card: Card) -> Iterator[Changes]:
     if (spec.dtype if settings.dtype == "auto" else settings.dtype) == "float32":
         yield {"dtype": "bfloat16" if card.capability >= 80 else "float16"}
-    if not spec.fp8:
+    if not spec.quantization:
         yield {"quantization": "fp8"}
     if settings.kv_cache_dtype == "auto":
         yield {"kv_cache_dtype": "fp8"}

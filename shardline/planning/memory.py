@@ -1,21 +1,29 @@
 """Where each rank's memory goes. worker/memory.py measures what this predicts."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass
 from functools import cached_property
 
-from shardline.defaults import MOST_GRAPHED_FILTERS, choose_dtype, default_step_tokens, largest_graph_tokens
-from shardline.models.sharding import Shard, plan_shards
-from shardline.models.spec import ARCHITECTURES, DTYPE_BYTES, ModelSpec
+from shardline.defaults import (
+    GRAPH_BYTES,
+    MOST_GRAPHED_FILTERS,
+    SCRATCH_SLACK,
+    choose_dtype,
+    context_length,
+    default_step_tokens,
+    largest_graph_tokens,
+    plan_shards,
+)
+from shardline.models.costs import Ignored, weight_bytes
+from shardline.models.sharding import Shard
+from shardline.models.spec import DTYPE_BYTES, LayerSpec, ModelSpec
+from shardline.models.sublayer import StepSize
 from shardline.planning.cards import GIB, Card
-from shardline.planning.weights import Unconverted, weight_bytes
 from shardline.settings import Settings
 
-GRAPH_BYTES = GIB // 4  # The driver's own copies of the graphs, and library kernels that load on first use.
-SCRATCH_SLACK = 1.1  # For the gaps between the tensors of an eager step.
 CONTEXT_BYTES = GIB // 2  # Taken before a worker looks, so it counts only against what is free.
 _LIBRARY_BYTES = GIB // 4  # Loaded kernels, cuBLAS's workspace and the allocator's rounding.
 _COLLECTIVE_BYTES = GIB // 2  # NCCL's buffers and ours. An estimate.
-_LATENT_SCRATCH_BYTES = GIB // 2  # The most for a prompt's expanded keys and values, or for an indexer's scores.
 _MOST_SLOTS = 2**31 - 1
 
 
@@ -41,7 +49,7 @@ class Layout:
     settings: Settings
     spec: ModelSpec
     card: Card
-    unconverted: Unconverted = field(default_factory=dict)
+    ignored: Ignored = None
     shared_cards: int | None = None  # How many all ranks are squeezed onto, under SHARDLINE_SHARE_GPUS.
 
     @property
@@ -65,14 +73,17 @@ class Layout:
         return bool(self.settings.speculation and self.settings.speculation.has_head)
 
     def draft_copy_bytes(self, shard: Shard) -> int:
-        """A draft head's own embedding and head. No config says whether they are stored; most are, but not GLM-5's."""
-        stored = self.settings.load_format != "dummy" and self.spec.architecture != ARCHITECTURES["glm_moe_dsa"]
+        """A draft head's own embedding and head."""
+        stored = self.settings.load_format != "dummy" and bool(self.spec.mtp and self.spec.mtp.stores_vocab)
         return (self.drafts and stored) * 2 * len(shard.vocab) * self.spec.hidden * self.value_bytes
 
     @cached_property
     def shards(self) -> list[Shard]:
-        placement = self.settings.expert_placement_strategy if self.settings.enable_expert_parallel else None
-        return plan_shards(self.spec, self.settings.tensor_parallel_size, placement)
+        return plan_shards(self.settings, self.spec)
+
+    @cached_property
+    def layers(self) -> Counter[LayerSpec]:
+        return Counter(self.spec.built_layers(self.drafts))
 
     @cached_property
     def ranks(self) -> list[RankMemory]:
@@ -83,13 +94,12 @@ class Layout:
         return [
             RankMemory(
                 allowance,
-                weight_bytes(spec, shard, rank, count, self.value_bytes, self.unconverted, self.drafts)
-                + self.draft_copy_bytes(shard),
+                weight_bytes(spec, shard, self.value_bytes, self.drafts, self.ignored) + self.draft_copy_bytes(shard),
                 self._table_bytes(),
                 self._working_bytes(shard),
                 self._kv_bytes_per_token(shard),
             )
-            for rank, shard in enumerate(self.shards)
+            for shard in self.shards
         ]
 
     @property
@@ -115,24 +125,23 @@ class Layout:
 
     @property
     def longest_context(self) -> int:
-        return min(self.kv_tokens, self._context)
+        return min(self.kv_tokens, self.context)
 
     def _kv_bytes_per_token(self, shard: Shard) -> int:
-        spec, latent, layers = self.spec, self.spec.latent, self.spec.layers + self.drafts
-        if not latent:
-            return layers * len(shard.kv_heads) * (spec.head_dim + spec.value_dim) * self.cache_bytes
-        index_keys = sum(indexer.width for layer in range(layers) if (indexer := latent.indexer_at(layer)))
-        return layers * latent.row_width * self.cache_bytes + index_keys * self.value_bytes
+        scope, sizes = self.spec.scope(shard), (self.cache_bytes, self.value_bytes)
+        return int(sum(count * layer.mixer.cache(scope).bytes(*sizes) for layer, count in self.layers.items()))
 
     @property
-    def _context(self) -> int:
-        return self.settings.max_model_len or self.spec.max_context
+    def context(self) -> int:
+        return context_length(self.settings, self.spec)
 
     def _table_bytes(self) -> int:
         """As worker/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
-        settings, spec, context = self.settings, self.spec, self._context
+        settings, spec, context = self.settings, self.spec, self.context
         row = 2 * spec.vocab + context + -(-context // settings.block_size)
-        return 4 * (settings.max_num_seqs * row + context * spec.rope.width(spec.head_dim))
+        return 4 * (
+            settings.max_num_seqs * row + context * sum(rope.dim for rope in {each.mixer.rope for each in self.layers})
+        )
 
     def _working_bytes(self, shard: Shard) -> int:
         settings = self.settings
@@ -155,30 +164,15 @@ class Layout:
 
     def _scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
         """One layer's outputs and the sampler's."""
-        spec, mixture, value = self.spec, self.spec.mixture, self.value_bytes
-        product_input = 1 if spec.fp8 else value
-        feed_forward = len(shard.intermediate) * (2 * value + product_input)
-        if mixture:
-            choice = len(shard.experts.width) * product_input + spec.hidden * value
-            experts = (mixture.top_k + mixture.shared) * choice + 8 * mixture.routed
-            feed_forward = max(experts, feed_forward if len(mixture.layers) < spec.layers else 0)
-        stream = 4 * spec.hidden * value  # A block's input, its norm, and the residual before and after.
-        attention = self._attention_scratch_bytes(shard, tokens, eager)
-        stages = (tokens * feed_forward, attention, self._sampler_bytes(shard, tokens, eager))
+        spec, scope, value = self.spec, self.spec.scope(shard), self.value_bytes
+        fp8_inputs = spec.quantization and all(each.fp8_inputs for each in spec.quantization.formats)
+        step = StepSize(tokens, self.context, eager, value, 1 if fp8_inputs else value)
+        stream = 4 * spec.hidden * value  # A sublayer's input, its norm, and the residual before and after.
+        stages = (
+            max(layer.mixer.scratch_bytes(scope, step) for layer in self.layers),
+            max(layer.ffn.scratch_bytes(scope, step) for layer in self.layers),
+            self._sampler_bytes(shard, tokens, eager),
+        )
         if eager and self.settings.kernels == "auto":  # They take turns in one block.
             return int(SCRATCH_SLACK * (tokens * stream + max(stages)))
         return tokens * stream + sum(stages)  # torch keeps freed memory in its first sizes.
-
-    def _attention_scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
-        spec, latent, heads, value = self.spec, self.spec.latent, len(shard.heads), self.value_bytes
-        key_and_value = spec.head_dim + spec.value_dim
-        if not latent:
-            return tokens * (heads * spec.head_dim + (heads + len(shard.kv_heads)) * key_and_value) * value
-        # Without the expanded form, a head also has its absorbed query and its mix of latents.
-        values = latent.query_rank + latent.row_width + heads * (key_and_value + latent.row_width + latent.rank)
-        if indexer := latent.indexer:
-            values += 2 * indexer.heads * indexer.width
-            scores = min(_LATENT_SCRATCH_BYTES, 4 * tokens * self._context)
-            return tokens * (values * value + 4 * indexer.top_k) + scores
-        expanded = (tokens + self._context) * heads * (latent.plain + spec.value_dim) * value
-        return tokens * values * value + eager * min(_LATENT_SCRATCH_BYTES, expanded)

@@ -48,7 +48,7 @@ def make_plan(layout: Layout, gpus: int) -> Plan:
         tensor_parallel_size=settings.tensor_parallel_size,
         data_parallel_size=settings.data_parallel_size,
         dtype=layout.dtype,
-        fp8_weights=bool(layout.spec.fp8),
+        fp8_weights=layout.spec.has_format("fp8"),
         fits=fits,
         problem=None if fits else shortfall(layout),
         remedies=[] if fits else find_remedies(layout, gpus),
@@ -124,6 +124,8 @@ def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
     settings, ranks, notes = layout.settings, len(layout.shards), []
     if settings.max_model_len is None and layout.longest_context < layout.spec.max_context:
         notes.append(f"The KV cache cuts the context short of the model's {layout.spec.max_context:,} tokens.")
+    if settings.max_model_len is None and layout.spec.window:
+        notes.append(f"The context ends at the model's sliding window of {layout.spec.window:,} tokens.")
     if found := find_as_fast(layout):
         fewer, chat = len(found[0].shards), found[1]
         replicas = ranks * settings.data_parallel_size // fewer

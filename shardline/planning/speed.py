@@ -1,15 +1,13 @@
 """How fast a layout could be: the hardware's floor, and an estimate of what its collectives add."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from shardline.bench.workloads import WORKLOADS, Shapes, Workload
-from shardline.models.sharding import Shard
-from shardline.models.spec import ModelSpec
 from shardline.planning.advice import RANK_COUNTS, replan
 from shardline.planning.cards import GPUS_IN_A_HOST, NETWORK, Link
 from shardline.planning.memory import Layout
-from shardline.planning.roofline import Ceilings, floor
+from shardline.planning.roofline import PeakRates, floor
+from shardline.planning.workloads import WORKLOADS, Shapes, Workload
 
 _PLANNED = ("chat", "prefill", "batch64")
 _WORTH_DOUBLING = 1.1  # Twice the ranks must gain more than this to count as faster.
@@ -49,29 +47,18 @@ def _speed(layout: Layout, name: str) -> Speed | None:
     has_room = workload.context <= layout.longest_context and sum(map(sum, workload.shapes)) <= layout.kv_tokens
     if not (has_room and len(workload.shapes) <= layout.settings.max_num_seqs and card.bytes_per_second and card.flops):
         return None
-    ceilings = Ceilings(card.bytes_per_second, card.flops, layout.value_bytes, layout.cache_bytes, card.has_fp8)
-    parts = {_as_model(layout.spec, shard) for shard in layout.shards}
-    floors = [floor(workload, part, ceilings) for part in parts]
+    peak = PeakRates(card.bytes_per_second, card.flops, layout.value_bytes, layout.cache_bytes, card.has_fp8)
+    floors = [floor(workload, layout.spec, peak, shard) for shard in layout.shards]
     added = 0.0 if len(layout.shards) == 1 else _collective_figure(layout, workload)
     if workload.unit == "tokens/s":  # The busiest rank sets the pace.
         return Speed(name, workload.unit, min(floors), 1 / (1 / min(floors) + (added and 1 / added)))
     return Speed(name, workload.unit, max(floors), max(floors) + added)
 
 
-def _as_model(spec: ModelSpec, shard: Shard) -> ModelSpec:
-    """A rank's part, as a model of its own. A share of whole experts reads, on average, like a slice of each."""
-    mixture = spec.mixture
-    if mixture:
-        mixture = replace(mixture, width=len(shard.experts.width) * len(shard.experts.routed) // mixture.routed)
-    sizes = (shard.heads, shard.kv_heads, shard.intermediate, shard.vocab)
-    heads, kv_heads, intermediate, vocab = map(len, sizes)
-    return replace(spec, heads=heads, kv_heads=kv_heads, intermediate=intermediate, vocab=vocab, mixture=mixture)
-
-
 def _collective_figure(layout: Layout, workload: Workload) -> float:
     """The workload's figure if nothing but the collectives took time."""
     ranks, link = len(layout.shards), link_of(layout)
-    sums = 2 * layout.spec.layers + 1
+    sums = 2 * len(layout.spec.layers) + 1
 
     def seconds(shapes: Shapes) -> float:
         prompts = sum(tokens_in for tokens_in, _ in shapes)

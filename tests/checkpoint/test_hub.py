@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from shardline.checkpoint import hub
 from shardline.coordinator.start_up import start_up
 from shardline.errors import ConfigError
-from shardline.models.spec import load_model_spec
+from shardline.models.families import load_model_spec
 from tests.configs import LLAMA
 from tests.coordinator.front.scripted import settings
 

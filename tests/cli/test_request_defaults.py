@@ -12,7 +12,7 @@ from shardline.cli.flags import parse_settings
 from shardline.coordinator.api.defaults import Defaults
 from shardline.coordinator.front import Front
 from shardline.errors import ConfigError
-from shardline.models.spec import load_model_spec
+from shardline.models.families import load_model_spec
 from tests.coordinator.front.scripted import HELLO, ScriptedEngine, ids, serving
 from tests.coordinator.text.checkpoints import smollm_folder
 

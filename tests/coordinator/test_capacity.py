@@ -2,7 +2,7 @@ import pytest
 
 from shardline.coordinator.capacity import Capacity, check_context, fit_capacity
 from shardline.errors import ConfigError
-from shardline.models.spec import parse_model_spec
+from shardline.models.families import parse_model_spec
 from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
 from tests.configs import LLAMA

@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 import torch
 
-from shardline.models.spec import PANGU
 from tests.checkpoints import (
     LLAMA3_ROPE,
+    PANGU,
     TINY_LATENTS,
     TINY_MIXTURES,
     YARN_ROPE,

@@ -2,8 +2,7 @@
 
 import pytest
 
-from shardline.models.spec import PANGU
-from tests.checkpoints import save_random_checkpoint
+from tests.checkpoints import PANGU, save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.kernels.cases import DEVICE
 from tests.worker.threaded_gang import TOKENS, ThreadedGang, expected_logprobs

@@ -4,10 +4,11 @@ import math
 import pytest
 
 from shardline.checkpoint.config_fields import Fields
-from shardline.checkpoint.formats.fp8 import parse_fp8_spec
+from shardline.checkpoint.quantization import read_quantization
 from shardline.errors import ConfigError
+from shardline.models.families import load_model_spec, parse_model_spec
+from shardline.models.moe import Moe
 from shardline.models.rope import RopeSpec
-from shardline.models.spec import load_model_spec, parse_model_spec
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 
 GLM = QWEN3_MOE | {"architectures": ["Glm4MoeForCausalLM"], "n_routed_experts": 16}
@@ -21,10 +22,10 @@ def compressed(**group) -> dict:
 
 def test_families_differ_in_biases_norms_and_default_head_size():
     specs = [
-        parse_model_spec(LLAMA | {"architectures": None, "model_type": family})
+        parse_model_spec(LLAMA | {"architectures": None, "model_type": family}).layers[0].mixer
         for family in ("llama", "qwen2", "qwen3")
     ]
-    assert [(spec.qkv_bias, spec.qk_norm, spec.head_dim) for spec in specs] == [
+    assert [(spec.qkv_bias, bool(spec.q_norm), spec.head_dim) for spec in specs] == [
         (False, False, 64),
         (True, False, 64),
         (False, True, 128),
@@ -39,30 +40,36 @@ def test_eos_is_absent_one_id_or_several(written, ids):
 def test_old_and_new_spellings_of_rope_agree():
     old = {"rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2}}
     new = {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e6, "factor": 2.0}}
-    assert parse_model_spec(LLAMA | old).rope == parse_model_spec(LLAMA | new).rope == RopeSpec("linear", 1e6, 2)
+    assert (
+        parse_model_spec(LLAMA | old).layers[0].mixer.rope
+        == parse_model_spec(LLAMA | new).layers[0].mixer.rope
+        == RopeSpec("linear", 1e6, 64, factor=2)
+    )
 
 
 def test_an_override_adds_yarn_and_extends_the_context(tmp_path):
     config = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     spec = load_model_spec(tmp_path, {"rope_parameters": {"rope_type": "yarn", "factor": 4}})
-    assert (spec.max_context, spec.rope.theta) == (32768, 1e6)
-    assert spec.rope.amplitude == pytest.approx(1 + 0.1 * math.log(4))
+    assert (spec.max_context, spec.layers[0].mixer.rope.theta) == (32768, 1e6)
+    assert spec.layers[0].mixer.rope.amplitude == pytest.approx(1 + 0.1 * math.log(4))
 
 
 @pytest.mark.parametrize(
     ("stored", "overrides", "expected"),
     [
-        ({"rope_parameters": {"rope_theta": 1e6}}, {"rope_theta": 5e6}, RopeSpec("default", 5e6)),
+        ({"rope_parameters": {"rope_theta": 1e6}}, {"rope_theta": 5e6}, RopeSpec("default", 5e6, 64)),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, {"rope_scaling": LINEAR}, None),
         ({"rope_theta": 1e6, "rope_scaling": LINEAR | {"factor": 8}}, {"rope_parameters": {"factor": 2}}, None),
         ({"rope_theta": 1e4, "rope_scaling": LINEAR}, {"rope_parameters": {"rope_theta": 1e6}}, None),
-        ({"rope_scaling": LINEAR}, {"rope_scaling": None, "rope_theta": 5e6}, RopeSpec("default", 5e6)),
+        ({"rope_scaling": LINEAR}, {"rope_scaling": None, "rope_theta": 5e6}, RopeSpec("default", 5e6, 64)),
     ],
 )
 def test_a_rope_override_wins_in_either_spelling(tmp_path, stored, overrides, expected):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | stored))
-    assert load_model_spec(tmp_path, overrides).rope == (expected or RopeSpec("linear", 1e6, 2))
+    assert load_model_spec(tmp_path, overrides).layers[0].mixer.rope == (
+        expected or RopeSpec("linear", 1e6, 64, factor=2)
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,10 +100,13 @@ def test_an_override_of_the_architecture_outranks_the_stored_model_type(tmp_path
 
 
 def test_which_layers_have_experts():
+    def with_experts(config):
+        return {index for index, layer in enumerate(parse_model_spec(config).layers) if isinstance(layer.ffn, Moe)}
+
     qwen = QWEN3_MOE | {"num_hidden_layers": 7, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
-    assert parse_model_spec(qwen).mixture.layers == {1, 5}
-    assert parse_model_spec(GLM | {"num_hidden_layers": 5, "first_k_dense_replace": 3}).mixture.layers == {3, 4}
-    assert parse_model_spec(GLM | {"num_hidden_layers": 1}).mixture is None
+    assert with_experts(qwen) == {1, 5}
+    assert with_experts(GLM | {"num_hidden_layers": 5, "first_k_dense_replace": 3}) == {3, 4}
+    assert with_experts(GLM | {"num_hidden_layers": 1}) == set()
 
 
 @pytest.mark.parametrize(
@@ -109,24 +119,31 @@ def test_which_layers_have_experts():
 )
 def test_each_spelling_of_which_layers_choose_keys(sharing):
     spec = parse_model_spec(GLM_5 | {"num_hidden_layers": 8} | sharing)
-    assert spec.latent.indexer.layers == {0, 1, 2, 6, 8}  # The last is the draft head.
+    assert {index for index, layer in enumerate(spec.built_layers(drafts=True)) if layer.mixer.indexer} == {
+        0,
+        1,
+        2,
+        6,
+        8,
+    }  # The last is the draft head.
 
 
 @pytest.mark.parametrize(("stored", "while_loading"), [({}, True), (BLOCK_FP8, False)])
 def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, stored, while_loading):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | stored))
-    assert load_model_spec(tmp_path, {}, "fp8").fp8.while_loading == while_loading
+    assert load_model_spec(tmp_path, {}, "fp8").quantization.while_loading == while_loading
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*supported architectures are Llama"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*supported architectures are .*Llama"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope.*supported are default"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "no 'factor'"),
         ({"hidden_size": None}, "no 'hidden_size'"),
         ({"hidden_size": "576"}, "'hidden_size'.*whole number"),
         ({"num_hidden_layers": 0}, "'num_hidden_layers'.*positive"),
+        ({"num_hidden_layers": 10**9}, "'num_hidden_layers'.*at most"),
         ({"num_key_value_heads": 2}, "must divide"),
         ({"tie_word_embeddings": "false"}, "true or false"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'.*FP8 or bf16 release"),
@@ -180,4 +197,4 @@ def test_what_cannot_be_served_is_refused_by_name(change, message):
 def test_a_group_that_calibrates_only_attention_quantises_no_weights():
     group = {"weights": None, "input_activations": {"type": "float", "num_bits": 8}}
     config = {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"attention": group}}}
-    assert parse_fp8_spec(Fields(config, "config.json")) is None
+    assert read_quantization(Fields(config, "config.json")) is None

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from shardline.cli import app
 from shardline.errors import ConfigError
-from shardline.models.spec import parse_model_spec
+from shardline.models.families import parse_model_spec
 from shardline.planning import check_fit
 from shardline.settings import Settings
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE

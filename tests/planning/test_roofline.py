@@ -1,30 +1,28 @@
-"""The floors against figures worked out independently, which live beside the repository with the models' configs."""
-
-from pathlib import Path
+"""The roofline against figures worked out by hand."""
 
 import pytest
 
-from shardline.bench.workloads import WORKLOADS
-from shardline.models.spec import load_model_spec, parse_model_spec
-from shardline.planning.roofline import Ceilings, floor
-from tests.configs import GLM_5
+from shardline.models.families import parse_model_spec
+from shardline.planning.roofline import PeakRates, floor
+from shardline.planning.workloads import WORKLOADS
+from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 
-SHARED = Path(__file__).parents[3] / "shared"
-H100 = Ceilings(bytes_per_second=3.05e12, flops=798e12, value_bytes=2, cache_bytes=2)
+H100 = PeakRates(bytes_per_second=3.05e12, flops=798e12, value_bytes=2, cache_bytes=2)
 
 
-@pytest.mark.skipif(not (SHARED / "benchmarks.md").exists(), reason="needs ../shared")
-@pytest.mark.parametrize(
-    "model", ["Qwen3-0.6B", "Qwen3-8B", "Qwen3-8B-FP8", "Qwen3-30B-A3B", "Qwen3-30B-A3B-FP8", "GLM-4.7-Flash"]
-)
-def test_floors_match_the_table(model):
-    row = next(line for line in (SHARED / "benchmarks.md").read_text().splitlines() if line.startswith(f"| {model} |"))
-    spec = load_model_spec(SHARED / "configs" / model, {})
-    for workload, cell in zip(WORKLOADS.values(), row.split("|")[2:-1], strict=True):
-        # The table has three digits, and starts from weights rounded to 0.1 GB.
-        assert floor(workload, spec, H100) == pytest.approx(
-            float(cell.split("/")[-1].replace(",", "")), rel=0.01, abs=0.5 * (workload.unit == "ms")
-        )
+@pytest.mark.parametrize(("stored", "weight_bytes"), [({}, 2), (BLOCK_FP8, 1)])
+def test_a_dense_models_floors(stored, weight_bytes):
+    spec, layer = parse_model_spec(LLAMA | stored), 576 * (576 + 192 + 192 + 576 + 3 * 1536)
+    read = 2 * layer * weight_bytes + 49152 * 576 * 2 + 2 * (128 + 257 / 2) * 384 * 2
+    assert floor(WORKLOADS["chat"], spec, H100) == pytest.approx(1e3 * read / H100.bytes_per_second)
+    flops = 2 * (8192 * layer * weight_bytes + 8192**2 * 9 * 128)  # FP8 GEMMs count half.
+    assert floor(WORKLOADS["prefill"], spec, H100) == pytest.approx(1e3 * flops / H100.flops)
+
+
+def test_an_moe_reads_its_router_and_only_the_chosen_experts():
+    layer = 2048 * (4096 + 512 + 512 + 4096 + 128 + 8 * 3 * 768) + (128 + 257 / 2) * 1024
+    expected = 1e3 * 2 * (48 * layer + 151936 * 2048) / H100.bytes_per_second
+    assert floor(WORKLOADS["chat"], parse_model_spec(QWEN3_MOE), H100) == pytest.approx(expected)
 
 
 def test_a_sparse_model_reads_its_index_keys_and_only_the_chosen_rows():

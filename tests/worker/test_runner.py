@@ -12,17 +12,16 @@ from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.defaults import gemv_tokens, largest_graph_tokens
 from shardline.kernels.ops import Ops
-from shardline.models.sharding import plan_shards
-from shardline.models.spec import parse_model_spec
+from shardline.models.families import parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.sampling import Sampling
 from shardline.settings import Settings
 from shardline.worker.collectives import Group
 from shardline.worker.graphs import Graphed, token_buckets
-from shardline.worker.layers import Rank
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.decoder import Decoder
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.loading.weights import Weights
-from shardline.worker.models import build_model
 from shardline.worker.runner import Runner, SampleShape
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_launcher, on_gpu
 
@@ -58,11 +57,14 @@ OPTIONS = [
 
 
 def make_runner(ops, limits=LIMITS):
-    rank = Rank(SPEC, plan_shards(SPEC, 1)[0], Group(), ops, Weights(DEVICE, torch.float32))
-    model = build_model(rank, build_rope(SPEC.rope, SPEC.head_dim, SPEC.max_context, DEVICE))
-    rank.weights.fill_randomly(0)
+    weights = Weights(DEVICE, torch.float32)
+    build = BuildContext(
+        SPEC, SPEC.shards(1)[0], Group(), ops, weights, lambda spec: build_rope(spec, SPEC.max_context, DEVICE)
+    )
+    model = Decoder(build)
+    weights.fill_randomly(0)
     settings = Settings("", block_size=limits.block_size, max_num_seqs=limits.max_rows)
-    runner = Runner(model, rank, settings, SPEC.max_context, limits.max_step_tokens)
+    runner = Runner(model, build, settings, SPEC.max_context, limits.max_step_tokens)
     runner.allocate_cache(limits.num_blocks)
     return runner
 

@@ -12,14 +12,14 @@ import triton
 from shardline.checkpoint.inventory import Inventory
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.models.spec import PANGU, load_model_spec
+from shardline.models.families import load_model_spec
 from shardline.sampling import Sampling
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import describe_device
 from shardline.worker.runner import Runner
-from tests.checkpoints import save_random_checkpoint
+from tests.checkpoints import PANGU, save_random_checkpoint
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch
 from tests.serving import full
 from tests.worker.test_runner import own_stream  # noqa: F401
@@ -55,12 +55,12 @@ class Loop:
     def __init__(self, folder, config, ops=REFERENCE):
         settings = Settings("", dtype="float32", block_size=BLOCK_SIZE, max_num_seqs=ROWS, speculative_config=config)
         spec = load_model_spec(folder, {}, None)
-        place = (describe_device(DEVICE), DEVICE, Inventory(folder, spec.fp8))
-        self.model, rank = assemble(settings, spec, 0, Group(), ops, *place)
-        rank.weights.load(lambda *_: None)
+        place = (describe_device(DEVICE), DEVICE, Inventory(folder, spec.quantization))
+        self.model, build = assemble(settings, spec, 0, Group(), ops, *place)
+        build.weights.load(lambda *_: None)
         if ON_GPU:
             torch.cuda.synchronize()
-        self.runner = Runner(self.model, rank, settings, CONTEXT, STEP_TOKENS)
+        self.runner = Runner(self.model, build, settings, CONTEXT, STEP_TOKENS)
         self.runner.allocate_cache(BLOCKS)
         self.scheduler = Scheduler(Limits(BLOCKS, BLOCK_SIZE, ROWS, STEP_TOKENS, speculation=settings.speculation))
 

@@ -9,7 +9,7 @@ from shardline.kernels.matmul import GEMM
 from shardline.kernels.matmul.shapes import TOKEN_BUCKETS, Matmul
 from shardline.kernels.tuning.search import candidates
 from shardline.kernels.tuning.tables import read_table
-from shardline.models.spec import parse_model_spec
+from shardline.models.families import parse_model_spec
 from shardline.settings import Settings
 from shardline.worker.tune import matmuls_of
 from tests.kernels.compile_for import TARGETS

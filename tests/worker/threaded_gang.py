@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -10,12 +11,11 @@ import torch
 from shardline.checkpoint.inventory import Inventory
 from shardline.kernels.layouts import Batch, Entries
 from shardline.kernels.ops import Ops
-from shardline.models.sharding import plan_shards
-from shardline.models.spec import load_model_spec
-from shardline.worker.layers import Rank
+from shardline.models.families import load_model_spec
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.decoder import Decoder
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.loading.weights import Weights
-from shardline.worker.models import build_model
 from tests.checkpoints import load_reference
 from tests.e2e.reference import LOGPROB_TOLERANCE
 
@@ -54,12 +54,15 @@ class ThreadedGang:
         spec = load_model_spec(folder, {}, quantization)
         self._barrier, parts = threading.Barrier(ranks), [None] * ranks
         self.models, self.weights = [], []
-        for rank, shard in enumerate(plan_shards(spec, ranks, placement)):
-            weights = Weights(CPU, dtype, Inventory(None if dummy else folder, spec.fp8), fp8_dtype)
-            built_from = Rank(
-                spec, shard, _ThreadGroup(rank, parts, self._barrier), ops or Ops(), weights, fp8_cache, drafts
+        for rank, shard in enumerate(spec.shards(ranks, placement)):
+            weights = Weights(CPU, dtype, Inventory(None if dummy else folder, spec.quantization), fp8_dtype)
+            group, rope = (
+                _ThreadGroup(rank, parts, self._barrier),
+                cache(partial(build_rope, positions=spec.max_context, device=CPU)),
             )
-            self.models.append(build_model(built_from, build_rope(spec.rope, spec.head_dim, spec.max_context, CPU)))
+            self.models.append(
+                Decoder(BuildContext(spec, shard, group, ops or Ops(), weights, rope, fp8_cache, drafts))
+            )
             self.weights.append(weights)
             if dummy:
                 weights.fill_randomly(rank)

@@ -1,38 +1,48 @@
-"""The multi-token-prediction head of DeepSeek, GLM and openPangu: a layer that guesses the token after next."""
+"""The multi-token-prediction (MTP) head: a layer that guesses the token after next."""
 
 import torch
 from torch import Tensor
 
-from shardline.checkpoint.inventory import Part
+from shardline.checkpoint.tensors import Linear
+from shardline.errors import ConfigError
 from shardline.kernels.layouts import Batch, Cache
-from shardline.models.sharding import split
-from shardline.worker.layers import AttentionBlock, BlockEntry, Embedding, FeedForward, Head, Rank, Stream
+from shardline.models.sublayer import Scope
+from shardline.speculation import NGRAM_EXAMPLE
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.embedding import Embedding, Head
+from shardline.worker.layers.layer import build_layer
+from shardline.worker.layers.residual import AllReduceAddNorm, Stream
 
 
-class Draft:
+class MtpHead:
     def __init__(
-        self, rank: Rank, name: str, attention: AttentionBlock, mlp: FeedForward, embedding: Embedding, head: Head
+        self, build: BuildContext, scope: Scope, embedding: Embedding, head: Head, expert_usage: Tensor | None
     ) -> None:
-        hidden = rank.spec.hidden
-        self.attention, self.head = attention, head
-        self._ops, self._mlp, self._embedding = rank.ops, mlp, embedding
-        self._token_entry = BlockEntry(rank, f"{name}.enorm")
-        self._hidden_norm = rank.norm(f"{name}.hnorm", hidden)
-        # Ranks split the inputs, so the layer starts from parts of a sum as any other does.
-        held = split(2 * hidden, rank.group.size)[rank.group.rank]
-        join = Part(f"{name}.eh_proj.weight", (hidden, 2 * hidden), range(hidden), held)
-        self._join = rank.weights.matrix([join], quantisable=False)
-        self._held = [slice(max(held.start - first, 0), max(held.stop - first, 0)) for first in (0, hidden)]
-        self._chains_normed = rank.spec.draft_chains_normed
+        """The model's `embedding` and `head` serve unless the checkpoint stores others for this one."""
+        spec, self._ops = build.spec, build.ops
+        if not (spec.mtp and spec.draft_layers) or (scope.inventory.stored and not scope.first_stored("enorm.weight")):
+            raise ConfigError(
+                f"This checkpoint has no multi-token-prediction head (no {scope.prefix}eh_proj or enorm). "
+                f"N-gram lookup works with any model: {NGRAM_EXAMPLE}"
+            )
+        tensors = spec.mtp.tensors(scope)
+        held, join = build.weights.declare(tensors), tensors["eh_proj"]
+        self.attention, self._ffn, post_norm = build_layer(build, spec.draft_layers[0], scope, None, expert_usage)
+        self._embedding = Embedding(build, held["embedding"]) if "embedding" in held else embedding
+        norm = AllReduceAddNorm(build, held["shared_head.norm"], post_norm)
+        self.head = Head(build, norm, held.get("head", head.matrix))
+        self._token_norm, self._hidden_norm = AllReduceAddNorm(build, held["enorm"]), held["hnorm"]
+        assert isinstance(join, Linear)
+        self._join, inputs = held["eh_proj"], join.matrices[0][0].columns
+        self._held = [slice(max(inputs.start - first, 0), max(inputs.stop - first, 0)) for first in (0, spec.hidden)]
+        self._chains_normed = spec.mtp.chains_normed
 
     def forward(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> tuple[Tensor, Tensor]:
         """`hidden` is the input of the model's head at each token, or what an earlier call chained.
 
         Returns the input of this one's head and the state to chain, both [tokens, hidden].
         """
-        normed, summed = self.head.entry.complete(
-            *self._mlp(*self._attend(next_token_ids, hidden, batch, cache), batch)
-        )
+        normed, summed = self.head.norm.complete(self._ffn(self._attend(next_token_ids, hidden, batch, cache), batch))
         return normed, normed if self._chains_normed else summed
 
     def fill_cache(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> None:
@@ -42,7 +52,7 @@ class Draft:
     def _attend(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> Stream:
         # As vLLM, hide the token that follows position 0. No rank holds id -1, so it embeds as zeros.
         embedded = self._embedding(torch.where(batch.positions == 0, -1, next_token_ids))
-        token = self._token_entry.complete(embedded, None)[0]
+        token = self._token_norm.complete(Stream(embedded))[0]
         state = self._ops.add_rms_norm(hidden, None, self._hidden_norm)[0]
         x = self._ops.linear(torch.cat([token[:, self._held[0]], state[:, self._held[1]]], 1), self._join)
-        return self.attention(x, None, batch, cache)
+        return self.attention(Stream(x), batch, cache)

@@ -9,10 +9,9 @@ from shardline.kernels.layouts import Rope
 from shardline.models.rope import RopeSpec
 
 
-def build_rope(spec: RopeSpec, head_dim: int, positions: int, device: torch.device) -> Rope:
-    width = spec.width(head_dim)
+def build_rope(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
     # Angles are rounded to float32 as in training, though float64 would be nearer the formula.
-    frequencies = 1 / spec.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    frequencies = 1 / spec.theta ** (torch.arange(0, spec.dim, 2, dtype=torch.float32) / spec.dim)
     slowed = _slowed_share(spec, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / spec.factor * slowed
     angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)

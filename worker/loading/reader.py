@@ -1,6 +1,6 @@
 """Reading slices of a checkpoint's memory-mapped files.
 
-A mixture has tens of thousands of tensors. They are found and sliced in numpy, where that takes microseconds: each
+An MoE has tens of thousands of tensors. They are found and sliced in numpy, where that takes microseconds: each
 torch call would take several times as long, and hand the interpreter to another reading thread besides.
 """
 
@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline.checkpoint.inventory import Part
+from shardline.checkpoint.tensors import Part
 from shardline.errors import ConfigError
 
 Scales = NDArray[np.float32]

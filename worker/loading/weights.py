@@ -1,32 +1,37 @@
 """A rank's parameters: declared by the layers, then filled from its slices of the checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardline.checkpoint.inventory import Inventory, Part
+from shardline.checkpoint.inventory import Inventory
+from shardline.checkpoint.tensors import Linear, Plain, Tensors
 from shardline.kernels.formats import Matrix
-from shardline.worker.loading.matrices import MatrixParameter, Storage
+from shardline.kernels.layouts import Norm
+from shardline.worker.loading.formats import QuantisedLoader, Storage
+from shardline.worker.loading.formats.dense import DenseLoader
+from shardline.worker.loading.formats.fp8 import Fp8Loader
 from shardline.worker.loading.noise import Noise
 from shardline.worker.loading.reader import Reader
 from shardline.worker.loading.uploader import Copy, Uploader
 
+_LOADERS: dict[str, type[QuantisedLoader]] = {"fp8": Fp8Loader}  # By Format.name.
 _PREPARERS = 4  # They read scales and quantise, which takes scratch memory on the device.
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _RowsLoader:
     """Rows of a stored tensor that is never quantised."""
 
     name: str
     rows: range
     target: Tensor
-    dummy_deviation: float  # 0 for all ones.
-    replicated: bool = False
+    replicated: bool
 
     @property
     def bytes(self) -> int:
@@ -35,9 +40,9 @@ class _Rows:
     def load(self, reader: Reader) -> list[Copy]:
         return [(self.target, reader.slice(self.name, self.rows))]
 
-    def fill_randomly(self, noise: Noise) -> None:
-        if self.dummy_deviation:
-            noise.fill(self.target, self.dummy_deviation, self.replicated)
+    def fill_randomly(self, noise: Noise, deviation: float) -> None:
+        if deviation:
+            noise.fill(self.target, deviation, self.replicated)
         else:
             self.target.fill_(1)
 
@@ -60,46 +65,21 @@ class Weights:
     ) -> None:
         self.device, self.dtype, self.inventory = device, dtype, inventory or Inventory()
         self._storage = Storage(device, dtype, fp8_dtype)
-        self._parameters: list[_Rows | MatrixParameter] = []
+        self._loaders: list[_RowsLoader | DenseLoader | QuantisedLoader] = []
+        self._dummy_deviations: list[float] = []
         self._scales: list[Scale] = []
         self._finishers: list[Callable[[], object]] = []
 
     @property
     def bytes(self) -> int:
-        return sum(parameter.bytes for parameter in self._parameters)
+        return sum(loader.bytes for loader in self._loaders)
 
-    def whole(self, name: str, *shape: int, dummy_deviation: float = 0.02, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor that every rank holds."""
-        self.inventory.claim(name, shape)
-        target = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
-        self._parameters.append(_Rows(name, range(shape[0]), target, dummy_deviation, replicated=True))
-        return target
-
-    def rows(self, parts: dict[str, tuple[int, range]], *columns: int, dummy_deviation: float = 0.02) -> Tensor:
-        """Stack rows of several tensors. `parts` gives each one's row count and the rows to take."""
-        counts = [len(held) for _, held in parts.values()]
-        stacked = torch.empty(sum(counts), *columns, device=self.device, dtype=self.dtype)
-        for (name, (rows, held)), target in zip(parts.items(), stacked.split_with_sizes(counts), strict=True):
-            self.inventory.claim(name, (rows, *columns))
-            self._parameters.append(_Rows(name, held, target, dummy_deviation))
-        return stacked
-
-    def matrix(
-        self, parts: list[Part], dummy_gain: float = 1.0, quantisable: bool = True, padded: bool = False
-    ) -> Matrix:
-        """The parts' rows, one part after another. Dummy outputs are `dummy_gain` times as large as the inputs.
-
-        If it may be `padded`, spare rows complete the last block of FP8 scales: the fastest products need whole blocks.
-        """
-        return self._declare([parts], [0], (), dummy_gain, quantisable, padded=padded)
-
-    def widened(self, part: Part) -> Tensor:
-        """A projection in the model's dtype, however it is stored."""
-        return self._declare([[part]], [0], (), 1.0, quantisable=False, widened=True).values
-
-    def stack(self, experts: list[list[Part]], held: Sequence[int], dummy_gain: float = 1.0) -> Matrix:
-        """A `matrix` for each of the `held` experts. The others are checked, and count towards the input scale."""
-        return self._declare(experts, held, (len(held),), dummy_gain, quantisable=True)
+    def declare(self, tensors: Tensors) -> dict[str, Any]:
+        """Claim and allocate each. A Linear gives a Matrix, a norm's weight a Norm, and any other a Tensor."""
+        return {
+            role: self._matrix(each) if isinstance(each, Linear) else self._plain(each)
+            for role, each in tensors.items()
+        }
 
     def after_loading(self, finish: Callable[[], object]) -> None:
         self._finishers.append(finish)
@@ -121,46 +101,48 @@ class Weights:
         with Uploader(self.device) as uploader, ExitStack() as stack:
             preparers = ThreadPoolExecutor(_PREPARERS)
             stack.callback(preparers.shutdown, cancel_futures=True)  # So that an error is reported at once.
-            started = preparers.map(lambda parameter: uploader.start(parameter.load(reader)), self._parameters)
-            for parameter, pieces in zip(self._parameters, started, strict=True):
+            started = preparers.map(lambda loader: uploader.start(loader.load(reader)), self._loaders)
+            for loader, pieces in zip(self._loaders, started, strict=True):
                 for piece in reversed(pieces):  # So that this thread seldom wakes to take the interpreter.
                     piece.result()
-                done += parameter.bytes
+                done += loader.bytes
                 on_progress(done, total)
-        for parameter in self._parameters:
-            if isinstance(parameter, MatrixParameter):
-                parameter.finish_loading()
+        for loader in self._loaders:
+            if isinstance(loader, QuantisedLoader):
+                loader.finish_loading()
         self._finish()
 
     def fill_randomly(self, rank: int) -> None:
         noise = Noise(self.device, rank)
-        for parameter in self._parameters:
-            parameter.fill_randomly(noise)
+        for loader, deviation in zip(self._loaders, self._dummy_deviations, strict=True):
+            loader.fill_randomly(noise, deviation)
         self._finish()
 
     def _finish(self) -> None:
         for finish in self._finishers:
             finish()
 
-    def _declare(
-        self,
-        matrices: list[list[Part]],
-        held: Sequence[int],
-        outer: tuple[int, ...],
-        gain: float,
-        quantisable: bool,
-        **layout: bool,
-    ) -> Matrix:
-        claim = self.inventory.claim_projection
-        claimed = [[(part, claim(part, quantisable)) for part in parts] for parts in matrices]
-        first = matrices[0]
-        parameter = MatrixParameter(
-            self._storage,
-            (*outer, sum(len(part.rows) for part in first), len(first[0].columns)),
-            [pair for index in held for pair in claimed[index]],
-            [encoding for pairs in claimed for _, encoding in pairs],
-            dummy_deviation=gain * first[0].shape[-1] ** -0.5,
-            **layout,
-        )
-        self._parameters.append(parameter)
-        return parameter.matrix
+    def _plain(self, plain: Plain) -> Tensor | Norm:
+        whole = self._rows(plain)
+        return whole if plain.norm_eps is None else Norm(whole, plain.norm_eps)
+
+    def _rows(self, plain: Plain) -> Tensor:
+        whole = torch.empty(plain.shape, device=self.device, dtype=torch.float32 if plain.float32 else self.dtype)
+        counts = [len(held) for _, held in plain.sources.values()]
+        for (name, (rows, held)), target in zip(plain.sources.items(), whole.split_with_sizes(counts), strict=True):
+            self.inventory.claim(name, (rows, *plain.columns))
+            self._loaders.append(_RowsLoader(name, held, target, plain.replicated))
+            self._dummy_deviations.append(plain.dummy_deviation)
+        return whole
+
+    def _matrix(self, linear: Linear) -> Matrix:
+        encoded = self.inventory.claim_linear(linear)
+        loader: DenseLoader | QuantisedLoader
+        if packing := encoded.packing():
+            loader = _LOADERS[packing.format](self._storage, encoded, packing)
+        else:
+            loader = DenseLoader(self._storage, encoded, _LOADERS)
+        self._loaders.append(loader)
+        self._dummy_deviations.append(linear.dummy_gain * linear.matrices[0][0].shape[-1] ** -0.5)
+        bias = self._rows(linear.bias) if linear.bias else None
+        return loader.matrix._replace(bias=bias if bias is not None and len(bias) else None)

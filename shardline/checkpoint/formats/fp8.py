@@ -1,18 +1,18 @@
-"""The FP8 formats that a checkpoint's `quantization_config` allows. Its tensors say which linear is in which."""
+"""FP8 (e4m3) weights with a scale for each tensor, channel or block. A projection's tensors say which it has."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from shardline.checkpoint.config_fields import Fields
-from shardline.errors import ConfigError
-from shardline.files import read_json_object
+from shardline.checkpoint.formats import ADVICE, EncodedLinear, Encoding, Format
+from shardline.checkpoint.headers import StoredTensor
+from shardline.checkpoint.inventory import FLOATS, Inventory
+from shardline.checkpoint.tensors import Part, Shape
 
 WHOLE = 0  # A block that spans its axis.
-FINEST_BLOCK_COLUMNS = 32  # The depth of one FP8 matrix instruction.
-_ADVICE = "Use the model's FP8 or bf16 release"
-_MODELOPT_FILE = "hf_quant_config.json"
-QUANTIZATION_FILES = {_MODELOPT_FILE: "ModelOpt", "quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
+_FINEST_COLUMNS, _COARSEST_BLOCK = 32, 128  # The former is the depth of one FP8 tensor core instruction.
 
 Activations = Literal["static", "dynamic", "unquantised"]
 
@@ -25,87 +25,112 @@ class Scheme(NamedTuple):
     activations: Activations
     power_of_two_scales: bool = False  # Dynamic activations' scales are rounded up to one.
 
+    def grid(self, shape: Shape) -> tuple[int, int]:
+        """The rows and columns of one matrix's scales."""
+        return -(-shape[-2] // (self.block_rows or shape[-2])), -(-shape[-1] // (self.block_columns or shape[-1]))
+
+    def scale_shapes(self, shape: Shape) -> list[Shape]:
+        """Writers may drop the last axes where one block spans them."""
+        full = (*shape[:-2], *self.grid(shape))
+        return [full[: len(full) - dropped] for dropped in range(self[:2].count(WHOLE) + 1)]
+
+
+class Fp8Packing(NamedTuple):
+    shape: Shape
+    scale_shape: Shape
+    block_rows: int
+    block_columns: int
+    format: str = "fp8"
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) + 4 * math.prod(self.scale_shape)
+
 
 @dataclass(frozen=True)
-class Fp8Spec:
+class Fp8(Format):
     schemes: tuple[Scheme, ...]
-    while_loading: bool = False  # The checkpoint itself is not quantised.
+
+    name, description, methods, group_kind = "fp8", "symmetric 8-bit floats", ("fp8",), ("float", 8)
+    weight_bytes, fp8_inputs, shard_unit = 1, True, _FINEST_COLUMNS
+
+    @classmethod
+    def read(cls, config: Fields) -> Self:
+        if config.get("fmt", str, "e4m3") != "e4m3":
+            raise config.refuse("fmt", f"only e4m3 is supported. {ADVICE}")
+        activations = config.get("activation_scheme", str, "dynamic")
+        if activations not in ("static", "dynamic"):
+            raise config.refuse("activation_scheme", "it must be static or dynamic")
+        block = _block(config, "weight_block_size") if "weight_block_size" in config.values else (WHOLE, WHOLE)
+        scale_format = config.get("scale_fmt", str, "float")
+        if scale_format not in ("float", "ue8m0"):
+            raise config.refuse("scale_fmt", "it must be ue8m0 or float")
+        return cls((Scheme(*block, "static" if activations == "static" else "dynamic", scale_format == "ue8m0"),))
+
+    @classmethod
+    def read_groups(cls, groups: list[Fields]) -> Self:
+        return cls(tuple(map(_group_scheme, groups)))
+
+    def assume(self, part: Part, quantisable: bool) -> Encoding | None:
+        return Encoding(self, self.schemes[0], {}) if quantisable else None
+
+    def recognises(self, stored: Mapping[str, StoredTensor], part: Part) -> bool:
+        return part.name in stored and stored[part.name].dtype == "F8_E4M3"
+
+    def claim(self, inventory: Inventory, part: Part) -> Encoding:
+        inventory.claim(part.name, part.shape, dtypes=("F8_E4M3",))
+        spellings = (f"{part.name}_scale_inv", f"{part.name}_scale")  # Both multiply.
+        if not (scale := inventory.first_present(*spellings)):
+            raise inventory.missing(f"{' or '.join(spellings)}, the scale of an FP8 weight")
+        fitting = [each for each in self.schemes if inventory.stored[scale].shape in each.scale_shapes(part.shape)]
+        shapes = (fitting or self.schemes)[0].scale_shapes(part.shape)
+        inventory.claim(scale, *shapes, dtypes=(*FLOATS, "F8_E8M0", "U8"))
+        input_scale = inventory.first_present(part.sibling("activation_scale")) or part.sibling("input_scale")
+        is_static = input_scale in inventory.stored
+        scheme = next((each for each in fitting if (each.activations == "static") == is_static), fitting[0])
+        # Some writers store the zero points of a symmetric format, or input scales that the config turns off.
+        inventory.skip_zero_points(f"{part.name}_zero_point", part.sibling("input_zero_point"))
+        inventory.skip(input_scale)
+        if scheme.activations != "static":
+            return Encoding(self, scheme, {"scale": scale})
+        inventory.claim(input_scale, (*part.shape[:-2], 1), part.shape[:-2])
+        return Encoding(self, scheme, {"scale": scale, "input_scale": input_scale})
+
+    def pack(self, matrix: EncodedLinear) -> Fp8Packing | None:
+        """Uses the largest block that lies within one stored block everywhere."""
+        *experts, outputs, inputs = matrix.linear.shape
+        rows = columns = _COARSEST_BLOCK
+        for index, (part, encoding) in enumerate(matrix.held, 1):
+            assert encoding
+            end = 0 if matrix.linear.padded and index == len(matrix.held) else len(part.rows)
+            rows = math.gcd(rows, encoding.scheme.block_rows or 1, part.rows.start, end)
+            if encoding.scheme.block_columns != WHOLE:
+                columns = math.gcd(columns, encoding.scheme.block_columns, part.columns.start)
+        if columns < _FINEST_COLUMNS:
+            return None
+        if experts and math.gcd(columns, inputs) >= _FINEST_COLUMNS:  # A partial tile wastes the MoE kernels' work.
+            columns = math.gcd(columns, inputs)
+        outputs += -outputs % rows
+        one_a_row = all(each.scheme.block_columns == WHOLE for each in matrix.encodings)
+        scales = (*experts, outputs // rows, 1 if one_a_row else -(-inputs // columns))
+        return Fp8Packing((*experts, outputs, inputs), scales, rows, columns)
 
 
-QUANTISE_WHILE_LOADING = Fp8Spec((Scheme(128, 128, "dynamic"),), while_loading=True)
-
-
-def parse_fp8_spec(config: Fields) -> Fp8Spec | None:
-    fields = config.section(config.spelling("quantization_config", "compression_config"))
-    if not fields.values:
-        return None
-    method = fields.values.get("quant_method")
-    if method == "fp8":
-        return Fp8Spec((_fp8_scheme(fields),))
-    if method != "compressed-tensors":
-        raise fields.refuse("quant_method", f"only fp8 and compressed-tensors FP8 are supported. {_ADVICE}")
-    sparsity = fields.section("sparsity_config")
-    if sparsity.get("format", str, "dense") != "dense":
-        raise sparsity.refuse("format", f"sparse storage is not supported. {_ADVICE}")
-    if fields.values.get("transform_config"):
-        raise fields.refuse("transform_config", f"rotated weights are not supported. {_ADVICE}")
-    # Calibrating only attention or the KV cache leaves groups without weights, or no groups.
-    groups = [fields.section("config_groups").section(name) for name in fields.section("config_groups").values]
-    schemes = tuple(_compressed_scheme(group) for group in groups if "weights" in group.values)
-    return Fp8Spec(schemes) if schemes else None
-
-
-def check_quantization_files(folder: Path, declared: Fp8Spec | None) -> None:
-    """Some tools record their format in a file of their own, and leave config.json as it was."""
-    for name, tool in QUANTIZATION_FILES.items():
-        if not (path := folder / name).exists():
-            continue
-        if name == _MODELOPT_FILE:
-            fields = Fields(read_json_object(path), str(path))
-            algorithm = fields.section("quantization").values.get("quant_algo", fields.values.get("quant_algo"))
-            if algorithm is None or (declared and str(algorithm).startswith("FP8")):  # None: only the KV cache.
-                continue
-            tool += f" ({algorithm})"
-        elif declared:
-            continue
-        raise ConfigError(
-            f"{path} says that the weights are quantised with {tool}, which is not supported. Use the model's bf16 "
-            "release, or one whose config.json declares fp8 or compressed-tensors FP8."
-        )
-
-
-def _fp8_scheme(fields: Fields) -> Scheme:
-    if fields.get("fmt", str, "e4m3") != "e4m3":
-        raise fields.refuse("fmt", f"only e4m3 is supported. {_ADVICE}")
-    activations = fields.get("activation_scheme", str, "dynamic")
-    if activations not in ("static", "dynamic"):
-        raise fields.refuse("activation_scheme", "it must be static or dynamic")
-    block = _block(fields, "weight_block_size") if "weight_block_size" in fields.values else (WHOLE, WHOLE)
-    scale_format = fields.get("scale_fmt", str, "float")
-    if scale_format not in ("float", "ue8m0"):
-        raise fields.refuse("scale_fmt", "it must be ue8m0 or float")
-    return Scheme(*block, "static" if activations == "static" else "dynamic", scale_format == "ue8m0")
-
-
-def _compressed_scheme(group: Fields) -> Scheme:
+def _group_scheme(group: Fields) -> Scheme:
     weights, inputs = group.section("weights"), group.section("input_activations")
-    _require_fp8(weights)
     activations: Activations = "unquantised"
     if inputs.values:
-        _require_fp8(inputs)
         activations = "dynamic" if inputs.get("dynamic", bool, False) else "static"
+    for fields in (weights, inputs) if inputs.values else (weights,):
+        for key, wanted, default in (("type", "float", "int"), ("num_bits", 8, 8), ("symmetric", True, True)):
+            if fields.values.get(key, default) != wanted:
+                raise fields.refuse(key, f"only {Fp8.description} are supported. {ADVICE}")
     strategy = weights.get("strategy", str, "tensor")
     if strategy == "block":
         return Scheme(*_block(weights, "block_structure"), activations)
     if strategy not in ("tensor", "channel"):
-        raise weights.refuse("strategy", f"supported are tensor, channel and block. {_ADVICE}")
+        raise weights.refuse("strategy", f"supported are tensor, channel and block. {ADVICE}")
     return Scheme(1 if strategy == "channel" else WHOLE, WHOLE, activations)
-
-
-def _require_fp8(fields: Fields) -> None:
-    for key, wanted, default in (("type", "float", "int"), ("num_bits", 8, 8), ("symmetric", True, True)):
-        if fields.values.get(key, default) != wanted:
-            raise fields.refuse(key, f"only symmetric 8-bit floats are supported. {_ADVICE}")
 
 
 def _block(fields: Fields, key: str) -> tuple[int, int]:

@@ -28,7 +28,7 @@ from shardline.coordinator.interface import (
     TokenLogprobs,
 )
 from shardline.errors import UnavailableError
-from shardline.models.spec import load_model_spec
+from shardline.models.families import load_model_spec
 from shardline.sampling import Sampling
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.settings import Settings

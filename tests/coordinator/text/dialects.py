@@ -4,7 +4,6 @@
 
 import json
 from functools import cache
-from types import SimpleNamespace
 
 import tokenizers
 from llguidance import LLMatcher
@@ -15,7 +14,9 @@ from shardline.coordinator.text.parsed import join
 from shardline.coordinator.text.template import ChatTemplate
 from shardline.coordinator.text.tokenizer import Tokenizer
 from shardline.coordinator.text.wishes import Tool
+from shardline.models.families import parse_model_spec
 from shardline.settings import Settings
+from tests.configs import GLM_5
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "｜DSML｜", "<｜tool▁sep｜>"]
 MARKERS += [f"<{slash}arg_{part}>" for slash in ("", "/") for part in ("key", "value")]
@@ -73,9 +74,11 @@ def byte_tokenizer(spelling="added"):
 
 
 @cache
-def dialect(tools=None, reasoning=None, spelling="added", template="{{ tools }}", architecture="Llama", **flags):
+def dialect(
+    tools=None, reasoning=None, spelling="added", template="{{ tools }}", architecture="LlamaForCausalLM", **flags
+):
     tokenizer = byte_tokenizer(spelling)
-    spec = SimpleNamespace(architecture=architecture, vocab=256 + len(tokenizer.added_tokens))
+    spec = parse_model_spec(GLM_5 | {"architectures": [architecture], "vocab_size": 256 + len(tokenizer.added_tokens)})
     settings = Settings(model="test", tool_call_parser=tools, reasoning_parser=reasoning, **flags)
     return Dialect(tokenizer, template and ChatTemplate(template, "a test", {"bos_token": ""}), spec, [EOS], settings)
 

@@ -109,7 +109,7 @@ def test_with_no_choice_of_tool_the_prompt_is_the_same_but_no_call_can_be_writte
 
 def test_deepseek_v32_without_a_template_says_so_before_its_weights_load():
     bare = {"template": None, "architecture": "DeepseekV32ForCausalLM"}
-    with pytest.raises(ConfigError, match=r"V3\.2 is released without a chat template.*--chat-template"):
+    with pytest.raises(ConfigError, match=r"V32ForCausalLM is released without a chat template.*--chat-template"):
         dialect("deepseek_v32", "deepseek_v3", **bare)
     with pytest.raises(InvalidRequestError, match="--chat-template"):
         dialect(**bare).render(QUESTION, {})

@@ -2,8 +2,7 @@
 
 import pytest
 
-from shardline.models.spec import PANGU
-from tests.checkpoints import edit_tensors, save_random_checkpoint
+from tests.checkpoints import PANGU, edit_tensors, save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.fp8_checkpoints import BLOCKS, save_fp8_checkpoint
 from tests.worker.threaded_gang import ThreadedGang, assert_shardings_match, expected_logprobs

@@ -63,7 +63,7 @@ def test_fp8_projections_keep_whole_blocks_and_the_format_of_their_scales(tmp_pa
         fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": scale_format}
         edit_config(folder, quantization_config=fp8)
         attention = ThreadedGang(folder).models[0].attentions[0]
-        for matrix in (attention._first, attention._second, attention._output):
+        for matrix in (attention._down, attention._q_up, attention._output):
             assert (matrix.block_rows, matrix.block_columns, matrix.power_of_two_scales) == (128, 128, rounds)
 
 

@@ -8,8 +8,7 @@ import torch
 
 from shardline.checkpoint.headers import read_headers
 from shardline.errors import ConfigError
-from shardline.models.spec import PANGU
-from tests.checkpoints import TINY_FAMILIES, TINY_SHAPE, edit_tensors, save_random_checkpoint
+from tests.checkpoints import PANGU, TINY_FAMILIES, TINY_SHAPE, edit_tensors, save_random_checkpoint
 from tests.configs import QWEN3_MOE
 from tests.worker.threaded_gang import ThreadedGang, assert_shardings_match
 

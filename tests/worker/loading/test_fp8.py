@@ -10,12 +10,7 @@ from safetensors.torch import load_file
 from shardline.checkpoint.inventory import Inventory
 from shardline.errors import ConfigError
 from shardline.kernels.formats import DenseMatrix
-from shardline.kernels.ops import Ops
-from shardline.models.sharding import plan_shards
-from shardline.models.spec import parse_model_spec
-from shardline.worker.collectives import Group
-from shardline.worker.layers import BlockEntry, Rank
-from shardline.worker.layers.moe import Mixture
+from shardline.models.families import parse_model_spec
 from shardline.worker.loading.weights import Weights
 from tests.checkpoints import edit_tensors, save_random_checkpoint
 from tests.configs import BLOCK_FP8, QWEN3_MOE
@@ -179,9 +174,8 @@ def test_cache_scales_are_read_when_the_cache_is_fp8_and_skipped_otherwise(tmp_p
 @pytest.mark.parametrize("placement", [None, "linear"])
 def test_qwen3_30b_in_fp8_is_balanced(ranks, placement):
     spec, held = parse_model_spec(QWEN3_MOE | BLOCK_FP8), []
-    for shard in plan_shards(spec, ranks, placement):
-        weights = Weights(torch.device("meta"), torch.bfloat16, Inventory(None, spec.fp8))
-        rank = Rank(spec, shard, Group(), Ops(), weights)
-        Mixture(rank, "mlp", BlockEntry(rank, "norm"), torch.zeros(2))
+    for shard in spec.shards(ranks, placement):
+        weights = Weights(torch.device("meta"), torch.bfloat16, Inventory(None, spec.quantization))
+        weights.declare(spec.layers[0].ffn.tensors(spec.scope(shard, weights.inventory)))
         held.append(weights.bytes)
     assert max(held) <= 1.1 * 128 * 3 * 768 * 2048 / ranks

@@ -8,8 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardline.checkpoint.formats.fp8 import Fp8Spec, Scheme
-from shardline.checkpoint.inventory import Inventory, Part
+from shardline.checkpoint.formats import Quantization
+from shardline.checkpoint.formats.fp8 import Fp8, Scheme
+from shardline.checkpoint.inventory import Inventory
+from shardline.checkpoint.tensors import Linear, Part, Plain
 from shardline.errors import ConfigError
 from shardline.worker.loading import uploader
 from shardline.worker.loading.reader import Reader
@@ -36,14 +38,14 @@ def test_slices_of_every_kind_equal_the_files(tmp_path, monkeypatch, device, sha
     for name, dtype in DTYPES.items():
         tensors = {name: torch.randn(2, *shape, generator=generator).to(dtype)}
         save_file(tensors | ({"fp8_scale": scales} if name == "fp8" else {}), tmp_path / f"{name}.safetensors")
-    inventory = Inventory(tmp_path, Fp8Spec((Scheme(128, 128, "dynamic"),)))
+    inventory = Inventory(tmp_path, Quantization((Fp8((Scheme(128, 128, "dynamic"),)),)))
     weights, loaded, progress = Weights(torch.device(device), torch.bfloat16, inventory), [], []
     every_row, every_column = range(rows), range(columns)
     cuts = [(every_row, every_column), (every_row[128:], every_column), (every_row, every_column[128:256])]
     for name in DTYPES:
         for held in (*cuts, (range(0), every_column)):
             experts = [[Part(name, (2, *shape), *held, (expert,))] for expert in range(2)]
-            loaded.append((name, held, weights.stack(experts, [1, 0]).values))
+            loaded.append((name, held, weights.declare({name: Linear(experts, [1, 0])})[name].values))
     weights.load(lambda *both: progress.append(both))
     for name, (held_rows, held_columns), values in loaded:
         stored = load_file(tmp_path / f"{name}.safetensors")[name].to(device).to(values.dtype).float().flip(0)
@@ -143,8 +145,7 @@ def test_an_error_ends_the_load_before_the_rest_is_prepared(tmp_path, monkeypatc
     tensors = {f"tensor{index}": torch.zeros(4) for index in range(200)}
     save_file(tensors, tmp_path / "model.safetensors")
     weights, prepared = Weights(torch.device("cpu"), torch.float32, Inventory(tmp_path)), []
-    for name in tensors:
-        weights.whole(name, 4)
+    weights.declare({name: Plain({name: (4, range(4))}) for name in tensors})
     start = uploader.Uploader.start
     monkeypatch.setattr(uploader.Uploader, "start", lambda *args: prepared.append(time.sleep(0.02)) or start(*args))
     monkeypatch.setattr(os, "preadv", lambda *_: 0)

@@ -7,27 +7,28 @@ from pathlib import Path
 import pytest
 import torch
 
+from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.inventory import Inventory
+from shardline.checkpoint.quantization import read_ignored
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
-from shardline.models.spec import ARCHITECTURES, PANGU, load_model_spec, parse_model_spec
+from shardline.models.families import all_families, load_model_spec, parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.planning.memory import Layout
-from shardline.planning.weights import find_unconverted
 from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.row_state import RowState
-from tests.checkpoints import TINY_LATENTS
-from tests.configs import BLOCK_FP8, LLAMA, QWEN3_MOE
+from tests.checkpoints import PANGU, TINY_LATENTS
+from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fp8_checkpoints import BLOCKS, FORMATS, quantization_config, save_fp8_checkpoint
 
 RELEASED = [
     path.parent
     for path in sorted(Path(__file__).resolve().parents[3].glob("shared/configs/*/config.json"))
-    if json.loads(path.read_text())["architectures"][0] in ARCHITECTURES.values()
+    if json.loads(path.read_text())["architectures"][0] in {family.architecture for family in all_families()}
     and not any(form in path.parent.name for form in ("NVFP4", "GPTQ", "AWQ", "W4A16"))  # These are refused.
 ]
 WIDTHS = [
@@ -42,15 +43,15 @@ WIDTHS = [
 DRAFTING = {"speculative_config": {"method": "mtp"}}
 
 
-def assert_as_the_worker(spec, folder=None, unconverted=None, card="H100", every=1, **flags):
-    layout = Layout(Settings("", **flags), spec, parse_gpus(card)[0], unconverted or {})
+def assert_as_the_worker(spec, folder=None, ignored=None, card="H100", every=1, **flags):
+    layout = Layout(Settings("", **flags), spec, parse_gpus(card)[0], ignored)
     platform, ranks = Platform("nvidia", card, layout.card.capability), len(layout.ranks)
     for index in {*range(0, ranks, every), ranks - 1}:
-        place = (Group(index, ranks), Ops(), platform, torch.device("meta"), Inventory(folder, spec.fp8))
-        model, rank = assemble(layout.settings, spec, index, *place)
+        place = (Group(index, ranks), Ops(), platform, torch.device("meta"), Inventory(folder, spec.quantization))
+        model, build = assemble(layout.settings, spec, index, *place)
         caches = [attention.new_cache(1, 1) for attention in model.attentions]
         caches += [model.draft.attention.new_cache(1, 1)] if model.draft else []
-        actual = (rank.weights.bytes, sum(cache[0].nbytes + cache[1].nbytes for cache in caches))
+        actual = (build.weights.bytes, sum(cache[0].nbytes + cache[1].nbytes for cache in caches))
         assert (layout.ranks[index].weights, layout.ranks[index].kv_per_token) == actual, (spec, flags, index)
 
 
@@ -63,11 +64,18 @@ def test_released_models(folder, layers):
         assert_as_the_worker(spec, every=7, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts, **flags)
 
 
+@pytest.mark.parametrize("config", [LLAMA, QWEN3_MOE | BLOCK_FP8, GLM_5 | BLOCK_FP8], ids=["dense", "MoE", "MLA"])
+def test_released_shapes(config):
+    spec = parse_model_spec(config | {"num_hidden_layers": 4})
+    flags = DRAFTING if spec.draft_layers else {}
+    assert_as_the_worker(spec, every=7, tensor_parallel_size=8, load_format="dummy", **flags)
+
+
 def test_random_shapes_and_formats():
     rng = random.Random(0)
     for _ in range(150):
         kv_heads, form = rng.choice([1, 2, 3]), rng.choice([*FORMATS.values(), None, None, None])
-        family = rng.choice(list(ARCHITECTURES))
+        family = rng.choice(all_families()).model_types[0]
         switches = [
             "tie_word_embeddings",
             "use_qk_norm",
@@ -120,9 +128,9 @@ def test_modules_that_a_checkpoint_leaves_unconverted(tmp_path):
     quantised = r"^(?!.*(layers\.0\.mlp|shared_experts|k_proj|2\.self_attn\.o_proj)).*_proj(\.weight)?$"
     folder = save_fp8_checkpoint(tmp_path, BLOCKS, quantised=quantised).folder
     spec = load_model_spec(folder, {})
-    unconverted = find_unconverted({"quantization_config": {"modules_to_not_convert": left}}, spec)
+    ignored = read_ignored(Fields({"quantization_config": {"modules_to_not_convert": left}}, "config.json"))
     for ranks in (1, 3):
-        assert_as_the_worker(spec, folder, unconverted, tensor_parallel_size=ranks)
+        assert_as_the_worker(spec, folder, ignored, tensor_parallel_size=ranks)
 
 
 def test_a_stored_draft_head_with_its_own_embedding_and_head(tmp_path):
@@ -135,12 +143,12 @@ def test_a_stored_draft_head_with_its_own_embedding_and_head(tmp_path):
 @pytest.mark.parametrize("listed", ["lm_head", [3], ["re:("]])
 def test_a_bad_list_of_unconverted_modules_is_named(listed):
     with pytest.raises(ConfigError, match="'ignore' in 'quantization_config'"):
-        find_unconverted({"quantization_config": {"ignore": listed}}, parse_model_spec(QWEN3_MOE | BLOCK_FP8))
+        read_ignored(Fields({"quantization_config": {"ignore": listed}}, "config.json"))
 
 
 def test_tables_are_as_the_workers():
     spec, settings, cpu = parse_model_spec(LLAMA), Settings("", max_num_seqs=8), torch.device("cpu")
     rows = RowState(8, spec.max_context, settings.block_size, spec.vocab, cpu).table
-    rope = build_rope(spec.rope, spec.head_dim, spec.max_context, cpu)
+    rope = build_rope(spec.layers[0].mixer.rope, spec.max_context, cpu)
     actual = sum(tensor.nbytes for tensor in (*rows, rope[0]))
     assert 0.99 * actual < Layout(settings, spec, parse_gpus("H100")[0]).ranks[0].tables <= actual

@@ -1,0 +1,91 @@
+"""Multi-head and grouped-query attention."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from shardline.checkpoint.config_fields import Fields
+from shardline.checkpoint.tensors import Linear, Tensors
+from shardline.models.rope import RopeSpec, read_rope, rope_settings
+from shardline.models.sharding import head_rows
+from shardline.models.sublayer import Scope, StepSize, Sublayer, Values
+
+
+@dataclass(frozen=True)
+class Sinks:
+    """Learned keys and values that every query attends to."""
+
+    count: int
+    keys: str
+    values: str | None  # None if they are zeros.
+
+
+@dataclass(frozen=True)
+class Attention(Sublayer):
+    """The fields that are strings name tensors or modules."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int  # Of queries and keys.
+    value_dim: int
+    rope: RopeSpec
+    window: int | None = None  # A sliding window. No kernel masks one, so it caps the model's context.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    q_norm: str | None = None
+    k_norm: str | None = None
+    fused_qkv: str | None = None  # One stored projection with all queries, then all keys, then all values.
+    sinks: Sinks | None = None
+    module: str = "self_attn"
+
+    def tensors(self, scope: Scope) -> Tensors:
+        scope, (heads, kv_heads) = scope.within(self.module), scope.shard.heads(self.heads, self.kv_heads)
+        rows = {
+            "q_proj": head_rows(self.heads, heads, self.head_dim),
+            "k_proj": head_rows(self.kv_heads, kv_heads, self.head_dim),
+            "v_proj": head_rows(self.kv_heads, kv_heads, self.value_dim),
+        }
+        qkv = scope.column_parallel(rows, self.qkv_bias)
+        if self.fused_qkv:
+            *firsts, total = accumulate((count for count, _ in rows.values()), initial=0)
+            runs = (range(at + held.start, at + held.stop) for at, (_, held) in zip(firsts, rows.values(), strict=True))
+            qkv = Linear([[scope.projection(self.fused_qkv, scope.hidden, total, run) for run in runs]])
+        output = scope.row_parallel("o_proj", *head_rows(self.heads, heads, self.value_dim), self.output_bias)
+        tensors: Tensors = {"qkv": qkv, "output": output}
+        for role, name in (("q_norm", self.q_norm), ("k_norm", self.k_norm)):
+            if name:
+                tensors[role] = scope.norm(name, self.head_dim)
+        if sinks := self.sinks:
+            tensors["sink_keys"] = scope.replicated(sinks.keys, sinks.count, self.kv_heads, self.head_dim)
+            if sinks.values:
+                tensors["sink_values"] = scope.replicated(sinks.values, sinks.count, self.kv_heads, self.value_dim)
+        return tensors
+
+    def cache(self, scope: Scope) -> Values:
+        return Values(self._held(scope)[1] * (self.head_dim + self.value_dim))
+
+    def attention_flops(self, scope: Scope, prompt: int) -> float:
+        return prompt**2 * self._held(scope)[0] * (self.head_dim + self.value_dim)
+
+    def scratch_bytes(self, scope: Scope, step: StepSize) -> int:
+        heads, kv_heads = self._held(scope)
+        values = heads * self.head_dim + (heads + kv_heads) * (self.head_dim + self.value_dim)
+        return step.tokens * values * step.value_bytes
+
+    def _held(self, scope: Scope) -> list[int]:
+        return [len(held) for held in scope.shard.heads(self.heads, self.kv_heads)]
+
+
+def read_heads(config: Fields) -> tuple[int, int]:
+    heads = config.get("num_attention_heads", int)
+    kv_heads = config.get("num_key_value_heads", int, heads)
+    if heads % kv_heads:
+        raise config.refuse("num_key_value_heads", f"it must divide num_attention_heads ({heads})")
+    return heads, kv_heads
+
+
+def read_attention(config: Fields, partial_rope: bool = False) -> Attention:
+    """Llama's, without biases. A family replaces the fields in which it differs."""
+    heads, kv_heads = read_heads(config)
+    head_dim = config.get("head_dim", int, config.get("hidden_size", int) // heads)
+    rope = read_rope(config, rope_settings(config), head_dim, partial=partial_rope)
+    return Attention(heads, kv_heads, head_dim, head_dim, rope)

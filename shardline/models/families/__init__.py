@@ -1,0 +1,115 @@
+"""From `config.json` to a ModelSpec. Each other file here is found by itself, and lists its `FAMILIES`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any
+
+from shardline.checkpoint.config_fields import Fields, parse_token_ids
+from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
+from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING, check_quantization_files, read_quantization
+from shardline.files import read_json_object
+from shardline.models.attention import Attention
+from shardline.models.rope import rope_overrides
+from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
+
+_MOST_LAYERS = 4096
+
+
+@cache
+def all_families() -> list[Family]:
+    return [family for file in iter_modules(__path__) for family in import_module(f"{__name__}.{file.name}").FAMILIES]
+
+
+def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: str | None = None) -> ModelSpec:
+    path = folder / "config.json"
+    where = f"{path} (with --hf-overrides)" if overrides else str(path)
+    stored = read_json_object(path)
+    if "architectures" in overrides:  # The user has chosen the family.
+        stored.pop("model_type", None)
+    rope = rope_overrides(Fields(stored, str(path)), Fields(overrides, "--hf-overrides"))
+    spec = parse_model_spec(_merged(stored, overrides) | rope, where)
+    check_quantization_files(folder, spec.quantization)
+    return replace(spec, quantization=QUANTISE_WHILE_LOADING) if quantization and not spec.quantization else spec
+
+
+def parse_model_spec(values: Mapping[str, Any], where: str = "config.json") -> ModelSpec:
+    family = _find_family(Fields(values, where))
+    config = Fields({**family.defaults, **values}, where)
+    _refuse_unsupported(config)
+    drafts = config.count("num_nextn_predict_layers", 1) if family.mtp else 0
+    if config.layers + drafts > _MOST_LAYERS:
+        key = "num_hidden_layers" if config.layers > drafts else "num_nextn_predict_layers"
+        raise config.refuse(key, f"a model may have at most {_MOST_LAYERS} layers")
+    layers = tuple(family.layer(config, index) for index in range(config.layers + drafts))
+    mixers = [layer.mixer for layer in layers]
+    context = max(config.get("max_position_embeddings", int), *(mixer.rope.extended_context for mixer in mixers))
+    windows = (mixer.window for mixer in mixers if isinstance(mixer, Attention) and mixer.window)
+    window = min((each for each in windows if each < context), default=None)
+    dtype_key = config.spelling("dtype", "torch_dtype")
+    if (dtype := config.get(dtype_key, str, "bfloat16")) not in DTYPE_BYTES:
+        raise config.refuse(dtype_key, f"supported are {', '.join(DTYPE_BYTES)}")
+    return ModelSpec(
+        architecture=family.architecture,
+        layers=layers[: config.layers],
+        draft_layers=layers[config.layers :],
+        hidden=config.get("hidden_size", int),
+        vocab=config.get("vocab_size", int),
+        max_context=window or context,
+        window=window,
+        norm_eps=config.get("rms_norm_eps", float, family.defaults.get("rms_norm_eps", 1e-6)),
+        tied_embeddings=config.get("tie_word_embeddings", bool, False),
+        dtype=dtype,
+        eos_token_ids=parse_token_ids(values.get("eos_token_id"), f"'eos_token_id' in {where}"),
+        quantization=read_quantization(config),
+        names=family.names,
+        mtp=family.mtp,
+        tool_syntax=family.tool_syntax,
+        released_without_template=family.released_without_template,
+    )
+
+
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        both_objects = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both_objects else value
+    return merged
+
+
+def _find_family(config: Fields) -> Family:
+    named, model_type = config.values.get("architectures"), config.values.get("model_type")
+    for family in all_families():
+        if named in ([family.architecture], family.architecture) or (not named and model_type == family.model_types[0]):
+            if model_type not in (None, *family.model_types):  # transformers goes by this one.
+                raise config.refuse(
+                    "model_type",
+                    f"that disagrees with 'architectures', {family.architecture}. If the latter is right, pass "
+                    f"""--hf-overrides '{{"model_type": "{family.model_types[0]}"}}'""",
+                )
+            return family
+    supported = ", ".join(family.architecture for family in all_families())
+    raise config.refuse("architectures" if named else "model_type", f"supported architectures are {supported}")
+
+
+def _refuse_unsupported(config: Fields) -> None:
+    if config.get("hidden_act", str, "silu") not in ("silu", "swish"):
+        raise config.refuse("hidden_act", "only 'silu' is supported")
+    config.require(is_causal=True)
+    if config.values.get("per_layer_config"):
+        raise config.refuse("per_layer_config", "settings for single layers are not supported")
+    if config.values.get("transformers_weights", SINGLE_FILE) not in (SINGLE_FILE, INDEX_FILE):
+        raise config.refuse("transformers_weights", f"rename that file to {SINGLE_FILE} or {INDEX_FILE}")
+    if isinstance(config.values.get("quantization"), dict):
+        raise config.refuse("quantization", "MLX's formats are not supported. Use the model's FP8 or bf16 release")
+    layer_types = config.values.get("layer_types")
+    has_windows = isinstance(layer_types, list) and "sliding_attention" in layer_types
+    if has_windows or config.get("use_sliding_window", bool, False):
+        raise config.refuse(
+            "layer_types" if has_windows else "use_sliding_window",
+            "sliding windows are not supported. To attend to the whole context, "
+            """pass --hf-overrides '{"use_sliding_window": false, "layer_types": null}'""",
+        )

@@ -1,0 +1,35 @@
+"""Qwen2 (QKV biases), Qwen3 (Q and K norms) and Qwen3-MoE."""
+
+from dataclasses import replace
+
+from shardline.checkpoint.config_fields import Fields
+from shardline.models.attention import read_attention
+from shardline.models.mlp import Mlp
+from shardline.models.moe import Moe, read_top_k
+from shardline.models.spec import Family, LayerSpec
+
+
+def _qwen2(config: Fields, index: int) -> LayerSpec:
+    return LayerSpec(replace(read_attention(config), qkv_bias=True), Mlp(config.get("intermediate_size", int)))
+
+
+def _qwen3(config: Fields, index: int) -> LayerSpec:
+    bias = config.get("attention_bias", bool, False)
+    attention = replace(read_attention(config), qkv_bias=bias, output_bias=bias, q_norm="q_norm", k_norm="k_norm")
+    return LayerSpec(attention, Mlp(config.get("intermediate_size", int)))
+
+
+def _qwen3_moe(config: Fields, index: int) -> LayerSpec:
+    dense = _qwen3(config, index)
+    if index in config.counts("mlp_only_layers") or (index + 1) % config.get("decoder_sparse_step", int, 1):
+        return dense
+    routed = config.get(config.spelling("num_experts", "num_local_experts"), int)
+    width, renormalise = config.get("moe_intermediate_size", int), config.get("norm_topk_prob", bool, False)
+    return dense._replace(ffn=Moe(routed, read_top_k(config, routed), width, renormalise))
+
+
+FAMILIES = [
+    Family("Qwen2ForCausalLM", ("qwen2",), _qwen2, tool_syntax="hermes"),
+    Family("Qwen3ForCausalLM", ("qwen3",), _qwen3, {"head_dim": 128}, tool_syntax="hermes"),
+    Family("Qwen3MoeForCausalLM", ("qwen3_moe",), _qwen3_moe, tool_syntax="hermes"),
+]

@@ -1,0 +1,78 @@
+"""Multi-head and grouped-query attention over a paged KV cache."""
+
+import torch
+from torch import Tensor
+
+from shardline.kernels.elementwise.reference import rms_norm
+from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Output
+from shardline.models.attention import Attention
+from shardline.models.sublayer import Scope
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.residual import AllReduceAddNorm, Stream, select_logits_tokens
+
+
+class CacheFormat:
+    """The dtype of a layer's pages, and for FP8 the checkpoint's scale of each of `kinds`: "k" and perhaps "v"."""
+
+    def __init__(self, build: BuildContext, module: Scope, kinds: str) -> None:
+        weights, prefix = build.weights, module.prefix
+        self._dtype, self._device = torch.float8_e4m3fn if build.fp8_cache else weights.dtype, weights.device
+        self._scales = []
+        for kind in "kv":
+            spellings = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale", "kv_scale")
+            names = [prefix + spelling for spelling in spellings]
+            weights.inventory.skip(*names, f"{prefix}q_scale", f"{prefix}prob_scale")
+            if build.fp8_cache and kind in kinds:
+                self._scales.append(weights.scale(*names))
+
+    @property
+    def scales(self) -> list[float]:
+        return [scale.value for scale in self._scales]
+
+    def pages(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self._dtype, device=self._device)
+
+
+class AttentionLayer:
+    def __init__(
+        self, build: BuildContext, spec: Attention, scope: Scope, norm: AllReduceAddNorm, form: Output
+    ) -> None:
+        self._ops, self._norm, self._form, self._rope = build.ops, norm, form, build.rope(spec.rope)
+        self._format = CacheFormat(build, scope.within(spec.module), "kv")
+        held, kv_heads = build.weights.declare(spec.tensors(scope)), scope.shard.heads(spec.heads, spec.kv_heads)[1]
+        self._kv_heads, self._widths, self._scale = len(kv_heads), (spec.head_dim, spec.value_dim), spec.head_dim**-0.5
+        self._qkv, self._output = held["qkv"], held["output"]
+        self._q_norm, self._k_norm = held.get("q_norm"), held.get("k_norm")
+        self._sinks = []
+        if spec.sinks:
+            keys = held["sink_keys"]
+            if k_norm := self._k_norm:  # They have no position, so they get no RoPE.
+                build.weights.after_loading(lambda: keys.copy_(rms_norm(keys, k_norm)))
+            values = held["sink_values"] if spec.sinks.values else keys.new_zeros(*keys.shape[:2], spec.value_dim)
+            self._sinks = [each[:, kv_heads.start : kv_heads.stop] for each in (keys, values)]
+
+    def new_cache(self, blocks: int, block_size: int) -> KVCache:
+        keys, values = (self._format.pages(blocks, self._kv_heads, block_size, width) for width in self._widths)
+        key_scale, value_scale = self._format.scales or (1.0, 1.0)
+        return KVCache(keys, values, key_scale, value_scale, *self._sinks)
+
+    def __call__(self, stream: Stream, batch: Batch, cache: Cache) -> Stream:
+        """Caches all tokens. Returns only those at the batch's logits indices, if it has any."""
+        assert isinstance(cache, KVCache)
+        x, residual = self._ops.norm_linear(*self._norm(stream), self._qkv, Output.PARTIALS)
+        if self._kv_heads:
+            x = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm)
+        if batch.logits_indices is not None:
+            # In this order: under PDL, decode attention reads the batch before the previous kernel ends.
+            batch = _as_decodes(batch)
+            x, residual = select_logits_tokens(batch, x, residual)
+        if self._kv_heads:
+            x = self._ops.paged_attention(x, batch, cache, self._scale).flatten(1)
+        return Stream(*self._ops.output_projection(x, residual, self._output, self._form), stream.top_k_slots)
+
+
+def _as_decodes(batch: Batch) -> Batch:
+    """Each entry attends with its last token alone."""
+    rows, starts = batch.entries
+    one_each = torch.arange(len(starts), dtype=starts.dtype, device=starts.device)
+    return batch._replace(entries=Entries(rows, one_each), max_chunks=0)

@@ -1,0 +1,24 @@
+"""The embedding and the output head. Ranks split the vocabulary."""
+
+from torch import Tensor
+
+from shardline.kernels.formats import Matrix
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.residual import AllReduceAddNorm
+
+
+class Embedding:
+    def __init__(self, build: BuildContext, weight: Tensor) -> None:
+        self._ops, self._first_id, self.weight = build.ops, build.shard.vocab.start, weight
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        return self._ops.embed(token_ids, self.weight, self._first_id)
+
+
+class Head:
+    def __init__(self, build: BuildContext, norm: AllReduceAddNorm, matrix: Matrix) -> None:
+        self._ops, self.norm, self.matrix = build.ops, norm, matrix
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For this rank's run of the vocabulary."""
+        return self._ops.linear(hidden, self.matrix)

@@ -1,0 +1,46 @@
+"""One decoder layer: a mixer and an FFN, each behind its norm."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from shardline.kernels.layouts import Batch, Norm, Output
+from shardline.models.attention import Attention
+from shardline.models.mla import Mla
+from shardline.models.moe import Moe
+from shardline.models.spec import LayerSpec
+from shardline.models.sublayer import Scope
+from shardline.worker.layers.attention import AttentionLayer
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.mla import MlaLayer
+from shardline.worker.layers.mlp import MlpLayer
+from shardline.worker.layers.moe import MoeLayer
+from shardline.worker.layers.residual import AllReduceAddNorm, Stream
+
+Mixer = AttentionLayer | MlaLayer
+Ffn = Callable[[Stream, Batch], Stream]
+_MIXERS: dict[Any, Callable[..., Mixer]] = {Attention: AttentionLayer, Mla: MlaLayer}
+
+
+def build_layer(
+    build: BuildContext, spec: LayerSpec, scope: Scope, post_norm: Norm | None, expert_usage: Tensor | None
+) -> tuple[Mixer, Ffn, Norm | None]:
+    """`post_norm` is the previous layer's. This layer's own is returned, for whatever follows it to apply."""
+    scope.inventory.skip(f"{scope.prefix}{spec.mixer.module}.rotary_emb.inv_freq")
+    norms = build.weights.declare(spec.norm_tensors(scope))
+    post_mixer, post_ffn = norms.get("post_mixer"), norms.get("post_ffn")
+    norm = AllReduceAddNorm(build, norms["pre_mixer"], post_norm)
+    mixer = _MIXERS[type(spec.mixer)](build, spec.mixer, scope, norm, _output_form(build, post_mixer))
+    norm = AllReduceAddNorm(build, norms["pre_ffn"], post_mixer)
+    if isinstance(spec.ffn, Moe):
+        assert expert_usage is not None
+        return mixer, MoeLayer(build, spec.ffn, scope, norm, expert_usage), post_ffn
+    return mixer, MlpLayer(build, spec.ffn, scope, norm, _output_form(build, post_ffn)), post_ffn
+
+
+def _output_form(build: BuildContext, post_norm: Norm | None) -> Output:
+    """An all-reduce takes whole outputs, and a post-norm must come before the residual add."""
+    if build.group.size > 1:
+        return Output.WHOLE
+    return Output.PARTIALS if post_norm else Output.RESIDUAL

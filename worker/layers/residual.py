@@ -1,0 +1,44 @@
+"""The residual stream, and the all-reduce, add and norm that join one sublayer to the next."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from shardline.kernels.layouts import Batch, Norm
+from shardline.worker.layers.context import BuildContext
+
+
+class Stream(NamedTuple):
+    """All that passes from one sublayer to the next."""
+
+    x: Tensor  # This rank's partial sum of the last sublayer's output.
+    residual: Tensor | None = None  # What x has yet to be added to.
+    top_k_slots: Tensor | None = None  # The cache slots that the last DSA indexer chose for each token.
+
+
+class AllReduceAddNorm:
+    """A sublayer's input. A `post_norm` is the previous sublayer's, and comes between the all-reduce and the add."""
+
+    def __init__(self, build: BuildContext, norm: Norm, post_norm: Norm | None = None) -> None:
+        self._ops, self._group, self._norm = build.ops, build.group, norm
+        self._post_norm = AllReduceAddNorm(build, post_norm) if post_norm else None
+
+    def __call__(self, stream: Stream) -> tuple[Tensor, Tensor | None, Norm | None]:
+        """All-reduce. Returns x, the residual, and the norm if the add and the norm are left to the next op."""
+        if self._post_norm:
+            return self._post_norm.complete(Stream(stream.x))[0], stream.residual, self._norm
+        return self._group.all_reduce(stream.x, stream.residual, self._norm)
+
+    def complete(self, stream: Stream) -> tuple[Tensor, Tensor]:
+        """Do all three. Returns the new residual stream after its norm, and before."""
+        x, residual, norm = self(stream)
+        if norm:
+            return self._ops.add_rms_norm(x, residual, norm)
+        assert residual is not None
+        return x, residual
+
+
+def select_logits_tokens(batch: Batch, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    if batch.logits_indices is None:
+        return x, residual
+    return x.index_select(0, batch.logits_indices), residual.index_select(0, batch.logits_indices)
