@@ -43,7 +43,11 @@ def within(name: str, packages: list[str]) -> bool:
     [
         ("coordinator", ["shardline.worker", "shardline.kernels", "shardline.cli", *GPU_STACK]),
         ("shardline/batch", ["shardline.cli"]),
-        ("worker", ["shardline.coordinator", "shardline.cli"]),
+        ("worker", ["shardline.coordinator", "shardline.cli", "shardline.planning", "shardline.bench"]),
+        ("worker/loading", ["shardline.worker.layers", "shardline.models"]),
+        ("shardline/planning", ["shardline.bench", "shardline.cli"]),
+        ("shardline/models", ["shardline.planning", "shardline.bench", "shardline.cli", "shardline.defaults"]),
+        ("shardline/checkpoint", ["shardline.models", "shardline.planning", "shardline.bench", "shardline.cli"]),
         ("kernels", ["shardline.coordinator", "shardline.worker", "shardline.cli"]),
     ],
 )

@@ -279,7 +279,7 @@ def test_the_files_log_format_holds_for_the_error_about_it():
 @pytest.mark.parametrize(
     "lacking",
     [
-        *({"architectures": [f"{name}ForCausalLM"]} for name in ("Mistral", "Gemma3", "GptOss", "Qwen3Next")),
+        *({"architectures": [f"{name}ForCausalLM"]} for name in ("Phi3", "Gemma3", "GptOss", "Qwen3Next")),
         *({"architectures": [name]} for name in ("Qwen3VLForConditionalGeneration", "Qwen3ForSequenceClassification")),
         *({"quantization_config": {"quant_method": name}} for name in ("awq", "gptq", "mxfp4", "modelopt")),
     ],

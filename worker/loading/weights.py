@@ -77,7 +77,7 @@ class Weights:
     def declare(self, tensors: Tensors) -> dict[str, Any]:
         """Claim and allocate each. A Linear gives a Matrix, a norm's weight a Norm, and any other a Tensor."""
         return {
-            role: self._matrix(each) if isinstance(each, Linear) else self._plain(each)
+            role: self._matrix(each) if isinstance(each, Linear) else self._tensor_or_norm(each)
             for role, each in tensors.items()
         }
 
@@ -122,7 +122,7 @@ class Weights:
         for finish in self._finishers:
             finish()
 
-    def _plain(self, plain: Plain) -> Tensor | Norm:
+    def _tensor_or_norm(self, plain: Plain) -> Tensor | Norm:
         whole = self._rows(plain)
         return whole if plain.norm_eps is None else Norm(whole, plain.norm_eps)
 
