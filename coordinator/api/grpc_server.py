@@ -22,6 +22,7 @@ from shardline.rpc_contract import FIELD_TRAILER, MAX_REQUEST_BYTES, REQUEST_ID_
 from shardline.v1 import inference_pb2 as pb
 
 Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is subscripted in quotes.
+_Method = Callable[[Call, "Context[Any, Any]"], Awaitable[None]]
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _PROBES = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")  # The only methods that need no key.
@@ -88,13 +89,13 @@ class _Inference:
 
         As a stream of bytes, a request is parsed off the event loop and then let go, and writes can have a deadline.
         """
-        methods = {
+        methods: dict[str, _Method] = {
             "Generate": self._generate,
             "Tokenize": partial(self._answer_aside, _tokenize),
             "Detokenize": partial(self._answer_aside, _detokenize),
             "ModelInfo": self._model_info,
         }
-        handlers = {
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             name: grpc.stream_stream_rpc_method_handler(partial(self._serve, name, method))
             for name, method in methods.items()
         }
@@ -103,7 +104,7 @@ class _Inference:
     async def _serve(
         self,
         name: str,
-        method: Callable[[Call, "Context[Any, Any]"], Awaitable[None]],
+        method: _Method,
         requests: object,
         context: "Context[Any, Any]",
     ) -> None:
