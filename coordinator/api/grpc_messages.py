@@ -131,9 +131,7 @@ def write_response(reply: Reply, delta: Delta) -> pb.GenerateResponse:
     if delta.reasoning:
         response.reasoning = delta.reasoning
     for call in delta.calls:
-        part = response.tool_calls.add(index=call.index, arguments=call.arguments, withdrawn=call.withdrawn)
-        if call.name is not None:
-            part.id, part.name = new_call_id(), call.name
+        response.tool_calls.add(id=new_call_id(), name=call.name, arguments=call.arguments, index=call.index)
     if delta.logprobs:
         _add_logprobs(response.logprobs, delta.token_ids, delta.logprobs)
     if delta.prompt_logprobs:

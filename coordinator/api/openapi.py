@@ -164,7 +164,7 @@ _COMPLETION_LOGPROBS = {
 }
 _CALL = _object({"id": _TEXT, "type": _FUNCTION, "function": _object({"name": _TEXT, "arguments": _TEXT})})
 _CALL_DELTA = _object(
-    {"index": _COUNT, "function": _object({"arguments": _TEXT}, name=_TEXT)}, id=_TEXT, type=_FUNCTION, withdrawn=_FLAG
+    {"index": _COUNT, "id": _TEXT, "type": _FUNCTION, "function": _object({"name": _TEXT, "arguments": _TEXT})}
 )
 _SAID = {"content": _TEXT, "reasoning": _TEXT, "reasoning_content": _TEXT}
 

@@ -111,7 +111,7 @@ class _PairGrammar:
                 others.append(self._json(branch))
         options = []
         if strings:
-            text = without(" | ".join(strings), [pairs.after_value.strip()])
+            text = without(" | ".join(strings), [pairs.after_value.strip(), *pairs.not_in_values])
             if not any(pairs.kinds) and types_of(alternatives) & {"object", "array"}:
                 text += r" & ~/(?s:\s*[\[{].*)/"  # The parser would read it as JSON, so it must follow its schema.
             options.append(f"{lark.literal(pairs.kinds[0] + pairs.padding)} {lark.literal(self._end, after=text)}")

@@ -9,7 +9,6 @@ class ToolCall:
     index: int  # Among the reply's calls.
     name: str
     arguments: str  # A JSON object.
-    withdrawn = False  # For the field of that name in inference.proto.
 
 
 @dataclass(slots=True)

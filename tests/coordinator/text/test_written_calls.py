@@ -9,7 +9,7 @@ import pytest
 from shardline.coordinator.text import argument_types
 from shardline.coordinator.text.syntaxes import TOOL_SYNTAXES
 from shardline.coordinator.text.wishes import Tool, ToolUse
-from tests.coordinator.text.dialects import calls_of, dialect, parse, tool
+from tests.coordinator.text.dialects import accepts, calls_of, dialect, parse, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 TOOLS = (tool("write", {"path": STRING, "text": STRING, "mode": INTEGER}), tool("now"))
@@ -97,6 +97,15 @@ def test_a_call_that_breaks_between_values_spares_the_next(syntax):
     calls = [("write", {"path": "a.txt"}), ("write", {"path": "b.txt"})]
     text = text_of(written(syntax, calls)).replace(TOOL_SYNTAXES[syntax].end, "", 1)
     assert calls_of(parse(dialect(syntax).plan("", ToolUse(TOOLS)), text)[0]) == calls[1:]
+
+
+@pytest.mark.parametrize("syntax", UNQUOTED)
+def test_a_grammar_bars_the_values_that_the_parser_would_refuse(syntax):
+    model = dialect(syntax, spelling="spelled")
+    plan = model.plan("", ToolUse(TOOLS, "required"))
+    for value in ("plain", *TOOL_SYNTAXES[syntax].pairs.not_in_values):
+        text = text_of(written(syntax, [("write", {"text": value})]))
+        assert accepts(model, plan, text, "spelled") == (value == "plain")
 
 
 def object_of(**properties):
