@@ -6,16 +6,16 @@ from pathlib import Path
 
 from shardline.checkpoint.headers import StoredTensor, read_headers, refuse_adapter, weight_files
 from shardline.checkpoint.hub import ModelSource, locate
-from shardline.coordinator.api.access import ApiKeys
-from shardline.coordinator.api.served_model import ServedModel
-from shardline.coordinator.capacity import check_context
-from shardline.coordinator.text.template import load_chat_template
+from shardline.config.settings import Settings
+from shardline.config.syntax_names import reasoning_syntax_name, tool_syntax_name
+from shardline.coordinator.cluster.capacity import check_context
+from shardline.coordinator.front.access import ApiKeys
+from shardline.coordinator.front.served_model import ServedModel
+from shardline.coordinator.front.text.template import load_chat_template
 from shardline.errors import ConfigError
 from shardline.models.families import load_model_spec
 from shardline.models.spec import ModelSpec
-from shardline.settings import Settings
-from shardline.syntax_names import reasoning_syntax_name, tool_syntax_name
-from shardline.tls import KeyPair, read_key_pair
+from shardline.system.tls import KeyPair, read_key_pair
 
 log = logging.getLogger(__name__)
 

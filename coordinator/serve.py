@@ -10,13 +10,13 @@ from typing import Any
 
 import uvloop
 
-from shardline.coordinator.cluster import Cluster
-from shardline.coordinator.gang.faults import GangError
+from shardline.config.settings import Settings
+from shardline.contracts.notify import Addresses, notify
+from shardline.contracts.worker import RankOptions
+from shardline.coordinator.cluster.cluster import Cluster
+from shardline.coordinator.cluster.faults import GangError
 from shardline.errors import ConfigError
-from shardline.notify import Addresses, notify
-from shardline.settings import Settings
-from shardline.supervisor import Supervisor
-from shardline.worker_contract import RankOptions
+from shardline.system.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

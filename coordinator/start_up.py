@@ -8,20 +8,20 @@ from contextlib import AsyncExitStack
 from functools import cache
 from pathlib import Path
 
-from shardline import background
 from shardline.checkpoint.fingerprint import config_digest, weights_digest
-from shardline.coordinator.capacity import plural
-from shardline.coordinator.cluster import Cluster
-from shardline.coordinator.front import Front
-from shardline.coordinator.gang.lobby import Offer
+from shardline.config.settings import Settings
+from shardline.contracts.notify import has_listener
+from shardline.contracts.system_fingerprint import setup_digest, system_fingerprint
+from shardline.coordinator.cluster.capacity import plural
+from shardline.coordinator.cluster.cluster import Cluster
+from shardline.coordinator.cluster.lobby import Offer
+from shardline.coordinator.front.listeners import Front
 from shardline.coordinator.preflight import check_model
 from shardline.models.spec import ModelSpec
-from shardline.notify import has_listener
 from shardline.planning import check_fit
-from shardline.ports import host_of, is_loopback
-from shardline.progress import byte_progress
-from shardline.settings import Settings
-from shardline.system_fingerprint import setup_digest, system_fingerprint
+from shardline.system import background
+from shardline.system.ports import host_of, is_loopback
+from shardline.system.progress import byte_progress
 from shardline.v1.worker_pb2 import Model
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ import aiohttp
 import uvloop
 from simulated_cluster import WORDS, Chat, Cluster, caller, simulated_cluster, until
 
-from shardline.rpc_contract import MAX_REQUEST_BYTES
+from shardline.contracts.rpc import MAX_REQUEST_BYTES
 
 ROWS, QUEUE, STEP_SECONDS = 256, 1024, 0.005
 PROMPT_WORDS, REPLY_TOKENS = 128, range(256, 769)

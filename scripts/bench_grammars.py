@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from shardline.coordinator.api.served_model import ServedModel
-from shardline.coordinator.text.grammar import GrammarSource
-from shardline.coordinator.text.grammar_pool import GrammarPool
-from shardline.coordinator.text.parser import ReplyForm
-from shardline.coordinator.text.wishes import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat
+from shardline.config.settings import Settings
+from shardline.coordinator.front.grammar.builder import GrammarSource
+from shardline.coordinator.front.grammar.pool import GrammarPool
+from shardline.coordinator.front.parsing.parser import ReplyForm
+from shardline.coordinator.front.served_model import ServedModel
+from shardline.coordinator.front.text.reply_options import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat
 from shardline.errors import InvalidRequestError
 from shardline.models.families import load_model_spec
-from shardline.settings import Settings
 
 
 def record(count: int, required: bool) -> JsonFormat:

@@ -23,7 +23,7 @@ import aiohttp
 import grpc
 import psutil
 
-from shardline.coordinator.api import limits
+from shardline.coordinator.front import limits
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1 import inference_pb2 as pb
 

@@ -17,10 +17,10 @@ import psutil
 import torch
 
 from shardline.checkpoint.inventory import Inventory
+from shardline.config.settings import Settings
 from shardline.kernels.ops import Ops
 from shardline.models.families import load_model_spec
 from shardline.models.spec import ModelSpec
-from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import claim_device, describe_device

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from shardline.bench.workloads import CONTACTS_SCHEMA
-from shardline.coordinator.text.lark import Lark
+from shardline.coordinator.front.grammar.lark import Lark
 from shardline.models.families import load_model_spec
 from shardline.v1.worker_pb2 import Compile, NewRow, Step, Vocabulary
-from shardline.worker.masks import Masks
-from shardline.worker.matchers import Matchers
-from shardline.worker.row_state import RowState
+from shardline.worker.step.masks import Masks
+from shardline.worker.step.matchers import Matchers
+from shardline.worker.step.row_state import RowState
 
 
 def main() -> None:

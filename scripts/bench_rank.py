@@ -14,16 +14,17 @@ from unittest import mock
 
 import torch
 
+from shardline.config.settings import Settings
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.models.families import load_model_spec
 from shardline.models.moe import Moe
 from shardline.models.spec import DTYPE_BYTES
 from shardline.planning.workloads import WORKLOADS
-from shardline.sampling import Sampling
-from shardline.settings import Settings
-from shardline.worker import peak_rates, startup
-from shardline.worker.tune import NoCollectives
+from shardline.worker.process import startup
+from shardline.worker.tools import peak_rates
+from shardline.worker.tools.tune import NoCollectives
 
 CHAT = WORKLOADS["chat"]
 ((TOKENS_IN, TOKENS_OUT),) = CHAT.shapes

@@ -8,9 +8,9 @@ import time
 from array import array
 from collections import deque
 
+from shardline.contracts.sampling import NO_TOKEN, Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.sampling import NO_TOKEN, Sampling
 from shardline.v1 import worker_pb2
 
 VOCAB = 150_000

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from shardline.checkpoint import hub
 from shardline.checkpoint.fingerprint import config_digest
-from shardline.sampling import NO_TOKEN
+from shardline.contracts.sampling import NO_TOKEN
+from shardline.contracts.worker import RankOptions
 from shardline.v1 import worker_pb2 as pb
-from shardline.worker.link import Link
-from shardline.worker_contract import RankOptions
+from shardline.worker.process.link import Link
 
 FIRST_TOKEN, TOKENS = 300, 200  # In a byte-level vocabulary, these are pieces of words.
 

@@ -46,7 +46,7 @@ def within(name: str, packages: list[str]) -> bool:
         ("worker", ["shardline.coordinator", "shardline.cli", "shardline.planning", "shardline.bench"]),
         ("worker/loading", ["shardline.worker.layers", "shardline.models"]),
         ("shardline/planning", ["shardline.bench", "shardline.cli"]),
-        ("shardline/models", ["shardline.planning", "shardline.bench", "shardline.cli", "shardline.defaults"]),
+        ("shardline/models", ["shardline.planning", "shardline.bench", "shardline.cli", "shardline.config.defaults"]),
         ("shardline/checkpoint", ["shardline.models", "shardline.planning", "shardline.bench", "shardline.cli"]),
         ("kernels", ["shardline.coordinator", "shardline.worker", "shardline.cli"]),
     ],

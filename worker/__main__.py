@@ -8,14 +8,14 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from shardline.process import die_with_parent
+from shardline.contracts.worker import RankOptions
+from shardline.system.process import die_with_parent
 from shardline.v1.worker_pb2 import Holding, LoadProgress, Ready, WorkerMessage
-from shardline.worker.link import Link
-from shardline.worker_contract import RankOptions
+from shardline.worker.process.link import Link
 
 if TYPE_CHECKING:
     from shardline.worker.collectives import Group
-    from shardline.worker.startup import Startup
+    from shardline.worker.process.startup import Startup
 
 
 def main() -> None:
@@ -35,9 +35,9 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
     # Imported after joining, so that a broken install is reported once, by the coordinator.
     import torch
 
-    from shardline.worker import joining
     from shardline.worker.device import count_gpus, share_cores
-    from shardline.worker.startup import Startup
+    from shardline.worker.process import joining
+    from shardline.worker.process.startup import Startup
 
     def report_progress(loaded: int, total: int) -> None:
         link.send(WorkerMessage(load_progress=LoadProgress(loaded_bytes=loaded, total_bytes=total)))
@@ -87,8 +87,8 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
 
 
 def _run_steps(link: Link, startup: "Startup", group: "Group") -> None:
-    from shardline.worker.results import PendingResult, report_results
-    from shardline.worker.tracing import Tracing
+    from shardline.worker.step.results import PendingResult, report_results
+    from shardline.worker.step.tracing import Tracing
 
     pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]] = SimpleQueue()
     link.spawn(lambda: report_results(pending, link, startup.device, sends_tokens=group.rank == 0))

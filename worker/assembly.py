@@ -5,11 +5,11 @@ from functools import cache, partial
 import torch
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.defaults import choose_dtype, context_length, plan_shards
+from shardline.config.defaults import choose_dtype, context_length, plan_shards
+from shardline.config.settings import Settings
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.models.spec import ModelSpec
-from shardline.settings import Settings
 from shardline.worker.collectives import Group
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder

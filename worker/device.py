@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardline import cgroups
 from shardline.errors import ConfigError
-from shardline.gpus import explain_unusable_gpus
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime import nvrtc
+from shardline.system import cgroups
+from shardline.system.gpus import explain_unusable_gpus
 
 SHARE_GPUS = "SHARDLINE_SHARE_GPUS"
 TRITON_VERSIONS = ("3.6", "3.7", "3.8")  # The launcher reads Triton's private caches.

@@ -9,10 +9,10 @@ from bisect import insort
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from shardline.coordinator.quota import has_room
+from shardline.contracts.grammar_tokens import QUICK_COMPILE_SECONDS, SLOW_COMPILES
+from shardline.contracts.sampling import GrammarUse
+from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.scheduling.request import Request, queue_order
-from shardline.grammar_tokens import QUICK_COMPILE_SECONDS, SLOW_COMPILES
-from shardline.sampling import GrammarUse
 from shardline.v1.worker_pb2 import Compile
 
 MAX_MATCHER_BYTES = 768 * 2**20  # In each rank. Ordinary grammars count for nothing, and never wait for memory.

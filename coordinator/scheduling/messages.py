@@ -4,9 +4,9 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
-from shardline.coordinator.interface import TokenLogprobs
+from shardline.contracts.sampling import MAX_TOP_LOGPROBS
+from shardline.coordinator.engine.interface import TokenLogprobs
 from shardline.coordinator.scheduling.request import ALL_SCORED, Request
-from shardline.sampling import MAX_TOP_LOGPROBS
 from shardline.v1 import worker_pb2
 
 

@@ -7,8 +7,8 @@ from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
 
-from shardline.coordinator.interface import FinishReason, TokenLogprobs
-from shardline.sampling import Sampling
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine.interface import FinishReason, TokenLogprobs
 
 NOT_RUNNING = sys.maxsize
 ALL_SCORED = sys.maxsize

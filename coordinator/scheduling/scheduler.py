@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from itertools import count, cycle
 from typing import NamedTuple
 
-from shardline.coordinator.interface import EngineStats
+from shardline.config.speculation import Speculation
+from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
+from shardline.coordinator.engine.interface import EngineStats
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.drafting import DraftAccount
 from shardline.coordinator.scheduling.fair_queue import FairQueue
@@ -27,8 +29,6 @@ from shardline.coordinator.scheduling.messages import (
 from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.prefix_cache import PrefixCache
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
-from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
-from shardline.speculation import Speculation
 from shardline.v1 import worker_pb2
 
 _NO_DRAW = frozenset({NO_TOKEN, REJECTED})

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline import sampling
+from shardline.contracts import sampling
 from shardline.kernels.layouts import Batch, Entries, RowTable
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, power_of_two
 from shardline.kernels.sampling.candidates import NO_CANDIDATE, mix, read_entry, unpack_candidates

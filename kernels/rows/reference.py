@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.kernels.layouts import Batch, Entries, RowTable
 from shardline.kernels.sampling.reference import drawing_entries, mix, unpack_candidates
-from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 
 
 def prepare_batch(table: RowTable, entries: Entries, tokens: int, block_size: int, max_chunks: int) -> Batch:

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline.contracts.sampling import LAST_RESORT
 from shardline.kernels.layouts import Entries, RowTable
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.sampling.candidates import NO_CANDIDATE, mix, pack_candidates, read_entry, unpack_candidates
-from shardline.sampling import LAST_RESORT
 
 _SPAN = 2048  # Logits a program.
 _TILE = 128

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline.contracts.sampling import MAX_TOP_LOGPROBS
 from shardline.kernels.layouts import Entries, RowTable
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.sampling.candidates import NO_CANDIDATE, pack_candidates, unpack_candidates
-from shardline.sampling import MAX_TOP_LOGPROBS
 
 _LANES = 4096
 

@@ -11,8 +11,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from shardline.contracts.sampling import LAST_RESORT, MAX_TOP_LOGPROBS
 from shardline.kernels.layouts import Entries, RowTable
-from shardline.sampling import LAST_RESORT, MAX_TOP_LOGPROBS
 
 _LOW_BITS = 0xFFFFFFFF
 _Bits = TypeVar("_Bits", int, Tensor)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from shardline.errors import ConfigError
-from shardline.files import cache_folder, read_json_object
 from shardline.kernels.dispatch import Tuned
 from shardline.kernels.matmul import BLAS, GEMM
 from shardline.kernels.matmul.shapes import TABLE_FIELDS, Matmul, MatmulTiles
 from shardline.kernels.platform import Platform
+from shardline.system.files import cache_folder, read_json_object
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parents[1] / "tuned"

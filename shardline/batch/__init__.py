@@ -3,9 +3,9 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
-from shardline.keys import keys_from_environment
-from shardline.settings import Settings
+from shardline.system.keys import keys_from_environment
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
-from shardline.notify import FD_VARIABLE, Addresses
-from shardline.supervisor import child_environment
+from shardline.contracts.notify import FD_VARIABLE, Addresses
+from shardline.system.supervisor import child_environment
 
 _PARTING_SECONDS = 2.0  # From logging a fatal error to exiting.
 

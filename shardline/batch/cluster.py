@@ -19,8 +19,8 @@ from shardline.batch.child import Child
 from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
 from shardline.batch.sender import Server
+from shardline.config.settings import Device, Settings
 from shardline.errors import ConfigError, UnavailableError
-from shardline.settings import Device, Settings
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 from shardline.batch.records import NO_CONTENT, AmbiguousRows, Record, check_names, has_undecoded_bytes
 from shardline.batch.rows import CONTENT_FIELDS, ID_FIELDS, KNOWN_FIELDS, BadRow, field_name, parse_json_or_keep
 from shardline.errors import ConfigError
-from shardline.files import open_text
+from shardline.system.files import open_text
 
 _HEADER_LINES = 20  # Reports put a title above the header.
 _DELIMITERS = ",;\t|"

@@ -11,7 +11,7 @@ from shardline.batch.csv_reader import read_csv
 from shardline.batch.records import NO_CONTENT, Record, check_names, has_undecoded_bytes
 from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
 from shardline.errors import ConfigError
-from shardline.files import open_text
+from shardline.system.files import open_text
 
 
 def _read_jsonl(path: Path) -> Iterator[Record]:

@@ -7,10 +7,10 @@ from typing import Any
 from shardline.batch.options import Options
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest
 from shardline.checkpoint.hub import locate
-from shardline.files import read_text
+from shardline.config.settings import Settings, flag_of
+from shardline.contracts.system_fingerprint import deciding_settings
 from shardline.models.families import load_model_spec
-from shardline.settings import Settings, flag_of
-from shardline.system_fingerprint import deciding_settings
+from shardline.system.files import read_text
 
 _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 

@@ -16,7 +16,7 @@ from shardline.batch.output import is_output
 from shardline.batch.records import AmbiguousRows, Record
 from shardline.batch.rows import KNOWN_FIELDS, BadRow, Outcome, Request, Row, read_id, read_request
 from shardline.errors import ConfigError
-from shardline.progress import byte_progress
+from shardline.system.progress import byte_progress
 
 log = logging.getLogger(__name__)
 

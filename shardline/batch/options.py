@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from typing import Any, get_args
 
 from shardline.batch.sender import Server, base_url
+from shardline.config.settings import Device, Settings, flag_of
 from shardline.errors import ConfigError
-from shardline.settings import Device, Settings, flag_of
 
 _SECRETS = ("api_key", "join_token")
 _USED_WITH_ENDPOINT = ("api_key", "recovery_timeout", "log_format")

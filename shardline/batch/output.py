@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline.errors import ConfigError
-from shardline.files import read_json_object
+from shardline.system.files import read_json_object
 
 STATE_VERSION = 2  # Version 1 had other defaults for rows, which its jobs keep: see `read_request`.
 

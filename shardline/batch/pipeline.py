@@ -17,7 +17,6 @@ import ray
 import uvloop
 from ray.data import ActorPoolStrategy, Dataset
 
-from shardline import background
 from shardline.batch.board import Board, Notices
 from shardline.batch.cluster import Endpoint, open_server
 from shardline.batch.options import Options
@@ -25,6 +24,7 @@ from shardline.batch.progress import Progress, Tally
 from shardline.batch.rows import Outcome, Request
 from shardline.batch.sender import Models, Sender, served_models
 from shardline.errors import ShardlineError, UnavailableError
+from shardline.system import background
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from shardline.supervisor import child_environment
+from shardline.system.supervisor import child_environment
 
 _MARK = "SHARDLINE_BATCH_RUN"
 

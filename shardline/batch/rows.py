@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shardline.rpc_contract import MAX_REQUEST_BYTES
+from shardline.contracts.rpc import MAX_REQUEST_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ID_FIELDS = ("custom_id", "id")

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from shardline import background
 from shardline.batch.rows import COMPLETIONS, Outcome, Request
 from shardline.errors import ConfigError, UnavailableError
+from shardline.system import background
 
 log = logging.getLogger(__name__)
 

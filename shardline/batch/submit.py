@@ -16,7 +16,7 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 
 from shardline.batch.options import Options
 from shardline.errors import ConfigError, UnavailableError
-from shardline.logs import printable
+from shardline.system.logs import printable
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from yarl import URL
 from shardline.bench.exchange import Exchange, error_message, plain_line
 from shardline.bench.sse import EventParser
 from shardline.errors import ConfigError, UnavailableError
-from shardline.tls import read_certificates
+from shardline.system.tls import read_certificates
 
 _CHAT, _COMPLETIONS = "chat/completions", "completions"
 _LISTING_SECONDS = 10

@@ -14,13 +14,13 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from shardline.bench.workloads import Load
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
-from shardline.keys import KEY_VARIABLE
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.planning.roofline import PeakRates, floor
 from shardline.planning.workloads import WORKLOADS
 from shardline.sdk.async_client import AsyncClient
-from shardline.settings import Settings
+from shardline.system.keys import KEY_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ def _message(line: str) -> str:
 
 async def _measure_peak_rates(settings: Settings, spec: ModelSpec) -> tuple[str, str, PeakRates]:
     """In a process of its own, once the server has let go of the device."""
-    command = (sys.executable, "-m", "shardline.worker.peak_rates", settings.for_workers(), spec.dtype)
+    command = (sys.executable, "-m", "shardline.worker.tools.peak_rates", settings.for_workers(), spec.dtype)
     probe = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     output, _ = await probe.communicate()
     if probe.returncode:

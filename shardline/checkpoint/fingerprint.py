@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardline.checkpoint.headers import StoredTensor, read_headers, weight_files
 from shardline.errors import ConfigError
-from shardline.files import read_json_object
+from shardline.system.files import read_json_object
 
 _SAMPLES = 1024  # Shared among the tensors, each of which gets at least one.
 _SAMPLE_BYTES = 4096

@@ -15,7 +15,7 @@ from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_index, re
 from shardline.checkpoint.hub_retry import PATIENCE_SECONDS, busy_response, retrying
 from shardline.checkpoint.quantization import QUANTIZATION_FILES
 from shardline.errors import ConfigError
-from shardline.progress import byte_progress
+from shardline.system.progress import byte_progress
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.formats import ADVICE, Format, Quantization
 from shardline.checkpoint.formats.fp8 import Fp8, Scheme
 from shardline.errors import ConfigError
-from shardline.files import read_json_object
+from shardline.system.files import read_json_object
 
 FORMATS: tuple[type[Format], ...] = (Fp8,)
 QUANTISE_WHILE_LOADING = Quantization((Fp8((Scheme(128, 128, "dynamic"),)),), while_loading=True)

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from shardline import background
 from shardline.cli.batch import batch
 from shardline.cli.bench import bench
 from shardline.cli.chat import chat
@@ -19,7 +18,8 @@ from shardline.cli.status import status
 from shardline.cli.tune import tune
 from shardline.cli.worker import worker
 from shardline.errors import ShardlineError
-from shardline.logs import configure_logging
+from shardline.system import background
+from shardline.system.logs import configure_logging
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from shardline.cli.flags import with_settings
+from shardline.config.settings import COORDINATOR_ONLY, Settings
 from shardline.errors import ConfigError
-from shardline.logs import configure_logging
-from shardline.settings import COORDINATOR_ONLY, Settings
+from shardline.system.logs import configure_logging
 
 # A job's server is private, so it picks its own ports and has no other clients.
 _FOR_CLIENTS = ("host", "port", "grpc_port", "allowed_origins", "ssl_certfile", "ssl_keyfile")

@@ -12,7 +12,7 @@ import typer
 
 from shardline.cli.flags import parse_settings, parse_token_count
 from shardline.errors import ConfigError, UnavailableError
-from shardline.keys import clean_key, client_key
+from shardline.system.keys import clean_key, client_key
 
 if TYPE_CHECKING:
     from shardline.bench.endpoint import Target

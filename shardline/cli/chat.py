@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardline.errors import ShardlineError, UnavailableError
-from shardline.logs import printable
+from shardline.system.logs import printable
 
 if TYPE_CHECKING:
     from shardline import Client, Options

@@ -11,9 +11,9 @@ from typing import Any
 from shardline.cli.spelling import Given, Shape, Vocabulary
 from shardline.cli.values import parse_object
 from shardline.cli.vllm_flags import ALIASES, ALWAYS_ON, FOREIGN, VARIABLES
+from shardline.config.settings import COORDINATOR_ONLY, Settings, flag_of
 from shardline.errors import ConfigError
-from shardline.logs import configure_logging
-from shardline.settings import COORDINATOR_ONLY, Settings, flag_of
+from shardline.system.logs import configure_logging
 
 log = logging.getLogger(__name__)
 

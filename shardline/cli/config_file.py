@@ -10,7 +10,7 @@ import yaml
 
 from shardline.cli.spelling import Given, Vocabulary
 from shardline.errors import ConfigError
-from shardline.files import read_text
+from shardline.system.files import read_text
 
 VERSION = 1
 

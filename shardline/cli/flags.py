@@ -15,8 +15,7 @@ from shardline.cli.values import (
     parse_origins,
 )
 from shardline.cli.values import parse_token_count as parse_token_count
-from shardline.keys import keys_from_environment
-from shardline.settings import (
+from shardline.config.settings import (
     COORDINATOR_ONLY,
     Device,
     Dtype,
@@ -29,7 +28,8 @@ from shardline.settings import (
     SchedulingPolicy,
     Settings,
 )
-from shardline.syntax_names import REASONING_PARSERS, TOOL_PARSERS, reasoning_syntax_name, tool_syntax_name
+from shardline.config.syntax_names import REASONING_PARSERS, TOOL_PARSERS, reasoning_syntax_name, tool_syntax_name
+from shardline.system.keys import keys_from_environment
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _POLICY_ALIASES = {"fcfs": "fair"}  # vLLM's default. With one key, it is the same.

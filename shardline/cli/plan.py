@@ -8,8 +8,8 @@ import typer
 
 from shardline.cli.flags import with_settings
 from shardline.cli.serve import check_that_no_key_was_meant
+from shardline.config.settings import COORDINATOR_ONLY, Settings
 from shardline.errors import ConfigError
-from shardline.settings import COORDINATOR_ONLY, Settings
 
 if TYPE_CHECKING:
     from shardline.planning.cards import Card
@@ -35,11 +35,11 @@ def plan(
     from shardline.checkpoint.quantization import read_ignored
     from shardline.checkpoint.tied_head import head_differs
     from shardline.coordinator.preflight import check_flags, check_model, check_present_files
-    from shardline.files import read_json_object
     from shardline.planning.advice import check_count, explain_misfit
     from shardline.planning.cards import parse_gpus
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
+    from shardline.system.files import read_json_object
 
     check_that_no_key_was_meant(settings)
     check_flags(settings)
@@ -65,8 +65,8 @@ def plan(
 
 
 def _cards_here() -> list["Card"]:
-    from shardline.gpus import find_gpus
     from shardline.planning.cards import card_of
+    from shardline.system.gpus import find_gpus
 
     if cards := [card_of(gpu) for gpu in find_gpus()]:
         return cards

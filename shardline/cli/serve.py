@@ -6,9 +6,9 @@ import os
 import signal
 
 from shardline.cli.flags import with_settings
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
-from shardline.logs import configure_logging
-from shardline.settings import Settings
+from shardline.system.logs import configure_logging
 
 log = logging.getLogger(__name__)
 

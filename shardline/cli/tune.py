@@ -23,6 +23,6 @@ def tune(
 
     spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
 
-    from shardline.worker.tune import tune_model
+    from shardline.worker.tools.tune import tune_model
 
     print(tune_model(settings, spec, output))

@@ -13,9 +13,9 @@ from typing import Annotated, get_args
 import typer
 
 from shardline.cli.flags import JoinToken, LogFormatFlag, MtlsCaCerts, MtlsCertfile, MtlsKeyfile
+from shardline.config.settings import WORKER_PORT, Device
 from shardline.errors import ConfigError
-from shardline.logs import configure_logging
-from shardline.settings import WORKER_PORT, Device
+from shardline.system.logs import configure_logging
 
 
 def worker(
@@ -49,9 +49,9 @@ def worker(
     if model is not None and not (model := model.expanduser().absolute()).joinpath("config.json").exists():
         raise ConfigError(f"--model is {model}, which has no config.json. Give the folder that holds it.")
     with contextlib.suppress(KeyboardInterrupt):
-        from shardline.gpus import find_gpus
-        from shardline.worker.host import run
-        from shardline.worker_contract import RankOptions, read_mutual_tls
+        from shardline.contracts.worker import RankOptions, read_mutual_tls
+        from shardline.system.gpus import find_gpus
+        from shardline.worker.process.host import run
 
         read_mutual_tls(mtls_certfile, mtls_keyfile, mtls_ca_certs)
         options = RankOptions(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline.doctor.findings import Finding, run_as_check
-from shardline.gpus import BROKEN_DRIVER_ADVICE, Gpu, find_gpus, installed_gpus, is_driver_absent, nvml
+from shardline.system.gpus import BROKEN_DRIVER_ADVICE, Gpu, find_gpus, installed_gpus, is_driver_absent, nvml
 
 GIB = 2**30
 _NVLINK = "NVLink"

@@ -14,7 +14,7 @@ from typing import IO
 from shardline.doctor.findings import MARK, Finding
 from shardline.doctor.host import examine_host
 from shardline.errors import ConfigError
-from shardline.supervisor import child_environment
+from shardline.system.supervisor import child_environment
 
 _TRIAL_STAGES = 12  # Starting, up to four trials of ours, and one of the library alone. Few can hang in one run.
 _REAP_SECONDS = 5
@@ -28,7 +28,7 @@ def examine(device: str, ranks: int | None, hidden: int, seconds: float) -> Iter
         found += run_check("driver", "shardline.doctor.driver", [[]], seconds)
         yield from found
     has_gpus = any(finding.check == "gpu" for finding in found)
-    software = run_check("software", "shardline.worker.doctor", [["cuda" if has_gpus else device]], seconds)
+    software = run_check("software", "shardline.worker.tools.doctor", [["cuda" if has_gpus else device]], seconds)
     yield from software
     if any(finding.status == "error" for finding in software):
         return
@@ -53,7 +53,7 @@ def examine(device: str, ranks: int | None, hidden: int, seconds: float) -> Iter
         gang = [ranks, f"127.0.0.1:{listener.getsockname()[1]}", listener.fileno(), "cuda" if gpus else "cpu"]
         arguments = [[rank, *gang, hidden, seconds] for rank in range(ranks)]
         yield from run_check(
-            "all-reduce", "shardline.worker.doctor_gang", arguments, seconds * _TRIAL_STAGES, [listener.fileno()]
+            "all-reduce", "shardline.worker.tools.doctor_gang", arguments, seconds * _TRIAL_STAGES, [listener.fileno()]
         )
 
 

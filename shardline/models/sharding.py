@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from shardline.settings import ExpertPlacement
+from shardline.config.settings import ExpertPlacement
 
 _ALIGNMENT = 128  # Keeps the tensor cores' fast paths.
 _MOST_OVER_MEAN = 1.1  # Experts are most of a model, so their balance comes before their alignment.

@@ -10,13 +10,13 @@ from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.formats import Quantization
 from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain, Tensors
+from shardline.config.settings import ExpertPlacement
 from shardline.models.attention import Attention
 from shardline.models.mla import Mla
 from shardline.models.mlp import Mlp
 from shardline.models.moe import Moe
 from shardline.models.sharding import Shard, split
 from shardline.models.sublayer import Scope, Sublayer
-from shardline.settings import ExpertPlacement
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 

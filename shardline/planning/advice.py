@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING
-from shardline.defaults import LARGE_GPU_STEP_TOKENS
+from shardline.config.defaults import LARGE_GPU_STEP_TOKENS
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
-from shardline.gpus import find_gpus, installed_gpus, why_torch_cannot_use
 from shardline.models.spec import ModelSpec
 from shardline.planning.cards import CATALOGUE, GIB, Card, card_of
 from shardline.planning.memory import CONTEXT_BYTES, Layout
-from shardline.settings import Settings
+from shardline.system.gpus import find_gpus, installed_gpus, why_torch_cannot_use
 
 _USEFUL_CONTEXT = 4096  # A remedy must leave this much, unless the user or the model wants less.
 _SHORTEST_CONTEXT = 1024

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from shardline.errors import ConfigError
-from shardline.gpus import Gpu
+from shardline.system.gpus import Gpu
 
 GIB = 2**30
 MOST_GPUS = 1024

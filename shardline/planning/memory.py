@@ -1,10 +1,10 @@
-"""Where each rank's memory goes. worker/memory.py measures what this predicts."""
+"""Where each rank's memory goes. worker/step/memory.py measures what this predicts."""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardline.defaults import (
+from shardline.config.defaults import (
     GRAPH_BYTES,
     MOST_GRAPHED_FILTERS,
     SCRATCH_SLACK,
@@ -14,12 +14,12 @@ from shardline.defaults import (
     largest_graph_tokens,
     plan_shards,
 )
+from shardline.config.settings import Settings
 from shardline.models.costs import Ignored, weight_bytes
 from shardline.models.sharding import Shard
 from shardline.models.spec import DTYPE_BYTES, LayerSpec, ModelSpec
 from shardline.models.sublayer import StepSize
 from shardline.planning.cards import GIB, Card
-from shardline.settings import Settings
 
 CONTEXT_BYTES = GIB // 2  # Taken before a worker looks, so it counts only against what is free.
 _LIBRARY_BYTES = GIB // 4  # Loaded kernels, cuBLAS's workspace and the allocator's rounding.
@@ -136,7 +136,7 @@ class Layout:
         return context_length(self.settings, self.spec)
 
     def _table_bytes(self) -> int:
-        """As worker/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
+        """As worker/step/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self.context
         row = 2 * spec.vocab + context + -(-context // settings.block_size)
         return 4 * (

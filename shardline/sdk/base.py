@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar, Unpack
 
 import grpc
 
+from shardline.contracts.rpc import FIELD_TRAILER, REQUEST_ID, REQUEST_ID_HEADER, STATUS_OF_ERROR
 from shardline.errors import AuthenticationError, InvalidRequestError, ShardlineError
-from shardline.keys import KEY_VARIABLE, client_key
-from shardline.rpc_contract import FIELD_TRAILER, REQUEST_ID, REQUEST_ID_HEADER, STATUS_OF_ERROR
 from shardline.sdk.requests import ChatOptions, Messages, Options, chat_prompt, generate_request, plain_prompt
-from shardline.tls import read_certificates
+from shardline.system.keys import KEY_VARIABLE, client_key
+from shardline.system.tls import read_certificates
 from shardline.v1 import inference_pb2 as pb
 from shardline.v1.inference_pb2_grpc import InferenceStub
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict, TypeVar
 
+from shardline.contracts.rpc import MAX_REQUEST_BYTES
 from shardline.errors import InvalidRequestError
-from shardline.rpc_contract import MAX_REQUEST_BYTES
 from shardline.v1 import inference_pb2 as pb
 
 Messages = Sequence[Mapping[str, Any]]

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shardline.errors import AuthenticationError, ConfigError, UnavailableError
-from shardline.keys import KEY_VARIABLE, client_key
-from shardline.tls import read_certificates
+from shardline.system.keys import KEY_VARIABLE, client_key
+from shardline.system.tls import read_certificates
 
 Snapshot = dict[str, Any]
 

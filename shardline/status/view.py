@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shardline.logs import printable
 from shardline.status.source import Snapshot
+from shardline.system.logs import printable
 
 _STYLES = {"serving": "green", "vacant": "red", "stopped": "red"}
 

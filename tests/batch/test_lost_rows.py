@@ -13,8 +13,8 @@ import pytest
 
 from shardline.batch.inputs import Input
 from shardline.batch.rows import CHAT, KNOWN_FIELDS, Outcome
-from shardline.coordinator.api.openai_request import IGNORED, UNSUPPORTED
-from shardline.coordinator.api.openapi import document
+from shardline.coordinator.front.http.openapi import document
+from shardline.coordinator.front.openai.request import IGNORED, UNSUPPORTED
 from shardline.errors import ConfigError
 from tests.batch.test_inputs import HELLO, jsonl, read, write
 

@@ -16,8 +16,8 @@ from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
 from shardline.cli import app
 from shardline.cli.flags import parse_settings
+from shardline.config.settings import Settings, flag_of
 from shardline.errors import ConfigError
-from shardline.settings import Settings, flag_of
 from tests.checkpoints import smollm2_folder
 
 

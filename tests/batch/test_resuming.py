@@ -15,9 +15,9 @@ from shardline.batch.output import part_path, save_part
 from shardline.batch.rows import result_line
 from shardline.batch.sender import Sender
 from shardline.checkpoint.hub import locate
+from shardline.config.settings import Settings
+from shardline.contracts.system_fingerprint import setup_digest
 from shardline.errors import ConfigError, UnavailableError
-from shardline.settings import Settings
-from shardline.system_fingerprint import setup_digest
 from tests.batch.fake_server import MODEL, fake_server
 from tests.batch.running import results
 

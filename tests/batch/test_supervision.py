@@ -14,8 +14,8 @@ from shardline.batch.board import Board
 from shardline.batch.child import Child
 from shardline.batch.options import Options
 from shardline.batch.progress import Tally
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError, UnavailableError
-from shardline.settings import Settings
 from tests.serving import wait_until
 
 OPTIONS = Options(Settings("m"), placement_timeout=100)

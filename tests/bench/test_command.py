@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from shardline.cli.flags import parse_settings
-from shardline.settings import Settings
+from shardline.config.settings import Settings
 from tests.checkpoints import save_random_checkpoint
 from tests.configs import BLOCK_FP8, QWEN3_MOE
 from tests.grammars import EOS, tiny_tokenizer

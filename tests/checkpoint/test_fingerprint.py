@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest, files_stamp, weights_digest
 from shardline.errors import ConfigError
 from shardline.v1.worker_pb2 import Prepared
-from shardline.worker.joining import Candidate
+from shardline.worker.process.joining import Candidate
 
 TENSORS = {
     f"layers.{layer}.{name}": np.zeros(shape, np.float16)

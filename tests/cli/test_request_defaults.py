@@ -9,12 +9,12 @@ import pytest
 
 from shardline import AsyncClient
 from shardline.cli.flags import parse_settings
-from shardline.coordinator.api.defaults import Defaults
-from shardline.coordinator.front import Front
+from shardline.coordinator.front.defaults import Defaults
+from shardline.coordinator.front.listeners import Front
 from shardline.errors import ConfigError
 from shardline.models.families import load_model_spec
 from tests.coordinator.front.scripted import HELLO, ScriptedEngine, ids, serving
-from tests.coordinator.text.checkpoints import smollm_folder
+from tests.coordinator.front.text.checkpoints import smollm_folder
 
 
 def parse(line):

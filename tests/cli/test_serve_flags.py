@@ -13,8 +13,8 @@ import pytest
 from shardline.cli import app
 from shardline.cli.serve import serve
 from shardline.cli.values import parse_token_count
+from shardline.config.settings import COORDINATOR_ONLY, Settings
 from shardline.errors import ConfigError
-from shardline.settings import COORDINATOR_ONLY, Settings
 from tests.serving import SHARDLINE
 
 

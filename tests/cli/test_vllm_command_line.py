@@ -15,8 +15,8 @@ from shardline.batch.options import settings_flags
 from shardline.cli import app
 from shardline.cli.flags import parse_settings
 from shardline.cli.vllm_flags import ALIASES, FOREIGN
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
-from shardline.settings import Settings
 from tests.serving import SHARDLINE
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}

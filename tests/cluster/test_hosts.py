@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from shardline.worker.collectives.seat import Seat
+from shardline.worker.collectives.rank_info import Seat
 from shardline.worker.collectives.topology import describe_rank, find_obstacle
 from tests.cluster.network import Network
 from tests.cluster.processes import Processes
@@ -17,7 +17,7 @@ TOKENS = 200
 GATE = """
 import os, sys, time
 if "shardline.worker" in sys.orig_argv:
-    from shardline.worker.startup import Startup
+    from shardline.worker.process.startup import Startup
     real = getattr(Startup, os.environ["TEST_STAGE"])
     def held(*arguments):
         print("At the gate", flush=True)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from shardline.coordinator.gang import lobby as lobby_module
-from shardline.coordinator.gang.lobby import Lobby, Offer
-from shardline.coordinator.gang.port import Member
-from shardline.coordinator.gang.restarts import Restarts
+from shardline.contracts.worker import PROTOCOL
+from shardline.coordinator.cluster import lobby as lobby_module
+from shardline.coordinator.cluster.lobby import Lobby, Offer
+from shardline.coordinator.cluster.port import Member
+from shardline.coordinator.cluster.restarts import Restarts
 from shardline.v1.worker_pb2 import CoordinatorMessage, Hello, Holding, Model, Prepared, Setup, WorkerMessage
-from shardline.worker_contract import PROTOCOL
 
 MODEL = Model(model="/model", settings_json="{}")
 PROTO = Path(__file__).parents[2] / "proto" / "shardline" / "v1" / "worker.proto"

@@ -8,14 +8,14 @@ import time
 
 import pytest
 
-from shardline import worker_contract as contract
-from shardline.supervisor import Supervisor
+from shardline.contracts import worker as contract
+from shardline.system.supervisor import Supervisor
 from tests.cluster.processes import SIMULATED_WORKER
 
 LOADS_FOR_EVER = """
 import sys, time
 if "shardline.worker" in sys.orig_argv:
-    from shardline.worker.startup import Startup
+    from shardline.worker.process.startup import Startup
     Startup.load = lambda *_: (print("At the gate", flush=True), time.sleep(3600))
 """
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from shardline.checkpoint.fingerprint import config_digest, weights_digest
-from shardline.worker_contract import PROTOCOL
+from shardline.contracts.worker import PROTOCOL
 from tests.certificates import issue
 from tests.checkpoints import edit_tensors
 from tests.cluster.processes import SIMULATED_WORKER, Processes, free_port

@@ -8,8 +8,8 @@ A draft head's slot holds the model's and the next token, and the head asserts t
 from array import array
 from dataclasses import dataclass, field
 
-from shardline.sampling import MAX_TOP_LOGPROBS, NO_TOKEN, NOT_FINITE, REJECTED, Sampling
-from shardline.speculation import Speculation
+from shardline.config.speculation import Speculation
+from shardline.contracts.sampling import MAX_TOP_LOGPROBS, NO_TOKEN, NOT_FINITE, REJECTED, Sampling
 from shardline.v1 import worker_pb2
 
 VOCAB = 50

@@ -5,9 +5,9 @@ from collections import deque
 from functools import partial
 from types import SimpleNamespace
 
-from shardline.coordinator.engine import Engine
-from shardline.coordinator.interface import ClusterStatus, Submission
-from shardline.coordinator.replica import Replica
+from shardline.coordinator.engine.engine import Engine
+from shardline.coordinator.engine.interface import ClusterStatus, Submission
+from shardline.coordinator.engine.replica import Replica
 from shardline.coordinator.scheduling.scheduler import Limits
 from shardline.v1.worker_pb2 import Compiled, Vocabulary
 from tests.coordinator.fake_worker import FakeWorker

@@ -1,9 +1,9 @@
 import pytest
 
-from shardline.coordinator.capacity import Capacity, check_context, fit_capacity
+from shardline.config.settings import Settings
+from shardline.coordinator.cluster.capacity import Capacity, check_context, fit_capacity
 from shardline.errors import ConfigError
 from shardline.models.families import parse_model_spec
-from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Loaded
 from tests.configs import LLAMA
 

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from shardline.coordinator.streams import READERS_PER_TURN
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine.streams import READERS_PER_TURN
 from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, UnavailableError
-from shardline.sampling import Sampling
 from tests.coordinator.fake_worker import POISON, expected_output
 from tests.coordinator.replicas import EOS, ManualGang, new_engine, read_all, submit
 

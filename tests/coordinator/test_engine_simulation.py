@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, fields
 
 import pytest
 
-from shardline.coordinator import routing
-from shardline.coordinator.interface import EngineStats
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine import routing
+from shardline.coordinator.engine.interface import EngineStats
 from shardline.errors import GenerationError, UnavailableError
-from shardline.sampling import Sampling
 from tests.coordinator.fake_worker import POISON, VOCAB, expected_output
 from tests.coordinator.replicas import BLOCK_SIZE, ManualGang, new_engine, read_all, submit
 
@@ -186,7 +186,7 @@ async def test_only_killers_fail_and_every_other_reply_is_exact(seeds, monkeypat
             yield transfer
 
     monkeypatch.setattr(routing, "transfers", counted_transfers)
-    monkeypatch.setattr("shardline.coordinator.streams._PAUSE_SECONDS", 0)  # Time would make runs differ.
+    monkeypatch.setattr("shardline.coordinator.engine.streams._PAUSE_SECONDS", 0)  # Time would make runs differ.
     monkeypatch.setattr("shardline.coordinator.scheduling.pacing._GATHERING_SECONDS", 0)
     for seed in seeds:
         simulation = Simulation(seed)

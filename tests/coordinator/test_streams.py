@@ -1,4 +1,4 @@
-from shardline.sampling import Sampling
+from shardline.contracts.sampling import Sampling
 from tests.coordinator.fake_worker import expected_output
 from tests.coordinator.replicas import ManualGang, new_engine, submit
 

@@ -23,10 +23,10 @@ from shardline.doctor.findings import Finding
 from shardline.errors import ConfigError
 from shardline.kernels.platform import Platform
 from shardline.worker.collectives.probe import Outcome
-from shardline.worker.collectives.seat import Seat
+from shardline.worker.collectives.rank_info import Seat
 from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, TWO_SHOT
-from shardline.worker.doctor import judge_working_gpu
-from shardline.worker.doctor_gang import judge_gang
+from shardline.worker.tools.doctor import judge_working_gpu
+from shardline.worker.tools.doctor_gang import judge_gang
 from tests.fake_nvml import install_fake_nvml
 
 COMMAND = [sys.executable, "-m", "shardline", "doctor"]

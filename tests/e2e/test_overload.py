@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from scripts.simulated_cluster import Chat, Outcome, caller, simulated_cluster, until
-from tests.coordinator.text.checkpoints import smollm_folder
+from tests.coordinator.front.text.checkpoints import smollm_folder
 
 QUEUE = 10
 SHORT = "Hello"

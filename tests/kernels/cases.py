@@ -17,7 +17,7 @@ from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning.tables import load_tables
 from shardline.v1.worker_pb2 import NewRow, Step
 from shardline.worker.device import describe_device
-from shardline.worker.row_state import RowState
+from shardline.worker.step.row_state import RowState
 from tests.kernels.memory_watch import MemoryWatch
 
 ON_GPU = torch.cuda.is_available()

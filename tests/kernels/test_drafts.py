@@ -4,9 +4,9 @@ import random
 import pytest
 import torch
 
+from shardline.config.speculation import Speculation
+from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.kernels.sampling.reference import pack_candidates
-from shardline.sampling import NO_TOKEN, NOT_FINITE, REJECTED
-from shardline.speculation import Speculation
 from tests.kernels.cases import DEVICE, REFERENCE, make_state, new_row, randn
 
 

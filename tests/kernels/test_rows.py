@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE
 from shardline.kernels.sampling.reference import pack_candidates
-from shardline.sampling import NO_TOKEN, NOT_FINITE
 from tests.kernels.cases import DEVICE, REFERENCE, make_state, new_row
 
 

@@ -10,17 +10,17 @@ import torch
 from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.quantization import read_ignored
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.models.families import all_families, load_model_spec, parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.planning.memory import Layout
-from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.layers.rope import build_rope
-from shardline.worker.row_state import RowState
+from shardline.worker.step.row_state import RowState
 from tests.checkpoints import PANGU, TINY_LATENTS
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fp8_checkpoints import BLOCKS, FORMATS, quantization_config, save_fp8_checkpoint

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from shardline.coordinator.capacity import check_context
+from shardline.config.settings import Settings
+from shardline.config.syntax_names import TOOL_PARSERS
+from shardline.coordinator.cluster.capacity import check_context
 from shardline.errors import ConfigError
 from shardline.models import families
 from shardline.models.families import all_families, parse_model_spec
 from shardline.models.spec import Family, Names
-from shardline.settings import Settings
-from shardline.syntax_names import TOOL_PARSERS
 from tests.checkpoints import TINY_LATENTS, edit_config, edit_tensors, save_random_checkpoint
 from tests.configs import LLAMA
 from tests.models.test_costs import assert_as_the_worker

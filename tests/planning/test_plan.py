@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from shardline.cli import app
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.families import parse_model_spec
 from shardline.planning import check_fit
-from shardline.settings import Settings
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fake_nvml import install_fake_nvml
 

@@ -24,8 +24,8 @@ from shardline import (
     UnavailableError,
     Usage,
 )
-from shardline.rpc_contract import MAX_REQUEST_BYTES
-from shardline.sampling import Sampling
+from shardline.contracts.rpc import MAX_REQUEST_BYTES
+from shardline.contracts.sampling import Sampling
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1.inference_pb2 import GenerateOptions, GenerateRequest
 from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, VOCAB, ids, serving

@@ -1,7 +1,7 @@
 import pytest
 
 from shardline.errors import ConfigError
-from shardline.files import read_json_object, read_text
+from shardline.system.files import read_json_object, read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])

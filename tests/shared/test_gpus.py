@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shardline import gpus
-from shardline.gpus import Gpu, find_gpus, why_torch_cannot_use
+from shardline.system import gpus
+from shardline.system.gpus import Gpu, find_gpus, why_torch_cannot_use
 from tests.fake_nvml import install_fake_nvml
 
 MIB = 2**20

@@ -10,7 +10,7 @@ from tests.serving import SHARDLINE
 HOSTILE = "a\nError: forged\r\x1b[2J\x9b\u2028\u202eé"
 PROGRAM = f"""
 import logging, sys, warnings
-from shardline.logs import configure_logging
+from shardline.system.logs import configure_logging
 configure_logging("text")
 configure_logging(sys.argv[1])
 logging.getLogger("shardline.part").info("%s", {HOSTILE!r}, extra={{"request_id": "r1"}})

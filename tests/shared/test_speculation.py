@@ -1,9 +1,9 @@
 import pytest
 
 from shardline.cli.flags import parse_settings
+from shardline.config.settings import Settings
+from shardline.config.speculation import Speculation
 from shardline.errors import ConfigError
-from shardline.settings import Settings
-from shardline.speculation import Speculation
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 

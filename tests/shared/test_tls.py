@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from shardline.errors import ConfigError
-from shardline.tls import read_certificates, read_key_pair
+from shardline.system.tls import read_certificates, read_key_pair
 from tests.certificates import issue, openssl
 
 

@@ -21,7 +21,7 @@ from shardline.kernels.elementwise.reference import add_rms_norm
 from shardline.kernels.layouts import Norm
 from shardline.worker.collectives.errors import ExpiredWaitError
 from shardline.worker.collectives.peers import open_peers
-from shardline.worker.collectives.seat import Meeting, Seat
+from shardline.worker.collectives.rank_info import Meeting, Seat
 from shardline.worker.collectives.table import ONE_SHOT, TWO_SHOT
 from tests.kernels.cases import assert_close, make_launcher, randn, random_norm
 

@@ -4,11 +4,11 @@ from collections import deque
 from pathlib import Path
 from queue import SimpleQueue
 
+from shardline.config.settings import Settings
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.settings import Settings
 from shardline.v1.worker_pb2 import Vocabulary
-from shardline.worker.startup import Startup
+from shardline.worker.process.startup import Startup
 
 BLOCK_SIZE = 16
 

@@ -4,7 +4,7 @@ import pytest
 
 from shardline import Client
 from shardline.errors import ConfigError
-from shardline.worker.agreement import Terms, agree
+from shardline.worker.process.agreement import Terms, agree
 from tests.checkpoints import load_reference, save_random_checkpoint
 from tests.e2e.reference import reference_logprobs
 from tests.serving import launch, serve, with_fault

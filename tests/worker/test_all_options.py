@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
-from shardline.sampling import Sampling
 from shardline.v1.worker_pb2 import Vocabulary
 from tests.checkpoints import TINY_SHAPE, save_random_checkpoint
 from tests.grammars import END, EOS, tiny_tokenizer

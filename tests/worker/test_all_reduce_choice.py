@@ -10,17 +10,18 @@ import pytest
 import torch
 
 from shardline.errors import ConfigError
-from shardline.worker.collectives import choice, library
+from shardline.worker.collectives import backend as library
+from shardline.worker.collectives import choice
+from shardline.worker.collectives.backend import NO_NVLS, NO_P2P, NO_SHM
 from shardline.worker.collectives.cache import load_table, save_table
 from shardline.worker.collectives.choice import agree_on_table, weigh_evidence
 from shardline.worker.collectives.errors import ExpiredWaitError, blaming_peers
-from shardline.worker.collectives.library import NO_NVLS, NO_P2P, NO_SHM
 from shardline.worker.collectives.probe import Job, Outcome
-from shardline.worker.collectives.seat import Seat
+from shardline.worker.collectives.rank_info import Seat
 from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, SHARED_MEMORY, TWO_SHOT, Table
 from shardline.worker.collectives.topology import find_obstacle
 from shardline.worker.failures import PeerError, describe_failure, headline
-from shardline.worker.results import report_results
+from shardline.worker.step.results import report_results
 
 GPU = Seat(0, 2, "", "cuda:0", 4096, "bfloat16")
 CPU = replace(GPU, device_name="cpu")

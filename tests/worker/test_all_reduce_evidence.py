@@ -4,7 +4,7 @@ import pytest
 
 from shardline.worker.collectives.errors import PeerAccessError
 from shardline.worker.collectives.evidence import check_peers
-from shardline.worker.collectives.seat import Seat
+from shardline.worker.collectives.rank_info import Seat
 
 SEAT = Seat(0, 2, "", "cpu", 16, "bfloat16")
 CALLS = 5

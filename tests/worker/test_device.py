@@ -8,15 +8,15 @@ import pytest
 import torch
 import triton
 
-from shardline import cgroups
-from shardline.defaults import choose_dtype
+from shardline.config.defaults import choose_dtype
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.kernels.platform import Platform
-from shardline.settings import Settings
-from shardline.supervisor import child_environment
-from shardline.worker import memory
+from shardline.system import cgroups
+from shardline.system.supervisor import child_environment
 from shardline.worker.device import check_triton_toolchain, count_gpus, usable_cores
-from shardline.worker.memory import GIB, Memory, free_host_bytes
+from shardline.worker.step import memory
+from shardline.worker.step.memory import GIB, Memory, free_host_bytes
 from tests.fake_nvml import install_fake_nvml
 
 

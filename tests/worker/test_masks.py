@@ -6,8 +6,8 @@ import re
 
 import pytest
 
+from shardline.contracts.sampling import GrammarUse, Sampling
 from shardline.coordinator.scheduling.request import Request
-from shardline.sampling import GrammarUse, Sampling
 from shardline.v1.worker_pb2 import Vocabulary
 from tests.checkpoints import TINY_SHAPE, save_random_checkpoint
 from tests.grammars import END, EOS, MARKER, TOO_COMPLEX, tiny_tokenizer

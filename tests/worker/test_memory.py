@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import torch
 
 from shardline.planning.memory import GRAPH_BYTES
-from shardline.worker.memory import GIB, Memory
+from shardline.worker.step.memory import GIB, Memory
 
 
 def test_each_rehearsals_scratch_is_reserved_once(monkeypatch):

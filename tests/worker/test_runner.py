@@ -8,21 +8,21 @@ import pytest
 import torch
 import triton
 
+from shardline.config.defaults import gemv_tokens, largest_graph_tokens
+from shardline.config.settings import Settings
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.defaults import gemv_tokens, largest_graph_tokens
 from shardline.kernels.ops import Ops
 from shardline.models.families import parse_model_spec
 from shardline.planning.cards import parse_gpus
-from shardline.sampling import Sampling
-from shardline.settings import Settings
 from shardline.worker.collectives import Group
-from shardline.worker.graphs import Graphed, token_buckets
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.loading.weights import Weights
-from shardline.worker.runner import Runner, SampleShape
+from shardline.worker.step.graphs import Graphed, token_buckets
+from shardline.worker.step.runner import Runner, SampleShape
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_launcher, on_gpu
 
 SPEC = parse_model_spec(

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
-from shardline.sampling import Sampling
 from tests.checkpoints import save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.worker.driver import Driver

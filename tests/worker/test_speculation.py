@@ -10,15 +10,15 @@ import torch
 import triton
 
 from shardline.checkpoint.inventory import Inventory
+from shardline.config.settings import Settings
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.models.families import load_model_spec
-from shardline.sampling import Sampling
-from shardline.settings import Settings
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import describe_device
-from shardline.worker.runner import Runner
+from shardline.worker.step.runner import Runner
 from tests.checkpoints import PANGU, save_random_checkpoint
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch
 from tests.serving import full

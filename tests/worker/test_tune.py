@@ -4,14 +4,14 @@ import subprocess
 import pytest
 import torch
 
+from shardline.config.settings import Settings
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.matmul import GEMM
 from shardline.kernels.matmul.shapes import TOKEN_BUCKETS, Matmul
 from shardline.kernels.tuning.search import candidates
 from shardline.kernels.tuning.tables import read_table
 from shardline.models.families import parse_model_spec
-from shardline.settings import Settings
-from shardline.worker.tune import matmuls_of
+from shardline.worker.tools.tune import matmuls_of
 from tests.kernels.compile_for import TARGETS
 from tests.serving import SHARDLINE
 

@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from shardline.files import cache_folder
-from shardline.worker.collectives.seat import Seat
+from shardline.system.files import cache_folder
+from shardline.worker.collectives.rank_info import Seat
 from shardline.worker.collectives.table import Table, algorithms, sizes
 
 _VERSION = 1  # Raise it when the format, the trial or the kernel changes.

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from shardline.errors import ConfigError
+from shardline.worker.collectives.backend import next_workaround, start_library
 from shardline.worker.collectives.cache import forget_table, load_table, save_table
-from shardline.worker.collectives.library import next_workaround, start_library
 from shardline.worker.collectives.probe import Job, Outcome
-from shardline.worker.collectives.seat import Meeting, Seat
+from shardline.worker.collectives.rank_info import Meeting, Seat
 from shardline.worker.collectives.table import Table, fastest_table, forced_table
 from shardline.worker.collectives.topology import describe_rank, find_obstacle
 from shardline.worker.collectives.trial import run_trial

@@ -10,7 +10,7 @@ from shardline.kernels.layouts import Norm
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.worker.collectives.cuda_ipc import SharedBuffer, open_buffer
 from shardline.worker.collectives.errors import ExpiredWaitError
-from shardline.worker.collectives.seat import DEADLINE, Seat
+from shardline.worker.collectives.rank_info import DEADLINE, Seat
 from shardline.worker.collectives.table import TWO_SHOT
 
 # A multiple of the driver's page, so that a buffer shares its IPC mapping with no other allocation.

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline.kernels.layouts import Norm
 from shardline.worker.collectives.errors import PeerAccessError
 from shardline.worker.collectives.peers import Peers
-from shardline.worker.collectives.seat import Meeting, Seat
+from shardline.worker.collectives.rank_info import Meeting, Seat
 from shardline.worker.collectives.table import LIBRARY, algorithms, sizes
 
 _HOST_SAMPLES = 10

@@ -15,7 +15,7 @@ from shardline.worker.collectives.choice import agree_on_table
 from shardline.worker.collectives.errors import PeerAccessError, blaming_peers
 from shardline.worker.collectives.peers import Peers, open_peers
 from shardline.worker.collectives.progress import GpuProgress
-from shardline.worker.collectives.seat import Meeting, Seat
+from shardline.worker.collectives.rank_info import Meeting, Seat
 
 if TYPE_CHECKING:
     from shardline.kernels.runtime.launcher import Launcher

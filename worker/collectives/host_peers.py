@@ -15,7 +15,7 @@ from torch import Tensor
 from shardline.kernels.elementwise.reference import add_rms_norm
 from shardline.kernels.layouts import Norm
 from shardline.worker.collectives.errors import ExpiredWaitError
-from shardline.worker.collectives.seat import DEADLINE, Seat
+from shardline.worker.collectives.rank_info import DEADLINE, Seat
 
 
 class HostPeers:

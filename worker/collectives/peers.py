@@ -8,7 +8,7 @@ from torch import Tensor
 from shardline.kernels.layouts import Norm
 from shardline.worker.collectives.errors import PeerAccessError
 from shardline.worker.collectives.host_peers import HostPeers
-from shardline.worker.collectives.seat import Meeting, Seat
+from shardline.worker.collectives.rank_info import Meeting, Seat
 
 if TYPE_CHECKING:
     from shardline.kernels.runtime.launcher import Launcher

@@ -10,10 +10,10 @@ import torch
 
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.elementwise import reference
+from shardline.worker.collectives.backend import start_library
 from shardline.worker.collectives.evidence import check_library, check_peers, time_by_size
-from shardline.worker.collectives.library import start_library
 from shardline.worker.collectives.peers import open_peers
-from shardline.worker.collectives.seat import Meeting, Seat
+from shardline.worker.collectives.rank_info import Meeting, Seat
 from shardline.worker.collectives.table import LIBRARY, algorithms, sizes
 from shardline.worker.device import describe_device
 from shardline.worker.failures import headline

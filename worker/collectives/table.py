@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from shardline.worker.collectives.seat import Seat
+from shardline.worker.collectives.rank_info import Seat
 
 ONE_SHOT, TWO_SHOT, SHARED_MEMORY = "one-shot", "two-shot", "shared memory"
 LIBRARY = "library"

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from shardline.process import installed_version
-from shardline.worker.collectives.seat import Seat
+from shardline.system.process import installed_version
+from shardline.worker.collectives.rank_info import Seat
 from shardline.worker.device import usable_cores
 
 _MOST_RANKS = 8  # Each thread of the kernel holds a piece of every rank's row.

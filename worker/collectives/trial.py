@@ -10,9 +10,9 @@ from typing import NoReturn, cast
 
 import torch
 
-from shardline.process import die_with_parent
+from shardline.system.process import die_with_parent
 from shardline.worker.collectives.probe import OUTCOME_KEY, STAGE_KEY, Job, Outcome, Stage, probe, settle
-from shardline.worker.collectives.seat import Meeting, Seat
+from shardline.worker.collectives.rank_info import Meeting, Seat
 
 # Starting imports torch and NCCL maps the GPUs' links, both slow on a cold machine; the sums include a compile.
 _STAGE_SECONDS: dict[Stage, float] = {"start": 300, "library": 150, "sums": 60, "timing": 60}

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from shardline.checkpoint.tensors import Linear
+from shardline.config.speculation import NGRAM_EXAMPLE
 from shardline.errors import ConfigError
 from shardline.kernels.layouts import Batch, Cache
 from shardline.models.sublayer import Scope
-from shardline.speculation import NGRAM_EXAMPLE
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.embedding import Embedding, Head
 from shardline.worker.layers.layer import build_layer

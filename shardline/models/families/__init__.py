@@ -11,10 +11,10 @@ from typing import Any
 from shardline.checkpoint.config_fields import Fields, parse_token_ids
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
 from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING, check_quantization_files, read_quantization
-from shardline.files import read_json_object
 from shardline.models.attention import Attention
 from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
+from shardline.system.files import read_json_object
 
 _MOST_LAYERS = 4096
 

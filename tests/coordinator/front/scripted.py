@@ -15,9 +15,9 @@ import grpc
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from shardline.coordinator.api.served_model import ServedModel
-from shardline.coordinator.front import Front
-from shardline.coordinator.interface import (
+from shardline.config.settings import Settings
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine.interface import (
     ClusterStatus,
     EngineStats,
     GangStatus,
@@ -27,12 +27,12 @@ from shardline.coordinator.interface import (
     TokenChunk,
     TokenLogprobs,
 )
+from shardline.coordinator.front.listeners import Front
+from shardline.coordinator.front.served_model import ServedModel
 from shardline.errors import UnavailableError
 from shardline.models.families import load_model_spec
-from shardline.sampling import Sampling
 from shardline.sdk.base import CHANNEL_OPTIONS
-from shardline.settings import Settings
-from tests.coordinator.text.checkpoints import smollm_folder, smollm_tokenizer
+from tests.coordinator.front.text.checkpoints import smollm_folder, smollm_tokenizer
 
 CONTEXT = 512
 VOCAB = 49152

@@ -11,9 +11,9 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from shardline import AsyncClient, Client, QueueFullError, UnavailableError
 from shardline.cli.flags import parse_settings
-from shardline.coordinator import front
-from shardline.coordinator.api import limits, service
-from shardline.coordinator.text.tokenizer import Tokenizer
+from shardline.coordinator.front import limits, service
+from shardline.coordinator.front import listeners as front
+from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError
 from tests.certificates import issue
 from tests.coordinator.front.scripted import HELLO, samples, serving, settings

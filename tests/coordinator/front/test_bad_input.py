@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from shardline.coordinator.api import json_text
-from shardline.coordinator.api.limits import MAX_DEPTH, MAX_TOOLS
-from shardline.coordinator.api.missing_routes import MISSING_ROUTES
-from shardline.coordinator.api.openai_request import read_openai_request
+from shardline.coordinator.front import json_text
+from shardline.coordinator.front.http.missing_routes import MISSING_ROUTES
+from shardline.coordinator.front.limits import MAX_DEPTH, MAX_TOOLS
+from shardline.coordinator.front.openai.request import read_openai_request
 from shardline.errors import InvalidRequestError
 from tests.coordinator.front.scripted import CONTEXT, HELLO, TOOLS_TEMPLATE, VOCAB, smollm
 

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from shardline.coordinator.api import limits
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.front import limits
 from shardline.errors import GenerationError
-from shardline.sampling import Sampling
 from tests.coordinator.front.scripted import CACHED_TOKENS, EOS, HELLO, ScriptedStream, events, ids, samples, serving
 from tests.coordinator.replicas import ManualGang, new_engine, submit
 

@@ -8,12 +8,12 @@ import pytest
 
 from shardline import AsyncClient, QueueFullError
 from shardline.cli.flags import parse_settings
-from shardline.coordinator.api import service
-from shardline.coordinator.api.turns import FairThreads, FairTurns
-from shardline.coordinator.interface import Submission
-from shardline.coordinator.quota import has_room
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine.interface import Submission
+from shardline.coordinator.engine.quota import has_room
+from shardline.coordinator.front import service
+from shardline.coordinator.front.turns import FairThreads, FairTurns
 from shardline.errors import ConfigError
-from shardline.sampling import Sampling
 from tests.coordinator.front.scripted import serving
 from tests.coordinator.replicas import ManualGang, new_engine, submit
 

@@ -12,11 +12,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from shardline import AsyncClient
-from shardline.coordinator.front import Front
+from shardline.coordinator.front.listeners import Front
 from shardline.errors import ConfigError, UnavailableError
 from shardline.v1 import inference_pb2, inference_pb2_grpc
 from tests.coordinator.front.scripted import EOS, ScriptedEngine, Server, ids, settings, smollm
-from tests.coordinator.text.checkpoints import smollm_folder
+from tests.coordinator.front.text.checkpoints import smollm_folder
 
 Status = health_pb2.HealthCheckResponse
 
@@ -178,7 +178,7 @@ async def test_messages_that_the_sdk_would_not_send_are_refused(server, prompt, 
     [
         ("import shardline", ["grpc", "shardline.sdk"]),
         ("from shardline import *", ["shardline.coordinator", "aiohttp"]),
-        ("import shardline.coordinator.front", ["shardline.sdk"]),
+        ("import shardline.coordinator.front.listeners", ["shardline.sdk"]),
     ],
 )
 def test_imports_stay_light(statement, unwanted):
@@ -191,8 +191,8 @@ def test_imports_stay_light(statement, unwanted):
 def test_the_limit_on_open_files_is_raised_to_hold_a_full_queue(hard, warns):
     program = f"""
 import asyncio, resource
-from shardline.coordinator.front import Front
-from shardline.settings import Settings
+from shardline.coordinator.front.listeners import Front
+from shardline.config.settings import Settings
 
 async def main():
     await (await Front.bind(Settings("smol", port=0, grpc_port=0))).stop()

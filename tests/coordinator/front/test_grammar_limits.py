@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from shardline.coordinator.text import grammar_pool
-from shardline.coordinator.text.grammar import GrammarSource
-from shardline.coordinator.text.grammar_pool import GrammarPool
-from shardline.coordinator.text.parser import ReplyForm
-from shardline.coordinator.text.wishes import JsonFormat, ToolUse
+from shardline.coordinator.front.grammar import pool as grammar_pool
+from shardline.coordinator.front.grammar.builder import GrammarSource
+from shardline.coordinator.front.grammar.pool import GrammarPool
+from shardline.coordinator.front.parsing.parser import ReplyForm
+from shardline.coordinator.front.text.reply_options import JsonFormat, ToolUse
 from shardline.errors import InvalidRequestError, QueueFullError
 from tests.coordinator.front.scripted import EOS, HELLO, TOOLS_TEMPLATE, ids, serving
-from tests.coordinator.text.dialects import chain, dialect, tool
+from tests.coordinator.front.text.dialects import chain, dialect, tool
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc, and a limit on address space.")
 

@@ -6,9 +6,9 @@ import aiohttp
 import openai
 import pytest
 
-from shardline.coordinator.text.tokenizer import Tokenizer
+from shardline.contracts.rpc import MAX_REQUEST_BYTES
+from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import GenerationError, QueueFullError, UnavailableError
-from shardline.rpc_contract import MAX_REQUEST_BYTES
 from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, events, ids, samples, serving
 
 # The openai client marks /v1/completions as deprecated.

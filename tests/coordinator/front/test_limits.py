@@ -11,8 +11,8 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from shardline.coordinator.api import limits
-from shardline.coordinator.interface import RankStatus
+from shardline.coordinator.engine.interface import RankStatus
+from shardline.coordinator.front import limits
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1 import inference_pb2 as pb
 from tests.coordinator.front.scripted import CONTEXT, HELLO, events, ids, serving

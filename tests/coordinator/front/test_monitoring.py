@@ -14,9 +14,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardline import AsyncClient, QueueFullError, ShardlineError
-from shardline.coordinator.api import choice
-from shardline.coordinator.interface import GangStatus, RankStatus
-from shardline.coordinator.text.tokenizer import Tokenizer
+from shardline.coordinator.engine.interface import GangStatus, RankStatus
+from shardline.coordinator.front import choice
+from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.v1 import inference_pb2, inference_pb2_grpc
 from tests.coordinator.front.scripted import CACHED_TOKENS, EOS, ids, samples, serving
 

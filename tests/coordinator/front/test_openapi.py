@@ -7,10 +7,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from shardline.coordinator.api.fields import Fields
-from shardline.coordinator.api.missing_routes import MISSING_ROUTES
-from shardline.coordinator.api.openai_request import IGNORED, UNSUPPORTED, read_openai_request
-from shardline.coordinator.api.openapi import document
+from shardline.coordinator.front.fields import Fields
+from shardline.coordinator.front.http.missing_routes import MISSING_ROUTES
+from shardline.coordinator.front.http.openapi import document
+from shardline.coordinator.front.openai.request import IGNORED, UNSUPPORTED, read_openai_request
 from shardline.errors import InvalidRequestError
 from tests.coordinator.front.scripted import EOS, HELLO, TOOLS_TEMPLATE, events, ids, serving
 

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from shardline.coordinator.api.chat_prompt import read_chat_prompt
-from shardline.coordinator.api.fields import Fields
-from shardline.coordinator.api.served_model import ServedModel
-from shardline.coordinator.text import tokenizer as tokenizer_module
+from shardline.coordinator.front.chat_prompt import read_chat_prompt
+from shardline.coordinator.front.fields import Fields
+from shardline.coordinator.front.served_model import ServedModel
+from shardline.coordinator.front.text import tokenizer as tokenizer_module
 from shardline.errors import InvalidRequestError
 from tests.coordinator.front.scripted import HELLO, settings, smollm
-from tests.coordinator.text.checkpoints import (
+from tests.coordinator.front.text.checkpoints import (
     reference_tokenizer,
     smollm_folder,
     smollm_tokenizer,

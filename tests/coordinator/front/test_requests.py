@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from shardline.coordinator.api.openai_request import UnknownFieldLog, read_openai_request
-from shardline.coordinator.api.served_model import ServedModel
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.front.openai.request import UnknownFieldLog, read_openai_request
+from shardline.coordinator.front.served_model import ServedModel
 from shardline.errors import ConfigError, InvalidRequestError
-from shardline.sampling import Sampling
 from tests.coordinator.front.scripted import CONTEXT, EOS, HELLO, VOCAB, ids, settings, smollm
-from tests.coordinator.text.checkpoints import reference_tokenizer, smollm_folder, write_piece_tokenizer
+from tests.coordinator.front.text.checkpoints import reference_tokenizer, smollm_folder, write_piece_tokenizer
 
 
 def prepare(model=None, **fields):

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from shardline.coordinator.api.service import INLINE_PER_TURN
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine.streams import READERS_PER_TURN, RequestStream, WakeQueue
+from shardline.coordinator.front.service import INLINE_PER_TURN
 from shardline.coordinator.scheduling.request import Request
-from shardline.coordinator.streams import READERS_PER_TURN, RequestStream, WakeQueue
 from shardline.errors import QueueFullError
-from shardline.sampling import Sampling
 
 
 async def test_a_burst_is_prepared_a_few_at_a_time_and_only_while_there_is_room(server):

@@ -4,10 +4,10 @@ from collections import deque
 
 import pytest
 
+from shardline.config.speculation import Speculation
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.sampling import Sampling
-from shardline.speculation import Speculation
 from tests.coordinator.fake_worker import FakeWorker
 
 PASS_SECONDS = 0.01

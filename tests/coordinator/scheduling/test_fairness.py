@@ -5,10 +5,10 @@ from collections import Counter, deque
 
 import pytest
 
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling import fair_queue
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.sampling import Sampling
 from shardline.v1.worker_pb2 import Compiled
 from tests.coordinator.fake_worker import VOCAB, FakeWorker, expected_output
 from tests.serving import full

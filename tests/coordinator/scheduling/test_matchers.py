@@ -1,6 +1,6 @@
+from shardline.contracts.sampling import GrammarUse, Sampling
 from shardline.coordinator.scheduling.matchers import MAX_MATCHER_BYTES, MatcherPool
 from shardline.coordinator.scheduling.request import Request
-from shardline.sampling import GrammarUse, Sampling
 
 
 def add(pool, grammar, **use):

@@ -2,10 +2,10 @@ from array import array
 
 import pytest
 
+from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.sampling import Sampling
 from tests.coordinator.fake_worker import POISON, FakeWorker, expected_output
 
 BLOCK = 4

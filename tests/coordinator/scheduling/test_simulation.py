@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import pytest
 
+from shardline.config.speculation import Speculation
+from shardline.contracts.sampling import GrammarUse, Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
-from shardline.sampling import GrammarUse, Sampling
-from shardline.speculation import Speculation
 from shardline.v1.worker_pb2 import Compiled
 from tests.coordinator.fake_worker import POISON, VOCAB, FakeWorker, expected_output
 from tests.serving import full

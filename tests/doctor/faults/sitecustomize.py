@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-if "shardline.worker.doctor_gang" in sys.orig_argv:
+if "shardline.worker.tools.doctor_gang" in sys.orig_argv:
     from shardline.worker.collectives import host_peers, trial
 
     host_peers.HostPeers.attach = lambda self, handles: time.sleep(3600)

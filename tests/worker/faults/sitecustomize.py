@@ -101,9 +101,9 @@ def other_dtype(startup):
 
 
 if "shardline.worker" in sys.orig_argv:
-    from shardline.worker import startup
     from shardline.worker.collectives import group, host_peers, trial
-    from shardline.worker.runner import Runner
+    from shardline.worker.process import startup
+    from shardline.worker.step.runner import Runner
 
     fault, slot = os.environ["TEST_FAULT"], sys.orig_argv[sys.orig_argv.index("--slot") + 1]
     if fault == "hanging":

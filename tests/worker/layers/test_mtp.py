@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 
+from shardline.config.speculation import parse_speculation
 from shardline.errors import ConfigError
-from shardline.speculation import parse_speculation
 from tests.checkpoints import DRAFT_FOLDER, DRAFTING_FAMILIES, edit_tensors, load_reference, save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.worker.threaded_gang import TOKENS, ThreadedGang, batches, cache_size

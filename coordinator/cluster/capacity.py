@@ -1,0 +1,77 @@
+"""Sizing the KV pool and the context from the model, the flags and what the workers measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardline.config.settings import Settings
+from shardline.errors import ConfigError
+from shardline.models.spec import ModelSpec
+from shardline.v1 import worker_pb2
+
+
+@dataclass(frozen=True)
+class Capacity:
+    num_blocks: int
+    max_model_len: int
+
+
+def check_context(settings: Settings, spec: ModelSpec) -> None:
+    """Refuse a --max-model-len that is known not to fit before anything is loaded."""
+    blocks = settings.num_gpu_blocks_override
+    if blocks is not None and blocks * settings.block_size < spec.max_context:
+        _check_pool(settings, blocks, "raise --num-gpu-blocks-override")
+    if spec.window and (settings.max_model_len or 0) > spec.window:
+        raise ConfigError(
+            f"--max-model-len is {settings.max_model_len}, but the model has a sliding window of {spec.window} tokens, "
+            f"and contexts beyond a window are not supported. Use --max-model-len {spec.window} or less."
+        )
+    if settings.max_model_len is not None and settings.max_model_len > spec.max_context:
+        raise ConfigError(
+            f"--max-model-len is {settings.max_model_len}, but the model's context is {spec.max_context} "
+            f"tokens. Use --max-model-len {spec.max_context} or less, or extend the context with rope "
+            "scaling in --hf-overrides."
+        )
+
+
+def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb2.Loaded]) -> Capacity:
+    tightest = min(loaded, key=lambda rank: rank.capacity_blocks)
+    more_memory = "free some memory"
+    if tightest.device == "cuda":
+        more_memory = "raise --gpu-memory-utilization or --tensor-parallel-size"
+    if tightest.capacity_blocks == 0:
+        raise ConfigError(
+            f"No memory is left for the KV cache on {tightest.device_name} after "
+            f"{tightest.weight_bytes / 2**30:.1f} GiB of weights. Lower --max-num-batched-tokens or "
+            f"--max-num-seqs, or {more_memory}."
+        )
+    num_blocks = settings.num_gpu_blocks_override or tightest.capacity_blocks
+    if num_blocks > tightest.capacity_blocks:
+        raise ConfigError(
+            f"--num-gpu-blocks-override is {num_blocks}, more than memory holds. "
+            f"Use {tightest.capacity_blocks} or less, or {more_memory}."
+        )
+    _check_pool(settings, num_blocks, more_memory)
+    fitted = min(spec.max_context, num_blocks * settings.block_size)
+    return Capacity(num_blocks, settings.max_model_len or fitted)
+
+
+def describe_memory(settings: Settings, loaded: Sequence[worker_pb2.Loaded], capacity: Capacity) -> str:
+    weights, blocks = sum(rank.weight_bytes for rank in loaded), capacity.num_blocks
+    return (
+        f"Loaded {weights / 2**30:.2f} GiB of {loaded[0].dtype} weights on {loaded[0].device_name}. "
+        f"KV cache: {blocks * settings.block_size:,} tokens in {plural(blocks, 'block')} "
+        f"({blocks * sum(rank.block_bytes for rank in loaded) / 2**30:.2f} GiB)."
+    )
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _check_pool(settings: Settings, num_blocks: int, other_fix: str) -> None:
+    tokens = num_blocks * settings.block_size
+    if settings.max_model_len is not None and settings.max_model_len > tokens:
+        raise ConfigError(
+            f"--max-model-len is {settings.max_model_len}, but the KV cache holds {tokens} tokens. "
+            f"Use --max-model-len {tokens} or less, or {other_fix}."
+        )

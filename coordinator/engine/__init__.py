@@ -1,0 +1,1 @@
+"""Token ids in, token ids out, over any number of replicas."""

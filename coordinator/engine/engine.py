@@ -1,0 +1,274 @@
+"""The TokenEngine. It owns the requests, so that they outlive the replicas that they run on."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from typing import Protocol
+
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine import quarantine
+from shardline.coordinator.engine import routing
+from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission, TokenStream
+from shardline.coordinator.engine.quota import has_room
+from shardline.coordinator.engine.replica import Replica
+from shardline.coordinator.engine.streams import RequestStream, WakeQueue
+from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
+from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, ShardlineError, UnavailableError
+from shardline.v1 import worker_pb2
+
+log = logging.getLogger(__name__)
+
+_STARTING = "The server is still loading the model, or waiting for workers. Try again shortly."
+
+
+class Gangs(Protocol):
+    def status(self) -> ClusterStatus: ...
+
+    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes: ...
+
+
+class Engine:
+    def __init__(self, max_queued_requests: int, gangs: Gangs) -> None:
+        self.status, self.profile = gangs.status, gangs.profile
+        self.max_model_len = 0
+        self.vocabulary: Callable[[], worker_pb2.Vocabulary]  # Set before any request has a grammar.
+        self.refusal: str | None = _STARTING
+        self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
+        self._max_queued_requests = max_queued_requests
+        self._replicas: list[Replica] = []
+        self._streams: dict[Request, RequestStream] = {}  # Of every unfinished request.
+        self._homes: dict[Request, Replica] = {}  # A request with no home is in one of these two:
+        self._unplaced: deque[Request] = deque()
+        self._suspects: deque[Request] = deque()
+        self._trials: dict[Replica, Request] = {}  # Replicas that run one request alone.
+        self._history = EngineStats(0, 0, 0.0, 0, 0, 0, 0, 0.0)  # The totals that no present replica holds.
+        self._wake_queue = WakeQueue(device_is_busy=lambda: bool(self._homes))
+
+    @property
+    def phase(self) -> Phase:
+        if self.refusal is not None:
+            return self._closed_phase
+        return "serving" if self._replicas else "recovering"
+
+    def check_room(self, client: int, choices: int = 1) -> None:
+        if self.refusal is not None:
+            raise UnavailableError(self.refusal)
+        limit = self._max_queued_requests
+        if self._count_waiting() + choices > limit and not has_room(limit, self._waiting_by_client(), client, choices):
+            raise QueueFullError(
+                f"The queue is full (it holds {limit} requests). Retry later, or raise --max-queued-requests."
+            )
+
+    def submit(self, submission: Submission) -> list[TokenStream]:
+        self.check_room(submission.client, len(submission.choices))
+        requests = []
+        for prompt, sampling in submission.choices:
+            if sampling.grammar is not None:
+                sampling = _ending_with_its_grammar(sampling, frozenset(self.vocabulary().eos_token_ids))
+            requests.append(Request(prompt, sampling, submission.cache_salt, submission.request_id, submission.client))
+        streams = {request: RequestStream(request, self._wake_queue, self._abort) for request in requests}
+        self._streams |= streams
+        self._unplaced += requests
+        self._place_all()
+        return list(streams.values())
+
+    def stats(self) -> EngineStats:
+        parts = [replica.scheduler.stats() for replica in self._replicas]
+        held = sum(part.kv_usage * replica.kv_tokens for part, replica in zip(parts, self._replicas, strict=True))
+        usage = held / max(1, sum(replica.kv_tokens for replica in self._replicas))
+        return replace(_add_up([self._history, *parts]), waiting=self._count_waiting(), kv_usage=usage)
+
+    def on_result(self, replica: Replica, result: worker_pb2.StepResult) -> None:
+        streams = self._streams
+        for request in replica.record(result):
+            if request.not_finite:
+                self._forget(request).fail(_not_finite_error(replica.dtype))
+            elif request.grammar_failure:
+                self._fail(request, _grammar_error(request))
+            elif request.finish_reason:
+                replica.has_finished_a_request = True
+                self._forget(request).notify()
+            else:
+                streams[request].notify()
+        if self._trials:
+            self._place_all()
+        if len(self._replicas) > 1:
+            for request, donor, taker in routing.transfers(self._open_replicas()):
+                donor.remove(request)
+                self._place(request, taker)
+
+    def on_compiled(self, replica: Replica, compiled: worker_pb2.Compiled) -> None:
+        if request := replica.record_compiled(compiled):
+            self._fail(request, _grammar_error(request))
+            self._place_all()
+
+    def add_replica(self, replica: Replica) -> None:
+        self._replicas.append(replica)
+        self._fit_context()
+        if self.phase in ("starting", "vacant"):
+            self.refusal = None
+        if self._suspects:
+            # If even this kills the gang, the suspects are not to blame, and the limit on restarts will tell.
+            canary = self._trials[replica] = Request([0], Sampling(max_tokens=1, seed=0))
+            self._streams[canary] = RequestStream(canary, self._wake_queue, self._abort)
+            self._place(canary, replica)
+        self._share_queues()
+
+    def drain_replica(self, replica: Replica) -> None:
+        """It gets no more requests, unless it is the only one."""
+        replica.draining = True
+        self._share_queues()
+
+    def remove_replica(self, replica: Replica, cause: str | None = None) -> None:
+        """Its requests go on elsewhere. `cause` is why its gang was lost, if it was."""
+        self._replicas.remove(replica)
+        self._fit_context()
+        on_trial = self._trials.pop(replica, None)
+        in_flight = replica.scheduler.requests_in_flight() if cause else set()
+        resumed = replica.scheduler.running
+        requests = self._take(replica.scheduler.take_all())
+        self._history = _add_up([self._history, replica.scheduler.stats()])
+        self._history = replace(self._history, resumed_requests=self._history.resumed_requests + resumed)
+        if on_trial and not on_trial.losses.in_a_row:  # The canary.
+            requests.remove(on_trial)
+            del self._streams[on_trial]
+        for request in in_flight:  # Also one that moved on before the loss was noticed.
+            quarantine.record_loss(request, alone=len(in_flight) == 1)
+        cleared = []
+        for request in requests:
+            match quarantine.verdict(request):
+                case "clear":
+                    cleared.append(request)
+                case "guilty" if cause:
+                    self._convict(request, cause)
+                case _:
+                    self._suspects.append(request)
+        self._unplaced.extendleft(reversed(cleared))
+        self._place_all()
+
+    def count_restart(self) -> None:
+        self._history = replace(self._history, gang_restarts=self._history.gang_restarts + 1)
+
+    def close(self, phase: Phase, reason: str) -> None:
+        """Refuse new requests. Unless `phase` is "draining", fail the unfinished ones too."""
+        if self.phase == "stopped":
+            return
+        self._closed_phase, self.refusal = phase, reason
+        if phase != "draining":
+            self._unplaced.clear()
+            self._suspects.clear()
+            self._trials.clear()
+            for replica in self._replicas:
+                self._take(replica.scheduler.take_all())
+            while self._streams:
+                self._streams.popitem()[1].fail(UnavailableError(reason))
+
+    def _abort(self, request: Request) -> None:
+        if self._streams.pop(request, None) is None:
+            return
+        if home := self._homes.pop(request, None):
+            home.remove(request)
+        else:
+            (self._suspects if request in self._suspects else self._unplaced).remove(request)
+        if self._trials:
+            self._place_all()
+
+    def _convict(self, request: Request, cause: str) -> None:
+        losses = request.losses.in_a_row
+        log.warning(
+            "Request %s is failed: it was running at %d losses of a gang in a row.",
+            request.id,
+            losses,
+            extra={"request_id": request.id},
+        )
+        message = f"This request was running at {losses} worker failures in a row, so it is not tried again."
+        self._fail(request, GenerationError(f"{message} The last: {cause}"))
+
+    def _place_all(self) -> None:
+        for replica, request in list(self._trials.items()):
+            if request not in self._streams or (request.losses.in_a_row and quarantine.is_cleared(request)):
+                del self._trials[replica]
+                if self._suspects and not replica.draining:
+                    self._begin_trial(replica)
+        if self._suspects and not self._trials and (replicas := self._open_replicas()):
+            self._begin_trial(min(replicas, key=lambda replica: replica.load))
+        if self._unplaced and (replicas := self._open_replicas()):
+            while self._unplaced:
+                request = self._unplaced.popleft()
+                self._place(request, routing.choose_replica(request, replicas))
+
+    def _begin_trial(self, replica: Replica) -> None:
+        self._unplaced.extendleft(reversed(self._take(replica.scheduler.take_all())))
+        replica.settle()  # Or a loss could not be put down to the suspect.
+        while self._suspects and replica not in self._trials:
+            if self._place(request := self._suspects.popleft(), replica):
+                self._trials[replica] = request
+
+    def _place(self, request: Request, replica: Replica) -> bool:
+        if len(request.tokens) >= replica.context:
+            message = f"The request has {len(request.tokens)} tokens, and the context is now {replica.context}."
+            self._fail(request, UnavailableError(f"{message} Set --max-model-len, so that every gang has the same."))
+            return False
+        self._homes[request] = replica
+        replica.add(request)
+        return True
+
+    def _open_replicas(self) -> list[Replica]:
+        staying = [replica for replica in self._replicas if not replica.draining] or self._replicas
+        return [replica for replica in staying if replica not in self._trials]
+
+    def _share_queues(self) -> None:
+        """Route the requests that have not started once more, since the choice has changed."""
+        for replica in self._replicas:
+            if replica not in self._trials:
+                self._unplaced.extendleft(reversed(self._take(replica.scheduler.take_waiting())))
+        self._place_all()
+
+    def _take(self, requests: list[Request]) -> list[Request]:
+        for request in requests:
+            del self._homes[request]
+        return requests
+
+    def _forget(self, request: Request) -> RequestStream:
+        self._homes.pop(request, None)
+        return self._streams.pop(request)
+
+    def _fail(self, request: Request, error: ShardlineError) -> None:
+        self._forget(request).fail(error)
+
+    def _fit_context(self) -> None:
+        self.max_model_len = min((replica.context for replica in self._replicas), default=self.max_model_len)
+
+    def _count_waiting(self) -> int:
+        return len(self._unplaced) + len(self._suspects) + sum(each.scheduler.waiting for each in self._replicas)
+
+    def _waiting_by_client(self) -> Counter[int]:
+        return Counter(request.client for request in self._streams if request.added_in_step == NOT_RUNNING)
+
+
+def _add_up(parts: Iterable[EngineStats]) -> EngineStats:
+    names = [field.name for field in fields(EngineStats)]
+    return EngineStats(*map(sum, zip(*([getattr(part, name) for name in names] for part in parts), strict=True)))
+
+
+def _ending_with_its_grammar(sampling: Sampling, eos: frozenset[int]) -> Sampling:
+    """Nothing can follow a complete grammar, so to ignore EOS is only to put it off for as long as the grammar lets."""
+    if eos <= sampling.stop_token_ids:
+        return sampling
+    if sampling.stop_token_ids:
+        message = "Structured output takes 'ignore_eos' or 'stop_token_ids', but not both. Leave one out."
+        raise InvalidRequestError(message, "ignore_eos")
+    return replace(sampling, stop_token_ids=eos, min_tokens=sampling.max_tokens)
+
+
+def _grammar_error(request: Request) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"The grammar for this request's output failed after {len(request.tokens) - request.prompt_length} tokens "
+        f"({request.grammar_failure}). Simplify its schema, regex or tools."
+    )
+
+
+def _not_finite_error(dtype: str) -> GenerationError:
+    advice = " float16 overflows easily: serve with --dtype bfloat16." if dtype == "float16" else ""
+    return GenerationError(f"The model's logits for this request held NaN or infinity.{advice}")

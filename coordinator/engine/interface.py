@@ -1,0 +1,140 @@
+"""What the front doors see of the engine: token ids in, token ids out. Used on the event loop only."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from shardline.contracts.sampling import Sampling
+
+FinishReason = Literal["stop", "length"]
+# starting: no gang has served yet. recovering: none serves now, and requests wait for one.
+# vacant: all have left, and none has come back in time. draining: requests finish before an exit.
+Phase = Literal["starting", "serving", "recovering", "vacant", "draining", "stopped"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    logprob: float  # Of the drawn token under the model's own distribution, before any sampling option.
+    # The alternatives, likeliest first. As arrays they take a seventh of the memory that pairs would.
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(zip(self.top_ids, self.top_logprobs, strict=True))
+
+
+@dataclass(slots=True)
+class TokenChunk:
+    """The tokens that were waiting for one reader: at least one, and at most some hundreds."""
+
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None  # One a token, if asked for.
+    finish_reason: FinishReason | None  # On "stop", the last token is the stop token.
+    cached_tokens: int  # Prompt tokens that the prefix cache supplied.
+    scheduled_at: float  # When the request first got a row, on time.monotonic().
+    # In the first chunk, if asked for: one for each token of the prompt after its first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """A client's validated request."""
+
+    choices: Sequence[tuple[Sequence[int], Sampling]]  # Each with its prompt.
+    client: int = 0  # The number of its API key. Clients share the engine fairly, and share no cached prefix.
+    request_id: str = ""  # For the log.
+    cache_salt: bytes = b""  # A client's requests share cached prefixes only if this is the same.
+
+
+class TokenStream(Protocol):
+    @property
+    def unread(self) -> int:
+        """How many tokens wait to be read."""
+
+    async def read(self, cost: float = 1.0) -> TokenChunk:
+        """Wait for more tokens. Not to be called again after a chunk with a finish reason.
+
+        `cost` is what the reader will spend on the chunk, where a write over gRPC is 1. Cheap readers wait less.
+        Raises GenerationError or UnavailableError, once the tokens before the failure have been read.
+        """
+
+    def close(self) -> None:
+        """Abort the request if it is unfinished. Every stream must be closed; twice is harmless."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int
+    waiting: int
+    kv_usage: float  # The fraction of blocks that running requests hold.
+    # Totals since the start:
+    preemptions: int
+    prefix_query_tokens: int
+    prefix_hit_tokens: int
+    steps: int
+    busy_seconds: float
+    experts_chosen: int = 0  # Distinct ones in each routing, summed.
+    expert_routings: int = 0  # Passes through a layer of experts.
+    draft_tokens: int = 0  # Proposed by speculation.
+    accepted_draft_tokens: int = 0
+    gang_restarts: int = 0  # Gangs lost.
+    resumed_requests: int = 0  # Requests that moved on from a lost or drained gang.
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    worker: str  # The name of the `shardline worker` that runs it: text from another process.
+    device: str  # Such as "NVIDIA H100 80GB HBM3"; empty until it has loaded.
+    # Totals since the gang was formed:
+    steps: int
+    busy_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class GangStatus:
+    index: int  # The lowest that was free when it formed, so that metric labels stay few.
+    state: Literal["loading", "serving", "draining"]
+    ranks: list[RankStatus]
+    loaded_fraction: float = 1.0
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    kv_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterStatus:
+    gangs: list[GangStatus]
+    idle_ranks: int  # They have joined, and wait for enough others to make a gang.
+    last_failure: str | None  # Why the latest lost gang was lost.
+
+
+class TokenEngine(Protocol):
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens in a request, prompt and output together. It may change as gangs come and go."""
+
+    @property
+    def phase(self) -> Phase: ...
+
+    @property
+    def refusal(self) -> str | None:
+        """Why new requests are refused, or None while they are taken: when serving and recovering."""
+
+    def submit(self, submission: Submission) -> list[TokenStream]:
+        """Queue all of its choices or none. Raises InvalidRequestError, QueueFullError or UnavailableError."""
+
+    def check_room(self, client: int) -> None:
+        """Raise what `submit` would for one choice, so that a request is refused before it is read and tokenised."""
+
+    def stats(self) -> EngineStats:
+        """Over all gangs. Totals never fall."""
+
+    def status(self) -> ClusterStatus: ...
+
+    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
+        """A gzipped Chrome trace of one rank; `gang` None is the first that serves.
+
+        Raises InvalidRequestError for a gang or rank that is not there, and UnavailableError if a trace is being taken.
+        """

@@ -1,0 +1,1 @@
+"""Structured output: building and checking llguidance grammars."""

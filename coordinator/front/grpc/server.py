@@ -1,0 +1,249 @@
+"""The public gRPC service, with standard health and reflection."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline.contracts.rpc import FIELD_TRAILER, MAX_REQUEST_BYTES, REQUEST_ID_HEADER, STATUS_OF_ERROR
+from shardline.coordinator.front import limits
+from shardline.coordinator.front.call import Call
+from shardline.coordinator.front.grpc.messages import (
+    option_fields,
+    parse_message,
+    read_ids,
+    read_prompt,
+    write_response,
+)
+from shardline.coordinator.front.request import GenerationRequest, read_request
+from shardline.coordinator.front.served_model import Job
+from shardline.coordinator.front.service import Backend, Service
+from shardline.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
+from shardline.v1 import inference_pb2 as pb
+
+Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is subscripted in quotes.
+_Method = Callable[[Call, "Context[Any, Any]"], Awaitable[None]]
+
+_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_PROBES = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")  # The only methods that need no key.
+_HEALTH_POLL_SECONDS = 0.2
+_INLINE_ID_BYTES = 32 * 1024  # Checking so many token ids takes less time than a trip to a thread and back.
+_MAX_DETAILS = 600  # Characters. Escaped, they must fit in gRPC's 8 KiB of trailers.
+_BURST_CALLS, _BURST_SECONDS = 2**16, 3600
+
+
+def create_server(service: Service) -> grpc.aio.Server:
+    server = grpc.aio.server(
+        interceptors=[_KeyCheck(service)] if service.settings.api_key else [],
+        options=[
+            ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+            # By default gRPC cancels calls once 1000 await Python, or one has for 30 s. Our queue is to decide that.
+            ("grpc.server.max_pending_requests", _BURST_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", _BURST_CALLS),
+            ("grpc.server_max_unrequested_time_in_server", _BURST_SECONDS),
+            ("grpc.http2.max_ping_strikes", 0),  # By default a client that pings while it is queued is cut off.
+        ],
+    )
+    server.add_generic_rpc_handlers([_Inference(service).handler()])
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
+    names = [
+        _SERVICE_NAME,
+        health_pb2.DESCRIPTOR.services_by_name["Health"].full_name,
+        reflection.SERVICE_NAME,
+    ]
+    reflection.enable_server_reflection(names, server)
+    return server
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    """Stands before every method, known or not, and refuses a call before its message is read."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        handler = await continuation(details)
+        try:
+            if details.method not in _PROBES:
+                self._service.keys.identify(_header(details.invocation_metadata, "authorization"))
+        except AuthenticationError:
+            route = details.method.rpartition("/")[2] if handler else "unknown"  # An unknown name is the client's text.
+
+            async def refuse(requests: object, context: "Context[Any, Any]") -> None:
+                async with _open_call(self._service, route, context):  # It checks the key too, and so aborts.
+                    pass
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return handler
+
+
+class _Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """On the wire, a unary call is a stream of one message.
+
+        As a stream of bytes, a request is parsed off the event loop and then let go, and writes can have a deadline.
+        """
+        methods: dict[str, _Method] = {
+            "Generate": self._generate,
+            "Tokenize": partial(self._answer_aside, _tokenize),
+            "Detokenize": partial(self._answer_aside, _detokenize),
+            "ModelInfo": self._model_info,
+        }
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            name: grpc.stream_stream_rpc_method_handler(partial(self._serve, name, method))
+            for name, method in methods.items()
+        }
+        return grpc.method_handlers_generic_handler(_SERVICE_NAME, handlers)
+
+    async def _serve(
+        self,
+        name: str,
+        method: _Method,
+        requests: object,
+        context: "Context[Any, Any]",
+    ) -> None:
+        async with _open_call(self._service, name, context) as call:
+            await method(call, context)
+
+    async def _generate(self, call: Call, context: "Context[Any, Any]") -> None:
+        with self._service.submit(await self._prepare(call, await _read(context)), call) as reply:
+            encode = partial(write_response, reply)
+            while reply.unfinished:
+                response = await self._service.encode(await reply.read(), encode)
+                if reply.unfinished:
+                    await _write(context, response)
+        await _write(context, response)  # Outside the block, so that a slow reader holds no row.
+
+    async def _prepare(self, call: Call, data: bytes) -> list[Job]:
+        def read() -> GenerationRequest:
+            request = parse_message(pb.GenerateRequest, data)
+            return read_request([read_prompt(request.prompt)], option_fields(request.options))
+
+        with self._service.preparing() as hold:
+            hold(size := len(data))
+            is_cheap = size <= _INLINE_ID_BYTES and parse_message(pb.GenerateRequest, data).prompt.HasField("token_ids")
+            generation, jobs = await self._service.prepare_jobs(0 if is_cheap else size, read, lambda same: same)
+            jobs = await self._service.check_grammar(jobs, call)
+        call.log_prompts(generation.prompts)
+        return jobs
+
+    async def _answer_aside(
+        self, answer: Callable[[bytes, Backend], Message], call: Call, context: "Context[Any, Any]"
+    ) -> None:
+        data, backend = await _read(context), self._service.backend()
+        with self._service.preparing(for_queue=False) as hold:
+            hold(len(data))
+            response = await self._service.run_aside(len(data), partial(answer, data, backend))
+            hold(response.ByteSize())  # Until it has been read.
+            await _write(context, response)
+
+    async def _model_info(self, call: Call, context: "Context[Any, Any]") -> None:
+        backend = self._service.backend()
+        info = pb.ModelInfoResponse(
+            name=self._service.model_names[0],
+            architecture=backend.model.spec.architecture,
+            max_model_len=backend.context,
+            vocab_size=backend.model.spec.vocab,
+            eos_token_ids=sorted(backend.model.eos_token_ids),
+            has_tokenizer=backend.model.tokenizer is not None,
+            has_chat_template=backend.model.template is not None,
+        )
+        await _write(context, info)
+
+
+def _tokenize(data: bytes, backend: Backend) -> Message:
+    prompt = read_prompt(parse_message(pb.TokenizeRequest, data).prompt)
+    return pb.TokenizeResponse(token_ids=backend.model.token_ids(prompt, backend.context))
+
+
+def _detokenize(data: bytes, backend: Backend) -> Message:
+    token_ids = read_ids("token_ids", parse_message(pb.DetokenizeRequest, data).token_ids)
+    return pb.DetokenizeResponse(text=backend.model.text_of(token_ids, "token_ids"))
+
+
+async def _read(context: "Context[Any, Any]") -> bytes:
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        raise DeadlineExceededError(f"The request did not arrive within {limits.BODY_SECONDS} seconds.") from None
+    if not isinstance(data, bytes):
+        raise InvalidRequestError("The call ended before its request had been sent.")
+    return data
+
+
+async def _write(context: "Context[Any, Any]", response: Message) -> None:
+    try:
+        async with asyncio.timeout(limits.WRITE_SECONDS):
+            await context.write(response.SerializeToString())
+    except TimeoutError:
+        raise DeadlineExceededError(f"The reply was not read for {limits.WRITE_SECONDS} seconds.") from None
+
+
+class _Health(health_pb2_grpc.HealthServicer):
+    """Asks the service each time, so that a failed engine needs to tell nobody."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Check(
+        self, request: health_pb2.HealthCheckRequest, context: "Context[Any, Any]"
+    ) -> health_pb2.HealthCheckResponse:
+        response = self._status(request.service)
+        if response.status == response.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"The only service here is {_SERVICE_NAME}.")
+        return response
+
+    async def Watch(
+        self, request: health_pb2.HealthCheckRequest, context: "Context[Any, Any]"
+    ) -> AsyncIterator[health_pb2.HealthCheckResponse]:
+        sent = None
+        while True:
+            if (response := self._status(request.service)) != sent:
+                yield (sent := response)
+            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+
+    def _status(self, name: str) -> health_pb2.HealthCheckResponse:
+        if name not in ("", _SERVICE_NAME):
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        serving = self._service.phase == "serving"
+        return health_pb2.HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
+
+
+@asynccontextmanager
+async def _open_call(service: Service, route: str, context: "Context[Any, Any]") -> AsyncIterator[Call]:
+    """Checks the key, and turns an error into the call's status."""
+    metadata = context.invocation_metadata()
+    with service.open_call(route, _header(metadata, REQUEST_ID_HEADER)) as call:
+        # As a trailer the id goes out with the status; initial metadata would cost a write of its own.
+        trailers = [(REQUEST_ID_HEADER, call.request_id)]
+        context.set_trailing_metadata(tuple(trailers))
+        try:
+            service.authenticate(call, _header(metadata, "authorization"))
+            yield call
+            call.status = "OK"
+        except grpc.aio.BaseError:  # A write failed because the client has gone.
+            raise asyncio.CancelledError from None
+        except Exception as error:
+            statuses = (status for kind, status in STATUS_OF_ERROR.items() if isinstance(error, kind))
+            status = next(statuses, grpc.StatusCode.INTERNAL)
+            if isinstance(error, InvalidRequestError) and error.field:
+                trailers.append((FIELD_TRAILER, error.field))
+            call.status = status.name
+            await context.abort(status, call.explain(error)[:_MAX_DETAILS], tuple(trailers))
+
+
+def _header(metadata: Iterable[Any] | None, name: str) -> str:
+    return next((value for key, value in metadata or () if key == name), "")

@@ -1,0 +1,85 @@
+"""The HTTP routes that show the server's state: the probes, /metrics, /status and /profile."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict
+
+from aiohttp import web
+
+from shardline.coordinator.engine.interface import ClusterStatus
+from shardline.coordinator.front.fields import Fields, brief
+from shardline.coordinator.front.service import Service
+from shardline.errors import InvalidRequestError, UnavailableError
+
+_MAX_PROFILE_SECONDS = 10
+
+# The probes take no key, so they give the phase and not the engine's reason, which may name hosts and files.
+_NOT_READY = {
+    "starting": "The server is still loading the model.",
+    "recovering": "No gang serves. Requests wait for one.",
+    "vacant": "No gang serves, and none has come back in time.",
+    "draining": "The server is finishing its requests before it exits.",
+    "stopped": "The server has stopped.",
+}
+
+
+class ProfilerOffError(InvalidRequestError):
+    """A trace was asked of a server that was started without --enable-profiler."""
+
+
+class OperatorRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._started_at = time.monotonic()
+
+    async def health(self, http: web.Request) -> web.Response:
+        return self._probe(passes=self._service.phase not in ("starting", "stopped"))
+
+    async def ready(self, http: web.Request) -> web.Response:
+        return self._probe(passes=self._service.phase == "serving")
+
+    async def metrics(self, http: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=self._service.metrics.render(), headers=headers)
+
+    async def status(self, http: web.Request) -> web.Response:
+        service, engine = self._service, self._service.engine
+        stats = engine.stats() if engine else None
+        return web.json_response(
+            {
+                "model": service.model_names[0],
+                "phase": service.phase,
+                "uptime_seconds": time.monotonic() - self._started_at,
+                "running": stats.running if stats else 0,
+                "waiting": stats.waiting if stats else 0,
+                "kv_usage": stats.kv_usage if stats else 0.0,
+                "prompt_tokens": service.metrics.prompt_tokens,
+                "generation_tokens": service.metrics.generated_tokens,
+                "gang_restarts": stats.gang_restarts if stats else 0,
+                **asdict(engine.status() if engine else ClusterStatus([], 0, None)),
+            }
+        )
+
+    async def profile(self, http: web.Request) -> web.Response:
+        if not self._service.settings.enable_profiler:
+            raise ProfilerOffError("Profiling is off. Start the server with --enable-profiler.")
+        query = Fields({name: _number(text) for name, text in http.query.items()})
+        seconds = query.number("seconds", 0.01, _MAX_PROFILE_SECONDS) or 1.0
+        gang, rank = query.integer("gang", 0), query.integer("rank", 0) or 0
+        if query.unread:
+            raise InvalidRequestError(f"/profile takes seconds, gang and rank, not {brief(next(iter(query.unread)))}.")
+        trace = await self._service.backend().engine.profile(gang, rank, seconds)
+        headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"'}
+        return web.Response(body=trace, content_type="application/gzip", headers=headers)
+
+    def _probe(self, passes: bool) -> web.Response:
+        if not passes:
+            raise UnavailableError(_NOT_READY[self._service.phase])
+        return web.json_response({"status": "ok"})
+
+
+def _number(text: str) -> float | str:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text

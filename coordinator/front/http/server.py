@@ -1,0 +1,76 @@
+"""The HTTP server: its routes, and what surrounds every one."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from shardline.contracts.rpc import REQUEST_ID_HEADER
+from shardline.coordinator.front.call import CURRENT_CALL
+from shardline.coordinator.front.http.cors import allow_origins, check_page
+from shardline.coordinator.front.http.errors import ShortProtocolErrors, error_response
+from shardline.coordinator.front.http.operator_routes import OperatorRoutes
+from shardline.coordinator.front.openai.routes import OpenAIRoutes
+from shardline.coordinator.front.service import Service
+
+log = logging.getLogger(__name__)
+
+_PROBES = ("/health", "/ready")  # The only routes that need no key.
+_ROUTINE = ("/metrics", "/status")
+
+
+def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
+    routes, operator = OpenAIRoutes(service), OperatorRoutes(service)
+    app = web.Application(middlewares=[_around_routes(service)])
+    allow_origins(app, service.settings.allowed_origins)
+    app.add_routes(
+        [
+            web.post("/v1/chat/completions", routes.chat_completions),
+            web.post("/v1/completions", routes.completions),
+            web.post("/tokenize", routes.tokenize),
+            web.post("/detokenize", routes.detokenize),
+            web.get("/v1/models", routes.models),
+            web.get("/v1/models/{name:.+}", routes.model),
+            web.get("/openapi.json", routes.openapi),
+            web.get("/health", operator.health),
+            web.get("/ready", operator.ready),
+            web.get("/metrics", operator.metrics),
+            web.get("/status", operator.status),
+            web.post("/profile", operator.profile),
+        ]
+    )
+    log.filters = [ShortProtocolErrors()]
+    return web.AppRunner(
+        app,
+        logger=log,
+        access_log=None,
+        auto_decompress=False,
+        handler_cancellation=True,  # A client that disconnects aborts its request.
+        shutdown_timeout=grace_seconds / 2,  # aiohttp waits this long twice.
+    )
+
+
+def _around_routes(service: Service) -> Middleware:
+    """Every request passes through this, whether or not it has a route, before any of its body is read."""
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "unknown"  # Not the path, which is the client's text.
+        with service.open_call(route, request.headers.get(REQUEST_ID_HEADER, "")) as call:
+            CURRENT_CALL.set(call)
+            try:
+                if route not in _PROBES:
+                    service.authenticate(call, request.headers.get("Authorization", ""))
+                    if not service.settings.api_key:
+                        check_page(request, service.settings, service.on_loopback)
+                response = await handler(request)
+            except Exception as error:
+                response = error_response(request, error, call)
+            if not response.prepared:
+                response.headers[REQUEST_ID_HEADER] = call.request_id
+            call.status = response.status
+            call.is_routine = route in _PROBES or (route in _ROUTINE and response.status == 200)
+            return response
+
+    return middleware

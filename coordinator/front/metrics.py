@@ -1,0 +1,198 @@
+"""The server's Prometheus metrics, under our names and vLLM's. docs/monitoring.md lists them."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Literal
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from shardline.config.settings import Settings
+from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, TokenEngine
+from shardline.system.logs import printable
+
+_Kind = Literal["counter", "gauge", "histogram"]
+_Sample = tuple[str, dict[str, str], float]  # The name's suffix, the labels and the value.
+_Family = tuple[str, _Kind, str, list[_Sample]]  # The name, the kind, the meaning and the samples.
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_GAP_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10, 80)
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+_LABEL_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
+
+_VLLM_NAMES = {
+    "requests_running": "num_requests_running",
+    "requests_waiting": "num_requests_waiting",
+    "request_duration_seconds": "e2e_request_latency_seconds",
+    "kv_usage_ratio": "kv_cache_usage_perc",
+    "prefix_query_tokens": "prefix_cache_queries",
+    "prefix_hit_tokens": "prefix_cache_hits",
+    "preemptions": "num_preemptions",
+    "draft_tokens": "spec_decode_num_draft_tokens",
+    "accepted_draft_tokens": "spec_decode_num_accepted_tokens",
+    "prompt_tokens": "prompt_tokens",
+    "generation_tokens": "generation_tokens",
+    "request_prompt_tokens": "request_prompt_tokens",
+    "request_generation_tokens": "request_generation_tokens",
+    "time_to_first_token_seconds": "time_to_first_token_seconds",
+    "inter_token_latency_seconds": "inter_token_latency_seconds",
+    "request_queue_time_seconds": "request_queue_time_seconds",
+    "request_prefill_time_seconds": "request_prefill_time_seconds",
+    "request_decode_time_seconds": "request_decode_time_seconds",
+    "request_time_per_output_token_seconds": "request_time_per_output_token_seconds",
+}
+
+
+class Histogram:
+    """prometheus-client's own takes locks and walks its buckets, which is too slow for every chunk."""
+
+    __slots__ = ("_bounds", "_counts", "_sum")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = tuple(map(float, bounds))
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, total: float, count: int = 1) -> None:
+        """Record `count` equal values that add up to `total`."""
+        self._counts[bisect_left(self._bounds, total / count)] += count
+        self._sum += total
+
+    def samples(self) -> list[_Sample]:
+        buckets = zip((*map(str, self._bounds), "+Inf"), accumulate(self._counts), strict=True)
+        totals: list[_Sample] = [("_count", {}, sum(self._counts)), ("_sum", {}, self._sum)]
+        return [*(("_bucket", {"le": bound}, count) for bound, count in buckets), *totals]
+
+
+class Metrics:
+    """Plain numbers, which the event loop alone updates and reads."""
+
+    def __init__(self, model_name: str, settings: Settings) -> None:
+        self.engine: TokenEngine | None = None
+        self.outcomes = dict.fromkeys(("stop", "length", "abort", "error", "queue_full"), 0)
+        self.auth_failures = 0
+        self.prompt_tokens = 0
+        self.generated_tokens = 0
+        self.prompt_lengths, self.reply_lengths = Histogram(_TOKENS), Histogram(_TOKENS)
+        self.first_token_seconds = Histogram(_SECONDS)
+        self.queue_seconds, self.prefill_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.request_seconds, self.decode_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.gap_seconds, self.mean_gap_seconds = Histogram(_GAP_SECONDS), Histogram(_GAP_SECONDS)
+        self._settings = settings
+        # One engine for the whole cluster: autoscalers and gateways expect one value from each address.
+        self._vllm_labels = _label_texts({"engine": "0", "model_name": model_name})
+        self._process = CollectorRegistry()
+        ProcessCollector(registry=self._process)
+
+    def render(self) -> bytes:
+        return "".join(self._texts()).encode() + generate_latest(self._process)
+
+    def _texts(self) -> Iterator[str]:
+        ready = self.engine is not None and self.engine.phase == "serving"
+        families = [_single("ready", "gauge", "1 while a gang serves.", ready), *self._request_families()]
+        ended = ((reason, count) for reason, count in self.outcomes.items() if reason != "queue_full")
+        vllm_only = [_by("finished_reason", "request_success", "counter", "Requests that ended.", ended)]
+        if self.engine is not None:
+            cluster = self.engine.status()
+            families += [*_engine_families(self.engine.stats()), *_cluster_families(cluster)]
+            vllm_only += self._cache_config(cluster)
+        for name, kind, meaning, samples in families:
+            yield _text(f"shardline_{name}", kind, meaning, samples, [])
+            if name in _VLLM_NAMES:
+                yield _text(f"vllm:{_VLLM_NAMES[name]}", kind, meaning, samples, self._vllm_labels)
+        for name, kind, meaning, samples in vllm_only:
+            yield _text(f"vllm:{name}", kind, meaning, samples, self._vllm_labels)
+
+    def _request_families(self) -> Iterator[_Family]:
+        yield _by("outcome", "requests", "counter", "Requests, by outcome.", self.outcomes.items())
+        yield _single("auth_failures", "counter", "Calls refused for a missing or wrong key.", self.auth_failures)
+        yield _single("prompt_tokens", "counter", "Of the requests that got a first token.", self.prompt_tokens)
+        yield _single("generation_tokens", "counter", "Tokens in replies.", self.generated_tokens)
+        for name, meaning, histogram in (
+            ("request_prompt_tokens", "The length of a prompt.", self.prompt_lengths),
+            ("request_generation_tokens", "The length of a reply.", self.reply_lengths),
+            ("time_to_first_token_seconds", "From joining the queue to the first token.", self.first_token_seconds),
+            ("inter_token_latency_seconds", "From one token to the next.", self.gap_seconds),
+            ("request_duration_seconds", "From joining the queue to the end of a reply.", self.request_seconds),
+            ("request_queue_time_seconds", "From joining the queue to first joining a batch.", self.queue_seconds),
+            ("request_prefill_time_seconds", "From first joining a batch to the first token.", self.prefill_seconds),
+            ("request_decode_time_seconds", "From a reply's first token to its last.", self.decode_seconds),
+            ("request_time_per_output_token_seconds", "A reply's mean time between tokens.", self.mean_gap_seconds),
+        ):
+            yield name, "histogram", meaning, histogram.samples()
+
+    def _cache_config(self, cluster: ClusterStatus) -> Iterator[_Family]:
+        settings = self._settings
+        if kv_tokens := sum(gang.kv_tokens for gang in cluster.gangs if gang.state == "serving"):
+            config = {
+                "block_size": settings.block_size,
+                "num_gpu_blocks": kv_tokens // settings.block_size,
+                "cache_dtype": settings.kv_cache_dtype,
+                "enable_prefix_caching": settings.enable_prefix_caching,
+                "gpu_memory_utilization": settings.gpu_memory_utilization,
+            }
+            labels = {name: str(value) for name, value in config.items()}
+            yield "cache_config_info", "gauge", "The KV cache of all serving gangs.", [("", labels, 1)]
+
+
+def _engine_families(stats: EngineStats) -> Iterator[_Family]:
+    yield _single("requests_running", "gauge", "Requests in a batch.", stats.running)
+    yield _single("requests_waiting", "gauge", "Requests in a queue.", stats.waiting)
+    yield _single("kv_usage_ratio", "gauge", "Share of KV blocks in use.", stats.kv_usage)
+    for name, meaning, value in (
+        ("preemptions", "Requests sent back to the queue to free KV blocks.", stats.preemptions),
+        ("prefix_query_tokens", "Tokens looked up in the prefix cache.", stats.prefix_query_tokens),
+        ("prefix_hit_tokens", "Tokens found in the prefix cache.", stats.prefix_hit_tokens),
+        ("draft_tokens", "Tokens proposed by speculation.", stats.draft_tokens),
+        ("accepted_draft_tokens", "Proposed tokens that were kept.", stats.accepted_draft_tokens),
+        ("steps", "Steps that the gangs have run.", stats.steps),
+        ("busy_seconds", "Time that the gangs have spent on steps.", stats.busy_seconds),
+        ("expert_routings", "Passes through a layer of experts.", stats.expert_routings),
+        ("experts_chosen", "Distinct routed experts chosen in each pass, summed.", stats.experts_chosen),
+        ("gang_restarts", "Gangs that were lost.", stats.gang_restarts),
+        ("resumed_requests", "Requests that moved on from a lost or drained gang.", stats.resumed_requests),
+    ):
+        yield _single(name, "counter", meaning, value)
+
+
+def _cluster_families(cluster: ClusterStatus) -> Iterator[_Family]:
+    gangs = cluster.gangs
+    states = ((state, sum(gang.state == state for gang in gangs)) for state in ("loading", "serving", "draining"))
+    yield _by("state", "gangs", "gauge", "Gangs, by state.", states)
+    yield _single("idle_ranks", "gauge", "Ranks that wait for enough others to make a gang.", cluster.idle_ranks)
+    for name, meaning, values in (
+        ("gang_requests_running", "Requests in a gang's batch.", [(gang.index, gang.running) for gang in gangs]),
+        ("gang_requests_waiting", "Requests in a gang's queue.", [(gang.index, gang.waiting) for gang in gangs]),
+        ("gang_kv_usage_ratio", "Share of a gang's KV in use.", [(gang.index, gang.kv_usage) for gang in gangs]),
+        ("gang_kv_tokens", "The size of a gang's KV cache.", [(gang.index, gang.kv_tokens) for gang in gangs]),
+        ("gang_loaded_ratio", "Share of its weights loaded.", [(gang.index, gang.loaded_fraction) for gang in gangs]),
+    ):
+        yield _by("gang", name, "gauge", meaning, values)
+    ranks = [({"gang": str(gang.index), "rank": str(n)}, rank) for gang in gangs for n, rank in enumerate(gang.ranks)]
+    yield "rank_steps", "counter", "A rank's steps.", [("", seat, rank.steps) for seat, rank in ranks]
+    yield "rank_busy_seconds", "counter", "Its time in steps.", [("", seat, rank.busy_seconds) for seat, rank in ranks]
+    places = [seat | {"worker": rank.worker, "device": rank.device} for seat, rank in ranks]
+    yield "rank_info", "gauge", "Where a rank runs.", [("", place, 1) for place in places]
+
+
+def _single(name: str, kind: _Kind, meaning: str, value: float) -> _Family:
+    return name, kind, meaning, [("", {}, value)]
+
+
+def _by(label: str, name: str, kind: _Kind, meaning: str, values: Iterable[tuple[object, float]]) -> _Family:
+    return name, kind, meaning, [("", {label: str(key)}, value) for key, value in values]
+
+
+def _text(name: str, kind: _Kind, meaning: str, samples: list[_Sample], common_labels: list[str]) -> str:
+    """prometheus-client would hold the loop several times as long, and some gateways scrape many times a second."""
+    name += "_total" if kind == "counter" else ""
+    lines = [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"]
+    for suffix, labels, value in samples:
+        joined = ",".join(common_labels + _label_texts(labels))
+        lines.append(f"{name}{suffix}{{{joined}}} {float(value)}\n" if joined else f"{name}{suffix} {float(value)}\n")
+    return "".join(lines)
+
+
+def _label_texts(labels: dict[str, str]) -> list[str]:
+    return [f'{name}="{printable(value).translate(_LABEL_ESCAPES)}"' for name, value in labels.items()]

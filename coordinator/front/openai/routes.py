@@ -1,0 +1,156 @@
+"""OpenAI's routes, and vLLM's for tokenising."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from aiohttp import web
+
+from shardline.coordinator.front.call import CURRENT_CALL
+from shardline.coordinator.front.chat_prompt import read_chat_prompt
+from shardline.coordinator.front.choice import Delta
+from shardline.coordinator.front.fields import Fields
+from shardline.coordinator.front.http.errors import describe, read_body
+from shardline.coordinator.front.http.openapi import document
+from shardline.coordinator.front.http.writer import begin, send_json, write
+from shardline.coordinator.front.json_text import to_json
+from shardline.coordinator.front.openai.logprobs import Json, LogprobShapes
+from shardline.coordinator.front.openai.request import UnknownFieldLog, check_model, open_body, read_openai_request
+from shardline.coordinator.front.openai.response import ChatFormat, CompletionFormat, ResponseFormat
+from shardline.coordinator.front.reply import Reply
+from shardline.coordinator.front.request import TextPrompt, read_token_ids
+from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
+
+_READ_COST = 0.2  # Against a write over gRPC, which also shares a queue with the workers' messages.
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # Keeps nginx from holding tokens back.
+}
+
+
+class OpenAIRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._unknown_fields = UnknownFieldLog()
+
+    async def chat_completions(self, http: web.Request) -> web.StreamResponse:
+        return await self._generate(http, chat=True)
+
+    async def completions(self, http: web.Request) -> web.StreamResponse:
+        return await self._generate(http, chat=False)
+
+    async def tokenize(self, http: web.Request) -> web.StreamResponse:
+        return await self._answer_aside(http, _tokenize)
+
+    async def detokenize(self, http: web.Request) -> web.StreamResponse:
+        return await self._answer_aside(http, _detokenize)
+
+    async def models(self, http: web.Request) -> web.Response:
+        cards = [self._model_card(name) for name in self._service.model_names]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def model(self, http: web.Request) -> web.Response:
+        check_model(http.match_info["name"], self._service.model_names)
+        return web.json_response(self._model_card(http.match_info["name"]))
+
+    async def openapi(self, http: web.Request) -> web.Response:
+        return web.json_response(document(self._service.model_names))
+
+    def _model_card(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._service.created,
+            "owned_by": "shardline",
+            "max_model_len": self._service.backend().context,
+            "system_fingerprint": self._service.fingerprint(),
+        }
+
+    async def _answer_aside(self, http: web.Request, answer: Callable[[Fields, Backend], Json]) -> web.StreamResponse:
+        def work() -> Json:
+            return answer(open_body(body, self._service.model_names)[0], backend)
+
+        backend = self._service.backend()
+        with self._service.preparing(for_queue=False) as hold:
+            body = await read_body(http, hold)
+            answered = await self._service.run_aside(len(body), work)
+            hold(len(answered.get("prompt", "")))  # Until it has been read.
+            return await send_json(http, self._service, len(body), lambda: answered)
+
+    async def _generate(self, http: web.Request, chat: bool) -> web.StreamResponse:
+        call, service = CURRENT_CALL.get(), self._service
+        tokenizer = service.backend().model.tokenizer
+        with service.preparing() as hold:
+            body = await read_body(http, hold)
+            request, jobs = await service.prepare_jobs(
+                len(body), partial(read_openai_request, body, chat, service.model_names), lambda read: read.generation
+            )
+            del body  # It may be large, and the reply long.
+            jobs = await service.check_grammar(jobs, call)
+        self._unknown_fields.note(request.unknown_fields)
+        call.log_prompts(request.generation.prompts)
+        # These may be large too, and the jobs have all that is needed of them.
+        request = replace(
+            request, generation=replace(request.generation, prompts=[], output_format=None), unknown_fields=[]
+        )
+        with service.submit(jobs, call, _READ_COST) as reply:
+            format = (ChatFormat if chat else CompletionFormat)(request, reply, tokenizer, call.request_id)
+            if request.stream:
+                return await self._stream(http, reply, format, request.include_usage)
+            deltas = await reply.read_all()
+        system = {"system_fingerprint": service.fingerprint()}
+        size_bytes = sum(map(format.weigh, deltas)) * BYTES_PER_LOGPROB
+        return await send_json(http, service, size_bytes, lambda: format.whole(deltas) | system)
+
+    async def _stream(
+        self, http: web.Request, reply: Reply, format: ResponseFormat, include_usage: bool
+    ) -> web.StreamResponse:
+        call = CURRENT_CALL.get()
+        # Only the workers can find some grammars' faults, and those should still be a 400.
+        delta = await reply.read() if reply.choices[0].job.sampling.grammar else None
+        response = await begin(http, _STREAM_HEADERS)
+        with suppress(ConnectionError):  # The client has gone, so there is nobody to tell.
+            try:
+                delta = delta or await reply.read()
+                if opening := format.opening_chunks():
+                    await write(http, response, _events(*map(to_json, opening)))
+                while reply.unfinished:
+                    if (payload := format.text_chunk(delta)) is None:
+                        payload = await self._chunk(format, delta)
+                    if payload:
+                        await write(http, response, f"data: {payload}\n\n".encode())
+                    delta = await reply.read()
+                last = [await self._chunk(format, delta)]
+                if include_usage:
+                    last.append(to_json(format.usage_chunk()))
+            except ConnectionError:
+                raise
+            except Exception as error:  # The status has been sent, so the error goes as an event.
+                last = [to_json(describe(error, call.explain(error))[1])]
+            await write(http, response, _events(*last, "[DONE]"), last=True)
+        return response
+
+    async def _chunk(self, format: ResponseFormat, delta: Delta) -> str:
+        return await self._service.write_json(format.weigh(delta), partial(format.chunk, delta))
+
+
+def _events(*payloads: str) -> bytes:
+    return "".join(f"data: {payload}\n\n" for payload in payloads).encode()
+
+
+def _tokenize(fields: Fields, backend: Backend) -> Json:
+    if "messages" in fields.unread:
+        fields.refuse({"chat_template": ()})
+        token_ids = backend.model.token_ids(read_chat_prompt(fields), backend.context)
+    else:
+        prompt = TextPrompt(fields.text("prompt"), fields.flag("add_special_tokens", True))
+        token_ids = backend.model.token_ids(prompt, backend.context)
+    name = LogprobShapes(backend.model.tokenizer).name
+    names = map(name, token_ids) if fields.flag("return_token_strs", False) else None
+    return {"count": len(token_ids), "max_model_len": backend.context, "tokens": token_ids, "token_strs": names}
+
+
+def _detokenize(fields: Fields, backend: Backend) -> Json:
+    return {"prompt": backend.model.text_of(read_token_ids("tokens", fields.raw("tokens")), "tokens")}

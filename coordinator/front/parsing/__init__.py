@@ -1,0 +1,1 @@
+"""Sorting a reply's text into reasoning, content and tool calls."""

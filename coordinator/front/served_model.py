@@ -1,0 +1,300 @@
+"""What the checkpoint adds to a request: its token ids, its defaults and its limits."""
+
+import io
+from array import array
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from shardline.config.settings import Settings
+from shardline.contracts.sampling import MAX_STOP_TOKENS, Sampling
+from shardline.coordinator.front import limits
+from shardline.coordinator.front.chat_prompt import ChatPrompt
+from shardline.coordinator.front.defaults import Defaults
+from shardline.coordinator.front.fields import brief, invalid
+from shardline.coordinator.front.grammar.builder import GrammarSource
+from shardline.coordinator.front.parsing.parser import ReplyParser
+from shardline.coordinator.front.request import GenerationRequest, Prompt, TextPrompt
+from shardline.coordinator.front.text.detokenizer import Detokenizer
+from shardline.coordinator.front.text.dialect import Dialect, ReplyPlan
+from shardline.coordinator.front.text.reply_options import RegexFormat
+from shardline.coordinator.front.text.template import ChatTemplate, load_chat_template
+from shardline.coordinator.front.text.tokenizer import Tokenizer
+from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
+from shardline.models.spec import ModelSpec
+
+MAX_TOKENS_PAST_CONTEXT = 2**18  # For /tokenize, which clients ask how far a prompt is over.
+
+# Runs of spaces make few tokens but cost as much as other text. Real text has about 4 characters a token.
+_MOST_CHARACTERS_PER_TOKEN = 12
+_LEAST_CHARACTER_LIMIT = 2**21
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Between a prompt's choices. With 1, neighbouring seeds would share choices.
+_LEAST_TEMPERATURE = 1e-5  # Dividing logits by less could overflow float32.
+_LEAST_TOP_P = 1e-6  # The likeliest token alone has more than this.
+_LEAST_MIN_P = 1e-30  # Less excludes nothing that could be drawn, and nears float32's underflow.
+_NO_TOKENIZER = "this server runs with --skip-tokenizer-init"
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One choice of a request, ready for the engine."""
+
+    prompt: "array[int]"
+    sampling: Sampling
+    detokenizer: Detokenizer | None
+    parser: ReplyParser | None  # None if all the text is content.
+    include_reasoning: bool
+    cache_salt: bytes
+    echo: str  # The prompt's text, if it was asked for.
+    drops_token: bool  # No token was asked for, but the engine always draws one.
+    is_first_of_prompt: bool
+    grammar: GrammarSource | None  # `sampling` gets the grammar once this has passed its check.
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """Its methods may be slow, and may be called from any thread."""
+
+    spec: ModelSpec
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    eos_token_ids: frozenset[int]
+    defaults: Defaults
+    dialect: Dialect | None
+
+    @classmethod
+    def load(cls, folder: Path, spec: ModelSpec, settings: Settings) -> Self:
+        defaults = Defaults.load(folder, settings)
+        eos = {*spec.eos_token_ids, *defaults.eos_token_ids}
+        tokenizer = template = None
+        if not settings.skip_tokenizer_init:
+            tokenizer = Tokenizer.load(folder)
+            template = load_chat_template(
+                folder, settings.chat_template, tokenizer.named_tokens, tokenizer.control_tokens
+            )
+            if tokenizer.eos_token_id is not None:
+                eos.add(tokenizer.eos_token_id)
+        elif settings.chat_template is not None:
+            raise ConfigError("--chat-template needs a tokenizer. Leave out it or --skip-tokenizer-init.")
+        drawable_eos = frozenset(token_id for token_id in eos if token_id < spec.vocab)
+        if len(drawable_eos) > MAX_STOP_TOKENS:
+            raise ConfigError(f"{folder} names {len(drawable_eos)} EOS ids; the limit is {MAX_STOP_TOKENS}.")
+        if template is not None:  # Unlike a client's, the operator's variables may hold control tokens.
+            given = defaults.template_variables
+            marked = {name: template.controls.mark(value) for name, value in given.items() if isinstance(value, str)}
+            defaults = replace(defaults, template_variables={**given, **marked})
+        dialect = None if tokenizer is None else Dialect(tokenizer, template, spec, drawable_eos, settings)
+        return cls(spec, tokenizer, template, drawable_eos, defaults, dialect)
+
+    def prepare(self, request: GenerationRequest, context: int) -> list[Job]:
+        """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together."""
+        request = self._without_early_stops(request)
+        jobs: list[Job] = []
+        plan, salt = None, request.cache_salt.encode()
+        tokens = characters = 0
+        if len(request.prompts) > 1 and isinstance(request.prompts[0], TextPrompt):
+            longest = max(request.prompts, key=lambda prompt: len(self._text(prompt).encode()))
+            self._check_text_size(self._text(longest), "prompt", context)  # Before the others are tokenised in vain.
+        for prompt in request.prompts:
+            text, field = self._text(prompt), _field_of(prompt)
+            token_ids = self._check_prompt(self._encode(prompt, text, context), field, context)
+            plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
+            max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
+            sampling = self._sampling(request, max(1, max_tokens))
+            tokens += len(token_ids) * request.n
+            _check_total(tokens, limits.MAX_PROMPT_TOKENS, "tokens", field)
+            if (alternatives := sampling.prompt_logprobs) is not None:
+                _check_total(tokens * (1 + alternatives), limits.MAX_LOGPROBS, "logprobs and alternatives", field)
+            echo = ""
+            if request.echo and request.detokenize and self.tokenizer is not None:
+                echo = text or self.text_of(token_ids, field, request.skip_special_tokens)
+                characters += len(echo) * request.n
+                _check_total(characters, limits.MAX_ECHO_LENGTH, "echoed characters", field)
+            # A space that a format asks for must stay.
+            starts_text = request.output_format is None and self._starts_text(request, prompt, token_ids)
+            for n in range(request.n):
+                job = Job(
+                    token_ids,
+                    replace(sampling, seed=(sampling.seed + n * _SEED_STRIDE) % 2**64) if n else sampling,
+                    self._detokenizer(request, plan, starts_text),
+                    plan.new_parser() if plan.new_parser and request.detokenize else None,
+                    request.include_reasoning,
+                    salt,
+                    echo,
+                    drops_token=max_tokens == 0,
+                    is_first_of_prompt=n == 0,
+                    grammar=plan.grammar,
+                )
+                jobs.append(job)
+        return jobs
+
+    def token_ids(self, prompt: Prompt, context: int) -> Sequence[int]:
+        return self._encode(prompt, self._text(prompt), context, MAX_TOKENS_PAST_CONTEXT)
+
+    def text_of(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool = False) -> str:
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"'{field}' cannot be made text: {_NO_TOKENIZER}.", field)
+        detokenizer = Detokenizer(self.tokenizer, (), skip_special_tokens=skip_special_tokens, starts_text=True)
+        text, length = io.StringIO(), 0
+        for token_id in token_ids:
+            if not 0 <= token_id < self.spec.vocab:
+                raise self._unknown_id(field, token_id)
+            length += text.write(detokenizer.push(token_id))
+            if length > limits.MAX_ECHO_LENGTH:
+                message = f"'{field}' spells over {limits.MAX_ECHO_LENGTH} characters. Split the request."
+                raise InvalidRequestError(message, field)
+        return text.getvalue() + detokenizer.finish()
+
+    def _text(self, prompt: Prompt) -> str:
+        """Empty for token ids."""
+        if isinstance(prompt, list | array):
+            return ""
+        if self.dialect is None:
+            raise InvalidRequestError(f"Send the prompt as token ids: {_NO_TOKENIZER}.", _field_of(prompt))
+        if isinstance(prompt, TextPrompt):
+            return prompt.text
+        variables = {**self.defaults.template_variables, **prompt.template_variables}
+        return self.dialect.render(prompt.messages, variables, prompt.tool_use, prompt.continue_final_message)
+
+    def _encode(self, prompt: Prompt, text: str, context: int, past_context: int = 0) -> Sequence[int]:
+        if isinstance(prompt, list | array):
+            return prompt
+        assert self.tokenizer is not None
+        self._check_text_size(text, _field_of(prompt), context, past_context)
+        return self.tokenizer.encode(text, prompt.add_special_tokens)
+
+    def _check_text_size(self, text: str, field: str, context: int, past_context: int = 0) -> None:
+        """A megabyte of text takes seconds and 150 MB to tokenise, so rule out first what cannot fit."""
+        assert self.tokenizer is not None
+        most_characters = max(_LEAST_CHARACTER_LIMIT, context * _MOST_CHARACTERS_PER_TOKEN)
+        if len(text) > most_characters or self.tokenizer.surely_exceeds(text, context + past_context):
+            raise ContextLengthError(context, f"it has {len(text)} characters. Shorten it.", field)
+
+    def _starts_text(self, request: GenerationRequest, prompt: Prompt, token_ids: Sequence[int]) -> bool:
+        """Whether the reply is a text of its own, and not the rest of the prompt's."""
+        if isinstance(prompt, ChatPrompt):
+            return not (prompt.continue_final_message and prompt.messages[-1]["content"])
+        if isinstance(prompt, TextPrompt):
+            return not prompt.text
+        skipped = self.tokenizer.special_ids if self.tokenizer and request.skip_special_tokens else frozenset()
+        return all(token_id in skipped for token_id in token_ids)
+
+    def _check_prompt(self, token_ids: Sequence[int], field: str, context: int) -> "array[int]":
+        """Returns it packed."""
+        if not token_ids:
+            raise InvalidRequestError("The prompt is empty; it needs at least one token.", field)
+        if len(token_ids) >= context:
+            detail = f"it has {len(token_ids)} tokens. Shorten it to at most {context - 1}, to fit a reply."
+            raise ContextLengthError(context, detail, field)
+        with suppress(OverflowError):
+            packed = array("I", token_ids)
+            if np.frombuffer(packed, np.uint32).max() < self.spec.vocab:
+                return packed
+        raise self._unknown_id(field, min(token_ids) if min(token_ids) < 0 else max(token_ids))
+
+    def _without_early_stops(self, request: GenerationRequest) -> GenerationRequest:
+        """A stop would cut a format or a forced call short, and the reply would pass for complete."""
+        format, prompt = request.output_format, request.prompts[0]
+        if format is None and not (isinstance(prompt, ChatPrompt) and prompt.tool_use.choice == "required"):
+            return request
+        # Unlike the others, a regex may have no end of its own.
+        if isinstance(format, RegexFormat) and (request.stop or set(request.stop_token_ids) - self.eos_token_ids):
+            field = "stop" if request.stop else "stop_token_ids"
+            message = f"'{field}' could end the reply before it matches '{format.field}'. Put the ending in the regex."
+            raise InvalidRequestError(message, field)
+        return replace(request, stop=[], stop_token_ids=[])
+
+    def _plan(self, request: GenerationRequest, prompt: Prompt, text: str) -> ReplyPlan:
+        format = request.output_format
+        if self.dialect is None:
+            if format is not None:
+                raise InvalidRequestError(f"'{format.field}' needs text, but {_NO_TOKENIZER}.", format.field)
+            return ReplyPlan()
+        if not isinstance(prompt, ChatPrompt):
+            return self.dialect.plan(None, output_format=format)
+        continued = prompt.messages[-1]["content"] if prompt.continue_final_message else ""
+        return self.dialect.plan(text, prompt.tool_use, format, request.skip_special_tokens, continued)
+
+    def _sampling(self, request: GenerationRequest, max_tokens: int) -> Sampling:
+        self._check_vocabulary("logit_bias", request.logit_bias)
+        self._check_vocabulary("stop_token_ids", request.stop_token_ids)
+        stop_token_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_token_ids)
+        if len(stop_token_ids) > MAX_STOP_TOKENS:
+            room = MAX_STOP_TOKENS - len(self.eos_token_ids)
+            raise invalid("stop_token_ids", request.stop_token_ids, f"at most {room} ids besides EOS")
+        chosen = {**self.defaults.distribution, **request.distribution}
+        temperature, top_k = chosen.get("temperature", 1.0), int(chosen.get("top_k", 0))
+        top_p, min_p = chosen.get("top_p", 1.0), chosen.get("min_p", 0.0)
+        if temperature < _LEAST_TEMPERATURE or top_p < _LEAST_TOP_P:
+            temperature, top_k, top_p, min_p = 0.0, 0, 1.0, 0.0
+        echoed = request.logprobs if request.echo else None
+        prompt_logprobs = max((count for count in (request.prompt_logprobs, echoed) if count is not None), default=None)
+        return Sampling(
+            max_tokens=max_tokens,
+            seed=self.defaults.seeds.getrandbits(64) if request.seed is None else request.seed,
+            temperature=temperature,
+            top_k=top_k if 0 < top_k < self.spec.vocab else 0,
+            top_p=top_p,
+            min_p=min_p if min_p >= _LEAST_MIN_P else 0.0,
+            repetition_penalty=chosen.get("repetition_penalty", 1.0),
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=request.logit_bias,
+            min_tokens=request.min_tokens,
+            stop_token_ids=stop_token_ids,
+            logprobs=None if request.logprobs is None else min(request.logprobs, self.spec.vocab),
+            prompt_logprobs=None if prompt_logprobs is None else min(prompt_logprobs, self.spec.vocab),
+            priority=request.priority,
+        )
+
+    def _detokenizer(self, request: GenerationRequest, plan: ReplyPlan, starts_text: bool) -> Detokenizer | None:
+        if self.tokenizer is not None and request.detokenize:
+            return Detokenizer(
+                self.tokenizer,
+                request.stop,
+                skip_special_tokens=request.skip_special_tokens,
+                min_tokens=request.min_tokens,
+                marker_ids=plan.marker_ids,
+                starts_text=starts_text,
+            )
+        if request.stop:
+            reason = _NO_TOKENIZER if self.tokenizer is None else "'detokenize' is false"
+            raise InvalidRequestError(f"'stop' needs text, but {reason}. Use 'stop_token_ids'.", "stop")
+        return None
+
+    def _check_vocabulary(self, field: str, token_ids: Collection[int]) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self.spec.vocab:
+                raise self._unknown_id(field, token_id)
+
+    def _unknown_id(self, field: str, token_id: int) -> InvalidRequestError:
+        message = f"'{field}' holds token id {brief(token_id)}; this model's ids run from 0 to {self.spec.vocab - 1}."
+        return InvalidRequestError(message, field)
+
+
+def _field_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+
+
+def _check_total(total: int, limit: int, what: str, field: str) -> None:
+    if total > limit:
+        message = f"The {what} of '{field}', counted for each choice, are over the limit of {limit}. Split the request."
+        raise InvalidRequestError(message, field)
+
+
+def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int, longest_reply: int | None) -> int:
+    room = context - prompt_tokens
+    default = max(request.default_max_tokens or room, request.min_tokens)
+    max_tokens = min(default, room) if request.max_tokens is None else request.max_tokens
+    if max_tokens > room:
+        field = request.max_tokens_field
+        detail = f"it has {prompt_tokens} tokens and '{field}' is {brief(max_tokens)}."
+        raise ContextLengthError(context, f"{detail} Ask for at most {room}, or shorten the prompt.", field)
+    max_tokens = min(max_tokens, longest_reply or room)
+    if request.min_tokens > max_tokens:
+        raise invalid("min_tokens", request.min_tokens, f"at most {max_tokens}, the most this reply may have")
+    return max_tokens

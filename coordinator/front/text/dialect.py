@@ -1,0 +1,180 @@
+"""How one model speaks: its template, and its syntaxes for reasoning and tool calls."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from shardline.config.settings import Settings
+from shardline.config.syntax_names import OFF, reasoning_syntax_name, tool_syntax_name
+from shardline.coordinator.front.grammar.builder import Grammars, GrammarSource
+from shardline.coordinator.front.parsing.call_reader import NAME
+from shardline.coordinator.front.parsing.parser import ReplyForm, ReplyParser
+from shardline.coordinator.front.text.control_tokens import ChatText
+from shardline.coordinator.front.text.reply_options import NO_TOOLS, OutputFormat, ToolUse
+from shardline.coordinator.front.text.syntaxes import (
+    END_THINK,
+    REASONING_SYNTAXES,
+    THINK,
+    TOOL_SYNTAXES,
+    guess_reasoning_syntax,
+    guess_tool_syntax,
+)
+from shardline.coordinator.front.text.template import ChatTemplate, Message
+from shardline.coordinator.front.text.tokenizer import Tokenizer
+from shardline.errors import ConfigError, InvalidRequestError
+from shardline.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+_FORCE_A_CALL = "or set 'tool_choice' to 'required' or to one tool"
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyPlan:
+    grammar: GrammarSource | None = None
+    new_parser: Callable[[], ReplyParser] | None = None  # None if all of the reply is content.
+    marker_ids: frozenset[int] = frozenset()  # Special tokens that the detokenizer must hand to the parser.
+
+
+_PLAIN = ReplyPlan()
+
+
+class Dialect:
+    """Its methods may be slow, and may be called from any thread."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        spec: ModelSpec,
+        eos_token_ids: Collection[int],
+        settings: Settings,
+    ) -> None:
+        self._template = template
+        self._tool_template = template and (template.for_tools or template)
+        source = self._tool_template.source if self._tool_template else ""
+        tools, reasoning = settings.tool_call_parser, settings.reasoning_parser
+        self.tool_parser = tool_syntax_name(tools) if tools else guess_tool_syntax(source) or spec.tool_syntax or OFF
+        self.reasoning_parser = reasoning_syntax_name(reasoning) if reasoning else guess_reasoning_syntax(source) or OFF
+        self._tools_by_flag = bool(tools)
+        self._hides_barred_tools = settings.exclude_tools_when_tool_choice_none
+        # A grammar can make any model write a call, so one with no syntax of its own borrows the commonest.
+        self._syntax = TOOL_SYNTAXES.get(self.tool_parser, TOOL_SYNTAXES["hermes"])
+        self._reasoning = REASONING_SYNTAXES.get(self.reasoning_parser)
+        # If the template never opens the reasoning, only the flag can say that every reply starts inside it.
+        self._starts_open = bool(reasoning and self._reasoning and self._reasoning.always and THINK not in source)
+        tool_markers = " ".join(self._syntax.markers)
+        special = {text: token for text, token in tokenizer.added_tokens.items() if token in tokenizer.special_ids}
+        self._special_in_calls = {text: token for text, token in special.items() if text in tool_markers}
+        self._special_in_reasoning = {text: special[text] for text in (THINK, END_THINK) if text in special}
+        markers = f"{tool_markers} {THINK} {END_THINK}"
+        marker_tokens = {text: token for text, token in tokenizer.added_tokens.items() if text in markers}
+        self.grammars = Grammars(tokenizer.definition, spec.vocab, eos_token_ids, marker_tokens)
+        if self._tool_template is None:
+            _explain_no_template(spec, wants_chats=bool(tools or reasoning))
+        else:
+            log.info("Tool call parser: %s. Reasoning parser: %s.", self.tool_parser, self.reasoning_parser)
+            if tools and self.tool_parser != OFF and not self._tool_template.prints_tools:
+                log.warning(
+                    "The chat template never prints 'tools', so the model knows only those that the messages "
+                    "describe. Give one that does with --chat-template."
+                )
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        tool_use: ToolUse = NO_TOOLS,
+        continue_final_message: bool = False,
+    ) -> ChatText:
+        tools = [tool.definition for tool in tool_use.tools] if self._shows(tool_use) else []
+        template = self._tool_template if tools else self._template
+        if template is None:
+            raise InvalidRequestError(
+                "This model has no chat template. Send a plain prompt, or serve it with --chat-template.", "messages"
+            )
+        if tool_use.allowed:
+            self._check_tools(tool_use, template)
+        return template.render(messages, variables, tools, continue_final_message)
+
+    def plan(
+        self,
+        chat: str | None,
+        tool_use: ToolUse = NO_TOOLS,
+        output_format: OutputFormat | None = None,
+        skip_special_tokens: bool = True,
+        continued: str = "",
+    ) -> ReplyPlan:
+        """`chat` is what `render` returned, or None for a plain prompt, whose reply is not parsed.
+
+        `continued` is the final message's content, if the reply continues it.
+        """
+        reasoning = "none" if chat is None else self._reasoning_state(chat, continued)
+        calls = chat is not None and tool_use.allowed
+        barred = self._syntax.triggers if chat is not None and self._must_bar_calls(tool_use) else ()
+        form = ReplyForm(reasoning, bool(self._reasoning and self._reasoning.ended_by_call), barred=barred)
+        if reasoning == "none" and not calls:
+            return ReplyPlan(GrammarSource.of(form, output_format)) if barred or output_format else _PLAIN
+        special = {} if reasoning == "none" else self._special_in_reasoning
+        if calls:
+            form, special = replace(form, syntax=self._syntax, tool_use=tool_use), special | self._special_in_calls
+        if special and skip_special_tokens:
+            form = replace(form, hidden=tuple(special))
+        constrained = barred or (
+            calls and (tool_use.choice == "required" or any(tool.strict for tool in tool_use.tools))
+        )
+        grammar = GrammarSource.of(form, output_format) if constrained or output_format else None
+        return ReplyPlan(grammar, partial(ReplyParser, form), frozenset(special.values()))
+
+    def _shows(self, tool_use: ToolUse) -> bool:
+        return tool_use.allowed or (bool(tool_use.tools) and not self._hides_barred_tools)
+
+    def _must_bar_calls(self, tool_use: ToolUse) -> bool:
+        """A model that sees tools may call one, whatever the request says."""
+        if tool_use.allowed or not self._shows(tool_use) or self.tool_parser == OFF:
+            return False
+        return self._tool_template is not None and self._tool_template.prints_tools
+
+    def _reasoning_state(self, chat: str, continued: str) -> Literal["none", "optional", "open"]:
+        """Only the prompt's end counts: markers further up may be a user's text."""
+        if self._reasoning is None:
+            return "none"
+        if continued.strip():
+            return "open" if continued.rfind(THINK) > continued.rfind(END_THINK) else "none"
+        end = chat.rstrip()
+        if end.endswith(END_THINK):
+            return "none"
+        return "open" if self._starts_open or end.endswith(THINK) else "optional"
+
+    def _check_tools(self, tool_use: ToolUse, template: ChatTemplate) -> None:
+        for index, tool in enumerate(tool_use.tools):
+            if not tool.name or tool.name != tool.name.strip() or not NAME.fullmatch(tool.name):
+                field = f"tools[{index}].function.name"
+                raise InvalidRequestError(
+                    f"'{field}' must not be empty, hold <, >, \" or a newline, or have a space at either end.", field
+                )
+        if tool_use.choice != "auto":
+            return
+        if not self._tools_by_flag and not template.prints_tools:
+            raise InvalidRequestError(
+                "This model's chat template never prints 'tools', so the model cannot choose among them. "
+                f"Serve it with a --chat-template that does, {_FORCE_A_CALL}.",
+                "tools",
+            )
+        if self.tool_parser == OFF:
+            raise InvalidRequestError(
+                f"This server has no parser for the model's calls. Start it with --tool-call-parser, {_FORCE_A_CALL}.",
+                "tool_choice",
+            )
+
+
+def _explain_no_template(spec: ModelSpec, wants_chats: bool) -> None:
+    """Say so now, and not at the first chat after the weights have loaded."""
+    if wants_chats and spec.released_without_template:
+        raise ConfigError(
+            f"{spec.architecture} is released without a chat template, and Shardline has none built in. Give one with "
+            "--chat-template, or leave out --tool-call-parser and --reasoning-parser to serve only plain prompts."
+        )
+    log.info("This model has no chat template, so it answers only plain prompts. Chats need --chat-template.")

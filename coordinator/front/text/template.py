@@ -1,0 +1,186 @@
+"""Chat templates: finding a checkpoint's, and giving it messages in the form that it needs."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from shardline.coordinator.front.text.control_tokens import ChatText, ControlTokens, break_up, mark_all
+from shardline.coordinator.front.text.sandbox import SandboxedTemplate, to_json
+from shardline.coordinator.front.text.schemas import load_json
+from shardline.coordinator.front.text.tokenizer import read_tokenizer_config
+from shardline.errors import ConfigError, InvalidRequestError
+from shardline.system.files import read_text
+
+Message = Mapping[str, Any]
+
+_PROBE = "shardline_probe_7f3a"  # Put into a template's input to see where it comes out.
+_QUESTION = {"role": "user", "content": "Hello"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+class ChatTemplate:
+    for_tools: "ChatTemplate | None" = None  # Some checkpoints have a second template for requests with tools.
+
+    def __init__(
+        self, source: str, origin: str, named_tokens: Mapping[str, str], control_tokens: Collection[str] = ()
+    ) -> None:
+        """`origin` says in errors where the source came from."""
+        fix = "Correct it, or give another with --chat-template."
+        if not _has_tags(source):
+            raise ConfigError(f"The chat template in {origin} has no Jinja tags. {fix}")
+        self.controls = ControlTokens(control_tokens)
+        try:
+            self._template = SandboxedTemplate(source, self.controls.mark)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"The chat template in {origin} is invalid at line {error.lineno}: {error.message} {fix}"
+            ) from error
+        marked = {name: self.controls.mark(token) for name, token in named_tokens.items()}
+        self._defaults = {**marked, "tools": None, "documents": None, "add_generation_prompt": True}
+        self.source = source
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        tools: Sequence[Mapping[str, Any]] = (),
+        continue_final_message: bool = False,
+    ) -> ChatText:
+        """`messages` and `tools` are in OpenAI's shape, with each content a string and no lone surrogate."""
+        adapted = [self._adapted(message) for message in messages]
+        variables = {**variables, "tools": list(tools)} if tools else variables
+        if self._assembled_tokens:
+            adapted, variables = break_up([adapted, variables], self._assembled_tokens)
+        adapted = [self.controls.mark_reply(m) if m["role"] == "assistant" else m for m in adapted]
+        render = self._render_unfinished if continue_final_message else self._render
+        return ChatText.from_marked(mark_all(render(adapted, variables), self._assembled_tokens))
+
+    def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_PROBE} "}
+        text, found, rest = self._render(messages, {**variables, "add_generation_prompt": False}).rpartition(_PROBE)
+        if not found:
+            raise InvalidRequestError(
+                "The chat template does not print the final message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return text if rest.startswith(" ") else text.rstrip()  # The template would have trimmed the message.
+
+    @cached_property
+    def prints_tools(self) -> bool:
+        text = self._try([_QUESTION], tools=[_PROBE_TOOL])
+        return "tools" in self.source if text is None else _PROBE in text
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        """OpenAI's newer name for the system role. Some templates name it and still drop its messages."""
+        named = "'developer'" in self.source or '"developer"' in self.source
+        return named and _PROBE in (self._try([{"role": "developer", "content": _PROBE}, _QUESTION]) or "")
+
+    @cached_property
+    def _takes_argument_objects(self) -> bool:
+        """A template that wants a call's arguments as a string fails on an object, or prints Python's form of it."""
+        text = self._try([_QUESTION, _calling({_PROBE: 1})])
+        return text is not None and repr(_PROBE) not in text
+
+    @cached_property
+    def _prints_argument_text(self) -> bool:
+        return f'{{"{_PROBE}' in (self._try([_QUESTION, _calling(f'{{"{_PROBE}')]) or "")
+
+    @cached_property
+    def _assembled_tokens(self) -> list[str]:
+        """Control tokens that the template puts together, as in '<|' + role + '|>', and so cannot be marked in it."""
+        answer = {"role": "assistant", "content": "Hi", "reasoning_content": "Hm"}
+        result = {"role": "tool", "content": "1", "tool_call_id": "123456789"}
+        chats: list[list[Message]] = [[{"role": role, "content": "Hi"}, _QUESTION] for role in ("system", "developer")]
+        chats += [[_QUESTION, answer, _QUESTION], [_QUESTION, answer]]
+        chats += [[_QUESTION, self._adapted(_calling({"a": 1})), result]]
+        options: list[dict[str, Any]] = [{"enable_thinking": on, "thinking": on} for on in (False, True)]
+        texts = [self._try(chat, **more) for chat in chats for more in (*options, {"tools": [_PROBE_TOOL]})]
+        return self.controls.found_in("\n".join(filter(None, texts)))
+
+    def _adapted(self, message: Message) -> Message:
+        if message["role"] == "developer" and not self._knows_developer:
+            return {**message, "role": "system"}
+        if not message.get("tool_calls"):
+            return message
+        calls = [
+            {**call, "function": {**call["function"], "arguments": self._arguments(call["function"].get("arguments"))}}
+            for call in message["tool_calls"]
+        ]
+        return {**message, "tool_calls": calls}
+
+    def _arguments(self, given: str | Mapping[str, Any] | None) -> str | Mapping[str, Any]:
+        if not isinstance(given, str) or not given.strip():
+            value = given if isinstance(given, Mapping) else {}
+            return value if self._takes_argument_objects else to_json(value)
+        if not self._takes_argument_objects:
+            return given
+        with suppress(ValueError, RecursionError):
+            if isinstance(parsed := load_json(given), dict | None):
+                to_json(parsed).encode()  # An escape in the text may have become a lone surrogate.
+                return parsed or {}
+        # A call that was cut short stays in the client's history, and must not fail every later turn.
+        return given if self._prints_argument_text else {"arguments": given}
+
+    def _try(self, messages: Sequence[Message], **variables: Any) -> str | None:
+        try:
+            return self._render(messages, variables)
+        except InvalidRequestError:
+            return None
+
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        return self._template.render({**self._defaults, **variables, "messages": messages})
+
+
+def _calling(arguments: object) -> Message:
+    call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def load_chat_template(
+    folder: Path, flag: str | None, named_tokens: Mapping[str, str], control_tokens: Collection[str] = ()
+) -> ChatTemplate | None:
+    """Take --chat-template, else the checkpoint's template files, else those in tokenizer_config.json."""
+    build = partial(ChatTemplate, named_tokens=named_tokens, control_tokens=control_tokens)
+    if flag is not None:
+        if _has_tags(flag) and not os.path.exists(flag):
+            return build(flag, "--chat-template")
+        return build(read_text(Path(flag).expanduser()), flag)
+    sources = _checkpoint_templates(folder)
+    if "default" not in sources:
+        return None
+    template = build(*sources["default"])
+    if "tool_use" in sources:
+        template.for_tools = build(*sources["tool_use"])
+    return template
+
+
+def _checkpoint_templates(folder: Path) -> dict[str, tuple[str, str]]:
+    """Each template's source and origin, by name."""
+    paths = {"default": folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    sources = {name: (read_text(path), str(path)) for name, path in paths.items() if path.exists()}
+    return sources if "default" in sources else _configured_templates(folder) | sources
+
+
+def _configured_templates(folder: Path) -> dict[str, tuple[str, str]]:
+    origin = str(folder / "tokenizer_config.json")
+    given = read_tokenizer_config(folder).get("chat_template")
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        given = {str(entry.get("name")): entry.get("template") for entry in given}
+    named = given if isinstance(given, dict) else {"default": given}
+    if not all(isinstance(source, str) for source in named.values() if source):
+        raise ConfigError(f"'chat_template' in {origin} must be a string, or a list of named templates.")
+    return {name: (source, origin) for name, source in named.items() if source}
+
+
+def _has_tags(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -1,0 +1,1 @@
+"""What separate processes agree on besides the protos."""

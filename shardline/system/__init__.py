@@ -1,0 +1,1 @@
+"""The host: processes, ports, files, keys, logs and GPUs."""

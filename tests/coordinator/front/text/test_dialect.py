@@ -1,0 +1,171 @@
+import json
+import logging
+from pathlib import Path
+
+import pytest
+
+from shardline.config.syntax_names import OFF, REASONING_PARSERS, TOOL_PARSERS
+from shardline.coordinator.front.text import schemas
+from shardline.coordinator.front.text.dialect import ReplyPlan
+from shardline.coordinator.front.text.reply_options import ToolUse
+from shardline.coordinator.front.text.syntaxes import REASONING_SYNTAXES, TOOL_SYNTAXES
+from shardline.errors import ConfigError, InvalidRequestError
+from tests.coordinator.front.text.dialects import SPELLINGS, TOOLS, TWO_CALLS, accepts, calls_of, dialect, parse, tool
+
+CONFIGS = Path(__file__).resolve().parents[5] / "shared" / "configs"
+# The syntaxes of each model's own template, and how the template ends a turn.
+MODELS = {
+    "Qwen3-8B": ("hermes", "qwen3", "<|im_end|>\n"),
+    "Qwen3-VL-30B-A3B": ("hermes", OFF, "<|im_end|>\n"),
+    "Qwen3-Coder": ("qwen3_coder", OFF, "<|im_end|>\n"),
+    "Llama-3.1-8B": ("llama3_json", OFF, "<|eot_id|>"),
+    "GLM-4.5": ("glm45", "glm45", ""),
+    "GLM-4.7-Flash": ("glm47", "glm45", ""),
+    "GLM-5.2-FP8": ("glm47", "glm45", ""),
+    "DeepSeek-R1": ("deepseek_v3", "deepseek_r1", "<\uff5cend▁of▁sentence\uff5c>"),
+    "DeepSeek-V3.1": ("deepseek_v31", "deepseek_v3", "<\uff5cend▁of▁sentence\uff5c>"),
+    "DeepSeek-V3.2": ("deepseek_v32", "deepseek_v3", "<\uff5cend▁of▁sentence\uff5c>"),
+}
+QUESTION = [{"role": "user", "content": "Go on."}]
+ARGUMENTS = {
+    "text": '\n if a < b: print("é\\n") }\n\n',
+    "digits": "123",
+    "empty": "",
+    "count": -7,
+    "ratio": 0.5,
+    "flag": False,
+    "nothing": None,
+    "list": [1, "二", {"a": None}],
+    "map": {"k": [True]},
+}
+TYPES = ["string", "string", "string", "integer", "number", "boolean", ["string", "null"], "array", "object"]
+EVERY_TYPE = tool("files.write-all", {key: {"type": kind} for key, kind in zip(ARGUMENTS, TYPES, strict=True)}, True)
+
+
+def real_dialect(name, spelling="added"):
+    if not (path := CONFIGS / name / "chat_template.jinja").exists():
+        pytest.skip("Other models' templates are not beside the checkout.")
+    return dialect(spelling=spelling, template=path.read_text())
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("spelling", ["spelled", "added"])
+def test_calls_rendered_by_a_real_template_parse_back_and_fit_the_grammar(name, spelling):
+    model, (syntax, reasoning, end) = real_dialect(name, spelling), MODELS[name]
+    assert (model.tool_parser, model.reasoning_parser) == (syntax, reasoning)
+    calls = [(EVERY_TYPE.name, ARGUMENTS), ("now", {})][: 1 if syntax == "llama3_json" else 2]
+    thought = "" if reasoning == OFF or syntax in ("deepseek_v3", "deepseek_v31") else "First this,\n\nthen that."
+    required = ToolUse((EVERY_TYPE, *TOOLS), "required")
+    variables = {"thinking": bool(thought)}
+    prompt = model.render(QUESTION, variables, required)
+    if name == "DeepSeek-R1":  # Its template leaves reasoning out of past turns.
+        prompt = prompt.removesuffix("<think>\n")
+    for content in ("",) if syntax == "llama3_json" else ("", "One moment."):
+        made = [
+            {"type": "function", "function": {"name": n, "arguments": json.dumps(a, ensure_ascii=False)}}
+            for n, a in calls
+        ]
+        answer = {"role": "assistant", "content": content, "reasoning_content": thought, "tool_calls": made}
+        chat = model.render([*QUESTION, answer], {**variables, "add_generation_prompt": False}, required)
+        assert chat.startswith(prompt)
+        reply = chat.removeprefix(prompt).removesuffix(end)
+        plan = model.plan(prompt, ToolUse(required.tools) if content else required)
+        parsed, parser = parse(plan, reply)
+        assert (parsed.reasoning, parsed.content, calls_of(parsed), parser.called) == (thought, content, calls, True)
+        assert accepts(model, plan, reply, spelling)
+    results = [{"role": "tool", "tool_call_id": "1", "content": f"Result {i}"} for i in range(len(calls))]
+    chat = model.render([{"role": "developer", "content": "Be kind."}, *QUESTION, answer, *results], {}, required)
+    assert "Be kind." in chat and all(result["content"] in chat for result in results)
+    assert ("get_weather" in chat) == (syntax not in ("deepseek_v3", "deepseek_v31"))
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name][1] != OFF and name != "DeepSeek-R1"])
+def test_a_real_templates_switch_turns_the_parser_off(name):
+    model = real_dialect(name)
+    assert model.plan(model.render(QUESTION, {"enable_thinking": False})) == ReplyPlan()
+    assert model.plan(model.render(QUESTION, {"enable_thinking": True})).new_parser
+
+
+def test_a_request_that_needs_no_parser_or_grammar_gets_none():
+    assert dialect("hermes").plan("") == ReplyPlan()
+    assert dialect("hermes", "qwen3").plan(None) == ReplyPlan()
+    assert dialect("hermes", "qwen3").plan("", ToolUse(TOOLS)).grammar is None
+    excluding, none = dialect("hermes", exclude_tools_when_tool_choice_none=True), ToolUse(TOOLS, "none")
+    assert (excluding.render(QUESTION, {}, none), excluding.plan("", none)) == ("None", ReplyPlan())
+    assert dialect(template="{{ 1 }}<tool_call>").plan("", none) == ReplyPlan()
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("syntax", TOOL_SYNTAXES)
+def test_with_no_choice_of_tool_the_prompt_is_the_same_but_no_call_can_be_written(syntax, spelling):
+    none = ToolUse(TOOLS, "none")
+    for reasoning, thought in ((None, ""), ("qwen3", ""), ("qwen3", "<think>Hm.</think>")):
+        model = dialect(syntax, reasoning, spelling)
+        assert model.render(QUESTION, {}, none) == model.render(QUESTION, {}, ToolUse(TOOLS)) != "None"
+        plan = model.plan("", none)
+        assert accepts(model, plan, thought + '{"a": 1} < 2\n', spelling) and accepts(model, plan, thought, spelling)
+        assert not accepts(model, plan, f"{thought}So: {TWO_CALLS[syntax]}", spelling)
+
+
+def test_deepseek_v32_without_a_template_says_so_before_its_weights_load():
+    bare = {"template": None, "architecture": "DeepseekV32ForCausalLM"}
+    with pytest.raises(ConfigError, match=r"V32ForCausalLM is released without a chat template.*--chat-template"):
+        dialect("deepseek_v32", "deepseek_v3", **bare)
+    with pytest.raises(InvalidRequestError, match="--chat-template"):
+        dialect(**bare).render(QUESTION, {})
+
+
+def test_a_schema_that_branches_for_ever_costs_the_parser_little(monkeypatch):
+    merges, merge = [], schemas._merged
+    monkeypatch.setattr(schemas, "_merged", lambda *pair: merges.append(1) or merge(*pair))
+    endless = ToolUse((tool("now", {}, anyOf=[{"$ref": "#"}] * 2000),))
+    call = "<tool_call>now<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
+    assert calls_of(parse(dialect("glm47").plan("", endless), [call])[0]) == [("now", {"a": "1"})]
+    assert len(merges) <= 1024
+
+
+def test_a_continued_message_decides_whether_the_reply_starts_as_reasoning():
+    model = dialect(reasoning="deepseek_r1")
+    assert parse(model.plan("<think>So", continued="<think>So"), "a</think>b")[0].reasoning == "a"
+    assert model.plan("<think>a</think>So", continued="<think>a</think>So") == ReplyPlan()
+    assert model.plan("So", continued="So") == ReplyPlan()
+
+
+def test_every_name_has_a_syntax_and_a_wrong_one_gets_a_suggestion():
+    assert {*TOOL_PARSERS.values()} == {*TOOL_SYNTAXES, OFF}
+    assert {*REASONING_PARSERS.values()} == {*REASONING_SYNTAXES, OFF}
+    with pytest.raises(ConfigError, match=r"--tool-call-parser 'qwen3-coder'.*Did you mean qwen3_coder"):
+        dialect("qwen3-coder")
+    with pytest.raises(ConfigError, match=r"--reasoning-parser.*Did you mean deepseek_r1"):
+        dialect(reasoning="deepseek-r1")
+
+
+def test_the_flag_beats_the_template_which_beats_the_architecture():
+    glm = {"architecture": "GlmMoeDsaForCausalLM"}
+    assert dialect(**glm).tool_parser == "glm47"
+    assert dialect(template="{{ tools }}<tool_call>", **glm).tool_parser == "hermes"
+    assert dialect("qwen3_xml", template="{{ tools }}<tool_call>", **glm).tool_parser == "qwen3_coder"
+    assert dialect(reasoning=OFF, template="{{ 1 }}<think>").plan("<think>") == ReplyPlan()
+
+
+@pytest.mark.parametrize(("template", "fix"), [("{{ 1 }}", "--chat-template"), ("{{ tools }}", "--tool-call-parser")])
+def test_a_model_that_cannot_choose_a_tool_can_still_be_made_to_call_one(template, fix):
+    model = dialect(template=template)
+    with pytest.raises(InvalidRequestError, match=fix):
+        model.render(QUESTION, {}, ToolUse(TOOLS))
+    named = ToolUse(TOOLS, "required", "now")
+    plan = model.plan(model.render(QUESTION, {}, named), named)
+    assert accepts(model, plan, '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>')
+
+
+def test_with_the_flag_a_template_that_prints_no_tools_gets_a_warning(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("shardline.coordinator.front.text.dialect"), "handlers", [caplog.handler])
+    assert dialect("hermes", template="{{ 2 }}").render(QUESTION, {}, ToolUse(TOOLS)) == "2"
+    assert "never prints 'tools'" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["", "a<b", 'a"b', "a\nb", " a"])
+def test_a_name_that_no_call_could_hold_is_refused(name):
+    with pytest.raises(InvalidRequestError) as refusal:
+        dialect("hermes").render(QUESTION, {}, ToolUse((TOOLS[0], tool(name))))
+    assert refusal.value.field == "tools[1].function.name"

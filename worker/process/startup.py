@@ -1,0 +1,132 @@
+"""From settings to a runner that is ready for steps."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardline.checkpoint.inventory import Inventory
+from shardline.config.defaults import (
+    choose_dtype,
+    context_length,
+    default_step_tokens,
+    gemv_tokens,
+    largest_graph_tokens,
+)
+from shardline.config.settings import Settings
+from shardline.kernels.dispatch import Dispatcher
+from shardline.kernels.ops import Ops
+from shardline.kernels.tuning.tables import load_tables
+from shardline.models.families import load_model_spec
+from shardline.v1.worker_pb2 import Loaded
+from shardline.worker.assembly import assemble
+from shardline.worker.collectives import Group
+from shardline.worker.collectives.errors import blaming_peers
+from shardline.worker.collectives.progress import GpuProgress
+from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.decoder import Decoder
+from shardline.worker.process.agreement import Terms, agree
+from shardline.worker.step.memory import Memory, explaining_out_of_memory
+from shardline.worker.step.runner import Runner
+
+if TYPE_CHECKING:
+    from shardline.kernels.runtime.launcher import Launcher
+
+
+class Startup:
+    """Call `load`, then `finish` with the pool size that all ranks can hold."""
+
+    def __init__(self, settings: Settings, folder: Path, rank: int, slot: int, slots: int) -> None:
+        """`rank` is its place in the gang, and `slot` among this host's ranks."""
+        self._settings, self._folder, self._slots = settings, folder, slots
+        self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
+        self._context = context_length(settings, spec)
+        with explaining_out_of_memory():  # A full GPU has no room even for a context.
+            self.device = claim_device(settings.device, slot, slots)
+            self._memory = Memory(self.device, settings, slots)
+        self._platform = describe_device(self.device)
+        self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
+        table = load_tables(self._platform)
+        self._dispatcher = Dispatcher(self._platform, table, self.device, settings.kernels == "reference")
+        self._launcher: Launcher | None = None
+        if not self._dispatcher.reference_reason:
+            check_triton_toolchain()
+            from shardline.kernels.runtime import launcher  # Not before it is needed: it loads Triton.
+
+            few_tokens = gemv_tokens(spec, settings.tensor_parallel_size)
+            self._launcher = launcher.Launcher(self._dispatcher, self.device, few_tokens)
+        self._ops = Ops(self._launcher)
+        self._group = Group(rank, settings.tensor_parallel_size)
+        gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
+        self._step_tokens = settings.max_num_batched_tokens or default_step_tokens(gpu_bytes)
+        self._graph_tokens = largest_graph_tokens(spec, self._group.size, self._platform)
+        if self.device.type == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
+            self._group.gpu_progress = GpuProgress(self.device)
+
+    def connect(self, rendezvous: str, listener: socket.socket | None) -> Group:
+        group, card = self._group, self._platform
+        if group.size == 1:
+            return group
+        own = Terms(card.name, card.vendor, self._dtype, bool(self._launcher), self._step_tokens, self._graph_tokens)
+        with blaming_peers():
+            group.meet(rendezvous, listener, self.device, self._spec.hidden, self._dtype)
+            self._step_tokens, self._graph_tokens = agree([Terms(*each) for each in group.exchange(own)])
+            group.choose_collectives(self._launcher, self._settings.disable_custom_all_reduce)
+        return group
+
+    def load(self, on_progress: Callable[[int, int], None]) -> Loaded:
+        settings = self._settings
+        inventory = Inventory(None if settings.load_format == "dummy" else self._folder, self._spec.quantization)
+        # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
+        self._memory.check_weights_fit(self._build(torch.device("meta"), inventory)[1].weights.bytes)
+        with explaining_out_of_memory():
+            model, build = self._build(self.device, inventory)
+            if settings.load_format == "dummy":
+                build.weights.fill_randomly(self._group.rank)
+            else:
+                build.weights.load(on_progress)
+            cores = max(1, usable_cores() // self._slots)
+            self.runner = Runner(model, build, settings, self._context, self._step_tokens, cores, self._graph_tokens)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()  # The readers copied on other streams.
+            if self._launcher:
+                with self._launcher.compiling(cores), self._memory.sizing_scratch():
+                    self.runner.rehearse()
+            block_bytes = self.runner.block_bytes
+            one_context = -(-self._context // settings.block_size) * block_bytes
+            rehearsals = [self._rehearse_eagerly, *self.runner.graph_rehearsals]
+            pool = self._memory.pool_bytes(rehearsals, build.weights.bytes, one_context)
+        return Loaded(
+            capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
+            block_bytes=block_bytes,
+            weight_bytes=build.weights.bytes,
+            device=self.device.type,
+            device_name=self._platform.name,
+            dtype=self._dtype,
+            max_step_tokens=self._step_tokens,
+        )
+
+    def finish(self, blocks: int) -> str:
+        """Allocate the pool and capture the graphs. Returns a line for the log."""
+        with explaining_out_of_memory():
+            self.runner.allocate_cache(blocks)
+            if self._settings.enforce_eager:
+                graphs = "no graphs (--enforce-eager)"
+            elif not self._dispatcher.graphable:
+                graphs = "no graphs"  # The references wait for the device, which a graph cannot.
+            else:
+                graphs = f"{self.runner.capture_graphs()} CUDA graphs"
+            self._memory.lay_out_scratch()
+        return f"{self._dispatcher.describe()}; {graphs}"
+
+    def _rehearse_eagerly(self) -> None:
+        self._memory.lay_out_scratch()
+        self.runner.rehearse()
+
+    def _build(self, device: torch.device, inventory: Inventory) -> tuple[Decoder, BuildContext]:
+        rank = (self._group.rank, self._group, self._ops)
+        return assemble(self._settings, self._spec, *rank, self._platform, device, inventory)

@@ -1,0 +1,84 @@
+"""Bringing a step's tokens to the host, and reporting them from a thread that may wait for the GPU."""
+
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from shardline.contracts.sampling import MAX_TOP_LOGPROBS
+from shardline.v1.worker_pb2 import Step, StepResult, WorkerMessage
+from shardline.worker.process.link import Link
+
+
+class PendingResult:
+    def __init__(self, step: Step, draws: int, logprobs: bool, on_gpu: bool) -> None:
+        self._step_id, self._draws, self._on_gpu = step.id, draws, on_gpu
+        self._buffers = [torch.empty(step.repeat, draws, dtype=torch.int32, pin_memory=on_gpu)]
+        if logprobs:
+            shape = (step.repeat, draws, 1 + MAX_TOP_LOGPROBS)
+            self._buffers += [
+                torch.empty(shape, dtype=kind, pin_memory=on_gpu) for kind in (torch.int32, torch.float32)
+            ]
+        self._scores: list[Tensor] = []
+        self.grammar_failures: dict[int, str] = {}
+        self._expert_usage: Tensor | None = None
+        self._start = self._end = self._mark()
+
+    def record(self, repeat: int, outputs: tuple[Tensor, ...]) -> None:
+        for buffer, output in zip(self._buffers, outputs, strict=False):
+            buffer[repeat].copy_(output[: self._draws], non_blocking=True)
+
+    def record_scores(self, outputs: tuple[Tensor, ...]) -> None:
+        self._scores = [output.to("cpu", non_blocking=True) for output in outputs]
+
+    def close(self, expert_usage: Tensor | None) -> None:
+        if expert_usage is not None:
+            self._expert_usage = torch.empty(2, dtype=torch.int64, pin_memory=self._on_gpu)
+            self._expert_usage.copy_(expert_usage, non_blocking=True)
+        self._end = self._mark()
+
+    def wait(self) -> StepResult:
+        if isinstance(self._start, float) or isinstance(self._end, float):
+            assert isinstance(self._start, float) and isinstance(self._end, float)
+            seconds = self._end - self._start
+        else:
+            self._end.synchronize()
+            seconds = self._start.elapsed_time(self._end) / 1000
+        arrays = [
+            *zip(("tokens", "logprob_ids", "logprobs"), self._buffers, strict=False),
+            *zip(("prompt_logprob_ids", "prompt_logprobs"), self._scores, strict=False),
+        ]
+        packed = {name: buffer.numpy().tobytes() for name, buffer in arrays}
+        chosen, routings = (0, 0) if self._expert_usage is None else self._expert_usage.tolist()
+        return StepResult(
+            step_id=self._step_id,
+            busy_seconds=seconds,
+            experts_chosen=chosen,
+            expert_routings=routings,
+            grammar_failures=self.grammar_failures,
+            **packed,
+        )
+
+    def _mark(self) -> torch.Event | float:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+def report_results(
+    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]], link: Link, device: torch.device, sends_tokens: bool
+) -> None:
+    """Each step comes with a check that raises if one of its sums over the ranks cannot be trusted."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
+    while True:
+        step, check_sums = pending.get()
+        result = step.wait()
+        check_sums()
+        if sends_tokens:
+            link.send(WorkerMessage(result=result))
+        link.finish_step(result.step_id, result.busy_seconds)

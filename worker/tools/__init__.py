@@ -1,0 +1,1 @@
+"""What `tune`, `doctor` and `bench` run on a device."""
