@@ -7,8 +7,7 @@ from dataclasses import fields, replace
 from typing import Protocol
 
 from shardline.contracts.sampling import Sampling
-from shardline.coordinator.engine import quarantine
-from shardline.coordinator.engine import routing
+from shardline.coordinator.engine import quarantine, routing
 from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission, TokenStream
 from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.engine.replica import Replica

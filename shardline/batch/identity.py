@@ -7,7 +7,8 @@ from typing import Any
 from shardline.batch.options import Options
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest
 from shardline.checkpoint.hub import locate
-from shardline.config.settings import Settings, flag_of
+from shardline.config.flags import flag_of
+from shardline.config.settings import Settings
 from shardline.contracts.system_fingerprint import deciding_settings
 from shardline.models.families import load_model_spec
 from shardline.system.files import read_text

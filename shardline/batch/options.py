@@ -3,10 +3,11 @@
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, fields
-from typing import Any, get_args
+from typing import Any
 
 from shardline.batch.sender import Server, base_url
-from shardline.config.settings import Device, Settings, flag_of
+from shardline.config.flags import flag_of
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 
 _SECRETS = ("api_key", "join_token")
@@ -31,8 +32,6 @@ class Options:
                 raise ConfigError(f"{flag_of(name)} is {value}; it must be at least {least}.")
         if self.temperature is not None and not 0 <= self.temperature <= 1000:
             raise ConfigError(f"--temperature is {self.temperature}; it must be from 0 to 1000.")
-        if self.settings.device not in get_args(Device):  # From Python. It would be taken for the CPU.
-            raise ConfigError(f"--device is {self.settings.device!r}; it must be one of {', '.join(get_args(Device))}.")
         for name in ("served_model_name", "api_key"):
             if isinstance(getattr(self.settings, name), str):
                 raise ConfigError(f"{name} must be a list of strings.")

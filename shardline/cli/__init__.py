@@ -1,63 +1,50 @@
 """The `shardline` command. Each subcommand imports what it needs only when it runs, to keep --help quick."""
 
+import argparse
 import logging
 import sys
+from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import pairwise
-from typing import Annotated
-
-import typer
 
 from shardline.cli.batch import batch
 from shardline.cli.bench import bench
 from shardline.cli.chat import chat
+from shardline.cli.command_line import parse_command
 from shardline.cli.doctor import doctor
-from shardline.cli.flags import ServeCommand
 from shardline.cli.plan import plan
 from shardline.cli.serve import coordinator, serve
 from shardline.cli.status import status
 from shardline.cli.tune import tune
 from shardline.cli.worker import worker
-from shardline.errors import ShardlineError
+from shardline.errors import ConfigError, ShardlineError
 from shardline.system import background
 from shardline.system.logs import configure_logging
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,  # Rich's tables cut long flags short in a narrow terminal.
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(cls=ServeCommand)(serve)
-app.command(cls=ServeCommand)(coordinator)
-app.command()(worker)
-app.command(cls=ServeCommand)(plan)
-app.command()(doctor)
-app.command()(chat)
-app.command()(status)
-app.command(cls=ServeCommand)(batch)
-app.command()(bench)
-app.command()(tune)
+_ALL: list[Callable[..., None]] = [serve, chat, plan, status, coordinator, worker, batch, bench, doctor, tune]
+COMMANDS = {command.__name__: command for command in _ALL}
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import PackageNotFoundError, version
+def run(words: list[str]) -> None:
+    """Run a command line. Raises ShardlineError or SystemExit."""
+    has_server = find_spec("shardline.coordinator") is not None
+    if words and (command := COMMANDS.get(words[0])):
+        if not has_server and command is not chat:
+            raise ConfigError(
+                f"`{words[0]}` needs the server, and only the client is installed. "
+                "Run `pip uninstall shardline-client`, and then `pip install .` in a clone of Shardline."
+            )
+        return command(**parse_command(command, words[1:]))
+    from importlib.metadata import distributions
 
-        try:
-            print("shardline", version("shardline"))
-        except PackageNotFoundError:
-            print("shardline (not installed)")
-        raise typer.Exit
-
-
-@app.callback()
-def _common_options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Shardline: a distributed LLM inference server."""
+    installed = distributions(name="shardline" if has_server else "shardline-client")
+    version = next((each.version for each in installed), "(not installed)")
+    parser = argparse.ArgumentParser("shardline", description="Shardline: a distributed LLM inference server.")
+    parser.add_argument("--version", action="version", version=f"shardline {version}")
+    listing = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        listing.add_parser(name, help=command.__doc__)
+    parser.parse_args(words[:1] or ["--help"])
 
 
 def main() -> None:
@@ -65,7 +52,8 @@ def main() -> None:
     words = " ".join(sys.argv[1:]).replace("=", " ").replace("_", "-").split()
     configure_logging("json" if ("--log-format", "json") in pairwise(words) else "text")
     try:
-        app(sys.argv[1:], prog_name="shardline")
+        run(sys.argv[1:])
+        sys.exit(0)
     except ShardlineError as error:
         logging.getLogger(__name__).error("%s", error)
         background.exit_now_if_busy(1)

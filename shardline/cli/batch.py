@@ -5,9 +5,7 @@ import signal
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from shardline.cli.flags import with_settings
+from shardline.config.flags import Flag
 from shardline.config.settings import COORDINATOR_ONLY, Settings
 from shardline.errors import ConfigError
 from shardline.system.logs import configure_logging
@@ -18,28 +16,25 @@ _FOR_OPERATORS = ("enable_log_requests", "enable_profiler")
 _INTERRUPTED = 130
 
 
-@with_settings(without=(*COORDINATOR_ONLY, *_FOR_CLIENTS, *_FOR_OPERATORS))
 def batch(
-    settings: Settings,
-    input: Annotated[str, typer.Option("--input", "-i", help="A JSONL, CSV or Parquet file, or a folder of them.")],
-    output: Annotated[
-        str, typer.Option("--output", "-o", help="A name ending in .jsonl for one file, or else a folder of parts.")
-    ],
+    settings: Annotated[Settings, (*COORDINATOR_ONLY, *_FOR_CLIENTS, *_FOR_OPERATORS)],
+    input: Annotated[str, Flag("A JSONL, CSV or Parquet file, or a folder of them.", "-i")],
+    output: Annotated[str, Flag("A name ending in .jsonl for one file, or else a folder of parts.", "-o")],
     max_tokens: Annotated[
-        int | None, typer.Option(help="The longest reply, for rows that do not say. By default, all that fits.")
+        int | None, Flag("The longest reply, for rows that do not say. By default, all that fits.")
     ] = None,
-    temperature: Annotated[float | None, typer.Option(help="The temperature, for rows that do not say.")] = None,
+    temperature: Annotated[float | None, Flag("The temperature, for rows that do not say.")] = None,
     address: Annotated[
-        str | None, typer.Option(help="Run as a job on the Ray cluster with this dashboard URL.", metavar="URL")
+        str | None, Flag("Run as a job on the Ray cluster with this dashboard URL.", metavar="URL")
     ] = None,
     endpoint: Annotated[
-        str | None, typer.Option(help="Send the rows to this running server, and start no workers.", metavar="URL")
+        str | None, Flag("Send the rows to this running server, and start no workers.", metavar="URL")
     ] = None,
     concurrency: Annotated[
-        int | None, typer.Option(help="Rows in flight. By default, twice --max-num-seqs for each replica.")
+        int | None, Flag("Rows in flight. By default, twice --max-num-seqs for each replica.")
     ] = None,
     placement_timeout: Annotated[
-        float | None, typer.Option(help="Seconds to wait for a Ray cluster to grow large enough for a gang.")
+        float | None, Flag("Seconds to wait for a Ray cluster to grow large enough for a gang.")
     ] = None,
 ) -> None:
     """Answer a file of requests on Ray. After any crash, the same command resumes."""
@@ -58,12 +53,12 @@ def batch(
         if address is not None:
             from shardline.batch.submit import submit_job
 
-            raise typer.Exit(submit_job(address, options, *paths))
+            raise SystemExit(submit_job(address, options, *paths))
         from shardline.batch.job import run_job
 
         run_job(options, *paths)
     except KeyboardInterrupt:
-        raise typer.Exit(_INTERRUPTED) from None
+        raise SystemExit(_INTERRUPTED) from None
 
 
 def _local_path(flag: str, text: str) -> Path:

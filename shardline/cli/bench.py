@@ -5,12 +5,13 @@ import logging
 import math
 import os
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from shardline.cli.flags import parse_settings, parse_token_count
+from shardline.cli.command_line import parse_settings
+from shardline.config.flags import Flag
+from shardline.config.values import parse_token_count
 from shardline.errors import ConfigError, UnavailableError
 from shardline.system.keys import clean_key, client_key
 
@@ -22,60 +23,59 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _CONTEXT = 32768
+_RATES = "1,2,4,8"
 _SECONDS_A_RATE = 30
 _REQUESTS_AT_ONCE = 200
 _MOST_REQUESTS = 1_000_000  # Each is remembered until its rate ends.
-_MOST_TOKENS = 10_000_000
-_FOR_BOTH_MODES = ("model", "url", "as_json")
-_FOR_WORKLOADS = ("serve_flags", "workloads", "draft_acceptance", "json_schema")
-
-
-def _url_option(text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=f"With --url: {text}", metavar=metavar)
+_FOR_BOTH_MODES = ("--model", "--url", "--json")
+_FOR_WORKLOADS = {
+    "--workloads": "use --request-rate, --input-len and --output-len",
+    "--draft-acceptance": "it needs a server with random weights",
+    "--json-schema": "it is for the standard workloads",
+}
+_url_option = partial(Flag, group="With --url")
+_length = partial(_url_option, metavar="TOKENS", parse=parse_token_count, least=1, most=10_000_000)
 
 
 def bench(
-    context: typer.Context,
+    given: list[str],
     model: Annotated[
         str | None,
-        typer.Argument(
-            help="A Hugging Face Hub name, or a folder. Only config.json is read. "
-            "With --url: a name that the server has, by default its first."
+        Flag(
+            "A Hugging Face Hub name, or a folder. Only config.json is read. "
+            "With --url: a name that the server has, by default its first.",
+            positional=True,
         ),
     ] = None,
     serve_flags: Annotated[
-        list[str] | None, typer.Argument(help="More flags for serve, after --.", metavar="[-- SERVE_FLAGS]")
+        list[str] | None, Flag("More flags for serve, after --.", positional=True, metavar="[-- SERVE_FLAGS]")
     ] = None,
-    workloads: Annotated[str, typer.Option(help="Which to run.")] = "chat,long,prefill,batch64,mixed,start",
+    workloads: Annotated[str, Flag("Which to run.")] = "chat,long,prefill,batch64,mixed,start",
     draft_acceptance: Annotated[
-        float | None,
-        typer.Option(help="Force this share of a draft head's tokens to be kept, since random weights cannot draft."),
+        float | None, Flag("Force this share of a draft head's tokens to be kept, since random weights cannot draft.")
     ] = None,
-    json_schema: Annotated[
-        bool, typer.Option("--json-schema", help="Hold every reply to a JSON schema. Reads the model's tokenizer.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server, and start none.")] = None,
+    json_schema: Annotated[bool, Flag("Hold every reply to a JSON schema. Reads the model's tokenizer.")] = False,
+    as_json: Annotated[bool, Flag("Print JSON, not a table.", name="--json")] = False,
+    url: Annotated[str | None, Flag("Load this OpenAI-compatible server, and start none.")] = None,
     request_rate: Annotated[
-        list[str], _url_option("requests a second, one run for each; inf sends all at once.", "RATES")
-    ] = ["1,2,4,8"],  # noqa: B006  # Never changed. A list, so that a repeated flag adds rates.
-    duration: Annotated[
-        float | None, _url_option(f"seconds of arrivals at each rate; by default {_SECONDS_A_RATE}.")
+        list[str] | None,
+        _url_option(f"Requests a second, one run for each; inf sends all at once. Default: {_RATES}.", metavar="RATES"),
     ] = None,
+    duration: Annotated[float | None, _url_option(f"Seconds at each rate. Default: {_SECONDS_A_RATE}.")] = None,
     num_prompts: Annotated[
         int | None,
-        _url_option(f"requests at each rate, in place of --duration; for inf, {_REQUESTS_AT_ONCE} if unset."),
+        _url_option(f"Requests at each rate, in place of --duration; for inf, {_REQUESTS_AT_ONCE} if unset."),
     ] = None,
-    input_len: Annotated[str, _url_option("words in a prompt, each about a token.", "TOKENS")] = "512",
-    output_len: Annotated[str, _url_option("tokens in a reply.", "TOKENS")] = "128",
-    seed: Annotated[int, _url_option("fixes the arrival times. Prompts are always fresh.")] = 0,
-    timeout: Annotated[float, _url_option("seconds after which a request counts as failed.")] = 600,
-    api_key: Annotated[str | None, _url_option("the server's key. Else SHARDLINE_API_KEY or OPENAI_API_KEY.")] = None,
-    ca_file: Annotated[Path | None, _url_option("the PEM authority that signed the server's certificate.")] = None,
-    plot: Annotated[Path | None, _url_option("write latency against throughput to this .svg file.")] = None,
+    input_len: Annotated[int, _length("Words in a prompt, each about a token.")] = 512,
+    output_len: Annotated[int, _length("Tokens in a reply.")] = 128,
+    seed: Annotated[int, _url_option("Fixes the arrival times. Prompts are always fresh.")] = 0,
+    timeout: Annotated[float, _url_option("Seconds after which a request counts as failed.")] = 600,
+    api_key: Annotated[str | None, _url_option("The server's key. Else SHARDLINE_API_KEY or OPENAI_API_KEY.")] = None,
+    ca_file: Annotated[Path | None, _url_option("The PEM authority that signed the server's certificate.")] = None,
+    plot: Annotated[Path | None, _url_option("Write latency against throughput to this .svg file.")] = None,
 ) -> None:
     """Time standard workloads beside the hardware's floor or, with --url, load a running server at given rates."""
-    _refuse_the_other_mode(context)
+    _refuse_the_other_mode(given, model)
     if url is None:
         if model is None:
             raise ConfigError("Name a MODEL to time, or pass --url to load a running server.")
@@ -86,31 +86,17 @@ def bench(
     key = client_key(api_key)
     if key is None and api_key is None and (fallback := os.environ.get("OPENAI_API_KEY")):
         key = clean_key(fallback, "OPENAI_API_KEY")
-    target = Target(
-        url=url,
-        model=model,
-        api_key=key,
-        ca_file=ca_file,
-        input_len=_length("--input-len", input_len),
-        output_len=_length("--output-len", output_len),
-        timeout=_positive("--timeout", timeout),
-    )
-    _load_server(target, plan_stages(",".join(request_rate), duration, num_prompts), seed, plot, as_json)
+    target = Target(url, model, key, ca_file, input_len, output_len, _positive("--timeout", timeout))
+    _load_server(target, plan_stages(",".join(request_rate or [_RATES]), duration, num_prompts), seed, plot, as_json)
 
 
-def _refuse_the_other_mode(context: typer.Context) -> None:
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    given = [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
-    if context.params["url"] is None:
-        if stray := [name for name in given if name not in _FOR_BOTH_MODES + _FOR_WORKLOADS]:
-            raise ConfigError(f"--{stray[0].replace('_', '-')} needs --url. Flags for serve go after --.")
-    elif "workloads" in given:
-        raise ConfigError("--workloads does not go with --url; use --request-rate, --input-len and --output-len.")
-    elif "draft_acceptance" in given:
-        raise ConfigError("--draft-acceptance does not go with --url; it needs a server with random weights.")
-    elif "json_schema" in given:
-        raise ConfigError("--json-schema does not go with --url; it is for the standard workloads.")
-    elif context.params["serve_flags"] or (context.params["model"] or "").startswith("-"):
+def _refuse_the_other_mode(given: list[str], model: str | None) -> None:
+    if "--url" not in given:
+        if stray := [flag for flag in given if flag not in (*_FOR_BOTH_MODES, *_FOR_WORKLOADS, "--serve-flags")]:
+            raise ConfigError(f"{stray[0]} needs --url. Flags for serve go after --.")
+    elif stray := [flag for flag in given if flag in _FOR_WORKLOADS]:
+        raise ConfigError(f"{stray[0]} does not go with --url; {_FOR_WORKLOADS[stray[0]]}.")
+    elif "--serve-flags" in given or (model or "").startswith("-"):
         raise ConfigError("--url starts no server, so it takes one MODEL at most and no flags for serve.")
 
 
@@ -149,13 +135,6 @@ def _positive(flag: str, value: float) -> float:
     return value
 
 
-def _length(flag: str, text: str) -> int:
-    tokens = parse_token_count(flag, text)
-    if not tokens or tokens > _MOST_TOKENS:
-        raise ConfigError(f"{flag} is {text}; it must be from 1 to {_MOST_TOKENS:,}.")
-    return tokens
-
-
 def _load_server(target: "Target", stages: list["Stage"], seed: int, plot: Path | None, as_json: bool) -> None:
     import uvloop
 
@@ -178,7 +157,7 @@ def _load_server(target: "Target", stages: list["Stage"], seed: int, plot: Path 
     if plot and any_succeeded:
         write_plot(plot, report)
     if interrupted:
-        raise typer.Exit(130)
+        raise SystemExit(130)
     if not (report.complete and any_succeeded):
         raise UnavailableError(f"No request succeeded at rate {report.results[-1].label}. See the server's log.")
 

@@ -5,9 +5,8 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from shardline.errors import ShardlineError, UnavailableError
+from shardline.config.flags import Flag
+from shardline.errors import ConfigError, ShardlineError, UnavailableError
 from shardline.system.logs import printable
 
 if TYPE_CHECKING:
@@ -16,18 +15,18 @@ if TYPE_CHECKING:
 _CONNECT_SECONDS = 10
 
 # `shardline status` has these too.
-ApiKey = Annotated[str | None, typer.Option(help="The server's key. Else SHARDLINE_API_KEY.")]
-CaFile = Annotated[str | None, typer.Option(help="Use TLS, and trust the authorities in this PEM file.")]
+ApiKey = Annotated[str | None, Flag("The server's key. Else SHARDLINE_API_KEY.")]
+CaFile = Annotated[str | None, Flag("Use TLS, and trust the authorities in this PEM file.")]
 
 
 def chat(
-    address: Annotated[str, typer.Argument(help="The server's gRPC address.")] = "127.0.0.1:50051",
-    system_prompt: Annotated[str | None, typer.Option(help="A system message to start with.")] = None,
-    quick: Annotated[str | None, typer.Option("--quick", "-q", help="Answer this one message and exit.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in a reply.")] = None,
+    address: Annotated[str, Flag("The server's gRPC address.", positional=True)] = "127.0.0.1:50051",
+    system_prompt: Annotated[str | None, Flag("A system message to start with.")] = None,
+    quick: Annotated[str | None, Flag("Answer this one message and exit.", "-q")] = None,
+    temperature: Annotated[float | None, Flag("0 is greedy. Default: the model's.")] = None,
+    max_tokens: Annotated[int | None, Flag("The most tokens in a reply.")] = None,
     api_key: ApiKey = None,
-    tls: Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the public authorities.")] = False,
+    tls: Annotated[bool, Flag("Use TLS, and trust the public authorities.")] = False,
     ca_file: CaFile = None,
 ) -> None:
     """Chat with a running server."""
@@ -38,17 +37,17 @@ def chat(
     try:
         client = Client(address, api_key=api_key, tls=tls, ca_file=ca_file)
     except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+        raise ConfigError(str(error)) from None
     with client:
         try:
             name = client.model_info(timeout=_CONNECT_SECONDS).name
             if quick is not None:
                 _print_reply(client, [*opening, {"role": "user", "content": quick}], options)
             elif not _converse(client, name, opening, options):
-                raise typer.Exit(1)
+                raise SystemExit(1)
         except ShardlineError as error:
             _report(error)
-            raise typer.Exit(1) from None
+            raise SystemExit(1) from None
 
 
 def _converse(client: "Client", model_name: str, opening: list[dict[str, str]], options: "Options") -> bool:
@@ -87,7 +86,10 @@ def _print_reply(client: "Client", messages: list[dict[str, str]], options: "Opt
         with suppress(KeyboardInterrupt), client.stream_chat(messages, **options) as stream:
             for chunk in stream:
                 if chunk.reasoning:  # Dimmed, and on stderr so that a pipe gets only the answer.
-                    typer.secho(_printable(chunk.reasoning), dim=True, nl=False, err=True)
+                    shown = _printable(chunk.reasoning)
+                    print(
+                        f"\x1b[2m{shown}\x1b[0m" if sys.stderr.isatty() else shown, end="", file=sys.stderr, flush=True
+                    )
                     reasons = True
                 if reasons and chunk.text:
                     _note("\n")

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from shardline.cli.spelling import Given, Vocabulary
+from shardline.cli.parser import Parser, read_switch
+from shardline.config.flags import Shape
 from shardline.errors import ConfigError
 from shardline.system.files import read_text
 
@@ -21,24 +22,25 @@ _SECRETS = ("--api-key", "--join-token", "--hf-token")
 _VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_]+")
 
 
-def read_config(path: Path, vocabulary: Vocabulary) -> list[Given]:
+def read_config(path: Path, parser: Parser) -> dict[str, list[str]]:
     entries = _entries(path)
     if (version := entries.pop("version", None)) and version[1].value != str(VERSION):
         raise ConfigError(
             f"The version in {path} must be {VERSION}, the only one that this release reads. Upgrade Shardline."
         )
-    flags = []
+    flags: dict[str, list[str]] = {}
     for name, (key, node) in entries.items():
         try:
-            given = vocabulary.look_up(f"--{name}")
-            if given.flag == "--config":
+            if (flag := parser.look_up(f"--{name}")) == "--config":
                 raise ConfigError("One config file cannot name another.")
-            _fill(given, node)
+            if (texts := _texts(flag, parser.shapes[flag], node)) and parser.shapes[flag] == "switch":
+                flag, on = read_switch(flag, texts[0])
+                texts = [str(on).lower()]
         except (ConfigError, yaml.YAMLError, RecursionError) as error:
             cause = error if isinstance(error, ConfigError) else "Its value cannot be written as JSON."
             raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {cause}") from None
-        if given.values:
-            flags.append(given)
+        if texts:
+            flags[flag] = [*flags.get(flag, []), *texts]
     return flags
 
 
@@ -77,28 +79,25 @@ def _pasting_hint(text: str) -> str:
     return ""
 
 
-def _fill(given: Given, node: yaml.Node) -> None:
-    items = node.value if isinstance(node, yaml.SequenceNode) and given.shape == "list" else [node]
+def _texts(flag: str, shape: Shape, node: yaml.Node) -> list[str]:
+    items = node.value if isinstance(node, yaml.SequenceNode) and shape == "list" else [node]
     items = [_untagged(item) for item in items if item.tag != _NULL]
     if not items:
-        if given.flag == "--api-key":  # Such as from a template whose secret was unset.
+        if flag == "--api-key":  # Such as from a template whose secret was unset.
             raise ConfigError("api-key is empty, which would leave the server open. Give it a key, or remove it.")
-    elif given.shape == "object" and not isinstance(node, yaml.ScalarNode):
-        given.values = [json.dumps(_as_json(node))]
-    elif given.keys and not isinstance(value := _as_json(node), str):
-        given.values = [json.dumps(value)]
-    elif not all(isinstance(item, yaml.ScalarNode) for item in items):
-        wanted = "a value or a list of them" if given.shape == "list" else "one value"
-        raise ConfigError(f"{given.flag} takes {wanted}. Put quotes around one that holds brackets or a colon.")
-    elif given.shape == "switch":
-        given.switch(node.value)
-    elif given.flag in _SECRETS and any(_VARIABLE.fullmatch(item.value) for item in items):
+        return []
+    is_nested = shape == "object" and not isinstance(node, yaml.ScalarNode)
+    if (is_nested or "." in flag) and not isinstance(value := _as_json(node), str):
+        return [json.dumps(value)]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        wanted = "a value or a list of them" if shape == "list" else "one value"
+        raise ConfigError(f"{flag} takes {wanted}. Put quotes around one that holds brackets or a colon.")
+    if flag in _SECRETS and any(_VARIABLE.fullmatch(item.value) for item in items):
         raise ConfigError(
-            f"Variables are not expanded, so {given.flag} would be a name that anyone can guess. "
+            f"Variables are not expanded, so {flag} would be a name that anyone can guess. "
             "Write the value itself, or remove the line and set it in the environment."
         )
-    else:
-        given.values = [item.value for item in items]
+    return [item.value for item in items]
 
 
 def _untagged(node: yaml.Node) -> yaml.Node:

@@ -5,8 +5,8 @@ import textwrap
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
+from shardline.config.flags import Flag
+from shardline.config.settings import Device
 from shardline.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -17,25 +17,16 @@ _INDENT = " " * 24
 
 def doctor(
     ranks: Annotated[
-        int | None, typer.Option(help="Ranks for the all-reduce. By default one a GPU, or 2 on the CPU.")
+        int | None, Flag("Ranks for the all-reduce. By default one a GPU, or 2 on the CPU.", least=1, most=64)
     ] = None,
-    hidden_size: Annotated[int, typer.Option(help="The width of the rows to sum: your model's hidden_size.")] = 4096,
-    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
-    timeout: Annotated[float, typer.Option(help="Seconds after which a step counts as hung.")] = 90,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
+    hidden_size: Annotated[int, Flag("The width of the rows to sum, as in your model.", least=1, most=32768)] = 4096,
+    device: Annotated[Device, Flag("auto takes the GPUs, if there are any.")] = "auto",
+    timeout: Annotated[float, Flag("Seconds after which a step counts as hung.", least=1, most=1200)] = 90,
+    as_json: Annotated[bool, Flag("Print JSON, not text.", name="--json")] = False,
 ) -> None:
     """Check the driver, GPUs, topology, shared memory and peer access, and time the all-reduce."""
     from shardline.doctor.examination import examine
 
-    for flag, value, most in (
-        ("--ranks", ranks, 64),
-        ("--hidden-size", hidden_size, 32768),
-        ("--timeout", timeout, 1200),
-    ):
-        if value is not None and not 1 <= value <= most:
-            raise ConfigError(f"{flag} is {value}; it must be from 1 to {most}.")
-    if device not in ("auto", "cuda", "cpu"):
-        raise ConfigError(f"--device is {device!r}; it must be one of auto, cuda, cpu.")
     findings = []
     for finding in examine(device, ranks, hidden_size, timeout):
         findings.append(finding)

@@ -4,10 +4,8 @@ import json
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from shardline.cli.flags import with_settings
 from shardline.cli.serve import check_that_no_key_was_meant
+from shardline.config.flags import Flag
 from shardline.config.settings import COORDINATOR_ONLY, Settings
 from shardline.errors import ConfigError
 
@@ -15,20 +13,14 @@ if TYPE_CHECKING:
     from shardline.planning.cards import Card
 
 
-@with_settings(without=(*COORDINATOR_ONLY, "tensor_parallel_size", "data_parallel_size"))
 def plan(
-    settings: Settings,
-    gpus: Annotated[
-        str | None, typer.Option(help="Such as 8xL40S, or 2x48GB by memory. By default, this machine's.")
-    ] = None,
+    settings: Annotated[Settings, COORDINATOR_ONLY],
+    gpus: Annotated[str | None, Flag("Such as 8xL40S, or 2x48GB by memory. By default, this machine's.")] = None,
     tensor_parallel_size: Annotated[
-        int | None,
-        typer.Option("--tensor-parallel-size", "-tp", help="Workers a copy. By default, all the GPUs divided by -dp."),
+        int | None, Flag("Workers a copy. By default, all the GPUs divided by -dp.", "-tp")
     ] = None,
-    data_parallel_size: Annotated[
-        int, typer.Option("--data-parallel-size", "-dp", help="How many copies of the model.")
-    ] = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    data_parallel_size: Annotated[int, Flag("How many copies of the model.", "-dp")] = 1,
+    as_json: Annotated[bool, Flag("Print JSON, not tables.", name="--json")] = False,
 ) -> None:
     """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
     from shardline.checkpoint.config_fields import Fields

@@ -4,23 +4,21 @@ import contextlib
 import logging
 import os
 import signal
+from typing import Annotated
 
-from shardline.cli.flags import with_settings
-from shardline.config.settings import Settings
+from shardline.config.settings import COORDINATOR_ONLY, Settings
 from shardline.errors import ConfigError
 from shardline.system.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
 
-@with_settings()
-def serve(settings: Settings) -> None:
+def serve(settings: Annotated[Settings, COORDINATOR_ONLY]) -> None:
     """Serve a model over HTTP (the OpenAI API) and gRPC."""
     _run(settings, own_workers=True)
 
 
-@with_settings(without=())
-def coordinator(settings: Settings) -> None:
+def coordinator(settings: Annotated[Settings, ()]) -> None:
     """Serve a model on the workers that `shardline worker` brings from other hosts."""
     if settings.data_parallel_size > 1:
         raise ConfigError(

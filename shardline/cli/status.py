@@ -6,17 +6,16 @@ import time
 from contextlib import suppress
 from typing import Annotated
 
-import typer
-
 from shardline.cli.chat import ApiKey, CaFile
+from shardline.config.flags import Flag
 from shardline.errors import ShardlineError
 
 _REFRESH_SECONDS = 1
 
 
 def status(
-    url: Annotated[str, typer.Option(help="The server's HTTP address.")] = "http://127.0.0.1:8000",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one snapshot as JSON.")] = False,
+    url: Annotated[str, Flag("The server's HTTP address.")] = "http://127.0.0.1:8000",
+    as_json: Annotated[bool, Flag("Print one snapshot as JSON.", name="--json")] = False,
     api_key: ApiKey = None,
     ca_file: CaFile = None,
 ) -> None:

@@ -1,19 +1,18 @@
-"""`shardline tune`: measure the best tiles for a model's matrix products on this GPU."""
+"""`shardline tune`: measure the best tiles for a model's GEMMs on this GPU."""
 
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from shardline.cli.flags import parse_settings
+from shardline.cli.command_line import parse_settings
+from shardline.config.flags import Flag
 
 
 def tune(
-    model: Annotated[str, typer.Argument(help="A Hugging Face Hub name, or a folder. Only config.json is read.")],
+    model: Annotated[str, Flag("A Hugging Face Hub name, or a folder. Only config.json is read.", positional=True)],
     serve_flags: Annotated[
-        list[str] | None, typer.Argument(help="The flags that serve will get, after --.", metavar="[-- SERVE_FLAGS]")
+        list[str] | None, Flag("The flags that serve will get, after --.", positional=True, metavar="[-- SERVE_FLAGS]")
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="The table's folder, if not the cache that serve reads.")] = None,
+    output: Annotated[Path | None, Flag("The table's folder, if not the cache that serve reads.")] = None,
 ) -> None:
     """Time tile sizes for a model on this GPU, and store the best for serve to use."""
     settings = parse_settings([model, *(serve_flags or [])])  # First, since it may say where the Hub's cache is.

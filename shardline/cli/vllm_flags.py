@@ -6,7 +6,7 @@ In the tables, a name ends in = if the flag takes a value, and in ... if it take
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardline.cli.spelling import Shape
+from shardline.config.flags import Shape
 
 ALIASES = {
     "-sc": "--speculative-config",

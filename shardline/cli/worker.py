@@ -8,42 +8,36 @@ import secrets
 import signal
 import socket
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated
 
-import typer
-
-from shardline.cli.flags import JoinToken, LogFormatFlag, MtlsCaCerts, MtlsCertfile, MtlsKeyfile
-from shardline.config.settings import WORKER_PORT, Device
+from shardline.config.flags import Flag
+from shardline.config.settings import WORKER_PORT, Device, JoinToken, LogFormat, MtlsCaCerts, MtlsCertfile, MtlsKeyfile
 from shardline.errors import ConfigError
 from shardline.system.logs import configure_logging
 
 
 def worker(
-    coordinator: Annotated[str, typer.Option(help="The coordinator's worker port.", metavar="HOST:PORT")],
-    ranks: Annotated[int | None, typer.Option(help="How many ranks to run. By default one a GPU, or one.")] = None,
-    gang: Annotated[str, typer.Option(help="Form a gang only with workers that give the same name.")] = "",
-    name: Annotated[str, typer.Option(help="This worker's name in logs. By default the host's.")] = "",
-    model: Annotated[Path | None, typer.Option(help="The model's folder here, if not the coordinator's.")] = None,
-    device: Annotated[str, typer.Option(help="cuda or cpu. auto follows the coordinator's --device.")] = "auto",
+    coordinator: Annotated[str, Flag("The coordinator's worker port.", metavar="HOST:PORT")],
+    ranks: Annotated[int | None, Flag("How many ranks to run. By default one a GPU, or one.", least=1)] = None,
+    gang: Annotated[str, Flag("Form a gang only with workers that give the same name.")] = "",
+    name: Annotated[str, Flag("This worker's name in logs. By default the host's.")] = "",
+    model: Annotated[Path | None, Flag("The model's folder here, if not the coordinator's.")] = None,
+    device: Annotated[Device, Flag("auto follows the coordinator's --device.")] = "auto",
     advertise_address: Annotated[
-        str | None, typer.Option(help="This host's IP for the gang's others. By default the one towards --coordinator.")
+        str | None, Flag("This host's IP for the gang's others. By default the one towards --coordinator.")
     ] = None,
-    grace_period: Annotated[float, typer.Option(help="Seconds to keep the weights without a coordinator.")] = 120,
+    grace_period: Annotated[float, Flag("Seconds to keep the weights without a coordinator.")] = 120,
     join_token: JoinToken = "",
     mtls_certfile: MtlsCertfile = None,
     mtls_keyfile: MtlsKeyfile = None,
     mtls_ca_certs: MtlsCaCerts = None,
-    ready_file: Annotated[Path | None, typer.Option(help="Exists while all ranks hold their weights.")] = None,
-    alive_file: Annotated[Path | None, typer.Option(help="Is touched every second.")] = None,
-    log_format: LogFormatFlag = "text",
+    ready_file: Annotated[Path | None, Flag("Exists while all ranks hold their weights.")] = None,
+    alive_file: Annotated[Path | None, Flag("Is touched every second.")] = None,
+    log_format: LogFormat = "text",
 ) -> None:
     """Lend this machine's GPUs to a `shardline coordinator`, which may start before or after."""
     configure_logging(log_format)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the event loop takes over: a quiet exit.
-    if device not in get_args(Device):
-        raise ConfigError(f"--device is '{device}'; it must be one of {', '.join(get_args(Device))}.")
-    if ranks is not None and ranks < 1:
-        raise ConfigError(f"--ranks is {ranks}; it must be at least 1.")
     if not 0 <= grace_period < math.inf:
         raise ConfigError(f"--grace-period is {grace_period}; it must be 0 or more seconds.")
     if model is not None and not (model := model.expanduser().absolute()).joinpath("config.json").exists():
@@ -58,7 +52,7 @@ def worker(
             coordinator=parse_address(coordinator),
             supervisor=secrets.token_hex(8),
             slots=ranks or (device != "cpu" and len(find_gpus())) or 1,
-            join_token=join_token.strip(),
+            join_token=join_token,
             name=name or socket.gethostname(),
             label=gang,
             model_folder=None if model is None else str(model),

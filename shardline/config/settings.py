@@ -2,138 +2,199 @@
 
 import json
 import math
+import os
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from functools import partial
+from typing import Annotated, Any, Literal, Self
 
+from shardline.config import values
+from shardline.config.flags import Flag, flags_of
 from shardline.config.speculation import Speculation, parse_speculation
+from shardline.config.syntax_names import REASONING_PARSERS, TOOL_PARSERS, check_name
 from shardline.errors import ConfigError
-
-Device = Literal["auto", "cuda", "cpu"]
-Dtype = Literal["auto", "bfloat16", "float16", "float32"]
-LoadFormat = Literal["auto", "safetensors", "dummy"]
-KernelChoice = Literal["auto", "reference"]
-Quantization = Literal["fp8"]
-KVCacheDtype = Literal["auto", "fp8", "fp8_e4m3"]
-ExpertPlacement = Literal["linear", "round_robin"]
-SchedulingPolicy = Literal["fair", "priority"]
-LogFormat = Literal["text", "json"]
+from shardline.system.keys import keys_from_environment
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 MAX_NUM_SEQS = 4096  # Attention kernels search a step's requests in one tile.
 WORKER_PORT = 50052
-COORDINATOR_ONLY = ("worker_host", "worker_port", "join_token", "mtls_certfile", "mtls_keyfile", "mtls_ca_certs")
 
-# All that a worker is told. Secrets stay out, and a coordinator may change the rest without a reload.
-_FOR_WORKERS = (
-    "hf_overrides",
-    "load_format",
-    "tensor_parallel_size",
-    "enable_expert_parallel",
-    "expert_placement_strategy",
-    "device",
-    "dtype",
-    "quantization",
-    "kv_cache_dtype",
-    "kernels",
-    "enforce_eager",
-    "disable_custom_all_reduce",
-    "speculative_config",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "gpu_memory_utilization",
-    "block_size",
-    "num_gpu_blocks_override",
-)
+Device = Literal["auto", "cuda", "cpu"]
+ExpertPlacement = Literal["linear", "round_robin"]
 
+_common = partial(Flag, group="Common")
+_model = partial(Flag, group="Model")
+_chat = partial(Flag, group="Chat and sampling")
+_network = partial(Flag, group="Network")
+_compute = partial(Flag, group="Parallelism and kernels", workers=True)
+_scheduling = partial(Flag, group="Scheduling and the KV cache")
+_operations = partial(Flag, group="Recovery and logs")
+_joining = partial(Flag, group="The worker port")
+_PORT: dict[str, Any] = {"least": 0, "most": 65535}
+_TOKENS: dict[str, Any] = {"metavar": "TOKENS", "parse": values.parse_token_count, "workers": True}
 
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+# `shardline worker` has these too.
+JoinToken = Annotated[
+    str,
+    _joining(
+        "The secret that lets a worker join. Needed off loopback. Else SHARDLINE_JOIN_TOKEN.",
+        parse=lambda _, text: text.strip(),  # A secret made from a file ends in a newline.
+        fallback=lambda: os.environ.get("SHARDLINE_JOIN_TOKEN", "").strip(),
+    ),
+]
+MtlsCertfile = Annotated[str | None, _joining("This side's certificate, for mutual TLS on the worker port.")]
+MtlsKeyfile = Annotated[str | None, _joining("The private key of --mtls-certfile.")]
+MtlsCaCerts = Annotated[str | None, _joining("The authority that signed the other side's certificate.")]
+LogFormat = Annotated[Literal["text", "json"], _operations("json writes one object a line.")]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is the flag of the same name."""
+    """Each field declares the flag of the same name, in vLLM's spelling where it has one. --help keeps their order."""
 
-    model: str
-    revision: str | None = None
-    hf_overrides: dict[str, Any] = field(default_factory=dict)
-    load_format: LoadFormat = "auto"
-    served_model_name: list[str] = field(default_factory=list)
-    skip_tokenizer_init: bool = False
-    chat_template: str | None = None
-    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    generation_config: str = "auto"  # Or "vllm" for neutral defaults, or a folder.
-    override_generation_config: dict[str, Any] = field(default_factory=dict)
-    seed: int | None = None
-    tool_call_parser: str | None = None  # None picks it from the model and its template, as for the next.
-    reasoning_parser: str | None = None
-    exclude_tools_when_tool_choice_none: bool = False
-    host: str = "127.0.0.1"
-    port: int = 8000
-    grpc_port: int = 50051
-    api_key: list[str] = field(default_factory=list, repr=False)
-    allowed_origins: list[str] = field(default_factory=list)
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-    tensor_parallel_size: int = 1
-    data_parallel_size: int = 1
-    enable_expert_parallel: bool = False
-    expert_placement_strategy: ExpertPlacement = "linear"
-    device: Device = "auto"
-    dtype: Dtype = "auto"
-    quantization: Quantization | None = None
-    kv_cache_dtype: KVCacheDtype = "auto"
-    kernels: KernelChoice = "auto"
-    enforce_eager: bool = False
-    disable_custom_all_reduce: bool = False
-    speculative_config: dict[str, Any] = field(default_factory=dict)
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int | None = None  # None leaves it to the workers, who know the device.
-    max_queued_requests: int = 1024
-    scheduling_policy: SchedulingPolicy = "fair"
-    gpu_memory_utilization: float = 0.92
-    block_size: int = 64
-    num_gpu_blocks_override: int | None = None
-    enable_prefix_caching: bool = True
-    worker_timeout: float = 10
-    max_restarts: int = 5
-    recovery_timeout: float = 600
-    drain_timeout: float = 30
+    model: Annotated[str, Flag("A Hugging Face Hub name, or a folder with config.json.", positional=True)]
+
+    host: Annotated[str, _common("The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1"
+    port: Annotated[int, _common("The HTTP port; 0 picks a free one.", **_PORT)] = 8000
+    api_key: Annotated[
+        list[str],
+        _common(
+            "The keys that clients may send. Else SHARDLINE_API_KEY or VLLM_API_KEY.", fallback=keys_from_environment
+        ),
+    ] = field(default_factory=list, repr=False)
+    served_model_name: Annotated[list[str], _common("The model's name in the APIs, then its aliases.")] = field(
+        default_factory=list
+    )
+    tensor_parallel_size: Annotated[int, _common("How many workers share the model.", "-tp", least=1, workers=True)] = 1
+    data_parallel_size: Annotated[int, _common("How many copies of the model to run.", "-dp", least=1)] = 1
+    max_model_len: Annotated[
+        int | None,
+        _common(
+            "The most tokens in a request, such as 8192, 32k (32,000) or 32K (32,768). "
+            "By default the model's context, fitted to memory.",
+            least=2,
+            aliases={"auto": None, "-1": None},
+            **_TOKENS,
+        ),
+    ] = None
+    gpu_memory_utilization: Annotated[float, _common("The fraction of each GPU's memory to use.", workers=True)] = 0.92
+    quantization: Annotated[
+        Literal["fp8"] | None, _common("Quantise a 16-bit checkpoint while loading.", "-q", workers=True)
+    ] = None
+
+    revision: Annotated[str | None, _model("The Hub branch, tag or commit.")] = None
+    hf_overrides: Annotated[
+        dict[str, Any],
+        _model("Merged into config.json.", parse=values.object_like('{"max_position_embeddings": 8192}'), workers=True),
+    ] = field(default_factory=dict)
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _model("dummy makes random weights.", workers=True)
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _model("half is float16, and float is float32.", aliases={"half": "float16", "float": "float32"}, workers=True),
+    ] = "auto"
+    skip_tokenizer_init: Annotated[bool, _model("Load no tokenizer: token ids in and out.")] = False
+    speculative_config: Annotated[
+        dict[str, Any],
+        _model(
+            "How to draft: method and num_speculative_tokens.",
+            parse=values.object_like('{"method": "ngram"}'),
+            workers=True,
+        ),
+    ] = field(default_factory=dict)
+
+    chat_template: Annotated[str | None, _chat("A Jinja file or string, in place of the model's template.")] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any],
+        _chat(
+            "Template variables that a request may override.", parse=values.object_like('{"enable_thinking": false}')
+        ),
+    ] = field(default_factory=dict)
+    generation_config: Annotated[
+        str,
+        _chat(
+            "Sampling defaults: auto (the model's), vllm (neutral) or a folder.", parse=values.parse_generation_config
+        ),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any],
+        _chat("Sampling defaults over those. max_new_tokens caps replies.", parse=values.parse_generation_overrides),
+    ] = field(default_factory=dict)
+    seed: Annotated[int | None, _chat("Fixes the sequence of seeds for requests that bring none.")] = None
+    tool_call_parser: Annotated[
+        str | None,
+        _chat(
+            f"The syntax of tool calls, if not the model's own: {', '.join(TOOL_PARSERS)}.",
+            aliases={"": None},
+            parse=partial(check_name, TOOL_PARSERS),
+        ),
+    ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        _chat(
+            f"The syntax of reasoning, if not the model's own: {', '.join(REASONING_PARSERS)}.",
+            aliases={"": None},
+            parse=partial(check_name, REASONING_PARSERS),
+        ),
+    ] = None
+    exclude_tools_when_tool_choice_none: Annotated[bool, _chat("Leave the tools out of such a prompt.")] = False
+
+    grpc_port: Annotated[int, _network("The gRPC port; 0 picks a free one.", **_PORT)] = 50051
+    allowed_origins: Annotated[
+        list[str], _network("The web origins whose pages may call the API, or * for all.", parse=values.parse_origins)
+    ] = field(default_factory=list)
+    ssl_certfile: Annotated[str | None, _network("A PEM certificate chain: both public ports then use TLS.")] = None
+    ssl_keyfile: Annotated[str | None, _network("Its private key, if that is in a file of its own.")] = None
+
+    enable_expert_parallel: Annotated[bool, _compute("Give each worker whole experts, not slices.", "-ep")] = False
+    expert_placement_strategy: Annotated[ExpertPlacement, _compute("How whole experts are dealt out.")] = "linear"
+    device: Annotated[Device, _compute("auto takes the GPUs, if there are any.")] = "auto"
+    kernels: Annotated[Literal["auto", "reference"], _compute("reference is plain torch.")] = "auto"
+    enforce_eager: Annotated[bool, _compute("Use no CUDA graphs.")] = False
+    disable_custom_all_reduce: Annotated[bool, _compute("All-reduce with NCCL (gloo on CPUs) alone.")] = False
+
+    max_num_seqs: Annotated[
+        int, _scheduling("The most requests that run at once.", least=1, most=MAX_NUM_SEQS, workers=True)
+    ] = 256
+    max_num_batched_tokens: Annotated[
+        int | None, _scheduling("The most tokens in a step. The default depends on the device.", least=1, **_TOKENS)
+    ] = None
+    max_queued_requests: Annotated[int, _scheduling("The most requests that wait; more are refused.", least=1)] = 1024
+    scheduling_policy: Annotated[
+        Literal["fair", "priority"],
+        # fcfs is vLLM's default. With one key, it is the same.
+        _scheduling("Priority counts within an API key (fair), or across keys too.", aliases={"fcfs": "fair"}),
+    ] = "fair"
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _scheduling("auto is --dtype.", workers=True)] = (
+        "auto"
+    )
+    block_size: Annotated[int, _scheduling("Tokens in a KV block.", workers=True)] = 64
+    num_gpu_blocks_override: Annotated[
+        int | None, _scheduling("KV blocks to allocate, in place of all that fit.", least=1, workers=True)
+    ] = None
+    enable_prefix_caching: Annotated[bool, _scheduling("Reuse the KV of prompts that start alike.")] = True
+
+    worker_timeout: Annotated[float, _operations("Seconds to notice a silent or stuck worker.", least=3)] = 10
+    max_restarts: Annotated[int, _operations("Restarts in a row before a gang is given up.", least=0)] = 5
+    recovery_timeout: Annotated[
+        float, _operations("Seconds that requests wait while no gang serves or loads.", least=1)
+    ] = 600
+    drain_timeout: Annotated[float, _operations("Seconds for running requests to finish after SIGTERM.", least=0)] = 30
     log_format: LogFormat = "text"
-    enable_log_requests: bool = False
-    enable_profiler: bool = False
-    # Only `shardline coordinator` has these.
-    worker_host: str | None = None
-    worker_port: int = WORKER_PORT
-    join_token: str = field(default="", repr=False)
-    mtls_certfile: str | None = None
-    mtls_keyfile: str | None = None
-    mtls_ca_certs: str | None = None
+    enable_log_requests: Annotated[bool, _operations("Log every request's prompt.")] = False
+    enable_profiler: Annotated[bool, _operations("Let clients ask for a profiler trace.")] = False
+
+    worker_host: Annotated[str | None, _joining("The address at which workers join. By default --host.")] = None
+    worker_port: Annotated[int, _joining("The port at which workers join; 0 picks a free one.", **_PORT)] = WORKER_PORT
+    join_token: JoinToken = field(default="", repr=False)
+    mtls_certfile: MtlsCertfile = None
+    mtls_keyfile: MtlsKeyfile = None
+    mtls_ca_certs: MtlsCaCerts = None
 
     def __post_init__(self) -> None:
-        for name, least, most in (
-            ("port", 0, 65535),
-            ("grpc_port", 0, 65535),
-            ("worker_port", 0, 65535),
-            ("tensor_parallel_size", 1, None),
-            ("data_parallel_size", 1, None),
-            ("worker_timeout", 3, None),
-            ("max_restarts", 0, None),
-            ("recovery_timeout", 1, None),
-            ("drain_timeout", 0, None),
-            ("max_model_len", 2, None),
-            ("max_num_seqs", 1, MAX_NUM_SEQS),
-            ("max_num_batched_tokens", 1, None),
-            ("max_queued_requests", 1, None),
-            ("num_gpu_blocks_override", 1, None),
-        ):
-            value = getattr(self, name)
-            if value is not None and not least <= value <= (math.inf if most is None else most):
-                bound = f"at least {least}" if most is None else f"from {least} to {most}"
-                raise ConfigError(f"{flag_of(name)} is {value}; it must be {bound}.")
+        for name, flag in flags_of(Settings).items():
+            flag.check(getattr(self, name))
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(
                 f"--gpu-memory-utilization is {self.gpu_memory_utilization}; "
@@ -160,8 +221,12 @@ class Settings:
         return parse_speculation(self.speculative_config, dummy_weights=self.load_format == "dummy")
 
     def for_workers(self) -> str:
-        return json.dumps({name: getattr(self, name) for name in _FOR_WORKERS}, sort_keys=True)
+        told = {name: getattr(self, name) for name, flag in flags_of(Settings).items() if flag.workers}
+        return json.dumps(told, sort_keys=True)
 
     @classmethod
     def from_coordinator(cls, model: str, text: str) -> Self:
         return cls(model, **json.loads(text))
+
+
+COORDINATOR_ONLY = tuple(name for name, flag in flags_of(Settings).items() if flag.group == _joining("").group)

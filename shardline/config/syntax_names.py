@@ -31,16 +31,16 @@ REASONING_PARSERS = {
 
 
 def tool_syntax_name(given: str) -> str:
-    return _resolve(given, TOOL_PARSERS, "--tool-call-parser")
+    return TOOL_PARSERS[check_name(TOOL_PARSERS, "--tool-call-parser", given)]
 
 
 def reasoning_syntax_name(given: str) -> str:
-    return _resolve(given, REASONING_PARSERS, "--reasoning-parser")
+    return REASONING_PARSERS[check_name(REASONING_PARSERS, "--reasoning-parser", given)]
 
 
-def _resolve(given: str, names: Mapping[str, str], flag: str) -> str:
+def check_name(names: Mapping[str, str], flag: str, given: str) -> str:
     if given in names:
-        return names[given]
+        return given
     guess = "".join(f" Did you mean {name}?" for name in get_close_matches(given.lower(), names, 1))
     raise ConfigError(
         f"{flag} {given!r} is not supported.{guess} Choose from {', '.join(names)}, "

@@ -8,7 +8,8 @@ from typing import Any
 
 from shardline.checkpoint.fingerprint import config_digest
 from shardline.checkpoint.hub import ModelSource
-from shardline.config.settings import Settings, flag_of
+from shardline.config.flags import flag_of
+from shardline.config.settings import Settings
 from shardline.system.files import read_text
 
 # The others, such as -tp, change only the speed and the rounding, so a batch job may resume on other hardware.

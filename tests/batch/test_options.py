@@ -8,17 +8,17 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
 from shardline.batch import generate, submit
 from shardline.batch.identity import job_identity
 from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
-from shardline.cli import app
-from shardline.cli.flags import parse_settings
-from shardline.config.settings import Settings, flag_of
+from shardline.cli.command_line import parse_settings
+from shardline.config.flags import flag_of
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from tests.checkpoints import smollm2_folder
+from tests.commands import invoke
 
 
 def test_settings_survive_the_command_line_but_for_secrets(monkeypatch):
@@ -130,7 +130,7 @@ def test_a_config_file_is_handed_on_as_flags_without_its_secrets(tmp_path, monke
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(sys.modules["shardline.cli.batch"], "configure_logging", lambda _: None)
     monkeypatch.setattr(submit, "submit_job", lambda _, *job: commands.append(submit.entrypoint(*job)) or 0)
-    result = CliRunner().invoke(app, ["batch", "--config", str(config), "-i", "a", "-o", "b", "--address", "unused"])
+    result = invoke(["batch", "--config", str(config), "-i", "a", "-o", "b", "--address", "unused"])
     assert result.exit_code == 0, result.exception
     assert "hunter" not in commands[0] and "serve.yaml" not in commands[0]
     flags = [word for word in shlex.split(commands[0])[3:] if not word.startswith(("--input=", "--output="))]

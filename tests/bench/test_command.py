@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from shardline.cli.flags import parse_settings
+from shardline.cli.command_line import parse_settings
 from shardline.config.settings import Settings
 from tests.checkpoints import save_random_checkpoint
 from tests.configs import BLOCK_FP8, QWEN3_MOE

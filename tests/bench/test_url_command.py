@@ -8,13 +8,12 @@ import signal
 import subprocess
 
 import pytest
-from typer.testing import CliRunner
 
 from shardline.bench.load import Stage
-from shardline.cli import app
 from shardline.cli.bench import plan_stages
 from shardline.errors import ConfigError
 from tests.bench.scripted_server import ScriptedServer, refusal
+from tests.commands import invoke
 from tests.serving import SHARDLINE, serve
 
 SHORT = ["--input-len", "40", "--output-len", "6"]
@@ -102,7 +101,7 @@ async def test_running_out_of_sockets_is_not_blamed_on_the_server(server):
 )
 async def test_bad_flags_are_refused_before_any_load(server, args, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    done = await asyncio.to_thread(CliRunner().invoke, app, ["bench", *args.replace("URL", server.url).split()])
+    done = await asyncio.to_thread(invoke, ["bench", *args.replace("URL", server.url).split()])
     assert isinstance(done.exception, ConfigError) and message in str(done.exception)
     assert not server.bodies
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 import pytest
 
 from shardline import AsyncClient
-from shardline.cli.flags import parse_settings
+from shardline.cli.command_line import parse_settings
 from shardline.coordinator.front.defaults import Defaults
 from shardline.coordinator.front.listeners import Front
 from shardline.errors import ConfigError

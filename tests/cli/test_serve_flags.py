@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 import shlex
@@ -10,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from shardline.cli import app
-from shardline.cli.serve import serve
-from shardline.cli.values import parse_token_count
+from shardline.cli import COMMANDS, run
+from shardline.config.flags import flag_of
 from shardline.config.settings import COORDINATOR_ONLY, Settings
+from shardline.config.values import parse_token_count
 from shardline.errors import ConfigError
+from tests.commands import invoke
 from tests.serving import SHARDLINE
 
 
@@ -25,15 +25,39 @@ def parse(monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def parse(flags: str) -> Settings:
-        app(["serve", "org/model", *shlex.split(flags)], standalone_mode=False)
+        run(["serve", "org/model", *shlex.split(flags)])
         return served.pop()
 
     return parse
 
 
 def test_every_setting_has_a_flag_with_the_same_default(parse):
-    assert {*inspect.signature(serve).parameters, *COORDINATOR_ONLY} == {field.name for field in fields(Settings)}
+    listed = set(re.findall(r"^  (--[\w-]+)", invoke(["serve", "--help"]).stdout, re.M)) - {"--config"}
+    assert listed == {flag_of(field.name) for field in fields(Settings)[1:] if field.name not in COORDINATOR_ONLY}
     assert parse("") == parse("--max-model-len auto") == Settings("org/model")
+
+
+def test_help_is_grouped_with_the_common_flags_first():
+    text = invoke(["serve", "-h"]).stdout
+    assert re.findall(r"^(\w.*):$", text, re.M)[:2] == ["Common", "Model"]
+    assert text.index("--tensor-parallel-size") < text.index("--config") < text.index("\nModel:")
+    for name in COMMANDS:
+        assert name in invoke([]).stdout and invoke([name, "--help"]).stdout.startswith(f"usage: shardline {name}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("worker", "--coordinator is missing"),
+        ("worker --coordinator h --ranks 0", "--ranks is 0; it must be at least 1"),
+        ("tune", "MODEL is missing"),
+        ("batch m -i a", "--output is missing"),
+        ("status --jsn", "Did you mean --json"),
+        ("doctor secret", "belong to no flag"),
+    ],
+)
+def test_every_command_names_what_is_wrong_with_its_flags(line, message):
+    assert message in (error := str(invoke(line.split()).exception)) and "secret" not in error
 
 
 def test_vllm_spellings(parse):
@@ -123,7 +147,10 @@ def test_workers_are_told_no_secret():
 
 
 def test_workers_are_told_exactly_the_settings_that_they_read():
-    sources = "".join(file.read_text() for file in (Path(__file__).parents[2] / "worker").rglob("*.py"))
+    root = Path(__file__).parents[2]
+    sources = "".join(
+        file.read_text() for file in [*root.glob("worker/**/*.py"), *root.glob("shardline/*/defaults.py")]
+    )
     sources = sources.replace("settings.speculation", "settings.speculative_config")  # Its parsed form.
     read = set(re.findall(r"settings\.(\w+)", sources)) & {field.name for field in fields(Settings)}
     assert read - {"model"} == json.loads(Settings("org/model").for_workers()).keys()

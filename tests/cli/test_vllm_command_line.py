@@ -9,14 +9,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import typer
 
 from shardline.batch.options import settings_flags
-from shardline.cli import app
-from shardline.cli.flags import parse_settings
+from shardline.cli import run
+from shardline.cli.command_line import parse_settings
 from shardline.cli.vllm_flags import ALIASES, FOREIGN
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from tests.commands import arguments_of
 from tests.serving import SHARDLINE
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
@@ -27,7 +27,7 @@ def notes(monkeypatch, tmp_path):
     """What the parser logs. Each test has a folder and an environment of its own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "API_KEY" not in name})
-    logged, handler, log = [], logging.Handler(), logging.getLogger("shardline.cli")
+    logged, handler, log = [], logging.Handler(), logging.getLogger("shardline")
     handler.emit = lambda record: logged.append(record.getMessage())
     monkeypatch.setattr(log, "handlers", [handler])
     log.setLevel(logging.INFO)
@@ -43,7 +43,7 @@ def parse(line, config=None):
 
 
 def flags_of(command, line):
-    return typer.main.get_command(app).commands[command].make_context(command, shlex.split(line)).params
+    return arguments_of(command, *shlex.split(line))
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ def flags_of(command, line):
             "m --enforce-eager=true --enable-prefix-caching=False",
             {"enforce_eager": True, "enable_prefix_caching": False},
         ),
+        ("m --api-key -k --seed -1 --revision=", {"api_key": ["-k"], "seed": -1, "revision": ""}),
         ("m --port 1 --port 2 --shutdown-timeout 5", {"port": 2, "drain_timeout": 5}),
         ("m --served-model-name a_b c --api_key k l", {"served_model_name": ["a_b", "c"], "api_key": ["k", "l"]}),
         ("--served-model-name a b --model m", {"served_model_name": ["a", "b"]}),
@@ -144,6 +145,9 @@ def test_generation_keys_that_vllm_drops_are_dropped_aloud(notes):
         ("m --reasoning-parser mistral", "'mistral' is not supported"),
         ("m --port", "--port needs a value"),
         ("m --api-key --port 1", "--api-key needs a value"),
+        ("m -tp", "^--tensor-parallel-size needs a value"),
+        ("m --port secret", "^--port must be a whole number"),
+        ("--served-model-name a --served-model-name b", "Name the model"),
         ("m --port.x 1", "--port is not a JSON object"),
         ("m --hf-overrides..a 1", "has an empty key"),
         ("m --hf-overrides [ --hf-overrides.a 1", "--hf-overrides is not valid JSON"),
@@ -289,7 +293,7 @@ def test_a_model_that_we_lack_is_refused_by_name(lacking):
     config = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 64, **shape, **lacking}
     Path("config.json").write_text(json.dumps(config | {"max_position_embeddings": 64}))
     with pytest.raises(ConfigError, match=re.findall(r'"(\w+)"', json.dumps(lacking))[-1]):
-        app(["plan", ".", "--gpus", "1xH100", "--trust-remote-code"], standalone_mode=False)
+        run(["plan", ".", "--gpus", "1xH100", "--trust-remote-code"])
 
 
 def test_the_page_names_every_flag_of_vllms_that_is_known():

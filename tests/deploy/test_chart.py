@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from shardline.cli.flags import parse_settings
+from shardline.cli.command_line import parse_settings
 from tests.deploy.chart import CHART, EVERYTHING, EXAMPLES, ROOT, expand, helm, pod_spec, render
 
 SCALED = {"serviceMonitor": {"enabled": True}, "autoscaling": {"enabled": True, "prometheusUrl": "http://p"}}

@@ -8,11 +8,10 @@ import sys
 import tomllib
 import zipfile
 
-import typer
 import yaml
 from packaging.requirements import Requirement
 
-from shardline.cli import app
+from tests.commands import arguments_of
 from tests.deploy.chart import ROOT
 
 
@@ -49,7 +48,7 @@ def test_triton_comes_only_with_a_tested_torch():
 def test_the_ray_job_has_valid_flags_and_a_gpu_for_each_rank():
     job = yaml.safe_load((ROOT / "deploy" / "rayjob.yaml").read_text())["spec"]
     _, name, *args = shlex.split(job["entrypoint"])
-    flags = typer.main.get_command(app).commands[name].make_context(name, args).params
+    flags = arguments_of(name, *args)
     gpus = sum(
         group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
         for group in job["rayClusterSpec"]["workerGroupSpecs"]

@@ -12,9 +12,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
-from typer.testing import CliRunner
 
-from shardline.cli import app
 from shardline.cli.doctor import format_finding
 from shardline.doctor import host
 from shardline.doctor.driver import examine_driver
@@ -27,6 +25,7 @@ from shardline.worker.collectives.rank_info import Seat
 from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, TWO_SHOT
 from shardline.worker.tools.doctor import judge_working_gpu
 from shardline.worker.tools.doctor_gang import judge_gang
+from tests.commands import invoke
 from tests.fake_nvml import install_fake_nvml
 
 COMMAND = [sys.executable, "-m", "shardline", "doctor"]
@@ -155,7 +154,7 @@ def test_nccl_is_timed_where_ours_is_ruled_out():
     "flags", [["--ranks", "0"], ["--timeout", "nan"], ["--hidden-size", "-1"], ["--device", "tpu"]]
 )
 def test_bad_flags(flags):
-    error = CliRunner().invoke(app, ["doctor", *flags]).exception
+    error = invoke(["doctor", *flags]).exception
     assert isinstance(error, ConfigError) and str(error).startswith(f"{flags[0]} is ")
 
 

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
-from typer.testing import CliRunner
 
-from shardline.cli import app
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.families import parse_model_spec
 from shardline.planning import check_fit
+from tests.commands import invoke
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fake_nvml import install_fake_nvml
 
@@ -33,7 +32,7 @@ LLAMA_70B = LLAMA | {
 def run(tmp_path):
     def run(config, *flags):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return CliRunner().invoke(app, ["plan", str(tmp_path), *map(str, flags)])
+        return invoke(["plan", str(tmp_path), *map(str, flags)])
 
     return run
 

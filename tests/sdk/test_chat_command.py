@@ -7,15 +7,15 @@ from tests.coordinator.front.scripted import EOS, TOOLS_TEMPLATE, ids, serving, 
 
 # A test runner in the background passes SIGINT on as ignored, so put Python's handler back.
 PROGRAM = """
-import signal, typer
-from shardline.cli.chat import chat
+import signal
+from shardline.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
-typer.run(chat)
+main()
 """
 
 
 def start_chat(server, *flags):
-    command = [sys.executable, "-c", PROGRAM, f"grpc://{server.front.grpc_address}", *flags]
+    command = [sys.executable, "-c", PROGRAM, "chat", f"grpc://{server.front.grpc_address}", *flags]
     return asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
 
 

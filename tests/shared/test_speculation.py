@@ -1,6 +1,6 @@
 import pytest
 
-from shardline.cli.flags import parse_settings
+from shardline.cli.command_line import parse_settings
 from shardline.config.settings import Settings
 from shardline.config.speculation import Speculation
 from shardline.errors import ConfigError

@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from shardline import AsyncClient, Client, QueueFullError, UnavailableError
-from shardline.cli.flags import parse_settings
+from shardline.cli.command_line import parse_settings
 from shardline.coordinator.front import limits, service
 from shardline.coordinator.front import listeners as front
 from shardline.coordinator.front.text.tokenizer import Tokenizer

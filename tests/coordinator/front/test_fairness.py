@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 from shardline import AsyncClient, QueueFullError
-from shardline.cli.flags import parse_settings
+from shardline.cli.command_line import parse_settings
 from shardline.contracts.sampling import Sampling
 from shardline.coordinator.engine.interface import Submission
 from shardline.coordinator.engine.quota import has_room

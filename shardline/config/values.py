@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any, get_args
+from functools import partial
+from typing import Any
 
 from shardline.errors import ConfigError
 
@@ -15,7 +17,7 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
-def parse_object(flag: str, text: str | None, example: str = '{"key": "value"}') -> dict[str, Any]:
+def parse_object(flag: str, text: str, example: str = '{"key": "value"}') -> dict[str, Any]:
     try:
         values = json.loads(text or "{}")
     except json.JSONDecodeError as error:
@@ -30,9 +32,11 @@ def parse_object(flag: str, text: str | None, example: str = '{"key": "value"}')
     return values
 
 
-def parse_token_count(flag: str, text: str | None) -> int | None:
-    if text is None:
-        return None
+def object_like(example: str) -> Callable[[str, str], dict[str, Any]]:
+    return partial(parse_object, example=example)
+
+
+def parse_token_count(flag: str, text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", text.strip())
     count = Decimal(match[1]) * _SUFFIXES[match[2]] if match else None
     # A bare 32.000 is probably thirty-two thousand.
@@ -41,43 +45,30 @@ def parse_token_count(flag: str, text: str | None) -> int | None:
     return int(count)
 
 
-def parse_generation_config(text: str) -> str:
+def parse_generation_config(flag: str, text: str) -> str:
     if text in ("auto", "vllm"):
         return text
     folder = os.path.abspath(os.path.expanduser(text))
     if not os.path.isfile(os.path.join(folder, "generation_config.json")):
-        raise ConfigError(
-            f"--generation-config is '{text}'; it must be auto, vllm, or a folder with a generation_config.json."
-        )
+        raise ConfigError(f"{flag} is '{text}'; it must be auto, vllm, or a folder with a generation_config.json.")
     return folder
 
 
-def parse_generation_overrides(text: str | None) -> dict[str, Any]:
-    given = parse_object("--override-generation-config", text, '{"temperature": 0.6}')
+def parse_generation_overrides(flag: str, text: str) -> dict[str, Any]:
+    given = parse_object(flag, text, '{"temperature": 0.6}')
     if unused := [key for key in given if key not in _GENERATION_KEYS]:
-        log.warning(
-            "As in vLLM, --override-generation-config ignores %s. It sets only %s.",
-            ", ".join(unused),
-            ", ".join(_GENERATION_KEYS),
-        )
+        log.warning("As in vLLM, %s ignores %s. It sets only %s.", flag, ", ".join(unused), ", ".join(_GENERATION_KEYS))
     return {key: value for key, value in given.items() if key in _GENERATION_KEYS}
 
 
-def parse_origins(texts: list[str]) -> list[str]:
+def parse_origins(flag: str, texts: list[str]) -> list[str]:
     """vLLM takes them as one JSON list."""
     origins = []
     for text in texts:
         for origin in filter(None, re.split(r"""[\s,"']+""", text.strip().removeprefix("[").removesuffix("]"))):
             if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+/?", origin, re.ASCII | re.I):
                 raise ConfigError(
-                    f"--allowed-origins has '{origin}'; each must be * or an origin, such as https://chat.example.com."
+                    f"{flag} has '{origin}'; each must be * or an origin, such as https://chat.example.com."
                 )
             origins.append(origin.lower().rstrip("/"))
     return origins
-
-
-def parse_choice(flag: str, value: str, choices: Any) -> Any:
-    """Check a value against a Literal type, which older releases of typer cannot."""
-    if value not in get_args(choices):
-        raise ConfigError(f"{flag} is '{value}'; it must be one of {', '.join(get_args(choices))}.")
-    return value
