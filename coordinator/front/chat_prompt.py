@@ -1,17 +1,28 @@
-"""Reading a chat: its messages, its tools, and what it tells the template."""
+"""Reading a chat: its messages, its tools, and its variables for the template."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
-from shardline.coordinator.front.fields import Fields, brief, check_text, check_tree, invalid
+from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter
+
+from shardline.coordinator.front.fields import (
+    FREE_FORM,
+    JsonObject,
+    RequestModel,
+    Validate,
+    brief,
+    invalid,
+    must_be,
+    up_to,
+)
 from shardline.coordinator.front.limits import MAX_ARGUMENT_MARKS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 from shardline.coordinator.front.text.reply_options import NO_TOOLS, Tool, ToolUse
 from shardline.errors import InvalidRequestError
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-TEXT_FIELD_OF_PART = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
-REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
-REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_ReasoningType = Literal["thinking", "reasoning", "reasoning_text", "redacted_thinking"]
+_REASONING_TYPES = get_args(_ReasoningType)
+_CONTENT = "a string or a list of text parts"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,139 +34,202 @@ class ChatPrompt:
     continue_final_message: bool
 
 
-def read_chat_prompt(fields: Fields) -> ChatPrompt:
-    given = fields.unread.get("messages")
-    if not isinstance(given, list) or not given:
-        raise invalid("messages", given, "a list of at least one message")
-    entries = enumerate(fields.items("messages", MAX_MESSAGES))
-    messages = [_read_message(Fields.of(f"messages[{index}]", message)) for index, message in entries]
-    _check_arguments(messages)
-    return ChatPrompt(
-        messages,
-        _read_template_variables(fields),
-        fields.flag("add_special_tokens", False),
-        _read_tool_use(fields),
-        fields.flag("continue_final_message", False),
+class TextPart(RequestModel):
+    type: Annotated[
+        Literal["text", "input_text", "output_text"], must_be("'text': images, audio and files are not supported")
+    ]
+    text: str
+
+
+class RefusalPart(RequestModel):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class ReasoningText(RequestModel):
+    text: str
+
+
+class ReasoningPart(RequestModel):
+    """Clients differ on the field, and on whether it holds text or parts. Encrypted reasoning has no text."""
+
+    type: _ReasoningType
+    thinking: Annotated[str | Annotated[list[ReasoningText], Field(fail_fast=True)], must_be(_CONTENT)] = Field(
+        "", validation_alias=AliasChoices("thinking", "reasoning", "text", "content", "summary")
+    )
+
+    @property
+    def text(self) -> str:
+        return self.thinking if isinstance(self.thinking, str) else "\n".join(part.text for part in self.thinking)
+
+
+def _choose_part(part: Any) -> Validate | None:
+    if not isinstance(part, dict):
+        return None
+    if (kind := part.get("type")) in _REASONING_TYPES:
+        return lambda part: ReasoningPart.model_validate({name: value for name, value in part.items() if value})
+    return (RefusalPart if kind == "refusal" else TextPart).model_validate
+
+
+_Part = Annotated[str | TextPart | RefusalPart | ReasoningPart, must_be("a string or an object", _choose_part)]
+_PARTS = TypeAdapter[list[_Part]](Annotated[list[_Part], Field(fail_fast=True)], config=RequestModel.model_config)
+
+
+class FunctionName(RequestModel):
+    name: str
+
+
+class NamedTool(RequestModel):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class CalledFunction(FunctionName):
+    arguments: Annotated[str | dict[Any, Any], must_be("a JSON object, or its text"), FREE_FORM] = ""
+
+
+class EarlierCall(NamedTool):
+    id: str = ""
+    function: CalledFunction
+
+
+class FunctionDefinition(FunctionName):
+    description: str = ""
+    parameters: dict[Any, Any] | None = None
+    strict: bool = False
+
+
+class ToolDefinition(NamedTool):
+    function: FunctionDefinition
+
+
+class AllowedTools(RequestModel):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], up_to(MAX_TOOLS)] = Field(default_factory=list)
+
+
+class AllowedToolsChoice(RequestModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools = Field(default_factory=dict, validate_default=True)
+
+
+def _choose_tool_choice(choice: Any) -> Validate | None:
+    if not isinstance(choice, dict):
+        return None
+    return (AllowedToolsChoice if choice.get("type") == "allowed_tools" else NamedTool).model_validate
+
+
+def _without_withdrawn(calls: Any) -> Any:
+    """A streamed message may come back with a call that was withdrawn, whose text is in its content."""
+    if not isinstance(calls, list):
+        return calls
+    return [call for call in calls if not (isinstance(call, dict) and call.get("withdrawn") is True)]
+
+
+class Message(RequestModel):
+    unsupported = dict.fromkeys(("function_call", "audio"), ())
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        str | list[_Part] | None,
+        must_be(_CONTENT, lambda content: _PARTS.validate_python if isinstance(content, list) else None),
+    ] = None
+    refusal: str = ""
+    name: str = ""
+    tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: Annotated[list[EarlierCall], up_to(MAX_TOOL_CALLS), BeforeValidator(_without_withdrawn)] = Field(
+        default_factory=list
     )
 
 
-def _check_arguments(messages: list[dict[str, Any]]) -> None:
-    """Arguments are JSON within a string, so the limit on a body's values has not seen theirs."""
-    texts = (call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ()))
+class ChatFields(RequestModel):
+    messages: Annotated[list[Message], up_to(MAX_MESSAGES)] = Field(min_length=1)
+    tools: Annotated[list[Annotated[ToolDefinition, FREE_FORM]], up_to(MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice,
+        must_be("'none', 'auto', 'required' or an object that names a tool", _choose_tool_choice),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+
+def read_chat_prompt(values: Mapping[str, Any]) -> ChatPrompt:
+    chat = ChatFields.read(values)
+    # Arguments are JSON within a string, so the limit on a body's values has not seen theirs.
+    texts = (call.function.arguments for message in chat.messages for call in message.tool_calls)
     if sum(text.count(mark) for text in texts if isinstance(text, str) for mark in ",[{") > MAX_ARGUMENT_MARKS:
-        message = (
-            f"The calls in 'messages' have over {MAX_ARGUMENT_MARKS} commas and opening brackets in their arguments."
-        )
-        raise InvalidRequestError(f"{message} Leave out the oldest.", "messages")
+        marks = f"over {MAX_ARGUMENT_MARKS} commas and opening brackets in their arguments"
+        raise InvalidRequestError(f"The calls in 'messages' have {marks}. Leave out the oldest.", "messages")
+    messages = [_for_template(index, message) for index, message in enumerate(chat.messages)]
+    tool_use = _tool_use(chat, values.get("tools") or [])
+    return ChatPrompt(messages, _variables(chat), chat.add_special_tokens, tool_use, chat.continue_final_message)
 
 
-def _read_template_variables(fields: Fields) -> dict[str, Any]:
-    given = Fields(fields.tree("chat_template_kwargs") or {}).unread
+def _for_template(index: int, message: Message) -> dict[str, Any]:
+    content, thoughts = message.content, list[str]()
+    if isinstance(content, list):
+        texts: list[str] = []
+        for part in content:
+            if not isinstance(part, ReasoningPart):
+                texts.append(part if isinstance(part, str) else part.text)
+            elif part.thinking:  # Templates print only an assistant's reasoning.
+                (thoughts if message.role == "assistant" else texts).append(part.text)
+        content = "\n".join(texts)
+    elif content is None and message.role not in ("assistant", "tool"):
+        raise invalid(f"messages[{index}].content", content, _CONTENT)
+    extras = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content or message.reasoning or "\n".join(thoughts),
+        "tool_calls": [_call_for_template(call) for call in message.tool_calls],
+    }
+    content = message.refusal if content is None else content
+    return {"role": message.role, "content": content, **{name: value for name, value in extras.items() if value}}
+
+
+def _call_for_template(call: EarlierCall) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _variables(chat: ChatFields) -> dict[str, Any]:
+    given = {name: value for name, value in chat.chat_template_kwargs.items() if value is not None}
     for name in ("messages", "tools", "chat_template", "continue_final_message"):
         if given.get(name):
             raise InvalidRequestError(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
-    variables: dict[str, Any] = {"add_generation_prompt": fields.flag("add_generation_prompt", True)}
-    if "reasoning_effort" in fields.unread:
-        effort = fields.one_of("reasoning_effort", REASONING_EFFORTS)
+    variables: dict[str, Any] = {"add_generation_prompt": chat.add_generation_prompt}
+    if effort := chat.reasoning_effort:
         # Qwen's and GLM's templates know the second name, and DeepSeek's the third.
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
     return variables | given
 
 
-def _read_message(fields: Fields) -> dict[str, Any]:
-    role = fields.one_of("role", ROLES)
-    fields.refuse({"function_call": (), "audio": ()})
-    where, content = f"{fields.prefix}content", fields.raw("content")
-    thoughts: list[str] = []
-    if isinstance(content, list):
-        texts: list[str] = []
-        for index, part in enumerate(content):
-            if isinstance(part, dict) and part.get("type") in REASONING_PARTS:
-                # Templates print only an assistant's reasoning.
-                (thoughts if role == "assistant" else texts).extend(_read_reasoning(f"{where}[{index}]", part))
-            else:
-                texts.append(_read_part(f"{where}[{index}]", part))
-        content = "\n".join(texts)
-    elif content is None and role in ("assistant", "tool"):
-        content = fields.typed("refusal", str) or ""
-    elif not isinstance(content, str):
-        raise invalid(where, content, "a string or a list of text parts")
-    reasoning, entries = fields.typed("reasoning", str), enumerate(fields.items("tool_calls", MAX_TOOL_CALLS))
-    calls = [Fields.of(f"{fields.prefix}tool_calls[{index}]", call) for index, call in entries]
-    extras = {
-        "name": fields.typed("name", str),
-        "tool_call_id": fields.typed("tool_call_id", str),
-        "reasoning_content": fields.typed("reasoning_content", str) or reasoning or "\n".join(thoughts),
-        # A streamed message may come back with a call that was withdrawn, whose text is in its content.
-        "tool_calls": [_read_call(call) for call in calls if not call.flag("withdrawn", False)],
-    }
-    return {"role": role, "content": check_text(where, content), **{k: value for k, value in extras.items() if value}}
+def _tool_use(chat: ChatFields, definitions: list[dict[str, Any]]) -> ToolUse:
+    """`definitions` are the tools as they were sent, which is how the template prints them."""
 
+    def find(where: str, named: NamedTool) -> Tool:
+        if (name := named.function.name) not in tools:
+            raise invalid(f"{where}.function.name", name, f"the name of one of 'tools': {brief(list(tools))}")
+        return tools[name]
 
-def _read_part(where: str, part: object) -> str:
-    if isinstance(part, str):
-        return part
-    fields = Fields.of(where, part)
-    kind = fields.raw("type")
-    if not isinstance(kind, str) or kind not in TEXT_FIELD_OF_PART:
-        raise invalid(f"{fields.prefix}type", kind, "'text': images, audio and files are not supported")
-    return fields.text(TEXT_FIELD_OF_PART[kind])
-
-
-def _read_reasoning(where: str, part: dict[str, Any]) -> list[str]:
-    """Clients differ on the field, and on whether it holds text or parts. Encrypted reasoning has no text."""
-    name = next((name for name in ("thinking", "reasoning", "text", "content", "summary") if part.get(name)), None)
-    if name is None:
-        return []
-    if not isinstance(part[name], list):
-        return [Fields.of(where, part).text(name)]
-    return [Fields.of(f"{where}.{name}[{index}]", inner).text("text") for index, inner in enumerate(part[name])]
-
-
-def _read_call(fields: Fields) -> dict[str, Any]:
-    function = _function_of(fields)
-    name, where, arguments = function.text("name"), f"{function.prefix}arguments", function.raw("arguments")
-    if not isinstance(arguments, str | dict | None):
-        raise invalid(where, arguments, "a JSON object, or its text")
-    check_tree(where, arguments)
-    call_id = fields.typed("id", str) or ""
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or "{}"}}
-
-
-def _function_of(fields: Fields) -> Fields:
-    fields.one_of("type", ("function",), "function")
-    return Fields.of(f"{fields.prefix}function", fields.raw("function"))
-
-
-def _read_tool_use(fields: Fields) -> ToolUse:
     tools: dict[str, Tool] = {}
-    for index, definition in enumerate(fields.items("tools", MAX_TOOLS)):
-        where = f"tools[{index}]"
-        function = _function_of(Fields.of(where, definition))
-        name = function.text("name")
-        if name in tools:
-            raise invalid(f"{where}.function.name", name, "unlike the other tools' names")
-        function.typed("description", str)
-        tools[name] = Tool(name, function.typed("parameters", dict), function.flag("strict", False), definition)
-        check_tree(where, definition)
-    choice, parallel = fields.raw("tool_choice"), fields.flag("parallel_tool_calls", True)
-    if isinstance(choice, dict) and choice.get("type") != "allowed_tools":
-        named = _find_tool(Fields.of("tool_choice", choice), tools).name
-        return ToolUse(tuple(tools.values()), "required", named, parallel)
-    if isinstance(choice, dict):
-        allowed = Fields.of("tool_choice", choice).inner("allowed_tools")
-        choice, entries = allowed.one_of("mode", ("auto", "required")), enumerate(allowed.items("tools", MAX_TOOLS))
-        found = [_find_tool(Fields.of(f"{allowed.prefix}tools[{index}]", entry), tools) for index, entry in entries]
-        tools = {tool.name: tool for tool in found}
-    if choice not in (None, "none", "auto", "required"):
-        raise invalid("tool_choice", choice, "'none', 'auto', 'required' or an object that names a tool")
+    for index, function in enumerate(tool.function for tool in chat.tools):
+        if function.name in tools:
+            raise invalid(f"tools[{index}].function.name", function.name, "unlike the other tools' names")
+        tools[function.name] = Tool(function.name, function.parameters, function.strict, definitions[index])
+    choice = chat.tool_choice
+    if isinstance(choice, NamedTool):
+        return ToolUse(tuple(tools.values()), "required", find("tool_choice", choice).name, chat.parallel_tool_calls)
+    if isinstance(choice, AllowedToolsChoice):
+        entries = enumerate(choice.allowed_tools.tools)
+        found = [find(f"tool_choice.allowed_tools.tools[{index}]", entry) for index, entry in entries]
+        choice, tools = choice.allowed_tools.mode, {tool.name: tool for tool in found}
     if choice == "required" and not tools:
         raise InvalidRequestError("'tool_choice' requires a call, so 'tools' needs at least one tool.", "tool_choice")
-    return ToolUse(tuple(tools.values()), choice or "auto", None, parallel) if tools else NO_TOOLS
-
-
-def _find_tool(fields: Fields, tools: dict[str, Tool]) -> Tool:
-    function = _function_of(fields)
-    if (name := function.text("name")) not in tools:
-        raise invalid(f"{function.prefix}name", name, f"the name of one of 'tools': {brief(list(tools))}")
-    return tools[name]
+    return ToolUse(tuple(tools.values()), choice, None, chat.parallel_tool_calls) if tools else NO_TOOLS

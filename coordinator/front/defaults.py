@@ -1,21 +1,33 @@
 """What a request gets when it does not say: from the model's generation config, and from the flags over that."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random, SystemRandom
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import Field
 
 from shardline.checkpoint.config_fields import parse_token_ids
 from shardline.config.settings import Settings
-from shardline.coordinator.front.fields import Fields, check_tree
-from shardline.coordinator.front.request import read_distribution
+from shardline.coordinator.front.fields import FREE_FORM, RequestModel
+from shardline.coordinator.front.request import Distribution
 from shardline.errors import ConfigError, InvalidRequestError
 from shardline.system.files import read_json_object
 
 _FILE = "generation_config.json"
-_SET_BY_REQUESTS = ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message")
+_Model = TypeVar("_Model", bound=RequestModel)
+
+
+class _GenerationConfig(Distribution):
+    max_new_tokens: int | None = Field(None, ge=1)
+
+
+class _TemplateVariables(RequestModel, extra="allow"):
+    unsupported = dict.fromkeys(
+        ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"), ()
+    )
+    __pydantic_extra__: dict[str, Annotated[Any, FREE_FORM]]
 
 
 @dataclass(frozen=True)
@@ -38,28 +50,19 @@ class Defaults:
             for path, config in configs.items()
             for token_id in parse_token_ids(config.get("eos_token_id"), f"'eos_token_id' in {path}")
         )
-        with _blaming(chosen):
-            fields = Fields({} if choice == "vllm" else configs[chosen])
-            distribution = read_distribution(fields)
-            # A checkpoint's own figure is a default for transformers, which nobody meant as a limit.
-            longest = None if choice == "auto" else fields.integer("max_new_tokens", 1)
-        with _blaming("--override-generation-config"):
-            fields = Fields(settings.override_generation_config)
-            distribution |= read_distribution(fields)
-            longest = fields.integer("max_new_tokens", 1) or longest
-        variables = Fields(settings.default_chat_template_kwargs).unread
-        with _blaming("--default-chat-template-kwargs"):
-            for name, value in variables.items():
-                if name in _SET_BY_REQUESTS:
-                    raise InvalidRequestError(f"'{name}' is each request's to set. Leave it out.")
-                check_tree(name, value)
+        given = {} if choice == "vllm" else configs[chosen]
+        # A checkpoint's own max_new_tokens is a default for transformers, which nobody meant as a limit.
+        config = _read(_GenerationConfig, given | {"max_new_tokens": None} if choice == "auto" else given, chosen)
+        override = _read(_GenerationConfig, settings.override_generation_config, "--override-generation-config")
+        variables = {name: value for name, value in settings.default_chat_template_kwargs.items() if value is not None}
+        _read(_TemplateVariables, variables, "--default-chat-template-kwargs")
         seeds = SystemRandom() if settings.seed is None else Random(settings.seed)
-        return cls(distribution, longest, eos, variables, seeds)
+        longest = override.max_new_tokens or config.max_new_tokens
+        return cls(config.distribution | override.distribution, longest, eos, variables, seeds)
 
 
-@contextmanager
-def _blaming(source: object) -> Iterator[None]:
+def _read(model: type[_Model], values: Mapping[str, Any], source: object) -> _Model:
     try:
-        yield
+        return model.read(values)
     except InvalidRequestError as error:
         raise ConfigError(f"In {source}, {error}") from error

@@ -1,135 +1,147 @@
-"""Reading a client's JSON, with errors that name the field, the bound and the value."""
+"""The base of the pydantic models of requests, and the wording of their errors: the field, the value and the bound.
+
+A validator raises ValueError with the words that follow the field's name, and may add the name of a field inside it.
+"""
 
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic_core import ErrorDetails
 
 from shardline.coordinator.front.limits import MAX_DEPTH
 from shardline.errors import InvalidRequestError
 
-_Value = TypeVar("_Value")
-_KIND_NAMES = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
+Validate = Callable[[Any], Any]
+
+_REQUIREMENTS = {
+    "bool_type": "true or false",
+    "string_type": "a string",
+    "list_type": "a list",
+    **dict.fromkeys(("dict_type", "model_type"), "an object"),
+    **dict.fromkeys(("int_type", "int_parsing"), "a whole number"),
+    **dict.fromkeys(("float_type", "float_parsing"), "a number"),
+    "greater_than_equal": "at least {ge}",
+    "less_than_equal": "at most {le}",
+    "too_short": "a list of at least {min_length}",
+    "literal_error": "{expected}",
+}
+_LONE_SURROGATE = "holds a lone surrogate, which is half a character. Send whole characters."
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlevel, _BRIEF.maxstring = 1, 100
 
 
-def brief(value: object) -> str:
-    """A client's value, short and escaped, so that it is safe in a message or a log."""
-    return _BRIEF.repr(value)
+class RequestModel(BaseModel):
+    """A JSON object from a client. `null` means absent, 7.0 is a whole number, and unknown fields are ignored."""
+
+    # pydantic looks for lone surrogates only in strings that have a constraint.
+    model_config = ConfigDict(strict=True, frozen=True, str_min_length=0)
+    # Fields that are refused, each with the values at which it would change nothing and so is let through.
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        """Raises InvalidRequestError."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            raise _explain(error.errors()[0]) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        given, unsupported = {}, cls.unsupported
+        for name, value in values.items():
+            if value is not None:
+                if name in unsupported and value not in unsupported[name]:
+                    raise ValueError(f"is {brief(value)}, which is not supported. Leave it out.", name)
+                given[name] = int(value) if type(value) is float and value.is_integer() else value
+        return given
+
+
+def up_to(most: int) -> Any:
+    """Bounds a list or a map. Validation stops at its first bad entry, since there may be millions."""
+    return Field(max_length=most, fail_fast=True)
+
+
+def must_be(requirement: str, choose: Callable[[Any], Validate | None] | None = None) -> WrapValidator:
+    """Makes one error of those inside a value, such as the one for each member of a union.
+
+    `choose` may tell from a value's shape which member is meant. Errors are then that member's own.
+    """
+
+    def reword(value: object, validate: Validate) -> object:
+        if choose and (member := choose(value)):
+            return member(value)
+        try:
+            return validate(value)
+        except ValidationError as error:
+            errors = error.errors()
+        if any(each["type"] == "string_unicode" for each in errors):
+            raise ValueError(_LONE_SURROGATE)
+        culprit = max(errors, key=lambda each: len(each["loc"]))["input"]
+        raise ValueError(f"{'is' if culprit is value else 'holds'} {brief(culprit)}; it must be {requirement}.")
+
+    return WrapValidator(reword)
+
+
+def _check_json(value: object, depth: int = 1) -> None:
+    if isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise ValueError(_LONE_SURROGATE) from None
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"holds {value}; its numbers must be finite.")
+    elif isinstance(value, list | dict):
+        if depth > MAX_DEPTH:
+            raise ValueError(f"is nested over {MAX_DEPTH} levels deep. Flatten it.")
+        for part in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_json(part, depth + 1)
+
+
+def _validate_json(value: object, validate: Validate) -> object:
+    validated = validate(value)
+    _check_json(value)
+    return validated
+
+
+# For JSON whose shape is the client's own, such as a schema: rules out what other libraries would choke on.
+FREE_FORM = WrapValidator(_validate_json)
+JsonObject = Annotated[dict[Any, Any], FREE_FORM]
+
+
+def _explain(error: ErrorDetails) -> InvalidRequestError:
+    path, value, context = list(error["loc"]), error["input"], error.get("ctx", {})
+    match error["type"]:
+        case "value_error":
+            words, *inner = context["error"].args
+            path += inner
+        case "missing":
+            words = "is missing; it must be given."
+        case "string_unicode":
+            words = _LONE_SURROGATE
+        case "too_long" | "string_too_long":
+            unit = "characters" if isinstance(value, str) else "entries"
+            words = f"has {len(value)} {unit}; the limit is {context['max_length']}. Send fewer."
+        case kind:
+            requirement = _REQUIREMENTS.get(kind, "valid").format_map(context).removesuffix(".0")
+            words = f"is {brief(value)}; it must be {requirement}."
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    return InvalidRequestError(f"'{field}' {words}", field)
 
 
 def invalid(name: str, value: object, requirement: str) -> InvalidRequestError:
+    """For a rule that spans fields, or depends on the model."""
     shown = "missing" if value is None else brief(value)
     return InvalidRequestError(f"'{name}' is {shown}; it must be {requirement}.", name)
 
 
-def check_text(name: str, text: str) -> str:
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            message = f"'{name}' holds {brief(text[error.start])}, a lone surrogate. Send whole characters."
-            raise InvalidRequestError(message, name) from None
-    return text
-
-
-def check_tree(name: str, value: object, depth: int = 1) -> None:
-    """For JSON whose shape is the client's own, such as a schema: rule out what other libraries would choke on."""
-    if isinstance(value, str):
-        check_text(name, value)
-    elif isinstance(value, float) and not math.isfinite(value):
-        raise InvalidRequestError(f"'{name}' holds {value}; its numbers must be finite.", name)
-    elif isinstance(value, list | dict):
-        if depth > MAX_DEPTH:
-            raise InvalidRequestError(f"'{name}' is nested over {MAX_DEPTH} levels deep. Flatten it.", name)
-        for part in (*value, *value.values()) if isinstance(value, dict) else value:
-            check_tree(name, part, depth + 1)
-
-
-class Fields:
-    """One JSON object. Each read takes its field out, so `unread` ends up holding the unknown ones.
-
-    `null` means absent, and an absent field reads as None.
-    """
-
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.unread = {name: value for name, value in values.items() if value is not None}
-        self.prefix = prefix
-
-    @classmethod
-    def of(cls, name: str, value: object) -> Self:
-        """The fields of an object that must be there."""
-        if not isinstance(value, dict):
-            raise invalid(name, value, "an object")
-        return cls(value, f"{name}.")
-
-    def raw(self, name: str) -> Any:
-        return self.unread.pop(name, None)
-
-    def typed(self, name: str, kind: type[_Value]) -> _Value | None:
-        value = self.raw(name)
-        if value is not None and not isinstance(value, kind):
-            raise invalid(self.prefix + name, value, _KIND_NAMES[kind])
-        if isinstance(value, str):
-            check_text(self.prefix + name, value)
-        return value
-
-    def text(self, name: str) -> str:
-        """A string that must be there."""
-        if (value := self.typed(name, str)) is None:
-            raise invalid(self.prefix + name, value, "a string")
-        return value
-
-    def inner(self, name: str) -> "Fields":
-        return Fields(self.typed(name, dict) or {}, f"{self.prefix}{name}.")
-
-    def tree(self, name: str) -> dict[str, Any] | None:
-        value = self.typed(name, dict)
-        check_tree(self.prefix + name, value)
-        return value
-
-    def items(self, name: str, most: int) -> list[Any]:
-        values = self.typed(name, list) or []
-        if len(values) > most:
-            name = self.prefix + name
-            raise InvalidRequestError(f"'{name}' has {len(values)} entries; the limit is {most}.", name)
-        return values
-
-    def one_of(self, name: str, choices: Sequence[str], default: str | None = None) -> str:
-        """With no default, the field must be there."""
-        value = self.raw(name)
-        if (chosen := default if value is None else value) not in choices:
-            raise invalid(self.prefix + name, value, " or ".join(map(repr, choices)))
-        return str(chosen)
-
-    def flag(self, name: str, default: bool) -> bool:
-        value = self.typed(name, bool)
-        return default if value is None else value
-
-    def number(self, name: str, least: float, most: float) -> float | None:
-        value = self.raw(name)
-        if value is None:
-            return None
-        if type(value) not in (int, float) or not least <= value <= most:  # NaN fails this too.
-            raise invalid(self.prefix + name, value, f"a number from {least:g} to {most:g}")
-        return float(value)
-
-    def integer(self, name: str, least: int, most: int | None = None) -> int | None:
-        value = self.raw(name)
-        if value is None:
-            return None
-        if type(value) is float and value.is_integer():
-            value = int(value)
-        if type(value) is not int or value < least or (most is not None and value > most):
-            bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-            raise invalid(self.prefix + name, value, f"a whole number {bounds}")
-        return value
-
-    def refuse(self, harmless_values: Mapping[str, tuple[Any, ...]]) -> None:
-        """Refuse each of these fields, except at the values at which it would change nothing."""
-        for name, harmless in harmless_values.items():
-            if (value := self.raw(name)) is not None and value not in harmless:
-                name = self.prefix + name
-                raise InvalidRequestError(f"'{name}' is {brief(value)}, which is not supported. Leave it out.", name)
+def brief(value: object) -> str:
+    """A client's value, short and escaped, so that it is safe in a message or a log."""
+    return _BRIEF.repr(value)

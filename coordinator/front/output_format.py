@@ -1,28 +1,64 @@
-"""Reading the form that a reply must have, in OpenAI's spelling and in vLLM's two."""
+"""Reading the format that a reply must have, in OpenAI's spelling and in vLLM's two."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
-from shardline.coordinator.front.fields import Fields, check_tree, invalid
+from pydantic import BeforeValidator, Field
+
+from shardline.coordinator.front.fields import JsonObject, RequestModel, invalid, must_be, up_to
 from shardline.coordinator.front.json_text import parse_json
 from shardline.coordinator.front.limits import MAX_FORMAT_CHOICES
 from shardline.coordinator.front.text.reply_options import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat
 from shardline.errors import InvalidRequestError
 
 _ANY_OBJECT = {"type": "object"}
-_UNSUPPORTED = {
-    "grammar": (),
-    "structural_tag": (),
-    "whitespace_pattern": (),
-    "disable_additional_properties": (False,),
-}
 
 
-def read_output_format(fields: Fields) -> OutputFormat | None:
-    outputs = fields.inner("structured_outputs")
-    outputs.refuse(_UNSUPPORTED)
-    formats = [*_read_response_format(fields), *_read_vllms(outputs, ""), *_read_vllms(fields, "guided_")]
-    if outputs.flag("json_object", False):
-        formats.append(JsonFormat(_ANY_OBJECT, "structured_outputs.json_object"))
+def _parse_schema(schema: object) -> object:
+    try:
+        return parse_json(schema, "It") if isinstance(schema, str) else schema
+    except InvalidRequestError as error:
+        raise ValueError(str(error).removeprefix("It ")) from None
+
+
+_SchemaOrText = Annotated[JsonObject, BeforeValidator(_parse_schema, json_schema_input_type=dict[str, Any] | str)]
+_Choices = Annotated[
+    list[str], Field(min_length=1), up_to(MAX_FORMAT_CHOICES), must_be(f"a list of 1 to {MAX_FORMAT_CHOICES} strings")
+]
+
+
+class JsonSchemaFormat(RequestModel):
+    json_schema: JsonObject | None = Field(None, alias="schema")
+
+
+class ResponseFormat(RequestModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(RequestModel):
+    unsupported = dict.fromkeys(("grammar", "structural_tag", "whitespace_pattern"), ()) | {
+        "disable_additional_properties": (False,)
+    }
+
+    json_schema: _SchemaOrText | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: _Choices | None = None
+    json_object: bool = False
+
+
+class FormatFields(RequestModel):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: _SchemaOrText | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+
+
+def read_output_format(values: Mapping[str, Any]) -> OutputFormat | None:
+    if values.keys().isdisjoint(FormatFields.model_fields):
+        return None
+    formats = list(_formats(FormatFields.read(values)))
     if len(formats) > 1 and all(isinstance(format, JsonFormat) for format in formats):
         # Clients ask for JSON in one spelling, and give its schema in another.
         formats = [f for f in formats if isinstance(f, JsonFormat) and f.schema != _ANY_OBJECT] or formats[:1]
@@ -32,34 +68,24 @@ def read_output_format(fields: Fields) -> OutputFormat | None:
     return formats[0] if formats else None
 
 
-def _read_response_format(fields: Fields) -> Iterator[OutputFormat]:
-    if (value := fields.raw("response_format")) is None:
-        return
-    format = Fields.of("response_format", value)
-    kind = format.one_of("type", ("text", "json_object", "json_schema"))
-    if kind == "json_object":
-        yield JsonFormat(_ANY_OBJECT, "response_format")
-    elif kind == "json_schema":
-        schema = Fields.of("response_format.json_schema", format.raw("json_schema")).tree("schema")
-        if schema is None:
-            raise invalid("response_format.json_schema.schema", schema, "a JSON schema")
-        yield JsonFormat(schema, "response_format.json_schema.schema")
-
-
-def _read_vllms(fields: Fields, stem: str) -> Iterator[OutputFormat]:
-    where = fields.prefix + stem
-    if (schema := fields.raw(f"{stem}json")) is not None:
-        if isinstance(schema, str):
-            schema = parse_json(schema, f"'{where}json'", f"{where}json")
-        elif not isinstance(schema, dict):
-            raise invalid(f"{where}json", schema, "a JSON schema, or its text")
-        check_tree(f"{where}json", schema)
-        yield JsonFormat(schema, f"{where}json")
-    if (pattern := fields.typed(f"{stem}regex", str)) is not None:
-        yield RegexFormat(pattern, f"{where}regex")
-    if f"{stem}choice" in fields.unread:
-        choices = fields.items(f"{stem}choice", MAX_FORMAT_CHOICES)
-        if not choices or not all(isinstance(choice, str) for choice in choices):
-            raise invalid(f"{where}choice", choices, "a list of at least one string")
-        check_tree(f"{where}choice", choices)
-        yield ChoiceFormat(tuple(choices), f"{where}choice")
+def _formats(given: FormatFields) -> Iterator[OutputFormat]:
+    match given.response_format:
+        case ResponseFormat(type="json_object"):
+            yield JsonFormat(_ANY_OBJECT, "response_format")
+        case ResponseFormat(type="json_schema", json_schema=JsonSchemaFormat(json_schema=dict(wanted))):
+            yield JsonFormat(wanted, "response_format.json_schema.schema")
+        case ResponseFormat(type="json_schema", json_schema=inner):
+            raise invalid(f"response_format.json_schema{'.schema' if inner else ''}", None, "an object")
+    outputs = given.structured_outputs or StructuredOutputs.read({})
+    for stem, schema, regex, choices in (
+        ("structured_outputs.", outputs.json_schema, outputs.regex, outputs.choice),
+        ("guided_", given.guided_json, given.guided_regex, given.guided_choice),
+    ):
+        if schema is not None:
+            yield JsonFormat(schema, f"{stem}json")
+        if regex is not None:
+            yield RegexFormat(regex, f"{stem}regex")
+        if choices:
+            yield ChoiceFormat(tuple(choices), f"{stem}choice")
+    if outputs.json_object:
+        yield JsonFormat(_ANY_OBJECT, "structured_outputs.json_object")

@@ -151,7 +151,7 @@ class ServedModel:
 
     def _text(self, prompt: Prompt) -> str:
         """Empty for token ids."""
-        if isinstance(prompt, list | array):
+        if isinstance(prompt, Sequence):
             return ""
         if self.dialect is None:
             raise InvalidRequestError(f"Send the prompt as token ids: {_NO_TOKENIZER}.", _field_of(prompt))
@@ -161,7 +161,7 @@ class ServedModel:
         return self.dialect.render(prompt.messages, variables, prompt.tool_use, prompt.continue_final_message)
 
     def _encode(self, prompt: Prompt, text: str, context: int, past_context: int = 0) -> Sequence[int]:
-        if isinstance(prompt, list | array):
+        if isinstance(prompt, Sequence):
             return prompt
         assert self.tokenizer is not None
         self._check_text_size(text, _field_of(prompt), context, past_context)
@@ -202,11 +202,13 @@ class ServedModel:
         if format is None and not (isinstance(prompt, ChatPrompt) and prompt.tool_use.choice == "required"):
             return request
         # Unlike the others, a regex may have no end of its own.
-        if isinstance(format, RegexFormat) and (request.stop or set(request.stop_token_ids) - self.eos_token_ids):
-            field = "stop" if request.stop else "stop_token_ids"
+        if isinstance(format, RegexFormat) and (
+            request.stop_strings or set(request.stop_token_ids) - self.eos_token_ids
+        ):
+            field = "stop" if request.stop_strings else "stop_token_ids"
             message = f"'{field}' could end the reply before it matches '{format.field}'. Put the ending in the regex."
             raise InvalidRequestError(message, field)
-        return replace(request, stop=[], stop_token_ids=[])
+        return request.model_copy(update={"stop": [], "stop_token_ids": []})
 
     def _plan(self, request: GenerationRequest, prompt: Prompt, text: str) -> ReplyPlan:
         format = request.output_format
@@ -220,7 +222,8 @@ class ServedModel:
         return self.dialect.plan(text, prompt.tool_use, format, request.skip_special_tokens, continued)
 
     def _sampling(self, request: GenerationRequest, max_tokens: int) -> Sampling:
-        self._check_vocabulary("logit_bias", request.logit_bias)
+        logit_bias = {int(token_id): bias for token_id, bias in request.logit_bias.items() if bias is not None}
+        self._check_vocabulary("logit_bias", logit_bias)
         self._check_vocabulary("stop_token_ids", request.stop_token_ids)
         stop_token_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_token_ids)
         if len(stop_token_ids) > MAX_STOP_TOKENS:
@@ -235,7 +238,7 @@ class ServedModel:
         prompt_logprobs = max((count for count in (request.prompt_logprobs, echoed) if count is not None), default=None)
         return Sampling(
             max_tokens=max_tokens,
-            seed=self.defaults.seeds.getrandbits(64) if request.seed is None else request.seed,
+            seed=self.defaults.seeds.getrandbits(64) if request.seed == -1 else request.seed % 2**64,
             temperature=temperature,
             top_k=top_k if 0 < top_k < self.spec.vocab else 0,
             top_p=top_p,
@@ -243,7 +246,7 @@ class ServedModel:
             repetition_penalty=chosen.get("repetition_penalty", 1.0),
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
-            logit_bias=request.logit_bias,
+            logit_bias=logit_bias,
             min_tokens=request.min_tokens,
             stop_token_ids=stop_token_ids,
             logprobs=None if request.logprobs is None else min(request.logprobs, self.spec.vocab),
@@ -255,13 +258,13 @@ class ServedModel:
         if self.tokenizer is not None and request.detokenize:
             return Detokenizer(
                 self.tokenizer,
-                request.stop,
+                request.stop_strings,
                 skip_special_tokens=request.skip_special_tokens,
                 min_tokens=request.min_tokens,
                 marker_ids=plan.marker_ids,
                 starts_text=starts_text,
             )
-        if request.stop:
+        if request.stop_strings:
             reason = _NO_TOKENIZER if self.tokenizer is None else "'detokenize' is false"
             raise InvalidRequestError(f"'stop' needs text, but {reason}. Use 'stop_token_ids'.", "stop")
         return None
@@ -289,9 +292,9 @@ def _check_total(total: int, limit: int, what: str, field: str) -> None:
 def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int, longest_reply: int | None) -> int:
     room = context - prompt_tokens
     default = max(request.default_max_tokens or room, request.min_tokens)
-    max_tokens = min(default, room) if request.max_tokens is None else request.max_tokens
+    asked: int | None = getattr(request, field := request.max_tokens_field)
+    max_tokens = min(default, room) if asked is None else asked
     if max_tokens > room:
-        field = request.max_tokens_field
         detail = f"it has {prompt_tokens} tokens and '{field}' is {brief(max_tokens)}."
         raise ContextLengthError(context, f"{detail} Ask for at most {room}, or shorten the prompt.", field)
     max_tokens = min(max_tokens, longest_reply or room)

@@ -12,11 +12,10 @@ from google.protobuf.message import DecodeError, Message
 from shardline.coordinator.engine.interface import TokenLogprobs
 from shardline.coordinator.front.chat_prompt import read_chat_prompt
 from shardline.coordinator.front.choice import Delta, new_call_id
-from shardline.coordinator.front.fields import Fields
 from shardline.coordinator.front.json_text import parse_json
 from shardline.coordinator.front.limits import MAX_LISTED_INTEGERS, MAX_OTHER_VALUES
 from shardline.coordinator.front.reply import Reply
-from shardline.coordinator.front.request import Prompt, read_plain_prompts
+from shardline.coordinator.front.request import Prompt, TextPrompt
 from shardline.errors import InvalidRequestError
 from shardline.v1 import inference_pb2 as pb
 
@@ -70,16 +69,14 @@ def _varint(data: memoryview, position: int) -> tuple[int, int]:
 
 
 def read_prompt(prompt: pb.Prompt) -> Prompt:
-    values: dict[str, Any] = {}
-    if prompt.HasField("add_special_tokens"):
-        values["add_special_tokens"] = prompt.add_special_tokens
+    add_special_tokens = prompt.add_special_tokens if prompt.HasField("add_special_tokens") else None
     match prompt.WhichOneof("kind"):
         case "token_ids":
             return read_ids("prompt", prompt.token_ids.ids)
         case "text":
-            return read_plain_prompts(Fields({**values, "prompt": prompt.text}))[0]
+            return TextPrompt(prompt.text, add_special_tokens is not False)
         case "chat":
-            return read_chat_prompt(Fields(values | _chat_values(prompt.chat)))
+            return read_chat_prompt(_chat_values(prompt.chat) | {"add_special_tokens": add_special_tokens})
     raise InvalidRequestError("'prompt' is missing; it must hold text, token_ids or chat.", "prompt")
 
 
@@ -111,7 +108,7 @@ def _message_values(message: pb.ChatMessage) -> dict[str, Any]:
     return values | {"role": message.role, "content": message.content, "tool_calls": calls}
 
 
-def option_fields(options: pb.GenerateOptions) -> Fields:
+def option_fields(options: pb.GenerateOptions) -> dict[str, Any]:
     values = {field.name: value for field, value in options.ListFields()}
     lists = {"stop": list(options.stop), "stop_token_ids": read_ids("stop_token_ids", options.stop_token_ids).tolist()}
     if options.HasField(name := "structured_outputs"):
@@ -119,7 +116,7 @@ def option_fields(options: pb.GenerateOptions) -> Fields:
         if not given:
             raise InvalidRequestError(f"'{name}' is empty; it must hold json, regex or at least one choice.", name)
         values[name] = {field.name: value if isinstance(value, str) else list(value) for field, value in given}
-    return Fields({**values, **lists, "logit_bias": dict(options.logit_bias)})
+    return values | lists | {"logit_bias": {str(token_id): bias for token_id, bias in options.logit_bias.items()}}
 
 
 def write_response(reply: Reply, delta: Delta) -> pb.GenerateResponse:

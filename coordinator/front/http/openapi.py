@@ -1,216 +1,101 @@
-"""The OpenAPI document. Tests hold it to the fields that the code reads and the replies that it writes."""
+"""The OpenAPI document, generated from the models that read requests and from those here, which describe replies."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from types import GenericAlias
+from typing import Any, Literal
 
-from shardline.contracts.sampling import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
-from shardline.coordinator.front import chat_prompt, limits
-from shardline.coordinator.front.openai.request import IGNORED
+from pydantic import create_model
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from shardline.coordinator.front.chat_prompt import ChatFields
+from shardline.coordinator.front.http.operator_routes import ProfileQuery
+from shardline.coordinator.front.openai import request
 from shardline.system.process import installed_version
 
 Schema = dict[str, Any]
 
-_TEXT: Schema = {"type": "string"}
-_FLAG: Schema = {"type": "boolean"}
-_OBJECT: Schema = {"type": "object"}
-_NUMBER: Schema = {"type": "number"}
-_NULL: Schema = {"type": "null"}
+_REFERENCE = "#/components/schemas/{model}"
 
 
-def _integer(least: int, most: int | None = None) -> Schema:
-    return {"type": "integer", "minimum": least} | ({} if most is None else {"maximum": most})
+class _NullMeansAbsent(GenerateJsonSchema):
+    def default_schema(self, schema: Any) -> Schema:
+        given = super().default_schema(schema)
+        return given if {"type": "null"} in given.get("anyOf", ()) else {"anyOf": [given, {"type": "null"}]}
 
 
-def _number(least: float, most: float) -> Schema:
-    return {"type": "number", "minimum": least, "maximum": most}
+def _model(title: str, required: Schema, /, **optional: Any) -> Any:
+    fields: Schema = {name: (kind, None) for name, kind in optional.items()}
+    return create_model(title, **required, **fields)
 
 
-def _words(*words: str) -> Schema:
-    return {"type": "string", "enum": list(words)}
+def _list(model: Any) -> Any:
+    return GenericAlias(list, model)
 
 
-def _list(items: Schema, **limits: int) -> Schema:
-    return {"type": "array", "items": items, **limits}
+def _reply_models() -> list[Any]:
+    """Replies are written as plain dicts, for speed. A test holds them to these."""
+
+    def reply(title: str, kind: Any, body: Schema, logprobs: Any, in_choice: Schema, beside_choices: Schema) -> Any:
+        optional = {"finish_reason": Literal["stop", "length", "tool_calls"], "token_ids": list[int], **in_choice}
+        choice = _model(f"{title}Choice", {"index": int, **body}, logprobs=logprobs, **optional)
+        required = {"id": str, "object": kind, "created": int, "model": str, "choices": _list(choice)}
+        return _model(title, required, usage=usage, system_fingerprint=str, **beside_choices)
+
+    counts: Schema = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), int)
+    counts["prompt_tokens_details"] = _model("PromptTokensDetails", {"cached_tokens": int})
+    counts["completion_tokens_details"] = _model("CompletionTokensDetails", {"reasoning_tokens": int})
+    usage = _model("Usage", counts)
+    ranked: Any = GenericAlias(dict, (str, _model("PromptLogprob", {"logprob": float, "decoded_token": str}, rank=int)))
+    about_prompt = {"prompt_token_ids": list[int], "prompt_logprobs": _list(ranked | None)}
+    token = {"token": str, "logprob": float, "bytes": list[int] | None}
+    chat_token = _model("TokenLogprob", {**token, "top_logprobs": _list(_model("TopLogprob", token))})
+    chat_logprobs = _model("ChatLogprobs", {"content": _list(chat_token)}, refusal=str)
+    by_token = {"tokens": list[str], "token_logprobs": list[float | None], "text_offset": list[int]}
+    text_logprobs = _model("CompletionLogprobs", {**by_token, "top_logprobs": list[dict[str, float] | None]})
+    call = {"id": str, "type": Literal["function"], "function": _model("Function", {"name": str, "arguments": str})}
+    texts = dict.fromkeys(("content", "reasoning", "reasoning_content", "refusal"), str)
+    message = _model("ReplyMessage", {"role": Literal["assistant"]}, tool_calls=_list(_model("Call", call)), **texts)
+    call_delta = _model("CallDelta", {"index": int, **call})
+    delta = _model("Delta", {}, role=Literal["assistant"], tool_calls=_list(call_delta), **texts)
+    about_model = {"id": str, "object": Literal["model"], "created": int, "owned_by": str, "max_model_len": int}
+    card = _model("Model", about_model, system_fingerprint=str)
+    return [
+        reply("Chat", Literal["chat.completion"], {"message": message}, chat_logprobs, {}, about_prompt),
+        reply("ChatChunk", Literal["chat.completion.chunk"], {"delta": delta}, chat_logprobs, {}, about_prompt),
+        reply("Completion", Literal["text_completion"], {"text": str}, text_logprobs, about_prompt, {}),
+        _model("Tokens", {"count": int, "max_model_len": int, "tokens": list[int]}, token_strs=list[str]),
+        _model("Text", {"prompt": str}),
+        _model("Models", {"object": Literal["list"], "data": _list(card)}),
+        _model("Probe", {"status": Literal["ok"]}),
+        _model("Error", {"error": _model("ErrorDetails", {"message": str, "type": str}, param=str, code=str)}),
+    ]
 
 
-def _map(values: Schema, **limits: Any) -> Schema:
-    return {"type": "object", "additionalProperties": values, **limits}
-
-
-def _either(*schemas: Schema) -> Schema:
-    return {"anyOf": list(schemas)}
-
-
-def _object(required: Schema, **optional: Schema) -> Schema:
-    """An optional field may be null."""
-    properties = required | {name: _either(schema, _NULL) for name, schema in optional.items()}
-    return {"type": "object", "properties": properties, "required": list(required)}
+@cache
+def _schemas(model_names: tuple[str, ...]) -> Schema:
+    bodies: dict[str, Any] = {
+        "ChatRequest": request.CHAT_MODELS,
+        "CompletionRequest": request.COMPLETION_MODELS,
+        "TokenizeTextRequest": request.TokenizeText,
+        "TokenizeChatRequest": (request.TokenizeChat, ChatFields),
+        "DetokenizeRequest": request.DetokenizeRequest,
+    }
+    models = [create_model(name, __base__=bases) for name, bases in bodies.items()] + _reply_models()
+    schemas: Schema = models_json_schema(
+        [(model, "validation") for model in models], ref_template=_REFERENCE, schema_generator=_NullMeansAbsent
+    )[1]["$defs"]
+    for name in bodies:
+        schemas[name]["properties"]["model"] = {"anyOf": [_named("ModelName"), {"type": "null"}]}
+    for name in ("ChatRequest", "CompletionRequest"):
+        schemas[name]["properties"] |= {field: {"description": "Ignored."} for field in sorted(request.IGNORED)}
+    del schemas["ChatRequest"]["properties"]["echo"]  # A chat refuses it.
+    tokenize = {"anyOf": [_named("TokenizeTextRequest"), _named("TokenizeChatRequest")]}
+    return schemas | {"ModelName": {"type": "string", "enum": list(model_names)}, "TokenizeRequest": tokenize}
 
 
 def _named(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
-
-
-_COUNT = _integer(0)
-_TOKEN_IDS = _list(_COUNT)
-_ALTERNATIVES = _integer(0, MAX_TOP_LOGPROBS)
-_MODEL = _named("ModelName")
-_FUNCTION = _words("function")
-_SCHEMA_OR_TEXT = _either(_OBJECT, _TEXT)
-_CHOICES = _list(_TEXT, minItems=1, maxItems=limits.MAX_FORMAT_CHOICES)
-_STOP = {**_TEXT, "maxLength": limits.MAX_STOP_LENGTH}
-_NAMED_TOOL = _object({"function": _object({"name": _TEXT})}, type=_FUNCTION)
-_ALLOWED_TOOLS = _object({"mode": _words("auto", "required")}, tools=_list(_NAMED_TOOL, maxItems=limits.MAX_TOOLS))
-
-_CHAT_FIELDS = {
-    "add_special_tokens": _FLAG,
-    "add_generation_prompt": _FLAG,
-    "continue_final_message": _FLAG,
-    "chat_template_kwargs": _OBJECT,
-    "reasoning_effort": _words(*chat_prompt.REASONING_EFFORTS),
-    "tools": _list(_named("Tool"), maxItems=limits.MAX_TOOLS),
-    "tool_choice": _either(
-        _words("none", "auto", "required"),
-        _NAMED_TOOL,
-        _object({"type": _words("allowed_tools"), "allowed_tools": _ALLOWED_TOOLS}),
-    ),
-    "parallel_tool_calls": _FLAG,
-}
-_GENERATION_FIELDS = {
-    "model": _MODEL,
-    "n": _integer(1, limits.MAX_N),
-    "best_of": _integer(1),
-    "max_tokens": _COUNT,
-    "max_completion_tokens": _COUNT,
-    "min_tokens": _COUNT,
-    "seed": _integer(-(2**63), 2**64 - 1),
-    "temperature": _number(0, 1000),
-    "top_k": _integer(-1),
-    "top_p": _number(0, 1),
-    "min_p": _number(0, 1),
-    "repetition_penalty": _number(0.001, 1000),
-    "presence_penalty": _number(-2, 2),
-    "frequency_penalty": _number(-2, 2),
-    "logit_bias": _map(
-        _either(_number(-100, 100), _NULL),
-        maxProperties=limits.MAX_LOGIT_BIASES,
-        propertyNames={"pattern": "^[0-9]{1,10}$"},
-    ),
-    "stop": _either(_STOP, _list(_STOP, maxItems=limits.MAX_STOP_STRINGS)),
-    "stop_token_ids": _list(_COUNT, maxItems=MAX_STOP_TOKENS),
-    "ignore_eos": _FLAG,
-    "prompt_logprobs": _ALTERNATIVES,
-    "response_format": _object(
-        {"type": _words("text", "json_object", "json_schema")}, json_schema=_object({"schema": _OBJECT})
-    ),
-    "structured_outputs": _object({}, json=_SCHEMA_OR_TEXT, regex=_TEXT, choice=_CHOICES, json_object=_FLAG),
-    "guided_json": _SCHEMA_OR_TEXT,
-    "guided_regex": _TEXT,
-    "guided_choice": _CHOICES,
-    "include_reasoning": _FLAG,
-    "stream": _FLAG,
-    "stream_options": _object({}, include_usage=_FLAG, continuous_usage_stats=_FLAG),
-    "skip_special_tokens": _FLAG,
-    "detokenize": _FLAG,
-    "return_token_ids": _FLAG,
-    "return_tokens_as_token_ids": _FLAG,
-    "priority": _integer(-limits.MAX_PRIORITY - 1, limits.MAX_PRIORITY),
-    "cache_salt": {**_TEXT, "maxLength": limits.MAX_CACHE_SALT_LENGTH},
-    **{name: {"description": "Accepted and ignored."} for name in sorted(IGNORED)},
-}
-_MESSAGES = {"messages": _list(_named("Message"), minItems=1, maxItems=limits.MAX_MESSAGES)}
-_PROMPT = _either(_TEXT, _list(_COUNT, minItems=1))
-_PART = _either(
-    _TEXT, *(_object({"type": _words(kind), name: _TEXT}) for kind, name in chat_prompt.TEXT_FIELD_OF_PART.items())
-)
-_EARLIER_CALL = _object(
-    {"function": _object({"name": _TEXT}, arguments=_SCHEMA_OR_TEXT)}, id=_TEXT, type=_FUNCTION, withdrawn=_FLAG
-)
-
-_REQUESTS = {
-    "Message": _object(
-        {"role": _words(*chat_prompt.ROLES)},
-        content=_either(_TEXT, _list(_PART)),
-        tool_calls=_list(_EARLIER_CALL, maxItems=limits.MAX_TOOL_CALLS),
-        **dict.fromkeys(("name", "tool_call_id", "reasoning", "reasoning_content", "refusal"), _TEXT),
-    ),
-    "Tool": _object(
-        {"function": _object({"name": _TEXT}, description=_TEXT, parameters=_OBJECT, strict=_FLAG)}, type=_FUNCTION
-    ),
-    "ChatRequest": _object(_MESSAGES, logprobs=_FLAG, top_logprobs=_ALTERNATIVES, **_CHAT_FIELDS, **_GENERATION_FIELDS),
-    "CompletionRequest": _object(
-        {"prompt": _either(_PROMPT, _list(_PROMPT, minItems=1, maxItems=limits.MAX_CHOICES))},
-        echo=_FLAG,
-        logprobs=_ALTERNATIVES,
-        add_special_tokens=_FLAG,
-        **_GENERATION_FIELDS,
-    ),
-    "TokenizeRequest": _either(
-        _object({"prompt": _TEXT}, model=_MODEL, add_special_tokens=_FLAG, return_token_strs=_FLAG),
-        _object(_MESSAGES, model=_MODEL, return_token_strs=_FLAG, **_CHAT_FIELDS),
-    ),
-    "DetokenizeRequest": _object({"tokens": _TOKEN_IDS}, model=_MODEL),
-}
-
-_PROMPT_LOGPROB = _object({"logprob": _NUMBER, "decoded_token": _TEXT}, rank=_integer(1))
-_ABOUT_PROMPT = {"prompt_token_ids": _TOKEN_IDS, "prompt_logprobs": _list(_either(_map(_PROMPT_LOGPROB), _NULL))}
-_TOKEN = {"token": _TEXT, "logprob": _NUMBER, "bytes": _either(_list(_integer(0, 255)), _NULL)}
-_CHAT_LOGPROBS = _object({"content": _list(_object({**_TOKEN, "top_logprobs": _list(_object(_TOKEN))}))}, refusal=_NULL)
-_COMPLETION_LOGPROBS = {
-    "tokens": _list(_TEXT),
-    "token_logprobs": _list(_either(_NUMBER, _NULL)),
-    "top_logprobs": _list(_either(_map(_NUMBER), _NULL)),
-    "text_offset": _list(_COUNT),
-}
-_CALL = _object({"id": _TEXT, "type": _FUNCTION, "function": _object({"name": _TEXT, "arguments": _TEXT})})
-_CALL_DELTA = _object(
-    {"index": _COUNT, "id": _TEXT, "type": _FUNCTION, "function": _object({"name": _TEXT, "arguments": _TEXT})}
-)
-_SAID = {"content": _TEXT, "reasoning": _TEXT, "reasoning_content": _TEXT}
-
-
-def _reply(kind: str, body: Schema, logprobs: Schema, in_choice: Schema, beside_choices: Schema) -> Schema:
-    reason = _words("stop", "length", "tool_calls")
-    choice = _object(
-        {"index": _COUNT, **body}, finish_reason=reason, logprobs=logprobs, token_ids=_TOKEN_IDS, **in_choice
-    )
-    required = {"id": _TEXT, "object": _words(kind), "created": _COUNT, "model": _TEXT, "choices": _list(choice)}
-    return _object(required, usage=_named("Usage"), system_fingerprint=_TEXT, **beside_choices)
-
-
-_REPLIES = {
-    "Usage": _object(
-        {
-            **dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), _COUNT),
-            "prompt_tokens_details": _object({"cached_tokens": _COUNT}),
-            "completion_tokens_details": _object({"reasoning_tokens": _COUNT}),
-        }
-    ),
-    "Chat": _reply(
-        "chat.completion",
-        {"message": _object({"role": _words("assistant")}, refusal=_NULL, tool_calls=_list(_CALL), **_SAID)},
-        _CHAT_LOGPROBS,
-        {},
-        _ABOUT_PROMPT,
-    ),
-    "ChatChunk": _reply(
-        "chat.completion.chunk",
-        {"delta": _object({}, role=_words("assistant"), tool_calls=_list(_CALL_DELTA), **_SAID)},
-        _CHAT_LOGPROBS,
-        {},
-        _ABOUT_PROMPT,
-    ),
-    "Completion": _reply("text_completion", {"text": _TEXT}, _object(_COMPLETION_LOGPROBS), _ABOUT_PROMPT, {}),
-    "Tokens": _object({"count": _COUNT, "max_model_len": _COUNT, "tokens": _TOKEN_IDS}, token_strs=_list(_TEXT)),
-    "Text": _object({"prompt": _TEXT}),
-    "Model": _object(
-        {"id": _TEXT, "object": _words("model"), "created": _COUNT, "owned_by": _TEXT, "max_model_len": _COUNT},
-        system_fingerprint=_TEXT,
-    ),
-    "Models": _object({"object": _words("list"), "data": _list(_named("Model"))}),
-    "Probe": _object({"status": _words("ok")}),
-    "Error": _object({"error": _object({"message": _TEXT, "type": _TEXT}, param=_TEXT, code=_TEXT)}),
-}
+    return {"$ref": _REFERENCE.format(model=name)}
 
 
 def _json(schema: Schema) -> Schema:
@@ -232,8 +117,8 @@ def _operation(summary: str, content: Schema, body: str | None = None, **more: A
 
 
 def document(model_names: Sequence[str]) -> Schema:
-    name = {"name": "name", "in": "path", "required": True, "schema": _MODEL}
-    query = {"seconds": _number(0.01, 10), "gang": _COUNT, "rank": _COUNT}
+    name = {"name": "name", "in": "path", "required": True, "schema": _named("ModelName")}
+    query = ProfileQuery.model_json_schema()["properties"]
     trace = [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()]
     posts = {
         "/v1/chat/completions": _operation(
@@ -251,9 +136,9 @@ def document(model_names: Sequence[str]) -> Schema:
         "/v1/models/{name}": _operation("One served name.", _json(_named("Model")), parameters=[name]),
         "/health": _operation("The server is alive.", _json(_named("Probe")), security=[]),
         "/ready": _operation("The server has a gang that serves.", _json(_named("Probe")), security=[]),
-        "/metrics": _operation("Prometheus metrics.", {"text/plain": {"schema": _TEXT}}),
-        "/status": _operation("The server's gangs and load.", _json(_OBJECT)),
-        "/openapi.json": _operation("This document.", _json(_OBJECT)),
+        "/metrics": _operation("Prometheus metrics.", {"text/plain": {"schema": {"type": "string"}}}),
+        "/status": _operation("The server's gangs and load.", _json({"type": "object"})),
+        "/openapi.json": _operation("This document.", _json({"type": "object"})),
     }
     return {
         "openapi": "3.1.0",
@@ -261,7 +146,7 @@ def document(model_names: Sequence[str]) -> Schema:
         "security": [{"key": []}, {}],  # A key is needed only if the server has any.
         "paths": {path: {"post": each} for path, each in posts.items()} | {p: {"get": e} for p, e in gets.items()},
         "components": {
-            "schemas": {"ModelName": _words(*model_names), **_REQUESTS, **_REPLIES},
+            "schemas": _schemas(tuple(model_names)),
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }

@@ -1,17 +1,15 @@
 """The HTTP routes that show the server's state: the probes, /metrics, /status and /profile."""
 
 import time
-from contextlib import suppress
 from dataclasses import asdict
 
 from aiohttp import web
+from pydantic import Field
 
 from shardline.coordinator.engine.interface import ClusterStatus
-from shardline.coordinator.front.fields import Fields, brief
+from shardline.coordinator.front.fields import RequestModel, brief
 from shardline.coordinator.front.service import Service
 from shardline.errors import InvalidRequestError, UnavailableError
-
-_MAX_PROFILE_SECONDS = 10
 
 # The probes take no key, so they give the phase and not the engine's reason, which may name hosts and files.
 _NOT_READY = {
@@ -25,6 +23,12 @@ _NOT_READY = {
 
 class ProfilerOffError(InvalidRequestError):
     """A trace was asked of a server that was started without --enable-profiler."""
+
+
+class ProfileQuery(RequestModel, strict=False):
+    seconds: float = Field(1.0, ge=0.01, le=10)
+    gang: int | None = Field(None, ge=0)
+    rank: int = Field(0, ge=0)
 
 
 class OperatorRoutes:
@@ -63,12 +67,10 @@ class OperatorRoutes:
     async def profile(self, http: web.Request) -> web.Response:
         if not self._service.settings.enable_profiler:
             raise ProfilerOffError("Profiling is off. Start the server with --enable-profiler.")
-        query = Fields({name: _number(text) for name, text in http.query.items()})
-        seconds = query.number("seconds", 0.01, _MAX_PROFILE_SECONDS) or 1.0
-        gang, rank = query.integer("gang", 0), query.integer("rank", 0) or 0
-        if query.unread:
-            raise InvalidRequestError(f"/profile takes seconds, gang and rank, not {brief(next(iter(query.unread)))}.")
-        trace = await self._service.backend().engine.profile(gang, rank, seconds)
+        if unknown := http.query.keys() - ProfileQuery.model_fields.keys():
+            raise InvalidRequestError(f"/profile takes seconds, gang and rank, not {brief(min(unknown))}.")
+        query = ProfileQuery.read(http.query)
+        trace = await self._service.backend().engine.profile(query.gang, query.rank, query.seconds)
         headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"'}
         return web.Response(body=trace, content_type="application/gzip", headers=headers)
 
@@ -76,10 +78,3 @@ class OperatorRoutes:
         if not passes:
             raise UnavailableError(_NOT_READY[self._service.phase])
         return web.json_response({"status": "ok"})
-
-
-def _number(text: str) -> float | str:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return text

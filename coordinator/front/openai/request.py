@@ -1,16 +1,27 @@
-"""Reading the body of /v1/completions and /v1/chat/completions."""
+"""OpenAI's request bodies, and vLLM's for tokenising."""
 
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from shardline.contracts.sampling import MAX_TOP_LOGPROBS
-from shardline.coordinator.front.chat_prompt import read_chat_prompt
-from shardline.coordinator.front.fields import Fields, brief, invalid
+from pydantic import Field
+
+from shardline.coordinator.front.chat_prompt import ChatFields, read_chat_prompt
+from shardline.coordinator.front.fields import RequestModel, brief, invalid, must_be, up_to
 from shardline.coordinator.front.json_text import parse_json
-from shardline.coordinator.front.request import GenerationRequest, read_plain_prompts, read_request
+from shardline.coordinator.front.limits import MAX_CHOICES
+from shardline.coordinator.front.output_format import FormatFields
+from shardline.coordinator.front.request import (
+    GenerationOptions,
+    GenerationRequest,
+    LogprobCount,
+    Prompt,
+    TextPrompt,
+    TokenIds,
+    read_request,
+)
 from shardline.errors import InvalidRequestError
 
 log = logging.getLogger(__name__)
@@ -42,94 +53,131 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "documents": ([],),
     "include_stop_str_in_output": (False,),
 }
-_NOT_FOR_CHAT = {"echo": (False,)}
-_ONLY_FOR_CHAT: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "continue_final_message": (False,),
-    "reasoning_effort": (),
-}
 
 # Known fields that have no bearing on the result.
-IGNORED = frozenset(
-    (
-        "guided_decoding_backend",
-        "metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    )
-)
+IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"}
+IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "guided_decoding_backend"}
 
 
 class UnknownModelError(InvalidRequestError):
     """The request names a model that this server does not serve."""
 
 
+class ModelField(RequestModel):
+    model: str = ""
+
+
+class StreamOptions(RequestModel):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ReplyFields(ModelField):
+    unsupported = UNSUPPORTED
+
+    best_of: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class ChatLogprobs(RequestModel):
+    """Chat has a flag and a count where the other APIs have just the count."""
+
+    unsupported: ClassVar = {"echo": (False,)}
+
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+
+
+class CompletionPrompt(RequestModel):
+    unsupported: ClassVar = {
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "continue_final_message": (False,),
+        "reasoning_effort": (),
+    }
+
+    prompt: Annotated[
+        str | TokenIds | Annotated[list[str | TokenIds], up_to(MAX_CHOICES)],
+        must_be(f"a string or a list of token ids, or a list of up to {MAX_CHOICES} of those"),
+    ]
+    add_special_tokens: bool = True
+
+
+class TokenizeFields(ModelField):
+    return_token_strs: bool = False
+
+
+class TokenizeText(TokenizeFields):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChat(TokenizeFields):
+    unsupported: ClassVar = {"chat_template": ()}
+
+
+class DetokenizeRequest(ModelField):
+    tokens: Annotated[TokenIds, must_be("a list of token ids")]
+
+
+# The models that together read a body. They are read apart, so that a reply does not keep the messages alive.
+CHAT_MODELS = (ChatLogprobs, ChatFields, GenerationOptions, FormatFields, ReplyFields)
+COMPLETION_MODELS = (CompletionPrompt, GenerationOptions, FormatFields, ReplyFields)
+_KNOWN = {
+    chat: IGNORED.union(*({*model.model_fields, *model.unsupported} for model in models))
+    for chat, models in ((True, CHAT_MODELS), (False, COMPLETION_MODELS))
+}
+
+
 @dataclass(frozen=True, slots=True)
 class OpenAIRequest:
     generation: GenerationRequest
     model: str
-    stream: bool
-    include_usage: bool
-    continuous_usage: bool
-    return_token_ids: bool
-    return_tokens_as_token_ids: bool
+    reply: ReplyFields
     unknown_fields: list[str]
 
 
-def open_body(body: bytes, model_names: Sequence[str]) -> tuple[Fields, str]:
-    """A request's fields, and the model that it names."""
-    fields = Fields(parse_json(body, "The request body"))
-    model = fields.typed("model", str) or model_names[0]
-    check_model(model, model_names)
-    return fields, model
+def open_body(body: bytes, model_names: Sequence[str]) -> dict[str, Any]:
+    """A request's fields, if the model that it names is served."""
+    values = parse_json(body, "The request body")
+    if (model := values.get("model")) and isinstance(model, str):
+        check_model(model, model_names)
+    return values
 
 
 def read_openai_request(body: bytes, chat: bool, model_names: Sequence[str]) -> OpenAIRequest:
-    fields, model = open_body(body, model_names)
-    fields.refuse(UNSUPPORTED)
-    fields.refuse(_NOT_FOR_CHAT if chat else _ONLY_FOR_CHAT)
-    if chat:
-        _translate_chat_logprobs(fields)
-        generation = read_request([read_chat_prompt(fields)], fields)
-    else:
-        generation = read_request(read_plain_prompts(fields), fields, _COMPLETION_MAX_TOKENS)
-    if (best_of := fields.integer("best_of", 1)) not in (None, 1, generation.n):
-        raise invalid("best_of", best_of, "the same as 'n': choosing among replies is not supported")
-    stream_options = fields.inner("stream_options")
-    include_usage = stream_options.flag("include_usage", False)
-    return OpenAIRequest(
-        generation,
-        model,
-        stream=fields.flag("stream", False),
-        include_usage=include_usage,
-        continuous_usage=stream_options.flag("continuous_usage_stats", False) and include_usage,
-        return_token_ids=fields.flag("return_token_ids", False),
-        return_tokens_as_token_ids=fields.flag("return_tokens_as_token_ids", False),
-        unknown_fields=list(islice((name for name in fields.unread if name not in IGNORED), _MAX_LOGGED_FIELDS)),
-    )
+    values = open_body(body, model_names)
+    reply = ReplyFields.read(values)
+    generation = _read_chat(values) if chat else _read_completion(values)
+    if reply.best_of not in (1, generation.n):
+        raise invalid("best_of", reply.best_of, "the same as 'n': choosing among replies is not supported")
+    unknown = (name for name, value in values.items() if name not in _KNOWN[chat] and value is not None)
+    return OpenAIRequest(generation, reply.model or model_names[0], reply, list(islice(unknown, _MAX_LOGGED_FIELDS)))
+
+
+def _read_chat(values: dict[str, Any]) -> GenerationRequest:
+    asked = ChatLogprobs.read(values)
+    if asked.top_logprobs and not asked.logprobs:
+        raise InvalidRequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
+    translated = {"logprobs": asked.top_logprobs if asked.logprobs else None}
+    return read_request([read_chat_prompt(values)], values | translated)
+
+
+def _read_completion(values: dict[str, Any]) -> GenerationRequest:
+    given = CompletionPrompt.read(values)
+    is_batch = isinstance(given.prompt, list) and given.prompt and not isinstance(given.prompt[0], int)
+    batch: Any = given.prompt if is_batch else [given.prompt]
+    prompts: list[Prompt] = [TextPrompt(p, given.add_special_tokens) if isinstance(p, str) else p for p in batch]
+    return read_request(prompts, values, _COMPLETION_MAX_TOKENS)
 
 
 def check_model(model: str, model_names: Sequence[str]) -> None:
     if model not in model_names:
         served = ", ".join(map(repr, model_names))
         raise UnknownModelError(f"The model {brief(model)} does not exist here; use {served}.", "model")
-
-
-def _translate_chat_logprobs(fields: Fields) -> None:
-    """Chat has a flag and a count where the other APIs have just the count."""
-    wanted, count = fields.flag("logprobs", False), fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS)
-    if wanted:
-        fields.unread["logprobs"] = count or 0
-    elif count:
-        raise InvalidRequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
 
 
 class UnknownFieldLog:

@@ -21,7 +21,7 @@ _KEEP_ALIVE_SECONDS = 5.0  # Proxies and clients drop a stream that is silent wh
 _IDS_PER_LOGPROB = 16  # Writing so many token ids costs about as much as writing one logprob.
 
 
-class ResponseFormat(ABC):
+class ResponseWriter(ABC):
     """Formats one reply, either whole or as the chunks of a stream in order."""
 
     id_prefix: ClassVar[str]
@@ -31,10 +31,11 @@ class ResponseFormat(ABC):
     def __init__(self, request: OpenAIRequest, reply: Reply, tokenizer: Tokenizer | None, request_id: str) -> None:
         self._request = request
         self._reply = reply
-        self._shapes = LogprobShapes(tokenizer, request.return_tokens_as_token_ids)
+        self._shapes = LogprobShapes(tokenizer, request.reply.return_tokens_as_token_ids)
         self._tokenizer = tokenizer
-        self._with_token_ids = request.return_token_ids or tokenizer is None or not request.generation.detokenize
-        self._only_text = not (self._with_token_ids or request.continuous_usage)
+        self._with_token_ids = request.reply.return_token_ids or tokenizer is None or not request.generation.detokenize
+        self._usage_options = usage = request.reply.stream_options
+        self._only_text = not (self._with_token_ids or (usage.include_usage and usage.continuous_usage_stats))
         self._begun: set[int] = set()  # Choices.
         self._around_text: dict[int, tuple[str, str, str]] = {}
         self._kept_alive_at = time.monotonic()
@@ -79,14 +80,14 @@ class ResponseFormat(ABC):
     def weigh(self, delta: Delta) -> int:
         """The cost of formatting a delta, in logprobs."""
         request = self._request
-        repeats_prompt = delta.index not in self._begun and (request.return_token_ids or request.generation.echo)
+        repeats_prompt = delta.index not in self._begun and (request.reply.return_token_ids or request.generation.echo)
         prompt_tokens = len(self._reply.choices[delta.index].job.prompt) if repeats_prompt else 0
         return delta.logprob_count + (prompt_tokens + len(delta.token_ids)) // _IDS_PER_LOGPROB
 
     def _chunk_of(self, choice: Json) -> Json:
         chunk = self._envelope(self.chunk_object, [choice])
-        if self._request.include_usage:
-            chunk["usage"] = self._usage() if self._request.continuous_usage else None
+        if self._usage_options.include_usage:
+            chunk["usage"] = self._usage() if self._usage_options.continuous_usage_stats else None
         return chunk
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
@@ -98,7 +99,7 @@ class ResponseFormat(ABC):
         choice = {"index": delta.index, **self._body(delta, first, streamed), "finish_reason": delta.finish_reason}
         if self._with_token_ids:
             choice["token_ids"] = delta.token_ids
-        if first and self._request.return_token_ids:
+        if first and self._request.reply.return_token_ids:
             choice["prompt_token_ids"] = iter(first.prompt)
         if first and (count := self._request.generation.prompt_logprobs) is not None:
             choice["prompt_logprobs"] = self._shapes.of_prompt(first.prompt, delta.prompt_logprobs or [], count)
@@ -120,7 +121,7 @@ class ResponseFormat(ABC):
         """A choice's text and logprobs. `first` is its job, if this is its first delta."""
 
 
-class CompletionFormat(ResponseFormat):
+class CompletionWriter(ResponseWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -171,7 +172,7 @@ class CompletionFormat(ResponseFormat):
         return self._tokenizer.token_bytes(token_id)
 
 
-class ChatFormat(ResponseFormat):
+class ChatWriter(ResponseWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

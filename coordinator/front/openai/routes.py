@@ -10,16 +10,24 @@ from aiohttp import web
 from shardline.coordinator.front.call import CURRENT_CALL
 from shardline.coordinator.front.chat_prompt import read_chat_prompt
 from shardline.coordinator.front.choice import Delta
-from shardline.coordinator.front.fields import Fields
 from shardline.coordinator.front.http.errors import describe, read_body
 from shardline.coordinator.front.http.openapi import document
 from shardline.coordinator.front.http.writer import begin, send_json, write
 from shardline.coordinator.front.json_text import to_json
 from shardline.coordinator.front.openai.logprobs import Json, LogprobShapes
-from shardline.coordinator.front.openai.request import UnknownFieldLog, check_model, open_body, read_openai_request
-from shardline.coordinator.front.openai.response import ChatFormat, CompletionFormat, ResponseFormat
+from shardline.coordinator.front.openai.request import (
+    DetokenizeRequest,
+    TokenizeChat,
+    TokenizeFields,
+    TokenizeText,
+    UnknownFieldLog,
+    check_model,
+    open_body,
+    read_openai_request,
+)
+from shardline.coordinator.front.openai.response import ChatWriter, CompletionWriter, ResponseWriter
 from shardline.coordinator.front.reply import Reply
-from shardline.coordinator.front.request import TextPrompt, read_token_ids
+from shardline.coordinator.front.request import TextPrompt
 from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
 
 _READ_COST = 0.2  # Against a write over gRPC, which also shares a queue with the workers' messages.
@@ -68,9 +76,9 @@ class OpenAIRoutes:
             "system_fingerprint": self._service.fingerprint(),
         }
 
-    async def _answer_aside(self, http: web.Request, answer: Callable[[Fields, Backend], Json]) -> web.StreamResponse:
+    async def _answer_aside(self, http: web.Request, answer: Callable[[Json, Backend], Json]) -> web.StreamResponse:
         def work() -> Json:
-            return answer(open_body(body, self._service.model_names)[0], backend)
+            return answer(open_body(body, self._service.model_names), backend)
 
         backend = self._service.backend()
         with self._service.preparing(for_queue=False) as hold:
@@ -92,20 +100,19 @@ class OpenAIRoutes:
         self._unknown_fields.note(request.unknown_fields)
         call.log_prompts(request.generation.prompts)
         # These may be large too, and the jobs have all that is needed of them.
-        request = replace(
-            request, generation=replace(request.generation, prompts=[], output_format=None), unknown_fields=[]
-        )
+        generation = request.generation.model_copy(update={"prompts": [], "output_format": None})
+        request = replace(request, generation=generation, unknown_fields=[])
         with service.submit(jobs, call, _READ_COST) as reply:
-            format = (ChatFormat if chat else CompletionFormat)(request, reply, tokenizer, call.request_id)
-            if request.stream:
-                return await self._stream(http, reply, format, request.include_usage)
+            format = (ChatWriter if chat else CompletionWriter)(request, reply, tokenizer, call.request_id)
+            if request.reply.stream:
+                return await self._stream(http, reply, format, request.reply.stream_options.include_usage)
             deltas = await reply.read_all()
         system = {"system_fingerprint": service.fingerprint()}
         size_bytes = sum(map(format.weigh, deltas)) * BYTES_PER_LOGPROB
         return await send_json(http, service, size_bytes, lambda: format.whole(deltas) | system)
 
     async def _stream(
-        self, http: web.Request, reply: Reply, format: ResponseFormat, include_usage: bool
+        self, http: web.Request, reply: Reply, format: ResponseWriter, include_usage: bool
     ) -> web.StreamResponse:
         call = CURRENT_CALL.get()
         # Only the workers can find some grammars' faults, and those should still be a 400.
@@ -132,7 +139,7 @@ class OpenAIRoutes:
             await write(http, response, _events(*last, "[DONE]"), last=True)
         return response
 
-    async def _chunk(self, format: ResponseFormat, delta: Delta) -> str:
+    async def _chunk(self, format: ResponseWriter, delta: Delta) -> str:
         return await self._service.write_json(format.weigh(delta), partial(format.chunk, delta))
 
 
@@ -140,17 +147,17 @@ def _events(*payloads: str) -> bytes:
     return "".join(f"data: {payload}\n\n" for payload in payloads).encode()
 
 
-def _tokenize(fields: Fields, backend: Backend) -> Json:
-    if "messages" in fields.unread:
-        fields.refuse({"chat_template": ()})
-        token_ids = backend.model.token_ids(read_chat_prompt(fields), backend.context)
-    else:
-        prompt = TextPrompt(fields.text("prompt"), fields.flag("add_special_tokens", True))
-        token_ids = backend.model.token_ids(prompt, backend.context)
-    name = LogprobShapes(backend.model.tokenizer).name
-    names = map(name, token_ids) if fields.flag("return_token_strs", False) else None
+def _tokenize(values: Json, backend: Backend) -> Json:
+    given: TokenizeFields = (TokenizeText if values.get("messages") is None else TokenizeChat).read(values)
+    prompt = (
+        TextPrompt(given.prompt, given.add_special_tokens)
+        if isinstance(given, TokenizeText)
+        else read_chat_prompt(values)
+    )
+    token_ids = backend.model.token_ids(prompt, backend.context)
+    names = map(LogprobShapes(backend.model.tokenizer).name, token_ids) if given.return_token_strs else None
     return {"count": len(token_ids), "max_model_len": backend.context, "tokens": token_ids, "token_strs": names}
 
 
-def _detokenize(fields: Fields, backend: Backend) -> Json:
-    return {"prompt": backend.model.text_of(read_token_ids("tokens", fields.raw("tokens")), "tokens")}
+def _detokenize(values: Json, backend: Backend) -> Json:
+    return {"prompt": backend.model.text_of(DetokenizeRequest.read(values).tokens, "tokens")}

@@ -7,10 +7,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from shardline.coordinator.front.fields import Fields
 from shardline.coordinator.front.http.missing_routes import MISSING_ROUTES
 from shardline.coordinator.front.http.openapi import document
-from shardline.coordinator.front.openai.request import IGNORED, UNSUPPORTED, read_openai_request
+from shardline.coordinator.front.openai.request import UNSUPPORTED, read_openai_request
 from shardline.errors import InvalidRequestError
 from tests.coordinator.front.scripted import EOS, HELLO, TOOLS_TEMPLATE, events, ids, serving
 
@@ -52,30 +51,6 @@ async def test_the_document_has_every_route_and_only_sound_schemas(server, http)
 
 
 @pytest.mark.parametrize("name", LEAST)
-def test_the_document_has_every_field_that_is_read(name, monkeypatch):
-    class Watched(dict):
-        def __contains__(self, field):
-            asked.add(field)
-            return super().__contains__(field)
-
-        def pop(self, field, default):
-            asked.add(field)
-            return super().pop(field, default)
-
-    def watch_the_body(fields, values, prefix=""):
-        plain_init(fields, values, prefix)
-        if values == LEAST[name]:
-            fields.unread = Watched(fields.unread)
-
-    asked, plain_init = set(), Fields.__init__
-    monkeypatch.setattr(Fields, "__init__", watch_the_body)
-    monkeypatch.setattr(Fields, "refuse", lambda fields, harmless: None)
-    read(name)
-    # One reader serves both routes, so chat's `echo` is looked for after it has been refused.
-    assert asked - ({"echo"} if name == "ChatRequest" else set()) | IGNORED == set(SCHEMAS[name]["properties"])
-
-
-@pytest.mark.parametrize("name", LEAST)
 def test_the_code_and_the_document_agree_on_types_and_bounds(name):
     def is_read(value):
         try:
@@ -86,9 +61,10 @@ def test_the_code_and_the_document_agree_on_types_and_bounds(name):
     related = {"model", "best_of", "tool_choice", "prompt", "messages"}  # What these may be depends on more.
     for field, schema in SCHEMAS[name]["properties"].items():
         if field not in related:
-            bounds = [schema["anyOf"][0].get(key, 0) for key in ("minimum", "maximum")]
+            first = schema.get("anyOf", [{}])[0]
+            bounds = [first.get(key, 0) for key in ("minimum", "maximum")]
             near = [bound + step for bound in bounds for step in (-1, 0, 1)]
-            for value in (*near, 0.5, True, "{}", [], ["a"], [5], {}, None, *schema["anyOf"][0].get("enum", ())):
+            for value in (*near, 0.5, True, "{}", [], ["a"], [5], {}, None, *first.get("enum", ())):
                 assert is_read(value) == validator(schema).is_valid(value), (field, value)
 
 

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from shardline.coordinator.front.chat_prompt import read_chat_prompt
-from shardline.coordinator.front.fields import Fields
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text import tokenizer as tokenizer_module
 from shardline.errors import InvalidRequestError
@@ -40,7 +39,7 @@ async def test_a_plain_prompt_may_hold_control_tokens(server, http):
 def test_only_the_operators_template_variables_may_hold_control_tokens():
     flags = settings(chat_template="{{ a }}{{ b }}", default_chat_template_kwargs={"a": "<|im_start|>"})
     body = {"messages": [{"role": "user", "content": ""}], "chat_template_kwargs": {"b": "<|im_end|>"}}
-    token_ids = ServedModel.load(smollm_folder(), smollm().spec, flags).token_ids(read_chat_prompt(Fields(body)), 512)
+    token_ids = ServedModel.load(smollm_folder(), smollm().spec, flags).token_ids(read_chat_prompt(body), 512)
     assert token_ids[0] == START and END not in token_ids
 
 
@@ -56,7 +55,7 @@ def test_only_the_operators_template_variables_may_hold_control_tokens():
 )
 def test_reasoning_sent_back_as_a_part_is_reasoning(part):
     content = [part, {"type": "redacted_thinking", "data": "abc"}, {"type": "text", "text": "Hi."}]
-    (message,) = read_chat_prompt(Fields({"messages": [{"role": "assistant", "content": content}]})).messages
+    (message,) = read_chat_prompt({"messages": [{"role": "assistant", "content": content}]}).messages
     assert message == {"role": "assistant", "content": "Hi.", "reasoning_content": "Hm."}
 
 
@@ -131,7 +130,7 @@ async def test_ten_megabytes_of_emoji_are_not_tokenised(http, tokenised, route):
 )
 @pytest.mark.parametrize("context", [8192, pytest.param(2**20, marks=pytest.mark.full)])
 def test_the_cost_of_counting_tokens_is_bounded_by_the_context(tokenised, text, context):
-    chat = read_chat_prompt(Fields({"messages": [{"role": "user", "content": text}]}))
+    chat = read_chat_prompt({"messages": [{"role": "user", "content": text}]})
     with pytest.raises(InvalidRequestError, match="maximum context length"):
         smollm().token_ids(chat, context)
     assert sum(tokenised) < 2 * (context + 2**18)

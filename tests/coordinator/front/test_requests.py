@@ -1,6 +1,7 @@
 """From a request's JSON to what the engine is given."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from shardline.contracts.sampling import Sampling
 from shardline.coordinator.front.openai.request import UnknownFieldLog, read_openai_request
 from shardline.coordinator.front.served_model import ServedModel
-from shardline.errors import ConfigError, InvalidRequestError
+from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
 from tests.coordinator.front.scripted import CONTEXT, EOS, HELLO, VOCAB, ids, settings, smollm
 from tests.coordinator.front.text.checkpoints import reference_tokenizer, smollm_folder, write_piece_tokenizer
 
@@ -163,14 +164,14 @@ def test_a_bad_field_is_refused_by_name(fields, field):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"prompt": [5] * CONTEXT}, "512 tokens.*is 512 tokens.*at most 511"),
-        ({"prompt": [5] * 500, "max_tokens": 13}, "500 tokens.*is 13.*512 tokens.*at most 12"),
+        ({"prompt": [5] * CONTEXT}, "is 512 tokens.*has 512 tokens.*at most 511"),
+        ({"prompt": [5] * 500, "max_tokens": 13}, "is 512 tokens.*has 500 tokens.*is 13.*at most 12"),
         ({"prompt": [5] * 100_000, "top_p": 0.5}, "100000 tokens"),
-        ({"prompt": "word " * 1_000_000}, "5000000 characters.*512 tokens"),
+        ({"prompt": "word " * 1_000_000}, "is 512 tokens.*has 5000000 characters"),
     ],
 )
 def test_a_prompt_that_cannot_fit_is_given_the_numbers(fields, message):
-    with pytest.raises(InvalidRequestError, match=message):
+    with pytest.raises(ContextLengthError, match=message):
         prepare(**fields)
 
 
@@ -202,3 +203,31 @@ def test_null_means_absent_inside_objects_too():
     job = prepare(messages=HELLO, chat_template_kwargs={"add_generation_prompt": None}, logit_bias={"5": None, "6": 1})
     assert job.prompt == prepare(messages=HELLO).prompt
     assert job.sampling.logit_bias == {6: 1.0}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"top_p": 2}, "'top_p' is 2; it must be at most 1."),
+        ({"repetition_penalty": 0}, "'repetition_penalty' is 0; it must be at least 0.001."),
+        ({"n": 1.5}, "'n' is 1.5; it must be a whole number."),
+        ({"cache_salt": "s" * 10**6}, "'cache_salt' has 1000000 characters; the limit is 1024. Send fewer."),
+        ({"stop_token_ids": [1, "a"]}, "'stop_token_ids' holds 'a'; it must be a list of up to 64 token ids."),
+        ({"suffix": "a"}, "'suffix' is 'a', which is not supported. Leave it out."),
+        ({"prompt": ["a", "\ud800"]}, "'prompt' holds a lone surrogate"),
+        ({"messages": [{"content": "a"}]}, "'messages[0].role' is missing"),
+        ({"messages": [5] * 100_000}, "'messages[0]' is 5; it must be an object."),
+        ({"messages": [{"role": "user", "content": ["a", {"type": "file"}]}]}, "'messages[0].content[1].type' is"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_an_error_gives_the_field_the_value_and_the_bound(fields, message):
+    with pytest.raises(InvalidRequestError) as refusal:
+        prepare(**fields)
+    assert str(refusal.value).startswith(message)
+
+
+def test_a_request_can_be_sent_to_another_process():
+    body = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "guided_regex": "a", "stream": True}
+    request = read_openai_request(json.dumps(body).encode(), True, ["smol"])
+    assert pickle.loads(pickle.dumps(request)) == request

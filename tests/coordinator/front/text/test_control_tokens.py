@@ -13,7 +13,6 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from shardline.coordinator.front.chat_prompt import read_chat_prompt
-from shardline.coordinator.front.fields import Fields
 from shardline.coordinator.front.text.template import ChatTemplate
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import InvalidRequestError
@@ -56,7 +55,7 @@ def model(name):
 
 def encode(name, body):
     tokenizer, template, _ = model(name)
-    chat = read_chat_prompt(Fields(body))
+    chat = read_chat_prompt(body)
     text = template.render(chat.messages, chat.template_variables, [tool.definition for tool in chat.tool_use.tools])
     token_ids = tokenizer.encode(text, False)
     assert b"".join(map(tokenizer.token_bytes, token_ids)).decode() == text
@@ -127,7 +126,7 @@ def test_ordinary_conversations_have_the_ids_of_transformers(name):
         body = conversation(name, lambda: "a < b | [c]", lambda reply=reply: reply, with_tools)
         del body["messages"][2]["reasoning_content"]
         body["chat_template_kwargs"]["enable_thinking"] = thinking
-        chat = read_chat_prompt(Fields(body))
+        chat = read_chat_prompt(body)
         messages = [model(name)[1]._adapted(message) for message in chat.messages]
         expected = reference.apply_chat_template(messages, body.get("tools"), **chat.template_variables)
         assert encode(name, body) == expected["input_ids"]
