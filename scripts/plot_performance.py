@@ -1,13 +1,14 @@
 """Draw docs/performance.svg from the main table of docs/performance.md: python scripts/plot_performance.py"""
 
 import re
-from html import escape
 from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 CELL = re.compile(r"\*\*([\d.,]+)\*\* / ([\d.,]+|none) / ([\d.,]+)")
-COLOURS = {"Shardline": "#0072b2", "vLLM": "#e69f00", "The floor": "#e4e7eb"}
-LEFT, TOP, PANEL, FLOOR, ROW, BAR = 150, 70, 140, 124, 36, 13  # In pixels. FLOOR is the length of a bar of 100%.
+COLOURS = {"Shardline": "#0072b2", "vLLM": "#e69f00"}
 
 Shares = tuple[float, float | None]  # Of the floor's speed: ours, and vLLM's if it has a figure.
 
@@ -32,38 +33,22 @@ def shares(heading: str, cell: str) -> Shares:
     return (ours / floor) ** power, vllm and (vllm / floor) ** power
 
 
-def text(x: float, y: float, words: str, style: str = "") -> str:
-    return f'<text x="{x:g}" y="{y:g}" {style}>{escape(words)}</text>'
-
-
-def bar(x: float, y: float, length: float, name: str) -> str:
-    return f'<rect x="{x:g}" y="{y:g}" width="{length:.1f}" height="{BAR}" fill="{COLOURS[name]}"/>'
-
-
-def draw(workloads: list[str], models: dict[str, list[Shares]]) -> str:
-    width, height, bold = LEFT + PANEL * len(workloads), TOP + ROW * len(models) + 4, 'font-weight="bold"'
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        'font-family="sans-serif" font-size="12" fill="#1f2328">',
-        f'<rect width="{width}" height="{height}" rx="6" fill="white"/>',  # So that it reads on a dark page too.
-        text(14, 26, "Speed as a share of the floor's; longer is faster", f'font-size="14" {bold}'),
-    ]
-    for place, name in enumerate(COLOURS):
-        x = width - 280 + 92 * place
-        parts += [bar(x, 15, BAR, name), text(x + BAR + 5, 26, name)]
-    parts += [text(LEFT + PANEL * column, TOP - 10, workload, bold) for column, workload in enumerate(workloads)]
-    for row, (model, cells) in enumerate(models.items()):
-        parts.append(text(LEFT - 10, TOP + ROW * row + BAR + 5, model, 'text-anchor="end"'))
-        for column, cell in enumerate(cells):
-            for place, (name, share) in enumerate(zip(("Shardline", "vLLM"), cell, strict=True)):
-                x, y, length = LEFT + PANEL * column, TOP + ROW * row + (BAR + 1) * place, FLOOR * (share or 0)
-                inside = length > 30
-                style = 'font-size="10"' + ' fill="white"' * (inside and name == "Shardline")
-                label = text(x + 3 + length * (not inside), y + 10, f"{share:.0%}" if share else "no figure", style)
-                parts += [bar(x, y, FLOOR, "The floor"), bar(x, y, length, name), label]
-    return "\n".join([*parts, "</svg>\n"])
+def draw(workloads: list[str], models: dict[str, list[Shares]]) -> Figure:
+    figure = Figure(figsize=(2 + 1.7 * len(workloads), 1.2 + 0.45 * len(models)), layout="constrained")
+    figure.suptitle("Speed as a share of the floor's; longer is faster")
+    for column, axes in enumerate(figure.subplots(ncols=len(workloads), sharey=True)):
+        for side, (name, colour) in enumerate(COLOURS.items()):
+            places = [row - 0.2 + 0.4 * side for row in range(len(models))]
+            found = [cells[column][side] or 0 for cells in models.values()]
+            bars = axes.barh(places, found, height=0.38, color=colour, label=name)
+            axes.bar_label(bars, [f"{share:.0%}" if share else "no figure" for share in found], padding=2, size=8)
+        axes.set(title=workloads[column], xlim=(0, 1.2), xticks=[], ylim=(len(models) - 0.5, -0.5))
+        axes.set_yticks(range(len(models)), models)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(COLOURS))
+    return figure
 
 
 if __name__ == "__main__":
     chart = draw(*read_table((DOCS / "performance.md").read_text(encoding="utf-8")))
-    (DOCS / "performance.svg").write_text(chart, encoding="utf-8")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):  # The same table gives the same file.
+        chart.savefig(DOCS / "performance.svg", metadata={"Date": None})

@@ -51,7 +51,7 @@ async def test_ctrl_c_prints_and_plots_what_was_measured(server, tmp_path):
     assert lengths == "On average 41 tokens in, 6 out, and 2.0 a chunk"
     assert first.split()[0] == "100" and first.split()[-3:] == ["3", "0", "0"]
     assert second.split() == ["inf", "0.00", "0.00", *"------", "0", "0", "0"]
-    assert "unfinished requests" in err and "<circle" in (tmp_path / "plot.svg").read_text()
+    assert "unfinished requests" in err and ">p99<" in (tmp_path / "plot.svg").read_text()
 
 
 async def test_a_run_with_no_success_exits_1_with_its_figures(server):
