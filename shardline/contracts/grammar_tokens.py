@@ -22,10 +22,8 @@ def build_grammar_tokenizer(definition: str, vocab: int, eos_token_ids: Collecti
 
     This holds the GIL for up to a second, so keep the result. Raises InvalidRequestError.
     """
-    try:
-        from llguidance import LLTokenizer
-    except ImportError as error:
-        raise InvalidRequestError("Structured output needs `pip install llguidance` on the server.") from error
+    from llguidance import LLTokenizer
+
     size = _count_tokens(definition)
     eos = sorted(token for token in eos_token_ids if token < min(size, vocab))
     if not eos:

@@ -45,16 +45,16 @@ def _gangs(now: Snapshot) -> Table:
 
 def _ranks(now: Snapshot, earlier: Snapshot | None) -> Table:
     table = _table(("Gang", "Rank", "Worker", "Device"), ("Steps", "ms a step"))
-    before = _by_seat(earlier) if earlier else {}
-    for seat, rank in _by_seat(now).items():
-        past = before.get(seat, rank)
+    before = _by_place(earlier) if earlier else {}
+    for place, rank in _by_place(now).items():
+        past = before.get(place, rank)
         steps, seconds = rank["steps"] - past["steps"], rank["busy_seconds"] - past["busy_seconds"]
         step_time = f"{1000 * seconds / steps:.2f}" if steps > 0 and seconds >= 0 else "-"
-        table.add_row(*map(_text, (*seat, rank["worker"], rank["device"])), f"{rank['steps']:,}", step_time)
+        table.add_row(*map(_text, (*place, rank["worker"], rank["device"])), f"{rank['steps']:,}", step_time)
     return table
 
 
-def _by_seat(snapshot: Snapshot) -> dict[tuple[int, int], Snapshot]:
+def _by_place(snapshot: Snapshot) -> dict[tuple[int, int], Snapshot]:
     return {(gang["index"], number): rank for gang in snapshot["gangs"] for number, rank in enumerate(gang["ranks"])}
 
 
