@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from shardline.contracts.grammar_tokens import build_grammar_tokenizer, new_matcher
 from shardline.coordinator.front.grammar.calls import call_grammar
 from shardline.coordinator.front.grammar.lark import ANY_TEXT, Lark, quoted, regex, without
-from shardline.coordinator.front.grammar.normalise import tidied
+from shardline.coordinator.front.grammar.normalise import normalised
 from shardline.coordinator.front.parsing.parser import ReplyForm
 from shardline.coordinator.front.text.reply_options import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat, ToolUse
 from shardline.coordinator.front.text.schemas import UnsupportedSchemaError
@@ -148,7 +148,7 @@ def _calls(lark: Lark, syntax: ToolSyntax, tool_use: ToolUse, before: str) -> st
 def _format(lark: Lark, output_format: OutputFormat) -> str:
     match output_format:
         case JsonFormat(schema):
-            return lark.json(tidied(schema, strict=True))
+            return lark.json(normalised(schema, strict=True))
         case RegexFormat(pattern):
             return lark.lexeme(regex(pattern))
         case ChoiceFormat(choices):

@@ -5,16 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardline.coordinator.front.grammar.lark import ANY_TEXT, Lark, quoted, regex, without
-from shardline.coordinator.front.grammar.normalise import tidied, with_local_references
+from shardline.coordinator.front.grammar.normalise import normalised, rebased, with_local_references
 from shardline.coordinator.front.text.reply_options import Tool
-from shardline.coordinator.front.text.schemas import (
-    Schema,
-    UnsupportedSchemaError,
-    branches,
-    listed_values,
-    rebased,
-    types_of,
-)
+from shardline.coordinator.front.text.schemas import Schema, UnsupportedSchemaError, branches, listed_values, types_of
 from shardline.coordinator.front.text.syntaxes import Pairs, ToolSyntax
 
 _ROOT = "#/$defs/parameters"
@@ -37,7 +30,7 @@ _FORMATS = {
 
 
 def call_grammar(lark: Lark, syntax: ToolSyntax, tool: Tool) -> str:
-    parameters = _closed(tidied(tool.parameters, tool.strict))
+    parameters = _closed(normalised(tool.parameters, tool.strict))
     if syntax.envelope:  # Written out, so that the schema stays a root and its references keep their meaning.
         # Its lexemes are JSON's own, or the lexer would have to choose between a call and an answer in JSON.
         key, name, envelope = (quoted(quoted(text)) for text in ("name", tool.name, syntax.envelope))

@@ -1,20 +1,21 @@
-"""What schema generators write that llguidance would refuse, although a reply can do without it."""
+"""Rewriting JSON schemas for llguidance: dropping keywords that it refuses needlessly, and moving references."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any
 from urllib.parse import quote, urljoin
 
-from shardline.coordinator.front.text.schemas import Schema
-
+_BASE_URI = "https://schema.invalid/"  # Of a schema with no `$id`. Nothing is ever fetched.
 _HOLD_VALUES = ("const", "enum", "default", "examples")
 _HOLD_NAMES = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_EMPTY_RULES = (("propertyNames", {"type": "string"}), ("uniqueItems", False))  # Zod's records have the first.
+_EMPTY_RULES = (
+    ("propertyNames", {"type": "string"}),  # Zod's records have it.
+    ("uniqueItems", False),
+    *(("format", name) for name in ("path", "file-path", "directory-path", "password", "binary")),  # pydantic's.
+)
 _BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # Look-around and back-references.
-# pydantic's formats that any string has.
-_EMPTY_FORMATS = ("path", "file-path", "directory-path", "password", "binary")
 # pydantic's formats that llguidance lacks. A pattern may allow less than its format does, but never more.
 _FORMAT_PATTERNS = {
     **{
@@ -26,27 +27,19 @@ _FORMAT_PATTERNS = {
 }
 
 
-def tidied(node: Any, strict: bool) -> Any:
-    """A schema without the keywords that say nothing and, unless `strict`, the patterns that cannot be enforced."""
-    if isinstance(node, list):
-        return [tidied(item, strict) for item in node]
-    if not isinstance(node, Mapping):
-        return node
-    kept: dict[str, Any] = {}
-    for keyword, value in node.items():
-        if (value is None and keyword != "const") or (keyword, value) in _EMPTY_RULES:
-            continue
-        if keyword == "format" and value in _EMPTY_FORMATS:
-            continue
-        if keyword == "format" and isinstance(value, str) and value in _FORMAT_PATTERNS and not node.get("pattern"):
-            kept["pattern"] = _FORMAT_PATTERNS[value]
-        elif keyword == "anyOf" and strict and isinstance(value, list):
-            kept[keyword] = tidied(_without_decimal_strings(value), strict)
-        elif keyword in _HOLD_NAMES and isinstance(value, Mapping):
-            kept[keyword] = {name: tidied(schema, strict) for name, schema in value.items()}
-        elif strict or keyword != "pattern" or not _is_beyond_regular(value):
-            kept[keyword] = value if keyword in _HOLD_VALUES else tidied(value, strict)
-    return kept
+def normalised(schema: Any, strict: bool) -> Any:
+    """A copy without the keywords that say nothing and, unless `strict`, the patterns that cannot be enforced."""
+    for node, _, _ in _subschemas(root := _copy(schema)):
+        for keyword, value in list(node.items()):
+            if (value is None and keyword != "const") or (keyword, value) in _EMPTY_RULES:
+                del node[keyword]
+        if isinstance(form := node.get("format"), str) and form in _FORMAT_PATTERNS and not node.get("pattern"):
+            node["pattern"] = _FORMAT_PATTERNS[node.pop("format")]
+        if strict and isinstance(node.get("anyOf"), list):
+            node["anyOf"] = _without_decimal_strings(node["anyOf"])
+        if not strict and _is_beyond_regular(node.get("pattern")):
+            del node["pattern"]
+    return root
 
 
 def _is_beyond_regular(pattern: Any) -> bool:
@@ -60,10 +53,9 @@ def _without_decimal_strings(options: list[Any]) -> list[Any]:
     return [one for one in options if not (isinstance(one, Mapping) and _is_beyond_regular(one.get("pattern")))]
 
 
-def with_local_references(schema: Schema) -> Schema:
+def with_local_references(schema: Any) -> Any:
     """A copy with no `$id`, whose references are JSON pointers from its root, so that it can be taken apart."""
-    root = deepcopy(schema)
-    nodes = list(_subschemas(root, "https://schema.invalid/", "#"))
+    nodes = list(_subschemas(root := _copy(schema)))
     pointers: dict[str, str] = {}
     for node, base, pointer in nodes:
         pointers.setdefault(base, pointer)
@@ -81,8 +73,20 @@ def with_local_references(schema: Schema) -> Schema:
     return root
 
 
-def _subschemas(node: Any, base: str, pointer: str) -> Iterator[tuple[dict[str, Any], str, str]]:
-    """Each with its base URI and its JSON pointer, outermost first."""
+def rebased(schema: Any, base: str) -> Any:
+    """A copy whose references still hold once the schema's root has moved to `base`."""
+    for node, _, _ in _subschemas(root := _copy(schema)):
+        if isinstance(reference := node.get("$ref"), str) and reference.partition("/")[0] == "#":
+            node["$ref"] = base + reference[1:]
+    return root
+
+
+def _copy(schema: Any) -> Any:
+    return json.loads(json.dumps(schema))  # Unlike deepcopy, it gives each use of a shared part a copy of its own.
+
+
+def _subschemas(node: Any, base: str = _BASE_URI, pointer: str = "#") -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Every subschema, with its base URI and JSON pointer. Each is yielded before its parts, and may be edited."""
     if isinstance(node, list):
         for index, item in enumerate(node):
             yield from _subschemas(item, base, f"{pointer}/{index}")

@@ -127,7 +127,7 @@ class _Lane:
 
 
 class _ForkServer:
-    """Our end of grammar_process.py, which is started again if it dies."""
+    """The client of the process in process.py, which is started again if it dies."""
 
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars

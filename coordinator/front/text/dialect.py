@@ -1,4 +1,4 @@
-"""How one model speaks: its template, and its syntaxes for reasoning and tool calls."""
+"""A model's chat format: its template, and its syntaxes for reasoning and tool calls."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence

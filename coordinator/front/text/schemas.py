@@ -17,7 +17,7 @@ TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-# References may form a cycle.
+# References may form a cycle, so the work of following them is bounded.
 _STEP_WORK = 256
 _MAX_WORK = 1024 * _STEP_WORK
 
@@ -116,17 +116,3 @@ def types_of(alternatives: list[Schema]) -> set[str]:
 
 def types_of_value(value: Any) -> tuple[str, ...]:
     return ("integer", "number") if type(value) is int else (TYPE_NAMES[type(value)],)
-
-
-def rebased(node: Any, base: str) -> Any:
-    """A schema whose references still hold once its root has moved to `base`."""
-    if isinstance(node, list):
-        return [rebased(item, base) for item in node]
-    if not isinstance(node, Mapping):
-        return node
-    moved = {key: value if key in ("const", "enum") else rebased(value, base) for key, value in node.items()}
-    if isinstance(properties := node.get("properties"), Mapping):  # Here "enum" is a name like any other.
-        moved["properties"] |= {key: rebased(properties[key], base) for key in ("const", "enum") if key in properties}
-    if isinstance(reference := node.get("$ref"), str) and reference.partition("/")[0] == "#":
-        moved["$ref"] = base + reference[1:]
-    return moved
