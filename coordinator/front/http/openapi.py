@@ -21,7 +21,10 @@ _REFERENCE = "#/components/schemas/{model}"
 class _NullMeansAbsent(GenerateJsonSchema):
     def default_schema(self, schema: Any) -> Schema:
         given = super().default_schema(schema)
-        return given if {"type": "null"} in given.get("anyOf", ()) else {"anyOf": [given, {"type": "null"}]}
+        if {"type": "null"} in given.get("anyOf", ()):
+            return given
+        default = {"default": given.pop("default")} if "default" in given else {}
+        return {"anyOf": [given, {"type": "null"}], **default}
 
 
 def _model(title: str, required: Schema, /, **optional: Any) -> Any:

@@ -95,3 +95,11 @@ def test_the_page_names_every_field_and_route():
     fields = {field for name in (*LEAST, "Message") for field in SCHEMAS[name]["properties"]}
     missing_routes = {path for *_, paths in MISSING_ROUTES for path in paths}
     assert not (fields | set(UNSUPPORTED) | set(document(["smol"])["paths"]) | missing_routes) - named
+
+
+def test_every_default_fits_its_field():
+    fields = [field for schema in SCHEMAS.values() for field in schema.get("properties", {}).values()]
+    with_default = [part for field in fields for part in (field, *field.get("anyOf", ())) if "default" in part]
+    assert with_default
+    for field in with_default:
+        validator(field).validate(field["default"])
