@@ -5,7 +5,7 @@ from functools import cache, partial
 import torch
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.config.defaults import choose_dtype, context_length, plan_shards
+from shardline.config.defaults import choose_dtype, context_length, loads_mtp_head, plan_shards
 from shardline.config.settings import Settings
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
@@ -30,7 +30,7 @@ def assemble(
     """On the meta device this takes no memory, which is how a model is sized and its matmuls are listed."""
     dtype = getattr(torch, choose_dtype(settings.dtype, spec.dtype, platform))
     weights = Weights(device, dtype, inventory, getattr(torch, platform.fp8_dtype))
-    fp8_cache, drafts = settings.kv_cache_dtype != "auto", bool(settings.speculation and settings.speculation.has_head)
+    fp8_cache, drafts = settings.kv_cache_dtype != "auto", loads_mtp_head(settings)
     # Arithmetic on meta tensors would import torch's compiler, which takes seconds.
     positions, place = (0, torch.device("cpu")) if device.type == "meta" else (context_length(settings, spec), device)
     rope = cache(partial(build_rope, positions=positions, device=place))

@@ -5,15 +5,15 @@ from shardline.coordinator.scheduling.request import Request
 
 
 class PrefixCache:
-    def __init__(self, pool: BlockPool, block_size: int, key_overhang: int, enabled: bool) -> None:
-        """A block's KV depends on the tokens up to `key_overhang` past its end."""
-        self._pool, self._block_size, self._key_overhang, self._enabled = pool, block_size, key_overhang, enabled
+    def __init__(self, pool: BlockPool, block_size: int, lookahead: int, enabled: bool) -> None:
+        """A block's KV depends on the tokens up to `lookahead` past its end."""
+        self._pool, self._block_size, self._lookahead, self._enabled = pool, block_size, lookahead, enabled
         self._unpublished: list[Request] = []  # Their latest prompt chunks are not in the cache yet.
 
     def find(self, request: Request) -> list[int]:
         # The last token is always computed, for its logits. So are those that prompt logprobs still need.
         reusable = min(len(request.tokens) - 1, request.first_unscored) // self._block_size if self._enabled else 0
-        return self._pool.find_prefix(request.block_keys(0, reusable, self._block_size, self._key_overhang))
+        return self._pool.find_prefix(request.block_keys(0, reusable, self._block_size, self._lookahead))
 
     def note_chunk(self, request: Request) -> None:
         """It waits for `publish_chunks`, so that hashing a long prompt does not delay its step."""
@@ -38,8 +38,8 @@ class PrefixCache:
         if not self._enabled:
             return
         # A finished row froze on its last token, which therefore has no KV.
-        written = min(request.computed, len(request.tokens) - (request.ended or self._key_overhang))
+        written = min(request.computed, len(request.tokens) - (request.ended or self._lookahead))
         start, stop = request.published_blocks, written // self._block_size
-        for index, key in enumerate(request.block_keys(start, stop, self._block_size, self._key_overhang), start):
+        for index, key in enumerate(request.block_keys(start, stop, self._block_size, self._lookahead), start):
             self._pool.cache(request.blocks[index], key)
         request.published_blocks = stop

@@ -93,12 +93,12 @@ class Request:
     def ended(self) -> bool:
         return self.finish_reason is not None or self.not_finite or self.grammar_failure is not None
 
-    def block_keys(self, start: int, stop: int, block_size: int, overhang: int) -> Iterator[bytes]:
-        """The keys of these full blocks, hashed on demand. Each covers all tokens up to `overhang` past its end."""
+    def block_keys(self, start: int, stop: int, block_size: int, lookahead: int) -> Iterator[bytes]:
+        """The keys of these full blocks, hashed on demand. Each covers all tokens up to `lookahead` past its end."""
         keys = self._block_keys
         for index in range(start, stop):
             if index == len(keys):
-                content = self.tokens[index * block_size : (index + 1) * block_size + overhang].tobytes()
+                content = self.tokens[index * block_size : (index + 1) * block_size + lookahead].tobytes()
                 keys.append(sha256((keys[-1] if keys else self._root_key) + content).digest())
             yield keys[index]
 

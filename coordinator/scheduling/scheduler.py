@@ -60,10 +60,8 @@ class Scheduler:
         speculation = limits.speculation
         self._width = speculation.width if speculation else 1
         self._account = speculation and DraftAccount(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
-        # A draft head's KV at a position depends on the next token, and it writes ahead for each draft but the last.
-        has_head = int(bool(speculation and speculation.has_head))
-        self._cache = PrefixCache(self._pool, limits.block_size, has_head, limits.prefix_caching)
-        self._head_reach = has_head * (self._width - 2)
+        lookahead, self._draft_slots = (speculation.lookahead, speculation.draft_slots) if speculation else (0, 0)
+        self._cache = PrefixCache(self._pool, limits.block_size, lookahead, limits.prefix_caching)
         self._drafts_in_flight = 0  # The most by which any row can be ahead of its `computed`.
         # Admission leaves this many blocks for running requests to grow into.
         self._watermark = limits.num_blocks // 100
@@ -280,7 +278,7 @@ class Scheduler:
     def _plan_decodes(self, plan: StepPlan, decoding: list[Request], may_preempt: bool) -> bool:
         """Returns whether the pool had room for all of them."""
         block_size, repeat = self._limits.block_size, plan.repeat
-        reach = repeat + self._drafts_in_flight + (plan.most_drafts + self._head_reach if plan.speculates else 0)
+        reach = repeat + self._drafts_in_flight + (plan.most_drafts + self._draft_slots if plan.speculates else 0)
         needs = {
             request: self._blocks_for(min(request.computed + reach, request.max_length - 1)) - len(request.blocks)
             for request in decoding

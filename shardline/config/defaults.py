@@ -44,6 +44,15 @@ def context_length(settings: Settings, spec: ModelSpec) -> int:
     return settings.max_model_len or spec.max_context
 
 
+def loads_mtp_head(settings: Settings) -> bool:
+    return bool(settings.speculation and settings.speculation.method == "mtp")
+
+
+def captures_graphs(settings: Settings, graphable: bool) -> bool:
+    """`graphable` is false if any op runs its reference: those wait for the device, which a CUDA graph cannot."""
+    return graphable and not settings.enforce_eager
+
+
 def plan_shards(settings: Settings, spec: ModelSpec) -> list[Shard]:
     placement = settings.expert_placement_strategy if settings.enable_expert_parallel else None
     return spec.shards(settings.tensor_parallel_size, placement)

@@ -22,8 +22,14 @@ class Speculation:
     forced_acceptance: float | None = None  # The share of drafts to keep, right or not. For benchmarks.
 
     @property
-    def has_head(self) -> bool:
-        return self.method == "mtp"
+    def lookahead(self) -> int:
+        """How many tokens after a position its KV depends on. An MTP head reads the next."""
+        return int(self.method == "mtp")
+
+    @property
+    def draft_slots(self) -> int:
+        """The KV slots that drafting writes past a row's end. An MTP head takes one for each draft but the last."""
+        return self.drafts - 1 if self.method == "mtp" else 0
 
     @property
     def width(self) -> int:
@@ -47,7 +53,7 @@ class Speculation:
         return min(max_rows, min(max_step_tokens, _MOST_VERIFIED_TOKENS) // self.width)
 
     def check_model(self, architecture: str, draft_layers: int) -> None:
-        if self.has_head and not draft_layers:
+        if self.method == "mtp" and not draft_layers:
             raise ConfigError(
                 f"--speculative-config asks for mtp, but this {architecture} has no multi-token-prediction head "
                 f"(num_nextn_predict_layers). N-gram lookup works with any model: {NGRAM_EXAMPLE}"
@@ -78,7 +84,7 @@ def parse_speculation(config: dict[str, Any], dummy_weights: bool) -> Speculatio
             f"for any model: {NGRAM_EXAMPLE}"
         )
     if given:
-        known = ", ".join(("method", "num_speculative_tokens", *(() if speculation.has_head else _LOOKUP_KEYS)))
+        known = ", ".join(("method", "num_speculative_tokens", *(_LOOKUP_KEYS if method == "ngram" else ())))
         raise ConfigError(
             f"--speculative-config has {json.dumps(next(iter(given)))}, which {speculation.method} does not take. "
             f"Keep only {known}."

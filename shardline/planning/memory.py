@@ -8,10 +8,12 @@ from shardline.config.defaults import (
     GRAPH_BYTES,
     MOST_GRAPHED_FILTERS,
     SCRATCH_SLACK,
+    captures_graphs,
     choose_dtype,
     context_length,
     default_step_tokens,
     largest_graph_tokens,
+    loads_mtp_head,
     plan_shards,
 )
 from shardline.config.settings import Settings
@@ -70,7 +72,7 @@ class Layout:
 
     @property
     def drafts(self) -> bool:
-        return bool(self.settings.speculation and self.settings.speculation.has_head)
+        return loads_mtp_head(self.settings)
 
     def draft_copy_bytes(self, shard: Shard) -> int:
         """A draft head's own embedding and head."""
@@ -146,7 +148,7 @@ class Layout:
     def _working_bytes(self, shard: Shard) -> int:
         settings = self.settings
         total = self._scratch_bytes(shard, self.step_tokens, eager=True) + _LIBRARY_BYTES + GRAPH_BYTES
-        if not settings.enforce_eager and settings.kernels == "auto":
+        if captures_graphs(settings, graphable=settings.kernels == "auto"):
             largest = max(largest_graph_tokens(self.spec, len(self.shards), self.card), settings.max_num_seqs)
             graphed = min(self.step_tokens, largest)
             total += self._scratch_bytes(shard, graphed, eager=False)

@@ -126,7 +126,7 @@ class FakeWorker:
         return drawn + [NO_TOKEN] * (self.speculation.width - len(drawn))
 
     def _fill_head(self, row: _Row, start: int) -> None:
-        if self.speculation and self.speculation.has_head:
+        if self.speculation and self.speculation.method == "mtp":
             for position in range(start, min(row.computed, len(row.tokens) - 1)):
                 self._head_kv[self._slot(row, position)] = self._head_value(row, position)
 
@@ -141,7 +141,7 @@ class FakeWorker:
             slots.append(hash((*slots[-1:], token)))
             token = (draw(slots, row.options.seed) + (hash((slots[-1], 1)) % 100 >= 100 * self.right_drafts)) % VOCAB
             row.drafts.append(token)
-        if self.speculation.has_head:
+        if self.speculation.method == "mtp":
             assert all(self._head_kv[self._slot(row, at)] == self._head_value(row, at) for at in range(row.computed))
             for place in range(min(len(row.drafts), self.speculation.drafts - 1)):
                 self._head_kv[self._slot(row, row.computed + place)] = None

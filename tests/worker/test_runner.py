@@ -22,7 +22,9 @@ from shardline.worker.layers.decoder import Decoder
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.loading.weights import Weights
 from shardline.worker.step.graphs import Graphed, token_buckets
-from shardline.worker.step.runner import Runner, SampleShape
+from shardline.worker.step.runner import Runner
+from shardline.worker.step.sampler import SampleShape
+from shardline.worker.step.warmup import capture_graphs, warm_up, warm_up_graphs
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_launcher, on_gpu
 
 SPEC = parse_model_spec(
@@ -113,13 +115,13 @@ def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs, few_
     launcher = make_launcher()
     launcher.gemv_tokens = few_tokens
     runner = make_runner(fused_ops(launcher))
-    runner.rehearse()
+    warm_up(runner)
     if graphs:
-        runner.capture_graphs()
+        capture_graphs(runner)
     # Called when a kernel is about to be compiled, which must not happen in the middle of a request.
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
     if graphs:
-        runner.graph_rehearsals[0]()  # Nor while the graphs' memory is measured.
+        warm_up_graphs(runner)  # Nor while the graphs' memory is measured.
     count = 60 if ON_GPU else 5
     assert_same(generate(runner, count), generate(make_runner(REFERENCE), count))
 
@@ -129,10 +131,10 @@ def test_a_large_batch_is_filtered_without_a_graph(own_stream, monkeypatch):
     rows = 80
     limits = replace(LIMITS, num_blocks=6 * rows, max_rows=rows, max_step_tokens=1536)
     runner, eager = make_runner(fused_ops(), limits), set()
-    runner.rehearse()
-    runner.capture_graphs()
+    warm_up(runner)
+    capture_graphs(runner)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
-    monkeypatch.setattr(runner._sample, "_function", lambda shape: eager.add(shape) or runner._run_sample(shape))
+    monkeypatch.setattr(runner.sample, "_function", lambda shape: eager.add(shape) or runner._run_sample(shape))
     assert_same(generate(runner, 2 * rows, limits), generate(make_runner(REFERENCE, limits), 2 * rows, limits))
     assert eager == {SampleShape(rows, whole_vocabulary=True)}
 
@@ -146,11 +148,11 @@ def test_a_long_step_finishes_the_last_layer_for_each_prompts_last_token_alone()
     assert_same(actual, generate(make_runner(REFERENCE, short), 3, short, shortest=300, options=OPTIONS[:1]))
 
 
-def test_the_last_layer_is_rehearsed_for_all_tokens_too():
+def test_the_last_layer_is_warmed_up_for_all_tokens_too():
     """Prompt logprobs need them, and no other layer here has experts."""
     ops, sizes = Ops(), set()
     ops.fused_moe = lambda *args: sizes.add(len(args[0])) or REFERENCE.fused_moe(*args)
-    make_runner(ops, replace(LIMITS, max_step_tokens=1200)).rehearse()
+    warm_up(make_runner(ops, replace(LIMITS, max_step_tokens=1200)))
     assert {LIMITS.max_rows, 1024, 1200} <= sizes
 
 
@@ -159,7 +161,7 @@ def test_a_long_steps_padding_chooses_no_experts():
     ops.fused_moe = lambda *args: live.append((args[-1] >= 0).tolist()) or REFERENCE.fused_moe(*args)
     limits = replace(LIMITS, num_blocks=80, max_step_tokens=400)
     runner = make_runner(ops, limits)
-    runner._token_buckets = [400]
+    runner.token_buckets = [400]
     generate(runner, 1, limits, shortest=300)
     assert live[0] == [True] + [False] * 5
 
@@ -170,8 +172,8 @@ def test_long_fused_steps_match_reference_steps(own_stream, graphs):
     limits = replace(LIMITS, num_blocks=60, max_step_tokens=270)
     runner = make_runner(fused_ops(), limits)
     if graphs:
-        runner.rehearse()
-        runner.capture_graphs()
+        warm_up(runner)
+        capture_graphs(runner)
     work = (3, limits, 170, OPTIONS[:1])
     assert_same(generate(runner, *work), generate(make_runner(REFERENCE, limits), *work))
 
@@ -195,5 +197,5 @@ def test_a_model_with_less_work_in_a_layer_has_graphs_for_longer_steps(model, ra
     ("model", "ranks", "tokens"),
     [(SMALL, 1, 3), (SMALL | EXPERTS, 1, 22), (LARGE, 1, 1), (LARGE, 4, 2), (LARGE | EXPERTS, 1, 2)],
 )
-def test_a_model_with_more_work_in_a_layer_leaves_the_one_row_kernels_sooner(model, ranks, tokens):
+def test_a_model_with_more_work_in_a_layer_leaves_the_gemv_kernels_sooner(model, ranks, tokens):
     assert gemv_tokens(parse_model_spec(model), ranks) == tokens

@@ -19,6 +19,7 @@ from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import describe_device
 from shardline.worker.step.runner import Runner
+from shardline.worker.step.warmup import capture_graphs, warm_up
 from tests.checkpoints import PANGU, save_random_checkpoint
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch
 from tests.serving import full
@@ -194,7 +195,7 @@ each_kind_of_draft = pytest.mark.parametrize(
 def test_interpreted_kernels_speculate_as_the_references_do(own_stream, checkpoint, family, config):  # noqa: F811
     """Only whole steps show the memory watch which kernels follow each other, and the padding of graphs."""
     loops = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
-    loops[0].runner.capture_graphs()
+    capture_graphs(loops[0].runner)
     prompts = [[5, 6] * 10, [5], [6, 5, 5]]
     replies = (
         loop.generate([Request(prompt, Sampling(5, 0, **OPTIONS[i])) for i, prompt in enumerate(prompts)])
@@ -209,10 +210,10 @@ def test_interpreted_kernels_speculate_as_the_references_do(own_stream, checkpoi
 @each_kind_of_draft
 def test_fused_graphs_speculate_as_the_references_do(own_stream, checkpoint, monkeypatch, family, config):  # noqa: F811
     loops = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
-    loops[0].runner.rehearse()
+    warm_up(loops[0].runner)
     # Called when a kernel is about to be compiled, which must not happen in a capture or a request.
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
-    loops[0].runner.capture_graphs()
+    capture_graphs(loops[0].runner)
     assert_same_replies(*(loop.generate(make_requests(12)) for loop in loops))
     fused, reference = (loop.scheduler.stats() for loop in loops)
     assert fused.draft_tokens == reference.draft_tokens > fused.accepted_draft_tokens

@@ -30,6 +30,7 @@ class Group:
         self.gpu_progress: GpuProgress | None = None
         self._sums = 0  # Two a layer, on any number of ranks.
         self._peers: Peers | None = None
+        self._meeting: Meeting | None = None
 
     def progress(self) -> int:
         """Rises while a step gets on, on the host or on the GPU. For any thread."""
@@ -63,7 +64,7 @@ class Group:
 
     def exchange(self, value: object) -> list[Any]:
         """Every rank's value. It bypasses the collectives, so another thread may call it while they are stuck."""
-        return self._meeting.exchange(value) if self.size > 1 else [value]
+        return self._meeting.exchange(value) if self._meeting else [value]
 
     def watch(self) -> Callable[[], None]:
         """Call after queueing a step. The check that it returns must pass before the step's tokens are sent."""

@@ -34,6 +34,8 @@ class CacheFormat:
 
 
 class AttentionLayer:
+    verifies_singly = True  # Several tokens an entry would take the prefill kernel, which has no split-KV.
+
     def __init__(
         self, build: BuildContext, spec: Attention, scope: Scope, norm: AllReduceAddNorm, form: Output
     ) -> None:

@@ -31,6 +31,8 @@ class Decoder:
             )
             self.attentions.append(mixer)
             self.mlps.append(ffn)
+        # Whether each draft token is verified as a decode of its own.
+        self.verifies_singly = any(mixer.verifies_singly for mixer in self.attentions)
         held = weights.declare(tensors)
         matrix = held.get("head", DenseMatrix(self.embedding.weight))
         self.head = Head(build, AllReduceAddNorm(build, held["norm"], post_norm), matrix)

@@ -11,6 +11,8 @@ from shardline.worker.layers.residual import AllReduceAddNorm, Stream, select_lo
 
 
 class MlaLayer:
+    verifies_singly = False
+
     def __init__(self, build: BuildContext, spec: Mla, scope: Scope, norm: AllReduceAddNorm, form: Output) -> None:
         self._ops, self._spec, self._norm, self._form, self._rope = build.ops, spec, norm, form, build.rope(spec.rope)
         module, heads = scope.within(spec.module), len(scope.shard.heads(spec.heads)[0])

@@ -19,7 +19,7 @@ class MtpHead:
         self, build: BuildContext, scope: Scope, embedding: Embedding, head: Head, expert_usage: Tensor | None
     ) -> None:
         """The model's `embedding` and `head` serve unless the checkpoint stores others for this one."""
-        spec, self._ops = build.spec, build.ops
+        spec, self.ops = build.spec, build.ops
         if not (spec.mtp and spec.draft_layers) or (scope.inventory.stored and not scope.first_stored("enorm.weight")):
             raise ConfigError(
                 f"This checkpoint has no multi-token-prediction head (no {scope.prefix}eh_proj or enorm). "
@@ -42,17 +42,14 @@ class MtpHead:
 
         Returns the input of this one's head and the state to chain, both [tokens, hidden].
         """
-        normed, summed = self.head.norm.complete(self._ffn(self._attend(next_token_ids, hidden, batch, cache), batch))
+        normed, summed = self.head.norm.complete(self._ffn(self.attend(next_token_ids, hidden, batch, cache), batch))
         return normed, normed if self._chains_normed else summed
 
-    def fill_cache(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> None:
-        """As much of `forward` as later tokens depend on."""
-        self._attend(next_token_ids, hidden, batch, cache)
-
-    def _attend(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> Stream:
+    def attend(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> Stream:
+        """The first half of `forward`, which is enough to fill the KV cache."""
         # As vLLM, hide the token that follows position 0. No rank holds id -1, so it embeds as zeros.
         embedded = self._embedding(torch.where(batch.positions == 0, -1, next_token_ids))
         token = self._token_norm.complete(Stream(embedded))[0]
-        state = self._ops.add_rms_norm(hidden, None, self._hidden_norm)[0]
-        x = self._ops.linear(torch.cat([token[:, self._held[0]], state[:, self._held[1]]], 1), self._join)
+        state = self.ops.add_rms_norm(hidden, None, self._hidden_norm)[0]
+        x = self.ops.linear(torch.cat([token[:, self._held[0]], state[:, self._held[1]]], 1), self._join)
         return self.attention(Stream(x), batch, cache)

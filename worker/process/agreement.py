@@ -10,7 +10,7 @@ class Terms(NamedTuple):
     card: str
     vendor: str
     dtype: str
-    has_kernels: bool  # Without them a rank neither rehearses for compiling nor pads its steps to graphs.
+    has_kernels: bool  # Without them a rank neither warms up to compile them nor pads its steps to graphs.
     step_tokens: int
     graph_tokens: int
 

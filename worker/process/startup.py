@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.config.defaults import (
-    choose_dtype,
-    context_length,
-    default_step_tokens,
-    gemv_tokens,
-    largest_graph_tokens,
-)
+from shardline.config import defaults
 from shardline.config.settings import Settings
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.ops import Ops
@@ -29,6 +23,7 @@ from shardline.worker.device import check_triton_toolchain, claim_device, descri
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.process.agreement import Terms, agree
+from shardline.worker.step import warmup
 from shardline.worker.step.memory import Memory, explaining_out_of_memory
 from shardline.worker.step.runner import Runner
 
@@ -43,12 +38,12 @@ class Startup:
         """`rank` is its place in the gang, and `slot` among this host's ranks."""
         self._settings, self._folder, self._slots = settings, folder, slots
         self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
-        self._context = context_length(settings, spec)
+        self._context = defaults.context_length(settings, spec)
         with explaining_out_of_memory():  # A full GPU has no room even for a context.
             self.device = claim_device(settings.device, slot, slots)
             self._memory = Memory(self.device, settings, slots)
         self._platform = describe_device(self.device)
-        self._dtype = choose_dtype(settings.dtype, spec.dtype, self._platform)
+        self._dtype = defaults.choose_dtype(settings.dtype, spec.dtype, self._platform)
         table = load_tables(self._platform)
         self._dispatcher = Dispatcher(self._platform, table, self.device, settings.kernels == "reference")
         self._launcher: Launcher | None = None
@@ -56,13 +51,13 @@ class Startup:
             check_triton_toolchain()
             from shardline.kernels.runtime import launcher  # Not before it is needed: it loads Triton.
 
-            few_tokens = gemv_tokens(spec, settings.tensor_parallel_size)
+            few_tokens = defaults.gemv_tokens(spec, settings.tensor_parallel_size)
             self._launcher = launcher.Launcher(self._dispatcher, self.device, few_tokens)
-        self._ops = Ops(self._launcher)
+        self._ops, self._graphs = Ops(self._launcher), False
         self._group = Group(rank, settings.tensor_parallel_size)
         gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
-        self._step_tokens = settings.max_num_batched_tokens or default_step_tokens(gpu_bytes)
-        self._graph_tokens = largest_graph_tokens(spec, self._group.size, self._platform)
+        self._step_tokens = settings.max_num_batched_tokens or defaults.default_step_tokens(gpu_bytes)
+        self._graph_tokens = defaults.largest_graph_tokens(spec, self._group.size, self._platform)
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
             self._group.gpu_progress = GpuProgress(self.device)
@@ -95,11 +90,14 @@ class Startup:
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
                 with self._launcher.compiling(cores), self._memory.sizing_scratch():
-                    self.runner.rehearse()
+                    warmup.warm_up(self.runner)
+                with blaming_peers():  # Graphs pad their steps, so all ranks must have them or none.
+                    graphable = all(self._group.exchange(self._dispatcher.graphable))
+                self._graphs = defaults.captures_graphs(settings, graphable)
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes
-            rehearsals = [self._rehearse_eagerly, *self.runner.graph_rehearsals]
-            pool = self._memory.pool_bytes(rehearsals, build.weights.bytes, one_context)
+            warm_ups = [self._warm_up_eagerly, *[lambda: warmup.warm_up_graphs(self.runner)] * self._graphs]
+            pool = self._memory.pool_bytes(warm_ups, build.weights.bytes, one_context)
         return Loaded(
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
@@ -114,18 +112,13 @@ class Startup:
         """Allocate the pool and capture the graphs. Returns a line for the log."""
         with explaining_out_of_memory():
             self.runner.allocate_cache(blocks)
-            if self._settings.enforce_eager:
-                graphs = "no graphs (--enforce-eager)"
-            elif not self._dispatcher.graphable:
-                graphs = "no graphs"  # The references wait for the device, which a graph cannot.
-            else:
-                graphs = f"{self.runner.capture_graphs()} CUDA graphs"
+            graphs = f"{warmup.capture_graphs(self.runner)} CUDA graphs" if self._graphs else "no graphs"
             self._memory.lay_out_scratch()
-        return f"{self._dispatcher.describe()}; {graphs}"
+        return f"{self._dispatcher.describe()}; {graphs}{' (--enforce-eager)' * self._settings.enforce_eager}"
 
-    def _rehearse_eagerly(self) -> None:
+    def _warm_up_eagerly(self) -> None:
         self._memory.lay_out_scratch()
-        self.runner.rehearse()
+        warmup.warm_up(self.runner)
 
     def _build(self, device: torch.device, inventory: Inventory) -> tuple[Decoder, BuildContext]:
         rank = (self._group.rank, self._group, self._ops)

@@ -1,59 +1,62 @@
-"""Drafting with a checkpoint's multi-token-prediction head.
+"""Drafting with a checkpoint's multi-token-prediction (MTP) head.
 
-The head's slot at a position takes the model's hidden state there and the next token, and foresees the one after.
-Its cache shares the model's block table, and is kept right through every step, whether or not that drafts.
+At each position the head takes the model's hidden state and the next token, and predicts the token after that.
+Every pass keeps its KV cache up to date, whether or not that pass drafts.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from shardline.kernels.layouts import Batch, Cache, Entries, RowTable
-from shardline.kernels.ops import Ops
+from shardline.config.speculation import Speculation
 from shardline.worker.layers.mtp import MtpHead
+from shardline.worker.speculation import Drafter, PrepareBatch
+from shardline.worker.step.row_state import RowState
+from shardline.worker.step.sampler import Sampler, SampleShape
 
 
-class HeadDrafter:
-    cache: Cache
+class MtpDrafter(Drafter):
+    taps = True
 
-    def __init__(self, draft: MtpHead, ops: Ops, table: RowTable, block_size: int, hidden: Tensor) -> None:
+    def __init__(self, mtp: MtpHead, config: Speculation, state: RowState, sampler: Sampler, hidden: Tensor) -> None:
         """`hidden` has room for the hidden states of the largest step."""
-        self._draft, self._ops, self._table, self._block_size, self._hidden = draft, ops, table, block_size, hidden
-        # The rows as the last plain pass found them, but with each token replaced by the next.
-        self.table_before = table._replace(
+        self._mtp, self._config, self._state, self._sampler, self._hidden = mtp, config, state, sampler, hidden
+        table = state.table
+        # When drafts are drawn, no grammar mask is known yet for their positions.
+        self._unmasked = table._replace(constrained=torch.zeros_like(table.constrained))
+        # The rows as the last tapped pass found them, but with each token replaced by the next.
+        self._tapped = table._replace(
             computed=torch.zeros_like(table.computed),
             frozen=torch.zeros_like(table.frozen),
             token_ids=table.token_ids[:, 1:],
         )
 
     def allocate_cache(self, blocks: int) -> None:
-        self.cache = self._draft.attention.new_cache(blocks, self._block_size)
+        self.caches = [self._mtp.attention.new_cache(blocks, self._state.block_size)]
 
-    def keep(self, hidden: Tensor) -> None:
-        """Save what `fill_cache` needs of a plain pass, before the sampler moves the rows on."""
+    def tap(self, hidden: Tensor) -> None:
         self._hidden[: len(hidden)] = hidden
-        self.table_before.computed.copy_(self._table.computed)
-        self.table_before.frozen.copy_(self._table.frozen)
+        self._tapped.computed.copy_(self._state.table.computed)
+        self._tapped.frozen.copy_(self._state.table.frozen)
 
-    def fill_cache(self, batch: Batch) -> None:
-        """`batch` is laid out from `table_before`, once the pass's tokens are drawn."""
-        self._draft.fill_cache(batch.token_ids, self._hidden[: len(batch.token_ids)], batch, self.cache)
+    def fill_cache(self, prepare_batch: PrepareBatch) -> None:
+        batch = prepare_batch(self._tapped)
+        self._mtp.attend(batch.token_ids, self._hidden[: len(batch.token_ids)], batch, *self.caches)
 
-    def propose(
-        self, verified: Batch, hidden: Tensor, drawn: Tensor, entries: Entries, draw: Callable[[Tensor, int], Tensor]
-    ) -> None:
-        """Follow a pass that verified, and draft anew. `draw` gives the candidates for logits at a draft's place.
-
-        drawn: [entries, width]. The slots of rejected drafts are filled too, and written again before they are read.
-        """
-        draft, ops, drafts = self._draft, self._ops, drawn.shape[1] - 1
-        head_input, chained = draft.forward(drawn.flatten(), hidden, verified, self.cache)
+    def propose(self, hidden: Tensor, shape: SampleShape, prepare_batch: PrepareBatch) -> tuple[Tensor, ...]:
+        """The slots of rejected drafts are filled too, and written again before they are read."""
+        mtp, ops, state, drafts = self._mtp, self._mtp.ops, self._state, self._config.drafts
+        verified, entries = prepare_batch(state.table), state.entries(shape.entries)  # Before sampling moves rows on.
+        outputs = self._sampler.sample(hidden, shape, self._config.forced_chance)
+        drawn = outputs[0].view(shape.entries, shape.width)
+        head_input, chained = mtp.forward(outputs[0], hidden, verified, *self.caches)
         head_input = ops.take_last_drawn(head_input, drawn)
         if drafts > 1:
             chained = ops.take_last_drawn(chained, drawn)
         for place in range(drafts):
-            candidates = draw(draft.head.logits(head_input), place)
-            batch = ops.append_draft(candidates, self._table, entries, place, self._block_size)
+            logits = mtp.head.logits(head_input)
+            candidates = self._sampler.draw(logits, self._unmasked, entries, shape.whole_vocabulary, place)[0]
+            del logits  # Its memory serves the next forward pass.
+            batch = ops.append_draft(candidates, state.table, entries, place, state.block_size)
             if place + 1 < drafts:
-                head_input, chained = draft.forward(batch.token_ids, chained, batch, self.cache)
+                head_input, chained = mtp.forward(batch.token_ids, chained, batch, *self.caches)
+        return outputs

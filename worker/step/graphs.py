@@ -35,9 +35,6 @@ class Graphed(Generic[_Key, _Result]):
         self._function = function
         self._graphs: dict[_Key, tuple[torch.cuda.CUDAGraph, _Result]] = {}
 
-    def __len__(self) -> int:
-        return len(self._graphs)
-
     def __call__(self, key: _Key) -> _Result:
         if key not in self._graphs:
             return self._function(key)

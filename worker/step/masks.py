@@ -20,7 +20,6 @@ class Masks:
     def __init__(self, table: RowTable, width: int, matchers: Matchers) -> None:
         """`width` is the most tokens that a row can draw in one pass."""
         self._matchers, self._table, self._width = matchers, table, width
-        self.unconstrained_table = table._replace(constrained=torch.zeros_like(table.constrained))
         rows, device = len(table.length), table.length.device
         self._is_constrained = np.zeros(rows, dtype=bool)
         self._followed = [0] * rows  # How much of each row its matcher has seen, prompt included.

@@ -18,7 +18,7 @@ _CPU_POOL_BYTES = 4 * GIB
 
 
 class Memory:
-    """Made before anything is loaded."""
+    """A rank's memory budget. Create it before anything is loaded."""
 
     def __init__(self, device: torch.device, settings: Settings, host_ranks: int = 1) -> None:
         self._device, self._ranks, self._scratch_bytes = device, host_ranks, 0
@@ -44,7 +44,7 @@ class Memory:
 
     @contextmanager
     def sizing_scratch(self) -> Iterator[None]:
-        """Around a rehearsal of the eager steps, on a GPU."""
+        """Measure the peak scratch memory of the warm-up inside. GPUs only."""
         torch.cuda.reset_peak_memory_stats()
         yield
         self._scratch_bytes = int(SCRATCH_SLACK * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
@@ -53,17 +53,17 @@ class Memory:
         """Leave one free block in torch's cache. Asked tensor by tensor, it takes up to twice as much, in pieces."""
         torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
 
-    def pool_bytes(self, rehearsals: Iterable[Callable[[], None]], weight_bytes: int, one_context_bytes: int) -> int:
-        """Each rehearsal stands for steps that keep scratch memory of their own."""
+    def pool_bytes(self, warm_ups: Iterable[Callable[[], None]], weight_bytes: int, one_context_bytes: int) -> int:
+        """The KV pool's size. Each warm-up stands for steps with scratch memory of their own: eager, or graphs."""
         if self._device.type == "cpu":
             # The host has other work: half of what is free at most, and no more than is useful.
             half = (self._allowance - weight_bytes) // 2
             return half if self._sized_by_user else min(half, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes))
         torch.cuda.empty_cache()
         scratch_bytes = 0
-        for rehearse in rehearsals:
+        for warm_up in warm_ups:
             at_rest = torch.cuda.memory_reserved()
-            rehearse()
+            warm_up()
             torch.cuda.synchronize()
             scratch_bytes += torch.cuda.memory_reserved() - at_rest
             torch.cuda.empty_cache()

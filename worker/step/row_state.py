@@ -30,7 +30,7 @@ class RowState:
             "token_ids": (rows, context),
             "blocks": (max(rows, most_entries), -(-context // block_size)),
         }
-        self._offsets, size = {}, 0
+        self.block_size, self._offsets, size = block_size, {}, 0
         for name, shape in shapes.items():
             self._offsets[name] = size
             size += -(-math.prod(shape) // 4) * 4  # Kernels are compiled for pointers aligned to 16 bytes.

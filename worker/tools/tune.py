@@ -28,6 +28,7 @@ from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import check_triton_toolchain, describe_device, usable_cores
 from shardline.worker.step.runner import Runner
+from shardline.worker.step.warmup import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[
     for index in range(settings.tensor_parallel_size):
         group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides the sublayers' Output.
         model, build = assemble(settings, spec, index, group, ops, platform, meta, Inventory(None, spec.quantization))
-        Runner(model, build, settings, settings.block_size, step_tokens).rehearse()
+        warm_up(Runner(model, build, settings, settings.block_size, step_tokens))
     return sorted({shape.table_key: shape for op, shape in dispatcher.choices if op is MATMUL}.values())
 
 

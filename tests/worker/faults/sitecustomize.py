@@ -82,22 +82,22 @@ def failing_every_step(runner):
 
 
 def smaller_gpu(startup):
-    """Worker 1's. All rehearse as on a GPU, where that runs the collectives before the coordinator has a say."""
+    """Worker 1's. All warm up as on a GPU, where that runs the collectives before the coordinator has a say."""
     if slot == "1":
-        startup.default_step_tokens, startup.largest_graph_tokens = lambda _: 64, lambda *_: 32
+        startup.defaults.default_step_tokens, startup.defaults.largest_graph_tokens = lambda _: 64, lambda *_: 32
     real = startup.Runner.__init__
 
-    def rehearsing(self, *arguments):
+    def warming_up(self, *arguments):
         real(self, *arguments)
-        for rehearse in (self.rehearse, *self.graph_rehearsals):
-            rehearse()
+        startup.warmup.warm_up(self)
+        startup.warmup.warm_up_graphs(self)
 
-    startup.Runner.__init__ = rehearsing
+    startup.Runner.__init__ = warming_up
 
 
 def other_dtype(startup):
     if slot == "1":
-        startup.choose_dtype = lambda *_: "float16"
+        startup.defaults.choose_dtype = lambda *_: "float16"
 
 
 if "shardline.worker" in sys.orig_argv:

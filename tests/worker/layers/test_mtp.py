@@ -25,7 +25,7 @@ def draft_logprobs(gang: ThreadedGang, depth: int = 1) -> torch.Tensor:
         draft, steps = model.draft, batches(TOKENS, 24)
         *caches, cache = (each.new_cache(*cache_size(TOKENS)) for each in (*model.attentions, draft.attention))
         early, state = (model.forward(model.embedding(batch.token_ids), batch, caches) for batch in steps)
-        draft.fill_cache(NEXT_TOKENS[:24], early, steps[0], cache)
+        draft.attend(NEXT_TOKENS[:24], early, steps[0], cache)
         for _ in range(depth):
             out, state = draft.forward(NEXT_TOKENS[24:], state, steps[1], cache)
         return draft.head.logits(out)
