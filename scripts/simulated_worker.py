@@ -18,7 +18,7 @@ from shardline.checkpoint.fingerprint import config_digest
 from shardline.contracts.sampling import NO_TOKEN
 from shardline.contracts.worker import RankOptions
 from shardline.v1 import worker_pb2 as pb
-from shardline.worker.process.link import Link
+from shardline.worker.process.link import CoordinatorLink
 
 FIRST_TOKEN, TOKENS = 300, 200  # In a byte-level vocabulary, these are pieces of words.
 
@@ -40,7 +40,7 @@ class Row:
         return FIRST_TOKEN + (self.seed + self.length * 7919) % TOKENS
 
 
-def join(link: Link, blocks: int) -> None:
+def join(link: CoordinatorLink, blocks: int) -> None:
     model = link.receive().model
     folder = hub.fetch_config(model.model, model.commit) if model.commit else Path(model.model)
     prepared = pb.Prepared(config_digest=config_digest(folder), rendezvous="127.0.0.1:1", kind="simulated")
@@ -54,7 +54,7 @@ def join(link: Link, blocks: int) -> None:
     link.send(pb.WorkerMessage(ready=pb.Ready()))
 
 
-def next_step(link: Link, pipes: list[int]) -> pb.Step:
+def next_step(link: CoordinatorLink, pipes: list[int]) -> pb.Step:
     """Logs each time that any rank has none in hand."""
     start, waited = time.monotonic(), len(select.select(pipes, [], [], 0)[0]) < len(pipes)
     try:
@@ -68,14 +68,14 @@ def next_step(link: Link, pipes: list[int]) -> pb.Step:
     return step
 
 
-def follow(link: Link, pipe: int) -> None:
+def follow(link: CoordinatorLink, pipe: int) -> None:
     while True:
         step = link.receive().step
         os.write(pipe, b".")
         link.finish_step(step.id, 0)
 
 
-def run_steps(link: Link, pass_seconds: float, pipes: list[int]) -> None:
+def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int]) -> None:
     rows: dict[int, Row] = {}
     while True:
         step = next_step(link, pipes)
@@ -103,7 +103,9 @@ def main() -> None:
     parser.add_argument("--pipes", type=int, nargs="*", default=[], help="to slot 0, or there from all others")
     args = parser.parse_args()
     token = os.environ.get("SHARDLINE_JOIN_TOKEN", "")
-    link = Link(RankOptions(args.coordinator, args.supervisor, args.ranks, token, name="simulated"), args.slot)
+    link = CoordinatorLink(
+        RankOptions(args.coordinator, args.supervisor, args.ranks, token, name="simulated"), args.slot
+    )
     join(link, args.blocks)
     if args.slot:
         follow(link, *args.pipes)

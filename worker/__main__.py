@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from shardline.contracts.worker import RankOptions
 from shardline.system.process import die_with_parent
 from shardline.v1.worker_pb2 import Holding, LoadProgress, Ready, WorkerMessage
-from shardline.worker.process.link import Link
+from shardline.worker.process.link import CoordinatorLink
 
 if TYPE_CHECKING:
     from shardline.worker.collectives import Group
@@ -25,12 +25,12 @@ def main() -> None:
     die_with_parent()
     # The threads that talk to the coordinator must not wait long behind the one that launches kernels.
     sys.setswitchinterval(0.001)
-    link = Link(RankOptions.from_environment(), slot)
+    link = CoordinatorLink(RankOptions.from_environment(), slot)
     link.leave_on_sigterm()
     link.guard(lambda: _run_steps(link, *_start(link)))
 
 
-def _start(link: Link) -> tuple["Startup", "Group"]:
+def _start(link: CoordinatorLink) -> tuple["Startup", "Group"]:
     gc.disable()  # Importing torch makes millions of objects and no garbage.
     # Imported after joining, so that a broken install is reported once, by the coordinator.
     import torch
@@ -86,7 +86,7 @@ def _start(link: Link) -> tuple["Startup", "Group"]:
     return startup, group
 
 
-def _run_steps(link: Link, startup: "Startup", group: "Group") -> None:
+def _run_steps(link: CoordinatorLink, startup: "Startup", group: "Group") -> None:
     from shardline.worker.step.results import PendingResult, report_results
     from shardline.worker.step.tracing import Tracing
 

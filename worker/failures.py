@@ -13,6 +13,18 @@ class PeerError(Exception):
     """Another rank is gone or stuck, so this rank's failure is not the root cause."""
 
 
+class PeerAccessError(Exception):
+    """The ranks cannot reach each other's memory, so NCCL or gloo must take over."""
+
+
+class ExpiredWaitError(PeerError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            f"The all-reduce waited over {seconds:g} s for a worker. "
+            "If this happens again, pass --disable-custom-all-reduce."
+        )
+
+
 def headline(error: Exception) -> str:
     """The first line. For NCCL that is a place in torch's source, so its own reason, further down, stands instead."""
     text = str(error).strip() or type(error).__name__

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from shardline.worker.collectives.rank_info import Seat
-from shardline.worker.collectives.topology import describe_rank, find_obstacle
+from shardline.worker.collectives.rendezvous import RankInfo
+from shardline.worker.collectives.selection import describe_rank, find_obstacle
 from tests.cluster.network import Network
 from tests.cluster.processes import Processes
 from tests.serving import wait_until
@@ -128,7 +128,7 @@ def test_hosts_that_never_reach_each_other_end_with_the_reason(network, processe
 
 
 def test_containers_with_one_host_name_do_not_open_each_others_process_ids():
-    seat = Seat(0, 2, "", "cpu", 8, "float32")
-    here = describe_rank(seat)
-    assert here["view"] and find_obstacle(seat, [here, here], False) is None
-    assert "same processes" in find_obstacle(seat, [here, here | {"view": "pid:[1]"}], False)
+    info = RankInfo(0, 2, "", "cpu", 8, "float32")
+    here = describe_rank(info)
+    assert here["view"] and find_obstacle(info, [here, here], False) is None
+    assert "same processes" in find_obstacle(info, [here, here | {"view": "pid:[1]"}], False)

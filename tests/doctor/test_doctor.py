@@ -20,9 +20,9 @@ from shardline.doctor.examination import run_check
 from shardline.doctor.findings import Finding
 from shardline.errors import ConfigError
 from shardline.kernels.platform import Platform
-from shardline.worker.collectives.probe import Outcome
-from shardline.worker.collectives.rank_info import Seat
-from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, TWO_SHOT
+from shardline.worker.collectives.rendezvous import RankInfo
+from shardline.worker.collectives.table import BACKEND, ONE_SHOT, TWO_SHOT
+from shardline.worker.collectives.trial import Outcome
 from shardline.worker.tools.doctor import judge_working_gpu
 from shardline.worker.tools.doctor_gang import judge_gang
 from tests.commands import invoke
@@ -31,8 +31,8 @@ from tests.fake_nvml import install_fake_nvml
 COMMAND = [sys.executable, "-m", "shardline", "doctor"]
 SMALL = ["--device", "cpu", "--hidden-size", "64"]
 FAULTS = str(Path(__file__).parent / "faults")
-SEAT = Seat(0, 2, "", "cuda:0", 4096, "bfloat16")
-HUNG = Outcome("library", "it hung for 90 s")
+INFO = RankInfo(0, 2, "", "cuda:0", 4096, "bfloat16")
+HUNG = Outcome("backend", "it hung for 90 s")
 
 
 def doctor(*flags, **env):
@@ -52,7 +52,7 @@ def test_two_cpu_ranks_are_timed_at_every_size(tmp_path):
 
 
 @pytest.mark.full
-def test_hanging_peer_access_is_a_warning_and_the_library_is_still_timed():
+def test_hanging_peer_access_is_a_warning_and_the_backend_is_still_timed():
     # The timeout also covers importing torch, which takes seconds on a busy machine, so only the trial's is cut.
     found, _ = doctor(*SMALL, PYTHONPATH=FAULTS, TEST_STAGE_SECONDS="3")
     assert (found["peer access"].status, found["peer access"].text) == (
@@ -63,7 +63,7 @@ def test_hanging_peer_access_is_a_warning_and_the_library_is_still_timed():
 
 
 @pytest.mark.full
-def test_a_library_that_cannot_connect_is_an_error():
+def test_a_backend_that_cannot_connect_is_an_error():
     found, result = doctor(*SMALL, GLOO_SOCKET_IFNAME="no-such-interface")
     assert found["all-reduce"].status == "error" and "gloo cannot sum over 2 ranks" in result.stderr
 
@@ -129,24 +129,24 @@ def test_a_hopper_that_cannot_build_the_cuda_kernels_is_a_warning():
 
 
 def test_nccl_that_works_only_without_peer_transport():
-    timed = Outcome("timing", seconds=[{ONE_SHOT: 5e-6, TWO_SHOT: 8e-6, LIBRARY: 20e-6}])
-    transport, peers, times = judge_gang(SEAT, None, Mock(side_effect=[HUNG, HUNG, timed]), shared=False)
+    timed = Outcome("timing", seconds=[{ONE_SHOT: 5e-6, TWO_SHOT: 8e-6, BACKEND: 20e-6}])
+    transport, peers, times = judge_gang(INFO, None, Mock(side_effect=[HUNG, HUNG, timed]), shared=False)
     assert "NCCL_P2P_DISABLE=1" in transport.advice and peers.status == "ok"
     assert times.timings == [{"tokens": 1, ONE_SHOT: 5, TWO_SHOT: 8, "NCCL": 20}]
 
 
 def test_nccl_that_never_works_is_an_error():
-    (finding,) = judge_gang(SEAT, None, lambda _: HUNG, shared=False)
+    (finding,) = judge_gang(INFO, None, lambda _: HUNG, shared=False)
     assert (finding.status, finding.text) == ("error", "NCCL cannot sum over 2 ranks: it hung for 90 s.")
 
 
 def test_a_trial_that_did_not_start_blames_no_collective():
-    (finding,) = judge_gang(SEAT, None, lambda _: Outcome("start", "it hung for 1 s"), shared=False)
+    (finding,) = judge_gang(INFO, None, lambda _: Outcome("start", "it hung for 1 s"), shared=False)
     assert finding.status == "warning" and "--timeout" in finding.advice
 
 
 def test_nccl_is_timed_where_ours_is_ruled_out():
-    peers, times = judge_gang(SEAT, "no peer access", lambda _: Outcome("library", seconds=[{LIBRARY: 1e-5}]), False)
+    peers, times = judge_gang(INFO, "no peer access", lambda _: Outcome("backend", seconds=[{BACKEND: 1e-5}]), False)
     assert peers.text == "Not tried: no peer access." and times.timings == [{"tokens": 1, "NCCL": 10}]
 
 

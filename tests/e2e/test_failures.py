@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from shardline import Client, GenerationError, InvalidRequestError, QueueFullError, UnavailableError
-from shardline.worker.collectives.choice import FORCE
+from shardline.worker.collectives.selection import FORCE
 from tests.checkpoints import edit_tensors, save_random_checkpoint
 from tests.serving import full, launch, serve, wait_until, with_fault
 

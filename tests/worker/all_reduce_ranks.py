@@ -19,10 +19,10 @@ import torch
 from shardline.kernels import all_reduce
 from shardline.kernels.elementwise.reference import add_rms_norm
 from shardline.kernels.layouts import Norm
-from shardline.worker.collectives.errors import ExpiredWaitError
 from shardline.worker.collectives.peers import open_peers
-from shardline.worker.collectives.rank_info import Meeting, Seat
+from shardline.worker.collectives.rendezvous import GangStore, RankInfo
 from shardline.worker.collectives.table import ONE_SHOT, TWO_SHOT
+from shardline.worker.failures import ExpiredWaitError
 from tests.kernels.cases import assert_close, make_launcher, randn, random_norm
 
 
@@ -49,17 +49,17 @@ def launch_all_reduce(launcher):
 class InterpretedPeers:
     """CudaPeers, with host memory in place of CUDA IPC."""
 
-    def __init__(self, seat, meeting, rows):
+    def __init__(self, info, store, rows):
         memory = os.memfd_create("mailboxes")
-        size = all_reduce.buffer_bytes(seat.ranks, rows, seat.hidden, seat.dtype)
+        size = all_reduce.buffer_bytes(info.ranks, rows, info.hidden, info.dtype)
         os.write(memory, bytes([all_reduce.EMPTY_BYTE]) * size)
         self._buffers = [
             torch.frombuffer(mmap.mmap(os.open(path, os.O_RDWR), 0), dtype=torch.uint8)
-            for path in meeting.exchange(f"/proc/{os.getpid()}/fd/{memory}")
+            for path in store.exchange(f"/proc/{os.getpid()}/fd/{memory}")
         ]
         addresses = torch.tensor([buffer.data_ptr() for buffer in self._buffers])
         self._mail = all_reduce.Mailboxes(
-            seat.rank, addresses, torch.zeros(rows, dtype=torch.int32), torch.tensor([10**12])
+            info.rank, addresses, torch.zeros(rows, dtype=torch.int32), torch.tensor([10**12])
         )
         self._launcher = make_launcher()
         self._launcher.watch.also_reachable = self._buffers
@@ -81,41 +81,41 @@ class InterpretedPeers:
 class Call:
     """One all-reduce, with inputs that every rank can work out."""
 
-    def __init__(self, seat, tokens, algorithm, has_residual=True):
-        self._seat, self._algorithm, self._has_residual = seat, algorithm, has_residual
+    def __init__(self, info, tokens, algorithm, has_residual=True):
+        self._info, self._algorithm, self._has_residual = info, algorithm, has_residual
         # Each rank's part, the residual, and the gains.
-        self._inputs = torch.empty(seat.ranks + 2, tokens, seat.hidden, dtype=seat.dtype)
-        self._x, self._residual, self._gains = (torch.empty_like(self._inputs[0], device=seat.device) for _ in range(3))
+        self._inputs = torch.empty(info.ranks + 2, tokens, info.hidden, dtype=info.dtype)
+        self._x, self._residual, self._gains = (torch.empty_like(self._inputs[0], device=info.device) for _ in range(3))
 
     def fill(self, seed):
         # Over a wide range of sizes, so that the order of the sum shows in its bits.
         self._inputs.normal_(generator=torch.Generator().manual_seed(seed))
         self._inputs[:-1] *= self._inputs[:-1].square()
-        for tensor, index in ((self._x, self._seat.rank), (self._residual, -2), (self._gains, -1)):
+        for tensor, index in ((self._x, self._info.rank), (self._residual, -2), (self._gains, -1)):
             tensor.copy_(self._inputs[index])
 
     def run(self, peers):
         residual = self._residual if self._has_residual else None
         self._outputs = peers.reduce_add_norm(self._x, residual, Norm(self._gains[0], 1e-5), self._algorithm)
 
-    def check(self, meeting):
+    def check(self, store):
         *parts, residual, gains = self._inputs
-        total = sum(part.float() for part in parts).to(self._seat.dtype)
+        total = sum(part.float() for part in parts).to(self._info.dtype)
         expected = add_rms_norm(total, residual if self._has_residual else None, Norm(gains[0], 1e-5))
         normed, summed = (output.cpu() for output in self._outputs)
         wrong = (summed != expected[1]).nonzero()
         assert not len(wrong), (
-            f"{self._seat}, {self._algorithm}, {len(summed)} tokens: {len(wrong)} wrong sums, from {wrong[0]} to "
+            f"{self._info}, {self._algorithm}, {len(summed)} tokens: {len(wrong)} wrong sums, from {wrong[0]} to "
             f"{wrong[-1]}; the first is {summed[tuple(wrong[0])]}, not {expected[1][tuple(wrong[0])]}"
         )
         assert_close(normed, expected[0])
-        assert len(set(meeting.exchange(zlib.crc32(normed.view(torch.uint8).numpy())))) == 1, "the ranks' bits differ"
+        assert len(set(store.exchange(zlib.crc32(normed.view(torch.uint8).numpy())))) == 1, "the ranks' bits differ"
 
 
-def check_sums(seat, meeting, peers, rows):
+def check_sums(info, store, peers, rows):
     """Back to back, with sizes and algorithms changing, as a rank that runs ahead would find them."""
     shapes = [(1, ONE_SHOT), (rows, TWO_SHOT), (2, TWO_SHOT), (rows, ONE_SHOT), (1, TWO_SHOT), (3, ONE_SHOT)]
-    calls = [Call(seat, 3, TWO_SHOT, has_residual=False), *(Call(seat, *shape) for shape in shapes)]
+    calls = [Call(info, 3, TWO_SHOT, has_residual=False), *(Call(info, *shape) for shape in shapes)]
 
     def run_all():
         for call in calls:
@@ -127,11 +127,11 @@ def check_sums(seat, meeting, peers, rows):
         run()
         peers.watch()()
         for call in calls:
-            call.check(meeting)
+            call.check(store)
 
     check(run_all, 0)
-    if seat.on_gpu and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ:  # Under memcheck, nothing can be captured.
-        print(f"rank {seat.rank} of {seat.ranks}: right when eager", flush=True)
+    if info.on_gpu and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ:  # Under memcheck, nothing can be captured.
+        print(f"rank {info.rank} of {info.ranks}: right when eager", flush=True)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run_all()
@@ -140,25 +140,25 @@ def check_sums(seat, meeting, peers, rows):
             check(graph.replay, seed)
 
 
-def check_nan_is_delivered(seat, peers):
+def check_nan_is_delivered(info, peers):
     """Even the NaN that looks like an empty mailbox."""
-    x = torch.full((1, seat.hidden * seat.dtype.itemsize), 0xFF, dtype=torch.uint8, device=seat.device).view(seat.dtype)
+    x = torch.full((1, info.hidden * info.dtype.itemsize), 0xFF, dtype=torch.uint8, device=info.device).view(info.dtype)
     _, summed = peers.reduce_add_norm(x, x, Norm(x[0], 1e-5), TWO_SHOT)
     peers.watch()()
     assert summed.isnan().all()
 
 
-def check_expiry(seat, meeting, peers, alarms_peers):
-    call = Call(seat, 2, ONE_SHOT)
+def check_expiry(info, store, peers, alarms_peers):
+    call = Call(info, 2, ONE_SHOT)
     call.fill(0)
-    meeting.exchange()
-    if seat.rank == 1:  # Alone. The second wait would outlast the test, did it not give up at once.
+    store.exchange()
+    if info.rank == 1:  # Alone. The second wait would outlast the test, did it not give up at once.
         for patience in (0.2, 3600):
             peers.set_patience(patience)
             with pytest.raises(ExpiredWaitError):
                 call.run(peers)
                 peers.watch()()
-    meeting.exchange()
+    store.exchange()
     if alarms_peers:
         with pytest.raises(ExpiredWaitError):
             peers.watch()()
@@ -173,19 +173,19 @@ def run_rank(rank, backend, cases, rendezvous):
     for ranks, hidden, dtype in cases:
         if rank >= ranks:
             continue
-        seat = Seat(rank, ranks, rendezvous, device, hidden, dtype)
-        meeting = Meeting(seat, f"{ranks},{hidden},{dtype}")
+        info = RankInfo(rank, ranks, rendezvous, device, hidden, dtype)
+        store = GangStore(info, f"{ranks},{hidden},{dtype}")
         if backend == "interpreter":
-            peers = InterpretedPeers(seat, meeting, rows)
+            peers = InterpretedPeers(info, store, rows)
         else:
-            peers = open_peers(seat, meeting, rows, make_launcher())
+            peers = open_peers(info, store, rows, make_launcher())
             peers.set_patience(60)
-        check_sums(seat, meeting, peers, rows)
-        check_nan_is_delivered(seat, peers)
-        check_expiry(seat, meeting, peers, alarms_peers=backend != "host")
-        meeting.exchange()
+        check_sums(info, store, peers, rows)
+        check_nan_is_delivered(info, peers)
+        check_expiry(info, store, peers, alarms_peers=backend != "host")
+        store.exchange()
         if rank == 0:
-            print(f"{seat} passed", flush=True)
+            print(f"{info} passed", flush=True)
 
 
 def main(backend, *texts):
@@ -199,7 +199,7 @@ def main(backend, *texts):
         join=False,
         start_method="spawn" if torch.cuda.is_available() else "fork",
     )
-    host = Meeting(Seat(0, 1, rendezvous, "cpu", 0, ""), "host", listener.detach())
+    host = GangStore(RankInfo(0, 1, rendezvous, "cpu", 0, ""), "host", listener.detach())
     while not processes.join():
         pass
     del host

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from shardline import Client, UnavailableError
-from shardline.worker.collectives.choice import FORCE
+from shardline.worker.collectives.selection import FORCE
 from tests.checkpoints import load_reference, save_random_checkpoint
 from tests.e2e.reference import assert_greedy, generate_together, reference_logprobs
 from tests.serving import full, launch, serve, wait_until, with_fault
@@ -59,7 +59,7 @@ def test_slow_peer_access_falls_back(checkpoint):
 
 
 @pytest.mark.full
-def test_the_flag_forces_the_library_without_a_trial(checkpoint):
+def test_the_flag_forces_the_backend_without_a_trial(checkpoint):
     line = explanation(checkpoint, "--disable-custom-all-reduce", env=with_fault("hanging"))
     assert line == "All-reduce: gloo for all sizes (--disable-custom-all-reduce)."
 

@@ -1,5 +1,6 @@
 """Our all-reduce between one host's NVIDIA GPUs: the kernel, and the buffers that it works on."""
 
+import ctypes
 from collections.abc import Callable
 
 import torch
@@ -8,28 +9,55 @@ from torch import Tensor
 from shardline.kernels import all_reduce
 from shardline.kernels.layouts import Norm
 from shardline.kernels.runtime.launcher import Launcher
-from shardline.worker.collectives.cuda_ipc import SharedBuffer, open_buffer
-from shardline.worker.collectives.errors import ExpiredWaitError
-from shardline.worker.collectives.rank_info import DEADLINE, Seat
+from shardline.worker.collectives.rendezvous import DEADLINE, RankInfo
 from shardline.worker.collectives.table import TWO_SHOT
+from shardline.worker.cuda_driver import call_driver
+from shardline.worker.failures import ExpiredWaitError
 
 # A multiple of the driver's page, so that a buffer shares its IPC mapping with no other allocation.
 _PAGE_BYTES = 2 << 20
+_LAZY_ENABLE_PEER_ACCESS = 1
+
+
+class _Handle(ctypes.Structure):
+    _fields_ = (("opaque", ctypes.c_ubyte * 64),)
+
+
+class SharedBuffer:
+    """CUDA IPC memory, never freed since peers may still store into it. `torch.as_tensor` views it as bytes.
+
+    It comes from the driver, since torch's sharing keeps files in /dev/shm, which a killed process leaves behind.
+    """
+
+    def __init__(self, size: int) -> None:
+        address, handle = ctypes.c_uint64(), _Handle()
+        call_driver("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
+        call_driver("cuIpcGetMemHandle", ctypes.byref(handle), address)
+        self.address, self.handle = address.value, bytes(handle).hex()
+        data = (self.address, False)  # Not read-only.
+        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
+
+
+def open_buffer(handle: str) -> int:
+    """The address here of another process's SharedBuffer."""
+    address, opaque = ctypes.c_uint64(), _Handle.from_buffer_copy(bytes.fromhex(handle))
+    call_driver("cuIpcOpenMemHandle_v2", ctypes.byref(address), opaque, ctypes.c_uint(_LAZY_ENABLE_PEER_ACCESS))
+    return address.value
 
 
 class CudaPeers:
-    def __init__(self, seat: Seat, rows: int, launcher: Launcher) -> None:
+    def __init__(self, info: RankInfo, rows: int, launcher: Launcher) -> None:
         self._launcher = launcher
         self._mail = all_reduce.Mailboxes(
-            seat.rank,
-            buffers=torch.zeros(seat.ranks, dtype=torch.int64, device=seat.device),
-            turns=torch.zeros(rows, dtype=torch.int32, device=seat.device),
-            patience=torch.zeros(1, dtype=torch.int64, device=seat.device),
+            info.rank,
+            buffers=torch.zeros(info.ranks, dtype=torch.int64, device=info.device),
+            turns=torch.zeros(rows, dtype=torch.int32, device=info.device),
+            patience=torch.zeros(1, dtype=torch.int64, device=info.device),
         )
         self.set_patience(DEADLINE.total_seconds())
-        size = all_reduce.buffer_bytes(seat.ranks, rows, seat.hidden, seat.dtype)
+        size = all_reduce.buffer_bytes(info.ranks, rows, info.hidden, info.dtype)
         self._buffer = SharedBuffer(size + -size % _PAGE_BYTES)
-        self._alarm = torch.as_tensor(self._buffer, device=seat.device).fill_(all_reduce.EMPTY_BYTE)[:1]
+        self._alarm = torch.as_tensor(self._buffer, device=info.device).fill_(all_reduce.EMPTY_BYTE)[:1]
         self._alarm_on_host = torch.full((1,), all_reduce.EMPTY_BYTE, dtype=torch.uint8).pin_memory()
         torch.cuda.synchronize()  # Empty before any peer can store into it.
         self.handle = self._buffer.handle

@@ -1,7 +1,8 @@
 """The collectives that layers and the sampler call. A gang of one needs no setting up."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.layouts import Norm
-from shardline.worker.collectives.choice import agree_on_table
-from shardline.worker.collectives.errors import PeerAccessError, blaming_peers
 from shardline.worker.collectives.peers import Peers, open_peers
 from shardline.worker.collectives.progress import GpuProgress
-from shardline.worker.collectives.rank_info import Meeting, Seat
+from shardline.worker.collectives.rendezvous import GangStore, RankInfo
+from shardline.worker.collectives.selection import agree_on_table
+from shardline.worker.failures import PeerAccessError, PeerError, headline
 
 if TYPE_CHECKING:
     from shardline.kernels.runtime.launcher import Launcher
@@ -30,28 +31,29 @@ class Group:
         self.gpu_progress: GpuProgress | None = None
         self._sums = 0  # Two a layer, on any number of ranks.
         self._peers: Peers | None = None
-        self._meeting: Meeting | None = None
+        self._store: GangStore | None = None
 
     def progress(self) -> int:
-        """Rises while a step gets on, on the host or on the GPU. For any thread."""
+        """A counter that rises while a step advances, on the host or on the GPU. Any thread may read it."""
         return self._sums + (self.gpu_progress.finished_marks if self.gpu_progress else 0)
 
-    def meet(
+    def open_store(
         self, rendezvous: str, listener: socket.socket | None, device: torch.device, hidden: int, dtype: str
     ) -> None:
-        """Enough for `exchange`."""
-        self._seat = Seat(self.rank, self.size, rendezvous, str(device), hidden, dtype)
-        self._meeting = Meeting(self._seat, "gang", listener.detach() if listener else None)
+        """Connect to the gang's store, which is enough for `exchange`."""
+        self._info = RankInfo(self.rank, self.size, rendezvous, str(device), hidden, dtype)
+        self._store = GangStore(self._info, "gang", listener.detach() if listener else None)
 
-    def choose_collectives(self, launcher: "Launcher | None", library_only: bool) -> None:
-        """How to sum [tokens, hidden] with the ranks that it has met."""
-        seat, meeting = self._seat, self._meeting
-        self._table = table = agree_on_table(seat, meeting, library_only, launcher is not None)
-        spans_hosts = len({*meeting.exchange(socket.gethostname())}) > 1
+    def choose_collectives(self, launcher: "Launcher | None", backend_only: bool) -> None:
+        """Choose the all-reduce for each number of tokens, and start it. Call `open_store` first."""
+        info, store = self._info, self._store
+        assert store is not None
+        self._table = table = agree_on_table(info, store, backend_only, launcher is not None)
+        spans_hosts = len({*store.exchange(socket.gethostname())}) > 1
         if self.gpu_progress:
             self.gpu_progress.spans_hosts = spans_hosts
         try:
-            self._peers = open_peers(seat, meeting, table.rows, launcher) if table.ours else None
+            self._peers = open_peers(info, store, table.rows, launcher) if table.ours else None
         except PeerAccessError as error:
             self._table = replace(table, ours=[], reason=f"peer access failed: {error}")
 
@@ -59,27 +61,27 @@ class Group:
         """From now on the ranks keep in step, so a long wait is a fault. Returns a line for the log."""
         if self._peers:
             self.watch()()
-            self._peers.set_patience(_PATIENCE_SECONDS[self._seat.device.type])
-        return self._table.describe(self._seat.library)
+            self._peers.set_patience(_PATIENCE_SECONDS[self._info.device.type])
+        return self._table.describe(self._info.backend)
 
     def exchange(self, value: object) -> list[Any]:
         """Every rank's value. It bypasses the collectives, so another thread may call it while they are stuck."""
-        return self._meeting.exchange(value) if self._meeting else [value]
+        return self._store.exchange(value) if self._store else [value]
 
     def watch(self) -> Callable[[], None]:
         """Call after queueing a step. The check that it returns must pass before the step's tokens are sent."""
         return self._peers.watch() if self._peers else lambda: None
 
     def all_reduce(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Norm | None]:
-        """Sum x over the ranks, perhaps in place. Returns the first arguments of the next block's op.
+        """All-reduce x, perhaps in place. Returns x, the residual, and the norm if it is still to be applied.
 
-        Our own kernel also adds the residual and applies the norm. Otherwise that op does, fused with what follows.
+        Our own kernel also adds the residual and applies the norm. After NCCL or gloo, the next op fuses them.
         """
         self._sums += 1
         if self.gpu_progress:
             self.gpu_progress.note_sum(x)
         if self._peers and (algorithm := self._table.algorithm(len(x))):
-            assert x.shape[1] == self._seat.hidden and x.dtype == self._seat.dtype
+            assert x.shape[1] == self._info.hidden and x.dtype == self._info.dtype
             return *self._peers.reduce_add_norm(x, residual, norm, algorithm), None
         if self.size > 1:
             with blaming_peers():
@@ -95,3 +97,13 @@ class Group:
         with blaming_peers():
             dist.all_gather(parts, padded)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+
+@contextmanager
+def blaming_peers() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PeerError(f"A collective failed: {headline(error)}") from error

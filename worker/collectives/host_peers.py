@@ -14,17 +14,17 @@ from torch import Tensor
 
 from shardline.kernels.elementwise.reference import add_rms_norm
 from shardline.kernels.layouts import Norm
-from shardline.worker.collectives.errors import ExpiredWaitError
-from shardline.worker.collectives.rank_info import DEADLINE, Seat
+from shardline.worker.collectives.rendezvous import DEADLINE, RankInfo
+from shardline.worker.failures import ExpiredWaitError
 
 
 class HostPeers:
-    def __init__(self, seat: Seat, rows: int) -> None:
-        self._seat, self._turn, self._expired = seat, 0, False
+    def __init__(self, info: RankInfo, rows: int) -> None:
+        self._info, self._turn, self._expired = info, 0, False
         self._patience = DEADLINE.total_seconds()
         memory = os.memfd_create("shardline-all-reduce")
         # Reserved now, since running out on first touch would be a SIGBUS.
-        os.posix_fallocate(memory, 0, 2 * rows * seat.hidden * seat.dtype.itemsize)
+        os.posix_fallocate(memory, 0, 2 * rows * info.hidden * info.dtype.itemsize)
         self._doorbell, ringer = os.pipe()
         self._poller = select.poll()
         self._poller.register(self._doorbell, select.POLLIN)
@@ -34,7 +34,7 @@ class HostPeers:
         self._parts = [self._map(memory) for memory, _ in handles]
         # Opened for reading too, so that ringing a dead rank ends in an expired wait like any other.
         self._ringers = [
-            os.open(ringer, os.O_RDWR) for rank, (_, ringer) in enumerate(handles) if rank != self._seat.rank
+            os.open(ringer, os.O_RDWR) for rank, (_, ringer) in enumerate(handles) if rank != self._info.rank
         ]
 
     def set_patience(self, seconds: float) -> None:
@@ -45,8 +45,8 @@ class HostPeers:
         # Two sets in turn: a rank can be one call ahead of another, but not two.
         parts = [part[self._turn, : len(x)] for part in self._parts]
         self._turn ^= 1
-        parts[self._seat.rank].copy_(x)
-        self._meet()
+        parts[self._info.rank].copy_(x)
+        self._barrier()
         total = parts[0].to(torch.float32, copy=True)
         for part in parts[1:]:
             total += part
@@ -57,9 +57,9 @@ class HostPeers:
 
     def _map(self, path: str) -> Tensor:
         with open(path, "r+b") as file:
-            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=self._seat.dtype).view(2, -1, self._seat.hidden)
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=self._info.dtype).view(2, -1, self._info.hidden)
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         """Counting rings is enough: one that belongs to the next call shows that all have written for this one."""
         for ringer in self._ringers:
             os.write(ringer, b"!")

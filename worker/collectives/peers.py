@@ -1,14 +1,15 @@
-"""What our all-reduce looks like on any device, and opening it on all ranks or on none."""
+"""The interface of our peer-memory all-reduce, and opening it on all ranks or on none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
 from shardline.kernels.layouts import Norm
-from shardline.worker.collectives.errors import PeerAccessError
 from shardline.worker.collectives.host_peers import HostPeers
-from shardline.worker.collectives.rank_info import Meeting, Seat
+from shardline.worker.collectives.rendezvous import GangStore, RankInfo
+from shardline.worker.failures import PeerAccessError
 
 if TYPE_CHECKING:
     from shardline.kernels.runtime.launcher import Launcher
@@ -31,28 +32,25 @@ class Peers(Protocol):
         """A check, for any thread to call, that raises PeerError if a wait expired in the work queued so far."""
 
 
-def open_peers(seat: Seat, meeting: Meeting, rows: int, launcher: "Launcher | None") -> Peers:
-    complaint = None
-    try:
-        peers = _allocate(seat, rows, launcher)
-    except OSError as error:
-        complaint = f"worker {seat.rank} cannot share its memory: {error}"
-    if not (complaint := meeting.first_complaint(complaint)):
-        handles = meeting.exchange(peers.handle)
+def open_peers(info: RankInfo, store: GangStore, rows: int, launcher: "Launcher | None") -> Peers:
+    @contextmanager
+    def on_all_ranks(action: str) -> Iterator[None]:
+        problem = None
         try:
-            peers.attach(handles)
+            yield
         except OSError as error:
-            complaint = f"worker {seat.rank} cannot open its peers' memory: {error}"
-        complaint = meeting.first_complaint(complaint)
-    if complaint:
-        raise PeerAccessError(complaint)
+            problem = f"worker {info.rank} cannot {action}: {error}"
+        if problem := store.first_error(problem):
+            raise PeerAccessError(problem)
+
+    with on_all_ranks("share its memory"):
+        if info.on_gpu:
+            from shardline.worker.collectives.cuda_peers import CudaPeers  # Not before it is needed: it loads Triton.
+
+            assert launcher is not None
+            peers: Peers = CudaPeers(info, rows, launcher)
+        else:
+            peers = HostPeers(info, rows)
+    with on_all_ranks("open its peers' memory"):
+        peers.attach(store.exchange(peers.handle))
     return peers
-
-
-def _allocate(seat: Seat, rows: int, launcher: "Launcher | None") -> Peers:
-    if not seat.on_gpu:
-        return HostPeers(seat, rows)
-    from shardline.worker.collectives.cuda_peers import CudaPeers  # Not before it is needed: it loads Triton.
-
-    assert launcher is not None
-    return CudaPeers(seat, rows, launcher)

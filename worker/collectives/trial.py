@@ -1,35 +1,130 @@
-"""Running a probe for each rank under deadlines. A hung CUDA context cannot be rescued, but a process can be killed."""
+"""The start-up trial of the all-reduces: each rank runs it in a throwaway probe process, under deadlines.
+
+A hung CUDA context cannot be rescued, but a process can be killed.
+"""
 
 import json
 import os
 import signal
 import sys
 import time
-from dataclasses import asdict
-from typing import NoReturn, cast
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Literal, NoReturn, cast
 
 import torch
 
+from shardline.kernels.dispatch import Dispatcher
+from shardline.kernels.elementwise import reference
 from shardline.system.process import die_with_parent
-from shardline.worker.collectives.probe import OUTCOME_KEY, STAGE_KEY, Job, Outcome, Stage, probe, settle
-from shardline.worker.collectives.rank_info import Meeting, Seat
+from shardline.worker.collectives.checks import check_backend, check_peers, time_by_size
+from shardline.worker.collectives.peers import open_peers
+from shardline.worker.collectives.rendezvous import GangStore, RankInfo, start_backend
+from shardline.worker.collectives.table import BACKEND, algorithms, sizes
+from shardline.worker.device import describe_device
+from shardline.worker.failures import headline
 
+Stage = Literal["start", "backend", "sums", "timing"]  # In order. A trial's goal is the last stage that it runs.
 # Starting imports torch and NCCL maps the GPUs' links, both slow on a cold machine; the sums include a compile.
-_STAGE_SECONDS: dict[Stage, float] = {"start": 300, "library": 150, "sums": 60, "timing": 60}
+_STAGE_SECONDS: dict[Stage, float] = {"start": 300, "backend": 150, "sums": 60, "timing": 60}
+_STAGE_KEY, _OUTCOME_KEY = "stage", "outcome"
+_PATIENCE_SECONDS = 20
 _REAP_SECONDS = 10.0
 _TICK_SECONDS = 0.01
-_PROGRAM = "import sys; from shardline.worker.collectives.probe import main; main(sys.argv[1])"
+_PROGRAM = "import sys; from shardline.worker.collectives.trial import main; main(sys.argv[1])"
 
 
-def run_trial(seat: Seat, job: Job, stage_seconds: float | None = None) -> Outcome:
+@dataclass(frozen=True)
+class TrialPlan:
+    goal: Stage
+    workarounds: tuple[str, ...] = ()  # NCCL variables, as NAME=VALUE.
+    survey: bool = False  # Time every size, and the backend even where it is the goal.
+
+    @property
+    def store_prefix(self) -> str:
+        return f"trial/{self.goal}/{','.join(self.workarounds)}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    stage: Stage  # The last that was begun.
+    failure: str | None = None
+    seconds: list[dict[str, float]] | None = None  # From time_by_size.
+
+
+def _settle(store: GangStore, outcome: Outcome) -> None:
+    """The first outcome that any probe or worker stores counts for the whole gang."""
+    store.raw.compare_set(_OUTCOME_KEY, "", json.dumps(asdict(outcome)))
+
+
+def _probe(info: RankInfo, plan: TrialPlan) -> None:
+    store = GangStore(info, plan.store_prefix)
+    stages: list[Stage] = ["start"]
+
+    def begin(stage: Stage) -> None:
+        store.exchange()
+        store.raw.set(_STAGE_KEY, stage)
+        stages.append(stage)
+
+    try:
+        seconds = _run_stages(info, plan, store, begin)
+        store.exchange()
+        _settle(store, Outcome(plan.goal, seconds=seconds))
+    except Exception as error:
+        _settle(store, Outcome(stages[-1], headline(error)))
+
+
+def _run_stages(
+    info: RankInfo, plan: TrialPlan, store: GangStore, begin: Callable[[Stage], None]
+) -> list[dict[str, float]] | None:
+    launcher, add_rms_norm = None, reference.add_rms_norm
+    if info.on_gpu:
+        torch.cuda.set_device(info.device)
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
+    if info.on_gpu and plan.goal != "backend":
+        from shardline.kernels.elementwise import rms_norm
+        from shardline.kernels.runtime.launcher import Launcher
+
+        launcher = Launcher(Dispatcher(describe_device(info.device)), info.device)
+        add_rms_norm = partial(rms_norm.add_rms_norm, launcher)
+
+    begin("backend")
+    start_backend(info, store, plan.workarounds)
+    check_backend(info)
+    if plan.goal == "backend":
+        return list(time_by_size(info, store, None, None)) if plan.survey else None
+
+    begin("sums")
+    peers = open_peers(info, store, sizes(info)[-1], launcher)
+    peers.set_patience(_PATIENCE_SECONDS)
+    check_peers(info, peers)
+    if plan.goal == "sums":
+        return None
+
+    begin("timing")
+    timings = []
+    for seconds in time_by_size(info, store, peers, add_rms_norm):
+        timings.append(seconds)
+        if not plan.survey and seconds[BACKEND] < min(seconds[algorithm] for algorithm in algorithms(info)):
+            break
+    return timings
+
+
+def main(arguments: str) -> None:
+    info, plan = json.loads(arguments)
+    _probe(RankInfo(**info), TrialPlan(**plan))
+
+
+def run_trial(info: RankInfo, plan: TrialPlan, stage_seconds: float | None = None) -> Outcome:
     """All ranks call this together, from their main threads, and get the same outcome."""
-    meeting = Meeting(seat, job.meeting_name)
+    store = GangStore(info, plan.store_prefix)
     worker = os.getpid()
     child = os.fork()
     if child == 0:
-        _become_probe(seat, job, worker)
+        _become_probe(info, plan, worker)
     try:
-        return _await_outcome(seat, meeting, child, stage_seconds)
+        return _await_outcome(info, store, child, stage_seconds)
     finally:
         os.kill(child, signal.SIGKILL)
         # Its GPU memory is free only once it has gone. One that is stuck in the driver may never go.
@@ -38,32 +133,32 @@ def run_trial(seat: Seat, job: Job, stage_seconds: float | None = None) -> Outco
             time.sleep(_TICK_SECONDS)
 
 
-def _become_probe(seat: Seat, job: Job, worker: int) -> NoReturn:
+def _become_probe(info: RankInfo, plan: TrialPlan, worker: int) -> NoReturn:
     try:
         die_with_parent()
         if os.getppid() == worker:  # Or it died before we could ask to die with it.
             silence = os.open(os.devnull, os.O_WRONLY)
             for output in () if "NCCL_DEBUG" in os.environ else (1, 2):
                 os.dup2(silence, output)
-            if seat.on_gpu:  # CUDA does not survive a fork. On the CPU, the fork saves importing torch again.
+            if info.on_gpu:  # CUDA does not survive a fork. On the CPU, the fork saves importing torch again.
                 os.execv(
-                    sys.executable, [sys.executable, "-P", "-c", _PROGRAM, json.dumps([asdict(seat), asdict(job)])]
+                    sys.executable, [sys.executable, "-P", "-c", _PROGRAM, json.dumps([asdict(info), asdict(plan)])]
                 )
             torch.set_num_threads(1)  # OpenMP's threads do not survive it either.
-            probe(seat, job)
+            _probe(info, plan)
     finally:
         os._exit(0)
 
 
-def _await_outcome(seat: Seat, meeting: Meeting, child: int, stage_seconds: float | None) -> Outcome:
+def _await_outcome(info: RankInfo, store: GangStore, child: int, stage_seconds: float | None) -> Outcome:
     stage: Stage = "start"
     began = time.monotonic()
-    while not meeting.store.check([OUTCOME_KEY]):
+    while not store.raw.check([_OUTCOME_KEY]):
         time.sleep(_TICK_SECONDS)
-        if meeting.store.check([STAGE_KEY]) and (latest := meeting.store.get(STAGE_KEY).decode()) != stage:
+        if store.raw.check([_STAGE_KEY]) and (latest := store.raw.get(_STAGE_KEY).decode()) != stage:
             stage, began = cast(Stage, latest), time.monotonic()
         if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            settle(meeting, Outcome(stage, f"the probe of worker {seat.rank} crashed"))
+            _settle(store, Outcome(stage, f"the probe of worker {info.rank} crashed"))
         elif time.monotonic() - began > (allowed := stage_seconds or _STAGE_SECONDS[stage]):
-            settle(meeting, Outcome(stage, f"it hung for {allowed:g} s"))
-    return Outcome(**json.loads(meeting.store.get(OUTCOME_KEY)))
+            _settle(store, Outcome(stage, f"it hung for {allowed:g} s"))
+    return Outcome(**json.loads(store.raw.get(_OUTCOME_KEY)))

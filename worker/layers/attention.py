@@ -8,7 +8,7 @@ from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Output
 from shardline.models.attention import Attention
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
-from shardline.worker.layers.residual import AllReduceAddNorm, Stream, select_logits_tokens
+from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates, select_logits_tokens
 
 
 class CacheFormat:
@@ -58,10 +58,10 @@ class AttentionLayer:
         key_scale, value_scale = self._format.scales or (1.0, 1.0)
         return KVCache(keys, values, key_scale, value_scale, *self._sinks)
 
-    def __call__(self, stream: Stream, batch: Batch, cache: Cache) -> Stream:
+    def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         """Caches all tokens. Returns only those at the batch's logits indices, if it has any."""
         assert isinstance(cache, KVCache)
-        x, residual = self._ops.norm_linear(*self._norm(stream), self._qkv, Output.PARTIALS)
+        x, residual = self._ops.norm_linear(*self._norm(states), self._qkv, Output.PARTIALS)
         if self._kv_heads:
             x = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm)
         if batch.logits_indices is not None:
@@ -70,7 +70,7 @@ class AttentionLayer:
             x, residual = select_logits_tokens(batch, x, residual)
         if self._kv_heads:
             x = self._ops.paged_attention(x, batch, cache, self._scale).flatten(1)
-        return Stream(*self._ops.output_projection(x, residual, self._output, self._form), stream.top_k_slots)
+        return HiddenStates(*self._ops.output_projection(x, residual, self._output, self._form), states.top_k_slots)
 
 
 def _as_decodes(batch: Batch) -> Batch:

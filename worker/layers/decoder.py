@@ -11,7 +11,7 @@ from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.embedding import Embedding, Head
 from shardline.worker.layers.layer import Ffn, Mixer, build_layer
 from shardline.worker.layers.mtp import MtpHead
-from shardline.worker.layers.residual import AllReduceAddNorm, Stream
+from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
 
 class Decoder:
@@ -47,14 +47,14 @@ class Decoder:
 
     def forward(self, x: Tensor, batch: Batch, caches: list[Cache]) -> Tensor:
         """From embeddings, which it may overwrite, to the head's inputs: at the logits indices, or else for all."""
-        stream, whole = Stream(x), batch._replace(logits_indices=None)
+        states, whole = HiddenStates(x), batch._replace(logits_indices=None)
         del x  # So that its memory is free after the first layer.
         for layer, (mixer, ffn, cache) in enumerate(zip(self.attentions, self.mlps, caches, strict=True), 1):
             # Later tokens need only the last layer's cache, so that layer can drop the tokens that need no logits.
             attended, fed = (batch, _after_selection(batch)) if layer == len(caches) else (whole, whole)
-            stream = mixer(stream, attended, cache)
-            stream = ffn(stream, fed)
-        return self.head.norm.complete(stream)[0]
+            states = mixer(states, attended, cache)
+            states = ffn(states, fed)
+        return self.head.norm.complete(states)[0]
 
 
 def _after_selection(batch: Batch) -> Batch:

@@ -16,10 +16,10 @@ from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.mla import MlaLayer
 from shardline.worker.layers.mlp import MlpLayer
 from shardline.worker.layers.moe import MoeLayer
-from shardline.worker.layers.residual import AllReduceAddNorm, Stream
+from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
 Mixer = AttentionLayer | MlaLayer
-Ffn = Callable[[Stream, Batch], Stream]
+Ffn = Callable[[HiddenStates, Batch], HiddenStates]
 _MIXERS: dict[Any, Callable[..., Mixer]] = {Attention: AttentionLayer, Mla: MlaLayer}
 
 

@@ -7,7 +7,7 @@ from shardline.models.mla import Mla
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.attention import CacheFormat
 from shardline.worker.layers.context import BuildContext
-from shardline.worker.layers.residual import AllReduceAddNorm, Stream, select_logits_tokens
+from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates, select_logits_tokens
 
 
 class MlaLayer:
@@ -32,12 +32,12 @@ class MlaLayer:
         rows = self._format.pages(blocks, block_size, self._spec.row_width)
         return MlaCache(rows, self._kv.up.new_empty(blocks, block_size, self._spec.index_dim), *self._format.scales)
 
-    def __call__(self, stream: Stream, batch: Batch, cache: Cache) -> Stream:
+    def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         assert isinstance(cache, MlaCache)
-        ops, spec, inputs, slots = self._ops, self._spec, self._norm(stream), stream.top_k_slots
+        ops, spec, inputs, slots = self._ops, self._spec, self._norm(states), states.top_k_slots
         projected, residual = ops.norm_linear(*inputs, self._down)  # Q, the indexer's key, then the cache's row.
         if not self._q_width:
-            return Stream(*select_logits_tokens(batch, torch.zeros_like(residual), residual))
+            return HiddenStates(*select_logits_tokens(batch, torch.zeros_like(residual), residual))
         q_end = spec.q_rank or self._q_width
         q, row_start = projected[:, :q_end], q_end + spec.index_dim
         if self._q_up is not None:
@@ -49,6 +49,6 @@ class MlaLayer:
         x = ops.mla_attention(
             q[:, : self._q_width], kv, batch, cache, self._kv, self._rope, slots if spec.top_k else None
         )
-        return Stream(
+        return HiddenStates(
             *ops.output_projection(*select_logits_tokens(batch, x, residual), self._output, self._form), slots
         )

@@ -8,7 +8,7 @@ from shardline.kernels.layouts import Batch, Experts, Router
 from shardline.models.moe import Moe
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
-from shardline.worker.layers.residual import AllReduceAddNorm, Stream
+from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
 
 class MoeLayer:
@@ -36,9 +36,9 @@ class MoeLayer:
         self._experts = Experts(router, held["gate_up"], held["down"])
         self._shared_mlp = (held["shared_gate_up"], held["shared_down"]) if "shared_down" in held else None
 
-    def __call__(self, stream: Stream, batch: Batch) -> Stream:
-        inputs = self._norm(stream)
+    def __call__(self, states: HiddenStates, batch: Batch) -> HiddenStates:
+        inputs = self._norm(states)
         out, residual = self._ops.fused_moe(*inputs, self._experts, batch.slots)
         if self._shared_mlp:
             out += self._ops.gated_mlp(*inputs, *self._shared_mlp)[0]
-        return Stream(out, residual, stream.top_k_slots)
+        return HiddenStates(out, residual, states.top_k_slots)

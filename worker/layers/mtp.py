@@ -11,7 +11,7 @@ from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.embedding import Embedding, Head
 from shardline.worker.layers.layer import build_layer
-from shardline.worker.layers.residual import AllReduceAddNorm, Stream
+from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
 
 class MtpHead:
@@ -45,11 +45,11 @@ class MtpHead:
         normed, summed = self.head.norm.complete(self._ffn(self.attend(next_token_ids, hidden, batch, cache), batch))
         return normed, normed if self._chains_normed else summed
 
-    def attend(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> Stream:
+    def attend(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> HiddenStates:
         """The first half of `forward`, which is enough to fill the KV cache."""
         # As vLLM, hide the token that follows position 0. No rank holds id -1, so it embeds as zeros.
         embedded = self._embedding(torch.where(batch.positions == 0, -1, next_token_ids))
-        token = self._token_norm.complete(Stream(embedded))[0]
+        token = self._token_norm.complete(HiddenStates(embedded))[0]
         state = self.ops.add_rms_norm(hidden, None, self._hidden_norm)[0]
         x = self.ops.linear(torch.cat([token[:, self._held[0]], state[:, self._held[1]]], 1), self._join)
-        return self.attention(Stream(x), batch, cache)
+        return self.attention(HiddenStates(x), batch, cache)

@@ -8,7 +8,7 @@ from shardline.kernels.layouts import Batch, Norm
 from shardline.worker.layers.context import BuildContext
 
 
-class Stream(NamedTuple):
+class HiddenStates(NamedTuple):
     """All that passes from one sublayer to the next."""
 
     x: Tensor  # This rank's partial sum of the last sublayer's output.
@@ -23,15 +23,15 @@ class AllReduceAddNorm:
         self._ops, self._group, self._norm = build.ops, build.group, norm
         self._post_norm = AllReduceAddNorm(build, post_norm) if post_norm else None
 
-    def __call__(self, stream: Stream) -> tuple[Tensor, Tensor | None, Norm | None]:
+    def __call__(self, states: HiddenStates) -> tuple[Tensor, Tensor | None, Norm | None]:
         """All-reduce. Returns x, the residual, and the norm if the add and the norm are left to the next op."""
         if self._post_norm:
-            return self._post_norm.complete(Stream(stream.x))[0], stream.residual, self._norm
-        return self._group.all_reduce(stream.x, stream.residual, self._norm)
+            return self._post_norm.complete(HiddenStates(states.x))[0], states.residual, self._norm
+        return self._group.all_reduce(states.x, states.residual, self._norm)
 
-    def complete(self, stream: Stream) -> tuple[Tensor, Tensor]:
+    def complete(self, states: HiddenStates) -> tuple[Tensor, Tensor]:
         """Do all three. Returns the new residual stream after its norm, and before."""
-        x, residual, norm = self(stream)
+        x, residual, norm = self(states)
         if norm:
             return self._ops.add_rms_norm(x, residual, norm)
         assert residual is not None

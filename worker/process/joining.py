@@ -15,7 +15,7 @@ from shardline.errors import ConfigError
 from shardline.system import ports
 from shardline.system.process import installed_version
 from shardline.v1.worker_pb2 import Model, Prepared
-from shardline.worker.process.link import Link
+from shardline.worker.process.link import CoordinatorLink
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def read_settings(options: RankOptions, model: Model) -> Settings:
     return settings if options.device == "auto" else replace(settings, device=cast(Device, options.device))
 
 
-def prepare(link: Link, model: Model, settings: Settings, device_type: str) -> Candidate:
+def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
     listener = _listen(link.options, settings.tensor_parallel_size)
@@ -52,7 +52,7 @@ def prepare(link: Link, model: Model, settings: Settings, device_type: str) -> C
     return Candidate(folder, listener, prepared)
 
 
-def _find_checkpoint(link: Link, model: Model, has_weights: bool) -> Path:
+def _find_checkpoint(link: CoordinatorLink, model: Model, has_weights: bool) -> Path:
     if link.options.model_folder is not None:
         return Path(link.options.model_folder)
     if not model.commit:

@@ -43,7 +43,7 @@ _NOTE_CHARACTERS = 600  # Escaped, it must fit in the 4 KiB that a pipe writes w
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
 
 
-class Link:
+class CoordinatorLink:
     def __init__(self, options: contract.RankOptions, slot: int) -> None:
         self.options, self.slot = options, slot
         self.progress: Callable[[], int] = lambda: 0

@@ -17,7 +17,7 @@ from shardline.models.families import load_model_spec
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
-from shardline.worker.collectives.errors import blaming_peers
+from shardline.worker.collectives.group import blaming_peers
 from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
 from shardline.worker.layers.context import BuildContext
@@ -68,7 +68,7 @@ class Startup:
             return group
         own = Terms(card.name, card.vendor, self._dtype, bool(self._launcher), self._step_tokens, self._graph_tokens)
         with blaming_peers():
-            group.meet(rendezvous, listener, self.device, self._spec.hidden, self._dtype)
+            group.open_store(rendezvous, listener, self.device, self._spec.hidden, self._dtype)
             self._step_tokens, self._graph_tokens = agree([Terms(*each) for each in group.exchange(own)])
             group.choose_collectives(self._launcher, self._settings.disable_custom_all_reduce)
         return group

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.contracts.sampling import MAX_TOP_LOGPROBS
 from shardline.v1.worker_pb2 import Step, StepResult, WorkerMessage
-from shardline.worker.process.link import Link
+from shardline.worker.process.link import CoordinatorLink
 
 
 class PendingResult:
@@ -70,7 +70,10 @@ class PendingResult:
 
 
 def report_results(
-    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]], link: Link, device: torch.device, sends_tokens: bool
+    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]],
+    link: CoordinatorLink,
+    device: torch.device,
+    sends_tokens: bool,
 ) -> None:
     """Each step comes with a check that raises if one of its sums over the ranks cannot be trusted."""
     if device.type == "cuda":

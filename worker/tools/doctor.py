@@ -36,20 +36,18 @@ def examine_software(device: str) -> Iterator[Finding]:
     except ConfigError as error:
         yield Finding("software", "error", "Triton cannot build kernels.", str(error))
         return
+    import triton
+
     nccl = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
-    yield Finding("software", "ok", f"NCCL {nccl}. Triton {_triton_version()}, with a C compiler, headers and a cache.")
+    yield Finding(
+        "software", "ok", f"NCCL {nccl}. Triton {triton.__version__}, with a C compiler, headers and a cache."
+    )
     for index in range(torch.cuda.device_count()):
         try:
             yield _try_kernel(torch.device("cuda", index))
         except Exception as error:
             advice = "If it is full or reserved, free it. Otherwise leave it out of CUDA_VISIBLE_DEVICES."
             yield Finding("kernel", "error", f"cuda:{index} cannot run a kernel: {headline(error)}.", advice)
-
-
-def _triton_version() -> str:
-    import triton
-
-    return str(triton.__version__)
 
 
 def _try_kernel(device: torch.device) -> Finding:

@@ -7,12 +7,10 @@ from dataclasses import replace
 from shardline.config.defaults import choose_dtype
 from shardline.doctor.findings import Finding, run_as_check
 from shardline.errors import ConfigError
-from shardline.worker.collectives.choice import weigh_evidence
-from shardline.worker.collectives.probe import Job, Outcome
-from shardline.worker.collectives.rank_info import Meeting, Seat
-from shardline.worker.collectives.table import LIBRARY, sizes
-from shardline.worker.collectives.topology import describe_rank, find_obstacle
-from shardline.worker.collectives.trial import run_trial
+from shardline.worker.collectives.rendezvous import GangStore, RankInfo
+from shardline.worker.collectives.selection import describe_rank, find_obstacle, table_from_trials
+from shardline.worker.collectives.table import BACKEND, sizes
+from shardline.worker.collectives.trial import Outcome, TrialPlan, run_trial
 from shardline.worker.device import claim_device, count_gpus, describe_device
 
 _PEER_ADVICE = (
@@ -29,60 +27,61 @@ def examine_gang(
 ) -> Iterator[Finding]:
     device, gpus = claim_device(device_type, rank, ranks), count_gpus(device_type, ranks)
     gpu = describe_device(device)
-    has_kernels = gpu.vendor == "amd" or gpu.capability >= 80
-    dtype = choose_dtype("auto", "bfloat16", gpu)
-    seat = Seat(rank, ranks, rendezvous, str(device), hidden, dtype)
-    meeting = Meeting(seat, "doctor", listener if rank == 0 else None)
-    obstacle = meeting.first_complaint(find_obstacle(seat, meeting.exchange(describe_rank(seat)), has_kernels))
-    findings = list(judge_gang(seat, obstacle, lambda job: run_trial(seat, job, seconds), 0 < gpus < ranks))
-    meeting.store.set(f"done/{rank}", "")
+    has_kernels, dtype = not gpu.triton_obstacle, choose_dtype("auto", "bfloat16", gpu)
+    info = RankInfo(rank, ranks, rendezvous, str(device), hidden, dtype)
+    store = GangStore(info, "doctor", listener if rank == 0 else None)
+    obstacle = store.first_error(find_obstacle(info, store.exchange(describe_rank(info)), has_kernels))
+    findings = list(judge_gang(info, obstacle, lambda plan: run_trial(info, plan, seconds), 0 < gpus < ranks))
+    store.raw.set(f"done/{rank}", "")
     if rank:
         threading.Event().wait()  # The doctor ends us once rank 0 has reported.
-    meeting.store.wait([f"done/{other}" for other in range(ranks)])  # The store ends with this process.
+    store.raw.wait([f"done/{other}" for other in range(ranks)])  # The store ends with this process.
     yield from findings
 
 
-def judge_gang(seat: Seat, obstacle: str | None, trial: Callable[[Job], Outcome], shared: bool) -> Iterator[Finding]:
-    outcomes: dict[Job, Outcome] = {}
+def judge_gang(
+    info: RankInfo, obstacle: str | None, trial: Callable[[TrialPlan], Outcome], shared: bool
+) -> Iterator[Finding]:
+    outcomes: dict[TrialPlan, Outcome] = {}
 
-    def survey(job: Job) -> Outcome:
-        job = replace(job, survey=True)
-        outcomes[job] = outcomes.get(job) or trial(job)
-        return outcomes[job]
+    def survey(plan: TrialPlan) -> Outcome:
+        plan = replace(plan, survey=True)
+        outcomes[plan] = outcomes.get(plan) or trial(plan)
+        return outcomes[plan]
 
-    library = seat.library
+    backend = info.backend
     try:
-        table, _ = weigh_evidence(seat, obstacle, False, survey)
+        table, _ = table_from_trials(info, obstacle, False, survey)
     except ConfigError:
         table = None
-    job, outcome = list(outcomes.items())[-1]
+    plan, outcome = list(outcomes.items())[-1]
     if outcome.failure and outcome.stage == "start":
         advice = "Nothing was learnt of the collectives. If the machine is only slow, raise --timeout."
         yield Finding("all-reduce", "warning", f"The trial did not start: {outcome.failure}.", advice)
         return
-    if table is None or (outcome.failure and outcome.stage == "library"):
-        advice = "Check the shared memory above, and run the doctor with NCCL_DEBUG=INFO. " * seat.on_gpu
-        text = f"{library} cannot sum over {seat.ranks} ranks: {outcome.failure}."
+    if table is None or (outcome.failure and outcome.stage == "backend"):
+        advice = "Check the shared memory above, and run the doctor with NCCL_DEBUG=INFO. " * info.on_gpu
+        text = f"{backend} cannot sum over {info.ranks} ranks: {outcome.failure}."
         yield Finding("all-reduce", "error", text, f"{advice}One rank (-tp 1) does not need it.")
         return
-    if job.workarounds:
-        variables = " ".join(job.workarounds)
-        text = f"{library} sums only with {variables}: {table.library_failure}."
+    if plan.workarounds:
+        variables = " ".join(plan.workarounds)
+        text = f"{backend} sums only with {variables}: {table.backend_failure}."
         yield Finding("peer access", "warning", text, f"Set {variables} to save serve that wait at every start.")
     if obstacle:
-        yield Finding("peer access", "warning", f"Not tried: {obstacle}.", f"Serving works, through {library} alone.")
+        yield Finding("peer access", "warning", f"Not tried: {obstacle}.", f"Serving works, through {backend} alone.")
     elif outcome.failure:
         text = f"{table.reason[0].upper()}{table.reason[1:]}."
-        yield Finding("peer access", "warning", text, _PEER_ADVICE if seat.on_gpu else _HOST_ADVICE)
-        outcome = survey(Job("library", job.workarounds))
+        yield Finding("peer access", "warning", text, _PEER_ADVICE if info.on_gpu else _HOST_ADVICE)
+        outcome = survey(TrialPlan("backend", plan.workarounds))
     else:
-        yield Finding("peer access", "ok", f"{seat.ranks} ranks summed through each other's memory, bit for bit.")
+        yield Finding("peer access", "ok", f"{info.ranks} ranks summed through each other's memory, bit for bit.")
     timings = [
-        {"tokens": tokens} | {library if name == LIBRARY else name: round(time * 1e6, 1) for name, time in row.items()}
-        for tokens, row in zip(sizes(seat), outcome.seconds or [], strict=False)
+        {"tokens": tokens} | {backend if name == BACKEND else name: round(time * 1e6, 1) for name, time in row.items()}
+        for tokens, row in zip(sizes(info), outcome.seconds or [], strict=False)
     ]
-    shape = f"{seat.ranks} ranks, hidden size {seat.hidden}, {seat.dtype_name}"
-    text = f"With {shape}, serve would use {table.describe(library).removeprefix('All-reduce: ')}"
+    shape = f"{info.ranks} ranks, hidden size {info.hidden}, {info.dtype_name}"
+    text = f"With {shape}, serve would use {table.describe(backend).removeprefix('All-reduce: ')}"
     if shared:
         advice = "Ranks that share a GPU take turns on it, so the times mean nothing."
         yield Finding("all-reduce", "warning", text, advice, timings)

@@ -11,4 +11,4 @@ if "shardline.worker.tools.doctor_gang" in sys.orig_argv:
     if seconds := os.environ.get("TEST_STAGE_SECONDS"):
         run = trial.run_trial
         trial._STAGE_SECONDS["sums"] = float(seconds)
-        trial.run_trial = lambda seat, job, _: run(seat, job)
+        trial.run_trial = lambda info, plan, _: run(info, plan)

@@ -22,13 +22,13 @@ def missing(peers):
 
 
 def corrupting(peers):
-    real = peers._meet
+    real = peers._barrier
 
-    def meet(self):
+    def barrier(self):
         self._parts[1][:, 0, 5] += 1
         real(self)
 
-    peers._meet = meet
+    peers._barrier = barrier
 
 
 def hanging(peers):
@@ -48,14 +48,14 @@ def crashing(peers):
 
 
 def slow(peers):
-    real = peers._meet
-    peers._meet = lambda self: (time.sleep(0.2), real(self))
+    real = peers._barrier
+    peers._barrier = lambda self: (time.sleep(0.2), real(self))
 
 
 def stalling(peers):
     """Past the trial and a few steps."""
-    real, calls = peers._meet, itertools.count()
-    peers._meet = lambda self: real(self) if next(calls) < 30 else time.sleep(3600)
+    real, calls = peers._barrier, itertools.count()
+    peers._barrier = lambda self: real(self) if next(calls) < 30 else time.sleep(3600)
 
 
 def on_cue(runner):

@@ -1,4 +1,4 @@
-"""From evidence to a table, and the table's cache."""
+"""From a trial to a table, and the table's cache."""
 
 import json
 import os
@@ -10,23 +10,34 @@ import pytest
 import torch
 
 from shardline.errors import ConfigError
-from shardline.worker.collectives import backend as library
-from shardline.worker.collectives import choice
-from shardline.worker.collectives.backend import NO_NVLS, NO_P2P, NO_SHM
-from shardline.worker.collectives.cache import load_table, save_table
-from shardline.worker.collectives.choice import agree_on_table, weigh_evidence
-from shardline.worker.collectives.errors import ExpiredWaitError, blaming_peers
-from shardline.worker.collectives.probe import Job, Outcome
-from shardline.worker.collectives.rank_info import Seat
-from shardline.worker.collectives.table import LIBRARY, ONE_SHOT, SHARED_MEMORY, TWO_SHOT, Table
-from shardline.worker.collectives.topology import find_obstacle
-from shardline.worker.failures import PeerError, describe_failure, headline
+from shardline.worker.collectives import rendezvous, selection
+from shardline.worker.collectives.group import blaming_peers
+from shardline.worker.collectives.rendezvous import RankInfo
+from shardline.worker.collectives.selection import (
+    NO_NVLS,
+    NO_P2P,
+    NO_SHM,
+    agree_on_table,
+    find_obstacle,
+    table_from_trials,
+)
+from shardline.worker.collectives.table import (
+    BACKEND,
+    ONE_SHOT,
+    SHARED_MEMORY,
+    TWO_SHOT,
+    AllReduceTable,
+    load_table,
+    save_table,
+)
+from shardline.worker.collectives.trial import Outcome, TrialPlan
+from shardline.worker.failures import ExpiredWaitError, PeerError, describe_failure, headline
 from shardline.worker.step.results import report_results
 
-GPU = Seat(0, 2, "", "cuda:0", 4096, "bfloat16")
+GPU = RankInfo(0, 2, "", "cuda:0", 4096, "bfloat16")
 CPU = replace(GPU, device_name="cpu")
-TABLE = Table("measured", [(1, ONE_SHOT), (2, TWO_SHOT)])
-HUNG = Outcome("library", "it hung for 60 s")
+TABLE = AllReduceTable("measured", [(1, ONE_SHOT), (2, TWO_SHOT)])
+HUNG = Outcome("backend", "it hung for 60 s")
 NVLS_REASON = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 401"
 NVLS_ERROR = torch.distributed.DistBackendError(
     "NCCL error in: NCCLUtils.cpp:93, unhandled cuda error (run with NCCL_DEBUG=INFO for details), NCCL version 2.29\n"
@@ -35,7 +46,7 @@ NVLS_ERROR = torch.distributed.DistBackendError(
 
 
 def timed(*microseconds):
-    names = (ONE_SHOT, TWO_SHOT, LIBRARY)
+    names = (ONE_SHOT, TWO_SHOT, BACKEND)
     return Outcome("timing", seconds=[{n: us / 1e6 for n, us in zip(names, row, strict=True)} for row in microseconds])
 
 
@@ -45,8 +56,10 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_each_size_gets_the_fastest_until_the_library_wins():
-    table, clean = weigh_evidence(GPU, None, False, lambda _: timed((5, 8, 20), (6, 8, 20), (12, 9, 21), (40, 30, 25)))
+def test_each_size_gets_the_fastest_until_the_backend_wins():
+    table, clean = table_from_trials(
+        GPU, None, False, lambda _: timed((5, 8, 20), (6, 8, 20), (12, 9, 21), (40, 30, 25))
+    )
     assert clean and [table.algorithm(tokens) for tokens in range(1, 6)] == [*[ONE_SHOT] * 2, *[TWO_SHOT] * 2, None]
     assert table.describe("NCCL") == (
         "All-reduce: one-shot up to 2 tokens, two-shot up to 4 tokens, NCCL beyond "
@@ -55,16 +68,16 @@ def test_each_size_gets_the_fastest_until_the_library_wins():
 
 
 def test_a_slower_all_reduce_is_not_used():
-    table, clean = weigh_evidence(GPU, None, False, lambda _: timed((30, 40, 20)))
+    table, clean = table_from_trials(GPU, None, False, lambda _: timed((30, 40, 20)))
     assert clean and not table.ours and table.reason.startswith("ours is slower")
 
 
 @pytest.mark.parametrize(("second", "rows"), [(timed((5, 8, 20)), 1), (Outcome("sums", "it hung for 60 s"), 0)])
 def test_a_hanging_nccl_is_retried_without_its_peer_transport(second, rows):
     trial = Mock(side_effect=[HUNG, HUNG, second])
-    table, clean = weigh_evidence(GPU, None, False, trial)
+    table, clean = table_from_trials(GPU, None, False, trial)
     assert [call.args[0].workarounds for call in trial.mock_calls] == [(), (NO_NVLS,), (NO_NVLS, NO_P2P)]
-    assert len({call.args[0].meeting_name for call in trial.mock_calls}) == 3
+    assert len({call.args[0].store_prefix for call in trial.mock_calls}) == 3
     assert not clean and table.rows == rows
     assert "NCCL runs with NCCL_NVLS_ENABLE=0 NCCL_P2P_DISABLE=1" in table.describe("NCCL")
 
@@ -77,14 +90,14 @@ def test_a_hanging_nccl_is_retried_without_its_peer_transport(second, rows):
     ],
 )
 def test_nccl_loses_only_the_transport_that_fails(monkeypatch, failure, variable, value):
-    def trial(job):
-        return timed((5, 8, 20)) if f"{variable}={value}" in job.workarounds else Outcome("library", failure)
+    def trial(plan):
+        return timed((5, 8, 20)) if f"{variable}={value}" in plan.workarounds else Outcome("backend", failure)
 
-    table, clean = weigh_evidence(GPU, None, False, trial)
+    table, clean = table_from_trials(GPU, None, False, trial)
     assert not clean and table.rows == 1 and failure in table.describe("NCCL")
     monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"})
-    monkeypatch.setattr(library.dist, "init_process_group", Mock())
-    library.start_library(GPU, Mock(), table.workarounds)
+    monkeypatch.setattr(rendezvous.dist, "init_process_group", Mock())
+    rendezvous.start_backend(GPU, Mock(), table.workarounds)
     assert {name: each for name, each in os.environ.items() if "SOCKET" not in name} == {variable: value}
 
 
@@ -97,32 +110,32 @@ def test_nccls_own_reason_is_kept():
 
 
 def test_a_later_failure_adds_its_own_workaround_and_both_reasons_are_told():
-    trial = Mock(side_effect=[Outcome("library", NVLS_REASON), *[Outcome("library", "/dev/shm is full")] * 3])
+    trial = Mock(side_effect=[Outcome("backend", NVLS_REASON), *[Outcome("backend", "/dev/shm is full")] * 3])
     with pytest.raises(ConfigError, match=f"{NO_NVLS} {NO_SHM} {NO_P2P}: /dev/shm is full.* At first: Failed to bind"):
-        weigh_evidence(GPU, None, False, trial)
+        table_from_trials(GPU, None, False, trial)
 
 
 def test_nccl_is_tried_even_where_ours_is_ruled_out():
-    trial = Mock(side_effect=[HUNG, Outcome("library")])
-    assert weigh_evidence(GPU, "a flag", False, trial)[0] == Table("a flag", [], (NO_NVLS,), HUNG.failure)
-    trial.assert_called_with(Job("library", (NO_NVLS,)))
+    trial = Mock(side_effect=[HUNG, Outcome("backend")])
+    assert table_from_trials(GPU, "a flag", False, trial)[0] == AllReduceTable("a flag", [], (NO_NVLS,), HUNG.failure)
+    trial.assert_called_with(TrialPlan("backend", (NO_NVLS,)))
 
 
 def test_nccl_that_hangs_every_way_stops_the_start():
     with pytest.raises(ConfigError, match=f"even with {NO_NVLS} {NO_P2P}: it hung"):
-        weigh_evidence(GPU, None, False, lambda _: HUNG)
+        table_from_trials(GPU, None, False, lambda _: HUNG)
 
 
 def test_our_own_failure_leaves_nccl_its_peer_transport():
     trial = Mock(side_effect=[Outcome("sums", "a wrong sum")])
-    assert weigh_evidence(GPU, None, False, trial) == (Table("peer access failed: a wrong sum"), False)
+    assert table_from_trials(GPU, None, False, trial) == (AllReduceTable("peer access failed: a wrong sum"), False)
 
 
 def test_a_trial_runs_once_for_each_shape(monkeypatch):
-    trial = Mock(return_value=Outcome("timing", seconds=[{SHARED_MEMORY: 1, LIBRARY: 2}]))
-    monkeypatch.setattr(choice, "run_trial", trial)
-    monkeypatch.setattr(choice, "start_library", start := Mock())
-    alone = Mock(exchange=lambda value: [json.loads(json.dumps(value))], first_complaint=lambda complaint: complaint)
+    trial = Mock(return_value=Outcome("timing", seconds=[{SHARED_MEMORY: 1, BACKEND: 2}]))
+    monkeypatch.setattr(selection, "run_trial", trial)
+    monkeypatch.setattr(selection, "start_backend", start := Mock())
+    alone = Mock(exchange=lambda value: [json.loads(json.dumps(value))], first_error=lambda problem: problem)
     first, second = (agree_on_table(CPU, alone, False, False) for _ in range(2))
     assert trial.call_count == 1 and second.describe("gloo") == first.describe("gloo").replace(").", "; cached).")
     agree_on_table(replace(CPU, hidden=8), alone, False, False)
@@ -136,7 +149,7 @@ def test_a_trial_runs_once_for_each_shape(monkeypatch):
 
 
 def test_a_table_saved_by_the_first_release_opens(cache):
-    save_table("key", Table("other"))
+    save_table("key", AllReduceTable("other"))
     fields = {"reason": "measured", "ours": [[1, "one-shot"], [2, "two-shot"]], "peer_transport": True}
     next(cache.iterdir()).write_text(json.dumps({"version": 1, "key": "key", "table": fields}))
     assert load_table(GPU, "key") == TABLE
