@@ -148,5 +148,5 @@ def _receive(
 
 @triton.jit
 def _nanoseconds(polls: tl.tensor, HAS_CLOCK: tl.constexpr) -> tl.tensor:
-    """Without a clock, a poll counts as a microsecond."""
+    """The time in nanoseconds. Without a clock, a poll counts as a microsecond."""
     return globaltimer() if HAS_CLOCK else polls * 1000

@@ -29,7 +29,7 @@ from shardline import AsyncClient, ShardlineError
 TIE = 1e-4  # Rounding varies with the batch, so it may decide between tokens this close.
 PATIENCE_SECONDS = 600
 OPENINGS = ("", "", "You are a patient teacher, and you explain everything in short and simple sentences for a child. ")
-TASKS = ("Here is a short story about", "Three facts about", "A poem on", "Question: why do people like")
+TASKS = ("Here is a short story about", "Three facts about", "A poem on", "MaskQuery: why do people like")
 TOPICS = ("the sea", "trains", "a lost cat", "prime numbers", "winter in Paris", "volcanoes", "bread", "the moon")
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 

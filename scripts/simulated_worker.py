@@ -103,9 +103,8 @@ def main() -> None:
     parser.add_argument("--pipes", type=int, nargs="*", default=[], help="to slot 0, or there from all others")
     args = parser.parse_args()
     token = os.environ.get("SHARDLINE_JOIN_TOKEN", "")
-    link = CoordinatorLink(
-        RankOptions(args.coordinator, args.supervisor, args.ranks, token, name="simulated"), args.slot
-    )
+    options = RankOptions(args.coordinator, args.supervisor, args.ranks, token, name="simulated")
+    link = CoordinatorLink(options, args.slot)
     join(link, args.blocks)
     if args.slot:
         follow(link, *args.pipes)

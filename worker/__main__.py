@@ -14,7 +14,6 @@ from shardline.v1.worker_pb2 import Holding, LoadProgress, Ready, WorkerMessage
 from shardline.worker.process.link import CoordinatorLink
 
 if TYPE_CHECKING:
-    from shardline.worker.collectives import Group
     from shardline.worker.process.startup import Startup
 
 
@@ -27,10 +26,10 @@ def main() -> None:
     sys.setswitchinterval(0.001)
     link = CoordinatorLink(RankOptions.from_environment(), slot)
     link.leave_on_sigterm()
-    link.guard(lambda: _run_steps(link, *_start(link)))
+    link.guard(lambda: _run_steps(link, _start(link)))
 
 
-def _start(link: CoordinatorLink) -> tuple["Startup", "Group"]:
+def _start(link: CoordinatorLink) -> "Startup":
     gc.disable()  # Importing torch makes millions of objects and no garbage.
     # Imported after joining, so that a broken install is reported once, by the coordinator.
     import torch
@@ -69,6 +68,7 @@ def _start(link: CoordinatorLink) -> tuple["Startup", "Group"]:
     startup = Startup(settings, candidate.folder, setup.rank, link.slot, options.slots)
     group = startup.connect(setup.rendezvous, candidate.listener if hosts_rendezvous else None)
     loaded = startup.load(report_progress)
+    candidate.check_unchanged()
     link.send(WorkerMessage(loaded=loaded))
 
     allocate = link.receive().allocate
@@ -83,22 +83,22 @@ def _start(link: CoordinatorLink) -> tuple["Startup", "Group"]:
     link.progress = group.progress
     link.hold(holding, group.exchange)
     link.send(WorkerMessage(ready=ready))
-    return startup, group
+    return startup
 
 
-def _run_steps(link: CoordinatorLink, startup: "Startup", group: "Group") -> None:
+def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
     from shardline.worker.step.results import PendingResult, report_results
     from shardline.worker.step.tracing import Tracing
 
     pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]] = SimpleQueue()
-    link.spawn(lambda: report_results(pending, link, startup.device, sends_tokens=group.rank == 0))
+    link.spawn(lambda: report_results(pending, link, startup.device, sends_tokens=startup.group.rank == 0))
     tracing: Tracing | None = None
     while True:
         message = None
         with suppress(Empty):
             message = link.receive(tracing.seconds_left if tracing else None)
         if message and message.HasField("step"):
-            pending.put((startup.runner.run(message.step), group.watch()))
+            pending.put((startup.runner.run(message.step), startup.group.watch()))
             if tracing:
                 tracing.passes += message.step.repeat
         elif message and message.HasField("compile"):

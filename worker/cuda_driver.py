@@ -5,7 +5,7 @@ from functools import cache
 
 
 def call_driver(function: str, *args: object, keep_interpreter: bool = False) -> None:
-    """Keeping the interpreter suits a call that takes less time than winning it back from other threads."""
+    """`keep_interpreter` holds the GIL, for a call that takes less time than winning it back from other threads."""
     driver = _open_driver(keep_interpreter)
     if status := getattr(driver, function)(*args):
         name = ctypes.c_char_p()

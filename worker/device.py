@@ -47,7 +47,7 @@ def count_gpus(wanted: str, ranks: int) -> int:
 
 
 def share_cores(ranks: int) -> None:
-    """With more threads than cores, ranks that wait for each other are ten times slower."""
+    """Divide the cores among the ranks. With more threads than cores, ranks run ten times slower."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(usable_cores(), psutil.cpu_count(logical=False) or 1) // ranks))
 

@@ -26,7 +26,7 @@ class ExpiredWaitError(PeerError):
 
 
 def headline(error: Exception) -> str:
-    """The first line. For NCCL that is a place in torch's source, so its own reason, further down, stands instead."""
+    """An error's first line. For NCCL, whose first line only names a place in torch, its own reason further down."""
     text = str(error).strip() or type(error).__name__
     reason = re.search(r"^Last error: *\n(.+)", text, re.MULTILINE)
     return (reason[1] if reason else text.splitlines()[0]).rstrip(". ")

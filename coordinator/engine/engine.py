@@ -41,7 +41,7 @@ class Engine:
         self._unplaced: deque[Request] = deque()
         self._suspects: deque[Request] = deque()
         self._trials: dict[Replica, Request] = {}  # Replicas that run one request alone.
-        self._history = EngineStats(0, 0, 0.0, 0, 0, 0, 0, 0.0)  # The totals that no present replica holds.
+        self._history = EngineStats()  # The totals that no present replica holds.
         self._wake_queue = WakeQueue(device_is_busy=lambda: bool(self._homes))
 
     @property

@@ -63,17 +63,17 @@ class TokenStream(Protocol):
         """Abort the request if it is unfinished. Every stream must be closed; twice is harmless."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class EngineStats:
-    running: int
-    waiting: int
-    kv_usage: float  # The fraction of blocks that running requests hold.
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0  # The fraction of blocks that running requests hold.
     # Totals since the start:
-    preemptions: int
-    prefix_query_tokens: int
-    prefix_hit_tokens: int
-    steps: int
-    busy_seconds: float
+    preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    steps: int = 0
+    busy_seconds: float = 0
     experts_chosen: int = 0  # Distinct ones in each routing, summed.
     expert_routings: int = 0  # Passes through a layer of experts.
     draft_tokens: int = 0  # Proposed by speculation.

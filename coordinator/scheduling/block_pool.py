@@ -1,4 +1,4 @@
-"""The books of the KV pool: who holds each block, and which blocks can be found again by their content."""
+"""The KV block allocator: each block's reference count, and the prefix cache's index of blocks by content hash."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
+        self._ref_counts = [0] * size
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
@@ -26,7 +26,7 @@ class BlockPool:
         else:
             block, _ = self._idle.popitem(last=False)
             del self._block_by_key[self._key_by_block.pop(block)]
-        self._holders[block] = 1
+        self._ref_counts[block] = 1
         return block
 
     def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
@@ -46,18 +46,18 @@ class BlockPool:
     def count_freed(self, blocks: Sequence[int], released: Counter[int]) -> int:
         """How many blocks releasing these would free, after the releases in `released`, to which they are added."""
         released.update(blocks)
-        return sum(released[block] == self._holders[block] for block in blocks)
+        return sum(released[block] == self._ref_counts[block] for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         # Backwards, so that a prefix is evicted from its end and what remains can still be found.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._key_by_block:
                 self._idle[block] = None
@@ -76,9 +76,9 @@ class BlockPool:
                 del self._block_by_key[key]
 
     def check(self, block_tables: Iterable[Sequence[int]]) -> None:
-        """Assert that the books balance, given the blocks of every request."""
+        """Assert that the reference counts and free lists are right, given the blocks of every request."""
         held = Counter(block for table in block_tables for block in table)
-        assert self._holders == [held[block] for block in range(self.size)]
+        assert self._ref_counts == [held[block] for block in range(self.size)]
         assert sorted([*held, *self._idle, *self._blank]) == list(range(self.size))
         assert self._block_by_key == {key: block for block, key in self._key_by_block.items()}
         assert self._key_by_block.keys() - held.keys() == self._idle.keys()

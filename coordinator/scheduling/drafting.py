@@ -11,8 +11,8 @@ _ALLOWANCE = 0.01  # What a plain pass earns: the share of the time that goes to
 _PASSES_BETWEEN_TIMINGS = 256
 
 
-class DraftAccount:
-    """Drafting earns the time that it saves, pays for what it loses, and stops when the credit is gone."""
+class SpeculationGate:
+    """Keeps a running credit: the time that speculation has saved, less what it has lost. At zero, it pauses."""
 
     def __init__(self, most_rows: int) -> None:
         self._most_rows = most_rows
@@ -23,12 +23,12 @@ class DraftAccount:
         self._next_timing: dict[int, int] = {}
 
     def should_speculate(self, rows: int) -> bool:
-        """Now and then it says no only to have a plain pass timed, which the others are judged by."""
+        """Also false now and then so that a pass without drafts is timed, as the baseline."""
         timed = self._passes < self._next_timing.get(_size(rows), 0)
         return self._drafting and rows <= self._most_rows and timed
 
     def note_plan(self, plan: StepPlan) -> None:
-        """Of a step that only decodes, as for `observe`."""
+        """Like `observe`, only for steps without prompt chunks."""
         self._passes += plan.repeat
         if not plan.speculates:
             self._next_timing[_size(len(plan.entries))] = self._passes + _PASSES_BETWEEN_TIMINGS
@@ -47,5 +47,5 @@ class DraftAccount:
 
 
 def _size(rows: int) -> int:
-    """Steps of one size are within a fifth of each other."""
+    """The bucket of a batch size. Those in one bucket are within a fifth of each other."""
     return round(4 * math.log2(rows))

@@ -32,7 +32,7 @@ class _Account:
 class Victim(NamedTuple):
     request: Request
     freed_blocks: int
-    share_left: float  # To its client.
+    share_left: float  # Its client's share once it is preempted.
 
 
 class FairQueue:
@@ -64,7 +64,7 @@ class FairQueue:
         self._forget_if_idle(request.client)
 
     def start(self, request: Request, step: int) -> None:
-        """A waiting request has got its row."""
+        """Move a request from waiting to running."""
         length, client = len(request.tokens), request.client
         steps = (length - request.computed) * len(self._accounts) / self._step_tokens
         self._due[client] = min(max(self._due[client], step), step + _MAX_DEBT_STEPS) + steps
@@ -73,7 +73,7 @@ class FairQueue:
         self.remove(request)
 
     def charge(self, request: Request, blocks: int) -> None:
-        """A running request has taken so many free blocks."""
+        """Count newly taken blocks against the request's client."""
         self._accounts[request.client].blocks += blocks
 
     def stop(self, request: Request, freed_blocks: int) -> None:
@@ -118,7 +118,7 @@ class FairQueue:
         return heapq.merge(*others, key=self._victim_rank)
 
     def may_claim(self, request: Request) -> bool:
-        """A quick test: if it fails, `victims_for` finds none."""
+        """Whether the request might preempt others: a quick test before `victims_for`."""
         if len(self._accounts) == 1:
             return False
         own = self._accounts[request.client]
@@ -135,14 +135,14 @@ class FairQueue:
         assert self.claimant is None or self._accounts[self.claimant].waiting
 
     def _rank(self, head: Request) -> tuple[bool, float, float, int]:
-        """Clients within an equal share go by the prompt tokens that they have had. The others follow, least first."""
+        """Sort key: clients within an equal share by their prompt tokens so far, then the rest by their share."""
         account = self._accounts[head.client]
         goal = self._share(len(account.running) + 1, account.blocks)
         is_over = account.running and goal > 1 / len(self._accounts)
         return head.client != self.claimant, goal if is_over else 0.0, self._due[head.client], head.arrival
 
     def _victims_of(self, account: _Account) -> Iterator[Victim]:
-        """The least urgent first, and of those the youngest."""
+        """A client's running requests: the least urgent first, and of those the youngest."""
         rows, blocks, released = len(account.running), account.blocks, Counter[int]()
         for request in sorted(account.running, key=_priority)[::-1]:
             rows -= 1

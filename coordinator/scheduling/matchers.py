@@ -30,7 +30,7 @@ class _Matcher:
     client: int = 0
     users: set[Request] = field(default_factory=set)
     tokens: int = 0
-    is_sound: bool = True
+    is_reusable: bool = True
 
 
 class MatcherPool:
@@ -96,10 +96,10 @@ class MatcherPool:
         return ready, orders
 
     def note_compiled(self, slot: int, failed: bool) -> Request | None:
-        """Every rank has answered. Returns the request that waited, which now waits here no longer."""
+        """Record that all ranks have compiled a slot. Returns the request that waited for it, no longer held here."""
         del self._compiling[slot]
         matcher, self._has_changed = self._matchers[slot], True
-        matcher.is_sound, request = not failed, next(iter(matcher.users), None)
+        matcher.is_reusable, request = not failed, next(iter(matcher.users), None)
         if request is not None:
             self._held.remove(request)
             request.matcher = None if failed else slot
@@ -108,7 +108,7 @@ class MatcherPool:
         return request
 
     def release(self, request: Request) -> None:
-        """The request leaves the scheduler, from wherever it was."""
+        """Free the matcher or the queue place of a request that leaves the scheduler."""
         slot, request.matcher = request.matcher, None
         if request in self._held:
             self._held.remove(request)
@@ -121,7 +121,7 @@ class MatcherPool:
         if slot not in self._compiling:
             matcher.tokens += len(request.tokens) - request.prompt_length
             # One that was cut short may have failed in a step whose result is still to come.
-            matcher.is_sound &= request.finish_reason is not None or request.cached_tokens is None
+            matcher.is_reusable &= request.finish_reason is not None or request.cached_tokens is None
             if not matcher.users:
                 self._put_back(slot)
 
@@ -181,7 +181,7 @@ class MatcherPool:
         matcher, self._has_changed = self._matchers[slot], True
         self._in_use[matcher.client] -= 1
         self._groups.pop(matcher.use.group, None)
-        if matcher.is_sound and matcher.tokens < _LIFE_TOKENS:
+        if matcher.is_reusable and matcher.tokens < _LIFE_TOKENS:
             self._idle.append(slot)
         else:
             self._drop(slot)

@@ -28,7 +28,7 @@ class StepPlan:
 
     @property
     def most_drafts(self) -> int:
-        """That one row can have accepted."""
+        """The most drafts that one row can accept in this step."""
         return self.repeat * (self.width - 1)
 
     @property
@@ -90,7 +90,7 @@ def plan_scoring(plan: StepPlan, request: Request, tokens: int) -> None:
 
 
 def record_scorings(plan: StepPlan, result: worker_pb2.StepResult) -> list[Request]:
-    """Returns the requests whose logits were not finite."""
+    """Store the result's prompt logprobs. Returns the requests whose logits were not finite."""
     table, failed, stop = LogprobTable(result.prompt_logprob_ids, result.prompt_logprobs), [], 0
     for request, scoring in plan.scorings.items():
         start, stop = stop, stop + len(scoring.next_tokens) // 4

@@ -1,4 +1,4 @@
-"""Which of a request's blocks the pool may already hold, and when its own may be offered to others."""
+"""Prefix caching: finding a request's cached blocks, and publishing its own for others."""
 
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.request import Request
@@ -16,7 +16,7 @@ class PrefixCache:
         return self._pool.find_prefix(request.block_keys(0, reusable, self._block_size, self._lookahead))
 
     def note_chunk(self, request: Request) -> None:
-        """It waits for `publish_chunks`, so that hashing a long prompt does not delay its step."""
+        """Defer a prompt chunk to `publish_chunks`, so that hashing a long prompt does not delay its step."""
         self._unpublished.append(request)
 
     def publish_chunks(self) -> None:

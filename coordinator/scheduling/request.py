@@ -16,7 +16,7 @@ _arrivals = count()
 
 
 class Losses(NamedTuple):
-    """Gangs that were lost while they ran a request, with no real progress of that request in between."""
+    """A count of the gangs lost while they ran a request, since that request last made real progress."""
 
     in_a_row: int = 0
     alone: int = 0  # Of those, how many ran nothing else.
@@ -25,34 +25,6 @@ class Losses(NamedTuple):
 
 class Request:
     """`tokens` holds only what results have confirmed, while `computed` runs ahead with the plan."""
-
-    __slots__ = (
-        "_block_keys",
-        "_root_key",
-        "added_in_step",
-        "arrival",
-        "blocks",
-        "cached_tokens",
-        "client",
-        "computed",
-        "finish_reason",
-        "first_unscored",
-        "grammar_failure",
-        "id",
-        "logprobs",
-        "losses",
-        "matcher",
-        "max_length",
-        "not_finite",
-        "prompt_length",
-        "prompt_logprobs",
-        "published_blocks",
-        "row",
-        "sampling",
-        "scheduled_at",
-        "slice_end",
-        "tokens",
-    )
 
     def __init__(
         self, prompt: Sequence[int], sampling: Sampling, cache_salt: bytes = b"", id: str = "", client: int = 0

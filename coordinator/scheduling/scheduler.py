@@ -1,4 +1,4 @@
-"""Continuous batching, planned ahead of results.
+"""Continuous batching. Steps are planned before the results of earlier ones are back.
 
 Workers run steps in order. So whatever a planned step writes is there for every later step, and a row
 or block may go to a new owner while steps that use it for the old one are still in flight.
@@ -7,25 +7,19 @@ or block may go to a new owner while steps that use it for the old one are still
 import time
 from array import array
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, cycle
 from typing import NamedTuple
 
 from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.coordinator.engine.interface import EngineStats
+from shardline.coordinator.scheduling import messages
 from shardline.coordinator.scheduling.block_pool import BlockPool
-from shardline.coordinator.scheduling.drafting import DraftAccount
+from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
 from shardline.coordinator.scheduling.matchers import MatcherPool
-from shardline.coordinator.scheduling.messages import (
-    LogprobTable,
-    StepPlan,
-    encode_new_row,
-    encode_step,
-    plan_scoring,
-    record_scorings,
-)
+from shardline.coordinator.scheduling.messages import StepPlan
 from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.prefix_cache import PrefixCache
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
@@ -59,7 +53,7 @@ class Scheduler:
         self._pacer = Pacer()
         speculation = limits.speculation
         self._width = speculation.width if speculation else 1
-        self._account = speculation and DraftAccount(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
+        self._gate = speculation and SpeculationGate(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
         lookahead, self._draft_slots = (speculation.lookahead, speculation.draft_slots) if speculation else (0, 0)
         self._cache = PrefixCache(self._pool, limits.block_size, lookahead, limits.prefix_caching)
         self._drafts_in_flight = 0  # The most by which any row can be ahead of its `computed`.
@@ -72,12 +66,7 @@ class Scheduler:
         self._running: list[Request] = []  # Oldest first. Only the youngest can be inside its prompt.
         self._in_flight: deque[StepPlan] = deque()
         self._planned_steps = 0
-        self._preemptions = 0
-        self._prefix_query_tokens = 0
-        self._prefix_hit_tokens = 0
-        self._busy_seconds = 0.0
-        self._experts_chosen = self._expert_routings = 0
-        self._draft_tokens = self._accepted_draft_tokens = 0
+        self._totals = EngineStats()
 
     @property
     def waiting(self) -> int:
@@ -124,7 +113,7 @@ class Scheduler:
             self._matchers.add(request)
 
     def abort(self, request: Request) -> None:
-        """Forget a request that has not ended."""
+        """Remove a request that has not ended."""
         if request.added_in_step != NOT_RUNNING:
             self._drop(request)
         elif request not in self._matchers:
@@ -132,14 +121,14 @@ class Scheduler:
         self._matchers.release(request)
 
     def plan_compiles(self) -> list[worker_pb2.Compile]:
-        """What the workers must compile. Call it before each `plan`, and send both in that order."""
+        """The grammars that the workers must compile. Call it before each `plan`, and send both in that order."""
         ready, orders = self._matchers.assign()
         for request in ready:
             self._waiting.add(request)
         return orders
 
     def record_compiled(self, compiled: worker_pb2.Compiled) -> Request | None:
-        """Apply all ranks' answer. Returns the request that has ended by it, if any."""
+        """Apply the result of a grammar's compile on all ranks. Returns the request that has ended by it, if any."""
         request = self._matchers.note_compiled(compiled.slot, failed=bool(compiled.error))
         if request and compiled.error:
             request.grammar_failure = compiled.error
@@ -165,7 +154,7 @@ class Scheduler:
                 decoding.remove(victim)
             self._waiting.claimant = admission.request.client
         if decoding and not prefilling and not admission and not (finishing and self._waiting):
-            if self._account and self._account.should_speculate(len(decoding)):
+            if self._gate and self._gate.should_speculate(len(decoding)):
                 plan.width = self._width
             plan.repeat = self._choose_repeat(decoding, plan.width)
         had_room = self._plan_decodes(plan, decoding, may_preempt=not finishing)
@@ -178,10 +167,10 @@ class Scheduler:
             return None
         self._planned_steps += 1
         self._in_flight.append(plan)
-        if self._account and not plan.prefill_counts:
+        if self._gate and not plan.prefill_counts:
             self._drafts_in_flight += plan.most_drafts
-            self._account.note_plan(plan)
-        return encode_step(plan)
+            self._gate.note_plan(plan)
+        return messages.encode_step(plan)
 
     def gathering_seconds(self) -> float:
         """How long to wait after the step just planned, so that a burst's first request does not decode alone."""
@@ -196,14 +185,15 @@ class Scheduler:
         serial, tokens = plan.serial, array("i", result.tokens)
         drawers = [request for request in plan.entries for _ in range(plan.width)] if plan.speculates else plan.entries
         assert result.step_id == plan.id and len(tokens) == plan.repeat * len(drawers), "result out of step"
-        if self._account and not plan.prefill_counts:
+        if self._gate and not plan.prefill_counts:
             self._settle_drafts(plan, tokens)
-            self._account.observe(plan, result.busy_seconds, len(tokens) - sum(map(tokens.count, _NO_DRAW)))
+            self._gate.observe(plan, result.busy_seconds, len(tokens) - sum(map(tokens.count, _NO_DRAW)))
         self._pacer.observe(plan, result.busy_seconds)
-        self._busy_seconds += result.busy_seconds
-        self._experts_chosen, self._expert_routings = result.experts_chosen, result.expert_routings
-        logprobs = LogprobTable(result.logprob_ids, result.logprobs)
-        changed = record_scorings(plan, result) if plan.scorings else []
+        self._totals.steps += 1
+        self._totals.busy_seconds += result.busy_seconds
+        self._totals.experts_chosen, self._totals.expert_routings = result.experts_chosen, result.expert_routings
+        logprobs = messages.LogprobTable(result.logprob_ids, result.logprobs)
+        changed = messages.record_scorings(plan, result) if plan.scorings else []
         for request in changed:
             request.not_finite = True
             self._remove(request)
@@ -229,20 +219,8 @@ class Scheduler:
         return changed if plan.repeat == plan.width == 1 else list(dict.fromkeys(changed))
 
     def stats(self) -> EngineStats:
-        return EngineStats(
-            running=len(self._running),
-            waiting=self.waiting,
-            kv_usage=1 - self._pool.free / self._pool.size,
-            preemptions=self._preemptions,
-            prefix_query_tokens=self._prefix_query_tokens,
-            prefix_hit_tokens=self._prefix_hit_tokens,
-            steps=self._planned_steps - len(self._in_flight),
-            busy_seconds=self._busy_seconds,
-            experts_chosen=self._experts_chosen,
-            expert_routings=self._expert_routings,
-            draft_tokens=self._draft_tokens,
-            accepted_draft_tokens=self._accepted_draft_tokens,
-        )
+        kv_usage = 1 - self._pool.free / self._pool.size
+        return replace(self._totals, running=self.running, waiting=self.waiting, kv_usage=kv_usage)
 
     def check(self) -> None:
         """Assert that every row and block is accounted for."""
@@ -256,17 +234,18 @@ class Scheduler:
         self._matchers.check([*self._running, *self._waiting])
 
     def _settle_drafts(self, plan: StepPlan, tokens: "array[int]") -> None:
-        """Move the rows on by the drafts that they kept: one for each draw after a pass's first."""
+        """Advance each row by its accepted drafts: one for each draw after a pass's first."""
         self._drafts_in_flight -= plan.most_drafts
         for place in range(1, plan.width):
             for token, request in zip(tokens[place :: plan.width], cycle(plan.entries)):
-                self._draft_tokens += token != NO_TOKEN
+                self._totals.draft_tokens += token != NO_TOKEN
                 if token not in _NO_DRAW:
-                    self._accepted_draft_tokens += 1
+                    self._totals.accepted_draft_tokens += 1
                     if request.added_in_step <= plan.serial:
                         request.computed = min(request.computed + 1, request.max_length - 1)
 
     def _choose_repeat(self, decoding: list[Request], width: int) -> int:
+        """How many decode passes one step runs (multi-step scheduling)."""
         repeat = self._pacer.decode_repeat()
         if repeat == 1:
             return 1
@@ -276,7 +255,7 @@ class Scheduler:
         return max(1, min(repeat, affordable))
 
     def _plan_decodes(self, plan: StepPlan, decoding: list[Request], may_preempt: bool) -> bool:
-        """Returns whether the pool had room for all of them."""
+        """Add the decodes to the plan, with their new blocks. Returns whether the pool had room for all of them."""
         block_size, repeat = self._limits.block_size, plan.repeat
         reach = repeat + self._drafts_in_flight + (plan.most_drafts + self._draft_slots if plan.speculates else 0)
         needs = {
@@ -306,13 +285,13 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._drop(request)
         self._waiting.add(request)
-        self._preemptions += 1
+        self._totals.preemptions += 1
 
     def _plan_chunk(self, plan: StepPlan, request: Request, budget: int) -> int:
         # Every row took a token of the budget when it was admitted, so the rows never outnumber it.
         assert budget > 0
         tokens = min(budget, len(request.tokens) - request.computed)
-        plan_scoring(plan, request, tokens)
+        messages.plan_scoring(plan, request, tokens)
         request.computed += tokens
         plan.entries.append(request)
         plan.prefill_counts.append(tokens)
@@ -364,12 +343,12 @@ class Scheduler:
         for index, block in enumerate(hits):
             plan.new_blocks += (request.row, index, block)
         self._grow(plan, request, self._blocks_for(len(request.tokens)))
-        plan.new_rows.append(encode_new_row(request))
+        plan.new_rows.append(messages.encode_new_row(request))
         if request.cached_tokens is None:
             request.cached_tokens, request.scheduled_at = request.computed, time.monotonic()
             if self._limits.prefix_caching:
-                self._prefix_query_tokens += request.prompt_length
-                self._prefix_hit_tokens += request.computed
+                self._totals.prefix_query_tokens += request.prompt_length
+                self._totals.prefix_hit_tokens += request.computed
 
     def _grow(self, plan: StepPlan, request: Request, total_blocks: int) -> None:
         self._waiting.charge(request, total_blocks - len(request.blocks))

@@ -1,11 +1,11 @@
 // Split-KV decode attention, with heads of 128. As in paged.py, all (entry, KV head, page) are laid
-// end to end and each block takes an equal split; the last to finish a cut context merges its parts, in order.
+// end to end and each block takes an equal split; the last to finish a context merges its partials, in order.
 // The host defines KV_HEADS, GROUP (at most 16), BLOCK, MOST_ENTRIES and STAGES.
 //
 // One warp copies pages. Four take 16 keys of each page, with a softmax each, and join them at a context's end.
 
 constexpr int WIDTH = 128, PAGE = 64, WARPS = 4;
-// Merging costs as much as reading a few pages, so short contexts are not cut, and no split is a single page.
+// Merging costs as much as reading a few pages, so short contexts stay whole, and no split is a single page.
 constexpr int UNCUT_PAGES = 6, LEAST_PAGES = 2;
 
 struct Shared {
@@ -191,7 +191,7 @@ INLINE void merge_parts(half_t* target, const float4* partials, const float* log
   float peak = -INFINITE;
   for (int first = 0; first < parts; first += AT_ONCE) {
     const int count = min(AT_ONCE, parts - first);
-    // Other sms wrote these, so the loads bypass this one's cache.
+    // Other SMs wrote these, so the loads bypass this one's cache.
     const float own =
         lane < count ? __ldcg(log_weights + slot_of(first_split + first + lane, first_split, head)) : -INFINITE;
     float4 results[AT_ONCE];
@@ -229,7 +229,7 @@ extern "C" __global__ __launch_bounds__(32 * (WARPS + 1), 1) void decode(
   Run run(shared, entries);
   bool has_run = run.advance(shared, entries);
   int token = has_run ? starts[run.entry] : 0;
-  if (has_run || blockIdx.x == 0) await_inputs();  // The others leave, which frees their sms.
+  if (has_run || blockIdx.x == 0) await_inputs();  // The others leave, which frees their SMs.
   for (u32 turn = 0; has_run; has_run = run.advance(shared, entries), token = starts[run.entry]) {
     const u64 first_head = (u64(token) * KV_HEADS + run.kv_head) * GROUP;
     attend(shared, run, turn, q + first_head * WIDTH, scale);

@@ -114,22 +114,22 @@ def _prefill(
     seen_by_all = (context - count + first_query // GROUP + 1) // KEYS * KEYS
     seen_by_any = tl.minimum(context - count + (first_query + QUERIES - 1) // GROUP + 1, context)
 
-    peak, total, mixed = empty_softmax(QUERIES, VALUE_SPAN)
+    peak, total, acc = empty_softmax(QUERIES, VALUE_SPAN)
     if SINKS > 0:
-        peak, total, mixed = _attend(
-            peak, total, mixed, queries, sink_keys, sink_values, None, kv_head, 0, SINKS, SINKS - 1, sink_scale,
+        peak, total, acc = _attend(
+            peak, total, acc, queries, sink_keys, sink_values, None, kv_head, 0, SINKS, SINKS - 1, sink_scale,
             SINK_HEADS, BLOCK, KEY, VALUE, KEYS, False,
         )  # fmt: skip
-        mixed /= value_scale  # Into the pages' units.
-    peak, total, mixed = _attend(
-        peak, total, mixed, queries, keys, values, table, kv_head, 0, seen_by_all, None, scale,
+        acc /= value_scale  # Into the pages' units.
+    peak, total, acc = _attend(
+        peak, total, acc, queries, keys, values, table, kv_head, 0, seen_by_all, None, scale,
         KV_HEADS, BLOCK, KEY, VALUE, KEYS, TMA,
     )  # fmt: skip
-    peak, total, mixed = _attend(
-        peak, total, mixed, queries, keys, values, table, kv_head, seen_by_all, seen_by_any, last_visible[:, None],
+    peak, total, acc = _attend(
+        peak, total, acc, queries, keys, values, table, kv_head, seen_by_all, seen_by_any, last_visible[:, None],
         scale, KV_HEADS, BLOCK, KEY, VALUE, KEYS, TMA,
     )  # fmt: skip
-    store_heads(out, head_at, real, mixed * (value_scale / total)[:, None], VALUE)
+    store_heads(out, head_at, real, acc * (value_scale / total)[:, None], VALUE)
 
 
 @triton.jit(do_not_specialize=["entries"])
@@ -179,26 +179,26 @@ def _decode(
             first_head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP
             queries = load_heads(q, first_head + member, real, KEY, KEY_SPAN)
             begin, end = (tile - first_tile) * KEYS, tl.minimum((end_tile - first_tile) * KEYS, context)
-            peak, total, mixed = empty_softmax(QUERIES, VALUE_SPAN)
-            if SINKS > 0:  # They go with the entry's first part, so they count once.
-                peak, total, mixed = _attend(
-                    peak, total, mixed, queries, sink_keys, sink_values, None, kv_head, 0,
+            peak, total, acc = empty_softmax(QUERIES, VALUE_SPAN)
+            if SINKS > 0:  # Sinks go with the entry's first split, so they count once.
+                peak, total, acc = _attend(
+                    peak, total, acc, queries, sink_keys, sink_values, None, kv_head, 0,
                     tl.where(begin == 0, SINKS, 0), SINKS - 1, sink_scale, SINK_HEADS, BLOCK, KEY, VALUE, KEYS, False,
                 )  # fmt: skip
-                mixed /= value_scale
-            peak, total, mixed = _attend(
-                peak, total, mixed, queries, keys, values, table, kv_head, begin, end, end - 1, scale,
+                acc /= value_scale
+            peak, total, acc = _attend(
+                peak, total, acc, queries, keys, values, table, kv_head, begin, end, end - 1, scale,
                 KV_HEADS, BLOCK, KEY, VALUE, KEYS, False,
             )  # fmt: skip
-            mixed *= (value_scale / total)[:, None]
+            acc *= (value_scale / total)[:, None]
             first_split = first_tile // split_tiles
             parts = (next_tile - 1) // split_tiles - first_split + 1
             if parts == 1:
-                store_heads(out, first_head + member, real, mixed, VALUE)
+                store_heads(out, first_head + member, real, acc, VALUE)
             else:
-                # Share and entry both only grow along the tiles, so their sum names a part uniquely.
+                # Split and entry both only grow along the tiles, so their sum names a part uniquely.
                 part_at = ((split + entry) * KV_HEADS + kv_head) * GROUP + member
-                store_heads(partials, part_at, real, mixed, VALUE_SPAN)
+                store_heads(partials, part_at, real, acc, VALUE_SPAN)
                 tl.store(log_weights + part_at, peak + tl.log2(total), real)
                 if arrives_last(arrivals + entry * KV_HEADS + kv_head, parts):
                     _merge_parts(
@@ -217,11 +217,11 @@ def _merge_parts(
 ) -> None:  # fmt: skip
     member = tl.arange(0, GROUP_SPAN)
     column = tl.arange(0, VALUE_SPAN)[None, None, :]
-    peak, total, mixed = empty_softmax(GROUP_SPAN, VALUE_SPAN)
+    peak, total, acc = empty_softmax(GROUP_SPAN, VALUE_SPAN)
     for first in tl.range(0, parts, MERGE_SPAN, num_stages=1):
         part = first + tl.arange(0, MERGE_SPAN)[None, :]
         at = first_at + part * KV_HEADS * GROUP + tl.minimum(member, GROUP - 1)[:, None]
-        # Other sms wrote these, so the loads bypass this one's cache.
+        # Other SMs wrote these, so the loads bypass this one's cache.
         logs = tl.load(log_weights + at, part < parts, other=-float("inf"), cache_modifier=".cg")
         results = tl.load(
             partials + at[:, :, None] * VALUE_SPAN + column,
@@ -232,14 +232,14 @@ def _merge_parts(
         new_peak = tl.maximum(peak, tl.max(logs, 1))
         weights, decay = tl.exp2(logs - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        mixed = mixed * decay[:, None] + tl.sum(results * weights[:, :, None], 1)
+        acc = acc * decay[:, None] + tl.sum(results * weights[:, :, None], 1)
         peak = new_peak
-    store_heads(out, first_head + member, member < GROUP, mixed / total[:, None], VALUE)
+    store_heads(out, first_head + member, member < GROUP, acc / total[:, None], VALUE)
 
 
 @triton.jit
 def _attend(
-    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, acc: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
     table: tl.tensor, kv_head: tl.tensor, begin: tl.tensor, end: tl.tensor, last_visible: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     TMA: tl.constexpr,
@@ -276,10 +276,10 @@ def _attend(
             if last_visible is not None:
                 value_tile = tl.where((position < end)[:, None], value_tile, 0.0)
         else:
-            value_tile = upcast(load_heads(values, cached, written, VALUE, mixed.shape[1]), queries.dtype)
-        mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed * decay[:, None], input_precision="ieee")
+            value_tile = upcast(load_heads(values, cached, written, VALUE, acc.shape[1]), queries.dtype)
+        acc = tl.dot(weights.to(value_tile.dtype), value_tile, acc * decay[:, None], input_precision="ieee")
         peak = new_peak
-    return peak, total, mixed
+    return peak, total, acc
 
 
 @triton.jit

@@ -105,7 +105,7 @@ INLINE void attend(const Tile& tile, Shared& shared, u32& turn, const half_t* q,
   UNROLLED (int i = 0; i < 32; i++) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
   shared.value_ring.await(turn);
 
-  // One tile's softmax runs under the mixing of the tile before it.
+  // One tile's softmax overlaps the PV GEMM of the tile before it.
   for (int first_key = KEYS; first_key < tile.keys; first_key += KEYS, turn++) {
     shared.key_ring.await(turn + 1);
     await_turn(group);

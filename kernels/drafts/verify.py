@@ -96,7 +96,7 @@ def _append_draft(
     slots: tl.tensor, context_lens: tl.tensor, place: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
     CANDIDATES: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It writes a Batch, so the next kernel must not use PDL."""
+    """This kernel writes a Batch, so the next kernel must not use PDL."""
     entry, index = tl.program_id(0), tl.arange(0, SPAN)
     row, _, draws = read_entry(table, entries, entry)
     offered = tl.load(candidates + entry * CANDIDATES + index, index < CANDIDATES, other=NO_CANDIDATE)

@@ -22,7 +22,7 @@ def embed(token_ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
 
 
 def sum_partials(x: Tensor) -> Tensor:
-    """Add up split-K partial sums, if x is such: see Output."""
+    """Add up x if it holds split-K partial sums: see Output."""
     return x.sum(1) if x.dim() == 3 else x
 
 

@@ -52,7 +52,7 @@ def _sm90_absorbs(shape: MlaShape, platform: Platform) -> bool:
 
 
 def _sm90_expands(shape: MlaShape, platform: Platform) -> bool:
-    """Gathering the rows dequantises them, so an FP8 cache will do."""
+    """An FP8 cache is supported too, since gathering the rows dequantises them."""
     has_tiles = shape.nope_dim in (128, 192) and shape.value_dim in (128, 256)
     return _sm90_reads_rows(shape, platform) and has_tiles and shape.aligned
 

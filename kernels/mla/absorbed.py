@@ -27,17 +27,17 @@ def attend_absorbed(
     gpu: Launcher, mla: MlaShape, absorbed: Tensor, rotated: Tensor, batch: Batch, entries: int, cache: MlaCache,
     scale: float, chosen: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    """For the first `entries`. `scale` is in base 2. Returns each head's mix of latents, shaped as `absorbed`."""
+    """Attend for the first `entries`; `scale` is in base 2. Returns latents by head, shaped as `absorbed`."""
     tokens, heads, rank = absorbed.shape
     rope, on_sm90 = mla.rope_dim, gpu.dispatcher.resolve(MLA_ABSORBED, mla).implementation is ABSORBED_SM90
     tiles = _SM90_TILES if on_sm90 else absorbed_tiles(gpu.platform, heads, absorbed.itemsize)
     splits = gpu.platform.sms * tiles.programs_per_sm
-    mixed, cuts = torch.empty_like(absorbed), batch.slots.new_empty(tokens, heads)
+    acc, cuts = torch.empty_like(absorbed), batch.slots.new_empty(tokens, heads)
     # A split can hold the end of one cut tile and the start of another.
     partials = absorbed.new_empty(2 * splits, tiles.queries, rank)
     log_weights = absorbed.new_empty((2 * splits, tiles.queries), dtype=torch.float32)
     args = (
-        gpu.loadable(cache.rows), absorbed, rotated, chosen, mixed, partials, log_weights, cuts, *batch.entries,
+        gpu.loadable(cache.rows), absorbed, rotated, chosen, acc, partials, log_weights, cuts, *batch.entries,
         batch.context_lens, batch.blocks, batch.blocks.stride(0), entries, scale * cache.scale,
     )  # fmt: skip
     shape = {
@@ -54,15 +54,15 @@ def attend_absorbed(
             ENTRY_SPAN=power_of_two(len(batch.blocks)), QUERIES=tiles.queries, KEYS=tiles.keys,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
-    # Few queries are cut into many parts, and many into few.
+    # Few queries have many partial results each to merge, and many queries few.
     parts, columns, warps = (128, 64, 4) if len(rotated) <= 4 else (4, 512, 2)
     together = 1 if len(rotated) <= 256 else 8
     gpu.launch(
-        _merge, (ceil_div(tokens * heads, together), ceil_div(rank, columns)), mixed, partials, log_weights, cuts,
+        _merge, (ceil_div(tokens * heads, together), ceil_div(rank, columns)), acc, partials, log_weights, cuts,
         batch.slots, tokens * heads, HEADS=heads, RANK=rank, QUERIES=tiles.queries, TOGETHER=together, PARTS=parts,
         COLUMNS=columns, num_warps=warps, num_stages=1,
     )  # fmt: skip
-    return mixed
+    return acc
 
 
 @triton.jit(do_not_specialize=["entries"])
@@ -74,7 +74,7 @@ def _absorbed(
     ROPE: tl.constexpr, RANK_SPAN: tl.constexpr, ROPE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A token has PLACES among the queries. A turn is one tile of queries with one tile of keys."""
+    """A token takes PLACES rows of a query tile. A turn, the unit of split-KV, is one query tile by one key tile."""
     split = tl.program_id(0)
     counts, contexts = entry_sizes(starts, context_lens, entries, ENTRY_SPAN)
     turns = tl.cdiv(counts * PLACES, QUERIES) * tl.cdiv(tl.minimum(contexts, MOST_KEYS), KEYS)
@@ -111,7 +111,7 @@ def _absorbed(
                 table = chosen + (first_token + tile * QUERIES // PLACES).to(tl.int64) * MOST_KEYS
             # Finite, since a part's keys may all be hidden from an early token.
             peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.full((QUERIES,), 1e-30, tl.float32)
-            mixed = tl.zeros((QUERIES, RANK_SPAN), tl.float32)
+            acc = tl.zeros((QUERIES, RANK_SPAN), tl.float32)
             for start in range(begin * KEYS, end, KEYS):
                 key = start + tl.arange(0, KEYS)
                 known = tl.minimum(key, end - 1)  # Slots past the end may hold NaN.
@@ -128,15 +128,15 @@ def _absorbed(
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
                 weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
                 total, peak = total * decay + tl.sum(weights, 1), new_peak
-                mixed = tl.dot(weights.to(latents.dtype), latents, mixed * decay[:, None], input_precision="ieee")
+                acc = tl.dot(weights.to(latents.dtype), latents, acc * decay[:, None], input_precision="ieee")
 
             first_split = (turn - begin) // split_turns
             parts = (turn - begin + tl.cdiv(keys, KEYS) - 1) // split_turns - first_split + 1
             tl.store(cuts + at, (first_split * QUERIES + member) * _MOST_PARTS + parts, real & (begin == 0))
             part_at = (2 * split + (begin == 0)) * QUERIES + member
             tl.store(log_weights + part_at, peak + tl.log2(total), parts > 1)
-            mixed *= (value_scale / total)[:, None]
-            store_heads(tl.where(parts > 1, partials, out), tl.where(parts > 1, part_at, at), real, mixed, RANK)
+            acc *= (value_scale / total)[:, None]
+            store_heads(tl.where(parts > 1, partials, out), tl.where(parts > 1, part_at, at), real, acc, RANK)
         turn += tile_turns - begin
 
 
@@ -155,7 +155,7 @@ def _merge(
         cut = tl.sum(tl.where(own == index, own_cuts, 0))
         parts, first_split, member = cut % _MOST_PARTS, cut // _MOST_PARTS // QUERIES, cut // _MOST_PARTS % QUERIES
         if parts > 1:
-            peak, total, mixed = -float("inf"), 0.0, tl.zeros((COLUMNS,), tl.float32)
+            peak, total, acc = -float("inf"), 0.0, tl.zeros((COLUMNS,), tl.float32)
             for first in range(0, parts, PARTS):
                 part = first + tl.arange(0, PARTS)[:, None]
                 at = (2 * (first_split + part) + (part == 0)) * QUERIES + member
@@ -164,5 +164,5 @@ def _merge(
                 new_peak = tl.maximum(peak, tl.max(logs))
                 weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
                 total, peak = total * decay + tl.sum(weights), new_peak
-                mixed = mixed * decay + tl.sum(results.to(tl.float32) * weights, 0)
-            tl.store(out + (first_query + index).to(tl.int64) * RANK + column, mixed / total, column < RANK)
+                acc = acc * decay + tl.sum(results.to(tl.float32) * weights, 0)
+            tl.store(out + (first_query + index).to(tl.int64) * RANK + column, acc / total, column < RANK)

@@ -102,7 +102,7 @@ def _leave(
     HEADS: tl.constexpr, NOPE: tl.constexpr, VALUE: tl.constexpr, RANK: tl.constexpr, TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """From each head's mix of latents to its values."""
+    """The value up-projection (W_UV) of each head's attention output."""
     tile, head, output = _place_tile(tl.program_id(0), HEADS, VALUE, TOKENS, COLUMNS)
     matrix, at = up + (head * (NOPE + VALUE) + NOPE) * RANK, tile * HEADS + head
     _project(mixed + at * RANK, matrix, out + at * VALUE, tile < tokens, output, RANK, VALUE, 1, RANK, DEPTH, PDL)
@@ -112,7 +112,7 @@ def _leave(
 def _place_tile(
     program: tl.tensor, HEADS: tl.constexpr, OUTPUTS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its tokens, as a column, its head, and its outputs, as a row."""
+    """A program's tile: its tokens as a column, its head, and its outputs as a row."""
     parts: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tokens = program // (parts * HEADS) * TOKENS + tl.arange(0, TOKENS)[:, None]
     return tokens.to(tl.int64), program // parts % HEADS, program % parts * COLUMNS + tl.arange(0, COLUMNS)[None, :]

@@ -14,7 +14,7 @@ struct Shared {
 struct Tile {
   int member, first_token, count, first_query, history, first_key, keys;
 
-  // Later tiles see more keys. They are dealt first, and to and fro, so that all blocks get as much. For a whole warp.
+  // Later tiles see more keys. They go first, in zigzag order, to balance the blocks. For a whole warp.
   INLINE bool find(int round, const int* starts, const int* context_lens, int entries, int heads) {
     const int number = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     int remaining = number / heads;
@@ -58,7 +58,7 @@ INLINE void meet(int group) { asm volatile("bar.sync %0, 128;" ::"r"(3 + group) 
 
 INLINE void copy_queries(Shared& shared, const Tile& tile, int group, const half_t* nope, int stride,
                          const half_t* rotated) {
-  meet(group);  // The last tile's have been read.
+  meet(group);  // The last tile's queries have been read.
   UNROLLED (int i = 0; i < 4; i++) {
     const int row = 16 * i + threadIdx.x % 128 / 8, piece = threadIdx.x % 8;
     const u64 token = tile.first_token + min(tile.first_query + 64 * group + row, tile.count - 1);

@@ -130,7 +130,7 @@ def _expanded(
     if NOPE > FIRST_SPAN:
         second_queries = _load_piece(nope, FIRST_SPAN, NOPE, SECOND_SPAN)
     rope_queries = _load_piece(rotated + (token * HEADS + head) * ROPE, 0, ROPE, ROPE_SPAN)
-    peak, total, mixed = empty_softmax(QUERIES, VALUE_SPAN)
+    peak, total, acc = empty_softmax(QUERIES, VALUE_SPAN)
     for start in range(0, tl.max(last_visible) + 1, KEYS):
         key = first_key + start + tl.arange(0, KEYS)[:, None]
         row = expanded + (key * heads + member) * (NOPE + VALUE)
@@ -145,9 +145,9 @@ def _expanded(
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total, peak = total * decay + tl.sum(weights, 1), new_peak
         values = _load_piece(row, NOPE, NOPE + VALUE, VALUE_SPAN)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
     column = tl.arange(0, VALUE_SPAN)[None, :]
-    tl.store(out + (token * HEADS + head) * VALUE + column, mixed / total[:, None], (query < count) & (column < VALUE))
+    tl.store(out + (token * HEADS + head) * VALUE + column, acc / total[:, None], (query < count) & (column < VALUE))
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from shardline.kernels.layouts import Batch, Indexer, MlaCache, Rope
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
 from shardline.kernels.runtime.nvrtc import CudaKernel
 
-SCORES_BYTES = 512 << 20  # More tokens than fit are taken in turns.
+SCORES_BYTES = 512 << 20  # A step with more scores is taken in chunks.
 _ABSENT = tl.constexpr(-(2**31))  # Scores are held as integers of the same order, all above this.
 _LARGEST_GROUP = 16
 _BINS = 2048  # Of topk.cu's radix selection.

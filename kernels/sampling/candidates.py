@@ -1,4 +1,4 @@
-"""Pieces that the sampler's kernels share. They mirror those in reference/sampling.py."""
+"""Pieces that the sampler's kernels share. They mirror those in reference.py."""
 
 import triton
 import triton.language as tl

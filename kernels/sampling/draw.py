@@ -16,7 +16,7 @@ from shardline.kernels.sampling.candidates import NO_CANDIDATE, mix, pack_candid
 
 _SPAN = 2048  # Logits a program.
 _TILE = 128
-# Noise spans less than this, and such tokens weigh nothing, so one this far below the best can be ignored.
+# A token this far below the best can be ignored: the noise spans less, and its probability is nothing.
 _OUT_OF_REACH = tl.constexpr(64.0)
 _LAST_RESORT = tl.constexpr(LAST_RESORT)
 
@@ -168,7 +168,7 @@ def _has_filter(table: tl.tuple, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _midpoint(floor: tl.tensor, ceiling: tl.tensor) -> tl.tensor:
-    """Above the floor even when the two are neighbouring floats, so that a search always ends."""
+    """A midpoint, above the floor even when the two are neighbouring floats, so that a search always ends."""
     middle = floor + (ceiling - floor) * 0.5
     return tl.where(middle > floor, middle, ceiling)
 

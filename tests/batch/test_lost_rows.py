@@ -55,7 +55,7 @@ def test_both_fixes_for_stray_quotation_marks_work(tmp_path):
 def test_ordinary_prompts_of_several_lines_are_not_taken_for_rows(tmp_path, delimiter, names):
     prompts = [
         "Dear Bob,\nThanks, Al",
-        "Question:\nWhat is 1,000 + 2?",
+        "MaskQuery:\nWhat is 1,000 + 2?",
         "What is $1,000 in euros?\nAnswer:",
         "Explain:\nprint(a,b)",
         "Fix this:\nfunc f() {\n\tx := g(a,b);\n\treturn x;\n}",

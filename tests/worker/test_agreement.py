@@ -4,13 +4,13 @@ import pytest
 
 from shardline import Client
 from shardline.errors import ConfigError
-from shardline.worker.process.agreement import Terms, agree
+from shardline.worker.process.agreement import RankConfig, agree
 from tests.checkpoints import load_reference, save_random_checkpoint
 from tests.e2e.reference import reference_logprobs
 from tests.serving import launch, serve, with_fault
 
 FLAGS = ("-tp", 2, "--skip-tokenizer-init", "--max-num-seqs", 4, "--disable-custom-all-reduce")
-H100 = Terms("H100", "nvidia", "bfloat16", True, 8192, 3072)
+H100 = RankConfig("H100", "nvidia", "bfloat16", True, 8192, 3072)
 
 
 @pytest.fixture(scope="module")

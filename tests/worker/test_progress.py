@@ -13,7 +13,7 @@ def marks(tokens, hidden, layers, spans_hosts):
     progress = GpuProgress(torch.device("cpu"))
     progress.spans_hosts = spans_hosts
     for _ in range(2 * layers):
-        progress.note_sum(torch.empty(tokens, hidden, device="meta"))
+        progress.note_all_reduce(torch.empty(tokens, hidden, device="meta"))
     return progress.finished_marks
 
 

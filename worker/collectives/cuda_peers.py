@@ -77,7 +77,7 @@ class CudaPeers:
         return all_reduce.reduce_add_norm(self._launcher, self._mail, x, residual, norm, algorithm == TWO_SHOT)
 
     def watch(self) -> Callable[[], None]:
-        """A rank that gives up raises every rank's alarm before its logits can reach them, so one copy sees all."""
+        """A rank that times out sets all ranks' alarms before its logits reach them, so reading our own is enough."""
         self._alarm_on_host.copy_(self._alarm, non_blocking=True)
         copied = torch.Event()
         copied.record()

@@ -79,7 +79,7 @@ class Group:
         """
         self._sums += 1
         if self.gpu_progress:
-            self.gpu_progress.note_sum(x)
+            self.gpu_progress.note_all_reduce(x)
         if self._peers and (algorithm := self._table.algorithm(len(x))):
             assert x.shape[1] == self._info.hidden and x.dtype == self._info.dtype
             return *self._peers.reduce_add_norm(x, residual, norm, algorithm), None

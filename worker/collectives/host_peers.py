@@ -60,7 +60,7 @@ class HostPeers:
             return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=self._info.dtype).view(2, -1, self._info.hidden)
 
     def _barrier(self) -> None:
-        """Counting rings is enough: one that belongs to the next call shows that all have written for this one."""
+        """Wait for a byte from each peer. One from the next call counts too: its sender has passed this barrier."""
         for ringer in self._ringers:
             os.write(ringer, b"!")
         awaited = len(self._ringers)

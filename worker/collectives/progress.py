@@ -25,7 +25,7 @@ class GpuProgress:
         """Makes no CUDA call, so it answers while the GPU hangs."""
         return int(self._view[0])
 
-    def note_sum(self, x: Tensor) -> None:
+    def note_all_reduce(self, x: Tensor) -> None:
         """Queue a mark, if enough work has been queued since the last."""
         if self.spans_hosts or len(x) >= _LEAST_TOKENS:
             self._unmarked += max(x.numel(), _LEAST_ELEMENTS) * (_NETWORK_WEIGHT if self.spans_hosts else 1)

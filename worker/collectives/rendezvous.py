@@ -70,7 +70,7 @@ def start_backend(info: RankInfo, store: GangStore, workarounds: Sequence[str]) 
     """Call it once in a process: NCCL reads its variables only once."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
-    os.environ.update(workaround.split("=") for workaround in workarounds)
+    os.environ.update(dict(workaround.split("=") for workaround in workarounds))
     dist.init_process_group(
         info.backend.lower(),
         store=store.raw,

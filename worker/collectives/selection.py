@@ -15,15 +15,9 @@ import torch
 
 from shardline.errors import ConfigError
 from shardline.system.process import installed_version
+from shardline.worker.collectives import table as tables
 from shardline.worker.collectives.rendezvous import GangStore, RankInfo, start_backend
-from shardline.worker.collectives.table import (
-    AllReduceTable,
-    fastest_table,
-    forced_table,
-    forget_table,
-    load_table,
-    save_table,
-)
+from shardline.worker.collectives.table import BACKEND, AllReduceTable, algorithms, sizes
 from shardline.worker.collectives.trial import Outcome, TrialPlan, run_trial
 from shardline.worker.device import usable_cores
 from shardline.worker.failures import PeerError, headline
@@ -45,12 +39,13 @@ def agree_on_table(info: RankInfo, store: GangStore, disabled: bool, has_kernels
     forced = any(store.exchange(os.environ.get(FORCE) == "1"))
     key = {"gang": gang, "obstacle": obstacle, "forced": forced}
     # Only rank 0 reads, so that a file that changes meanwhile cannot split the gang.
-    found = load_table(info, key) if info.rank == 0 else None
+    found = tables.load_table(info, key) if info.rank == 0 else None
     if cached := store.exchange(found and [found.reason, found.ours])[0]:
         try:
             start_backend(info, store, ())
         except RuntimeError as error:  # NVLink SHARP can break within a boot, as when Fabric Manager restarts.
-            forget_table(key)
+            with suppress(OSError, RuntimeError):
+                tables.table_path(key).unlink()
             raise PeerError(
                 f"{info.backend} no longer starts as it did here: {headline(error)}. "
                 "Start again, and a new trial will look for a workaround."
@@ -59,7 +54,7 @@ def agree_on_table(info: RankInfo, store: GangStore, disabled: bool, has_kernels
     table, clean = table_from_trials(info, obstacle, forced, partial(run_trial, info))
     # A failure may be a passing one, such as a busy machine, and must not slow every later start's serving.
     if clean and info.rank == 0:
-        save_table(key, table)
+        tables.save_table(key, table)
     start_backend(info, store, table.workarounds)
     return table
 
@@ -85,11 +80,25 @@ def table_from_trials(
     elif obstacle:
         table = AllReduceTable(obstacle)
     elif outcome.seconds:
-        table = fastest_table(info, outcome.seconds)
+        table = _fastest_table(info, outcome.seconds)
     else:
-        table = forced_table(info, f"{FORCE}=1, and the sums are right")
+        ours = [(8, algorithms(info)[0]), (sizes(info)[-1], algorithms(info)[-1])]
+        table = AllReduceTable(f"{FORCE}=1, and the sums are right", ours)
     table = replace(table, workarounds=plan.workarounds, backend_failure=backend_failure)
     return table, not backend_failure and not outcome.failure
+
+
+def _fastest_table(info: RankInfo, seconds: list[dict[str, float]]) -> AllReduceTable:
+    """`seconds` holds the time of each algorithm and of BACKEND for each of `sizes`, at least until BACKEND wins."""
+    ours = []
+    for tokens, times in zip(sizes(info), seconds, strict=False):
+        fastest = min(times, key=times.__getitem__)
+        if fastest == BACKEND:
+            break
+        ours.append((tokens, fastest))
+    our_time = min(seconds[0][algorithm] for algorithm in algorithms(info))
+    figures = f"for one token ours took {our_time * 1e6:.0f} us and {info.backend} {seconds[0][BACKEND] * 1e6:.0f} us"
+    return AllReduceTable(figures if ours else f"ours is slower: {figures}", ours)
 
 
 def next_workaround(tried: Sequence[str], failure: str) -> str | None:

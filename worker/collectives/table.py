@@ -50,27 +50,9 @@ def algorithms(info: RankInfo) -> tuple[str, ...]:
     return (ONE_SHOT, TWO_SHOT) if info.on_gpu else (SHARED_MEMORY,)
 
 
-def forced_table(info: RankInfo, reason: str) -> AllReduceTable:
-    small, large = algorithms(info)[0], algorithms(info)[-1]
-    return AllReduceTable(reason, [(8, small), (sizes(info)[-1], large)])
-
-
-def fastest_table(info: RankInfo, seconds: list[dict[str, float]]) -> AllReduceTable:
-    """`seconds` holds the time of each algorithm and of BACKEND for each of `sizes`, at least until BACKEND wins."""
-    ours = []
-    for tokens, times in zip(sizes(info), seconds, strict=False):
-        fastest = min(times, key=times.__getitem__)
-        if fastest == BACKEND:
-            break
-        ours.append((tokens, fastest))
-    our_time = min(seconds[0][algorithm] for algorithm in algorithms(info))
-    figures = f"for one token ours took {our_time * 1e6:.0f} us and {info.backend} {seconds[0][BACKEND] * 1e6:.0f} us"
-    return AllReduceTable(figures if ours else f"ours is slower: {figures}", ours)
-
-
 def load_table(info: RankInfo, key: object) -> AllReduceTable | None:
     with suppress(OSError, RuntimeError, ValueError, TypeError, KeyError):
-        saved = json.loads(_path(key).read_text())
+        saved = json.loads(table_path(key).read_text())
         fields = saved["table"]
         ours = [(most, algorithm) for most, algorithm in fields["ours"]]
         usable = all(most in sizes(info) and algorithm in algorithms(info) for most, algorithm in ours)
@@ -83,18 +65,13 @@ def save_table(key: object, table: AllReduceTable) -> None:
     """Workarounds are not stored: only a trial in which nothing failed is cached."""
     fields = {"reason": table.reason, "ours": table.ours}
     with suppress(OSError, RuntimeError):  # The latter for a user with no home.
-        path = _path(key)
+        path = table_path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps({"version": _VERSION, "key": key, "table": fields}, indent=1))
         draft.replace(path)
 
 
-def forget_table(key: object) -> None:
-    with suppress(OSError, RuntimeError):
-        _path(key).unlink()
-
-
-def _path(key: object) -> Path:
+def table_path(key: object) -> Path:
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     return cache_folder() / f"all-reduce-{digest[:16]}.json"

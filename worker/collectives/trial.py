@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Literal, NoReturn, cast
@@ -26,6 +26,7 @@ from shardline.worker.device import describe_device
 from shardline.worker.failures import headline
 
 Stage = Literal["start", "backend", "sums", "timing"]  # In order. A trial's goal is the last stage that it runs.
+Timings = list[dict[str, float]]  # From time_by_size.
 # Starting imports torch and NCCL maps the GPUs' links, both slow on a cold machine; the sums include a compile.
 _STAGE_SECONDS: dict[Stage, float] = {"start": 300, "backend": 150, "sums": 60, "timing": 60}
 _STAGE_KEY, _OUTCOME_KEY = "stage", "outcome"
@@ -50,7 +51,7 @@ class TrialPlan:
 class Outcome:
     stage: Stage  # The last that was begun.
     failure: str | None = None
-    seconds: list[dict[str, float]] | None = None  # From time_by_size.
+    seconds: Timings | None = None
 
 
 def _settle(store: GangStore, outcome: Outcome) -> None:
@@ -60,24 +61,20 @@ def _settle(store: GangStore, outcome: Outcome) -> None:
 
 def _probe(info: RankInfo, plan: TrialPlan) -> None:
     store = GangStore(info, plan.store_prefix)
-    stages: list[Stage] = ["start"]
-
-    def begin(stage: Stage) -> None:
-        store.exchange()
-        store.raw.set(_STAGE_KEY, stage)
-        stages.append(stage)
-
+    stage: Stage = "start"
+    timings: Timings = []
     try:
-        seconds = _run_stages(info, plan, store, begin)
+        for following in _run_stages(info, plan, store, timings):
+            store.exchange()
+            store.raw.set(_STAGE_KEY, stage := following)
         store.exchange()
-        _settle(store, Outcome(plan.goal, seconds=seconds))
+        _settle(store, Outcome(plan.goal, seconds=timings))
     except Exception as error:
-        _settle(store, Outcome(stages[-1], headline(error)))
+        _settle(store, Outcome(stage, headline(error)))
 
 
-def _run_stages(
-    info: RankInfo, plan: TrialPlan, store: GangStore, begin: Callable[[Stage], None]
-) -> list[dict[str, float]] | None:
+def _run_stages(info: RankInfo, plan: TrialPlan, store: GangStore, timings: Timings) -> Iterator[Stage]:
+    """Yields each stage before it runs it, and appends to `timings`."""
     launcher, add_rms_norm = None, reference.add_rms_norm
     if info.on_gpu:
         torch.cuda.set_device(info.device)
@@ -89,26 +86,25 @@ def _run_stages(
         launcher = Launcher(Dispatcher(describe_device(info.device)), info.device)
         add_rms_norm = partial(rms_norm.add_rms_norm, launcher)
 
-    begin("backend")
+    yield "backend"
     start_backend(info, store, plan.workarounds)
     check_backend(info)
     if plan.goal == "backend":
-        return list(time_by_size(info, store, None, None)) if plan.survey else None
+        timings += time_by_size(info, store, None, None) if plan.survey else ()
+        return
 
-    begin("sums")
+    yield "sums"
     peers = open_peers(info, store, sizes(info)[-1], launcher)
     peers.set_patience(_PATIENCE_SECONDS)
     check_peers(info, peers)
     if plan.goal == "sums":
-        return None
+        return
 
-    begin("timing")
-    timings = []
+    yield "timing"
     for seconds in time_by_size(info, store, peers, add_rms_norm):
         timings.append(seconds)
         if not plan.survey and seconds[BACKEND] < min(seconds[algorithm] for algorithm in algorithms(info)):
             break
-    return timings
 
 
 def main(arguments: str) -> None:

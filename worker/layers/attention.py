@@ -74,7 +74,7 @@ class AttentionLayer:
 
 
 def _as_decodes(batch: Batch) -> Batch:
-    """Each entry attends with its last token alone."""
+    """The batch as decodes: each entry attends with its last token alone."""
     rows, starts = batch.entries
     one_each = torch.arange(len(starts), dtype=starts.dtype, device=starts.device)
     return batch._replace(entries=Entries(rows, one_each), max_chunks=0)

@@ -58,7 +58,7 @@ class Decoder:
 
 
 def _after_selection(batch: Batch) -> Batch:
-    """With the slots of the tokens at the logits indices. Padding gets none, so that it chooses no experts.
+    """The batch cut down to the tokens at its logits indices. Padding gets slot -1, and so no experts.
 
     Call it before the mixer: under PDL, the MoE's kernels read the slots before the previous kernel ends.
     """

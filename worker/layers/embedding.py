@@ -20,5 +20,5 @@ class Head:
         self._ops, self.norm, self.matrix = build.ops, norm, matrix
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """For this rank's run of the vocabulary."""
+        """The logits of this rank's shard of the vocabulary."""
         return self._ops.linear(hidden, self.matrix)

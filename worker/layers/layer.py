@@ -40,7 +40,7 @@ def build_layer(
 
 
 def _output_form(build: BuildContext, post_norm: Norm | None) -> Output:
-    """An all-reduce takes whole outputs, and a post-norm must come before the residual add."""
+    """A sublayer's output form: an all-reduce needs it whole, and a post-norm must precede the residual add."""
     if build.group.size > 1:
         return Output.WHOLE
     return Output.PARTIALS if post_norm else Output.RESIDUAL

@@ -30,7 +30,7 @@ class AllReduceAddNorm:
         return self._group.all_reduce(states.x, states.residual, self._norm)
 
     def complete(self, states: HiddenStates) -> tuple[Tensor, Tensor]:
-        """Do all three. Returns the new residual stream after its norm, and before."""
+        """All-reduce, add and norm. Returns the new residual stream after its norm, and before."""
         x, residual, norm = self(states)
         if norm:
             return self._ops.add_rms_norm(x, residual, norm)

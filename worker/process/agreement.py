@@ -1,4 +1,4 @@
-"""What each rank would choose for its own GPU, but a gang must choose alike, or its collectives would not match."""
+"""Settings that depend on the GPU, and on which all ranks must agree or their collectives would not match."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shardline.errors import ConfigError
 
 
-class Terms(NamedTuple):
+class RankConfig(NamedTuple):
     card: str
     vendor: str
     dtype: str
@@ -14,26 +14,20 @@ class Terms(NamedTuple):
     step_tokens: int
     graph_tokens: int
 
+    def __str__(self) -> str:
+        return f"{self.card}, {self.dtype}, {'Triton' if self.has_kernels else 'reference'} kernels"
 
-def agree(gang: Sequence[Terms]) -> tuple[int, int]:
-    """The most tokens in a step and in a graph, from every rank's own terms."""
+
+def agree(gang: Sequence[RankConfig]) -> tuple[int, int]:
+    """The most tokens in a step and in a graph, given what each rank would choose alone."""
     first = gang[0]
     for rank, other in enumerate(gang):
-        if remedy := _remedy(first, other):
+        flags = ["--dtype float16"] * (first.dtype != other.dtype)
+        flags += ["--kernels reference"] * (first.has_kernels != other.has_kernels)
+        if flags or first.vendor != other.vendor:
+            otherwise = f", or pass {' '.join(flags)}" if first.vendor == other.vendor else ""
             raise ConfigError(
-                f"Worker 0 ({_describe(first)}) and worker {rank} ({_describe(other)}) cannot form a gang. {remedy}"
+                f"Worker 0 ({first}) and worker {rank} ({other}) cannot form a gang. "
+                f"Keep unlike GPUs apart with CUDA_VISIBLE_DEVICES or `shardline worker --gang`{otherwise}."
             )
     return min(each.step_tokens for each in gang), min(each.graph_tokens for each in gang)
-
-
-def _remedy(one: Terms, other: Terms) -> str | None:
-    keep_apart = "Keep unlike GPUs apart with CUDA_VISIBLE_DEVICES or `shardline worker --gang`"
-    if one.vendor != other.vendor:
-        return f"{keep_apart}."
-    flags = ["--dtype float16"] * (one.dtype != other.dtype)
-    flags += ["--kernels reference"] * (one.has_kernels != other.has_kernels)
-    return f"{keep_apart}, or pass {' '.join(flags)}." if flags else None
-
-
-def _describe(terms: Terms) -> str:
-    return f"{terms.card}, {terms.dtype}, {'Triton' if terms.has_kernels else 'reference'} kernels"

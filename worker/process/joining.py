@@ -20,12 +20,14 @@ from shardline.worker.process.link import CoordinatorLink
 
 @dataclass(frozen=True)
 class Candidate:
+    """A rank that is ready to join a gang."""
+
     folder: Path
     listener: socket.socket
     prepared: Prepared
 
     def check_unchanged(self) -> None:
-        """After loading. A rank may have waited long for its gang since its checkpoint was accepted."""
+        """Call it after loading. A rank may have waited long for its gang since its checkpoint was accepted."""
         folder, stamp = self.folder, self.prepared.files_stamp
         if config_digest(folder) != self.prepared.config_digest or (stamp and files_stamp(folder) != stamp):
             raise ConfigError(f"The checkpoint in {folder} was modified while the worker was starting. Start again.")
@@ -73,7 +75,7 @@ def _find_checkpoint(link: CoordinatorLink, model: Model, has_weights: bool) -> 
 
 
 def _listen(options: RankOptions, gang_size: int) -> socket.socket:
-    """Bound here because torch, left to itself, would listen on every interface."""
+    """The socket for the gang's store. It is bound here because torch would listen on every interface."""
     host = "127.0.0.1" if options.slots >= gang_size else options.advertise_address or _towards(options.coordinator)
     interfaces = psutil.net_if_addrs().items()
     interface = next((name for name, entries in interfaces if host in (entry.address for entry in entries)), None)

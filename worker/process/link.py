@@ -5,34 +5,27 @@ import json
 import os
 import re
 import signal
+import socket
+import sys
 import threading
 import time
+from base64 import b64decode, b64encode
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 
 from shardline.contracts import worker as contract
 from shardline.system import ports
-from shardline.v1.worker_pb2 import (
-    CoordinatorMessage,
-    Heartbeat,
-    Hello,
-    Holding,
-    Leave,
-    Peer,
-    Pong,
-    Step,
-    WorkerMessage,
-)
+from shardline.v1 import worker_pb2 as pb
+from shardline.v1.worker_pb2 import CoordinatorMessage, WorkerMessage
 from shardline.v1.worker_pb2_grpc import GangStub
 from shardline.worker.failures import PeerError, describe_failure
-from shardline.worker.process.catch_up import Exchange, missed_steps
-from shardline.worker.process.peer_watch import watch_peer
 
-_LAST_WORDS_SECONDS = 5.0
+_LINGER_SECONDS = 5.0  # For a last message to reach the coordinator.
 _RETRY_SECONDS = 0.5
 _KEEPALIVE_SECONDS = 2.0
 # Longer than the ranks can differ in noticing that the coordinator has gone; shorter than an all-reduce waits.
@@ -42,6 +35,8 @@ _KEPT_STEPS = 8  # More than a coordinator has in flight.
 _NOTE_CHARACTERS = 600  # Escaped, it must fit in the 4 KiB that a pipe writes whole.
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
 
+Exchange = Callable[[object], list[Any]]  # Gives every rank's value, once all have called it.
+
 
 class CoordinatorLink:
     def __init__(self, options: contract.RankOptions, slot: int) -> None:
@@ -49,8 +44,8 @@ class CoordinatorLink:
         self.progress: Callable[[], int] = lambda: 0
         self.profiling = False
         self._finished_step_id, self._busy_seconds = 0, 0.0
-        self._recent_steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
-        self._holding: Holding | None = None
+        self._recent_steps: deque[pb.Step] = deque(maxlen=_KEPT_STEPS)
+        self._holding: pb.Holding | None = None
         self._exchange: Exchange = lambda value: [value]
         self._outbox: SimpleQueue[WorkerMessage | None] = SimpleQueue()
         self._inbox: SimpleQueue[CoordinatorMessage] = SimpleQueue()
@@ -63,7 +58,7 @@ class CoordinatorLink:
         self.spawn(self._beat)
 
     def send(self, message: WorkerMessage) -> None:
-        """Dropped while there is no stream."""
+        """Queue a message for the coordinator. It is dropped while there is no stream."""
         if self._joined.is_set():
             self._outbox.put(message)
 
@@ -75,14 +70,14 @@ class CoordinatorLink:
         self._busy_seconds += busy_seconds
         self._finished_step_id = step_id
 
-    def hold(self, holding: Holding, exchange: Exchange) -> None:
-        """From now on, the rank is worth keeping while its coordinator is away."""
+    def hold(self, holding: pb.Holding, exchange: Exchange) -> None:
+        """Note that the model is loaded: from now on, the rank outlives its stream for the grace period."""
         self._holding, self._exchange = holding, exchange
         self.tell("holding")
         self.note("The model is loaded.")
 
     def leave_on_sigterm(self) -> None:
-        """From a thread of its own: a handler needs the main thread, which sleeps on if another takes the signal."""
+        """Drain on SIGTERM. In a thread: a handler needs the main one, which sleeps on if another takes the signal."""
         signals, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
@@ -101,13 +96,13 @@ class CoordinatorLink:
         if not self._joined.is_set():
             os._exit(0)
         is_loading = self._holding is None
-        self.send(WorkerMessage(leave=Leave()))
+        self.send(WorkerMessage(leave=pb.Leave()))
         if is_loading:  # There is nothing to drain. The coordinator ends the stream sooner.
-            time.sleep(_LAST_WORDS_SECONDS)
+            time.sleep(_LINGER_SECONDS)
             os._exit(0)
 
     def note(self, text: str) -> None:
-        """For the supervisor's log."""
+        """Write a line to the supervisor's log, unless it repeats the last."""
         if text != self._last_note:
             self._last_note = text
             self.tell("note", text)
@@ -120,16 +115,15 @@ class CoordinatorLink:
         try:
             work()
         except Exception as error:
-            self._fail(error)
+            self._fail(describe_failure(error))
 
-    def _fail(self, error: Exception) -> NoReturn:
-        failure = describe_failure(error)
-        if self._holding is None and not self._joined.wait(_LAST_WORDS_SECONDS):
+    def _fail(self, failure: pb.Failure) -> NoReturn:
+        if self._holding is None and not self._joined.wait(_LINGER_SECONDS):
             self._refuse(failure.message)  # The machine is at fault, and no coordinator is there to say so.
         self._failure = self._failure or failure.message
         if self._joined.is_set():
             self.send(WorkerMessage(failure=failure))
-            time.sleep(_LAST_WORDS_SECONDS)  # The coordinator ends the stream sooner.
+            time.sleep(_LINGER_SECONDS)  # The coordinator ends the stream sooner.
         self._exit(1)
 
     def _exit(self, status: int = 0) -> NoReturn:
@@ -169,9 +163,9 @@ class CoordinatorLink:
                 self._exit_after(grace, "The coordinator has not come back in time. The weights are freed.")
 
     def _run_stream(self) -> str:
-        """Returns why it ended."""
+        """Connect, and handle messages until the stream ends. Returns why it did."""
         options = self.options
-        hello = Hello(name=options.name, supervisor=options.supervisor, label=options.label, holding=self._holding)
+        hello = pb.Hello(name=options.name, supervisor=options.supervisor, label=options.label, holding=self._holding)
         hello.slot, hello.slots, hello.pid = self.slot, options.slots, os.getpid()
         outbox: SimpleQueue[WorkerMessage | None] = SimpleQueue()
         self._outbox = outbox
@@ -209,14 +203,14 @@ class CoordinatorLink:
                 self._recent_steps.append(message.step)
                 self._inbox.put(message)
             case "welcome":
-                self._timeout = message.welcome.timeout_seconds
+                self._timeout = min(message.welcome.timeout_seconds, 86400)
                 self._joined.set()
                 if self._holding is None:
                     self.note(f"Joined the coordinator at {self.options.coordinator}.")
             case "ping":
-                self.send(WorkerMessage(pong=Pong()))
+                self.send(WorkerMessage(pong=pb.Pong()))
             case "peer":
-                self.spawn(lambda: self._watch(message.peer))
+                self.spawn(lambda: self._watch_peer(message.peer))
             case "resume":
                 self._exit_after(None)
                 self.note("Rejoined the coordinator, with the weights still loaded.")
@@ -225,27 +219,46 @@ class CoordinatorLink:
             case _:
                 self._inbox.put(message)
 
-    def _watch(self, peer: Peer) -> None:
+    def _watch_peer(self, peer: pb.Peer) -> None:
+        """Fail if the network to another worker of the gang is cut. Its exit is the coordinator's business.
+
+        The collectives cannot tell: they wait half an hour for a rank that is slow to load. So each rank keeps an idle
+        connection to each other worker, which TCP keep-alive tests however busy the processes are.
+        """
+        host, seconds = ports.host_of(peer.address), _PEER_SHARE * self._timeout
         try:
-            watch_peer(peer.address, _PEER_SHARE * min(self._timeout, 86400))
+            with socket.create_connection((host, int(peer.address.rsplit(":", 1)[1])), seconds) as connection:
+                connection.settimeout(None)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                if sys.platform == "linux":
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+                with suppress(ConnectionResetError):
+                    connection.recv(1)
         except OSError as error:
             # Without the port, which differs at each attempt: the same cause is logged once.
             raise PeerError(
-                f"It cannot reach the worker {peer.name} at {ports.host_of(peer.address)} "
+                f"It cannot reach the worker {peer.name} at {host} "
                 f"({error.strerror or 'no answer'}). A gang's hosts must reach each other on every TCP port. "
                 "To choose another network, pass --advertise-address."
             ) from error
 
     def _catch_up(self) -> None:
-        for step in missed_steps(self._recent_steps, self._exchange):
-            self._handle(CoordinatorMessage(step=step))
+        """Run the steps that only other ranks got before the coordinator died: they wait in them for this one."""
+        latest = self._recent_steps[-1].id if self._recent_steps else 0
+        slowest = min(self._exchange(latest))
+        offer = [b64encode(step.SerializeToString()).decode() for step in self._recent_steps if step.id > slowest]
+        for text in max(self._exchange(offer), key=len):
+            if (step := pb.Step.FromString(b64decode(text))).id > latest:
+                self._handle(CoordinatorMessage(step=step))
         while self._recent_steps and self._finished_step_id < self._recent_steps[-1].id:
             time.sleep(0.01)
         self._recent_steps.clear()
         self._finished_step_id, self._busy_seconds = 0, 0.0
 
     def _exit_after(self, seconds: float | None, reason: str = "") -> None:
-        """Replaces the last such order."""
+        """Set the exit timer, in place of any earlier one. None only cancels it."""
 
         def give_up() -> None:
             self.note(reason)
@@ -260,13 +273,13 @@ class CoordinatorLink:
     def _beat(self) -> None:
         while True:
             time.sleep(contract.HEARTBEAT_SECONDS)
-            beat = Heartbeat(
+            beat = pb.Heartbeat(
                 finished_step_id=self._finished_step_id, busy_seconds=self._busy_seconds, progress=self.progress()
             )
             self.send(WorkerMessage(heartbeat=beat))
             if self._holding and not self.options.belongs_to_serve:
                 # Far from its coordinator, a rank that is stuck holding the GIL can only be ended from C.
-                patience = 3 * min(self._timeout, 86400) + self.profiling * contract.PROFILING_SECONDS
+                patience = 3 * self._timeout + self.profiling * contract.PROFILING_SECONDS
                 faulthandler.dump_traceback_later(patience, exit=True)
 
 

@@ -22,7 +22,7 @@ from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
-from shardline.worker.process.agreement import Terms, agree
+from shardline.worker.process.agreement import RankConfig, agree
 from shardline.worker.step import warmup
 from shardline.worker.step.memory import Memory, explaining_out_of_memory
 from shardline.worker.step.runner import Runner
@@ -54,22 +54,24 @@ class Startup:
             few_tokens = defaults.gemv_tokens(spec, settings.tensor_parallel_size)
             self._launcher = launcher.Launcher(self._dispatcher, self.device, few_tokens)
         self._ops, self._graphs = Ops(self._launcher), False
-        self._group = Group(rank, settings.tensor_parallel_size)
+        self.group = Group(rank, settings.tensor_parallel_size)
         gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
         self._step_tokens = settings.max_num_batched_tokens or defaults.default_step_tokens(gpu_bytes)
-        self._graph_tokens = defaults.largest_graph_tokens(spec, self._group.size, self._platform)
+        self._graph_tokens = defaults.largest_graph_tokens(spec, self.group.size, self._platform)
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
-            self._group.gpu_progress = GpuProgress(self.device)
+            self.group.gpu_progress = GpuProgress(self.device)
 
     def connect(self, rendezvous: str, listener: socket.socket | None) -> Group:
-        group, card = self._group, self._platform
+        group, card = self.group, self._platform
         if group.size == 1:
             return group
-        own = Terms(card.name, card.vendor, self._dtype, bool(self._launcher), self._step_tokens, self._graph_tokens)
+        own = RankConfig(
+            card.name, card.vendor, self._dtype, bool(self._launcher), self._step_tokens, self._graph_tokens
+        )
         with blaming_peers():
             group.open_store(rendezvous, listener, self.device, self._spec.hidden, self._dtype)
-            self._step_tokens, self._graph_tokens = agree([Terms(*each) for each in group.exchange(own)])
+            self._step_tokens, self._graph_tokens = agree([RankConfig(*each) for each in group.exchange(own)])
             group.choose_collectives(self._launcher, self._settings.disable_custom_all_reduce)
         return group
 
@@ -81,7 +83,7 @@ class Startup:
         with explaining_out_of_memory():
             model, build = self._build(self.device, inventory)
             if settings.load_format == "dummy":
-                build.weights.fill_randomly(self._group.rank)
+                build.weights.fill_randomly(self.group.rank)
             else:
                 build.weights.load(on_progress)
             cores = max(1, usable_cores() // self._slots)
@@ -92,7 +94,7 @@ class Startup:
                 with self._launcher.compiling(cores), self._memory.sizing_scratch():
                     warmup.warm_up(self.runner)
                 with blaming_peers():  # Graphs pad their steps, so all ranks must have them or none.
-                    graphable = all(self._group.exchange(self._dispatcher.graphable))
+                    graphable = all(self.group.exchange(self._dispatcher.graphable))
                 self._graphs = defaults.captures_graphs(settings, graphable)
             block_bytes = self.runner.block_bytes
             one_context = -(-self._context // settings.block_size) * block_bytes
@@ -121,5 +123,5 @@ class Startup:
         warmup.warm_up(self.runner)
 
     def _build(self, device: torch.device, inventory: Inventory) -> tuple[Decoder, BuildContext]:
-        rank = (self._group.rank, self._group, self._ops)
+        rank = (self.group.rank, self.group, self._ops)
         return assemble(self._settings, self._spec, *rank, self._platform, device, inventory)

@@ -22,9 +22,11 @@ class Drafter(Protocol):
 
     def tap(self, hidden: Tensor) -> None:
         """Save the hidden states of a pass without drafts, before it samples."""
+        return
 
     def fill_cache(self, prepare_batch: PrepareBatch) -> None:
         """Write the draft KV of that pass, after it has sampled."""
+        return
 
     def propose(self, hidden: Tensor, shape: SampleShape, prepare_batch: PrepareBatch) -> tuple[Tensor, ...]:
         """Sample a pass that verifies drafts, then draft anew. Returns what `Sampler.sample` does."""

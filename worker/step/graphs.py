@@ -43,7 +43,7 @@ class Graphed(Generic[_Key, _Result]):
         return result
 
     def capture(self, keys: Iterable[_Key], pool: "torch.cuda._POOL_HANDLE") -> None:
-        """Give the largest first, so that the rest fit in its memory. The current stream must not be the default."""
+        """Give the largest key first, so that the other graphs fit in its memory. Not on the default stream."""
         for key in keys:
             # Not torch.cuda.graph(), which synchronises and empties the allocator's cache for every graph.
             graph = torch.cuda.CUDAGraph()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardline.kernels.layouts import RowTable
 from shardline.v1.worker_pb2 import Step
-from shardline.worker.step.matchers import Matchers, Question
+from shardline.worker.step.matchers import MaskQuery, Matchers
 from shardline.worker.step.row_state import Ints
 
 
@@ -32,7 +32,7 @@ class Masks:
             self.read_rows()  # torch loads its kernels at their first use.
 
     def apply(self, step: Step, rows: Ints) -> bool:
-        """Returns whether the step has a constrained row."""
+        """Start the matchers of new rows. Returns whether the step has a constrained row."""
         if not self._matchers:
             return False
         for new in step.new_rows:
@@ -44,7 +44,7 @@ class Masks:
         return bool(self._is_constrained[rows].any())
 
     def read_rows(self) -> None:
-        """Have the rows copied to the host as the coming pass will find them."""
+        """Queue a copy to the host of each row's latest tokens and drafts, as the coming pass will find them."""
         table = self._table
         positions = (table.length[:, None] + self._window).clamp_(0, table.token_ids.shape[1] - 1)
         columns = [table.length[:, None], table.frozen[:, None], table.drafts[:, None]]
@@ -61,7 +61,7 @@ class Masks:
             self._masks = torch.zeros(shape, dtype=torch.int32, pin_memory=self._on_gpu)
         if self._on_gpu:
             self._rows_are_read.synchronize()  # The last sampler has then finished with both copies of the masks.
-        questions: list[Question] = []
+        queries: list[MaskQuery] = []
         followed, end = self._followed, self._width
         states = self._rows.numpy()[constrained].tolist()
         for entry, row, (length, frozen, drafts, *window) in zip(
@@ -69,8 +69,8 @@ class Masks:
         ):
             if not frozen:
                 drawn, followed[row] = window[end - length + followed[row] : end], length
-                questions.append((row, entry * places, drawn, window[end : end + drafts] if places > 1 else []))
-        failures = self._matchers.fill(questions, self._masks.numpy())
+                queries.append((row, entry * places, drawn, window[end : end + drafts] if places > 1 else []))
+        failures = self._matchers.fill(queries, self._masks.numpy())
         used = slice(int(entries[0]) * places, (int(entries[-1]) + 1) * places)
         self._upload(self._masks[used, : self._table.masks.shape[1]], self._table.masks[used])
         return failures

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _COMPILERS = SLOW_COMPILES + 2  # So that slow grammars hold up no quick one.
 
 # A row, the first of its masks, the tokens that it has drawn since it was last asked, and its drafts.
-Question = tuple[int, int, list[int], list[int]]
+MaskQuery = tuple[int, int, list[int], list[int]]
 
 
 class Matchers:
@@ -64,34 +64,34 @@ class Matchers:
         if output:
             matcher.consume_tokens(output)
 
-    def fill(self, questions: Sequence[Question], masks: NDArray[np.int32]) -> dict[int, str]:
+    def fill(self, queries: Sequence[MaskQuery], masks: NDArray[np.int32]) -> dict[int, str]:
         """Write each row's mask, and after it one for each draft as far as the drafts follow the grammar.
 
         masks: [any, words]. Returns why rows have failed. Their first mask allows nothing.
         """
         # Rows of one slot share a lexer. They take turns, so that it meets its limits at the same mask on every rank.
-        turns: defaultdict[int, list[Question]] = defaultdict(list)
+        turns: defaultdict[int, list[MaskQuery]] = defaultdict(list)
         rows, slots, taken = self._rows, self._row_slots, Counter[int]()
-        for question in questions:
-            taken[slot := slots[question[0]]] += 1
-            turns[taken[slot]].append(question)
+        for query in queries:
+            taken[slot := slots[query[0]]] += 1
+            turns[taken[slot]].append(query)
         reasons: dict[int, str] = {}  # By slot. A request's choices fail together, so only one pays to find out.
         for turn in turns.values():
-            self._fill_in_parallel([question for question in turn if slots[question[0]] not in reasons], masks)
+            self._fill_in_parallel([query for query in turn if slots[query[0]] not in reasons], masks)
             reasons |= {slots[row]: _reason(rows[row]) for row, _, _, _ in turn if rows[row].is_error()}
         failures = {}
-        for row, first, _, _ in questions if reasons else ():
+        for row, first, _, _ in queries if reasons else ():
             if slots[row] in reasons:  # llguidance would allow EOS, and the reply would pass for complete.
                 masks[first], failures[row] = 0, reasons[slots[row]]
         return failures
 
-    def _fill_in_parallel(self, questions: Sequence[Question], masks: NDArray[np.int32]) -> None:
+    def _fill_in_parallel(self, queries: Sequence[MaskQuery], masks: NDArray[np.int32]) -> None:
         if self._executor is None:
             from llguidance import LLExecutor
 
             self._executor = LLExecutor(self._threads)
         plain, drafting = [], []
-        for row, first, drawn, drafts in questions:
+        for row, first, drawn, drafts in queries:
             matcher = self._rows[row]
             if drawn:
                 matcher.consume_tokens(drawn)

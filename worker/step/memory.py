@@ -75,7 +75,7 @@ class Memory:
 
 @contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
-    """torch's allocator has an error type for this. The driver, Triton and cuBLAS have only their words."""
+    """Turn OOM into a ConfigError. Only torch has a type for it: the driver, Triton and cuBLAS have messages."""
     try:
         yield
     except (RuntimeError, OSError) as error:
@@ -89,5 +89,5 @@ def explaining_out_of_memory() -> Iterator[None]:
 
 
 def free_host_bytes(cgroup: Path = cgroups.ROOT) -> int:
-    """Within the container's limit, if there is one."""
+    """The host's available memory, within the container's limit if there is one."""
     return min([int(psutil.virtual_memory().available), *cgroups.memory_headrooms(cgroup)])

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from shardline.worker.process.link import CoordinatorLink
 
 
 class PendingResult:
+    """A step's outputs, on their way to pinned host memory."""
+
     def __init__(self, step: Step, draws: int, logprobs: bool, on_gpu: bool) -> None:
         self._step_id, self._draws, self._on_gpu = step.id, draws, on_gpu
         self._buffers = [torch.empty(step.repeat, draws, dtype=torch.int32, pin_memory=on_gpu)]
@@ -40,8 +43,7 @@ class PendingResult:
         self._end = self._mark()
 
     def wait(self) -> StepResult:
-        if isinstance(self._start, float) or isinstance(self._end, float):
-            assert isinstance(self._start, float) and isinstance(self._end, float)
+        if not self._on_gpu:
             seconds = self._end - self._start
         else:
             self._end.synchronize()
@@ -61,7 +63,8 @@ class PendingResult:
             **packed,
         )
 
-    def _mark(self) -> torch.Event | float:
+    def _mark(self) -> Any:
+        """The time: a CUDA event, or on the CPU seconds."""
         if not self._on_gpu:
             return time.perf_counter()
         event = torch.Event(enable_timing=True)
@@ -75,7 +78,7 @@ def report_results(
     device: torch.device,
     sends_tokens: bool,
 ) -> None:
-    """Each step comes with a check that raises if one of its sums over the ranks cannot be trusted."""
+    """Send each step's result once it is ready. Its check raises if one of its all-reduces timed out."""
     if device.type == "cuda":
         torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
     while True:

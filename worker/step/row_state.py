@@ -60,7 +60,7 @@ class RowState:
         return Entries(self._entries.rows[:count], self._entries.starts[: count + 1])
 
     def prompts(self, rows: Ints, counts: Ints) -> Prompts:
-        """Of the current step, which has an entry with several tokens."""
+        """Where the current step's prompt chunks start. It must have one."""
         first = int((counts > 1).argmax())
         return Prompts(first, first, int(self._computed[rows[first:]].sum()))
 
@@ -137,6 +137,6 @@ class RowState:
         return np.arange(len(values)) + (self._offsets[name] + first), values
 
     def upload(self, array: ArrayLike) -> Tensor:
-        """Through pinned memory, so that the host does not wait for the steps already queued."""
+        """Copy to the device through pinned memory, so that the host does not wait for the steps already queued."""
         host = torch.from_numpy(array)
         return host.pin_memory().to(self._arena.device, non_blocking=True) if self._arena.is_cuda else host

@@ -33,7 +33,7 @@ class Tracing:
         return 0 if self._error or self.passes >= _MOST_PASSES else max(0, self._deadline - time.monotonic())
 
     def finish(self) -> Trace:
-        """A failure costs the trace, not the gang."""
+        """Stop and export. A failure is reported in the trace, and does not end the gang."""
         if self._error:
             return Trace(error=self._error)
         try:

@@ -44,16 +44,11 @@ def tune_model(settings: Settings, spec: ModelSpec, folder: Path | None) -> Path
     path = table_path(platform, folder)
     table = read_table(path)
     write_table(path, table)  # Fail now if it cannot be written.
-    tune_matmuls(matmuls_of(settings, spec, platform), path)
-    return path
-
-
-def tune_matmuls(matmuls: list[Matmul], path: Path) -> None:
+    matmuls = matmuls_of(settings, spec, platform)
     log.info("Compiling candidates for %d matmuls", len(matmuls))
     compilers = min(usable_cores(), _MOST_COMPILERS)
     with ProcessPoolExecutor(compilers, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, matmuls))
-    table = read_table(path)
     with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
         for matmul in matmuls:
             best, seconds, default_seconds = search.fastest(_launcher(), matmul)
@@ -61,10 +56,11 @@ def tune_matmuls(matmuls: list[Matmul], path: Path) -> None:
             write_table(path, table)
             shape = f"{matmul.role} {matmul.arithmetic} {matmul.outputs}x{matmul.inputs}, {matmul.tokens} tokens"
             log.info("%s: %s, %.1f us (untuned %.1f)", shape, best.implementation, seconds * 1e6, default_seconds * 1e6)
+    return path
 
 
 def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[Matmul]:
-    """Of all ranks, found by running the model on tensors that hold no data."""
+    """The matmuls of all ranks, found by running the model on tensors that hold no data."""
     meta, dispatcher = torch.device("meta"), Dispatcher(platform)
     recorder = _Recorder(dispatcher, meta, gemv_tokens(spec, settings.tensor_parallel_size))
     ops = Ops(recorder)
@@ -77,7 +73,7 @@ def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[
 
 
 class NoCollectives(Group):
-    """One rank of a gang, alone. Its part passes for the sum, and for each other rank's columns."""
+    """One rank of a gang, run alone. Its own shard stands in for every all-reduce and all-gather."""
 
     def all_reduce(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Norm | None]:
         return x, residual, norm
