@@ -8,6 +8,8 @@ from shardline.checkpoint.fingerprint import batch_record_digest, config_digest,
 from shardline.errors import ConfigError
 from shardline.v1.worker_pb2 import Prepared
 from shardline.worker.process.joining import Candidate
+from tests.checkpoints import save_random_checkpoint
+from tests.serving import launch, with_fault
 
 TENSORS = {
     f"layers.{layer}.{name}": np.zeros(shape, np.float16)
@@ -49,6 +51,13 @@ def test_a_write_between_joining_and_loading_is_noticed(tmp_path):
         file.write(b"x")
     with pytest.raises(ConfigError, match="was modified"):
         candidate.check_unchanged()
+
+
+def test_a_worker_does_not_serve_weights_that_were_written_while_it_loaded(tmp_path):
+    checkpoint = save_random_checkpoint(tmp_path, "llama")
+    with launch(checkpoint, "--skip-tokenizer-init", env=with_fault("modified_while_loading")) as server:
+        assert server.wait_exit() == 1
+        assert "was modified while the worker was starting" in server.log
 
 
 def test_the_digest_in_stored_batch_records_is_that_of_the_first_release(tmp_path):

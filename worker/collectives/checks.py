@@ -47,7 +47,7 @@ def check_peers(info: RankInfo, peers: Peers) -> None:
 
 
 def time_by_size(
-    info: RankInfo, store: GangStore, peers: Peers | None, add_rms_norm: Callable[[Tensor, Tensor, Norm], object] | None
+    info: RankInfo, store: GangStore, peers: "Peers | None", add_rms_norm: Callable[..., object] | None
 ) -> Iterator[dict[str, float]]:
     """The slowest rank's seconds a call, for each algorithm and the backend, at each size. Ours need `peers`."""
 

@@ -46,6 +46,8 @@ def open_buffer(handle: str) -> int:
 
 
 class CudaPeers:
+    """As HostPeers, in one kernel that a CUDA graph can hold."""
+
     def __init__(self, info: RankInfo, rows: int, launcher: Launcher) -> None:
         self._launcher = launcher
         self._mail = all_reduce.Mailboxes(

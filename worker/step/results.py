@@ -18,19 +18,17 @@ class PendingResult:
 
     def __init__(self, step: Step, draws: int, logprobs: bool, on_gpu: bool) -> None:
         self._step_id, self._draws, self._on_gpu = step.id, draws, on_gpu
-        self._buffers = [torch.empty(step.repeat, draws, dtype=torch.int32, pin_memory=on_gpu)]
-        if logprobs:
-            shape = (step.repeat, draws, 1 + MAX_TOP_LOGPROBS)
-            self._buffers += [
-                torch.empty(shape, dtype=kind, pin_memory=on_gpu) for kind in (torch.int32, torch.float32)
-            ]
+        shape = (step.repeat, draws)
+        self._drawn = [torch.empty(shape, dtype=torch.int32, pin_memory=on_gpu)]
+        for dtype in (torch.int32, torch.float32) if logprobs else ():
+            self._drawn.append(torch.empty(*shape, 1 + MAX_TOP_LOGPROBS, dtype=dtype, pin_memory=on_gpu))
         self._scores: list[Tensor] = []
         self.grammar_failures: dict[int, str] = {}
         self._expert_usage: Tensor | None = None
         self._start = self._end = self._mark()
 
     def record(self, repeat: int, outputs: tuple[Tensor, ...]) -> None:
-        for buffer, output in zip(self._buffers, outputs, strict=False):
+        for buffer, output in zip(self._drawn, outputs, strict=False):
             buffer[repeat].copy_(output[: self._draws], non_blocking=True)
 
     def record_scores(self, outputs: tuple[Tensor, ...]) -> None:
@@ -49,7 +47,7 @@ class PendingResult:
             self._end.synchronize()
             seconds = self._start.elapsed_time(self._end) / 1000
         arrays = [
-            *zip(("tokens", "logprob_ids", "logprobs"), self._buffers, strict=False),
+            *zip(("tokens", "logprob_ids", "logprobs"), self._drawn, strict=False),
             *zip(("prompt_logprob_ids", "prompt_logprobs"), self._scores, strict=False),
         ]
         packed = {name: buffer.numpy().tobytes() for name, buffer in arrays}

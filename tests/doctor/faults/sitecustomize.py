@@ -5,9 +5,9 @@ import sys
 import time
 
 if "shardline.worker.tools.doctor_gang" in sys.orig_argv:
-    from shardline.worker.collectives import host_peers, trial
+    from shardline.worker.collectives import peers, trial
 
-    host_peers.HostPeers.attach = lambda self, handles: time.sleep(3600)
+    peers.HostPeers.attach = lambda self, handles: time.sleep(3600)
     if seconds := os.environ.get("TEST_STAGE_SECONDS"):
         run = trial.run_trial
         trial._STAGE_SECONDS["sums"] = float(seconds)

@@ -95,13 +95,23 @@ def smaller_gpu(startup):
     startup.Runner.__init__ = warming_up
 
 
+def modified_while_loading(startup):
+    real = startup.Startup.load
+
+    def load(self, on_progress):
+        os.utime(self._folder / "model.safetensors", (0, time.time() + 60))
+        return real(self, on_progress)
+
+    startup.Startup.load = load
+
+
 def other_dtype(startup):
     if slot == "1":
         startup.defaults.choose_dtype = lambda *_: "float16"
 
 
 if "shardline.worker" in sys.orig_argv:
-    from shardline.worker.collectives import group, host_peers, trial
+    from shardline.worker.collectives import group, peers, trial
     from shardline.worker.process import startup
     from shardline.worker.step.runner import Runner
 
@@ -115,4 +125,4 @@ if "shardline.worker" in sys.orig_argv:
     elif globals()[fault].__code__.co_varnames[0] == "startup":
         globals()[fault](startup)
     elif slot == "1":
-        globals()[fault](host_peers.HostPeers)
+        globals()[fault](peers.HostPeers)
