@@ -24,8 +24,8 @@ SHAPE = {"num_hidden_layers": 4, "head_dim": 128, "max_position_embeddings": 409
 # The widths of Qwen3-8B, Qwen3-30B-A3B, GLM-4.7-Flash and GLM-5. Tuned tiles depend on the counts of experts too.
 DENSE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 DENSE |= {"vocab_size": 151936}
-MIXTURE = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "mlp_only_layers": []}
-MIXTURE |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+MOE = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "mlp_only_layers": []}
+MOE |= {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 LATENT = {"hidden_size": 2048, "intermediate_size": 10240, "num_attention_heads": 20, "num_key_value_heads": 20}
 LATENT |= {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256}
 LATENT |= {"head_dim": 64, "moe_intermediate_size": 1536, "n_routed_experts": 64, "num_experts_per_tok": 4}
@@ -102,12 +102,12 @@ def leave_memory_to_other_tests():
     [
         ("glm_moe_dsa", SPARSE, []),
         ("glm4_moe_lite", LATENT, []),
-        ("qwen3_moe", MIXTURE, ["--quantization", "fp8"]),
-        ("qwen3_moe", MIXTURE, []),
+        ("qwen3_moe", MOE, ["--quantization", "fp8"]),
+        ("qwen3_moe", MOE, []),
         ("qwen3", DENSE, ["--quantization", "fp8"]),
         ("qwen3", DENSE, []),
     ],
-    ids=["sparse", "latent", "fp8_mixture", "mixture", "fp8", "dense"],
+    ids=["sparse", "latent", "fp8_moe", "moe", "fp8", "dense"],
 )
 def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, family, shape, flags):
     model = save_reference(tmp_path, family, shape)

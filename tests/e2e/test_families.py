@@ -55,7 +55,7 @@ def test_greedy_replies_match_transformers(tmp_path, name, workers):
     ("family", "workers", "experts"),
     matrix({("qwen3_moe", 2, "sliced"), ("glm4_moe", 3, "round_robin")}, TINY_MIXTURES, (1, 2, 3, 4), EXPERT_FLAGS),
 )
-def test_mixtures_match_transformers(tmp_path, family, workers, experts):
+def test_moe_models_match_transformers(tmp_path, family, workers, experts):
     assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), "-tp", workers, *EXPERT_FLAGS[experts])
 
 

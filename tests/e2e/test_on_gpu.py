@@ -26,7 +26,7 @@ def assert_within_bound(saved: Fp8Checkpoint, *flags: object) -> None:
 
 
 @pytest.mark.parametrize("family", TINY_MIXTURES)
-def test_mixtures_match_transformers_in_float32(tmp_path, family):
+def test_moe_models_match_transformers_in_float32(tmp_path, family):
     assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), *ON_GPU)
 
 

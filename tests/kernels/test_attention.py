@@ -47,7 +47,7 @@ def test_rope_and_cache(fused, heads, kv_heads, key_width, value_width, rotary, 
     assert torch.equal(cache.values, expected.values)
 
 
-def test_rope_and_cache_sums_a_product_in_parts(fused):
+def test_rope_and_cache_sums_split_k_partials(fused):
     batch, blocks = make_batch([(1, 40), (5, 19)])
     parts, rope, norm = randn(6, 3, 6 * 24), Rope(randn(40, 2, 8), False), random_norm(24, torch.float32)
     cache = random_cache(blocks, 2, 16, 24, 24, torch.float32)

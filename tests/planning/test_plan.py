@@ -137,7 +137,7 @@ def test_every_remedy_fits_when_it_is_typed(plan, config, count, card, flags, ex
 
 def test_glm_5_is_told_which_cards_would_hold_it(run, plan):
     refusal = str(run(GLM_5 | BLOCK_FP8, "--gpus", "8xL40S").exception)
-    assert "(747 GB once loaded) does not fit 8 x L40S" in refusal  # 746 stored, and kv_b_proj is widened.
+    assert "(747 GB once loaded) does not fit 8 x L40S" in refusal  # 746 stored, and kv_b_proj is dequantised.
     assert "these GPUs: 8 x H200, 8 x B200" in refusal
     plain, drafting = (
         plan(GLM_5 | BLOCK_FP8, "--gpus", "1xH200", *flags)["ranks"][0]

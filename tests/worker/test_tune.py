@@ -26,7 +26,7 @@ DENSE = {
     "vocab_size": 2048,
     "max_position_embeddings": 256,
 }
-FP8_MIXTURE = DENSE | {
+FP8_MOE = DENSE | {
     "model_type": "qwen3_moe",
     "num_hidden_layers": 2,  # The last one's experts get only a few tokens of a long step.
     "num_experts": 16,
@@ -37,7 +37,7 @@ FP8_MIXTURE = DENSE | {
 
 
 def test_matmuls_are_listed_for_each_ranks_shard():
-    matmuls = matmuls_of(Settings("", tensor_parallel_size=2), parse_model_spec(FP8_MIXTURE), TARGETS["sm_90"])
+    matmuls = matmuls_of(Settings("", tensor_parallel_size=2), parse_model_spec(FP8_MOE), TARGETS["sm_90"])
     assert {matmul[:4] for matmul in matmuls} == {
         ("norm_linear", "fp8", 768, 512),
         ("linear", "fp8", 512, 512),

@@ -51,7 +51,7 @@ def test_layers_that_are_told_to_share_a_choice_leave_their_stored_indexers(tmp_
     ],
 )
 def test_fp8_checkpoints_match_their_dequantised_weights(tmp_path, name, family, config):
-    if name == WHILE_LOADING:  # kv_b_proj would only be widened again, so it is left as it is.
+    if name == WHILE_LOADING:  # kv_b_proj would only be dequantised again, so it is left as it is.
         config = config | {"quantised": r"((?<!kv_b)_proj|_with_mqa)\.weight$"}
     saved = save_fp8_checkpoint(tmp_path, name, family, **config)
     assert_shardings_match(saved.folder, saved.dequantised, [(1, None), (3, "linear")], quantization=saved.quantization)
