@@ -87,7 +87,8 @@ def _start(link: CoordinatorLink) -> "Startup":
 
 
 def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
-    from shardline.worker.step.results import PendingResult, report_results
+    from shardline.worker.process.reporter import report_results
+    from shardline.worker.step.results import PendingResult
     from shardline.worker.step.tracing import Tracing
 
     pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]] = SimpleQueue()

@@ -1,10 +1,6 @@
 """The embedding look-up, RMSNorm and gated activations."""
 
-from typing import Literal
-
 from shardline.kernels.dispatch import first_over_limit, triton_op
-
-Activation = Literal["silu", "gelu_tanh"]  # Of a gated MLP: SwiGLU or GeGLU.
 
 
 def over_norm_limit(hidden: int) -> str | None:

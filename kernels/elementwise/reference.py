@@ -6,8 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.elementwise import Activation
-from shardline.kernels.layouts import Norm
+from shardline.kernels.layouts import Activation, Norm
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

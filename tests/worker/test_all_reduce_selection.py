@@ -32,7 +32,7 @@ from shardline.worker.collectives.table import (
 )
 from shardline.worker.collectives.trial import Outcome, TrialPlan
 from shardline.worker.failures import ExpiredWaitError, PeerError, describe_failure, headline
-from shardline.worker.step.results import report_results
+from shardline.worker.process.reporter import report_results
 
 GPU = RankInfo(0, 2, "", "cuda:0", 4096, "bfloat16")
 CPU = replace(GPU, device_name="cpu")

@@ -1,16 +1,13 @@
-"""Bringing a step's tokens to the host, and reporting them from a thread that may wait for the GPU."""
+"""Copying a step's tokens to the host, for a thread that may wait for the GPU."""
 
 import time
-from collections.abc import Callable
-from queue import SimpleQueue
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardline.contracts.sampling import MAX_TOP_LOGPROBS
-from shardline.v1.worker_pb2 import Step, StepResult, WorkerMessage
-from shardline.worker.process.link import CoordinatorLink
+from shardline.v1.worker_pb2 import Step, StepResult
 
 
 class PendingResult:
@@ -68,21 +65,3 @@ class PendingResult:
         event = torch.Event(enable_timing=True)
         event.record()
         return event
-
-
-def report_results(
-    pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]],
-    link: CoordinatorLink,
-    device: torch.device,
-    sends_tokens: bool,
-) -> None:
-    """Send each step's result once it is ready. Its check raises if one of its all-reduces timed out."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
-    while True:
-        step, check_sums = pending.get()
-        result = step.wait()
-        check_sums()
-        if sends_tokens:
-            link.send(WorkerMessage(result=result))
-        link.finish_step(result.step_id, result.busy_seconds)
