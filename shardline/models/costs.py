@@ -22,17 +22,27 @@ def total(spec: ModelSpec, values: Callable[[Sublayer], Values]) -> Values:
 @lru_cache(1024)  # A search for remedies plans the same shards many times.
 def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool, ignored: Ignored = None) -> int:
     """From the config alone, which does not say whether an MTP head has its own embedding and output head."""
-    root = spec.scope(shard, Inventory(None, spec.quantization, ignored))
+    root = _root(spec, shard, ignored)
     declared = [(each, 1) for each in spec.tensors(root).values()]
     if drafts and spec.mtp:
         declared += [(each, 1) for each in spec.mtp.tensors(spec.layer_scope(root, len(spec.layers))).values()]
     for index, count in _distinct_layers(spec, drafts, ignored).items():
         layer = spec.built_layers(drafts)[index]
         declared += [(each, count) for each in _layer_tensors(layer, spec.layer_scope(root, index))]
-    return sum(
-        count * (root.inventory.claim_linear(each) if isinstance(each, Linear) else each).bytes(value_bytes)
-        for each, count in declared
-    )
+    return sum(count * _bytes(each, root.inventory, value_bytes) for each, count in declared)
+
+
+def _root(spec: ModelSpec, shard: Shard | None, ignored: Ignored) -> Scope:
+    """Only a list of ignored modules can set one routed expert apart from the others."""
+    return spec.scope(shard, Inventory(None, spec.quantization, ignored))._replace(uniform_experts=ignored is None)
+
+
+def _bytes(tensor: Plain | Linear, inventory: Inventory, value_bytes: int) -> int:
+    if isinstance(tensor, Plain):
+        return tensor.bytes(value_bytes)
+    # The distinct experts decide a stack's layout, and all of them its size.
+    distinct = tensor._replace(held=tensor.held and sorted(set(tensor.held)))
+    return inventory.claim_linear(distinct)._replace(linear=tensor).bytes(value_bytes)
 
 
 def _layer_tensors(layer: LayerSpec, scope: Scope) -> list[Plain | Linear]:
@@ -43,7 +53,7 @@ def _layer_tensors(layer: LayerSpec, scope: Scope) -> list[Plain | Linear]:
 @lru_cache(8)
 def _distinct_layers(spec: ModelSpec, drafts: bool, ignored: Ignored) -> Counter[int]:
     """The index of the first of each set of layers that are alike, formats included, and the size of the set."""
-    root, firsts = spec.scope(None, Inventory(None, spec.quantization, ignored)), dict[object, int]()
+    root, firsts = _root(spec, None, ignored), dict[object, int]()
 
     def encodings(layer: LayerSpec, index: int) -> tuple[object, ...]:
         """Of a stack, only the first and the last expert's."""

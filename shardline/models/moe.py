@@ -40,6 +40,7 @@ class Moe(Sublayer):
             tensors["router_bias"] = bias._replace(float32=True)
         shard, shared_width = self.held(scope), self.shared * self.width
         experts = self._routed_experts(scope, shard.width)
+        routed, first_shared = [0] * len(shard.routed) if scope.uniform_experts else shard.routed, len(experts)
         # A wide MLP is the sum of its slices.
         slices = (range(at + shard.width.start, at + shard.width.stop) for at in range(0, shared_width, self.width))
         shared = [self._expert(scope, "shared_experts", shared_width, held) for held in slices]
@@ -49,7 +50,7 @@ class Moe(Sublayer):
             tensors |= {f"shared_{role}": linear for role, linear in apart.items()}
         else:
             experts += shared
-        held = [*shard.routed, *range(self.routed, len(experts))] if shard.width else []
+        held = [*routed, *range(first_shared, len(experts))] if shard.width else []
         return tensors | {
             "router": router,
             "gate_up": Linear([expert[:2] for expert in experts], held),
@@ -71,19 +72,16 @@ class Moe(Sublayer):
         """Stored one by one, or fused into two tensors as transformers 5 can save them."""
         hidden, width, name = scope.hidden, self.width, f"{scope.prefix}experts"
         gate = Part(f"{name}.gate_up_proj", (self.routed, 2 * width, hidden), held, range(hidden))
+        experts = range(1 if scope.uniform_experts else self.routed)
         if not scope.inventory.holds(gate):
-            return [self._expert(scope, f"experts.{expert}", width, held) for expert in range(self.routed)]
+            return [self._expert(scope, f"experts.{expert}", width, held) for expert in experts]
         up = gate._replace(rows=range(width + held.start, width + held.stop))
         down = Part(f"{name}.down_proj", (self.routed, hidden, width), range(hidden), held)
-        return [[part._replace(expert=(expert,)) for part in (gate, up, down)] for expert in range(self.routed)]
+        return [[part._replace(expert=(expert,)) for part in (gate, up, down)] for expert in experts]
 
     def _expert(self, scope: Scope, module: str, width: int, held: range) -> _Expert:
-        name, hidden, every, (gate, up, down) = (
-            scope.prefix + module,
-            scope.hidden,
-            range(scope.hidden),
-            self.projections,
-        )
+        name, hidden, every = scope.prefix + module, scope.hidden, range(scope.hidden)
+        gate, up, down = self.projections
         return [
             Part(f"{name}.{gate}.weight", (width, hidden), held, every),
             Part(f"{name}.{up}.weight", (width, hidden), held, every),

@@ -21,6 +21,7 @@ class Scope(NamedTuple):
     # For random weights: scales a sublayer's output, so that all of them together do not drown the embedding.
     # Attention averages tokens, so with larger outputs they all drift to one direction and choose the same experts.
     dummy_output_gain: float
+    uniform_experts: bool = False  # For sizes only: an MoE declares one routed expert, which stands for all.
 
     def within(self, module: str) -> "Scope":
         return self._replace(prefix=f"{self.prefix}{module}.")
