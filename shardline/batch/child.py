@@ -1,22 +1,16 @@
-"""A `shardline` command as a child process that cannot outlive its parent, even one that is killed with -9.
-
-The child's standard input is a pipe that only the parent holds open. The system closes it however the parent ends.
-"""
+"""A `shardline` command as a child process that cannot outlive its parent, even one that is killed with -9."""
 
 import contextlib
 import json
 import logging
 import os
 import runpy
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-
-import psutil
+from subprocess import PIPE, STDOUT, TimeoutExpired
 
 from shardline.contracts.notify import FD_VARIABLE, Addresses
-from shardline.system.supervisor import child_environment
+from shardline.system.process import end_when_stdin_closes, spawn
 
 _PARTING_SECONDS = 2.0  # From logging a fatal error to exiting.
 
@@ -30,16 +24,8 @@ class Child:
         self.last_error: str | None = None
         self.addresses = Addresses()  # Of a coordinator.
         ours, theirs = os.pipe()
-        self._process = subprocess.Popen(
-            # -P keeps a user's own files, such as a `torch.py`, off the path.
-            [sys.executable, "-P", "-m", __name__, args[0], "--log-format=json", *args[1:]],
-            env={**child_environment(), **environment, FD_VARIABLE: str(theirs)},
-            pass_fds=[theirs],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # So that it does not see the terminal's Ctrl-C.
-        )
+        args, env = [args[0], "--log-format=json", *args[1:]], {**environment, FD_VARIABLE: str(theirs)}
+        self._process = spawn(__name__, *args, env=env, pass_fds=[theirs], stdout=PIPE, stderr=STDOUT)
         os.close(theirs)
         threading.Thread(target=self._read_addresses, args=(ours,), daemon=True).start()
         self._relay = threading.Thread(target=self._relay_log, args=(on_log,), daemon=True)
@@ -47,7 +33,7 @@ class Child:
 
     def ended(self, wait_seconds: float | None = 0) -> int | None:
         """The exit status, once the log has been read too. None if it still runs."""
-        if self._runs_on(wait_seconds):
+        if self._still_runs_after(wait_seconds):
             return None
         self._relay.join(_PARTING_SECONDS)
         return self._process.returncode
@@ -59,8 +45,8 @@ class Child:
             self._process.kill()
             self._process.wait()
 
-    def _runs_on(self, seconds: float | None) -> bool:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+    def _still_runs_after(self, seconds: float | None) -> bool:
+        with contextlib.suppress(TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode is None
 
@@ -83,19 +69,10 @@ class Child:
                     level, message = logging.INFO, line.decode(errors="replace").rstrip()
                 if level >= logging.ERROR:
                     self.last_error = message
-                if level < logging.ERROR or self._runs_on(_PARTING_SECONDS):
+                if level < logging.ERROR or self._still_runs_after(_PARTING_SECONDS):
                     on_log(level, message)
 
 
-def _end_with_parent() -> None:
-    while os.read(0, 1):
-        pass
-    this = psutil.Process()
-    for process in (*this.children(recursive=True), this):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_when_stdin_closes()
     runpy.run_module("shardline", run_name="__main__")

@@ -6,7 +6,6 @@ import socket
 import sys
 import time
 from collections import Counter
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,28 +20,13 @@ from shardline.batch.placement import gang_shapes
 from shardline.batch.sender import Server
 from shardline.config.settings import Device, Settings
 from shardline.errors import ConfigError, UnavailableError
+from shardline.system.gpus import explain_broken_driver, find_gpus
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _CONNECT_SECONDS = 30.0
 _STEADY_SECONDS = 300.0  # A worker that ran this long was not failing in a loop.
-
-
-class Endpoint:
-    """A server that somebody else runs."""
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-
-    def wait_until_serving(self) -> Server:
-        return self._options.server()
-
-    def check(self) -> None:
-        """Raises ShardlineError if the server is known to be gone for good."""
-
-    def close(self) -> None:
-        pass
 
 
 class _Worker:
@@ -63,22 +47,22 @@ class _Worker:
 
 
 @dataclass
-class _Seat:
-    """One bundle of a replica's placement group, and the worker that now sits there."""
+class _Bundle:
+    """One bundle of a replica's placement group, and the worker that runs in it."""
 
     replica: int
-    bundle: int
+    index: int
     actor: Any = None
     starting: Any = None  # A call that returns once the actor has started. None from then on.
     started_at: float = 0.0
     restarts: int = 0  # In a row.
 
 
-class Cluster(Endpoint):
+class Cluster:
     def __init__(self, options: Options) -> None:
-        super().__init__(options)
+        self._options = options
         self._api_key, self._join_token = secrets.token_urlsafe(), secrets.token_urlsafe()
-        self._runs: dict[Any, _Seat] = {}  # By the call that ends when the worker does.
+        self._runs: dict[Any, _Bundle] = {}  # By the call that ends when the worker does.
         self._lost: dict[int, str] = {}  # Why each replica was given up. It keeps its GPUs, which may be the cause.
         self._resource, shapes = _plan(options)
         self._device: Device = "cuda" if self._resource == "GPU" else "cpu"
@@ -99,8 +83,8 @@ class Cluster(Endpoint):
                 raise UnavailableError(f"The coordinator did not open its port in {self._options.start_seconds:g} s.")
             time.sleep(_POLL_SECONDS)
         for replica, group in enumerate(self._groups):
-            for bundle in range(group.bundle_count):
-                self._start_worker(_Seat(replica, bundle))
+            for index in range(group.bundle_count):
+                self._start_worker(_Bundle(replica, index))
         while (url := self._coordinator.addresses.http) is None:
             self._wait_for_placement()  # Again, if the gang's node has been lost meanwhile.
             self.check()
@@ -108,41 +92,41 @@ class Cluster(Endpoint):
         return self._options.server(url, self._api_key)
 
     def check(self) -> None:
-        """Also replaces the workers that were killed. Ray moves a bundle whose node is lost."""
+        """Replace workers that were killed, and raise if the job cannot go on. Ray moves a lost node's bundles."""
         self._check_coordinator(0)
         for run in ray.wait(list(self._runs), num_returns=len(self._runs), timeout=0)[0] if self._runs else ():
-            seat = self._runs.pop(run)
+            bundle = self._runs.pop(run)
             try:
                 refusal, reason = ray.get(run), "A signal ended its worker."
             except ray.exceptions.RayError as error:
                 refusal, reason = None, str(error)
-            ray.kill(seat.actor)
-            seat.restarts = 1 + (seat.restarts if time.monotonic() - seat.started_at < _STEADY_SECONDS else 0)
-            if refusal is None and seat.restarts <= self._options.settings.max_restarts:
-                self._start_worker(seat)
-                continue
-            self._give_up(seat.replica, refusal or reason)
-        for run, seat in list(self._runs.items()):
-            if self._is_overdue(seat):
+            ray.kill(bundle.actor)
+            bundle.restarts = 1 + (bundle.restarts if time.monotonic() - bundle.started_at < _STEADY_SECONDS else 0)
+            if refusal is None and bundle.restarts <= self._options.settings.max_restarts:
+                self._start_worker(bundle)
+            else:
+                self._give_up(bundle.replica, refusal or reason)
+        for run, bundle in list(self._runs.items()):
+            if self._is_overdue(bundle):
                 ray.kill(self._runs.pop(run).actor)
-                self._give_up(seat.replica, self._options.late(f"start the actor of replica {seat.replica}"))
+                self._give_up(bundle.replica, self._options.late(f"start the actor of replica {bundle.replica}"))
 
     def close(self) -> None:
         streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = self._usual_replan_seconds
         self._coordinator.stop()  # Before its workers, whose loss it would report.
-        for seat in self._runs.values():
-            ray.kill(seat.actor)
+        for bundle in self._runs.values():
+            ray.kill(bundle.actor)
         for group in self._groups:
             remove_placement_group(group)
 
-    def _is_overdue(self, seat: _Seat) -> bool:
+    def _is_overdue(self, bundle: _Bundle) -> bool:
         """Whether its actor has still not started, though Ray has long had a place for it."""
-        if seat.starting is None or ray.wait([seat.starting], timeout=0)[0]:
-            seat.starting = None
+        if bundle.starting is None or ray.wait([bundle.starting], timeout=0)[0]:
+            bundle.starting = None
             return False
-        if not _is_placed(self._groups[seat.replica]):
-            seat.started_at = time.monotonic()
-        return time.monotonic() - seat.started_at > self._options.start_seconds
+        if not _is_placed(self._groups[bundle.replica]):
+            bundle.started_at = time.monotonic()
+        return time.monotonic() - bundle.started_at > self._options.start_seconds
 
     def _give_up(self, replica: int, reason: str) -> None:
         self._lost.setdefault(replica, reason)
@@ -175,7 +159,7 @@ class Cluster(Endpoint):
         return Child(["coordinator", *flags, "--", settings.model], environment, log.log)
 
     def _wait_for_placement(self) -> None:
-        """For the first gang that has not been given up. The others join when Ray finds room for them."""
+        """Wait until one gang that has not been given up is placed. The others join when Ray finds room for them."""
         seconds = self._options.placement_timeout or self._options.settings.recovery_timeout
         began, told = time.monotonic(), False
         while not any(_is_placed(group) for replica, group in enumerate(self._groups) if replica not in self._lost):
@@ -195,27 +179,22 @@ class Cluster(Endpoint):
                 log.info("Waiting up to %g s for Ray to find free %ss.", seconds, self._resource)
                 told = True
 
-    def _start_worker(self, seat: _Seat) -> None:
-        group = self._groups[seat.replica]
-        bundle, gang = group.bundle_specs[seat.bundle], f"replica-{seat.replica}"
-        args = [f"--ranks={bundle[self._resource]:g}", f"--device={self._device}"]
-        args += [f"--gang={gang}", f"--name={gang}-{seat.bundle}"]
+    def _start_worker(self, bundle: _Bundle) -> None:
+        group = self._groups[bundle.replica]
+        resources, gang = group.bundle_specs[bundle.index], f"replica-{bundle.replica}"
+        args = [f"--ranks={resources[self._resource]:g}", f"--device={self._device}"]
+        args += [f"--gang={gang}", f"--name={gang}-{bundle.index}"]
         environment = {"SHARDLINE_JOIN_TOKEN": self._join_token}
         if self._resource == "CPU":  # Ray's own value is the actor's CPUs, which each rank would take.
             environment["OMP_NUM_THREADS"] = str(_cpu_threads(self._groups))
         actor = ray.remote(_Worker).options(
-            num_cpus=bundle.get("CPU", 0),
-            num_gpus=bundle.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.bundle),
+            num_cpus=resources.get("CPU", 0),
+            num_gpus=resources.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle.index),
         )
-        seat.actor, seat.started_at = actor.remote(), time.monotonic()
-        seat.starting = seat.actor.__ray_ready__.remote()
-        self._runs[seat.actor.run.remote(self._coordinator.addresses.workers, args, environment)] = seat
-
-
-def open_server(options: Options) -> closing[Endpoint]:
-    """Starts the job's own, unless it has an endpoint. Does not wait for it."""
-    return closing(Cluster(options) if options.endpoint is None else Endpoint(options))
+        bundle.actor, bundle.started_at = actor.remote(), time.monotonic()
+        bundle.starting = bundle.actor.__ray_ready__.remote()
+        self._runs[bundle.actor.run.remote(self._coordinator.addresses.workers, args, environment)] = bundle
 
 
 def _this_node() -> str:
@@ -234,6 +213,8 @@ def _plan(options: Options) -> tuple[str, list[list[int]]]:
     """The resource of which each rank takes one, and each gang's shape."""
     settings, nodes = options.settings, [node["Resources"] for node in _live_nodes()]
     on_gpus = any(node.get("GPU") for node in nodes) if settings.device == "auto" else settings.device == "cuda"
+    if settings.device == "auto" and not on_gpus and (problem := _explain_missing_gpus()):
+        raise ConfigError(f"Ray reports no GPU. {problem} To run on the CPU instead, pass --device cpu.")
     resource = "GPU" if on_gpus else "CPU"
     sizes = [int(node.get(resource, 0)) for node in nodes]
     ranks, replicas = settings.tensor_parallel_size, settings.data_parallel_size
@@ -249,8 +230,14 @@ def _plan(options: Options) -> tuple[str, list[list[int]]]:
     return resource, gang_shapes(sizes, ranks, replicas)
 
 
+def _explain_missing_gpus() -> str | None:
+    if gpus := find_gpus():
+        return f"This machine has {len(gpus)}: check the --num-gpus of `ray start`."
+    return explain_broken_driver()
+
+
 def _cpu_threads(groups: list[PlacementGroup]) -> int:
-    """Each rank's share of the most crowded node."""
+    """Threads for each rank: its share of the most crowded node's cores."""
     ranks: Counter[str] = Counter()
     for group in groups:
         for index, node in ray.util.placement_group_table(group)["bundles_to_node_id"].items():

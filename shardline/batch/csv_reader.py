@@ -4,12 +4,11 @@ import csv
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardline.batch.records import NO_CONTENT, AmbiguousRows, Record, check_names, has_undecoded_bytes
+from shardline.batch.records import NO_CONTENT, AmbiguousRows, Record, check_columns, has_undecoded_bytes
 from shardline.batch.rows import CONTENT_FIELDS, ID_FIELDS, KNOWN_FIELDS, BadRow, field_name, parse_json_or_keep
 from shardline.errors import ConfigError
 from shardline.system.files import open_text
@@ -22,17 +21,16 @@ _SNIFF_CHARACTERS = 500  # The time of csv.Sniffer is far from linear.
 _INSIDE_TEXT = re.compile(r"[(\[{][^)\]}]*\n|\s\W?\d{1,3}\n\d{3}\b")
 
 
-@dataclass(frozen=True)
-class _Header:
+class _Header(NamedTuple):
     line: int
     text: str
     delimiter: str
-    padded: bool  # Unless it is, a space that starts a cell is part of the text, as in indented code.
+    padded: bool  # A space follows each delimiter. Otherwise a cell's leading space is text, as in indented code.
     names: list[str]
 
-    @property
-    def known(self) -> int:
-        return len(KNOWN_FIELDS.intersection(self.names))
+
+def _count_known(names: list[str]) -> int:
+    return len(KNOWN_FIELDS.intersection(names))
 
 
 def read_csv(path: Path) -> Iterator[Record]:
@@ -75,7 +73,7 @@ def read_csv(path: Path) -> Iterator[Record]:
                     "If they are one row, put the header's names in quotation marks."
                 )
                 record = record._replace(fault=AmbiguousRows(message))
-            elif len(KNOWN_FIELDS.intersection(names)) > 1 and not set(names).isdisjoint(CONTENT_FIELDS):
+            elif _count_known(names) > 1 and not set(names).isdisjoint(CONTENT_FIELDS):
                 message = f"This header differs from the one in line {header.line}. Give its rows a file of their own."
                 record = record._replace(fault=AmbiguousRows(message))
             elif title_lines and cells == ["```"]:
@@ -89,11 +87,11 @@ def _find_header(path: Path, lines: list[str]) -> _Header | None:
         return None
     header = found[0]
     # A title, or a cell of a row, may be a word such as "Prompt". Two known names together are no accident.
-    if header.known == 1:
+    if _count_known(header.names) == 1:
         width = sum(map(bool, header.names))
         filled = (number for number, line in enumerate(lines, 1) if line.strip(f"{_DELIMITERS} \n"))
         following = next((number for number in filled if number > header.line), 0)
-        if width == 1 and found[1:] and found[1].line == following and found[1].known > 1:
+        if width == 1 and found[1:] and found[1].line == following and _count_known(found[1].names) > 1:
             header = found[1]
         for above, line in enumerate(lines[: header.line - 1], 1):
             if sum(map(bool, _names(line, header.delimiter))) == width > 1:
@@ -101,7 +99,7 @@ def _find_header(path: Path, lines: list[str]) -> _Header | None:
                     f"{path} {NO_CONTENT} Line {header.line} has such a name, but line {above} looks like the header. "
                     "Rename a column, or remove the lines above the header."
                 )
-    check_names(path, header.names)
+    check_columns(path, header.names)
     return header
 
 
@@ -130,7 +128,7 @@ def _names(line: str, delimiter: str) -> list[str]:
 
 
 def _as_names(cells: list[str]) -> list[str]:
-    """What a row would mean as a header. A row of one cell is taken at its word."""
+    """A row's cells as column names, to spot a repeated header. A row of one cell is never a header."""
     could_be = len(cells) > 1 and all(len(cell) < 100 for cell in cells)
     return [field_name(cell) for cell in cells] if could_be else []
 

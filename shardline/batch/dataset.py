@@ -12,7 +12,8 @@ from shardline.batch.options import Options
 from shardline.batch.output import rows_in_a_part
 from shardline.batch.pipeline import Answerer, configure, execute, stage_arguments
 from shardline.batch.progress import Progress
-from shardline.batch.rows import CONTENT_FIELDS, BadRow, Outcome, Request, field_name, read_request
+from shardline.batch.records import check_columns
+from shardline.batch.rows import BadRow, Outcome, Request, read_request
 from shardline.errors import ConfigError
 
 _COLUMNS = pyarrow.schema(
@@ -32,9 +33,7 @@ def answer_dataset(dataset: Dataset, options: Options) -> Dataset:
     dataset = cast(Dataset, dataset.materialize())
     if not (rows := dataset.count()):
         return dataset
-    columns = dataset.columns() or []
-    if set(map(field_name, columns)).isdisjoint(CONTENT_FIELDS):
-        raise ConfigError(f"The dataset has no column named prompt, messages or body. Rename one of {columns}.")
+    check_columns("The dataset", columns := dataset.columns() or [])
     if taken := [name for name in _COLUMNS.names if name in columns]:
         raise ConfigError(f"The dataset already has the columns {taken}, which the answers need. Rename or drop them.")
     blocks = dataset.repartition(math.ceil(rows / rows_in_a_part(rows, dataset.size_bytes()))).materialize()

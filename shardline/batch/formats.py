@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline.batch.csv_reader import read_csv
-from shardline.batch.records import NO_CONTENT, Record, check_names, has_undecoded_bytes
+from shardline.batch.records import Record, check_columns, has_undecoded_bytes
 from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
 from shardline.errors import ConfigError
 from shardline.system.files import open_text
@@ -34,7 +34,7 @@ def _read_jsonl(path: Path) -> Iterator[Record]:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a key that is given twice, `json` would keep the last value and lose the first."""
+    """Refuse a second prompt on a line: `json` would keep it and lose the first."""
     value = dict(pairs)
     for name, item in pairs if len(value) < len(pairs) else ():
         if name in CONTENT_FIELDS and item is not value[name]:
@@ -64,12 +64,9 @@ def _read_parquet(path: Path) -> Iterator[Record]:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            names = {column: field_name(column) for column in file.schema_arrow.names}
-            if set(names.values()).isdisjoint(CONTENT_FIELDS):
-                raise ConfigError(f"{path} {NO_CONTENT} Rename one of {list(names)}.")
-            check_names(path, list(names.values()))
-            wanted = [column for column, name in names.items() if name in KNOWN_FIELDS]
-            unread = dict.fromkeys(name for name in names.values() if name not in KNOWN_FIELDS)
+            check_columns(path, columns := file.schema_arrow.names)
+            wanted = [column for column in columns if field_name(column) in KNOWN_FIELDS]
+            unread = dict.fromkeys(field_name(column) for column in columns if column not in wanted)
             batches = file.iter_batches(batch_size=256, columns=wanted, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in table_rows(batch)), 1):
                 yield Record(number, row | unread)

@@ -17,10 +17,11 @@ _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.jso
 
 
 def job_identity(options: Options, input_digest: str) -> dict[str, Any]:
-    """Keyed by what an error calls each thing. Raises ConfigError for a model that cannot be served."""
+    """The keys are the names that a mismatch is reported by. Raises ConfigError for a model that cannot be served."""
     settings = options.settings
+    is_folder = not options.endpoint and Path(settings.model).expanduser().is_dir()  # Known by its contents.
     identity: dict[str, Any] = {
-        "model": settings.model if options.endpoint else _model_name(settings.model),
+        "model": "a local folder" if is_folder else settings.model,
         "input": f"sha256:{input_digest}",
         "--max-tokens": options.max_tokens,
         "--temperature": options.temperature,
@@ -32,11 +33,6 @@ def job_identity(options: Options, input_digest: str) -> dict[str, Any]:
             if value := getattr(settings, name):
                 identity[flag_of(name)] = value
     return identity
-
-
-def _model_name(model: str) -> str:
-    """A folder is known by its contents, however its path is spelt."""
-    return "a local folder" if Path(model).expanduser().is_dir() else model
 
 
 def _checkpoint(settings: Settings) -> str:

@@ -16,6 +16,7 @@ from shardline.batch.output import is_output
 from shardline.batch.records import AmbiguousRows, Record
 from shardline.batch.rows import KNOWN_FIELDS, BadRow, Outcome, Request, Row, read_id, read_request
 from shardline.errors import ConfigError
+from shardline.system.files import reading
 from shardline.system.progress import byte_progress
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,6 @@ _MOST_NAMES = 20  # Of models and unused fields. The input chooses them, so they
 @dataclass(frozen=True)
 class Survey:
     rows: int
-    size_bytes: int
     digest: str
     models: list[str]  # Those that the rows name, commonest first.
 
@@ -35,14 +35,15 @@ class Input:
     def __init__(self, path: Path, defaults: Mapping[str, Any]) -> None:
         self._path, self._defaults = path, defaults
         self.version_1 = False  # Whether the job resumes from a version 1 record. See `read_request`.
-        try:
+        with reading(path):
             self._files = {file: _stamp(file) for file in _list_files(path)}
-        except OSError as error:
-            raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        self.size_bytes = sum(size for size, _ in self._files.values())
 
     def rows(self, note: Callable[[Path, Record], None] = lambda file, record: None) -> Iterator[Row]:
         number = 0
-        with closing(_SeenIds()) as seen:
+        # The ids go in a temporary database, which has a cache of fixed size and no name on disk to leave behind.
+        with closing(sqlite3.connect("")) as seen:
+            seen.execute("CREATE TABLE seen (id BLOB PRIMARY KEY, place BLOB) WITHOUT ROWID")
             for file in self._files:
                 name = file.name if file == self._path else str(file.relative_to(self._path))
                 for record in read_records(file):
@@ -57,14 +58,14 @@ class Input:
                             raise fault
                         custom_id = custom_id or f"row-{number}"
                         work = read_request(fields, self._defaults, self.version_1)
-                        seen.add(custom_id, name, line)
+                        _claim_id(seen, custom_id, f"{name}, line {line}")
                     except BadRow as bad:
                         work = Outcome(code=bad.code, message=str(bad))
                     yield Row(number, name, line, custom_id, work)
                 self.check_unchanged(name)  # If it has lost rows, those that follow would take their numbers.
 
     def check_unchanged(self, name: str) -> None:
-        """`name` is a row's `file`."""
+        """Raise if the file that `Row.file` calls `name` has changed since the job began."""
         file = self._path if self._path in self._files else self._path / name
         if not file.exists() or _stamp(file) != self._files[file]:
             raise ConfigError(f"{file} changed while the job ran. Put it back, or run again with another --output.")
@@ -106,44 +107,28 @@ class Input:
             log.info("%s", remark)
         if unused:
             log.info("Ignoring the fields %s.", ", ".join(map(repr, sorted(unused)[:_MOST_NAMES])))
-        return Survey(rows, self._size_bytes(), digest, [name for name, _ in models.most_common()])
-
-    def _size_bytes(self) -> int:
-        return sum(size for size, _ in self._files.values())
+        return Survey(rows, digest, [name for name, _ in models.most_common()])
 
     def _digest(self) -> str:
-        """Of the contents alone, so that the input may move between runs."""
-        whole, done, total = hashlib.sha256(), 0, self._size_bytes()
+        """A hash of the contents alone, so that the input may move between runs."""
+        whole, done = hashlib.sha256(), 0
         with byte_progress("Reading the input") as report:
             for path, (size, _) in self._files.items():
-                try:
-                    with path.open("rb") as file:
-                        whole.update(hashlib.file_digest(file, "sha256").digest())
-                except OSError as error:
-                    raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-                report(done := done + size, total)
+                with reading(path), path.open("rb") as file:
+                    whole.update(hashlib.file_digest(file, "sha256").digest())
+                report(done := done + size, self.size_bytes)
         return whole.hexdigest()
 
 
-class _SeenIds:
-    """In a temporary database, which has a cache of fixed size and no name on disk to leave behind."""
-
-    def __init__(self) -> None:
-        self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE seen (id BLOB PRIMARY KEY, place BLOB) WITHOUT ROWID")
-
-    def add(self, custom_id: str, file: str, line: int) -> None:
-        key = custom_id.encode(errors="surrogatepass")
-        try:
-            self._database.execute("INSERT INTO seen VALUES (?, ?)", (key, os.fsencode(f"{file}, line {line}")))
-        except sqlite3.IntegrityError:
-            (place,) = self._database.execute("SELECT place FROM seen WHERE id = ?", (key,)).fetchone()
-            raise BadRow(f"The id is already that of {os.fsdecode(place)}.", "duplicate_custom_id") from None
-        except sqlite3.OperationalError as error:
-            raise ConfigError(f"Cannot keep the ids on disk: {error}. Set TMPDIR to a folder with room.") from None
-
-    def close(self) -> None:
-        self._database.close()
+def _claim_id(seen: sqlite3.Connection, custom_id: str, place: str) -> None:
+    key = custom_id.encode(errors="surrogatepass")
+    try:
+        seen.execute("INSERT INTO seen VALUES (?, ?)", (key, os.fsencode(place)))
+    except sqlite3.IntegrityError:
+        (first,) = seen.execute("SELECT place FROM seen WHERE id = ?", (key,)).fetchone()
+        raise BadRow(f"The id is already that of {os.fsdecode(first)}.", "duplicate_custom_id") from None
+    except sqlite3.OperationalError as error:
+        raise ConfigError(f"Cannot keep the ids on disk: {error}. Set TMPDIR to a folder with room.") from None
 
 
 def _stamp(file: Path) -> tuple[int, int]:

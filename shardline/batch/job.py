@@ -35,17 +35,17 @@ def run_job(options: Options, input_path: Path, output_path: Path) -> None:
         source.version_1 = output.resumes_version_1
         survey = source.survey()
         identity = job_identity(options, survey.digest)
-        part_rows = output.begin(identity, rows_in_a_part(survey.rows, survey.size_bytes))
+        part_rows = output.begin(identity, rows_in_a_part(survey.rows, source.size_bytes))
         parts = math.ceil(survey.rows / part_rows)
 
         def saved_rows() -> int:
             saved = saved_parts(output.folder).intersection(range(parts))
             return sum(min(part_rows, survey.rows - part * part_rows) for part in saved)
 
-        if output.complete or saved_rows() == survey.rows:
+        if (saved := saved_rows()) == survey.rows or output.complete:
             log.info("Every row was already saved.")
         else:
-            saved, was_pinned = saved_rows(), output.is_pinned
+            was_pinned = output.is_pinned
             _check_models(survey, options, output)
             if saved:
                 log.info("Resuming: %s of %s rows are already saved.", f"{saved:,}", f"{survey.rows:,}")
@@ -64,7 +64,7 @@ def run_job(options: Options, input_path: Path, output_path: Path) -> None:
 
 
 def _check_models(survey: Survey, options: Options, output: Output) -> None:
-    """A file written for another service names that service's model in every row."""
+    """Refuse an input in which no row names a served model, such as one written for another service."""
     served: Collection[str] = options.model_names
     if options.endpoint is not None:
         models = served_models(options.server(), options.max_tokens)
@@ -107,7 +107,7 @@ def _answer(options: Options, source: Input, output: Output, part_rows: int, pro
 
 
 def _summarise(files: list[Path], output: Path, seconds: float) -> None:
-    """From the files themselves, so that it covers earlier runs too."""
+    """Log the totals. They are counted from the output files, so that they cover earlier runs too."""
     rows, errors, cut_short, first = 0, 0, 0, ""
     for path in files:
         with path.open("rb") as lines:

@@ -81,11 +81,9 @@ class Options:
         return Server(url, self.model_names[0], self.rows_in_flight, self.settings.recovery_timeout, api_key)
 
     def flags(self) -> list[str]:
-        """All but the model and the secrets."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
-        return [f"{flag_of(name)}={value}" for name, value in own.items() if value is not None] + settings_flags(
-            self.settings
-        )
+        """The flags that give these options, but for the model and the secrets."""
+        own = {name: value for name, value in vars(self).items() if name != "settings" and value is not None}
+        return [f"{flag_of(name)}={value}" for name, value in own.items()] + settings_flags(self.settings)
 
 
 def settings_flags(settings: Settings, without: Collection[str] = ()) -> list[str]:

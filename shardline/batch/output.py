@@ -136,10 +136,10 @@ class Output:
         if not self._single:
             _write_whole(self.folder / _SUCCESS, [])
             return files
-        if not self.complete:
-            self._join(files)
-        else:
+        if self.complete:
             self._check_joined()  # Somebody may have put a file there in the meantime.
+        else:
+            self._join(files)
         for file in files:
             file.unlink(missing_ok=True)
         return [self.path]
@@ -170,10 +170,8 @@ class Output:
         if (self.folder / _MANIFEST).exists():
             with suppress(ConfigError):
                 self._manifest = read_json_object(self.folder / _MANIFEST)
-            if self._manifest.get("version") not in (1, STATE_VERSION) or not self._manifest.keys() >= {
-                "job",
-                "part_rows",
-            }:
+            has_fields = self._manifest.keys() >= {"job", "part_rows"}
+            if not has_fields or self._manifest.get("version") not in (1, STATE_VERSION):
                 self._manifest = {}
                 raise ConfigError(
                     f"{self.folder / _MANIFEST} is damaged, or is from a later Shardline. "

@@ -9,16 +9,15 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from contextlib import closing, nullcontext, suppress
+from typing import Any, NoReturn, TypeVar
 
 import ray
 import uvloop
 from ray.data import ActorPoolStrategy, Dataset
 
 from shardline.batch.board import Board, Notices
-from shardline.batch.cluster import Endpoint, open_server
+from shardline.batch.cluster import Cluster
 from shardline.batch.options import Options
 from shardline.batch.progress import Progress, Tally
 from shardline.batch.rows import Outcome, Request
@@ -37,7 +36,7 @@ _LEAST_OPEN_BLOCKS, _MOST_OPEN_BLOCKS = 64, 512
 
 
 def beside_driver() -> dict[str, Any]:
-    """Remote arguments. No CPU is reserved: the gangs may hold them all, and a cluster's head often offers none."""
+    """Ray options to run on the driver's node. With no CPU: gangs may hold them all, and a head often has none."""
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
@@ -47,7 +46,7 @@ def open_blocks(options: Options) -> int:
 
 
 def stage_arguments(board: Any, options: Options) -> dict[str, Any]:
-    """For `map` or `map_batches`, with a subclass of Answerer."""
+    """The arguments with which `map` or `map_batches` runs a subclass of Answerer."""
     pool = ActorPoolStrategy(
         size=1,
         max_tasks_in_flight_per_actor=open_blocks(options),
@@ -64,13 +63,6 @@ def configure(dataset: Dataset) -> Dataset:
     return dataset
 
 
-@dataclass
-class _Block:
-    outcomes: list[Request | Outcome]  # Each request gives way to its outcome.
-    unanswered: int
-    done: Future[None] = field(default_factory=Future)
-
-
 class Answerer:
     """Ray Data calls a subclass from many threads, each with a block. One more thread does all the sending."""
 
@@ -79,38 +71,25 @@ class Answerer:
         self.board = board
         self._news = Tally()
         self._timed_until: float | None = None
-        self._queue: asyncio.Queue[tuple[_Block, int, Request]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[Request | Outcome, asyncio.Future[Outcome]]] = asyncio.Queue()
         self._loop = uvloop.new_event_loop()
-        self._ended = background.start(lambda: self._loop.run_until_complete(self._run()))
+        self._ended: Future[Any] = background.start(lambda: self._loop.run_until_complete(self._run()))
 
     def answer(self, work: Sequence[Request | Outcome]) -> list[Outcome]:
-        block = _Block(list(work), len(work))
-        self._loop.call_soon_threadsafe(self._enqueue, block)
-        wait([block.done, self._ended], return_when=FIRST_COMPLETED)
-        if not block.done.done():
-            self._ended.result()
-        return cast(list[Outcome], block.outcomes)
+        answered = asyncio.run_coroutine_threadsafe(self._answer(work), self._loop)
+        wait([answered, self._ended], return_when=FIRST_COMPLETED)
+        return answered.result() if answered.done() else self._ended.result()
 
-    def _enqueue(self, block: _Block) -> None:
-        for index, work in enumerate(block.outcomes):
-            if isinstance(work, Request):
-                self._queue.put_nowait((block, index, work))
-            else:
-                self._record(block, index, work)
-        if not block.outcomes:
-            block.done.set_result(None)
+    async def _answer(self, work: Sequence[Request | Outcome]) -> list[Outcome]:
+        entries = [(each, self._loop.create_future()) for each in work]
+        for entry in entries:
+            self._queue.put_nowait(entry)
+        outcomes = [await future for _, future in entries]
+        if self._queue.empty():  # It may be the last block, after which Ray Data ends the actor at once.
+            self._post(None)
+        return outcomes
 
-    def _record(self, block: _Block, index: int, outcome: Outcome) -> None:
-        self._news.count(outcome)
-        block.outcomes[index] = outcome
-        block.unanswered -= 1
-        if not block.unanswered:
-            if self._queue.empty():  # It may be the last block, after which Ray Data ends the actor at once.
-                self._post(None)
-            block.done.set_result(None)
-
-    async def _run(self) -> None:
-        """Ends only by raising."""
+    async def _run(self) -> NoReturn:
         while (serving := (await self._report(None)).serving) is None:
             await asyncio.sleep(_OPENING_SECONDS)
         server, served = serving
@@ -129,12 +108,13 @@ class Answerer:
 
     async def _send(self, sender: Sender, served: Models) -> None:
         while True:
-            block, index, request = await self._queue.get()
+            work, future = await self._queue.get()
             self._timed_until = self._timed_until or time.monotonic()
-            outcome = await sender.send(request, served)
+            outcome = await sender.send(work, served) if isinstance(work, Request) else work
             since, self._timed_until = self._timed_until, time.monotonic()
             self._news.seconds += self._timed_until - since
-            self._record(block, index, outcome)
+            self._news.count(outcome)
+            future.set_result(outcome)
 
     async def _report(self, trouble: str | None) -> Notices:
         notices: Notices = await self._post(trouble)
@@ -157,14 +137,14 @@ def execute(
 
     They start side by side. Once the server is up, `check` may refuse it before any row is sent.
     """
-    with open_server(options) as endpoint:
+    with closing(Cluster(options)) if options.endpoint is None else nullcontext() as cluster:
         board: Any = ray.remote(Board).options(**beside_driver()).remote()
         outcome = background.start(lambda: pipeline(board))
         try:
-            server = endpoint.wait_until_serving()
+            server = cluster.wait_until_serving() if cluster else options.server()
             check(served := served_models(server, options.max_tokens))
             board.open.remote(server, served)
-            _watch(options, endpoint, board, lambda: bool(wait([outcome], _REPORT_SECONDS).done), progress)
+            _watch(options, cluster, board, lambda: bool(wait([outcome], _REPORT_SECONDS).done), progress)
             return outcome.result()
         except ray.exceptions.RayTaskError as error:
             raise _root_cause(error) from None
@@ -175,14 +155,16 @@ def execute(
                 ray.kill(board)
 
 
-def _watch(options: Options, endpoint: Endpoint, board: Any, finishes: Callable[[], bool], progress: Progress) -> None:
+def _watch(
+    options: Options, cluster: Cluster | None, board: Any, finishes: Callable[[], bool], progress: Progress
+) -> None:
     finished, trouble, reports = False, None, 0
     silent_seconds = 0.0  # Counted in turns of the loop, so that a suspended machine misses no deadline.
     progress.show(Tally())
     while not finished:
         finished = finishes()
-        if not finished:
-            endpoint.check()
+        if cluster and not finished:
+            cluster.check()
         try:
             notices: Notices = ray.get(board.read.remote(), timeout=options.start_seconds)
         except ray.exceptions.GetTimeoutError:
@@ -200,7 +182,7 @@ def _watch(options: Options, endpoint: Endpoint, board: Any, finishes: Callable[
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """Ours, if Ray has wrapped one."""
+    """The ShardlineError that Ray has wrapped, if there is one."""
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, ShardlineError) and not isinstance(cause, ray.exceptions.RayTaskError):

@@ -13,19 +13,21 @@ from shardline.batch.reaper import reaping
 from shardline.errors import ConfigError, UnavailableError
 
 _LEAST_FREE_BYTES = 4 * 2**20
-# For a private Ray. When one of its processes wakes, all of a CPU model's threads wait for the one displaced.
-_SLOWER_TIMERS = {
-    "task_events_report_interval_ms": "0",
-    "raylet_report_resources_period_milliseconds": "1000",
-    "raylet_check_gc_period_milliseconds": "1000",
-    "object_manager_timer_freq_ms": "1000",
-    "event_stats": "0",
+_PRIVATE_RAY_DEFAULTS = {
+    "RAY_enable_metrics_collection": "0",  # Nothing would read them.
+    "RAY_worker_niceness": "0",  # Or the model would give way to every other process.
+    # Slower timers: when one of Ray's processes wakes, all of a CPU model's threads wait for the one displaced.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_event_stats": "0",
 }
 
 
 @contextmanager
 def ray_session(options: Options) -> Iterator[None]:
-    """Must come before anything imports Ray, which reads its variables then."""
+    """Connect to Ray for the block. Nothing may have imported Ray before: it reads its variables then."""
     address = os.environ.get("RAY_ADDRESS")  # The Jobs API sets it.
     if address:
         with _connected(address, options):
@@ -54,10 +56,7 @@ def _connected(address: str | None, options: Options) -> Iterator[None]:
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # At "error", Ray's core complains of Ray Data's actors.
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback.
-        os.environ.setdefault("RAY_enable_metrics_collection", "0")  # Nothing would read them.
-        os.environ.setdefault("RAY_worker_niceness", "0")  # Or the model would give way to every other process.
-        for name, value in _SLOWER_TIMERS.items():
-            os.environ.setdefault(f"RAY_{name}", value)
+        os.environ.update(_PRIVATE_RAY_DEFAULTS | os.environ.copy())
     import ray
     import ray.data
 

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import secrets
-import subprocess
 import sys
 from collections.abc import Iterator
 
 import psutil
 
-from shardline.system.supervisor import child_environment
+from shardline.system.process import spawn
 
 _MARK = "SHARDLINE_BATCH_RUN"
 
@@ -21,8 +20,7 @@ def reaping() -> Iterator[None]:
     Orphans have no parent to find them by, so they are known by a variable that they inherit.
     """
     token = secrets.token_hex(16)
-    command = [sys.executable, "-P", "-m", __name__, token]
-    with subprocess.Popen(command, env=child_environment(), stdin=subprocess.PIPE, start_new_session=True):
+    with spawn(__name__, token):
         os.environ[_MARK] = token
         try:
             yield
@@ -31,7 +29,7 @@ def reaping() -> Iterator[None]:
 
 
 def _kill_marked(token: str) -> bool:
-    """Whether there was any."""
+    """Kill the processes that carry the token. Returns whether there were any."""
     found = False
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardline.batch.rows import KNOWN_FIELDS, BadRow
+from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
 from shardline.errors import ConfigError
 
 NO_CONTENT = "has no column named prompt, messages or body."
@@ -18,7 +18,7 @@ class AmbiguousRows(BadRow):
 
 class Record(NamedTuple):
     line: int
-    fields: dict[str, Any]  # By their known names.
+    fields: dict[str, Any]  # By `field_name`.
     fault: BadRow | None = None
     last_line: int = 0  # Of a CSV row, which may have several.
     title_lines: int = 0  # Above the header of a CSV file.
@@ -28,7 +28,11 @@ def has_undecoded_bytes(text: str) -> bool:
     return not text.isascii() and _UNDECODED.search(text) is not None
 
 
-def check_names(path: Path, names: list[str]) -> None:
+def check_columns(path: Path | str, columns: list[str]) -> None:
+    """Refuse a table that has no column of prompts, or a known column twice."""
+    names = list(map(field_name, columns))
+    if set(names).isdisjoint(CONTENT_FIELDS):
+        raise ConfigError(f"{path} {NO_CONTENT} Rename one of {columns}.")
     for name in KNOWN_FIELDS:
         if names.count(name) > 1:
             raise ConfigError(f"{path} has two columns named {name}. Rename or remove one.")

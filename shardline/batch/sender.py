@@ -56,8 +56,8 @@ def base_url(endpoint: str) -> str:
     return url
 
 
-def _probed_socket(address: tuple[Any, ...]) -> socket.socket:
-    """A host that vanishes behind a load balancer closes nothing, and the others still answer `Sender.watch`."""
+def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
+    """A socket with TCP keep-alive: `Sender.watch` cannot notice one lost host behind a load balancer."""
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):
@@ -72,7 +72,7 @@ class Sender:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_keepalive_socket),
             cookie_jar=aiohttp.DummyCookieJar(),  # A load balancer's cookie would send every row to one server.
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_PING_SECONDS),  # `watch` notices a silent server.
             headers={"Content-Type": "application/json"}
@@ -88,7 +88,7 @@ class Sender:
         await self._session.close()
 
     async def models(self) -> Models:
-        """Waits for a server that is loading, but not for one that is gone."""
+        """Ask /v1/models. Waits for a server that is loading, but not for one that is gone."""
         deadline = time.monotonic() + self._server.patience_seconds
         while (answer := await self._ask("/v1/models"))[0] in _TRY_LATER and time.monotonic() < deadline:
             if self.trouble is None:

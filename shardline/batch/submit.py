@@ -101,7 +101,6 @@ def _follow(client: JobSubmissionClient, job: str) -> Any:
     while True:
         try:
             client.get_job_info(job)
-            heard_at = time.monotonic()
             try:
                 asyncio.run(show_log())
             finally:

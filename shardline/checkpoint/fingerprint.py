@@ -8,24 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shardline.checkpoint.headers import StoredTensor, read_headers, weight_files
-from shardline.errors import ConfigError
-from shardline.system.files import read_json_object
+from shardline.system.files import read_json_object, reading
 
 _SAMPLES = 1024  # Shared among the tensors, each of which gets at least one.
 _SAMPLE_BYTES = 4096
 _WIDEST_GAP_BYTES = 16 * 2**20
 _WHOLE_BYTES = 64 * 1024  # Norms, biases and most scales are read whole.
+_ADVICE = " Download it again."
 _THREADS = 8  # On a cold disk, the time goes to waiting for each read.
 
 
 def config_digest(folder: Path) -> str:
-    """Of the content, not of its formatting or line endings."""
+    """A hash of config.json that ignores its formatting."""
     content = json.dumps(read_json_object(folder / "config.json"), sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()
 
 
 def weights_digest(folder: Path) -> str:
-    """Of every tensor's name, dtype, shape and values, which are sampled if it is large. The same on any host."""
+    """A hash of each tensor's name, dtype, shape and values, sampled if it is large. The same on any host."""
     tensors = read_headers(folder)
     samples = max(1, _SAMPLES // max(1, len(tensors)))
     files: defaultdict[Path, dict[str, StoredTensor]] = defaultdict(dict)
@@ -37,51 +37,39 @@ def weights_digest(folder: Path) -> str:
 
 
 def files_stamp(folder: Path) -> str:
-    """Of the weight files' sizes and modification times. On one host, it catches a write that the samples miss."""
-    try:
+    """A hash of the weight files' sizes and mtimes. On one host, it catches a write that the samples miss."""
+    with reading(folder, _ADVICE):
         stats = [(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in weight_files(folder)]
-    except OSError as error:
-        raise _unreadable(error.filename, error) from error
     return hashlib.sha256(repr(stats).encode()).hexdigest()
 
 
 def batch_record_digest(folder: Path) -> str:
-    """Of each file's size and evenly spaced samples. Stored batch records hold it, so it must not change."""
+    """A hash of each file's size and evenly spaced samples. Stored batch records hold it, so it must not change."""
     digest, files = hashlib.sha256(), weight_files(folder)
     samples, length = max(8, 256 // len(files)), 4096
     for file in files:
-        try:
+        with reading(file, _ADVICE), file.open("rb", buffering=0) as raw:
             size = file.stat().st_size
             digest.update(str(size).encode())
-            with file.open("rb", buffering=0) as raw:
-                for sample in range(samples):
-                    digest.update(os.pread(raw.fileno(), length, max(0, size - length) * sample // (samples - 1)))
-        except OSError as error:
-            raise _unreadable(file, error) from error
+            for sample in range(samples):
+                digest.update(os.pread(raw.fileno(), length, max(0, size - length) * sample // (samples - 1)))
     return digest.hexdigest()
 
 
 def _tensor_digests(file: Path, tensors: dict[str, StoredTensor], samples: int) -> list[bytes]:
     digests = []
-    try:
-        with file.open("rb", buffering=0) as raw:
-            for name, tensor in tensors.items():
-                digest = hashlib.sha256(repr((name, tensor.dtype, tensor.shape)).encode())
-                for length, offset in _reads(tensor.span, samples):
-                    digest.update(os.pread(raw.fileno(), length, offset))
-                digests.append(digest.digest())
-    except OSError as error:
-        raise _unreadable(file, error) from error
+    with reading(file, _ADVICE), file.open("rb", buffering=0) as raw:
+        for name, tensor in tensors.items():
+            digest = hashlib.sha256(repr((name, tensor.dtype, tensor.shape)).encode())
+            for length, offset in _reads(tensor.span, samples):
+                digest.update(os.pread(raw.fileno(), length, offset))
+            digests.append(digest.digest())
     return digests
 
 
 def _reads(span: range, samples: int) -> list[tuple[int, int]]:
-    """Lengths and offsets. They start from the end, where an embedding has the rows of added tokens."""
+    """Each read's length and offset. They start from the end, where an embedding has the rows of added tokens."""
     if len(span) <= max(_WHOLE_BYTES, samples * _SAMPLE_BYTES):
         return [(len(span), span.start)]
     room, samples = len(span) - _SAMPLE_BYTES, max(samples, 1 + len(span) // _WIDEST_GAP_BYTES)
     return [(_SAMPLE_BYTES, span.start + room - room * sample // max(1, samples - 1)) for sample in range(samples)]
-
-
-def _unreadable(file: Path, error: OSError) -> ConfigError:
-    return ConfigError(f"Cannot read the weight file {file}: {error.strerror}. Download it again.")

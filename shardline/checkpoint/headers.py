@@ -28,12 +28,10 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """List every tensor by name. Fails on a missing, truncated or corrupt file."""
     tensors: dict[str, StoredTensor] = {}
     for file in weight_files(folder):
-        for name, stored in _read_header(file).items():
-            if name in tensors:
-                raise ConfigError(
-                    f"Tensor {name} is in both {tensors[name].file} and {file.name}. Remove the stale file."
-                )
-            tensors[name] = stored
+        held = _read_header(file)
+        if name := min(held.keys() & tensors.keys(), default=None):
+            raise ConfigError(f"Tensor {name} is in both {tensors[name].file} and {file.name}. Remove the stale file.")
+        tensors |= held
     return tensors
 
 
@@ -47,7 +45,7 @@ def read_index(folder: Path) -> list[str]:
 
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:
-    """Among a model's file names. transformers would apply the adapter, so the base alone is another model."""
+    """Refuse a model whose file `names` include an adapter: transformers would apply it, and we would not."""
     if _ADAPTER_CONFIG in names and any(name in names for name in _ADAPTER_WEIGHTS):
         raise ConfigError(
             f"{model} holds a PEFT adapter ({_ADAPTER_CONFIG}), and adapters such as LoRA are not supported. "
@@ -57,7 +55,7 @@ def refuse_adapter(model: str, names: Collection[str]) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """In transformers' order of preference."""
+    """The files to load, chosen as transformers does."""
     refuse_adapter(str(folder), [file.name for file in folder.glob("adapter_*")])
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]

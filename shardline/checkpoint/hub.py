@@ -3,16 +3,19 @@
 import io
 import logging
 import os
-from collections.abc import Collection
+import random
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_index, refuse_adapter
-from shardline.checkpoint.hub_retry import PATIENCE_SECONDS, busy_response, retrying
 from shardline.checkpoint.quantization import QUANTIZATION_FILES
 from shardline.errors import ConfigError
 from shardline.system.progress import byte_progress
@@ -32,7 +35,12 @@ _TOKENIZER_FILES = (
 )
 _UNCONVERTED_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 _TIMEOUT_SECONDS = 10
+_PATIENCE_SECONDS = 360.0  # The Hub's rate limits reset every five minutes.
 _PATIENCE_WITH_A_COPY_SECONDS = 5.0
+_BUSY = (408, 429, 500, 502, 503, 504)
+_LONGEST_BACKOFF_SECONDS = 30.0
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -48,14 +56,11 @@ class ModelSource:
 
     def download(self, *, weights: bool, tokenizer: bool) -> None:
         """Fetch what serving needs and `folder` lacks, all from the commit that config.json came from."""
-        if self.hub_failure is not None:
-            try:
-                self._check_cached(weights, tokenizer)
-            except ConfigError:
-                if not (self.hub_busy and self.repo):
-                    raise
-                source = _locate_on_hub(self.repo, self.folder.name, use_cached=False)
-                return source.download(weights=weights, tokenizer=tokenizer)
+        if self.hub_failure is not None and (lacking := self._lacking(weights, tokenizer)):
+            if not (self.hub_busy and self.repo):
+                raise ConfigError(f"The cached copy of {self.repo} lacks {' and '.join(lacking)}. {self.hub_failure}")
+            source = _locate_on_hub(self.repo, self.folder.name, use_cached=False)
+            return source.download(weights=weights, tokenizer=tokenizer)
         names = ["generation_config.json"]
         if tokenizer:
             names += _TOKENIZER_FILES
@@ -67,7 +72,7 @@ class ModelSource:
         for name in names:
             self._fetch(name)
 
-    def _check_cached(self, weights: bool, tokenizer: bool) -> None:
+    def _lacking(self, weights: bool, tokenizer: bool) -> list[str]:
         """An interrupted download, or a run that needed less, leaves only part of a model in the cache."""
         held = {file.name for file in self.folder.iterdir()}
         lacking = []
@@ -80,8 +85,7 @@ class ModelSource:
                 whole = any(name.endswith(".safetensors") for name in held)
             if not whole:
                 lacking.append("weights")
-        if lacking:
-            raise ConfigError(f"The cached copy of {self.repo} lacks {' and '.join(lacking)}. {self.hub_failure}")
+        return lacking
 
     def _weight_files(self) -> list[str]:
         # Many repositories hold the weights twice, such as in consolidated.safetensors.
@@ -116,9 +120,7 @@ def locate(model: str, revision: str | None = None) -> ModelSource:
         if revision is not None:
             log.warning("--revision has no effect, since %s is a local folder.", model)
         plain = Path(os.path.abspath(path))  # Workers keep their weights only for the same spelling.
-        return ModelSource(
-            plain if plain.resolve() == path.resolve() else path.absolute()
-        )  # `link/..` leads elsewhere.
+        return ModelSource(plain if plain.resolve() == path.resolve() else path.absolute())  # For `link/..`.
     if path.exists():
         raise ConfigError(f"{path} is a file. Give the folder that holds config.json and the weights.")
     try:
@@ -130,14 +132,14 @@ def locate(model: str, revision: str | None = None) -> ModelSource:
 
 def _locate_on_hub(repo: str, revision: str | None, use_cached: bool = True) -> ModelSource:
     cached = try_to_load_from_cache(repo, _CONFIG_FILE, revision=revision) if use_cached else None
-    patience = _PATIENCE_WITH_A_COPY_SECONDS if isinstance(cached, str) else PATIENCE_SECONDS
+    patience = _PATIENCE_WITH_A_COPY_SECONDS if isinstance(cached, str) else _PATIENCE_SECONDS
     try:
-        info = retrying(lambda: HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS), patience)
+        info = _retrying(lambda: HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS), patience)
     except Exception as error:  # Which HTTP library's errors these are depends on the client's version.
         if not isinstance(cached, str):
             raise _explain(repo, revision, error) from error
         log.info("Using the cached copy of %s, since the Hub did not supply it.", repo)
-        failure, busy = str(_explain(repo, revision, error)), busy_response(error) is not None
+        failure, busy = str(_explain(repo, revision, error)), _busy_response(error) is not None
         return ModelSource(Path(cached).parent, repo, hub_failure=failure, hub_busy=busy)
     files = [file.rfilename for file in info.siblings or ()]
     if _CONFIG_FILE not in files:
@@ -162,7 +164,7 @@ def _download(repo: str, name: str, revision: str | None) -> Path:
                 report(self.n, self.total or 0)
 
         try:
-            return Path(retrying(lambda: hf_hub_download(repo, name, revision=revision, tqdm_class=Relay)))
+            return Path(_retrying(lambda: hf_hub_download(repo, name, revision=revision, tqdm_class=Relay)))
         except Exception as error:
             raise _explain(repo, revision, error) from error
 
@@ -181,3 +183,40 @@ def _explain(repo: str, revision: str | None, error: Exception) -> ConfigError:
         )
     reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
     return ConfigError(f"{repo} is not a folder here, and fetching it from the Hub failed: {reason}.")
+
+
+def _retrying(request: Callable[[], _Result], patience: float = _PATIENCE_SECONDS) -> _Result:
+    """Retry while the Hub is too busy to answer, for at most `patience` seconds in all."""
+    backoff = 1.0
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            if (response := _busy_response(error)) is None:
+                raise
+            # Jitter keeps a gang's ranks from asking together.
+            wait = max(_retry_after(response.headers.get("Retry-After", "")), backoff) + random.random()
+            if (patience := patience - wait) < 0:
+                raise
+            log.info("The Hub answered %d. Trying again in %.0f s.", response.status_code, wait)
+        time.sleep(wait)
+        backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+
+
+def _busy_response(error: BaseException | None) -> Any:
+    """The 429 or 5xx response behind an error, or None. The client wraps some in errors of its own."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if getattr(response, "status_code", None) in _BUSY:
+            return response
+        error = error.__cause__
+    return None
+
+
+def _retry_after(header: str) -> float:
+    """The seconds to wait. The header holds a number or a date."""
+    with suppress(ValueError):
+        return int(header)
+    with suppress(ValueError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0

@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from shardline.doctor.findings import Finding, run_as_check
+from shardline.doctor.findings import Finding, run_as_check, warn_if
 from shardline.system.gpus import BROKEN_DRIVER_ADVICE, Gpu, find_gpus, installed_gpus, is_driver_absent, nvml
 
 GIB = 2**30
@@ -38,16 +38,16 @@ def examine_driver() -> Iterator[Finding]:
         advice = "A gang goes at its slowest card's pace. Choose alike ones with CUDA_VISIBLE_DEVICES."
         yield Finding("topology", "warning", "The GPUs are of different kinds.", advice)
     if gpus and not is_amd:
-        with nvml() as library:
-            cards = {gpu.index: library.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus}
-            yield from (_slot(library, index, card) for index, card in cards.items())
-            yield from _links(library, cards)
+        with nvml() as api:
+            cards = {gpu.index: api.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus}
+            yield from (_slot(api, index, card) for index, card in cards.items())
+            yield from _links(api, cards)
 
 
 def _nvidia_driver() -> Finding:
     try:
-        with nvml() as library:
-            version, cuda = library.nvmlSystemGetDriverVersion(), library.nvmlSystemGetCudaDriverVersion()
+        with nvml() as api:
+            version, cuda = api.nvmlSystemGetDriverVersion(), api.nvmlSystemGetCudaDriverVersion()
     except Exception as error:
         if is_driver_absent(error):
             advice = (
@@ -61,34 +61,30 @@ def _nvidia_driver() -> Finding:
 def _occupancy(gpu: Gpu) -> Finding:
     taken = max(0, gpu.memory_bytes - gpu.free_bytes)
     text = f"GPU {gpu.index}: {gpu.name}, {gpu.memory_bytes / GIB:.1f} GiB, {taken / GIB:.1f} in use."
-    if taken > gpu.memory_bytes // 20:
-        advice = "Serving can use only what is free. nvidia-smi lists the programs that hold the rest."
-        return Finding("gpu", "warning", text, advice)
-    return Finding("gpu", "ok", text)
+    advice = "Serving can use only what is free. nvidia-smi lists the programs that hold the rest."
+    return warn_if(taken > gpu.memory_bytes // 20, "gpu", text, advice)
 
 
-def _slot(library: Any, index: int, card: Any) -> Finding:
+def _slot(api: Any, index: int, card: Any) -> Finding:
     # The generation drops while a card is idle, so only the most that it can reach says anything.
-    generation = _ask(lambda: library.nvmlDeviceGetMaxPcieLinkGeneration(card))
-    lanes = _ask(lambda: library.nvmlDeviceGetCurrPcieLinkWidth(card))
-    most_lanes = _ask(lambda: library.nvmlDeviceGetMaxPcieLinkWidth(card))
-    bus = _ask(lambda: library.nvmlDeviceGetPciInfo(card).busId[-12:].lower())
+    generation = _ask(lambda: api.nvmlDeviceGetMaxPcieLinkGeneration(card))
+    lanes = _ask(lambda: api.nvmlDeviceGetCurrPcieLinkWidth(card))
+    most_lanes = _ask(lambda: api.nvmlDeviceGetMaxPcieLinkWidth(card))
+    bus = _ask(lambda: api.nvmlDeviceGetPciInfo(card).busId[-12:].lower())
     node = _ask(lambda: int(Path("/sys/bus/pci/devices", bus, "numa_node").read_text()))
     facts = [f"PCIe {generation}.0 x{lanes}" if generation and lanes else "its PCIe link is not told"]
     facts += [] if node in (None, -1) else [f"NUMA node {node}"]
-    text = f"GPU {index}: {', '.join(facts)}."
-    if lanes and most_lanes and lanes < most_lanes:
-        advice = f"The card has {most_lanes} lanes. Fewer slow loading and the all-reduce; check its slot and riser."
-        return Finding("topology", "warning", text, advice)
-    return Finding("topology", "ok", text)
+    advice = f"The card has {most_lanes} lanes. Fewer slow loading and the all-reduce; check its slot and riser."
+    narrow = lanes and most_lanes and lanes < most_lanes
+    return warn_if(narrow, "topology", f"GPU {index}: {', '.join(facts)}.", advice)
 
 
-def _links(library: Any, cards: dict[int, Any]) -> Iterator[Finding]:
+def _links(api: Any, cards: dict[int, Any]) -> Iterator[Finding]:
     def path(first: Any, second: Any) -> str:
-        nvlink = _ask(lambda: library.nvmlDeviceGetP2PStatus(first, second, library.NVML_P2P_CAPS_INDEX_NVLINK))
-        if nvlink == library.NVML_P2P_STATUS_OK:
+        nvlink = _ask(lambda: api.nvmlDeviceGetP2PStatus(first, second, api.NVML_P2P_CAPS_INDEX_NVLINK))
+        if nvlink == api.NVML_P2P_STATUS_OK:
             return _NVLINK
-        level = _ask(lambda: library.nvmlDeviceGetTopologyCommonAncestor(first, second))
+        level = _ask(lambda: api.nvmlDeviceGetTopologyCommonAncestor(first, second))
         return _PATHS.get(level, "A path that the driver does not tell")
 
     pairs: dict[str, list[str]] = {}
@@ -96,15 +92,12 @@ def _links(library: Any, cards: dict[int, Any]) -> Iterator[Finding]:
         pairs.setdefault(path(cards[first], cards[second]), []).append(f"{first}-{second}")
     for name, joined in pairs.items():
         text = f"{name[0].upper()}{name[1:]} between {'all GPUs' if len(pairs) == 1 else ', '.join(joined)}."
-        if name == _ACROSS_SOCKETS:
-            advice = "That is the slowest path. If the model fits one socket's GPUs, run a replica on each with -dp."
-            yield Finding("topology", "warning", text, advice)
-        else:
-            yield Finding("topology", "ok", text)
+        advice = "That is the slowest path. If the model fits one socket's GPUs, run a replica on each with -dp."
+        yield warn_if(name == _ACROSS_SOCKETS, "topology", text, advice)
 
 
 def _ask(question: Callable[[], Any]) -> Any:
-    """None if it cannot be told, as in many virtual machines."""
+    """The answer, or None if the driver has none, as in many virtual machines."""
     with suppress(Exception):
         return question()
     return None

@@ -14,9 +14,9 @@ from typing import IO
 from shardline.doctor.findings import MARK, Finding
 from shardline.doctor.host import examine_host
 from shardline.errors import ConfigError
-from shardline.system.supervisor import child_environment
+from shardline.system.process import spawn
 
-_TRIAL_STAGES = 12  # Starting, up to four trials of ours, and one of the library alone. Few can hang in one run.
+_TRIAL_STAGES = 12  # Starting, up to four trials of ours, and one of NCCL or gloo alone. Few can hang in one run.
 _REAP_SECONDS = 5
 _HUNG_ADVICE = "If nvidia-smi hangs too, reset the GPU or restart the machine. If it is only slow, raise --timeout."
 
@@ -41,12 +41,8 @@ def examine(device: str, ranks: int | None, hidden: int, seconds: float) -> Iter
         )
     if ranks == 1:
         advice = "To check the sums on one GPU, run SHARDLINE_SHARE_GPUS=1 shardline doctor --ranks 2."
-        yield Finding(
-            "all-reduce",
-            "ok",
-            f"{'One GPU' if gpus == 1 else 'One rank'} needs none, so none was tried.",
-            advice if gpus == 1 else None,
-        )
+        text = f"{'One GPU' if gpus == 1 else 'One rank'} needs none, so none was tried."
+        yield Finding("all-reduce", "ok", text, advice if gpus == 1 else None)
         return
     # Bound here because torch, left to itself, would listen on every interface.
     with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
@@ -60,28 +56,19 @@ def examine(device: str, ranks: int | None, hidden: int, seconds: float) -> Iter
 def run_check(
     check: str, module: str, arguments: Sequence[Sequence[object]], seconds: float, descriptors: Sequence[int] = ()
 ) -> list[Finding]:
-    """One process for each list of arguments. The first one's findings count, and any one's crash."""
+    """Run `module` once for each list of arguments. Returns the first one's findings, plus any crash or hang."""
     with ExitStack() as stack:
         outputs: dict[subprocess.Popen[bytes], IO[bytes]] = {}
         for own in arguments:
             output = stack.enter_context(tempfile.TemporaryFile())  # A pipe could fill.
-            command = [sys.executable, "-P", "-m", module, json.dumps(own)]
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=descriptors,
-                process_group=0,
-                env=child_environment(),
-            )
+            process = spawn(module, json.dumps(own), stdout=output, stderr=output, pass_fds=descriptors)
             stack.callback(_end, process)
             outputs[process] = output
         first, deadline = next(iter(outputs)), time.monotonic() + seconds
         while first.poll() is None and not any(each.poll() for each in outputs) and time.monotonic() < deadline:
             time.sleep(0.02)
         if "NCCL_DEBUG" in os.environ:
-            sys.stderr.writelines(f"{line}\n" for output in outputs.values() for line in _chatter(output))
+            sys.stderr.writelines(f"{line}\n" for output in outputs.values() for line in _other_output(output))
         lines = _lines(outputs[first])
         findings = [Finding(**json.loads(line.removeprefix(MARK))) for line in lines if line.startswith(MARK)]
         if first.returncode == 0:
@@ -89,7 +76,7 @@ def run_check(
         crashed = next((process for process in outputs if process.returncode), None)
         if crashed is None:
             return [*findings, Finding(check, "error", f"The check hung for {seconds:g} s.", _HUNG_ADVICE)]
-        said = _chatter(outputs[crashed])
+        said = _other_output(outputs[crashed])
         text = f"The check ended with status {crashed.returncode}" + (f": {said[-1].strip()}" if said else ".")
         return [*findings, Finding(check, "error", text, "A worker would fail alike. Check the install and `dmesg`.")]
 
@@ -99,11 +86,11 @@ def _lines(output: IO[bytes]) -> list[str]:
     return written.decode(errors="replace").splitlines()
 
 
-def _chatter(output: IO[bytes]) -> list[str]:
+def _other_output(output: IO[bytes]) -> list[str]:
     return [line for line in _lines(output) if line.strip() and not line.startswith(MARK)]
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _end(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     assert process.stdin
     process.stdin.close()

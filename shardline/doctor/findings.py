@@ -3,10 +3,11 @@
 import json
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Literal, NoReturn
+
+from shardline.system.process import end_when_stdin_closes
 
 Status = Literal["ok", "warning", "error"]  # With an error, serving could not work.
 MARK = "shardline-finding "  # Libraries print too.
@@ -18,18 +19,17 @@ class Finding:
     status: Status
     text: str
     advice: str | None = None
-    # Of the all-reduce: for each number of tokens, each contender's microseconds.
+    # The all-reduce's microseconds, by number of tokens and by implementation.
     timings: list[dict[str, float]] = field(default_factory=list)
 
 
+def warn_if(condition: object, check: str, text: str, advice: str) -> Finding:
+    return Finding(check, "warning", text, advice) if condition else Finding(check, "ok", text)
+
+
 def run_as_check(examine: Callable[..., Iterable[Finding]]) -> NoReturn:
-    """A check's main. Each finding is sent at once, so that a later hang does not lose it."""
-
-    def end_with_the_doctor() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_the_doctor, daemon=True).start()
+    """The entry point of a check's process. Each finding is sent at once, so that a later hang does not lose it."""
+    end_when_stdin_closes()
     for finding in examine(*json.loads(sys.argv[1])):
         print(f"\n{MARK}{json.dumps(asdict(finding))}", flush=True)
     os._exit(0)  # Tidying up after a failed collective may hang.

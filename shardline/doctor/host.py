@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardline.doctor.findings import Finding
+from shardline.doctor.findings import Finding, warn_if
 
 GIB = 2**30
 _ENOUGH_OPEN_FILES = 4096  # A connection for each request that runs or waits by default, with room to spare.
@@ -15,18 +15,13 @@ _ENOUGH_OPEN_FILES = 4096  # A connection for each request that runs or waits by
 def examine_host(shared_memory: Path = Path("/dev/shm")) -> Iterator[Finding]:
     yield _shared_memory(shared_memory)
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The server raises its own limit to this.
-    if files == resource.RLIM_INFINITY or files >= _ENOUGH_OPEN_FILES:
-        yield Finding("limits", "ok", f"Open files: {'unlimited' if files < 0 else f'{files:,}'}.")
-    else:
-        advice = "Every connection takes one. Raise the hard limit: in Docker, --ulimit nofile=65536."
-        yield Finding("limits", "warning", f"Open files: {files:,}.", advice)
+    text = f"Open files: {'unlimited' if files < 0 else f'{files:,}'}."
+    advice = "Every connection takes one. Raise the hard limit: in Docker, --ulimit nofile=65536."
+    yield warn_if(0 <= files < _ENOUGH_OPEN_FILES, "limits", text, advice)
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     text = f"Locked memory: {'unlimited' if locked == resource.RLIM_INFINITY else f'{locked / 2**20:,.4g} MiB'}."
-    if locked != resource.RLIM_INFINITY and Path("/dev/infiniband").exists():
-        advice = "Between hosts, NCCL over InfiniBand needs `ulimit -l unlimited`: in Docker, --ulimit memlock=-1."
-        yield Finding("limits", "warning", text, advice)
-    else:
-        yield Finding("limits", "ok", text)
+    advice = "Between hosts, NCCL over InfiniBand needs `ulimit -l unlimited`: in Docker, --ulimit memlock=-1."
+    yield warn_if(locked != resource.RLIM_INFINITY and Path("/dev/infiniband").exists(), "limits", text, advice)
 
 
 def _shared_memory(folder: Path) -> Finding:
@@ -38,8 +33,4 @@ def _shared_memory(folder: Path) -> Finding:
         return Finding("shared memory", "warning", f"{folder} is missing or cannot be written.", advice)
     usage = shutil.disk_usage(folder)
     text = f"{folder} has {usage.free / GIB:.2f} of {usage.total / GIB:.2f} GiB free."
-    return (
-        Finding("shared memory", "ok", text)
-        if usage.free >= GIB // 2
-        else Finding("shared memory", "warning", text, advice)
-    )
+    return warn_if(usage.free < GIB // 2, "shared memory", text, advice)

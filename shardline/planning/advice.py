@@ -7,10 +7,11 @@ from typing import Any
 
 from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING
 from shardline.config.defaults import LARGE_GPU_STEP_TOKENS
+from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.spec import ModelSpec
-from shardline.planning.cards import CATALOGUE, GIB, Card, card_of
+from shardline.planning.cards import CATALOGUE, GIB, card_of
 from shardline.planning.memory import CONTEXT_BYTES, Layout
 from shardline.system.gpus import find_gpus, installed_gpus, why_torch_cannot_use
 
@@ -34,16 +35,13 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
     gpus = find_gpus() if settings.device != "cpu" else []
     if not gpus or why_torch_cannot_use(gpus[0]):
         return
-    # The roomiest card, empty: CUDA may number mixed cards otherwise, and other programs may end during a download.
+    # The largest card, empty: CUDA may number mixed cards otherwise, and other programs may end during a download.
     card = replace(card_of(max(installed_gpus() or gpus, key=lambda gpu: gpu.memory_bytes)), taken_bytes=0)
     layout = Layout(settings, spec, card, shared_cards=check_count(settings, len(gpus)))
     # The config does not say whether a checkpoint's head is quantised.
-    stored = spec.quantization and not spec.quantization.while_loading and not spec.tied_embeddings
-    least = (
-        min(each.weight_bytes for each in spec.quantization.formats)
-        if stored and spec.quantization
-        else layout.value_bytes
-    )
+    least: float = layout.value_bytes
+    if spec.quantization and not spec.quantization.while_loading and not spec.tied_embeddings:
+        least = min(each.weight_bytes for each in spec.quantization.formats)
     for rank, shard in zip(layout.ranks, layout.shards, strict=True):
         doubt = rank.working + CONTEXT_BYTES + len(shard.vocab) * spec.hidden * (layout.value_bytes - least)
         if rank.left + doubt + layout.draft_copy_bytes(shard) < layout.needed_tokens * rank.kv_per_token:
@@ -51,7 +49,7 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
 
 
 def check_count(settings: Settings, gpus: int) -> int | None:
-    """Returns Layout.shared_cards."""
+    """Refuse more ranks than GPUs, unless they may share. Returns `Layout.shared_cards`."""
     gang, replicas = settings.tensor_parallel_size, settings.data_parallel_size
     if gang * replicas <= gpus:
         return None
@@ -79,7 +77,7 @@ def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
 
 
 def _larger_cards(layout: Layout) -> list[str]:
-    """The smallest few that would do."""
+    """The three smallest kinds of GPU that the model would fit."""
     layouts = (replace(layout, card=card) for card in sorted(CATALOGUE, key=lambda card: card.memory_bytes))
     fitting = [each.card for each in layouts if each.fits and each.longest_context >= _wanted_context(layout)]
     return [f"{len(layout.ranks)} x {card.name}" for card in fitting[:3]]
@@ -125,7 +123,7 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
                 return less
         return None
 
-    savings = list(_savings(settings, spec, layout.card))
+    savings = list(_savings(layout))
     found = [shorter({}), *filter(works, savings)]
     if not any(found):
         runs = [{k: v for saving in savings[:end] for k, v in saving.items()} for end in range(1, len(savings) + 1)]
@@ -143,7 +141,8 @@ def replan(layout: Layout, changes: Changes) -> Layout:
     return replace(layout, settings=replace(layout.settings, **changes), spec=spec)
 
 
-def _savings(settings: Settings, spec: ModelSpec, card: Card) -> Iterator[Changes]:
+def _savings(layout: Layout) -> Iterator[Changes]:
+    settings, spec, card = layout.settings, layout.spec, layout.card
     if (spec.dtype if settings.dtype == "auto" else settings.dtype) == "float32":
         yield {"dtype": "bfloat16" if card.capability >= 80 else "float16"}
     if not spec.quantization:
@@ -162,11 +161,7 @@ def _savings(settings: Settings, spec: ModelSpec, card: Card) -> Iterator[Change
 
 def _remedy(layout: Layout, changes: Changes) -> Remedy:
     changed = replan(layout, changes)
-    flags = [
-        word
-        for name, value in changes.items()
-        if value != getattr(layout.settings, name)
-        for word in (f"--{name.replace('_', '-')}", str(value))
-    ]
+    differing = [name for name, value in changes.items() if value != getattr(layout.settings, name)]
+    flags = [word for name in differing for word in (flag_of(name), str(changes[name]))]
     gpus = changed.settings.tensor_parallel_size * changed.settings.data_parallel_size
     return Remedy(flags, gpus, changed.kv_tokens, changed.longest_context)

@@ -14,18 +14,18 @@ _UNITS = {"g": 10**9, "gb": 10**9, "gib": GIB, "mib": 2**20}
 _FILLER = re.compile(r"nvidia|amd|geforce|tesla|instinct|generation|rtx|[^a-z0-9]")
 
 
-class Link(NamedTuple):
-    """Between two GPUs. The figures are estimates; `shardline doctor` measures a real machine."""
+class Interconnect(NamedTuple):
+    """The link between two GPUs. The figures are estimates; `shardline doctor` measures a real machine."""
 
     name: str
     hop_seconds: float  # Of an all-reduce with next to no data, for each doubling of the ranks.
     bytes_per_second: float  # That one GPU can send.
 
 
-PCIE = Link("PCIe", 10e-6, 20e9)
-NVLINK = Link("NVLink", 3e-6, 250e9)
-FABRIC = Link("Infinity Fabric", 6e-6, 250e9)
-NETWORK = Link("a network", 25e-6, 20e9)
+PCIE = Interconnect("PCIe", 10e-6, 20e9)
+NVLINK = Interconnect("NVLink", 3e-6, 250e9)
+FABRIC = Interconnect("Infinity Fabric", 6e-6, 250e9)
+NETWORK = Interconnect("a network", 25e-6, 20e9)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Card:
     memory_bytes: int  # As CUDA reports it, which is less than the number on the box.
     bytes_per_second: float | None = None  # This and the next are the maker's figures.
     flops: float | None = None  # Dense, 16-bit, summed in 32 bits.
-    link: Link = PCIE
+    link: Interconnect = PCIE
     vendor: Literal["nvidia", "amd"] = "nvidia"
     taken_bytes: int = 0  # By other programs.
 
@@ -44,12 +44,14 @@ class Card:
         return self.capability in (94, 95) if self.vendor == "amd" else self.capability >= 89
 
 
-def _card(name: str, capability: int, gib: float, gb_per_second: int, teraflops: int, link: Link = PCIE) -> Card:
+def _card(
+    name: str, capability: int, gib: float, gb_per_second: int, teraflops: int, link: Interconnect = PCIE
+) -> Card:
     vendor: Literal["nvidia", "amd"] = "amd" if link is FABRIC else "nvidia"
     return Card(name, capability, int(gib * GIB), gb_per_second * 1e9, teraflops * 1e12, link, vendor)
 
 
-# Each with the pattern of its other spellings and of the driver's name for it, less _FILLER.
+# Each card, with a pattern for its spellings and the driver's name for it, once _FILLER is removed.
 CATALOGUE = {
     _card("B200", 100, 178.3, 7700, 2250, NVLINK): "b200(sxm6?)?(180gb?)?",
     _card("H200", 90, 139.8, 4800, 989, NVLINK): "h200(sxm5?)?(141gb?)?",

@@ -1,10 +1,10 @@
-"""How fast a layout could be: the hardware's floor, and an estimate of what its collectives add."""
+"""How fast a layout could be: the roofline, and an estimate of what its collectives add."""
 
 import math
 from dataclasses import dataclass
 
 from shardline.planning.advice import RANK_COUNTS, replan
-from shardline.planning.cards import GPUS_IN_A_HOST, NETWORK, Link
+from shardline.planning.cards import GPUS_IN_A_HOST, NETWORK, Interconnect
 from shardline.planning.memory import Layout
 from shardline.planning.roofline import PeakRates, floor
 from shardline.planning.workloads import WORKLOADS, Shapes, Workload
@@ -22,11 +22,11 @@ class Speed:
 
 
 def find_speeds(layout: Layout) -> list[Speed]:
-    """Of the workloads that the KV cache has room for. None for a card whose speed is not known."""
+    """The speed of each workload that fits the KV cache. Empty for a card whose peak rates are unknown."""
     return [speed for name in _PLANNED if (speed := _speed(layout, name))]
 
 
-def link_of(layout: Layout) -> Link:
+def link_of(layout: Layout) -> Interconnect:
     return layout.card.link if len(layout.shards) <= GPUS_IN_A_HOST else NETWORK
 
 

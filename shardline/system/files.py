@@ -3,6 +3,8 @@
 import io
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,12 +23,19 @@ def open_text(path: Path, errors: str = "strict") -> TextIO:
     return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors)
 
 
+@contextmanager
+def reading(path: Path, advice: str = "") -> Iterator[None]:
+    """Turn an OSError into a ConfigError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"Cannot read {error.filename or path}: {error.strerror or error}.{advice}") from error
+
+
 def read_text(path: Path) -> str:
     try:
-        with open_text(path) as file:
+        with reading(path), open_text(path) as file:
             return file.read()
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
 

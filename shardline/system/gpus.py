@@ -4,7 +4,7 @@ import os
 import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -26,7 +26,7 @@ class Gpu:
 
 
 def find_gpus() -> list[Gpu]:
-    """Those that a worker would see, in its order. Never raises: with no driver there are none."""
+    """The GPUs that a worker would see, in its order. Never raises: with no driver there are none."""
     gpus = installed_gpus()
     filters: list[str | None] = [os.environ.get("CUDA_VISIBLE_DEVICES")]
     if gpus and gpus[0].vendor == "amd":
@@ -39,7 +39,7 @@ def find_gpus() -> list[Gpu]:
 
 
 def installed_gpus() -> list[Gpu]:
-    """Hidden ones too. A card that is split by MIG counts as its instances."""
+    """All GPUs, even hidden ones. A card that is split by MIG counts as its instances."""
     for find in (_nvidia_gpus, _amd_gpus):
         with suppress(Exception):  # Drivers fail in many ways, and all mean that the GPUs cannot be told.
             if gpus := list(find()):
@@ -60,7 +60,7 @@ def nvml() -> Iterator[Any]:
 
 
 def why_torch_cannot_use(gpu: Gpu) -> str | None:
-    """From the installed torch's build and the driver's version."""
+    """The mismatch between torch's build and this GPU or its driver, if there is one."""
     found = find_spec("torch")
     if not (found and found.origin):
         return "torch is not installed"
@@ -68,8 +68,8 @@ def why_torch_cannot_use(gpu: Gpu) -> str | None:
     if not build.get("hip" if gpu.vendor == "amd" else "cuda"):
         return f"torch {build['__version__']} is not built for {gpu.vendor.upper()} GPUs"
     if gpu.vendor == "nvidia":
-        with suppress(Exception), nvml() as library:
-            newest = library.nvmlSystemGetCudaDriverVersion() // 1000
+        with suppress(Exception), nvml() as api:
+            newest = api.nvmlSystemGetCudaDriverVersion() // 1000
             if int(build["cuda"].split(".")[0]) > newest:
                 return f"torch is built for CUDA {build['cuda']}, but the driver runs only CUDA {newest}"
     return None
@@ -88,6 +88,11 @@ def explain_unusable_gpus() -> str | None:
             f"torch cannot start CUDA on the {gpu.name}, though the driver lists it. "
             "Check that the nvidia_uvm module is loaded and, on a host with NVSwitch, that Fabric Manager runs."
         )
+    return explain_broken_driver()
+
+
+def explain_broken_driver() -> str | None:
+    """The cause and the fix if NVML fails. None if it works, there is no driver, or all GPUs are hidden."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     try:
@@ -120,27 +125,26 @@ def _select(gpus: list[Gpu], listed: str) -> list[Gpu]:
 
 
 def _nvidia_gpus() -> Iterator[Gpu]:
-    with nvml() as library:
-        for index in range(library.nvmlDeviceGetCount()):
-            card = library.nvmlDeviceGetHandleByIndex(index)
-            major, minor = library.nvmlDeviceGetCudaComputeCapability(card)
-            for device in _mig_instances(library, card) or [card]:
-                uuid, name = library.nvmlDeviceGetUUID(device), library.nvmlDeviceGetName(device)
-                gpu = Gpu(index, uuid, name, "nvidia", major * 10 + minor, 0, 0)
+    with nvml() as api:
+        for index in range(api.nvmlDeviceGetCount()):
+            card = api.nvmlDeviceGetHandleByIndex(index)
+            major, minor = api.nvmlDeviceGetCudaComputeCapability(card)
+            for device in _mig_instances(api, card) or [card]:
+                uuid, name = api.nvmlDeviceGetUUID(device), api.nvmlDeviceGetName(device)
                 try:
-                    memory = library.nvmlDeviceGetMemoryInfo(device, library.nvmlMemory_v2)
-                    yield replace(gpu, memory_bytes=memory.total - memory.reserved, free_bytes=memory.free)
-                except library.NVMLError:  # Drivers before 510 do not say what they keep.
-                    memory = library.nvmlDeviceGetMemoryInfo(device)
-                    yield replace(gpu, memory_bytes=memory.total, free_bytes=memory.free)
+                    memory = api.nvmlDeviceGetMemoryInfo(device, api.nvmlMemory_v2)
+                except api.NVMLError:  # Drivers before 510 do not say what they reserve.
+                    memory = api.nvmlDeviceGetMemoryInfo(device)
+                usable = memory.total - getattr(memory, "reserved", 0)
+                yield Gpu(index, uuid, name, "nvidia", major * 10 + minor, usable, memory.free)
 
 
-def _mig_instances(library: Any, card: Any) -> list[Any]:
+def _mig_instances(api: Any, card: Any) -> list[Any]:
     instances = []
-    with suppress(library.NVMLError):  # The card has no MIG.
-        for slot in range(library.nvmlDeviceGetMaxMigDeviceCount(card)):
-            with suppress(library.NVMLError):  # The slot is empty.
-                instances.append(library.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
+    with suppress(api.NVMLError):  # The card has no MIG.
+        for slot in range(api.nvmlDeviceGetMaxMigDeviceCount(card)):
+            with suppress(api.NVMLError):  # The slot is empty.
+                instances.append(api.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
     return instances
 
 

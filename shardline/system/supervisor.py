@@ -7,19 +7,16 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import shardline
 from shardline.contracts.worker import RankOptions
+from shardline.system.process import PYTHON_MODULE, child_environment
 
 log = logging.getLogger(__name__)
 
-# -P keeps the working directory off the path, where a user's own `torch.py` or `kernels/` would shadow ours.
-RANK_COMMAND = (sys.executable, "-P", "-m", "shardline.worker")
+RANK_COMMAND = (*PYTHON_MODULE, "shardline.worker")
 _TICK_SECONDS = 0.05
 _LONGEST_TICK_SECONDS = 0.5  # A longer one means that this process was paused too.
 _REAP_SECONDS = 10.0
@@ -126,16 +123,14 @@ class Supervisor:
         for slot in ended:
             assert slot.process is not None
             process, slot.process, slot.holding = slot.process, None, False
+            ending = _describe_exit(process.returncode)
             if slot.killed_as_frozen:
-                self._on_exit(
-                    slot.index, process.pid, f"is frozen: a signal stopped it for {self._frozen_seconds:g} s."
-                )
-            elif process.returncode:
-                self._on_exit(slot.index, process.pid, _describe_exit(process.returncode))
+                ending = f"is frozen: a signal stopped it for {self._frozen_seconds:g} s."
+            if slot.killed_as_frozen or process.returncode:
+                self._on_exit(slot.index, process.pid, ending)
             has_crashed = process.returncode not in (0, -signal.SIGKILL, -signal.SIGTERM)
             slot.false_starts = slot.false_starts + 1 if has_crashed and not slot.running else 0
             if slot.false_starts == _MOST_FALSE_STARTS:
-                ending = _describe_exit(process.returncode)
                 slot.refusal = f"A rank crashed on starting {_MOST_FALSE_STARTS} times in a row. The last {ending}"
         now = time.monotonic()
         elapsed, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK_SECONDS), now
@@ -197,18 +192,3 @@ def _describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed (SIGKILL). If nobody killed it, the machine may have run out of memory."
     return f"was killed by signal {-code} ({signal.strsignal(-code)})."
-
-
-def child_environment() -> dict[str, str]:
-    """For a process that runs one of our modules with -P."""
-    # A rank's children never use gRPC, whose fork handlers would only log a line at each launch.
-    environment = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE", **os.environ}
-    environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warnings give a page of stack for each lost peer.
-    # OpenMP's threads spin for milliseconds by default. On busy cores they spin for one that is not running.
-    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    package_root = Path(shardline.__file__).parent.parent.resolve()
-    # `python -m shardline` in a checkout finds the package through the very entry that -P removes.
-    if Path(sys.path[0]).resolve() == package_root:
-        paths = [str(package_root), environment.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return environment

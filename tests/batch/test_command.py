@@ -146,7 +146,7 @@ def test_a_full_disk_is_one_message_and_leaves_only_whole_parts(home, args, tmp_
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("victim", ["ray::MapWorker", "ray::Read"])
+@pytest.mark.parametrize("victim", ["ray::MapWorker", "ray::MapBatches"])
 def test_ray_runs_a_lost_stage_again(home, server, args, tmp_path, victim):
     rows = 600  # More parts than are read ahead, so the reader is still at work.
     write_rows(tmp_path / "in.jsonl", [{"id": f"id{n}", "prompt": str(n), "_": "x" * 2**17} for n in range(rows)])

@@ -16,6 +16,7 @@ from shardline.batch.options import Options
 from shardline.batch.progress import Tally
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError, UnavailableError
+from tests.fake_nvml import install_fake_nvml
 from tests.serving import wait_until
 
 OPTIONS = Options(Settings("m"), placement_timeout=100)
@@ -56,13 +57,24 @@ def test_a_workers_actor_has_a_deadline_from_when_its_gang_is_placed(monkeypatch
     monkeypatch.setattr(ray, "wait", lambda calls, **_: ([], calls))
     monkeypatch.setattr(ray, "kill", kill := Mock())
     ours = cluster.Cluster(OPTIONS)
-    ours._runs["run"] = cluster._Seat(0, 0, actor="actor", starting="ready")
+    ours._runs["run"] = cluster._Bundle(0, 0, actor="actor", starting="ready")
     for clock.now in (1000, 1099):
         ours.check()
     clock.now = 1101
     with pytest.raises(UnavailableError, match="Ray did not start the actor of replica 0 in 100 s"):
         ours.check()
     kill.assert_called_once_with("actor")
+
+
+@pytest.mark.parametrize(("driver", "cause"), [("mismatched", "driver does not answer"), ("old", "--num-gpus")])
+def test_gpus_that_ray_misses_are_not_swapped_for_the_cpu_in_silence(monkeypatch, driver, cause):
+    install_fake_nvml(monkeypatch, driver)
+    monkeypatch.setattr(cluster, "_live_nodes", lambda: [{"Resources": {"CPU": 2}}])
+    with pytest.raises(ConfigError, match=f"Ray reports no GPU.*{cause}.*--device cpu"):
+        cluster._plan(OPTIONS)
+    assert cluster._plan(Options(Settings("m", device="cpu"))) == ("CPU", [[1]])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert cluster._plan(OPTIONS) == ("CPU", [[1]])
 
 
 def test_the_coordinators_address_does_not_come_from_its_log(tmp_path):

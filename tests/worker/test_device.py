@@ -13,7 +13,7 @@ from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.kernels.platform import Platform
 from shardline.system import cgroups
-from shardline.system.supervisor import child_environment
+from shardline.system.process import child_environment
 from shardline.worker.device import check_triton_toolchain, count_gpus, usable_cores
 from shardline.worker.step import memory
 from shardline.worker.step.memory import GIB, Memory, free_host_bytes
