@@ -19,11 +19,11 @@ from shardline.config.defaults import (
 from shardline.config.settings import Settings
 from shardline.models.costs import Ignored, weight_bytes
 from shardline.models.sharding import Shard
-from shardline.models.spec import DTYPE_BYTES, LayerSpec, ModelSpec
+from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.models.sublayer import StepSize
 from shardline.planning.cards import GIB, Card
 
-CONTEXT_BYTES = GIB // 2  # Taken before a worker looks, so it counts only against what is free.
+CONTEXT_BYTES = GIB // 2  # The CUDA context. It exists before a worker measures, so it reduces only free memory.
 _LIBRARY_BYTES = GIB // 4  # Loaded kernels, cuBLAS's workspace and the allocator's rounding.
 _COLLECTIVE_BYTES = GIB // 2  # NCCL's buffers and ours. An estimate.
 _MOST_SLOTS = 2**31 - 1
@@ -35,7 +35,7 @@ class RankMemory:
 
     allowance: int
     weights: int
-    tables: int  # Each request's row, and the rotary angles.
+    tables: int  # Each request's row, and the RoPE tables.
     working: int  # Scratch, graphs and libraries: the only part that is estimated.
     kv_per_token: int
 
@@ -44,7 +44,7 @@ class RankMemory:
         return self.allowance - self.weights - self.tables - self.working
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """One replica of a model, on cards of one kind."""
 
@@ -52,40 +52,23 @@ class Layout:
     spec: ModelSpec
     card: Card
     ignored: Ignored = None
-    shared_cards: int | None = None  # How many all ranks are squeezed onto, under SHARDLINE_SHARE_GPUS.
+    shared_cards: int | None = None  # Under SHARDLINE_SHARE_GPUS, the number of GPUs that all ranks share.
 
-    @property
-    def dtype(self) -> str:
-        return choose_dtype(self.settings.dtype, self.spec.dtype, self.card)
-
-    @property
-    def value_bytes(self) -> int:
-        return DTYPE_BYTES[self.dtype]
-
-    @property
-    def cache_bytes(self) -> int:
-        return self.value_bytes if self.settings.kv_cache_dtype == "auto" else 1
-
-    @property
-    def step_tokens(self) -> int:
-        return self.settings.max_num_batched_tokens or default_step_tokens(self.card.memory_bytes)
-
-    @property
-    def drafts(self) -> bool:
-        return loads_mtp_head(self.settings)
+    def __post_init__(self) -> None:
+        settings, spec = self.settings, self.spec
+        self.dtype = choose_dtype(settings.dtype, spec.dtype, self.card)
+        self.value_bytes = DTYPE_BYTES[self.dtype]
+        self.cache_bytes = self.value_bytes if settings.kv_cache_dtype == "auto" else 1
+        self.context = context_length(settings, spec)
+        self.step_tokens = settings.max_num_batched_tokens or default_step_tokens(self.card.memory_bytes)
+        self.drafts = loads_mtp_head(settings)
+        self.layers = Counter(spec.built_layers(self.drafts))
+        self.shards = plan_shards(settings, spec)
 
     def draft_copy_bytes(self, shard: Shard) -> int:
-        """A draft head's own embedding and head."""
+        """The MTP head's own copies of the embedding and the LM head."""
         stored = self.settings.load_format != "dummy" and bool(self.spec.mtp and self.spec.mtp.stores_vocab)
         return (self.drafts and stored) * 2 * len(shard.vocab) * self.spec.hidden * self.value_bytes
-
-    @cached_property
-    def shards(self) -> list[Shard]:
-        return plan_shards(self.settings, self.spec)
-
-    @cached_property
-    def layers(self) -> Counter[LayerSpec]:
-        return Counter(self.spec.built_layers(self.drafts))
 
     @cached_property
     def ranks(self) -> list[RankMemory]:
@@ -117,7 +100,7 @@ class Layout:
 
     @property
     def needed_tokens(self) -> int:
-        """Of KV cache, without which `serve` stops."""
+        """The smallest KV cache with which `serve` starts."""
         size = self.settings.block_size
         return size * max(-(-(self.settings.max_model_len or 1) // size), self.settings.num_gpu_blocks_override or 1)
 
@@ -133,17 +116,12 @@ class Layout:
         scope, sizes = self.spec.scope(shard), (self.cache_bytes, self.value_bytes)
         return int(sum(count * layer.mixer.cache(scope).bytes(*sizes) for layer, count in self.layers.items()))
 
-    @property
-    def context(self) -> int:
-        return context_length(self.settings, self.spec)
-
     def _table_bytes(self) -> int:
         """As worker/step/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self.context
         row = 2 * spec.vocab + context + -(-context // settings.block_size)
-        return 4 * (
-            settings.max_num_seqs * row + context * sum(rope.dim for rope in {each.mixer.rope for each in self.layers})
-        )
+        rope = sum(each.dim for each in {layer.mixer.rope for layer in self.layers})
+        return 4 * (settings.max_num_seqs * row + context * rope)
 
     def _working_bytes(self, shard: Shard) -> int:
         settings = self.settings
@@ -161,7 +139,7 @@ class Layout:
         draws = min(tokens, max(rows, verified))
         filtered = draws if eager else min(draws, max(MOST_GRAPHED_FILTERS, verified))
         gathered = 2 * vocab * self.value_bytes if len(self.shards) > 1 else 0
-        # Of two float32 copies, one finds a gap.
+        # Filtering makes two float32 copies of the logits, but one reuses freed memory.
         return draws * len(shard.vocab) * self.value_bytes + filtered * (gathered + 4 * vocab)
 
     def _scratch_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
