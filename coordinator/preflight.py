@@ -7,35 +7,15 @@ from pathlib import Path
 from shardline.checkpoint.headers import StoredTensor, read_headers, refuse_adapter, weight_files
 from shardline.checkpoint.hub import ModelSource, locate
 from shardline.config.settings import Settings
-from shardline.config.syntax_names import reasoning_syntax_name, tool_syntax_name
 from shardline.coordinator.cluster.capacity import check_context
-from shardline.coordinator.front.access import ApiKeys
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text.template import load_chat_template
-from shardline.errors import ConfigError
 from shardline.models.families import load_model_spec
 from shardline.models.spec import ModelSpec
-from shardline.system.tls import KeyPair, read_key_pair
 
 log = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
-
-def check_flags(settings: Settings) -> KeyPair | None:
-    """Those that need no model. Returns the TLS key pair, which it has to read."""
-    if settings.port == settings.grpc_port != 0:
-        raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
-    ApiKeys(settings.api_key)
-    if settings.tool_call_parser:
-        tool_syntax_name(settings.tool_call_parser)
-    if settings.reasoning_parser:
-        reasoning_syntax_name(settings.reasoning_parser)
-    if settings.ssl_certfile is None:
-        if settings.ssl_keyfile is not None:
-            raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
-        return None
-    return read_key_pair(settings.ssl_certfile, settings.ssl_keyfile, "--ssl-certfile", "--ssl-keyfile")
 
 
 def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import signal
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,13 @@ from shardline.contracts.notify import Addresses, notify
 from shardline.contracts.worker import RankOptions
 from shardline.coordinator.cluster.cluster import Cluster
 from shardline.coordinator.cluster.faults import GangError
+from shardline.coordinator.engine.channel import STOPPING
+from shardline.coordinator.front.launch import prepare_launch
+from shardline.coordinator.fronts import Fronts
 from shardline.errors import ConfigError
 from shardline.system.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
-
-_STOPPING = "The server is shutting down."
 
 
 def run(settings: Settings, own_workers: bool) -> None:
@@ -54,24 +55,28 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
             log.info("Workers join at %s", address)
             notify(Addresses(workers=address))
 
-        # Imported only now, while the workers are busy importing torch.
+        fronts = Fronts(prepare_launch(settings, cleanup.enter_context(ExitStack())), cluster)
+        cleanup.push_async_callback(fronts.close)
+        await asyncio.sleep(0)  # Their processes start.
+
+        # Imported only now, while the workers and the fronts are busy with their own imports.
         from shardline.coordinator.start_up import start_up
 
-        starting = asyncio.create_task(start_up(settings, cluster, cleanup))
+        starting = asyncio.create_task(start_up(settings, cluster, fronts))
         cleanup.callback(starting.cancel)
         await _first_of(starting, stop_soon, cluster.failed)
         if starting.done():
-            front = starting.result()
-            notify(Addresses(workers=address, http=front.http_url))
+            starting.result()
+            notify(Addresses(workers=address, http=fronts.launch.http_url))
             await _first_of(stop_soon, cluster.failed)
             if not stop_now.done() and not cluster.failed.done():
-                cluster.engine.close("draining", _STOPPING)
+                cluster.engine.close("draining", STOPPING)
                 if (stats := cluster.engine.stats()).running + stats.waiting:
                     log.info("Finishing requests for up to %g s. A second signal stops now.", settings.drain_timeout)
-                idle = asyncio.create_task(front.idle())
+                idle = asyncio.create_task(fronts.idle())
                 cleanup.callback(idle.cancel)
                 await _first_of(idle, stop_now, cluster.failed, timeout=settings.drain_timeout)
-        cluster.engine.close("stopped", _STOPPING)
+        cluster.engine.close("stopped", STOPPING)
         # A signal to a whole cgroup also kills ranks that are still starting, which is no failure.
         if cluster.failed.done() and (starting.done() or not stop_soon.done()):
             raise cluster.failed.result()

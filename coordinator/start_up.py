@@ -1,11 +1,9 @@
-"""From an open worker port to open front doors. Whatever can be refused before loading is refused first."""
+"""From open ports to fronts that serve. Whatever can be refused before loading is refused first."""
 
 import asyncio
 import gc
 import logging
 import os
-from contextlib import AsyncExitStack
-from functools import cache
 from pathlib import Path
 
 from shardline.checkpoint.fingerprint import config_digest, weights_digest
@@ -15,33 +13,32 @@ from shardline.contracts.system_fingerprint import setup_digest, system_fingerpr
 from shardline.coordinator.cluster.capacity import plural
 from shardline.coordinator.cluster.cluster import Cluster
 from shardline.coordinator.cluster.lobby import Offer
-from shardline.coordinator.front.listeners import Front
+from shardline.coordinator.front.served_model import ServedModel
+from shardline.coordinator.fronts import Fronts
 from shardline.coordinator.preflight import check_model
 from shardline.models.spec import ModelSpec
 from shardline.planning import check_fit
 from shardline.system import background
-from shardline.system.ports import host_of, is_loopback
+from shardline.system.ports import is_loopback
 from shardline.system.progress import byte_progress
-from shardline.v1.worker_pb2 import Model
+from shardline.v1.worker_pb2 import Model, Vocabulary
 
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 0.1
 
 
-async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack) -> Front:
-    """Returns once requests are being served. What must be closed afterwards goes on `cleanup`."""
-    front = await Front.bind(settings)
-    cleanup.push_async_callback(front.stop)
-    _warn_if_unreachable(host_of(front.grpc_address))
+async def start_up(settings: Settings, cluster: Cluster, fronts: Fronts) -> None:
+    """Returns once requests are being served."""
+    launch = fronts.launch
+    _warn_if_unreachable(launch.host)
     own_workers = cluster.supervisor is not None
-    prepared = background.start(lambda: _prepare_model(settings, front, own_workers))
-    spec, offer, setup = await asyncio.wrap_future(prepared)
+    prepared = background.start(lambda: _prepare_model(settings, fronts, own_workers))
+    spec, offer, vocabulary, setup = await asyncio.wrap_future(prepared)
     workers = plural(settings.tensor_parallel_size * settings.data_parallel_size, "worker")
     log.info("Loading %s on %s" if own_workers else "Waiting to load %s on a gang of %s", spec.architecture, workers)
-    cluster.offer(offer, spec)
-    cluster.engine.vocabulary = cache(front.vocabulary)
-    await front.start(cluster.engine, lambda: system_fingerprint(setup, offer.weights_digest))
+    cluster.offer(offer, spec, vocabulary)
+    fronts.fingerprint = lambda: system_fingerprint(setup, offer.weights_digest)
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
     gc.freeze()
     with byte_progress("Loading weights") as report:
@@ -49,18 +46,20 @@ async def start_up(settings: Settings, cluster: Cluster, cleanup: AsyncExitStack
             await asyncio.wait([cluster.started], timeout=_PROGRESS_SECONDS)
             if (progress := cluster.loaded_bytes)[1]:
                 report(*progress)
-    log.info("Serving %s at %s and grpc://%s", front.model_name, front.http_url, front.grpc_address)
-    return front
+    await fronts.loaded.wait()
+    name = (settings.served_model_name or [settings.model])[0]
+    log.info("Serving %s at %s and grpc://%s", name, launch.http_url, launch.grpc_address)
 
 
-def _prepare_model(settings: Settings, front: Front, own_workers: bool) -> tuple[ModelSpec, Offer, str]:
+def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tuple[ModelSpec, Offer, Vocabulary, str]:
     """Also returns the `setup_digest`. Workers elsewhere fetch the weights themselves."""
     source, spec = check_model(settings)
     folder, has_weights = source.folder, settings.load_format != "dummy"
     if own_workers:
         check_fit(settings, spec)
     source.download(weights=False, tokenizer=not settings.skip_tokenizer_init)
-    front.load(folder, spec)
+    vocabulary = _read_vocabulary(folder, spec, settings)
+    fronts.load(folder, spec)
     source.download(weights=has_weights and own_workers, tokenizer=False)
     model = Model(model=str(folder), settings_json=settings.for_workers())
     if source.repo is not None and not own_workers:
@@ -68,7 +67,14 @@ def _prepare_model(settings: Settings, front: Front, own_workers: bool) -> tuple
     weights = None
     if has_weights and (own_workers or (source.repo is None and any(folder.glob("*.safetensors")))):
         weights = weights_digest(folder)
-    return spec, Offer(model, config_digest(folder), weights), setup_digest(settings, source)
+    return spec, Offer(model, config_digest(folder), weights), vocabulary, setup_digest(settings, source)
+
+
+def _read_vocabulary(folder: Path, spec: ModelSpec, settings: Settings) -> Vocabulary:
+    """What workers need to follow a grammar. It loads all that a front will, so that a fault is reported once."""
+    model = ServedModel.load(folder, spec, settings)
+    definition = model.tokenizer.definition() if model.tokenizer else ""
+    return Vocabulary(tokenizer_json=definition, size=spec.vocab, eos_token_ids=model.eos_token_ids)
 
 
 def _warn_if_unreachable(host: str) -> None:

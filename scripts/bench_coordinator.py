@@ -20,6 +20,7 @@ from http.client import HTTPConnection
 from itertools import pairwise
 
 import aiohttp
+import psutil
 import uvloop
 from simulated_cluster import WORDS, Chat, Cluster, caller, simulated_cluster, until
 
@@ -28,8 +29,9 @@ from shardline.contracts.rpc import MAX_REQUEST_BYTES
 ROWS, QUEUE, STEP_SECONDS = 256, 1024, 0.005
 PROMPT_WORDS, REPLY_TOKENS = 128, range(256, 769)
 STREAMS, STREAMS_TARGET, STREAMS_STEP_SECONDS = 512, 20_000, 0.023  # The gangs can draw 22,260 tokens a second.
+FRONTS_TARGET, STALL_TARGET_SECONDS = 250_000, 0.05
 _LINGER_SECONDS = 0.5  # Clients go on this long, so that the last scrape still sees their load.
-_CPU, _RESIDENT = "process_cpu_seconds_total", "process_resident_memory_bytes"
+_CPU = "process_cpu_seconds_total"
 _ENDED = 'requests_total{outcome="length"}'
 
 
@@ -85,13 +87,26 @@ def run_clients(stage: Stage) -> int:
 class Rates:
     """Each a second, but for the last two."""
 
-    cpu: float  # The coordinator's own.
+    scheduler_cpu: float
+    front_cpus: list[float]
     requests: float
     chunks: float
     tokens: float
     busy: float  # Of the mean gang.
     running: float
     waits: list[float]
+
+    @property
+    def cpu(self) -> float:
+        return self.scheduler_cpu + sum(self.front_cpus)
+
+
+def front_cpus(metrics: dict[str, float]) -> list[float]:
+    return [value for name, value in metrics.items() if name.startswith("front_cpu_seconds_total")]
+
+
+def cpu_seconds(cluster: Cluster) -> float:
+    return (metrics := cluster.metrics())[_CPU] + sum(front_cpus(metrics))
 
 
 @contextmanager
@@ -117,9 +132,9 @@ def measure(cluster: Cluster, pool: ProcessPoolExecutor, processes: int, stage: 
     names = (_CPU, _ENDED, "generation_tokens_total", "busy_seconds_total")
     cpu, requests, tokens, busy = ((after[name] - before[name]) / seconds for name in names)
     waits = cluster.waits(stage.start, stage.end)
-    return Rates(
-        cpu, requests, chunks, tokens, busy / after['gangs{state="serving"}'], after["requests_running"], waits
-    )
+    fronts = [(late - early) / seconds for early, late in zip(front_cpus(before), front_cpus(after), strict=True)]
+    busy /= after['gangs{state="serving"}']
+    return Rates(cpu, fronts, requests, chunks, tokens, busy, after["requests_running"], waits)
 
 
 def streams(options: argparse.Namespace) -> None:
@@ -184,10 +199,10 @@ def ceiling(options: argparse.Namespace) -> None:
         gap = f"{rates.running / rates.chunks * 1e3:8.0f}" if rates.chunks and streamed else ""
         print(f"{name:18}{gangs:6}{rates.cpu:6.0%}{columns}{rates.busy:6.0%}{len(rates.waits):6}{gap}", flush=True)
 
-    print(f"Gangs of {ROWS} rows and {options.step_seconds * 1e3:g} ms steps. A CPU second is the coordinator's own.")
+    print(f"Gangs of {ROWS} rows and {options.step_seconds * 1e3:g} ms steps. CPU is the scheduler's and the fronts'.")
     headings = "".join(f"{unit + '/s':>10}{'/CPU s':>11}" for unit in ("requests", "chunks", "tokens"))
     print(f"{'':18}{'gangs':>6}{'CPU':>6}{headings}{'busy':>6}{'waits':>6}{'gap, ms':>8}")
-    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", 2 * ROWS * max(options.gangs))
+    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", 2 * ROWS * max(options.gangs), "-asc", options.fronts)
     with (
         client_processes(options.processes) as pool,
         simulated_cluster(options.model, *flags, step_seconds=options.step_seconds) as cluster,
@@ -212,10 +227,10 @@ async def burst(cluster: Cluster, api: str, target: str) -> None:
     async with caller(target) as door:
         running = [asyncio.create_task(door.send(Chat("Hello", 2000))) for _ in range(ROWS)]
         await until(lambda: cluster.metrics()["requests_running"] == ROWS)
-        cpu = cluster.metrics()[_CPU]
+        cpu = cpu_seconds(cluster)
         sent = [asyncio.create_task(timed()) for _ in range(10 * QUEUE)]
         await until(lambda: sum(task.done() for task in sent) >= 9 * QUEUE)
-        cpu = cluster.metrics()[_CPU] - cpu
+        cpu = cpu_seconds(cluster) - cpu
         at_once = [task.result()[1] for task in sent if task.done()]
         in_turn = [(await timed())[1] for _ in range(500)]
         assert not any(task.done() for task in running), "the burst outlasted a reply"
@@ -256,12 +271,15 @@ def huge_requests() -> dict[str, tuple[str, str]]:
     }
 
 
-async def stall_with(cluster: Cluster, sender: ProcessPoolExecutor) -> None:
+async def stall_with(cluster: Cluster, sender: ProcessPoolExecutor) -> float:
+    """Returns the longest gap."""
+
     async def watch(reply: aiohttp.ClientResponse) -> None:
         async for _ in reply.content.iter_any():
             arrivals.append(time.monotonic())
 
     arrivals: list[float] = []
+    gaps = []
     print(f"{'':24}{'status':>7}{'took, ms':>10}{'longest gap, ms':>17}")
     async with aiohttp.ClientSession(cluster.http_url) as session:
         body = {"prompt": "Hello", "max_tokens": 8000, "stream": True}
@@ -274,7 +292,9 @@ async def stall_with(cluster: Cluster, sender: ProcessPoolExecutor) -> None:
                 watching.cancel()
             gap = max(later - earlier for earlier, later in pairwise(arrivals) if later > start)
             print(f"{name:24}{status:7}{(end - start) * 1e3:10.0f}{gap * 1e3:17.0f}", flush=True)
+            gaps.append(gap)
             arrivals.clear()
+    return max(gaps)
 
 
 def send_huge(url: str, name: str) -> tuple[int, float, float]:
@@ -288,10 +308,41 @@ def send_huge(url: str, name: str) -> tuple[int, float, float]:
 
 
 def stall(options: argparse.Namespace) -> None:
-    """What one huge request does to another client's stream."""
-    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", QUEUE)
+    """What one huge request does to another client's stream on the same front. Exits with 1 if it stalls it."""
+    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", QUEUE, "--api-server-count", 1)
     with client_processes(1) as sender, simulated_cluster(options.model, *flags, step_seconds=STEP_SECONDS) as cluster:
-        uvloop.run(stall_with(cluster, sender))
+        gap = uvloop.run(stall_with(cluster, sender))
+    if gap >= STALL_TARGET_SECONDS:
+        sys.exit(f"That misses the target: no gap of {STALL_TARGET_SECONDS * 1e3:g} ms.")
+
+
+def fronts(options: argparse.Namespace) -> None:
+    """Full gangs stream through several fronts, and then `stall` runs. Exits with 1 if either misses its target."""
+    gangs, seconds = max(options.gangs), options.seconds or 10
+    flags = ("--max-num-seqs", ROWS, "--max-queued-requests", 2 * ROWS * gangs, "--api-server-count", options.fronts)
+    with (
+        client_processes(options.processes) as pool,
+        simulated_cluster(options.model, *flags, step_seconds=options.step_seconds) as cluster,
+    ):
+        cluster.grow_to(gangs, options.step_seconds)
+        start = time.monotonic() + 2 * options.warm_up
+        stage = Stage(cluster.http_url, gangs * ROWS * 9 // 8, REPLY_TOKENS, True, start, start + seconds)
+        rates = measure(cluster, pool, options.processes, stage)
+    print(
+        f"{stage.clients} HTTP streams from {gangs} gangs of {ROWS} rows and {options.step_seconds * 1e3:g} ms steps:"
+    )
+    if rates is None:
+        print(f"  Overloaded: a scrape took over {_LINGER_SECONDS} s.")
+    else:
+        print(f"  {rates.tokens:,.0f} tokens/s in {rates.chunks:,.0f} chunks/s, and {rates.requests:,.0f} requests/s.")
+        gap = rates.running / rates.chunks
+        print(f"  A stream got a chunk every {gap * 1e3:.0f} ms. Gangs were {rates.busy:.0%} busy.")
+        for name, cpus in (("The scheduler", [rates.scheduler_cpu]), ("The fronts", rates.front_cpus)):
+            shares = ", ".join(f"{cpu:.0%}" for cpu in cpus)
+            print(f"  {name} took {shares} of a core: {sum(cpus) / rates.tokens * 1e6:.1f} us a token.", flush=True)
+    stall(options)
+    if rates is None or rates.tokens < FRONTS_TARGET:
+        sys.exit(f"That misses the target: {FRONTS_TARGET:,} tokens/s.")
 
 
 def mixed_chat() -> Chat:
@@ -305,14 +356,15 @@ def mixed_chat() -> Chat:
 async def soak(cluster: Cluster, requests: int) -> None:
     """Waves that are larger than the rows and the queue together, so that some are refused."""
     wave, counts = 125, Counter[str]()
-    print(f"{'requests':>9}{'resident MiB':>14}{'open files':>12}")
+    print(f"{'requests':>9}{'resident MiB':>14}{'open files':>12}")  # Of the scheduler and its fronts together.
     async with caller(cluster.http_url) as http, caller(cluster.grpc_address) as rpc:
         for sent in range(wave, requests + 1, wave):
             outcomes = await asyncio.gather(*(random.choice((http, rpc)).send(mixed_chat()) for _ in range(wave)))
             counts.update(outcome.status for outcome in outcomes)
             if sent % (requests // 10) < wave:
-                now = cluster.metrics()
-                print(f"{sent:9,}{now[_RESIDENT] / 2**20:14.1f}{now['process_open_fds']:12.0f}", flush=True)
+                family = [parent := psutil.Process(cluster.coordinator.pid), *parent.children()]
+                resident, files = sum(p.memory_info().rss for p in family), sum(p.num_fds() for p in family)
+                print(f"{sent:9,}{resident / 2**20:14.1f}{files:12}", flush=True)
     print(", ".join(f"{count:,} {status}" for status, count in counts.most_common()))
     assert len(counts) == 4, "a kind of request never came up"
 
@@ -324,11 +376,14 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (streams, gang, ceiling, stall, overload, memory)}
+    parts = {part.__name__: part for part in (streams, gang, ceiling, fronts, stall, overload, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help="whose config and tokenizer to use, in place of tiny ones")
-    parser.add_argument("--gangs", type=int, nargs="+", default=[1, 2, 4, 8], help="ceiling: the sizes to try")
+    parser.add_argument(
+        "--gangs", type=int, nargs="+", default=[1, 2, 4, 8], help="ceiling: the sizes to try; fronts: the largest"
+    )
+    parser.add_argument("--fronts", type=int, default=4, help="ceiling, fronts: --api-server-count")
     parser.add_argument("--ranks", type=int, default=8, help="gang: its size")
     parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="gang, ceiling: the length of a step")
     parser.add_argument(

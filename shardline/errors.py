@@ -4,6 +4,10 @@
 class ShardlineError(Exception):
     """Base of every error that Shardline raises on purpose."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Unpickle without `__init__`, whose arguments differ between subclasses."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class ConfigError(ShardlineError):
     """A flag, a checkpoint or the machine rules out serving."""

@@ -16,7 +16,7 @@ from shardline.coordinator.cluster.faults import GangError
 from shardline.coordinator.cluster.gang import Deadlines, Gang, GangLeft
 from shardline.coordinator.cluster.lobby import Lobby, Offer
 from shardline.coordinator.cluster.port import Member, WorkerPort
-from shardline.coordinator.cluster.restarts import Restarts, Squad, squad_of
+from shardline.coordinator.cluster.restarts import RestartGroup, Restarts, restart_group_of
 from shardline.coordinator.engine.engine import Engine
 from shardline.coordinator.engine.interface import ClusterStatus, GangStatus
 from shardline.coordinator.engine.replica import Replica
@@ -24,6 +24,7 @@ from shardline.coordinator.scheduling.scheduler import Limits
 from shardline.errors import ConfigError, InvalidRequestError, ShardlineError
 from shardline.models.spec import ModelSpec
 from shardline.system.supervisor import Supervisor
+from shardline.v1.worker_pb2 import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Cluster:
 
     def __init__(self, settings: Settings, deadlines: Deadlines | None = None) -> None:
         loop = asyncio.get_running_loop()
-        self.engine = Engine(settings.max_queued_requests, self)
+        self.engine = Engine(settings.max_queued_requests)
         self.started: asyncio.Future[None] = loop.create_future()  # The first gangs serve.
         self.failed: asyncio.Future[ShardlineError] = loop.create_future()  # Nothing can recover.
         self.supervisor: Supervisor | None = None  # Of our own workers, if we have any.
@@ -68,8 +69,8 @@ class Cluster:
         reports = [life.gang.loaded_bytes for life in self._lives.values()]
         return sum(done for done, _ in reports), sum(total for _, total in reports)
 
-    def offer(self, offer: Offer, spec: ModelSpec) -> None:
-        self._spec = spec
+    def offer(self, offer: Offer, spec: ModelSpec, vocabulary: Vocabulary) -> None:
+        self._spec, self._vocabulary = spec, vocabulary
         self._lobby.open(offer)
 
     def status(self) -> ClusterStatus:
@@ -93,13 +94,18 @@ class Cluster:
                     life.gang.note_death(member, ending)
                     return
         if not self.started.done():
-            self._fail(GangError(f"Worker {slot} {ending}"))
+            self.fail(GangError(f"Worker {slot} {ending}"))
         elif pid not in self._disbanded_pids:
             self._warn_once(f"Before it had joined a gang, the worker in slot {slot} {ending}")
 
+    def fail(self, error: ShardlineError) -> None:
+        if not self.failed.done():
+            self.failed.set_result(error)
+            self.engine.close("stopped", str(error))
+
     def abandon(self, error: Exception) -> None:
         """End the service, because a bug has left the coordinator's books in doubt."""
-        self._fail(GangError(f"The coordinator failed: {error!r}", "".join(traceback.format_exception(error))))
+        self.fail(GangError(f"The coordinator failed: {error!r}", "".join(traceback.format_exception(error))))
 
     def stop_watching(self) -> None:
         self._watcher.cancel()
@@ -116,7 +122,7 @@ class Cluster:
         while not self._watcher.cancelling() and not self.failed.done() and (members := self._lobby.take_gang()):
             index = next(index for index in count() if index not in self._lives)
             life = self._lives[index] = _Life(index, Gang(members, self._deadlines))
-            self._restarts.record_forming(self._squads(life))
+            self._restarts.record_forming(self._restart_groups(life))
             life.task = asyncio.create_task(self._live(life))
 
     async def _live(self, life: _Life) -> None:
@@ -163,7 +169,7 @@ class Cluster:
             speculation=settings.speculation,
             global_priority=settings.scheduling_policy == "priority",
         )
-        send_compile = partial(gang.send_compile, vocabulary=lambda: self.engine.vocabulary())
+        send_compile = partial(gang.send_compile, vocabulary=self._vocabulary)
         replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, send_compile, self.abandon)
         life.replica = replica
         life.serving_since = time.monotonic()
@@ -212,8 +218,8 @@ class Cluster:
         had_worked = replica is not None and (
             replica.has_finished_a_request or time.monotonic() - life.serving_since > _PROVEN_SECONDS
         )
-        was_known = self._restarts.has_losses(self._squads(life))
-        losses = self._restarts.record_loss(self._squads(life), had_worked)
+        was_known = self._restarts.has_losses(self._restart_groups(life))
+        losses = self._restarts.record_loss(self._restart_groups(life), had_worked)
         is_news = losses == 1 or self._last_loss is None or error.cause != self._last_loss.cause
         self._last_loss = error
         self._last_left_on_purpose &= replica is None
@@ -228,13 +234,13 @@ class Cluster:
             return
         if losses > 1:
             error = GangError(f"Gang {life.index} was lost {losses} times in a row. {error}", error.traceback * is_news)
-        self._restarts.give_up(self._squads(life), str(error))
+        self._restarts.give_up(self._restart_groups(life), str(error))
         for member in self._lobby:  # A dead rank's successor can join before the loss is known.
-            if squad_of(member.hello, settings.tensor_parallel_size) in self._squads(life):
+            if restart_group_of(member.hello, settings.tensor_parallel_size) in self._restart_groups(life):
                 self._lobby.part(member)
                 member.refuse(str(error))
         if self._is_starting_own_workers() or not self._has_hope(besides=life):
-            self._fail(error)
+            self.fail(error)
         else:
             log.warning("Gang %d is given up. %s", life.index, error, extra={"gang": life.index})
         self._end(life, error, str(error))
@@ -251,18 +257,13 @@ class Cluster:
 
     def _on_refusal(self, member: Member, error: GangError) -> None:
         if self._is_starting_own_workers() or (self.supervisor and not self._has_hope()):
-            self._fail(error)
+            self.fail(error)
             return
         refusal = f"Refused the worker {member.hello.name or 'on this machine'}: {error}"
         self._warn_once(refusal)
-        was_lost = self._restarts.has_losses([squad_of(member.hello, self._settings.tensor_parallel_size)])
+        was_lost = self._restarts.has_losses([restart_group_of(member.hello, self._settings.tensor_parallel_size)])
         if was_lost or (self._last_left_on_purpose and not self._lives):
             self._last_loss = GangError(refusal)  # Why no gang comes back.
-
-    def _fail(self, error: GangError) -> None:
-        if not self.failed.done():
-            self.failed.set_result(error)
-            self.engine.close("stopped", str(error))
 
     def _has_hope(self, besides: _Life | None = None) -> bool:
         others = any(life is not besides for life in self._lives.values()) or len(self._lobby) > 0
@@ -271,8 +272,8 @@ class Cluster:
     def _is_starting_own_workers(self) -> bool:
         return self.supervisor is not None and not self.started.done()
 
-    def _squads(self, life: _Life) -> set[Squad]:
-        return {squad_of(member.hello, self._settings.tensor_parallel_size) for member in life.gang.members}
+    def _restart_groups(self, life: _Life) -> set[RestartGroup]:
+        return {restart_group_of(member.hello, self._settings.tensor_parallel_size) for member in life.gang.members}
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warnings:
@@ -300,7 +301,7 @@ class Cluster:
             self.engine.close("vacant", f"{problem} {cause}")
             log.warning("%s Requests are refused until one does. %s", problem, cause)
         else:
-            self._fail(GangError(f"{problem} {self._last_loss or 'The last was stopped by SIGTERM.'}"))
+            self.fail(GangError(f"{problem} {self._last_loss or 'The last was stopped by SIGTERM.'}"))
 
 
 def _describe(life: _Life) -> GangStatus:

@@ -139,11 +139,11 @@ class Gang:
         self._sent_step_id = step.id
         self._broadcast(CoordinatorMessage(step=step))
 
-    def send_compile(self, order: worker_pb2.Compile, vocabulary: Callable[[], worker_pb2.Vocabulary]) -> None:
+    def send_compile(self, order: worker_pb2.Compile, vocabulary: worker_pb2.Vocabulary) -> None:
         """`on_compiled` gets one answer for all ranks."""
         message = CoordinatorMessage(compile=order)
         if not self._has_vocabulary:
-            message.compile.vocabulary.CopyFrom(vocabulary())
+            message.compile.vocabulary.CopyFrom(vocabulary)
         self._has_vocabulary, self._compiles[order.slot] = True, {}
         self._broadcast(message)
 

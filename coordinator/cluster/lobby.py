@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shardline.coordinator.cluster.faults import GangError, name_workers
 from shardline.coordinator.cluster.port import Member
-from shardline.coordinator.cluster.restarts import Restarts, Squad, squad_of
+from shardline.coordinator.cluster.restarts import RestartGroup, Restarts, restart_group_of
 from shardline.system.ports import host_of, is_loopback
 from shardline.v1.worker_pb2 import CoordinatorMessage, Model, Peer, Ping, Prepared, WorkerMessage
 
@@ -59,7 +59,7 @@ class Lobby:
         for other in self:  # Over a cut link, the end of its last stream may not have arrived.
             if (other.hello.supervisor, other.hello.slot) == (hello.supervisor, hello.slot):
                 self._dismiss(other)
-        if reason := self._restarts.refusal(squad_of(hello, self._gang_size)):
+        if reason := self._restarts.refusal(restart_group_of(hello, self._gang_size)):
             member.refuse(reason)
             return
         self._joined_at[member] = time.monotonic()
@@ -145,16 +145,16 @@ class Lobby:
 
     def _assembled(self) -> list[Member] | None:
         """A worker's ranks stay together, since they share its fast links."""
-        squads: defaultdict[Squad, list[Member]] = defaultdict(list)
+        groups: defaultdict[RestartGroup, list[Member]] = defaultdict(list)
         for member in sorted(self, key=lambda member: (member.hello.name, member.hello.supervisor, member.hello.slot)):
             is_awake = time.monotonic() - member.heard_at < _SILENT_SECONDS
             if member.prepared and is_awake and not member.hello.HasField("holding"):
-                squads[squad_of(member.hello, self._gang_size)].append(member)
+                groups[restart_group_of(member.hello, self._gang_size)].append(member)
         pools: defaultdict[tuple[str, str], list[list[Member]]] = defaultdict(list)
-        for squad, members in squads.items():
+        for group, members in groups.items():
             first = members[0]
             assert first.prepared is not None
-            if len(members) == min(first.hello.slots, self._gang_size) and self._restarts.may_form(squad):
+            if len(members) == min(first.hello.slots, self._gang_size) and self._restarts.may_form(group):
                 pools[first.hello.label, first.prepared.kind].append(members)
         for pool in pools.values():
             chosen = subset_summing_to([len(members) for members in pool], self._gang_size)
@@ -182,13 +182,13 @@ class Lobby:
         member.dismiss()
 
     def _refuse(self, member: Member, error: GangError) -> None:
-        """The rest of its squad is of no use without it."""
+        """The rest of its restart group is of no use without it."""
         if member not in self._joined_at:
             return
-        squad = squad_of(member.hello, self._gang_size)
-        self._restarts.give_up([squad], str(error))
+        group = restart_group_of(member.hello, self._gang_size)
+        self._restarts.give_up([group], str(error))
         for other in self:
-            if squad_of(other.hello, self._gang_size) == squad:
+            if restart_group_of(other.hello, self._gang_size) == group:
                 self.part(other)
                 other.refuse(str(error))
         self._on_refusal(member, error)

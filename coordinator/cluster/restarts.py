@@ -1,7 +1,7 @@
 """Back-off and a limit for forming gangs again.
 
-The record is a squad's: the ranks of one supervisor that go into a gang together. It outlasts their processes, and a
-`shardline worker` that is started again has a clean one.
+The record is kept for each restart group: the ranks of one supervisor that go into a gang together. It outlasts their
+processes, and a `shardline worker` that is started again has a clean one.
 """
 
 import time
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from shardline.v1.worker_pb2 import Hello
 
-Squad = tuple[str, int]
+RestartGroup = tuple[str, int]
 
 _LONGEST_BACK_OFF_SECONDS = 30
-_KEPT_SQUADS = 4096
+_KEPT_GROUPS = 4096
 
 
-def squad_of(hello: Hello, gang_size: int) -> Squad:
+def restart_group_of(hello: Hello, gang_size: int) -> RestartGroup:
     return hello.supervisor, hello.slot // gang_size
 
 
@@ -29,42 +29,42 @@ class _Record:
 
 class Restarts:
     def __init__(self) -> None:
-        self._records: dict[Squad, _Record] = {}
+        self._records: dict[RestartGroup, _Record] = {}
 
-    def record_loss(self, squads: Iterable[Squad], had_worked: bool) -> int:
+    def record_loss(self, groups: Iterable[RestartGroup], had_worked: bool) -> int:
         """Returns how many losses in a row this makes."""
-        records = [self._record(squad) for squad in squads]
+        records = [self._record(group) for group in groups]
         losses = 1 if had_worked else 1 + max(record.losses for record in records)
         for record in records:
             record.losses, record.lost_at = losses, time.monotonic()
         return losses
 
-    def has_losses(self, squads: Iterable[Squad]) -> bool:
-        return any(self._record(squad).losses for squad in squads)
+    def has_losses(self, groups: Iterable[RestartGroup]) -> bool:
+        return any(self._record(group).losses for group in groups)
 
-    def record_forming(self, squads: Iterable[Squad]) -> None:
-        for squad in squads:
-            self._record(squad).lost_at = None
+    def record_forming(self, groups: Iterable[RestartGroup]) -> None:
+        for group in groups:
+            self._record(group).lost_at = None
 
-    def give_up(self, squads: Iterable[Squad], reason: str) -> None:
-        for squad in squads:
-            self._record(squad).refusal = reason
+    def give_up(self, groups: Iterable[RestartGroup], reason: str) -> None:
+        for group in groups:
+            self._record(group).refusal = reason
 
-    def refusal(self, squad: Squad) -> str | None:
-        return self._records.get(squad, _Record()).refusal
+    def refusal(self, group: RestartGroup) -> str | None:
+        return self._records.get(group, _Record()).refusal
 
-    def may_form(self, squad: Squad) -> bool:
-        record = self._records.get(squad, _Record())
+    def may_form(self, group: RestartGroup) -> bool:
+        record = self._records.get(group, _Record())
         return record.lost_at is None or time.monotonic() - record.lost_at >= back_off_seconds(record.losses)
 
     def any_expected(self, within_seconds: float) -> bool:
-        """Whether a lost squad may yet come back."""
+        """Whether a lost group may yet come back."""
         since = time.monotonic() - within_seconds
         return any(not each.refusal and each.lost_at and each.lost_at > since for each in self._records.values())
 
-    def _record(self, squad: Squad) -> _Record:
-        record = self._records[squad] = self._records.pop(squad, _Record())
-        if len(self._records) > _KEPT_SQUADS:
+    def _record(self, group: RestartGroup) -> _Record:
+        record = self._records[group] = self._records.pop(group, _Record())
+        if len(self._records) > _KEPT_GROUPS:
             del self._records[next(iter(self._records))]
         return record
 

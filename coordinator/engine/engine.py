@@ -1,54 +1,48 @@
-"""The TokenEngine. It owns the requests, so that they outlive the replicas that they run on."""
+"""The engine owns the requests, so that they outlive the replicas that they run on."""
 
+import asyncio
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields, replace
-from typing import Protocol
 
 from shardline.contracts.sampling import Sampling
 from shardline.coordinator.engine import quarantine, routing
-from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission, TokenStream
+from shardline.coordinator.engine.interface import EngineState, EngineStats, Phase, Submission
 from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.engine.replica import Replica
-from shardline.coordinator.engine.streams import RequestStream, WakeQueue
+from shardline.coordinator.engine.streams import Feed, Outbox
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
 from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, ShardlineError, UnavailableError
 from shardline.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
 
-_STARTING = "The server is still loading the model, or waiting for workers. Try again shortly."
-
-
-class Gangs(Protocol):
-    def status(self) -> ClusterStatus: ...
-
-    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes: ...
-
 
 class Engine:
-    def __init__(self, max_queued_requests: int, gangs: Gangs) -> None:
-        self.status, self.profile = gangs.status, gangs.profile
+    def __init__(self, max_queued_requests: int) -> None:
+        self.changed = asyncio.Event()  # Set when the phase or the replicas change.
         self.max_model_len = 0
-        self.vocabulary: Callable[[], worker_pb2.Vocabulary]  # Set before any request has a grammar.
-        self.refusal: str | None = _STARTING
+        self.refusal = EngineState().refusal
         self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
         self._max_queued_requests = max_queued_requests
         self._replicas: list[Replica] = []
-        self._streams: dict[Request, RequestStream] = {}  # Of every unfinished request.
+        self._feeds: dict[Request, Feed] = {}  # Of every unfinished request.
         self._homes: dict[Request, Replica] = {}  # A request with no home is in one of these two:
         self._unplaced: deque[Request] = deque()
         self._suspects: deque[Request] = deque()
         self._trials: dict[Replica, Request] = {}  # Replicas that run one request alone.
         self._history = EngineStats()  # The totals that no present replica holds.
-        self._wake_queue = WakeQueue(device_is_busy=lambda: bool(self._homes))
 
     @property
     def phase(self) -> Phase:
         if self.refusal is not None:
             return self._closed_phase
         return "serving" if self._replicas else "recovering"
+
+    def state(self, fingerprint: str | None) -> EngineState:
+        is_full = self._count_waiting() >= self._max_queued_requests
+        return EngineState(self.phase, self.refusal, self.max_model_len, len(self._replicas), is_full, fingerprint)
 
     def check_room(self, client: int, choices: int = 1) -> None:
         if self.refusal is not None:
@@ -59,18 +53,14 @@ class Engine:
                 f"The queue is full (it holds {limit} requests). Retry later, or raise --max-queued-requests."
             )
 
-    def submit(self, submission: Submission) -> list[TokenStream]:
+    def submit(self, submission: Submission, outbox: Outbox, numbers: Iterable[int]) -> None:
+        """Each choice's tokens go to `outbox` under its number. Raises QueueFullError or UnavailableError."""
         self.check_room(submission.client, len(submission.choices))
-        requests = []
-        for prompt, sampling in submission.choices:
-            if sampling.grammar is not None:
-                sampling = _ending_with_its_grammar(sampling, frozenset(self.vocabulary().eos_token_ids))
-            requests.append(Request(prompt, sampling, submission.cache_salt, submission.request_id, submission.client))
-        streams = {request: RequestStream(request, self._wake_queue, self._abort) for request in requests}
-        self._streams |= streams
-        self._unplaced += requests
+        for number, (prompt, sampling) in zip(numbers, submission.choices, strict=True):
+            request = Request(prompt, sampling, submission.cache_salt, submission.request_id, submission.client)
+            self._feeds[request] = Feed(request, outbox, number)
+            self._unplaced.append(request)
         self._place_all()
-        return list(streams.values())
 
     def stats(self) -> EngineStats:
         parts = [replica.scheduler.stats() for replica in self._replicas]
@@ -79,7 +69,7 @@ class Engine:
         return replace(_add_up([self._history, *parts]), waiting=self._count_waiting(), kv_usage=usage)
 
     def on_result(self, replica: Replica, result: worker_pb2.StepResult) -> None:
-        streams = self._streams
+        feeds = self._feeds
         for request in replica.record(result):
             if request.not_finite:
                 self._forget(request).fail(_not_finite_error(replica.dtype))
@@ -89,7 +79,7 @@ class Engine:
                 replica.has_finished_a_request = True
                 self._forget(request).notify()
             else:
-                streams[request].notify()
+                feeds[request].notify()
         if self._trials:
             self._place_all()
         if len(self._replicas) > 1:
@@ -110,7 +100,7 @@ class Engine:
         if self._suspects:
             # If even this kills the gang, the suspects are not to blame, and the limit on restarts will tell.
             canary = self._trials[replica] = Request([0], Sampling(max_tokens=1, seed=0))
-            self._streams[canary] = RequestStream(canary, self._wake_queue, self._abort)
+            self._feeds[canary] = Feed(canary, Outbox(lambda news: None), 0)
             self._place(canary, replica)
         self._share_queues()
 
@@ -131,7 +121,7 @@ class Engine:
         self._history = replace(self._history, resumed_requests=self._history.resumed_requests + resumed)
         if on_trial and not on_trial.losses.in_a_row:  # The canary.
             requests.remove(on_trial)
-            del self._streams[on_trial]
+            del self._feeds[on_trial]
         for request in in_flight:  # Also one that moved on before the loss was noticed.
             quarantine.record_loss(request, alone=len(in_flight) == 1)
         cleared = []
@@ -154,18 +144,21 @@ class Engine:
         if self.phase == "stopped":
             return
         self._closed_phase, self.refusal = phase, reason
+        self.changed.set()
         if phase != "draining":
             self._unplaced.clear()
             self._suspects.clear()
             self._trials.clear()
             for replica in self._replicas:
                 self._take(replica.scheduler.take_all())
-            while self._streams:
-                self._streams.popitem()[1].fail(UnavailableError(reason))
+            while self._feeds:
+                self._feeds.popitem()[1].fail(UnavailableError(reason))
 
-    def _abort(self, request: Request) -> None:
-        if self._streams.pop(request, None) is None:
+    def abort(self, outbox: Outbox, number: int) -> None:
+        """Harmless if the request has ended."""
+        if (request := outbox.requests.pop(number, None)) is None:
             return
+        del self._feeds[request]
         if home := self._homes.pop(request, None):
             home.remove(request)
         else:
@@ -186,7 +179,7 @@ class Engine:
 
     def _place_all(self) -> None:
         for replica, request in list(self._trials.items()):
-            if request not in self._streams or (request.losses.in_a_row and quarantine.is_cleared(request)):
+            if request not in self._feeds or (request.losses.in_a_row and quarantine.is_cleared(request)):
                 del self._trials[replica]
                 if self._suspects and not replica.draining:
                     self._begin_trial(replica)
@@ -229,36 +222,27 @@ class Engine:
             del self._homes[request]
         return requests
 
-    def _forget(self, request: Request) -> RequestStream:
+    def _forget(self, request: Request) -> Feed:
         self._homes.pop(request, None)
-        return self._streams.pop(request)
+        return self._feeds.pop(request)
 
     def _fail(self, request: Request, error: ShardlineError) -> None:
         self._forget(request).fail(error)
 
     def _fit_context(self) -> None:
         self.max_model_len = min((replica.context for replica in self._replicas), default=self.max_model_len)
+        self.changed.set()
 
     def _count_waiting(self) -> int:
         return len(self._unplaced) + len(self._suspects) + sum(each.scheduler.waiting for each in self._replicas)
 
     def _waiting_by_client(self) -> Counter[int]:
-        return Counter(request.client for request in self._streams if request.added_in_step == NOT_RUNNING)
+        return Counter(request.client for request in self._feeds if request.added_in_step == NOT_RUNNING)
 
 
 def _add_up(parts: Iterable[EngineStats]) -> EngineStats:
     names = [field.name for field in fields(EngineStats)]
     return EngineStats(*map(sum, zip(*([getattr(part, name) for name in names] for part in parts), strict=True)))
-
-
-def _ending_with_its_grammar(sampling: Sampling, eos: frozenset[int]) -> Sampling:
-    """Nothing can follow a complete grammar, so to ignore EOS is only to put it off for as long as the grammar lets."""
-    if eos <= sampling.stop_token_ids:
-        return sampling
-    if sampling.stop_token_ids:
-        message = "Structured output takes 'ignore_eos' or 'stop_token_ids', but not both. Leave one out."
-        raise InvalidRequestError(message, "ignore_eos")
-    return replace(sampling, stop_token_ids=eos, min_tokens=sampling.max_tokens)
 
 
 def _grammar_error(request: Request) -> InvalidRequestError:

@@ -1,8 +1,8 @@
-"""What the front doors see of the engine: token ids in, token ids out. Used on the event loop only."""
+"""What a front sees of the engine: token ids in, token ids out. Used on the event loop only."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from shardline.contracts.sampling import Sampling
 
@@ -45,6 +45,7 @@ class Submission:
     client: int = 0  # The number of its API key. Clients share the engine fairly, and share no cached prefix.
     request_id: str = ""  # For the log.
     cache_salt: bytes = b""  # A client's requests share cached prefixes only if this is the same.
+    is_seeded: bool = True  # By its client. If not, --seed replaces its random seeds.
 
 
 class TokenStream(Protocol):
@@ -52,10 +53,9 @@ class TokenStream(Protocol):
     def unread(self) -> int:
         """How many tokens wait to be read."""
 
-    async def read(self, cost: float = 1.0) -> TokenChunk:
+    async def read(self) -> TokenChunk:
         """Wait for more tokens. Not to be called again after a chunk with a finish reason.
 
-        `cost` is what the reader will spend on the chunk, where a write over gRPC is 1. Cheap readers wait less.
         Raises GenerationError or UnavailableError, once the tokens before the failure have been read.
         """
 
@@ -110,28 +110,30 @@ class ClusterStatus:
     last_failure: str | None  # Why the latest lost gang was lost.
 
 
+class EngineState(NamedTuple):
+    """What fronts need for every request, and so are told whenever it changes."""
+
+    phase: Phase = "starting"
+    # Why new requests are refused, or None while they are taken: when serving and recovering.
+    refusal: str | None = "The server is still loading the model, or waiting for workers. Try again shortly."
+    max_model_len: int = 0  # The most tokens in a request, prompt and output together. It follows the gangs.
+    replicas: int = 0
+    queue_is_full: bool = False  # A hint: some clients may still have room.
+    fingerprint: str | None = None
+
+
 class TokenEngine(Protocol):
     @property
-    def max_model_len(self) -> int:
-        """The most tokens in a request, prompt and output together. It may change as gangs come and go."""
+    def state(self) -> EngineState: ...
 
-    @property
-    def phase(self) -> Phase: ...
+    async def submit(self, submission: Submission) -> list[TokenStream]:
+        """Queue all of its choices or none. Raises QueueFullError or UnavailableError."""
 
-    @property
-    def refusal(self) -> str | None:
-        """Why new requests are refused, or None while they are taken: when serving and recovering."""
+    async def check_room(self, client: int) -> None:
+        """Raise QueueFullError if one choice would not fit, so that a request is refused before it is read."""
 
-    def submit(self, submission: Submission) -> list[TokenStream]:
-        """Queue all of its choices or none. Raises InvalidRequestError, QueueFullError or UnavailableError."""
-
-    def check_room(self, client: int) -> None:
-        """Raise what `submit` would for one choice, so that a request is refused before it is read and tokenised."""
-
-    def stats(self) -> EngineStats:
+    async def report(self) -> tuple[EngineStats, ClusterStatus]:
         """Over all gangs. Totals never fall."""
-
-    def status(self) -> ClusterStatus: ...
 
     async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
         """A gzipped Chrome trace of one rank; `gang` None is the first that serves.

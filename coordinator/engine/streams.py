@@ -1,112 +1,155 @@
-"""Handing tokens to readers without ever making the next step wait behind them."""
+"""A request's tokens on their way to a front: a Feed in the coordinator, and a RequestStream in the front."""
 
 import asyncio
-from collections import deque
+from array import array
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from shardline.coordinator.engine.interface import TokenChunk
+from shardline.coordinator.engine.interface import FinishReason, TokenChunk, TokenLogprobs
 from shardline.coordinator.scheduling.request import Request
 from shardline.errors import ShardlineError, UnavailableError
 
-# A reader over gRPC costs about 0.1 ms, mostly to write to its client, and the workers' messages share gRPC's one
-# completion queue with those writes. At 256 streams and 6 ms steps, a simulated device sat idle for
-# 5 to 20% of the time with no pause between turns, and not at all with one.
-READERS_PER_TURN = 4  # Of that cost; more of those that cost less.
-_PAUSE_SECONDS = 0.001
-# With more readers than this the pauses thin out, or each further gang would add their time to every stream's gaps.
-_READERS_AT_FULL_PAUSE = 256
-MAX_CHUNK_TOKENS = 512  # A backlog is detokenised on the event loop, so it comes in parts.
-_URGENT_BURST = 32  # While more replies than this begin or end, one stream under way goes ahead of them in each turn.
+MAX_CHUNK_TOKENS = 512  # A backlog is unpacked and detokenised on the event loop, so it comes in parts.
+
+_PackedLogprobs = tuple[list[float], bytes, bytes]  # The tokens' logprobs, and their alternatives' ids and logprobs.
 
 
-class WakeQueue:
-    """Wakes readers in order, a few at a time. Those whose reply begins or ends go first."""
+class _Update(NamedTuple):
+    token_ids: list[int]
+    logprobs: _PackedLogprobs | None
+    prompt_logprobs: list[_PackedLogprobs] | None
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    scheduled_at: float
 
-    def __init__(self, device_is_busy: Callable[[], bool]) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._device_is_busy = device_is_busy
-        self._urgent: deque[tuple[asyncio.Future[None], float]] = deque()
-        self._others: deque[tuple[asyncio.Future[None], float]] = deque()
-        self._pause_due = 0.0
 
-    def push(self, reader: asyncio.Future[None], is_urgent: bool, cost: float = 1.0) -> None:
-        """A reader may be pushed again, to make it urgent."""
-        if not self._urgent and not self._others:
-            self._loop.call_soon(self._wake_some)
-        if is_urgent:
-            self._urgent.append((reader, 1.0))  # Beginning or ending a reply is not cheap for any reader.
-        else:
-            self._others.append((reader, cost))
+News = int | list[int] | _Update | ShardlineError  # Nearly always one token id, which is the cheapest to send.
+Batch = list[Any]  # Flat pairs of a stream's number and its News. Tuples would take twice as long to pickle.
 
-    def _wake_some(self) -> None:
-        spent = 0.0
-        if self._others and len(self._urgent) > _URGENT_BURST:
-            self._urgent.appendleft(self._others.popleft())
-        while spent < READERS_PER_TURN and (queue := self._urgent or self._others):
-            reader, cost = queue.popleft()
-            if not reader.done():
-                reader.set_result(None)
-                spent += cost
-        if not (backlog := len(self._urgent) + len(self._others)):
+
+class Outbox:
+    """One front's unfinished requests, by stream number. A step's news of them leaves in one message."""
+
+    def __init__(self, send: Callable[[Batch], None]) -> None:
+        self.requests: dict[int, Request] = {}
+        self._send = send
+        self._news: Batch = []
+
+    def add(self, number: int, news: News) -> None:
+        if not self._news:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._news += number, news
+
+    def flush(self) -> None:
+        news, self._news = self._news, []
+        self._send(news)
+
+
+class Feed:
+    __slots__ = ("_is_plain", "_number", "_outbox", "_request", "_sent")
+
+    def __init__(self, request: Request, outbox: Outbox, number: int) -> None:
+        self._request, self._outbox, self._number = request, outbox, number
+        self._sent, self._is_plain = request.prompt_length, False
+        outbox.requests[number] = request
+
+    def notify(self) -> None:
+        """The request has grown, and may have finished."""
+        request = self._request
+        tokens, start, self._sent = request.tokens, self._sent, len(request.tokens)
+        if self._is_plain and not request.finish_reason:
+            self._outbox.add(self._number, tokens[start] if self._sent == start + 1 else tokens[start:].tolist())
             return
-        self._pause_due += min(1, _READERS_AT_FULL_PAUSE / backlog)
-        pauses, self._pause_due = divmod(self._pause_due, 1)
-        self._loop.call_later(_PAUSE_SECONDS if pauses and self._device_is_busy() else 0, self._wake_some)
+        drawn = prompt = None
+        if request.logprobs is not None:
+            drawn, request.logprobs = _pack(request.logprobs), []
+        if (scored := request.prompt_logprobs) is not None:  # Whole, by the first token.
+            prompt = [_pack(scored[at : at + MAX_CHUNK_TOKENS]) for at in range(0, len(scored), MAX_CHUNK_TOKENS)]
+        request.prompt_logprobs, self._is_plain = None, drawn is None
+        facts = request.finish_reason, request.cached_tokens or 0, request.scheduled_at
+        self._outbox.add(self._number, _Update(tokens[start:].tolist(), drawn, prompt, *facts))
+        if request.finish_reason:
+            del self._outbox.requests[self._number]
+
+    def fail(self, error: ShardlineError) -> None:
+        if len(self._request.tokens) > self._sent:  # Drawn earlier in the same run of steps.
+            self.notify()
+        self._outbox.add(self._number, error)
+        del self._outbox.requests[self._number]
 
 
 class RequestStream:
-    """A TokenStream. It keeps no copy of the tokens, only its place in the request's."""
+    """A TokenStream. Tokens wait here for a slow reader, so that it holds up nobody else."""
 
-    def __init__(self, request: Request, wake_queue: WakeQueue, on_close: Callable[[Request], None]) -> None:
-        self._request = request
-        self._wake_queue = wake_queue
+    def __init__(self, on_close: Callable[[bool], None]) -> None:
+        """`on_close` is told whether the engine may still have the request."""
         self._on_close = on_close
-        self._position = request.prompt_length
+        self._tokens = array("I")
+        self._logprobs: list[TokenLogprobs] = []
+        self._prompt_logprobs: list[TokenLogprobs] | None = None
+        self._packed_prompt_logprobs: list[_PackedLogprobs] = []
+        self._latest = _Update([], None, None, None, 0, 0.0)
         self._error: ShardlineError | None = None
         self._reader: asyncio.Future[None] | None = None
-        self._is_asleep = False  # The reader waits, and is not yet in the wake queue.
-        self._cost = 1.0
 
     @property
     def unread(self) -> int:
-        return len(self._request.tokens) - self._position
+        return len(self._tokens)
 
-    async def read(self, cost: float = 1.0) -> TokenChunk:
-        request, self._cost = self._request, cost
-        reader = self._reader = asyncio.get_running_loop().create_future()
-        self._is_asleep = True
-        if self._error or self.unread:
-            self.notify()  # Even so it takes its turn, or busy readers would bypass the queue for good.
-        await reader
-        tokens = request.tokens[self._position : self._position + MAX_CHUNK_TOKENS].tolist()
-        if not tokens:
+    def receive(self, news: News) -> None:
+        if isinstance(news, int):
+            self._tokens.append(news)
+        elif isinstance(news, list):
+            self._tokens.fromlist(news)
+        elif isinstance(news, _Update):
+            self._latest = news
+            self._tokens.fromlist(news.token_ids)
+            self._logprobs += _unpack(news.logprobs) if news.logprobs else ()
+            if news.prompt_logprobs is not None:
+                self._prompt_logprobs, self._packed_prompt_logprobs = [], news.prompt_logprobs
+        else:
+            self._error = self._error or news
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    async def read(self) -> TokenChunk:
+        if self._tokens or self._error:
+            await asyncio.sleep(0)  # Or a reader with a backlog would keep the loop to itself.
+        else:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        while self._packed_prompt_logprobs and self._prompt_logprobs is not None:
+            self._prompt_logprobs += _unpack(self._packed_prompt_logprobs.pop(0))
+            await asyncio.sleep(0)
+        if not (tokens := self._tokens[:MAX_CHUNK_TOKENS].tolist()):
             assert self._error is not None
             raise self._error
-        self._position += len(tokens)
-        logprobs = None
-        if request.logprobs is not None:
-            logprobs = request.logprobs[: len(tokens)]
-            del request.logprobs[: len(tokens)]
-        finish_reason = None if self.unread else request.finish_reason
-        chunk = TokenChunk(tokens, logprobs, finish_reason, request.cached_tokens or 0, request.scheduled_at)
-        chunk.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, None  # Whole, by the first token.
-        return chunk
+        logprobs = self._logprobs[:MAX_CHUNK_TOKENS] or None
+        del self._tokens[:MAX_CHUNK_TOKENS], self._logprobs[:MAX_CHUNK_TOKENS]
+        latest, of_prompt, self._prompt_logprobs = self._latest, self._prompt_logprobs, None
+        finish_reason = None if self._tokens else latest.finish_reason
+        return TokenChunk(tokens, logprobs, finish_reason, latest.cached_tokens, latest.scheduled_at, of_prompt)
 
     def close(self) -> None:
-        self._on_close(self._request)
-        for held in (self._request.logprobs, self._request.prompt_logprobs):
-            if held:
-                held.clear()  # A stalled call may outlive its stream.
-        self.fail(UnavailableError("The stream was closed."))
+        self._on_close(not (self._error or self._latest.finish_reason))
+        self._logprobs, self._prompt_logprobs = [], None  # A stalled call may outlive its stream.
+        self._packed_prompt_logprobs.clear()
+        self.receive(UnavailableError("The stream was closed."))
 
-    def notify(self) -> None:
-        """There is something to read."""
-        # A client sends its next request only once it has the end of this one.
-        has_ended = self._request.finish_reason is not None
-        if (self._is_asleep or has_ended) and self._reader is not None and not self._reader.done():
-            self._wake_queue.push(self._reader, has_ended or self._position == self._request.prompt_length, self._cost)
-            self._is_asleep = False
 
-    def fail(self, error: ShardlineError) -> None:
-        self._error = self._error or error
-        self.notify()
+def _pack(entries: list[TokenLogprobs]) -> _PackedLogprobs:
+    top_ids, top_logprobs = array("i"), array("f")
+    for entry in entries:
+        top_ids.extend(entry.top_ids)
+        top_logprobs.extend(entry.top_logprobs)
+    return [entry.logprob for entry in entries], top_ids.tobytes(), top_logprobs.tobytes()
+
+
+def _unpack(packed: _PackedLogprobs) -> list[TokenLogprobs]:
+    logprobs, top_ids, top_logprobs = packed[0], array("i", packed[1]), array("f", packed[2])
+    width = len(top_ids) // len(logprobs)
+    tops = (slice(index * width, (index + 1) * width) for index in range(len(logprobs)))
+    return [
+        TokenLogprobs(logprob, top_ids[top] or (), top_logprobs[top] or ())
+        for logprob, top in zip(logprobs, tops, strict=True)
+    ]

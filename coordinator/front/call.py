@@ -49,8 +49,9 @@ class Call:
         return "The server failed on this request. Its log has the details."
 
     def log_prompts(self, prompts: list[Prompt]) -> None:
-        for prompt in prompts if self._settings.enable_log_requests else ():
-            self._log("arrived", {"prompt": _as_sent(prompt)})
+        """Empties the list, since prompts may be large and the reply long."""
+        while prompts and self._settings.enable_log_requests:
+            self._log("arrived", {"prompt": _as_sent(prompts.pop(0))})
 
     def log_end(self) -> None:
         if self.is_routine or not (self._settings.log_format == "json" or self._settings.enable_log_requests):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardline.coordinator.engine.interface import TokenChunk, TokenLogprobs, TokenStream
-from shardline.coordinator.front.metrics import Metrics
+from shardline.coordinator.front.metrics import Counts
 from shardline.coordinator.front.parsing import parsed
 from shardline.coordinator.front.served_model import Job
 from shardline.coordinator.front.text.detokenizer import Detokenizer
@@ -51,7 +51,7 @@ def join(deltas: Sequence[Delta]) -> Delta:
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, stream: TokenStream, metrics: Metrics) -> None:
+    def __init__(self, index: int, job: Job, stream: TokenStream, metrics: Counts, submitted_at: float) -> None:
         self.job = job
         self.completion_tokens = 0
         self.cached_tokens = 0
@@ -61,7 +61,7 @@ class Choice:
         self._index = index
         self._stream = stream
         self._metrics = metrics
-        self._submitted_at = time.monotonic()
+        self._submitted_at = submitted_at
 
     @property
     def unread(self) -> int:
@@ -71,7 +71,7 @@ class Choice:
         """Aborts the engine's request if it is unfinished."""
         self._stream.close()
         metrics = self._metrics
-        metrics.outcomes[self.outcome] += 1
+        metrics.add(self.outcome)
         metrics.request_seconds.observe(time.monotonic() - self._submitted_at)
         metrics.prompt_lengths.observe(len(self.job.prompt))
         metrics.reply_lengths.observe(self.completion_tokens)
@@ -80,10 +80,10 @@ class Choice:
             metrics.decode_seconds.observe(seconds)
             metrics.mean_gap_seconds.observe(seconds / later_tokens)
 
-    async def read(self, cost: float) -> Delta:
+    async def read(self) -> Delta:
         """Wait for more. Not to be called again after a delta with a finish reason."""
         try:
-            chunk = await self._stream.read(cost)
+            chunk = await self._stream.read()
         except Exception:
             self.outcome = "error"
             raise
@@ -104,13 +104,13 @@ class Choice:
             metrics.gap_seconds.observe(now - self._last_token_at, tokens)
         else:
             self.cached_tokens, self.first_token_at, self._first_chunk_tokens = chunk.cached_tokens, now, tokens
-            metrics.prompt_tokens += len(self.job.prompt)
+            metrics.add("prompt_tokens", len(self.job.prompt))
             metrics.queue_seconds.observe(chunk.scheduled_at - self._submitted_at)
             metrics.prefill_seconds.observe(now - chunk.scheduled_at)
             metrics.first_token_seconds.observe(now - self._submitted_at)
         self._last_token_at = now
         self.completion_tokens += tokens
-        metrics.generated_tokens += tokens
+        metrics.add("generated_tokens", tokens)
 
     def _add_text(self, delta: Delta, detokenizer: Detokenizer) -> None:
         """Also drops the tokens that the engine drew past a stop string."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from random import Random, SystemRandom
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field
@@ -36,7 +35,6 @@ class Defaults:
     longest_reply: int | None  # Holds even for a request that asks for more.
     eos_token_ids: frozenset[int]
     template_variables: Mapping[str, Any]
-    seeds: Random
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
@@ -56,9 +54,8 @@ class Defaults:
         override = _read(_GenerationConfig, settings.override_generation_config, "--override-generation-config")
         variables = {name: value for name, value in settings.default_chat_template_kwargs.items() if value is not None}
         _read(_TemplateVariables, variables, "--default-chat-template-kwargs")
-        seeds = SystemRandom() if settings.seed is None else Random(settings.seed)
         longest = override.max_new_tokens or config.max_new_tokens
-        return cls(config.distribution | override.distribution, longest, eos, variables, seeds)
+        return cls(config.distribution | override.distribution, longest, eos, variables)
 
 
 def _read(model: type[_Model], values: Mapping[str, Any], source: object) -> _Model:

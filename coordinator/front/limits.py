@@ -1,7 +1,7 @@
 """The limits on a request, over HTTP and gRPC alike. docs/api.md states them."""
 
-# The body, whose size is at most rpc_contract.MAX_REQUEST_BYTES once it is decompressed. Each value becomes an object
-# that the event loop must wait for while it is collected or freed.
+# The body, whose size is at most rpc_contract.MAX_REQUEST_BYTES once it is decompressed. Each value becomes an object,
+# which takes many times the memory of its text.
 MAX_LISTED_INTEGERS = 2**21
 MAX_OTHER_VALUES = 2**18
 MAX_DEPTH = 64  # Of JSON whose shape is the client's own.

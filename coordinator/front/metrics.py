@@ -1,14 +1,18 @@
 """The server's Prometheus metrics, under our names and vLLM's. docs/monitoring.md lists them."""
 
+import mmap
+import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Literal
 
+import numpy as np
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from shardline.config.settings import Settings
-from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, TokenEngine
+from shardline.coordinator.engine.interface import ClusterStatus, EngineStats
+from shardline.coordinator.front.launch import COUNTS_BYTES
 from shardline.system.logs import printable
 
 _Kind = Literal["counter", "gauge", "histogram"]
@@ -18,6 +22,10 @@ _Family = tuple[str, _Kind, str, list[_Sample]]  # The name, the kind, the meani
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 _GAP_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10, 80)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+_OUTCOMES = ("stop", "length", "abort", "error", "queue_full")
+_SCALARS = (*_OUTCOMES, "auth_failures", "prompt_tokens", "generated_tokens", "cpu_seconds")
+_CELL_OF = {name: cell for cell, name in enumerate(_SCALARS)}
 
 _LABEL_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
@@ -47,55 +55,76 @@ _VLLM_NAMES = {
 class Histogram:
     """prometheus-client's own takes locks and walks its buckets, which is too slow for every chunk."""
 
-    __slots__ = ("_bounds", "_counts", "_sum")
+    __slots__ = ("_bounds", "_cells")
 
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds = tuple(map(float, bounds))
-        self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
+    def __init__(self, bounds: Sequence[float], cells: "memoryview[float]") -> None:
+        """`cells` has a count for each bucket, and then the sum."""
+        self._bounds, self._cells = tuple(map(float, bounds)), cells
 
     def observe(self, total: float, count: int = 1) -> None:
         """Record `count` equal values that add up to `total`."""
-        self._counts[bisect_left(self._bounds, total / count)] += count
-        self._sum += total
+        self._cells[bisect_left(self._bounds, total / count)] += count
+        self._cells[-1] += total
 
     def samples(self) -> list[_Sample]:
-        buckets = zip((*map(str, self._bounds), "+Inf"), accumulate(self._counts), strict=True)
-        totals: list[_Sample] = [("_count", {}, sum(self._counts)), ("_sum", {}, self._sum)]
+        *counts, total = self._cells
+        buckets = zip((*map(str, self._bounds), "+Inf"), accumulate(counts), strict=True)
+        totals: list[_Sample] = [("_count", {}, sum(counts)), ("_sum", {}, total)]
         return [*(("_bucket", {"le": bound}, count) for bound, count in buckets), *totals]
 
 
-class Metrics:
-    """Plain numbers, which the event loop alone updates and reads."""
+class Counts:
+    """What fronts count, as a view of float64 cells."""
 
-    def __init__(self, model_name: str, settings: Settings) -> None:
-        self.engine: TokenEngine | None = None
-        self.outcomes = dict.fromkeys(("stop", "length", "abort", "error", "queue_full"), 0)
-        self.auth_failures = 0
-        self.prompt_tokens = 0
-        self.generated_tokens = 0
-        self.prompt_lengths, self.reply_lengths = Histogram(_TOKENS), Histogram(_TOKENS)
-        self.first_token_seconds = Histogram(_SECONDS)
-        self.queue_seconds, self.prefill_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
-        self.request_seconds, self.decode_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
-        self.gap_seconds, self.mean_gap_seconds = Histogram(_GAP_SECONDS), Histogram(_GAP_SECONDS)
+    def __init__(self, cells: "memoryview[float]") -> None:
+        self._cells, free = cells, cells[len(_SCALARS) :]
+
+        def histogram(bounds: Sequence[float]) -> Histogram:
+            nonlocal free
+            own, free = free[: len(bounds) + 2], free[len(bounds) + 2 :]
+            return Histogram(bounds, own)
+
+        self.prompt_lengths, self.reply_lengths = histogram(_TOKENS), histogram(_TOKENS)
+        self.first_token_seconds = histogram(_SECONDS)
+        self.queue_seconds, self.prefill_seconds = histogram(_SECONDS), histogram(_SECONDS)
+        self.request_seconds, self.decode_seconds = histogram(_SECONDS), histogram(_SECONDS)
+        self.gap_seconds, self.mean_gap_seconds = histogram(_GAP_SECONDS), histogram(_GAP_SECONDS)
+
+    def __getitem__(self, name: str) -> float:
+        return self._cells[_CELL_OF[name]]
+
+    def add(self, name: str, amount: float = 1) -> None:
+        self._cells[_CELL_OF[name]] += amount
+
+
+class Metrics:
+    """Each front counts in its own page of a shared file. So any front can sum them, and a restart loses nothing."""
+
+    def __init__(self, model_name: str, settings: Settings, counts_fd: int, front: int) -> None:
+        self._pages = np.frombuffer(mmap.mmap(counts_fd, 0)).reshape(-1, COUNTS_BYTES // 8)
+        self.own = _counts(self._pages[front])
         self._settings = settings
         # One engine for the whole cluster: autoscalers and gateways expect one value from each address.
         self._vllm_labels = _label_texts({"engine": "0", "model_name": model_name})
-        self._process = CollectorRegistry()
-        ProcessCollector(registry=self._process)
+        self._coordinator = CollectorRegistry()
+        ProcessCollector(pid=os.getppid, registry=self._coordinator)
 
-    def render(self) -> bytes:
-        return "".join(self._texts()).encode() + generate_latest(self._process)
+    def totals(self) -> Counts:
+        return _counts(self._pages.sum(axis=0))
 
-    def _texts(self) -> Iterator[str]:
-        ready = self.engine is not None and self.engine.phase == "serving"
-        families = [_single("ready", "gauge", "1 while a gang serves.", ready), *self._request_families()]
-        ended = ((reason, count) for reason, count in self.outcomes.items() if reason != "queue_full")
+    def render(self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None) -> bytes:
+        return "".join(self._texts(ready, report)).encode() + generate_latest(self._coordinator)
+
+    def _texts(self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None) -> Iterator[str]:
+        totals = self.totals()
+        families = [_single("ready", "gauge", "1 while a gang serves.", ready), *_request_families(totals)]
+        cpu = enumerate(_counts(page)["cpu_seconds"] for page in self._pages)
+        families.append(_by("front", "front_cpu_seconds", "counter", "A front's CPU time.", cpu))
+        ended = ((reason, totals[reason]) for reason in _OUTCOMES if reason != "queue_full")
         vllm_only = [_by("finished_reason", "request_success", "counter", "Requests that ended.", ended)]
-        if self.engine is not None:
-            cluster = self.engine.status()
-            families += [*_engine_families(self.engine.stats()), *_cluster_families(cluster)]
+        if report is not None:
+            stats, cluster = report
+            families += [*_engine_families(stats), *_cluster_families(cluster)]
             vllm_only += self._cache_config(cluster)
         for name, kind, meaning, samples in families:
             yield _text(f"shardline_{name}", kind, meaning, samples, [])
@@ -103,24 +132,6 @@ class Metrics:
                 yield _text(f"vllm:{_VLLM_NAMES[name]}", kind, meaning, samples, self._vllm_labels)
         for name, kind, meaning, samples in vllm_only:
             yield _text(f"vllm:{name}", kind, meaning, samples, self._vllm_labels)
-
-    def _request_families(self) -> Iterator[_Family]:
-        yield _by("outcome", "requests", "counter", "Requests, by outcome.", self.outcomes.items())
-        yield _single("auth_failures", "counter", "Calls refused for a missing or wrong key.", self.auth_failures)
-        yield _single("prompt_tokens", "counter", "Of the requests that got a first token.", self.prompt_tokens)
-        yield _single("generation_tokens", "counter", "Tokens in replies.", self.generated_tokens)
-        for name, meaning, histogram in (
-            ("request_prompt_tokens", "The length of a prompt.", self.prompt_lengths),
-            ("request_generation_tokens", "The length of a reply.", self.reply_lengths),
-            ("time_to_first_token_seconds", "From joining the queue to the first token.", self.first_token_seconds),
-            ("inter_token_latency_seconds", "From one token to the next.", self.gap_seconds),
-            ("request_duration_seconds", "From joining the queue to the end of a reply.", self.request_seconds),
-            ("request_queue_time_seconds", "From joining the queue to first joining a batch.", self.queue_seconds),
-            ("request_prefill_time_seconds", "From first joining a batch to the first token.", self.prefill_seconds),
-            ("request_decode_time_seconds", "From a reply's first token to its last.", self.decode_seconds),
-            ("request_time_per_output_token_seconds", "A reply's mean time between tokens.", self.mean_gap_seconds),
-        ):
-            yield name, "histogram", meaning, histogram.samples()
 
     def _cache_config(self, cluster: ClusterStatus) -> Iterator[_Family]:
         settings = self._settings
@@ -134,6 +145,29 @@ class Metrics:
             }
             labels = {name: str(value) for name, value in config.items()}
             yield "cache_config_info", "gauge", "The KV cache of all serving gangs.", [("", labels, 1)]
+
+
+def _counts(cells: np.ndarray) -> Counts:
+    return Counts(cells.data.cast("B").cast("d"))
+
+
+def _request_families(counts: Counts) -> Iterator[_Family]:
+    yield _by("outcome", "requests", "counter", "Requests, by outcome.", ((name, counts[name]) for name in _OUTCOMES))
+    yield _single("auth_failures", "counter", "Calls refused for a missing or wrong key.", counts["auth_failures"])
+    yield _single("prompt_tokens", "counter", "Of the requests that got a first token.", counts["prompt_tokens"])
+    yield _single("generation_tokens", "counter", "Tokens in replies.", counts["generated_tokens"])
+    for name, meaning, histogram in (
+        ("request_prompt_tokens", "The length of a prompt.", counts.prompt_lengths),
+        ("request_generation_tokens", "The length of a reply.", counts.reply_lengths),
+        ("time_to_first_token_seconds", "From joining the queue to the first token.", counts.first_token_seconds),
+        ("inter_token_latency_seconds", "From one token to the next.", counts.gap_seconds),
+        ("request_duration_seconds", "From joining the queue to the end of a reply.", counts.request_seconds),
+        ("request_queue_time_seconds", "From joining the queue to first joining a batch.", counts.queue_seconds),
+        ("request_prefill_time_seconds", "From first joining a batch to the first token.", counts.prefill_seconds),
+        ("request_decode_time_seconds", "From a reply's first token to its last.", counts.decode_seconds),
+        ("request_time_per_output_token_seconds", "A reply's mean time between tokens.", counts.mean_gap_seconds),
+    ):
+        yield name, "histogram", meaning, histogram.samples()
 
 
 def _engine_families(stats: EngineStats) -> Iterator[_Family]:

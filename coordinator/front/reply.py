@@ -7,7 +7,7 @@ from shardline.coordinator.front import limits
 from shardline.coordinator.front.choice import Choice, Delta, join
 from shardline.errors import InvalidRequestError
 
-_DELTAS_AHEAD = 8  # Beyond these, a slow reader's tokens wait in the engine, and come in fewer deltas.
+_DELTAS_AHEAD = 8  # Beyond these, a slow reader's tokens wait in their stream, and come in fewer deltas.
 _BACKLOG_TOKENS = 64  # A delta of so many shows that its reader is behind.
 _DELTAS_PER_JOIN = 256  # A delta takes ten times the memory of its token.
 _OUTCOMES = ("error", "abort", "length", "stop")
@@ -16,10 +16,9 @@ _OUTCOMES = ("error", "abort", "length", "stop")
 class Reply:
     """Use it in a `with` block: leaving the block aborts the choices that are unfinished."""
 
-    def __init__(self, choices: list[Choice], read_cost: float) -> None:
+    def __init__(self, choices: list[Choice]) -> None:
         self.choices = choices
         self.unfinished = len(choices)
-        self._read_cost = read_cost
         # As at OpenAI, a prompt counts once, however many choices it has.
         self._prompts = [choice for choice in choices if choice.job.is_first_of_prompt]
         self.prompt_tokens = sum(len(choice.job.prompt) for choice in self._prompts)
@@ -61,7 +60,7 @@ class Reply:
 
     async def read(self) -> Delta:
         """Wait for more of any choice. To be called only while some are `unfinished`. One's failure fails them all."""
-        delta = await (self.choices[0].read(self._read_cost) if self._arrivals is None else self._arrivals.get())
+        delta = await (self.choices[0].read() if self._arrivals is None else self._arrivals.get())
         if isinstance(delta, Exception):
             raise delta
         if delta.logprobs and len(delta.logprobs) >= _BACKLOG_TOKENS:
@@ -94,7 +93,7 @@ class Reply:
 
     async def _forward(self, choice: Choice, arrivals: asyncio.Queue[Delta | Exception]) -> None:
         try:
-            while (delta := await choice.read(self._read_cost)).finish_reason is None:
+            while (delta := await choice.read()).finish_reason is None:
                 await arrivals.put(delta)
             await arrivals.put(delta)
         except Exception as error:

@@ -1,6 +1,7 @@
 """What the checkpoint adds to a request: its token ids, its defaults and its limits."""
 
 import io
+import secrets
 from array import array
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -238,7 +239,7 @@ class ServedModel:
         prompt_logprobs = max((count for count in (request.prompt_logprobs, echoed) if count is not None), default=None)
         return Sampling(
             max_tokens=max_tokens,
-            seed=self.defaults.seeds.getrandbits(64) if request.seed == -1 else request.seed % 2**64,
+            seed=secrets.randbits(64) if request.seed == -1 else request.seed % 2**64,
             temperature=temperature,
             top_k=top_k if 0 < top_k < self.spec.vocab else 0,
             top_p=top_p,

@@ -3,27 +3,32 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from shardline.config.settings import Settings
-from shardline.coordinator.engine.interface import Phase, Submission, TokenEngine
+from shardline.contracts.sampling import Sampling
+from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission, TokenEngine
 from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.front.access import ApiKeys
 from shardline.coordinator.front.call import Call
 from shardline.coordinator.front.choice import Choice, Delta
 from shardline.coordinator.front.grammar.pool import GrammarPool
+from shardline.coordinator.front.helper import Helper
 from shardline.coordinator.front.json_text import json_pieces, to_json
+from shardline.coordinator.front.launch import Launch
 from shardline.coordinator.front.metrics import Metrics
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest
 from shardline.coordinator.front.served_model import Job, ServedModel
 from shardline.coordinator.front.turns import FairThreads, FairTurns
 from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
+from shardline.system.ports import is_loopback
 
 _Result = TypeVar("_Result")
 
@@ -39,22 +44,20 @@ _CLIENT = ContextVar("client", default=0)  # Of the call that this task serves.
 @dataclass(frozen=True, slots=True)
 class Backend:
     model: ServedModel
-    engine: TokenEngine
-    context: int  # The engine's max_model_len when a request came, copied because threads may not touch the engine.
+    context: int  # The engine's max_model_len when a request came.
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        """Raises ConfigError."""
-        self.settings = settings
+    def __init__(self, launch: Launch, front: int) -> None:
+        self.settings = settings = launch.settings
         self.model_names = settings.served_model_name or [settings.model]
-        self.created = int(time.time())
-        self.metrics = Metrics(self.model_names[0], settings)
+        self.started_at, self.on_loopback = launch.started_at, is_loopback(launch.host)
+        self.metrics = Metrics(self.model_names[0], settings, launch.counts_fd, front)
+        self.counts = self.metrics.own
         self.keys = ApiKeys(settings.api_key)
-        self.engine: TokenEngine | None = None
-        self.fingerprint: Callable[[], str | None] = lambda: None  # Known once the engine serves.
+        self.engine: TokenEngine  # Set by `start`, as is the next.
+        self._helper: Helper
         self.open_calls = 0
-        self.on_loopback = True
         self._open_choices: Counter[int] = Counter()  # By client, from admission until the reply has been read.
         self._model: ServedModel | None = None
         self._grammars: GrammarPool | None = None
@@ -63,13 +66,14 @@ class Service:
         self._inline_turns = FairTurns(INLINE_PER_TURN)
         self._threads, self._heavy_thread = FairThreads(_THREADS, "shardline-text"), FairThreads(1, "shardline-heavy")
 
-    def start(self, model: ServedModel, engine: TokenEngine) -> None:
-        self._model = model
+    def start(self, model: ServedModel, folder: Path, engine: TokenEngine) -> None:
+        self._model, self.engine, self._helper = model, engine, Helper(model, folder, self.settings)
         self._grammars = GrammarPool(model.dialect.grammars) if model.dialect else None
-        self.engine = self.metrics.engine = engine
 
     def stop(self) -> None:
         self._stopping = True
+        if self._model:
+            self._helper.close()
         if self._grammars:
             self._grammars.close()
 
@@ -77,17 +81,18 @@ class Service:
     def phase(self) -> Phase:
         if self._stopping:
             return "stopped"
-        return "starting" if self.engine is None else self.engine.phase
+        return self.engine.state.phase if self._model else "starting"
+
+    async def report(self) -> tuple[EngineStats, ClusterStatus] | None:
+        return await self.engine.report() if self._model else None
 
     def backend(self) -> Backend:
         """Raises UnavailableError unless the server takes requests."""
-        if self.engine is not None and self.engine.refusal is not None:
-            raise UnavailableError(self.engine.refusal)
-        if self._stopping:
-            raise UnavailableError("The server is stopping.")
-        if self._model is None or self.engine is None:
+        if self._model is None:
             raise UnavailableError("The server is still loading the model. Try again shortly.")
-        return Backend(self._model, self.engine, self.engine.max_model_len)
+        if (state := self.engine.state).refusal or self._stopping:
+            raise UnavailableError(state.refusal or "The server is stopping.")
+        return Backend(self._model, state.max_model_len)
 
     @contextmanager
     def open_call(self, route: str, given_id: str) -> Iterator[Call]:
@@ -106,11 +111,11 @@ class Service:
             call.client = self.keys.identify(authorization)
             _CLIENT.set(call.client)
         except AuthenticationError:
-            self.metrics.auth_failures += 1
+            self.counts.add("auth_failures")
             raise
 
-    @contextmanager
-    def preparing(self, *, for_queue: bool = True) -> Iterator[Callable[[int], None]]:
+    @asynccontextmanager
+    async def preparing(self, *, for_queue: bool = True) -> AsyncIterator[Callable[[int], None]]:
         """A place among the requests that are being read and tokenised, which the engine's queue cannot see.
 
         Yields a function that takes the size of each part read. Both raise QueueFullError.
@@ -131,56 +136,47 @@ class Service:
         self._preparing[client] += 1
         try:
             if for_queue:
-                self.backend().engine.check_room(client)
+                self.backend()
+                await self.engine.check_room(client)
             if not has_place:
                 raise QueueFullError("Too many requests are being read. Retry later, or raise --max-queued-requests.")
             yield hold
         except QueueFullError:
-            self.metrics.outcomes["queue_full"] += 1
+            self.counts.add("queue_full")
             raise
         finally:
             self._preparing[client] -= 1
             self._preparing_bytes[client] -= held
 
-    async def prepare(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
-        """`run_aside`, for a request that is bound for the queue. Raises what the engine's `check_room` does."""
+    async def prepare(
+        self, size_bytes: int, read: Callable[[], tuple[GenerationRequest, _Result]]
+    ) -> tuple[GenerationRequest, _Result, list[Job]]:
+        """Read a request, tokenise it and check its grammar. `read` must pickle, and may return more of its own."""
+        client = _CLIENT.get()
         if size_bytes <= _INLINE_BYTES:
-            # A burst of small requests would otherwise be tokenised in one turn of the loop, with no step between.
-            await self._inline_turns.wait(_CLIENT.get())
-        self.backend().engine.check_room(_CLIENT.get())  # The queue may have filled since the request came.
-        return await self.run_aside(size_bytes, work)
+            await self._inline_turns.wait(client)  # Or a burst would hold up the streams under way.
+        await self.engine.check_room(client)  # The queue may have filled since the request came.
+        if size_bytes <= _INLINE_BYTES:
+            parsed = read()
+            read, size_bytes = lambda: parsed, _INLINE_BYTES + 1 if parsed[0].is_laborious else 0
+        request, rest, jobs = await self.run_on_model(size_bytes, partial(_read_jobs, read, self.settings))
+        if self._grammars and self._model and (source := jobs[0].grammar):
+            eos = self._model.eos_token_ids
+            samplings = [_ending_with_its_grammar(job.sampling, eos) for job in jobs]
+            grammar, use = await self._grammars.check(source, client, len(jobs))
+            samplings = [replace(sampling, grammar=grammar, grammar_use=use) for sampling in samplings]
+            jobs = [replace(job, sampling=each, grammar=None) for job, each in zip(jobs, samplings, strict=True)]
+        return request, rest, jobs
 
-    async def prepare_jobs(
-        self, size_bytes: int, read: Callable[[], _Result], generation_of: Callable[[_Result], GenerationRequest]
-    ) -> tuple[_Result, list[Job]]:
-        """Read a request and tokenise it. Raises what those and `prepare` do."""
+    async def run_on_model(self, size_bytes: int, work: Callable[[Backend], _Result]) -> _Result:
+        """As `run_aside`, for reading a request. The largest go to the helper process, so `work` must pickle."""
         backend = self.backend()
-
-        def jobs_of(request: GenerationRequest) -> list[Job]:
-            choices, limit = len(request.prompts) * request.n, self.settings.max_queued_requests
-            if choices > max(1, limit):
-                field = "n" if request.n > 1 else "prompt"
-                message = f"With this '{field}' the request has {choices} choices, but the queue holds only {limit}."
-                raise InvalidRequestError(f"{message} Ask for fewer, or raise --max-queued-requests.", field)
-            return backend.model.prepare(request, backend.context)
-
-        def work() -> tuple[_Result, list[Job] | None]:
-            generation = generation_of(request := read())
-            return request, None if size_bytes <= _INLINE_BYTES and generation.is_laborious else jobs_of(generation)
-
-        request, jobs = await self.prepare(size_bytes, work)
-        return request, jobs or await self.run_aside(_INLINE_BYTES + 1, partial(jobs_of, generation_of(request)))
-
-    async def check_grammar(self, jobs: list[Job], call: Call) -> list[Job]:
-        """A request's jobs, with their grammar if they have one. Raises what GrammarPool.check does."""
-        if self._grammars is None or (source := jobs[0].grammar) is None:
-            return jobs
-        grammar, use = await self._grammars.check(source, call.client, len(jobs))
-        samplings = (replace(job.sampling, grammar=grammar, grammar_use=use) for job in jobs)
-        return [replace(job, sampling=sampling, grammar=None) for job, sampling in zip(jobs, samplings, strict=True)]
+        if size_bytes > _HEAVY_BYTES:
+            return await self.run_aside(size_bytes, partial(self._helper.run, partial(_on, work, backend.context)))
+        return await self.run_aside(size_bytes, partial(work, backend))
 
     async def run_aside(self, size_bytes: int, work: Callable[[], _Result]) -> _Result:
-        """Do work whose cost grows with `size_bytes` without stalling the loop, which also schedules steps.
+        """Do work whose cost grows with `size_bytes` without stalling this front's streams.
 
         The largest take turns in one thread, which bounds their memory and keeps the others from waiting.
         """
@@ -202,26 +198,52 @@ class Service:
             return await self.run_aside(size_bytes, lambda: "".join(json_pieces(shape())))
         return await self.run_aside(size_bytes, lambda: to_json(shape()))
 
-    def submit(self, jobs: list[Job], call: Call, read_cost: float = 1.0) -> Reply:
-        """All of the jobs or none. For `read_cost`, see TokenStream.read."""
-        engine = self.backend().engine
-        submission = Submission(
-            [(j.prompt, j.sampling) for j in jobs], call.client, call.request_id, jobs[0].cache_salt
-        )
+    async def submit(self, request: GenerationRequest, jobs: list[Job], call: Call) -> Reply:
+        """All of the jobs or none."""
+        choices, client, began = [(job.prompt, job.sampling) for job in jobs], call.client, time.monotonic()
+        submission = Submission(choices, client, call.request_id, jobs[0].cache_salt, request.seed != -1)
+        self._open_choices[client] += len(jobs)
         try:
-            self._check_unread(engine, self._open_choices[call.client] + len(jobs))
-            streams = engine.submit(submission)
-        except QueueFullError:
-            self.metrics.outcomes["queue_full"] += 1
+            await self._check_unread(client)
+            streams = await self.engine.submit(submission)
+        except BaseException as error:
+            self._open_choices[client] -= len(jobs)
+            self.counts.add("queue_full", isinstance(error, QueueFullError))
             raise
-        choices = [Choice(index, jobs[index], stream, self.metrics) for index, stream in enumerate(streams)]
-        call.reply = Reply(choices, read_cost)
-        self._open_choices[call.client] += len(choices)
+        call.reply = Reply([Choice(n, jobs[n], stream, self.counts, began) for n, stream in enumerate(streams)])
         return call.reply
 
-    def _check_unread(self, engine: TokenEngine, open_choices: int) -> None:
+    async def _check_unread(self, client: int) -> None:
         """The engine forgets a request that has finished, but its reply holds memory until it has been read."""
-        places, rows = self.settings.max_queued_requests, self.settings.max_num_seqs
-        if open_choices > places + rows and open_choices > places + rows * len(engine.status().gangs):
-            engine.check_room(_CLIENT.get())
+        rows = self.settings.max_num_seqs * max(1, self.engine.state.replicas)
+        if self._open_choices[client] > self.settings.max_queued_requests + rows:
+            await self.engine.check_room(client)
             raise QueueFullError("Too many replies are open. Read or close them, or raise --max-queued-requests.")
+
+
+def _on(work: Callable[[Backend], _Result], context: int, model: ServedModel) -> _Result:
+    return work(Backend(model, context))
+
+
+def _read_jobs(
+    read: Callable[[], tuple[GenerationRequest, _Result]], settings: Settings, backend: Backend
+) -> tuple[GenerationRequest, _Result, list[Job]]:
+    request, rest = read()
+    choices, limit = len(request.prompts) * request.n, settings.max_queued_requests
+    if choices > limit:
+        field = "n" if request.n > 1 else "prompt"
+        message = f"With this '{field}' the request has {choices} choices, but the queue holds only {limit}."
+        raise InvalidRequestError(f"{message} Ask for fewer, or raise --max-queued-requests.", field)
+    # These may be large, and the jobs have all that is needed of them.
+    dropped = {"output_format": None, "prompts": request.prompts if settings.enable_log_requests else []}
+    return request.model_copy(update=dropped), rest, backend.model.prepare(request, backend.context)
+
+
+def _ending_with_its_grammar(sampling: Sampling, eos: frozenset[int]) -> Sampling:
+    """Nothing can follow a complete grammar, so to ignore EOS is only to put it off for as long as the grammar lets."""
+    if eos <= sampling.stop_token_ids:
+        return sampling
+    if sampling.stop_token_ids:
+        message = "Structured output takes 'ignore_eos' or 'stop_token_ids', but not both. Leave one out."
+        raise InvalidRequestError(message, "ignore_eos")
+    return replace(sampling, stop_token_ids=eos, min_tokens=sampling.max_tokens)

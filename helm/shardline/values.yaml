@@ -44,6 +44,9 @@ cache:
   storageClass: ""
   existingClaim: "" # In their place, one claim for all pods. It must be ReadWriteMany, unless they share a node.
 
+# The coordinator's processes that serve HTTP and gRPC. Add a core and 512Mi to its resources for each one more.
+apiServerCount: 1
+
 coordinator:
   resources:
     requests: {cpu: 1, memory: 1Gi}

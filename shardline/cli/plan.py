@@ -26,7 +26,8 @@ def plan(
     from shardline.checkpoint.config_fields import Fields
     from shardline.checkpoint.quantization import read_ignored
     from shardline.checkpoint.tied_head import head_differs
-    from shardline.coordinator.preflight import check_flags, check_model, check_present_files
+    from shardline.coordinator.front.launch import check_flags
+    from shardline.coordinator.preflight import check_model, check_present_files
     from shardline.planning.advice import check_count, explain_misfit
     from shardline.planning.cards import parse_gpus
     from shardline.planning.memory import Layout

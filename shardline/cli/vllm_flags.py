@@ -20,7 +20,6 @@ ALIASES = {
     "-O": "--optimization-level",
     "-cc": "--compilation-config",
     "-ac": "--attention-config",
-    "-asc": "--api-server-count",
     "-pp": "--pipeline-parallel-size",
     "-dcp": "--decode-context-parallel-size",
     "-pcp": "--prefill-context-parallel-size",
@@ -50,7 +49,7 @@ _IGNORED = {
         "preemption-mode= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager disable-sliding-window"
     ),
     "Shardline starts its own processes": (
-        "distributed-executor-backend= data-parallel-backend= api-server-count= disable-frontend-multiprocessing "
+        "distributed-executor-backend= data-parallel-backend= disable-frontend-multiprocessing "
         "master-addr= master-port= data-parallel-address= data-parallel-rpc-port="
     ),
     "each worker reads its own slices of the weights": (

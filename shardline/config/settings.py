@@ -146,6 +146,10 @@ class Settings:
     ] = field(default_factory=list)
     ssl_certfile: Annotated[str | None, _network("A PEM certificate chain: both public ports then use TLS.")] = None
     ssl_keyfile: Annotated[str | None, _network("Its private key, if that is in a file of its own.")] = None
+    api_server_count: Annotated[
+        int | None,
+        _network("How many processes serve the APIs. By default one a replica, up to 4.", "-asc", least=1, most=64),
+    ] = None
 
     enable_expert_parallel: Annotated[bool, _compute("Give each worker whole experts, not slices.", "-ep")] = False
     expert_placement_strategy: Annotated[ExpertPlacement, _compute("How whole experts are dealt out.")] = "linear"

@@ -123,7 +123,7 @@ class Supervisor:
         for slot in ended:
             assert slot.process is not None
             process, slot.process, slot.holding = slot.process, None, False
-            ending = _describe_exit(process.returncode)
+            ending = describe_exit(process.returncode)
             if slot.killed_as_frozen:
                 ending = f"is frozen: a signal stopped it for {self._frozen_seconds:g} s."
             if slot.killed_as_frozen or process.returncode:
@@ -157,7 +157,7 @@ class Supervisor:
 
     def _kill_if_frozen(self, slot: Slot, pid: int, elapsed: float) -> None:
         """A stopped process can neither be dismissed nor notice its own silence."""
-        slot.stopped_seconds = slot.stopped_seconds + elapsed if _is_stopped(pid) else 0.0
+        slot.stopped_seconds = slot.stopped_seconds + elapsed if is_stopped(pid) else 0.0
         if slot.stopped_seconds > self._frozen_seconds:
             self.kill(pid)
             slot.killed_as_frozen = True
@@ -179,14 +179,14 @@ class Supervisor:
                 self._on_note(text)
 
 
-def _is_stopped(pid: int) -> bool:
+def is_stopped(pid: int) -> bool:
     try:
         return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
     except ChildProcessError:  # It has just exited.
         return False
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}."
     if code == -signal.SIGKILL:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import threading
 import time
-from contextlib import AsyncExitStack
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -109,10 +108,9 @@ def test_the_tokenizers_other_files_are_fetched(monkeypatch, name):
 
 async def test_a_broken_tokenizer_is_refused_before_the_weights_download(monkeypatch, tmp_path):
     monkeypatch.setitem(FILES, "config.json", json.dumps(LLAMA))
-    cluster = SimpleNamespace(supervisor=object())
+    cluster, fronts = SimpleNamespace(supervisor=object()), SimpleNamespace(launch=SimpleNamespace(host="::1"))
     with pytest.raises(ConfigError, match="not a valid tokenizer"):
-        async with AsyncExitStack() as cleanup:
-            await start_up(settings(model="org/model", device="cpu"), cluster, cleanup)
+        await start_up(settings(model="org/model", device="cpu"), cluster, fronts)
     assert not list(tmp_path.rglob("*.safetensors"))
 
 

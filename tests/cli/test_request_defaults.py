@@ -10,10 +10,10 @@ import pytest
 from shardline import AsyncClient
 from shardline.cli.command_line import parse_settings
 from shardline.coordinator.front.defaults import Defaults
-from shardline.coordinator.front.listeners import Front
+from shardline.coordinator.front.served_model import ServedModel
 from shardline.errors import ConfigError
 from shardline.models.families import load_model_spec
-from tests.coordinator.front.scripted import HELLO, ScriptedEngine, ids, serving
+from tests.coordinator.front.scripted import HELLO, ScriptedEngine, ids, listening, serving
 from tests.coordinator.front.text.checkpoints import smollm_folder
 
 
@@ -23,14 +23,10 @@ def parse(line):
 
 @asynccontextmanager
 async def started(line):
-    front, engine = await Front.bind(parse(line)), ScriptedEngine()
-    try:
-        front.load(smollm_folder(), load_model_spec(smollm_folder(), {}))
-        await front.start(engine)
-        async with AsyncClient(front.grpc_address) as client:
-            yield client, engine.streams
-    finally:
-        await front.stop()
+    async with listening(settings := parse(line)) as front, AsyncClient(front.grpc_address) as client:
+        model = ServedModel.load(smollm_folder(), load_model_spec(smollm_folder(), {}), settings)
+        front.service.start(model, smollm_folder(), engine := ScriptedEngine())
+        yield client, engine.streams
 
 
 @pytest.mark.parametrize(
@@ -72,22 +68,19 @@ def test_a_bad_default_is_refused_at_start_up(tmp_path, line):
 
 async def test_a_request_wins_over_the_defaults_but_not_over_the_cap():
     line = (
-        """--chat-template '{{ mood }}' --default-chat-template-kwargs.mood calm --seed 5 """
+        """--chat-template '{{ mood }}' --default-chat-template-kwargs.mood calm """
         """--override-generation-config '{"temperature": 0.5, "max_new_tokens": 7}'"""
     )
-    runs = []
-    for _ in range(2):
-        async with started(line) as (client, streams):
-            await client.chat(HELLO)
-            await client.chat(HELLO, chat_template_kwargs={"mood": "wild"}, temperature=2, max_tokens=50)
-            await client.chat(HELLO, seed=1, max_tokens=3)
-        runs.append([stream.sampling.seed for stream in streams])
+    async with started(line) as (client, streams):
+        await client.chat(HELLO)
+        await client.chat(HELLO, chat_template_kwargs={"mood": "wild"}, temperature=2, max_tokens=50)
+        await client.chat(HELLO, seed=1, max_tokens=3)
     assert [(s.prompt, s.sampling.temperature, s.sampling.max_tokens) for s in streams] == [
         (ids("calm"), 0.5, 7),
         (ids("wild"), 2, 7),
         (ids("calm"), 0.5, 3),
     ]
-    assert runs[0] == runs[1] and len(set(runs[0])) == 3 and runs[0][2] == 1
+    assert len({stream.sampling.seed for stream in streams}) == 3 and streams[2].sampling.seed == 1
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,61 @@
 """An Engine over fake workers, whose steps wait until a test runs them."""
 
 import asyncio
+import pickle
 from collections import deque
 from functools import partial
-from types import SimpleNamespace
 
 from shardline.coordinator.engine.engine import Engine
 from shardline.coordinator.engine.interface import ClusterStatus, Submission
 from shardline.coordinator.engine.replica import Replica
+from shardline.coordinator.engine.streams import Outbox, RequestStream
 from shardline.coordinator.scheduling.scheduler import Limits
-from shardline.v1.worker_pb2 import Compiled, Vocabulary
+from shardline.v1.worker_pb2 import Compiled
 from tests.coordinator.fake_worker import FakeWorker
 
 BLOCK_SIZE = 4
-EOS = 99  # The fake worker never draws it.
 
 
 def new_engine(max_queued_requests: int = 1000) -> Engine:
-    engine = Engine(max_queued_requests, SimpleNamespace(status=lambda: ClusterStatus([], 0, None), profile=None))
-    engine.vocabulary = lambda: Vocabulary(eos_token_ids=[EOS])
-    return engine
+    return Engine(max_queued_requests)
+
+
+def submit_all(engine, submission):
+    """As a front does, but for the socket."""
+
+    def deliver(batch):
+        batch = pickle.loads(pickle.dumps(batch))
+        for number, news in zip(batch[::2], batch[1::2], strict=True):
+            streams[number].receive(news)
+
+    outbox, numbers = Outbox(deliver), range(len(submission.choices))
+    streams = [RequestStream(lambda is_unfinished, number=number: engine.abort(outbox, number)) for number in numbers]
+    engine.submit(submission, outbox, numbers)
+    return streams
 
 
 def submit(engine, prompt, sampling, client=0):
-    return engine.submit(Submission([(prompt, sampling)], client))[0]
+    return submit_all(engine, Submission([(prompt, sampling)], client))[0]
+
+
+class LocalEngine:
+    """The TokenEngine of a front in the test's own process."""
+
+    def __init__(self, engine):
+        self._engine = engine
+
+    @property
+    def state(self):
+        return self._engine.state(None)
+
+    async def submit(self, submission):
+        return submit_all(self._engine, submission)
+
+    async def check_room(self, client):
+        self._engine.check_room(client)
+
+    async def report(self):
+        return self._engine.stats(), ClusterStatus([], 0, None)
 
 
 class ManualGang:

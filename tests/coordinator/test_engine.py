@@ -3,10 +3,11 @@ import asyncio
 import pytest
 
 from shardline.contracts.sampling import Sampling
-from shardline.coordinator.engine.streams import READERS_PER_TURN
+from shardline.coordinator.engine.interface import Submission
+from shardline.coordinator.engine.streams import Outbox
 from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, UnavailableError
 from tests.coordinator.fake_worker import POISON, expected_output
-from tests.coordinator.replicas import EOS, ManualGang, new_engine, read_all, submit
+from tests.coordinator.replicas import ManualGang, new_engine, read_all, submit
 
 
 @pytest.fixture
@@ -27,32 +28,15 @@ async def test_tokens_that_wait_for_a_reader_come_in_one_chunk(engine):
     assert [each.logprob for each in first.logprobs + last.logprobs] == [-token for token in expected]
 
 
-async def test_the_next_step_leaves_first_and_readers_wake_a_few_at_a_time(engine):
-    gang = ManualGang(engine)
-    reads = [asyncio.create_task(submit(engine, [n], Sampling(9, seed=0)).read()) for n in range(40)]
+async def test_the_next_step_leaves_first_and_then_a_steps_tokens_in_one_message(engine):
+    gang, batches = ManualGang(engine), []
+    engine.submit(Submission([([n], Sampling(9, seed=0)) for n in range(40)]), Outbox(batches.append), range(40))
     while len(gang.steps) < 2:
         await asyncio.sleep(0)
     await gang.answer()
-    assert len(gang.steps) == 2
-    woken = 0
-    while woken < len(reads):
-        await asyncio.sleep(0)
-        done = [read.done() for read in reads]
-        assert done == sorted(done, reverse=True) and sum(done) - woken <= READERS_PER_TURN
-        woken = sum(done)
-
-
-async def test_a_first_token_does_not_wait_behind_streams_under_way(engine):
-    gang = ManualGang(engine)
-    earlier = [submit(engine, [n], Sampling(9, seed=0)) for n in range(20)]
-    await gang.answer()
-    await asyncio.gather(*(stream.read() for stream in earlier))
-    newcomer = submit(engine, [30], Sampling(9, seed=0))
-    await gang.answer(4)
-    reads = [asyncio.create_task(stream.read()) for stream in (*earlier, newcomer)]
-    await reads[-1]
-    assert sum(read.done() for read in reads) <= READERS_PER_TURN
-    await asyncio.gather(*reads)
+    assert len(gang.steps) == 2 and not batches
+    await asyncio.sleep(0)
+    assert [batch[::2] for batch in batches] == [list(range(40))]
 
 
 @pytest.mark.parametrize("ended_by", ["its time", "a result"])
@@ -291,14 +275,3 @@ async def test_a_grammar_that_fails_on_the_workers_says_why(engine):
         with pytest.raises(InvalidRequestError, match=f"{reason}.*Simplify"):
             await stream.read()
     assert gang.replica.load == 0
-
-
-async def test_under_a_grammar_ignoring_eos_only_puts_it_off(engine):
-    gang = ManualGang(engine)
-    submit(engine, [1], Sampling(5, seed=0, grammar="a"))
-    await gang.compile()
-    await asyncio.sleep(0)
-    (row,) = gang.steps[0].new_rows
-    assert (row.stop_token_ids, row.min_length) == ([EOS], row.max_length)
-    with pytest.raises(InvalidRequestError, match="not both"):
-        submit(engine, [1], Sampling(5, seed=0, grammar="a", stop_token_ids=frozenset({7})))

@@ -88,7 +88,7 @@ class Simulation:
             self.engine.remove_replica(gang.replica)
         stats = self.engine.stats()
         assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
-        assert not self.engine._streams and not self.engine._homes and not self.engine._trials
+        assert not self.engine._feeds and not self.engine._homes and not self.engine._trials
         self.seen += Counter(preemptions=stats.preemptions, resumed=stats.resumed_requests)
         for client, reader in zip(self.clients, self.readers, strict=True):
             self.check_reply(client, reader.exception())
@@ -186,8 +186,7 @@ async def test_only_killers_fail_and_every_other_reply_is_exact(seeds, monkeypat
             yield transfer
 
     monkeypatch.setattr(routing, "transfers", counted_transfers)
-    monkeypatch.setattr("shardline.coordinator.engine.streams._PAUSE_SECONDS", 0)  # Time would make runs differ.
-    monkeypatch.setattr("shardline.coordinator.scheduling.pacing._GATHERING_SECONDS", 0)
+    monkeypatch.setattr("shardline.coordinator.scheduling.pacing._GATHERING_SECONDS", 0)  # Time would make runs differ.
     for seed in seeds:
         simulation = Simulation(seed)
         try:

@@ -21,8 +21,8 @@ from shardline.coordinator.front.grpc.messages import (
     read_prompt,
     write_response,
 )
+from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest, read_request
-from shardline.coordinator.front.served_model import Job
 from shardline.coordinator.front.service import Backend, Service
 from shardline.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
 from shardline.v1 import inference_pb2 as pb
@@ -42,7 +42,7 @@ def create_server(service: Service) -> grpc.aio.Server:
     server = grpc.aio.server(
         interceptors=[_KeyCheck(service)] if service.settings.api_key else [],
         options=[
-            ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
+            ("grpc.so_reuseport", 1),  # The fronts share the port.
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
             # By default gRPC cancels calls once 1000 await Python, or one has for 30 s. Our queue is to decide that.
             ("grpc.server.max_pending_requests", _BURST_CALLS),
@@ -118,7 +118,7 @@ class _Inference:
             await method(call, context)
 
     async def _generate(self, call: Call, context: "Context[Any, Any]") -> None:
-        with self._service.submit(await self._prepare(call, await _read(context)), call) as reply:
+        with await self._submit(call, await _read(context)) as reply:
             encode = partial(write_response, reply)
             while reply.unfinished:
                 response = await self._service.encode(await reply.read(), encode)
@@ -126,27 +126,22 @@ class _Inference:
                     await _write(context, response)
         await _write(context, response)  # Outside the block, so that a slow reader holds no row.
 
-    async def _prepare(self, call: Call, data: bytes) -> list[Job]:
-        def read() -> GenerationRequest:
-            request = parse_message(pb.GenerateRequest, data)
-            return read_request([read_prompt(request.prompt)], option_fields(request.options))
-
-        with self._service.preparing() as hold:
+    async def _submit(self, call: Call, data: bytes) -> Reply:
+        async with self._service.preparing() as hold:
             hold(size := len(data))
             is_cheap = size <= _INLINE_ID_BYTES and parse_message(pb.GenerateRequest, data).prompt.HasField("token_ids")
-            generation, jobs = await self._service.prepare_jobs(0 if is_cheap else size, read, lambda same: same)
-            jobs = await self._service.check_grammar(jobs, call)
+            generation, _, jobs = await self._service.prepare(0 if is_cheap else size, partial(_read_generate, data))
         call.log_prompts(generation.prompts)
-        return jobs
+        return await self._service.submit(generation, jobs, call)
 
     async def _answer_aside(
-        self, answer: Callable[[bytes, Backend], Message], call: Call, context: "Context[Any, Any]"
+        self, answer: Callable[[bytes, Backend], bytes], call: Call, context: "Context[Any, Any]"
     ) -> None:
-        data, backend = await _read(context), self._service.backend()
-        with self._service.preparing(for_queue=False) as hold:
+        data = await _read(context)
+        async with self._service.preparing(for_queue=False) as hold:
             hold(len(data))
-            response = await self._service.run_aside(len(data), partial(answer, data, backend))
-            hold(response.ByteSize())  # Until it has been read.
+            response = await self._service.run_on_model(len(data), partial(answer, data))
+            hold(len(response))  # Until it has been read.
             await _write(context, response)
 
     async def _model_info(self, call: Call, context: "Context[Any, Any]") -> None:
@@ -163,14 +158,19 @@ class _Inference:
         await _write(context, info)
 
 
-def _tokenize(data: bytes, backend: Backend) -> Message:
+def _read_generate(data: bytes) -> tuple[GenerationRequest, None]:
+    request = parse_message(pb.GenerateRequest, data)
+    return read_request([read_prompt(request.prompt)], option_fields(request.options)), None
+
+
+def _tokenize(data: bytes, backend: Backend) -> bytes:
     prompt = read_prompt(parse_message(pb.TokenizeRequest, data).prompt)
-    return pb.TokenizeResponse(token_ids=backend.model.token_ids(prompt, backend.context))
+    return pb.TokenizeResponse(token_ids=backend.model.token_ids(prompt, backend.context)).SerializeToString()
 
 
-def _detokenize(data: bytes, backend: Backend) -> Message:
+def _detokenize(data: bytes, backend: Backend) -> bytes:
     token_ids = read_ids("token_ids", parse_message(pb.DetokenizeRequest, data).token_ids)
-    return pb.DetokenizeResponse(text=backend.model.text_of(token_ids, "token_ids"))
+    return pb.DetokenizeResponse(text=backend.model.text_of(token_ids, "token_ids")).SerializeToString()
 
 
 async def _read(context: "Context[Any, Any]") -> bytes:
@@ -184,10 +184,10 @@ async def _read(context: "Context[Any, Any]") -> bytes:
     return data
 
 
-async def _write(context: "Context[Any, Any]", response: Message) -> None:
+async def _write(context: "Context[Any, Any]", response: Message | bytes) -> None:
     try:
         async with asyncio.timeout(limits.WRITE_SECONDS):
-            await context.write(response.SerializeToString())
+            await context.write(response if isinstance(response, bytes) else response.SerializeToString())
     except TimeoutError:
         raise DeadlineExceededError(f"The reply was not read for {limits.WRITE_SECONDS} seconds.") from None
 

@@ -34,7 +34,6 @@ class ProfileQuery(RequestModel, strict=False):
 class OperatorRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._started_at = time.monotonic()
 
     async def health(self, http: web.Request) -> web.Response:
         return self._probe(passes=self._service.phase not in ("starting", "stopped"))
@@ -44,23 +43,24 @@ class OperatorRoutes:
 
     async def metrics(self, http: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=self._service.metrics.render(), headers=headers)
+        body = self._service.metrics.render(self._service.phase == "serving", await self._service.report())
+        return web.Response(body=body, headers=headers)
 
     async def status(self, http: web.Request) -> web.Response:
-        service, engine = self._service, self._service.engine
-        stats = engine.stats() if engine else None
+        service, totals = self._service, self._service.metrics.totals()
+        stats, cluster = await service.report() or (None, ClusterStatus([], 0, None))
         return web.json_response(
             {
                 "model": service.model_names[0],
                 "phase": service.phase,
-                "uptime_seconds": time.monotonic() - self._started_at,
+                "uptime_seconds": time.time() - service.started_at,
                 "running": stats.running if stats else 0,
                 "waiting": stats.waiting if stats else 0,
                 "kv_usage": stats.kv_usage if stats else 0.0,
-                "prompt_tokens": service.metrics.prompt_tokens,
-                "generation_tokens": service.metrics.generated_tokens,
+                "prompt_tokens": int(totals["prompt_tokens"]),
+                "generation_tokens": int(totals["generated_tokens"]),
                 "gang_restarts": stats.gang_restarts if stats else 0,
-                **asdict(engine.status() if engine else ClusterStatus([], 0, None)),
+                **asdict(cluster),
             }
         )
 
@@ -70,7 +70,8 @@ class OperatorRoutes:
         if unknown := http.query.keys() - ProfileQuery.model_fields.keys():
             raise InvalidRequestError(f"/profile takes seconds, gang and rank, not {brief(min(unknown))}.")
         query = ProfileQuery.read(http.query)
-        trace = await self._service.backend().engine.profile(query.gang, query.rank, query.seconds)
+        self._service.backend()
+        trace = await self._service.engine.profile(query.gang, query.rank, query.seconds)
         headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"'}
         return web.Response(body=trace, content_type="application/gzip", headers=headers)
 

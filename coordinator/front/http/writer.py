@@ -15,6 +15,7 @@ from shardline.coordinator.front.service import Service
 
 _WRITE_BYTES = 256 * 1024  # The deadline is for each write, so a slow link may take any time over a long reply.
 _NEVER_WAITS_BYTES = 4096  # Into an empty buffer, so much stays below the transport's high-water mark.
+_JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 
 
 async def begin(http: web.Request, headers: dict[str, str]) -> web.StreamResponse:
@@ -43,6 +44,16 @@ async def write(http: web.Request, response: web.StreamResponse, data: bytes, *,
         raise ConnectionResetError from None
 
 
+async def send_body(http: web.Request, body: bytes) -> web.StreamResponse:
+    """A whole reply whose JSON is at hand."""
+    if len(body) <= _NEVER_WAITS_BYTES:
+        return web.json_response(text=body.decode())
+    response = await begin(http, _JSON_HEADERS)
+    with suppress(ConnectionError):
+        await write(http, response, body, last=True)
+    return response
+
+
 async def send_json(
     http: web.Request, service: Service, size_bytes: int, shape: Callable[[], object]
 ) -> web.StreamResponse:
@@ -50,9 +61,9 @@ async def send_json(
     pieces = json_pieces(await service.run_aside(size_bytes, shape))
     take = partial(take_bytes, pieces, _WRITE_BYTES)
     body = await service.run_aside(size_bytes, take)
-    if len(body) <= _NEVER_WAITS_BYTES:
-        return web.json_response(text=body.decode())
-    response = await begin(http, {"Content-Type": "application/json; charset=utf-8"})
+    if len(body) < _WRITE_BYTES:
+        return await send_body(http, body)
+    response = await begin(http, _JSON_HEADERS)
     with suppress(ConnectionError):
         while len(body) >= _WRITE_BYTES:
             await write(http, response, body)

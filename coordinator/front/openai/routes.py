@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
@@ -12,11 +11,13 @@ from shardline.coordinator.front.chat_prompt import read_chat_prompt
 from shardline.coordinator.front.choice import Delta
 from shardline.coordinator.front.http.errors import describe, read_body
 from shardline.coordinator.front.http.openapi import document
-from shardline.coordinator.front.http.writer import begin, send_json, write
-from shardline.coordinator.front.json_text import to_json
+from shardline.coordinator.front.http.writer import begin, send_body, send_json, write
+from shardline.coordinator.front.json_text import json_pieces, to_json
 from shardline.coordinator.front.openai.logprobs import Json, LogprobShapes
 from shardline.coordinator.front.openai.request import (
     DetokenizeRequest,
+    OpenAIRequest,
+    ReplyFields,
     TokenizeChat,
     TokenizeFields,
     TokenizeText,
@@ -27,10 +28,9 @@ from shardline.coordinator.front.openai.request import (
 )
 from shardline.coordinator.front.openai.response import ChatWriter, CompletionWriter, ResponseWriter
 from shardline.coordinator.front.reply import Reply
-from shardline.coordinator.front.request import TextPrompt
+from shardline.coordinator.front.request import GenerationRequest, TextPrompt
 from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
 
-_READ_COST = 0.2  # Against a write over gRPC, which also shares a queue with the workers' messages.
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -70,44 +70,39 @@ class OpenAIRoutes:
         return {
             "id": name,
             "object": "model",
-            "created": self._service.created,
+            "created": int(self._service.started_at),
             "owned_by": "shardline",
             "max_model_len": self._service.backend().context,
-            "system_fingerprint": self._service.fingerprint(),
+            "system_fingerprint": self._service.engine.state.fingerprint,
         }
 
     async def _answer_aside(self, http: web.Request, answer: Callable[[Json, Backend], Json]) -> web.StreamResponse:
-        def work() -> Json:
-            return answer(open_body(body, self._service.model_names), backend)
-
-        backend = self._service.backend()
-        with self._service.preparing(for_queue=False) as hold:
+        service = self._service
+        service.backend()
+        async with service.preparing(for_queue=False) as hold:
             body = await read_body(http, hold)
-            answered = await self._service.run_aside(len(body), work)
-            hold(len(answered.get("prompt", "")))  # Until it has been read.
-            return await send_json(http, self._service, len(body), lambda: answered)
+            answered = await service.run_on_model(len(body), partial(_answer, answer, body, service.model_names))
+            hold(len(answered))  # Until it has been read.
+            return await send_body(http, answered)
 
     async def _generate(self, http: web.Request, chat: bool) -> web.StreamResponse:
         call, service = CURRENT_CALL.get(), self._service
         tokenizer = service.backend().model.tokenizer
-        with service.preparing() as hold:
+        async with service.preparing() as hold:
             body = await read_body(http, hold)
-            request, jobs = await service.prepare_jobs(
-                len(body), partial(read_openai_request, body, chat, service.model_names), lambda read: read.generation
-            )
+            generation, rest, jobs = await service.prepare(len(body), partial(_read, body, chat, service.model_names))
             del body  # It may be large, and the reply long.
-            jobs = await service.check_grammar(jobs, call)
-        self._unknown_fields.note(request.unknown_fields)
-        call.log_prompts(request.generation.prompts)
-        # These may be large too, and the jobs have all that is needed of them.
-        generation = request.generation.model_copy(update={"prompts": [], "output_format": None})
-        request = replace(request, generation=generation, unknown_fields=[])
-        with service.submit(jobs, call, _READ_COST) as reply:
+        model, reply_fields, unknown_fields = rest
+        self._unknown_fields.note(unknown_fields)
+        del rest, unknown_fields  # So may these.
+        call.log_prompts(generation.prompts)
+        request = OpenAIRequest(generation, model, reply_fields, [])
+        with await service.submit(generation, jobs, call) as reply:
             format = (ChatWriter if chat else CompletionWriter)(request, reply, tokenizer, call.request_id)
             if request.reply.stream:
                 return await self._stream(http, reply, format, request.reply.stream_options.include_usage)
             deltas = await reply.read_all()
-        system = {"system_fingerprint": service.fingerprint()}
+        system = {"system_fingerprint": service.engine.state.fingerprint}
         size_bytes = sum(map(format.weigh, deltas)) * BYTES_PER_LOGPROB
         return await send_json(http, service, size_bytes, lambda: format.whole(deltas) | system)
 
@@ -145,6 +140,15 @@ class OpenAIRoutes:
 
 def _events(*payloads: str) -> bytes:
     return "".join(f"data: {payload}\n\n" for payload in payloads).encode()
+
+
+def _read(body: bytes, chat: bool, names: list[str]) -> tuple[GenerationRequest, tuple[str, ReplyFields, list[str]]]:
+    request = read_openai_request(body, chat, names)
+    return request.generation, (request.model, request.reply, request.unknown_fields)
+
+
+def _answer(answer: Callable[[Json, Backend], Json], body: bytes, names: list[str], backend: Backend) -> bytes:
+    return "".join(json_pieces(answer(open_body(body, names), backend))).encode()
 
 
 def _tokenize(values: Json, backend: Backend) -> Json:

@@ -47,6 +47,10 @@ class ReplyParser:
         self._tokens_before_draft = 0
         self._machine = self._reply()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A generator cannot be pickled, so a parser travels as a new one, before it is fed."""
+        return ReplyParser, (self._form,)
+
     @property
     def called(self) -> bool:
         """Whether the reply holds calls, and none that broke."""

@@ -31,6 +31,7 @@ spec:
             - --worker-port=50052
             - --device={{ ternary "cpu" "cuda" (empty .Values.gpuResource) }}
             - --tensor-parallel-size={{ mul .Values.gang.hosts .Values.gang.ranksPerHost }}
+            - --api-server-count={{ .Values.apiServerCount | default 1 | int }}
             - --drain-timeout={{ int .Values.drainSeconds }}
             {{- if .Values.tls.secret }}
             - --ssl-certfile=/etc/shardline/tls/tls.crt

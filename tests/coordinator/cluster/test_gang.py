@@ -64,7 +64,9 @@ async def start():
         rig = Rig(cluster, await cluster.port.open(own_workers=True))
         cleanup.push_async_callback(lambda: asyncio.gather(*(rank.ending for rank in rig.ranks)))
         cleanup.push_async_callback(cluster.close)
-        cluster.offer(Offer(Model(), "", ""), SimpleNamespace(max_context=64))
+        cluster.offer(
+            Offer(Model(), "", ""), SimpleNamespace(max_context=64, window=None), Vocabulary(tokenizer_json="{}")
+        )
         return rig
 
     async with AsyncExitStack() as cleanup:
@@ -305,15 +307,15 @@ async def test_a_trace_that_never_comes_ends_even_if_its_caller_hung_up(start, m
     (rank,) = await rig.serve("healthy")
     for gang, index in ((1, 0), (0, 1)):
         with pytest.raises(InvalidRequestError):
-            await rig.engine.profile(gang, index, 0)
-    abandoned = asyncio.create_task(rig.engine.profile(None, 0, 0))
+            await rig.cluster.profile(gang, index, 0)
+    abandoned = asyncio.create_task(rig.cluster.profile(None, 0, 0))
     await asyncio.sleep(0)
     abandoned.cancel()
     with pytest.raises(UnavailableError, match="already"):
-        await rig.engine.profile(None, 0, 0)
+        await rig.cluster.profile(None, 0, 0)
     await asyncio.sleep(0.3)
     rank.send(trace={"content": b"trace"})
-    assert await rig.engine.profile(None, 0, 10) == b"trace"
+    assert await rig.cluster.profile(None, 0, 10) == b"trace"
 
 
 def test_a_report_outranks_the_exit_that_follows_it_even_if_read_later():
@@ -330,7 +332,6 @@ def test_a_report_outranks_the_exit_that_follows_it_even_if_read_later():
 async def test_a_grammar_waits_for_every_rank_and_fails_with_any(start):
     rig = await start(2)
     first, second = await rig.serve("works", "works")
-    rig.engine.vocabulary = lambda: Vocabulary(tokenizer_json="{}", eos_token_ids=[99])
     good, bad = (submit(rig.engine, [1], Sampling(3, seed=0, grammar=grammar)) for grammar in "ab")
     await until(lambda: len(first.compiles) == len(second.compiles) == 2)
     assert [order.HasField("vocabulary") for order in second.compiles] == [True, False]

@@ -5,7 +5,7 @@ import gzip
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from shardline.config.settings import Settings
 from shardline.contracts.sampling import Sampling
 from shardline.coordinator.engine.interface import (
     ClusterStatus,
+    EngineState,
     EngineStats,
     GangStatus,
     Phase,
@@ -27,6 +28,7 @@ from shardline.coordinator.engine.interface import (
     TokenChunk,
     TokenLogprobs,
 )
+from shardline.coordinator.front.launch import prepare_launch
 from shardline.coordinator.front.listeners import Front
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.errors import UnavailableError
@@ -62,7 +64,7 @@ class ScriptedStream:
     def unread(self) -> int:
         return len(self._script)
 
-    async def read(self, cost=1.0) -> TokenChunk:
+    async def read(self) -> TokenChunk:
         self._scheduled_at = self._scheduled_at or time.monotonic()
         await asyncio.sleep(0)
         if not self._script:
@@ -111,14 +113,18 @@ class ScriptedEngine:
     def refusal(self) -> str | None:
         return None if self.phase in ("serving", "recovering") else f"The engine is {self.phase}."
 
-    def check_room(self, client: int) -> None:
+    @property
+    def state(self) -> EngineState:
+        return EngineState(self.phase, self.refusal, self.max_model_len, replicas=1)
+
+    async def check_room(self, client: int) -> None:
         if self.refusal:
             raise UnavailableError(self.refusal)
         if self.no_room:
             raise self.no_room
 
-    def submit(self, submission: Submission) -> list[ScriptedStream]:
-        self.check_room(submission.client)
+    async def submit(self, submission: Submission) -> list[ScriptedStream]:
+        await self.check_room(submission.client)
         streams = [ScriptedStream(self, prompt, sampling, submission) for prompt, sampling in submission.choices]
         self.streams += streams
         self.submitted.set()
@@ -129,8 +135,8 @@ class ScriptedEngine:
             3, 4, 0.25, 5, 60, 20, 7, 1.5, draft_tokens=11, accepted_draft_tokens=8, gang_restarts=2, resumed_requests=9
         )
 
-    def status(self) -> ClusterStatus:
-        return self.cluster
+    async def report(self) -> tuple[EngineStats, ClusterStatus]:
+        return self.stats(), self.cluster
 
     async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
         return gzip.compress(json.dumps([gang, rank, seconds]).encode())
@@ -191,13 +197,19 @@ def smollm(skip_tokenizer_init: bool = False, chat_template: str | None = None) 
 
 
 @asynccontextmanager
+async def listening(given: Settings) -> AsyncIterator[Front]:
+    with ExitStack() as ports:
+        front = Front(prepare_launch(given, ports), 0)
+        await front.listen()
+        try:
+            yield front
+        finally:
+            await front.stop()
+
+
+@asynccontextmanager
 async def serving(**flags) -> AsyncIterator[Server]:
-    front = await Front.bind(settings(**flags))
-    try:
-        # load() would take 0.2 s a test.
-        front._model = smollm(flags.get("skip_tokenizer_init", False), flags.get("chat_template"))
-        engine = ScriptedEngine()
-        await front.start(engine)
+    async with listening(settings(**flags)) as front:
+        model = smollm(flags.get("skip_tokenizer_init", False), flags.get("chat_template"))
+        front.service.start(model, smollm_folder(), engine := ScriptedEngine())
         yield Server(front, engine)
-    finally:
-        await front.stop()

@@ -12,11 +12,10 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from shardline import AsyncClient, Client, QueueFullError, UnavailableError
 from shardline.cli.command_line import parse_settings
 from shardline.coordinator.front import limits, service
-from shardline.coordinator.front import listeners as front
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError
 from tests.certificates import issue
-from tests.coordinator.front.scripted import HELLO, samples, serving, settings
+from tests.coordinator.front.scripted import HELLO, listening, samples, serving, settings
 
 KEYS = ["first-key", "second-key"]
 WRONG = [None, "", "Bearer", "Bearer wrong", "Bearer first-ke", "Bearer first-keyy", "Basic first-key", "first-key"]
@@ -131,7 +130,7 @@ async def test_requests_being_prepared_are_bounded_in_bytes_but_small_ones_pass(
     monkeypatch.setattr(service, "MAX_PREPARING_BYTES", 400_000)
     released, large = asyncio.Event(), b'{"prompt": "a"}'.ljust(390_000)
     first = asyncio.ensure_future(status(upload()))
-    while server.front._service._preparing_bytes.total() < len(large):
+    while server.front.service._preparing_bytes.total() < len(large):
         await asyncio.sleep(0.01)
     assert [await status(large), await status(large[:20_000])] == [429, 200]
     released.set()
@@ -150,7 +149,7 @@ async def test_each_key_is_one_client_of_the_engine_over_both_apis(locked):
 @pytest.mark.parametrize("key", ["", " \n", "top secret", "sécret", "sec\x00ret"])
 async def test_a_key_that_no_client_could_send_is_refused_and_not_shown(key):
     with pytest.raises(ConfigError, match="Key 2 of --api-key") as refusal:
-        await front.Front.bind(settings(api_key=["fine", key]))
+        await listening(settings(api_key=["fine", key])).__aenter__()
     assert "cret" not in str(refusal.value)
 
 
@@ -170,7 +169,7 @@ def test_several_values_may_follow_one_flag_as_in_vllm(line, keys, names):
 @pytest.mark.parametrize(("loopback", "keys", "warns"), [(True, [], False), (False, KEYS, False), (False, [], True)])
 async def test_an_open_server_off_loopback_warns(loopback, keys, warns, caplog, monkeypatch):
     if not loopback:  # So that the test opens no port to the network.
-        monkeypatch.setattr(front, "is_loopback", lambda host: False)
+        monkeypatch.setattr("shardline.coordinator.front.launch.is_loopback", lambda host: False)
     async with serving(api_key=keys):
         assert ("--api-key" in caplog.text) == warns
 
@@ -207,4 +206,4 @@ async def test_tls_on_both_ports(tmp_path, new_key):
 
 async def test_a_key_file_alone_does_not_serve_in_the_clear():
     with pytest.raises(ConfigError, match="needs --ssl-certfile"):
-        await front.Front.bind(settings(ssl_keyfile="server.key"))
+        await listening(settings(ssl_keyfile="server.key")).__aenter__()

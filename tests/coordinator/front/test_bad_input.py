@@ -1,7 +1,6 @@
 """Bad and oversized requests get a quick refusal that names the field."""
 
 import json
-import random
 
 import pytest
 
@@ -121,28 +120,15 @@ async def test_vllms_other_routes_are_refused_by_name(http):
     assert (await (await http.get("/scores")).json())["error"]["code"] is None
 
 
-def test_long_json_reads_as_short_json_does(monkeypatch):
-    def outcome(long_text):
-        monkeypatch.setattr(json_text, "_LONG_TEXT", long_text)
-        try:
-            return json_text.parse_json(text, "It")
-        except InvalidRequestError:
-            return None
-
-    draw, valid = random.Random(0), 0
+def test_json_in_pieces_is_the_same_text():
     value = {"a": [1, 20, 0, -3, 4.5, 6e30, 12345678901, [], [7], {"b": [8, 9]}, "1,]", None], "c": {}}
-    for _ in range(3000):
-        text = json.dumps(value, indent=draw.choice([None, 1]))
-        for _ in range(draw.randint(0, 2)):
-            start = draw.randrange(len(text))
-            text = text[:start] + draw.choice(["", *'0 1,[]{}"\t-.e']) + text[start + draw.randint(0, 1) :]
-        assert outcome(0) == outcome(len(text)), text
-        valid += outcome(0) is not None
-    assert 1000 < valid < 2500
     assert "".join(json_text.json_pieces(value)) == json_text.to_json(value)
 
 
-@pytest.mark.parametrize(("entry", "limit_name"), [("7", "MAX_LISTED_INTEGERS"), ("[]", "MAX_OTHER_VALUES")])
+@pytest.mark.parametrize(
+    ("entry", "limit_name"),
+    [("7", "MAX_LISTED_INTEGERS"), *((entry, "MAX_OTHER_VALUES") for entry in ("[ ]", "-1", r'"1,\",[{"'))],
+)
 def test_the_values_in_a_long_body_are_bounded(entry, limit_name, monkeypatch):
     def parse(count):
         return json_text.parse_json(f'{{"a": [{",".join([entry] * count)}]}}'.ljust(2**20), "It")

@@ -8,7 +8,7 @@ from shardline.contracts.sampling import Sampling
 from shardline.coordinator.front import limits
 from shardline.errors import GenerationError
 from tests.coordinator.front.scripted import CACHED_TOKENS, EOS, HELLO, ScriptedStream, events, ids, samples, serving
-from tests.coordinator.replicas import ManualGang, new_engine, submit
+from tests.coordinator.replicas import LocalEngine, ManualGang, new_engine, submit
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -46,10 +46,10 @@ async def test_a_choices_seed_depends_only_on_the_seed_and_its_number(server, ht
 
 
 async def test_the_choices_of_a_streamed_chat_begin_in_order_though_the_first_is_late(server, client, monkeypatch):
-    async def read(stream, cost):
+    async def read(stream):
         if stream is server.engine.streams[0]:
             await server.engine.streams[-1].closed.wait()
-        return await plain_read(stream, cost)
+        return await plain_read(stream)
 
     plain_read = ScriptedStream.read
     monkeypatch.setattr(ScriptedStream, "read", read)
@@ -60,7 +60,7 @@ async def test_the_choices_of_a_streamed_chat_begin_in_order_though_the_first_is
 
 
 async def test_choices_are_admitted_all_or_none(server, http):
-    await server.front.start(engine := new_engine(3))
+    server.front.service.engine = LocalEngine(engine := new_engine(3))
     ManualGang(engine)
     submit(engine, [1], Sampling(9, seed=0, grammar="a"))  # It waits for a compile.
     assert (await http.post("/v1/completions", json={"prompt": "a", "n": 3})).status == 429
@@ -150,7 +150,7 @@ async def test_priority_and_cache_salt_reach_the_engine_and_the_key_still_counts
     ("path", "body"), [("completions", {"prompt": "a"}), ("chat/completions", {"messages": HELLO})]
 )
 async def test_the_quick_way_to_write_a_chunk_agrees_with_the_general_one(server, http, path, body):
-    server.front._service.model_names[0] = '"\0"'
+    server.front.service.model_names[0] = '"\0"'
     server.engine.script = [*ids('a "b"\n\\\0é'), EOS]
     body = {**body, "stream_options": {"include_usage": True}}
     quick, general = [await events(http, f"/v1/{path}", {**body, "return_token_ids": flag}) for flag in (False, True)]

@@ -15,7 +15,7 @@ from shardline.coordinator.front import service
 from shardline.coordinator.front.turns import FairThreads, FairTurns
 from shardline.errors import ConfigError
 from tests.coordinator.front.scripted import serving
-from tests.coordinator.replicas import ManualGang, new_engine, submit
+from tests.coordinator.replicas import LocalEngine, ManualGang, new_engine, submit, submit_all
 
 KEYS = ["key-a", "key-b"]
 ONE_TOKEN = Sampling(1, seed=0)
@@ -54,7 +54,7 @@ async def test_stalled_uploads_in_every_place_keep_only_their_own_key_out():
     async with serving(api_key=KEYS) as server, AsyncExitStack() as uploads:
         for _ in range(1280):
             await uploads.enter_async_context(stalled_upload(server))
-        await until(lambda: server.front._service.open_calls == 1280)
+        await until(lambda: server.front.service.open_calls == 1280)
         async with stalled_upload(server) as one_more:
             assert b" 429 " in await one_more.readline()
         assert [await ask_as_b(server, api) for api in ("http", "grpc")] == [2, 2]
@@ -64,7 +64,7 @@ async def test_large_uploads_leave_another_key_its_share_of_the_bytes(monkeypatc
     monkeypatch.setattr(service, "MAX_PREPARING_BYTES", 700_000)
     body, statuses = b'{"prompt": "a"}'.ljust(340_000), []
     async with serving(api_key=KEYS) as server, stalled_upload(server, b" " * 690_000):
-        await until(lambda: server.front._service._preparing_bytes.total() == 690_000)
+        await until(lambda: server.front.service._preparing_bytes.total() == 690_000)
         for key in KEYS:
             async with server.session(key) as http:
                 response = await http.post("/v1/completions", data=body, headers={"Content-Type": "application/json"})
@@ -79,7 +79,7 @@ async def test_large_uploads_leave_another_key_its_share_of_the_bytes(monkeypatc
 async def test_a_key_is_answered_in_a_few_steps_while_another_fills_the_rows_and_the_queue(api, requests, fields):
     choices = requests * len(fields["prompt"]) * fields.get("n", 1)
     async with serving(api_key=KEYS) as server, server.session("key-a") as http:
-        await server.front.start(engine := new_engine(choices))
+        server.front.service.engine = LocalEngine(engine := new_engine(choices))
         gang, body = ManualGang(engine, rows=4), {"max_tokens": 500, "ignore_eos": True, **fields}
         hogs = [asyncio.ensure_future(http.post("/v1/completions", json=body)) for _ in range(requests)]
         await until(lambda: gang.replica.load == choices)
@@ -99,7 +99,7 @@ async def test_a_key_is_answered_in_a_few_steps_while_another_fills_the_rows_and
 async def test_a_full_queue_still_has_an_equal_share_for_each_key_and_takes_all_choices_or_none():
     def admitted(client: int, choices: int) -> bool:
         try:
-            return len(engine.submit(Submission([([1], ONE_TOKEN)] * choices, client))) == choices
+            return len(submit_all(engine, Submission([([1], ONE_TOKEN)] * choices, client))) == choices
         except QueueFullError:
             return False
 

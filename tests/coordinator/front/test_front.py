@@ -1,7 +1,6 @@
 """The ports, from binding to stopping, and the standard gRPC services."""
 
 import asyncio
-import socket
 import subprocess
 import sys
 
@@ -12,18 +11,21 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from shardline import AsyncClient
-from shardline.coordinator.front.listeners import Front
 from shardline.errors import ConfigError, UnavailableError
 from shardline.v1 import inference_pb2, inference_pb2_grpc
-from tests.coordinator.front.scripted import EOS, ScriptedEngine, Server, ids, settings, smollm
+from tests.coordinator.front.scripted import EOS, ScriptedEngine, Server, ids, listening, settings, smollm
 from tests.coordinator.front.text.checkpoints import smollm_folder
 
 Status = health_pb2.HealthCheckResponse
 
 
 async def test_the_probes_follow_the_engine():
-    server = Server(front := await Front.bind(settings()), engine := ScriptedEngine())
-    async with server.session() as http, server.channel() as channel, AsyncClient(front.grpc_address) as client:
+    async with (
+        listening(settings()) as front,
+        (server := Server(front, engine := ScriptedEngine())).session() as http,
+        server.channel() as channel,
+        AsyncClient(front.grpc_address) as client,
+    ):
         health = health_pb2_grpc.HealthStub(channel)
         watch = health.Watch(health_pb2.HealthCheckRequest(service="shardline.v1.Inference"))
 
@@ -39,8 +41,7 @@ async def test_the_probes_follow_the_engine():
         await assert_state("starting", 503, 503, 503)
         with pytest.raises(UnavailableError, match="loading"):
             await client.model_info()
-        await asyncio.to_thread(front.load, smollm_folder(), smollm().spec)
-        await front.start(engine)
+        front.service.start(smollm(), smollm_folder(), engine)
         await assert_state("starting", 503, 503, 503)
         assert (await watch.read()).status == Status.NOT_SERVING
         await assert_state("serving", 200, 200, 200)
@@ -54,7 +55,6 @@ async def test_the_probes_follow_the_engine():
             await client.generate("a")
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             await health.Check(health_pb2.HealthCheckRequest(service="other"))
-    await front.stop()
 
 
 @pytest.mark.parametrize("flag", ["port", "grpc_port"])
@@ -62,16 +62,16 @@ async def test_a_busy_port_is_named_and_nothing_is_logged(server, flag, capfd):
     address = server.front.http_url if flag == "port" else server.front.grpc_address
     port = int(address.rpartition(":")[2])
     with pytest.raises(ConfigError, match=f"{port} .*in use.* --{flag.replace('_', '-')};"):
-        await Front.bind(settings(**{flag: port}))
+        await listening(settings(**{flag: port})).__aenter__()
     assert capfd.readouterr().err == ""
 
 
 async def test_a_host_that_is_not_a_name_is_refused():
     with pytest.raises(ConfigError, match="--host"):
-        await Front.bind(settings(host="no..name"))
+        await listening(settings(host="no..name")).__aenter__()
 
 
-async def test_stop_delivers_last_errors_and_frees_the_ports(server, http):
+async def test_stop_delivers_last_errors(server, http):
     server.engine.script = ids("Hi")
     response = await http.post("/v1/completions", json={"prompt": "a", "stream": True})
     async with AsyncClient(server.front.grpc_address) as client:
@@ -82,8 +82,6 @@ async def test_stop_delivers_last_errors_and_frees_the_ports(server, http):
         with pytest.raises(UnavailableError, match="Shutting down"):
             await anext(stream)
     assert "Shutting down" in await response.text()
-    for address in (server.front.http_url, server.front.grpc_address):
-        socket.create_server(("127.0.0.1", int(address.rpartition(":")[2]))).close()
 
 
 async def test_stop_does_not_wait_for_endless_streams(server, http):
@@ -137,7 +135,7 @@ async def test_idle_waits_for_uploads_and_streams(server, http):
 
 async def test_idle_waits_for_a_slow_reader_of_a_whole_reply(server, http):
     # The model's name is echoed in the reply, which makes it larger than the kernel's buffers.
-    server.front._service.model_names[0] = "m" * 20_000_000
+    server.front.service.model_names[0] = "m" * 20_000_000
     server.engine.script = [EOS]
     response = await http.post("/v1/completions", json={"prompt": "a"})
     assert await stays_busy(server.front)
@@ -190,15 +188,12 @@ def test_imports_stay_light(statement, unwanted):
 @pytest.mark.parametrize(("hard", "warns"), [(2048, False), (1024, True)])
 def test_the_limit_on_open_files_is_raised_to_hold_a_full_queue(hard, warns):
     program = f"""
-import asyncio, resource
-from shardline.coordinator.front.listeners import Front
+import contextlib, resource
+from shardline.coordinator.front.launch import prepare_launch
 from shardline.config.settings import Settings
 
-async def main():
-    await (await Front.bind(Settings("smol", port=0, grpc_port=0))).stop()
-
 resource.setrlimit(resource.RLIMIT_NOFILE, (512, {hard}))
-asyncio.run(main())
+prepare_launch(Settings("smol", port=0, grpc_port=0), contextlib.ExitStack())
 print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True, timeout=120)

@@ -68,7 +68,7 @@ async def test_grammars_that_crash_or_swamp_llguidance_are_a_400(server, http):
 async def test_slow_grammars_hold_up_no_other_request_and_end_with_their_clients(server, http, monkeypatch):
     monkeypatch.setattr(grammar_pool, "MAX_CPU_SECONDS", 600)
     monkeypatch.setattr(grammar_pool, "_SLOW_WAIT_SECONDS", 600)
-    pool = server.front._service._grammars
+    pool = server.front.service._grammars
     bodies = [{"prompt": "a", "guided_json": optional(7000, stem)} for stem in "abcdef"]
     slow = [asyncio.ensure_future(http.post("/v1/completions", json=body)) for body in bodies]
     await until(lambda: len(pool._slow._waiting.get(0, ())) == 4)

@@ -205,7 +205,7 @@ async def test_a_long_prompt_does_not_hold_up_others(http, monkeypatch):
 
 
 async def test_a_reader_that_has_stopped_is_sent_no_more_and_holds_up_nobody(server, http):
-    server.front._service.model_names[0] = "m" * 200_000  # In every chunk, so a few fill the kernel's buffers.
+    server.front.service.model_names[0] = "m" * 200_000  # In every chunk, so a few fill the kernel's buffers.
     server.engine.next_scripts = [[5] * 500]
     stalled = await http.post("/v1/completions", json={"prompt": "a", "max_tokens": 500, "stream": True})
     for _ in range(20):

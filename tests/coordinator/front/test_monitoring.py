@@ -58,7 +58,8 @@ async def test_metrics_count_what_clients_were_told(server, http):
 
 
 async def test_tokens_that_come_together_share_the_gap_before_them(server, http, monkeypatch):
-    monkeypatch.setattr(choice, "time", SimpleNamespace(monotonic=count().__next__))  # A second a chunk.
+    monkeypatch.setattr(choice, "time", clock := SimpleNamespace(monotonic=count().__next__))  # A second a chunk.
+    monkeypatch.setattr("shardline.coordinator.front.service.time", clock)
     server.engine.script, server.engine.chunk_size = [5] * 11 + [EOS], 4
     await http.post("/v1/completions", json={"prompt": [5]})
     found = await samples(http)

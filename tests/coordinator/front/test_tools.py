@@ -171,3 +171,27 @@ async def test_tokenize_gives_what_the_engine_would_get_and_detokenize_undoes_it
         prompt = server.engine.streams[-1].prompt
         assert (tokens["tokens"], tokens["count"], len(tokens["token_strs"])) == (prompt, len(prompt), len(prompt))
     assert await (await http.post("/detokenize", json={"tokens": prompt})).json() == {"prompt": "a 🦩<|im_end|>"}
+
+
+async def test_under_a_grammar_ignoring_eos_only_puts_it_off(server, http):
+    body = {"prompt": "a", "max_tokens": 5, "ignore_eos": True, "structured_outputs": {"regex": "a+"}}
+    assert (await http.post("/v1/completions", json=body)).status == 200
+    sampling = server.engine.streams[0].sampling
+    assert (sampling.stop_token_ids, sampling.min_tokens) == ({EOS}, 5)
+
+
+async def test_a_large_request_is_read_by_the_helper_process_as_a_small_one_is_here():
+    async def answer(body, size):
+        response = await http.post("/v1/chat/completions", data=json.dumps(body).ljust(size).encode())
+        reply = await response.json()
+        message = reply.get("error") or reply["choices"][1]["message"]
+        return response.status, [call["function"] for call in message.pop("tool_calls", [])], message
+
+    chat = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}], "n": 2, "stop": "zz"}
+    async with serving(chat_template=TOOLS_TEMPLATE) as server, server.session() as http:
+        server.engine.script = [*ids('Hi\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'), EOS]
+        for body, status in ((chat, 200), (chat | {"max_tokens": 10**6}, 400)):
+            small = await answer(body, 0)
+            assert small == await answer(body, 2**19) and (small[0], len(small[1])) == (status, status == 200)
+        server.front.service._helper.close()  # As if it had died.
+        assert (await answer(chat, 2**19))[0] == 200

@@ -1,0 +1,50 @@
+"""The TokenEngine as a front has it: the coordinator's Engine, at the other end of a Channel."""
+
+from functools import partial
+from itertools import count
+
+from shardline.coordinator.engine.channel import Channel
+from shardline.coordinator.engine.interface import ClusterStatus, EngineState, EngineStats, Submission, TokenStream
+from shardline.coordinator.engine.streams import Batch, RequestStream
+
+
+class RemoteEngine:
+    def __init__(self, channel: Channel) -> None:
+        self.state = EngineState()
+        self.handlers = {"state": partial(setattr, self, "state"), "news": self._deliver}
+        self._channel = channel
+        self._numbers = count()
+        self._streams: dict[int, RequestStream] = {}
+
+    async def submit(self, submission: Submission) -> list[TokenStream]:
+        numbers = [next(self._numbers) for _ in submission.choices]
+        streams = {number: RequestStream(partial(self._close, number)) for number in numbers}
+        self._streams |= streams  # Before the answer, which the first tokens may follow at once.
+        try:
+            await self._channel.ask("submit", submission, numbers)
+        except BaseException:  # If the caller has left, the request may have been queued all the same.
+            for stream in streams.values():
+                stream.close()
+            raise
+        return list(streams.values())
+
+    async def check_room(self, client: int) -> None:
+        if self.state.queue_is_full:
+            await self._channel.ask("check_room", client)
+
+    async def report(self) -> tuple[EngineStats, ClusterStatus]:
+        stats, status = await self._channel.ask("report")
+        return stats, status
+
+    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
+        trace: bytes = await self._channel.ask("profile", gang, rank, seconds)
+        return trace
+
+    def _deliver(self, batch: Batch) -> None:
+        for number, news in zip(batch[::2], batch[1::2], strict=True):
+            if stream := self._streams.get(number):
+                stream.receive(news)
+
+    def _close(self, number: int, is_unfinished: bool) -> None:
+        if self._streams.pop(number, None) and is_unfinished:
+            self._channel.tell("abort", number)

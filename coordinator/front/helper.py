@@ -1,0 +1,90 @@
+"""A front's helper process, which reads and tokenises large requests.
+
+Parsing and validating 16 MiB holds the GIL for hundreds of milliseconds, so a thread would stall every stream.
+"""
+
+import logging
+import pickle
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shardline.config.settings import Settings
+from shardline.coordinator.front.served_model import ServedModel
+from shardline.coordinator.front.text import dialect
+from shardline.coordinator.front.text.tokenizer import Tokenizer
+from shardline.errors import ShardlineError, UnavailableError
+from shardline.models.spec import ModelSpec
+from shardline.system.process import spawn
+
+_Result = TypeVar("_Result")
+
+
+def load_quietly(folder: Path, spec: ModelSpec, settings: Settings) -> ServedModel:
+    """The coordinator has loaded it first, and has logged what there is to say."""
+    dialect.log.setLevel(logging.ERROR)
+    return ServedModel.load(folder, spec, settings)
+
+
+class Helper:
+    """Started by the first large request, and again if it dies. It ends when its stdin closes."""
+
+    def __init__(self, model: ServedModel, folder: Path, settings: Settings) -> None:
+        self._tokenizer, self._source = model.tokenizer, (folder, model.spec, settings)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, work: Callable[[ServedModel], _Result]) -> _Result:
+        """Blocks, and is for one thread at a time. `work` and its result are pickled."""
+        messages: list[object] = [work]
+        if (process := self._process) is None or process.poll() is not None:
+            process = self._process = spawn(__name__, stdout=subprocess.PIPE)
+            messages.insert(0, self._source)
+        assert process.stdin and process.stdout
+        unpickler = pickle.Unpickler(process.stdout)  # It gives up the GIL for each frame that it reads.
+        unpickler.persistent_load = lambda _: self._tokenizer  # type: ignore[method-assign]
+        try:
+            for message in messages:
+                pickle.dump(message, process.stdin)
+            process.stdin.flush()
+            result: _Result | Exception = unpickler.load()
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise UnavailableError("The process that reads large requests has stopped. Try again.") from None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        if process := self._process:
+            process.kill()
+            process.wait()
+
+
+class _ResultPickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> bool | None:
+        """Detokenizers refer to the tokenizer, and the front has its own."""
+        return isinstance(value, Tokenizer) or None
+
+
+def main() -> None:
+    model = load_quietly(*pickle.load(sys.stdin.buffer))
+    while True:
+        work = pickle.load(sys.stdin.buffer)
+        try:
+            result = work(model)
+        except ShardlineError as error:
+            result = error
+        except Exception as error:  # Its message may quote the client's text, which `Call.explain` then leaves out.
+            result = RuntimeError("".join(traceback.format_exception(error)))
+        _ResultPickler(sys.stdout.buffer).dump(result)
+        sys.stdout.buffer.flush()
+        del work, result
+
+
+if __name__ == "__main__":
+    with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):  # The front has gone.
+        main()

@@ -1,0 +1,168 @@
+"""The coordinator's fronts: it keeps their processes alive, and serves them the engine."""
+
+import asyncio
+import logging
+import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from shardline.coordinator.cluster.cluster import Cluster
+from shardline.coordinator.engine.channel import Channel
+from shardline.coordinator.engine.interface import EngineState, Submission
+from shardline.coordinator.engine.streams import Outbox
+from shardline.coordinator.front.launch import Launch
+from shardline.errors import ConfigError, ShardlineError
+from shardline.models.spec import ModelSpec
+from shardline.system.process import PYTHON_MODULE, child_environment
+from shardline.system.supervisor import describe_exit, is_stopped
+
+log = logging.getLogger(__name__)
+
+_COMMAND = (*PYTHON_MODULE, "shardline.coordinator.front")
+_MOST_FALSE_STARTS = 5
+_EXIT_SECONDS = 3  # For a front to deliver its last errors.
+
+
+class Fronts:
+    """Call `load` once the model's files are at hand, and `close` in any case."""
+
+    def __init__(self, launch: Launch, cluster: Cluster) -> None:
+        self.launch = launch
+        self.loaded = asyncio.Event()  # By every front. Until then none takes requests, so that all probes agree.
+        self.fingerprint: Callable[[], str | None] = lambda: None
+        self._cluster, self._engine = cluster, cluster.engine
+        self._seeds = None if launch.settings.seed is None else Random(launch.settings.seed)
+        self._model: asyncio.Future[tuple[Path, ModelSpec]] = asyncio.Future()
+        self._loading = set(range(len(launch.http_fds)))
+        self._outboxes: dict[Channel, Outbox] = {}
+        self._state = EngineState()
+        self._is_closing = False
+        self._keepers = [asyncio.create_task(self._keep_alive(index)) for index in self._loading]
+        self._watcher = asyncio.create_task(self._watch_engine())
+
+    def load(self, folder: Path, spec: ModelSpec) -> None:
+        """May be called from any thread."""
+        self._model.get_loop().call_soon_threadsafe(self._model.set_result, (folder, spec))
+
+    async def idle(self) -> None:
+        """Return once no request is being prepared, generated or delivered."""
+        await asyncio.gather(*(channel.ask("idle") for channel in self._outboxes), return_exceptions=True)
+
+    async def close(self) -> None:
+        self._is_closing = True
+        self._watcher.cancel()
+        self._publish()
+        for channel, outbox in self._outboxes.items():
+            outbox.flush()
+            channel.close()
+        await asyncio.wait(self._keepers, timeout=_EXIT_SECONDS if self.loaded.is_set() else 0)
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.wait(self._keepers)
+
+    async def _keep_alive(self, index: int) -> None:
+        false_starts = 0
+        try:
+            while not self._is_closing:
+                had_started, code = await self._run_process(index)
+                false_starts = 0 if had_started else false_starts + 1
+                if false_starts == _MOST_FALSE_STARTS:
+                    ending = f"failed to start {false_starts} times in a row. The last time it {describe_exit(code)}"
+                    raise ShardlineError(f"Front {index} {ending}")
+                if not self._is_closing:
+                    log.warning(
+                        "Front %d %s Its requests are aborted, and it starts again.", index, describe_exit(code)
+                    )
+        except ShardlineError as error:
+            self._cluster.fail(error)
+        except Exception as error:
+            self._cluster.abandon(error)
+
+    async def _run_process(self, index: int) -> tuple[bool, int]:
+        """Returns whether it got as far as serving, and its exit status."""
+        ours, theirs = socket.socketpair()
+        fds, env = (self.launch.http_fds[index], self.launch.counts_fd), child_environment()
+        with theirs:  # In a session of its own, it does not see the terminal's Ctrl-C.
+            process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), pass_fds=fds, env=env, start_new_session=True)
+        try:
+            channel = await Channel.open(ours)
+            serving = asyncio.create_task(self._serve(channel))
+            starting = asyncio.create_task(self._start(channel, index))
+            stopped_seconds = 0
+            while not serving.done() and stopped_seconds <= self.launch.settings.worker_timeout:
+                await asyncio.wait([serving], timeout=1)
+                stopped_seconds = stopped_seconds + 1 if is_stopped(process.pid) else 0
+            if serving.done():
+                with suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(process.wait, _EXIT_SECONDS)
+        finally:
+            process.kill()
+            code = await asyncio.to_thread(process.wait)
+        await serving
+        return not starting.cancel() and starting.result(), code
+
+    async def _start(self, channel: Channel, index: int) -> bool:
+        """A first front answers probes while it loads. A later one listens only once it can serve."""
+        is_restart = self.loaded.is_set()
+        try:
+            channel.tell("launch", self.launch, index)
+            channel.tell("state", self._state)
+            if not is_restart:
+                await channel.ask("listen")
+            await channel.ask("load", *await asyncio.shield(self._model))
+            if is_restart:
+                await channel.ask("listen")
+        except ShardlineError as error:
+            if isinstance(error, ConfigError):  # Any other means that the front has died.
+                self._cluster.fail(error)
+            return False
+        self._loading.discard(index)
+        if not self._loading:
+            self.loaded.set()
+            self._publish()
+        return True
+
+    async def _serve(self, channel: Channel) -> None:
+        """Until the front has gone. Its unfinished requests go with it."""
+        outbox = self._outboxes[channel] = Outbox(partial(channel.tell, "news"))
+        if self._is_closing:
+            channel.close()
+        await channel.serve(
+            {
+                "submit": partial(self._submit, outbox),
+                "abort": partial(self._engine.abort, outbox),
+                "check_room": self._check_room,
+                "report": lambda: (self._engine.stats(), self._cluster.status()),
+                "profile": self._cluster.profile,
+            }
+        )
+        del self._outboxes[channel]
+        for number in list(outbox.requests):
+            self._engine.abort(outbox, number)
+
+    def _submit(self, outbox: Outbox, submission: Submission, numbers: list[int]) -> None:
+        if (seeds := self._seeds) and not submission.is_seeded:  # --seed is one sequence for all fronts.
+            choices = [(prompt, replace(each, seed=seeds.getrandbits(64))) for prompt, each in submission.choices]
+            submission = replace(submission, choices=choices)
+        self._engine.submit(submission, outbox, numbers)
+        self._publish()
+
+    def _check_room(self, client: int) -> None:
+        self._publish()  # Once the queue has room, fronts stop asking.
+        self._engine.check_room(client)
+
+    async def _watch_engine(self) -> None:
+        while await self._engine.changed.wait():
+            self._engine.changed.clear()
+            self._publish()
+
+    def _publish(self) -> None:
+        if self.loaded.is_set() and (state := self._engine.state(self.fingerprint())) != self._state:
+            self._state = state
+            for channel in self._outboxes:
+                channel.tell("state", state)
