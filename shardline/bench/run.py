@@ -18,7 +18,7 @@ from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.planning.roofline import PeakRates, floor
-from shardline.planning.workloads import WORKLOADS
+from shardline.planning.workloads import find_workload
 from shardline.sdk.async_client import AsyncClient
 from shardline.system.keys import KEY_VARIABLE
 
@@ -56,7 +56,7 @@ async def run_benchmark(
 ) -> Report:
     """`serve_args` is the command line that gives `settings`."""
     _check_flags(settings)
-    workloads = {name: WORKLOADS[name] for name in names if name != "start"}
+    workloads = {name: find_workload(name) for name in names if name != "start"}
     starts, found = [], {}
     # The server has our flags and our environment, so it would take a key from either. It is always given one.
     key = settings.api_key[0].strip() if settings.api_key else secrets.token_hex(16)
@@ -120,7 +120,7 @@ async def _serving(
             raise ConfigError("The server did not start; its reason is above.")
         async with AsyncClient(target["grpc"], api_key=environment[KEY_VARIABLE]) as client:
             load = Load(client, target["http"], environment[KEY_VARIABLE], spec.vocab, json_schema)
-            await load.run([(128, 8)])
+            await load.run([[(128, 8)]])
             yield load, time.perf_counter() - launched
     finally:
         with suppress(ProcessLookupError):

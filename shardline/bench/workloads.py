@@ -50,21 +50,27 @@ class Load:
         self._vocab, self._random = range(vocab), random.Random(0)
 
     async def measure(self, workload: Workload) -> Measurement:
-        await self.run([(tokens_in, min(out, 8)) for tokens_in, out in workload.shapes])  # Warm-up.
+        await self.run([[(tokens_in, min(out, 8))] for tokens_in, out in workload.shapes])  # Warm-up.
         before = await asyncio.to_thread(self._counters)
-        times = await self._times(workload.shapes, workload.runs)
+        times = await self._times(workload.clients, workload.runs)
         after = await asyncio.to_thread(self._counters)
         chosen, routings, busy, drafted, accepted = (now - then for now, then in zip(after, before, strict=True))
-        per_token = workload.unit == "ms/token"
-        first_token = await self._times(workload.first_token_shapes, workload.runs) if per_token else [0.0]
-        figure = workload.figure(statistics.median(times), statistics.median(first_token))
+        per_token, rounds = workload.unit == "ms/token", len(workload.clients[0])
+        first_token = await self._times([workload.first_token_shapes], workload.runs) if per_token else [0.0]
+        figure = workload.figure(statistics.median(times) / rounds, statistics.median(first_token))
         experts, acceptance = chosen / routings if routings else None, accepted / drafted if drafted else None
         return Measurement(figure, busy / sum(times), experts, acceptance)
 
-    async def run(self, shapes: Shapes) -> float:
-        prompts = [(self._random.choices(self._vocab, k=tokens_in), out) for tokens_in, out in shapes]
+    async def run(self, clients: list[Shapes]) -> float:
+        """Seconds until all clients, which start at once, have each sent their requests in turn."""
+
+        async def send(requests: list[tuple[list[int], int]]) -> None:
+            for prompt, out in requests:
+                await self._request(prompt, out)
+
+        prompts = [[(self._random.choices(self._vocab, k=size), out) for size, out in shapes] for shapes in clients]
         start = time.perf_counter()
-        await asyncio.gather(*(self._request(prompt, out) for prompt, out in prompts))
+        await asyncio.gather(*map(send, prompts))
         return time.perf_counter() - start
 
     def _counters(self) -> list[float]:
@@ -76,8 +82,8 @@ class Load:
             totals = {sample.name: sample.value for family in families for sample in family.samples}
         return [totals[f"shardline_{name}_total"] for name in _COUNTERS]
 
-    async def _times(self, shapes: Shapes, runs: int) -> list[float]:
-        return [await self.run(shapes) for _ in range(runs)]
+    async def _times(self, clients: list[Shapes], runs: int) -> list[float]:
+        return [await self.run(clients) for _ in range(runs)]
 
     async def _request(self, prompt: list[int], tokens_out: int) -> None:
         # Every option is given, so that the model's generation_config.json changes nothing.

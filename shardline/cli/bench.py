@@ -50,7 +50,9 @@ def bench(
     serve_flags: Annotated[
         list[str] | None, Flag("More flags for serve, after --.", positional=True, metavar="[-- SERVE_FLAGS]")
     ] = None,
-    workloads: Annotated[str, Flag("Which to run.")] = "chat,long,prefill,batch64,mixed,start",
+    workloads: Annotated[
+        str, Flag("Which to run. Also chat=N, with N tokens in, and users=N, a closed loop of N clients.")
+    ] = "chat,long,prefill,batch64,mixed,start",
     draft_acceptance: Annotated[
         float | None, Flag("Force this share of a draft head's tokens to be kept, since random weights cannot draft.")
     ] = None,
@@ -177,11 +179,10 @@ def _time_workloads(
     from shardline.bench.run import run_benchmark
     from shardline.checkpoint.hub import fetch_config
     from shardline.models.families import load_model_spec
-    from shardline.planning.workloads import WORKLOADS
+    from shardline.planning.workloads import WORKLOADS, find_workload
 
-    names, known = [name.strip() for name in workloads.split(",")], [*WORKLOADS, "start"]
-    if unknown := [name for name in names if name not in known]:
-        raise ConfigError(f"--workloads has '{unknown[0]}'; it must list some of {','.join(known)}.")
+    names = [name.strip() for name in workloads.split(",")]
+    chosen = {name: find_workload(name) for name in names if name != "start"}
     fixed = ["--load-format", "dummy", "--port", "0", "--grpc-port", "0"]
     fixed += [] if json_schema else ["--skip-tokenizer-init"]
     args = [model, *fixed, *(serve_flags or [])]
@@ -197,10 +198,11 @@ def _time_workloads(
         settings = parse_settings(args)
     spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
     context = settings.max_model_len or min(_CONTEXT, spec.max_context)
-    if too_long := [name for name in names if name in WORKLOADS and WORKLOADS[name].context > context]:
+    if too_long := [name for name, workload in chosen.items() if workload.context > context]:
+        fitting = [name for name, workload in WORKLOADS.items() if workload.context <= context]
         raise ConfigError(
             f"The context of {context} tokens is too short for {' and '.join(too_long)}. "
-            f"Pass --workloads {','.join(name for name in known if name not in too_long)}."
+            f"Pass --workloads {','.join([*fitting, 'start'])}."
         )
     report = uvloop.run(run_benchmark(settings, [*args, "--max-model-len", str(context)], spec, names, json_schema))
     print(json.dumps(asdict(report)) if as_json else _table(report))

@@ -1,11 +1,15 @@
+import asyncio
 import json
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from shardline.bench.workloads import Load
 from shardline.cli.command_line import parse_settings
 from shardline.config.settings import Settings
+from shardline.planning.workloads import find_workload
 from tests.checkpoints import save_random_checkpoint
 from tests.configs import BLOCK_FP8, QWEN3_MOE
 from tests.grammars import EOS, tiny_tokenizer
@@ -29,6 +33,25 @@ def test_a_figure_comes_with_its_floor_and_its_experts(bench):
         r"chat +[\d.,]+ +[\d.]+ +\d+%  ms/token  2\.0 distinct experts .*", done.stdout.splitlines()[-1]
     )
     assert "fork" not in done.stderr
+
+
+async def test_users_keep_one_request_each_in_flight(monkeypatch):
+    sent, flying, clock = [], [], [0.0]
+
+    async def generate(prompt, max_tokens, **_):
+        flying.append(1)
+        sent.append((len(prompt), max_tokens, len(flying)))
+        await asyncio.sleep(0)
+        flying.pop()
+        clock[0] += max_tokens / 500
+        return SimpleNamespace(token_ids=[0] * max_tokens)
+
+    monkeypatch.setattr("shardline.bench.workloads.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(Load, "_counters", lambda _: [0] * 5)
+    found = await Load(SimpleNamespace(generate=generate), "", "", 9, False).measure(find_workload("users=3"))
+    tokens_in, tokens_out, at_once = zip(*sent[3:], strict=True)  # After the warm-up.
+    assert (sum(tokens_in), sum(tokens_out), max(at_once)) == (12 * 1000, 12 * 250, 3)
+    assert len(set(tokens_out)) == 6 and found.value == pytest.approx(500)
 
 
 @pytest.mark.full
@@ -55,6 +78,8 @@ def test_replies_under_the_schema_last_as_long_as_the_workload_asks(bench, tmp_p
     [
         (["--workloads", "chat,typo"], "'typo'"),
         (["--json-schema", "--draft-acceptance", "0.5"], "only one"),
+        (["--workloads", "users=0"], "users=N"),
+        (["--workloads", "chat=256"], "too short for chat=256"),
         (["--workloads", "long"], "too short for long"),
         (["--", "--kv-cache-dtype", "int4"], "--kv-cache-dtype is 'int4'"),
         (["--draft-acceptance", "0.7"], "needs a draft head"),
