@@ -8,8 +8,48 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PARTS = ["shardline.coordinator", "shardline.worker", "shardline.kernels"]
 GPU_STACK = ["torch", "triton"]
+
+# The layers, lowest first. A module belongs to the longest name that covers it, and imports only from there or from
+# lower lines. Names on one line know nothing of each other. A new folder or top-level module needs its place here.
+LAYERS = [
+    "errors v1",
+    "system",
+    "config checkpoint status",
+    "contracts models doctor.findings",
+    "sdk system.supervisor",  # The supervisor hands each rank its part of the contract.
+    "batch doctor",
+    "kernels.platform kernels.formats",
+    "kernels.dispatch kernels.layouts",
+    "kernels.runtime",
+    "kernels.elementwise kernels.sampling kernels.all_reduce",
+    "kernels.quant kernels.rows",
+    "kernels.attention kernels.matmul kernels.drafts",
+    "kernels.mla kernels.moe",
+    "kernels.ops kernels.tuning",
+    "worker.cuda_driver worker.device worker.failures planning",
+    "worker.collectives worker.loading bench",
+    "worker.layers",
+    "worker.assembly worker.step",
+    "worker.speculation",
+    "worker.step.runner",  # It joins the parts of a step and the drafters.
+    "worker.step.warmup",
+    "worker.process worker.tools",
+    "worker.__main__",
+    "coordinator.engine.interface coordinator.engine.quota",  # The types that the scheduler and the fronts share.
+    "coordinator.scheduling",
+    "coordinator.engine",
+    "coordinator.cluster coordinator.front",
+    "coordinator.preflight",
+    "coordinator.front.listeners",
+    "coordinator.start_up",
+    "coordinator.serve",
+    "cli",
+    "__main__",
+]
+LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
+# Who may import from each part, besides itself. The CLI does so only inside functions.
+USERS = {"coordinator": ["cli"], "worker": ["cli"], "kernels": ["worker", "planning"]}
 
 
 def imports(file: Path) -> dict[str, bool]:
@@ -27,43 +67,47 @@ def imports(file: Path) -> dict[str, bool]:
     return found
 
 
-def sources(folder: str) -> list[Path]:
-    """The folder's own files, not those reached through links."""
-    files = [file for file in (ROOT / folder).rglob("*.py") if file.resolve().is_relative_to(ROOT / folder)]
-    assert files
-    return files
+def layer_of(module: str) -> str | None:
+    return max((name for name in LEVELS if f"{module}.".startswith(f"{name}.")), key=len, default=None)
 
 
-def within(name: str, packages: list[str]) -> bool:
-    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+@pytest.fixture(scope="module")
+def modules() -> dict[str, dict[str, bool]]:
+    """The imports of each module, by its name within the package. Links are not followed."""
+    files = {file: file.relative_to(ROOT / "shardline") for file in (ROOT / "shardline").rglob("*.py")}
+    files |= {file: file.relative_to(ROOT) for part in USERS for file in (ROOT / part).rglob("*.py")}
+    return {".".join(name.with_suffix("").parts): imports(file) for file, name in files.items()}
 
 
-@pytest.mark.parametrize(
-    ("folder", "banned"),
-    [
-        ("coordinator", ["shardline.worker", "shardline.kernels", "shardline.cli", *GPU_STACK]),
-        ("shardline/batch", ["shardline.cli"]),
-        ("worker", ["shardline.coordinator", "shardline.cli", "shardline.planning", "shardline.bench"]),
-        ("worker/loading", ["shardline.worker.layers", "shardline.models"]),
-        ("shardline/planning", ["shardline.bench", "shardline.cli"]),
-        ("shardline/models", ["shardline.planning", "shardline.bench", "shardline.cli", "shardline.config.defaults"]),
-        ("shardline/checkpoint", ["shardline.models", "shardline.planning", "shardline.bench", "shardline.cli"]),
-        ("kernels", ["shardline.coordinator", "shardline.worker", "shardline.cli"]),
-    ],
-)
-def test_parts_keep_to_their_side_and_use_package_names(folder, banned):
-    banned = [*banned, "coordinator", "worker", "kernels", "tests"]
-    assert not [(file, name) for file in sources(folder) for name in imports(file) if within(name, banned)]
+def test_every_module_has_a_layer_and_every_layer_a_module(modules):
+    roots = {"__init__", "coordinator.__init__", "worker.__init__"}
+    assert {module for module in modules if not layer_of(module)} <= roots
+    assert LEVELS.keys() <= set(map(layer_of, modules))
 
 
-def test_only_the_cli_reaches_from_the_shared_modules_into_the_parts_and_lazily():
+def test_no_import_points_upwards_or_sideways(modules):
     assert not [
-        (file, name)
-        for file in sources("shardline")
-        for name, at_load in imports(file).items()
-        if within(name, PARTS + GPU_STACK) and (at_load or file.parent.name != "cli")
-        if not (file.parent.name == "planning" and within(name, ["shardline.kernels"]))
+        (module, name)
+        for module, names in modules.items()
+        for name in names
+        if name.startswith("shardline.") and (ours := layer_of(module))
+        if (theirs := layer_of(name.removeprefix("shardline."))) not in (None, ours) and LEVELS[theirs] >= LEVELS[ours]
     ]
+
+
+def test_the_parts_keep_to_their_side_and_go_by_their_package_names(modules):
+    for module, names in modules.items():
+        side = module.partition(".")[0]
+        for name, at_load in names.items():
+            top, part, *_ = f"{name}.".split(".")
+            assert top not in (*USERS, "tests") and (top not in GPU_STACK or side in ("worker", "kernels")), (
+                module,
+                name,
+            )
+            if top == "shardline" and part in USERS and part != side:
+                assert side in USERS[part] and not (side == "cli" and at_load), (module, name)
+            assert (side, top, part) != ("worker", "shardline", "planning"), "The planner predicts the worker."
+            assert not (module.startswith("worker.loading.") and part == "models"), (module, name)
 
 
 def test_kernels_is_not_a_regular_package():

@@ -5,10 +5,10 @@ from functools import cache, partial
 import torch
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.config.defaults import choose_dtype, context_length, loads_mtp_head, plan_shards
 from shardline.config.settings import Settings
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
+from shardline.models.defaults import choose_dtype, context_length, loads_mtp_head, plan_shards
 from shardline.models.spec import ModelSpec
 from shardline.worker.collectives import Group
 from shardline.worker.layers.context import BuildContext

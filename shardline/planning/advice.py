@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING
-from shardline.config.defaults import LARGE_GPU_STEP_TOKENS
 from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.models.defaults import LARGE_GPU_STEP_TOKENS
 from shardline.models.spec import ModelSpec
 from shardline.planning.cards import CATALOGUE, GIB, card_of
 from shardline.planning.memory import CONTEXT_BYTES, Layout

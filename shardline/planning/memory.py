@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardline.config.defaults import (
+from shardline.config.settings import Settings
+from shardline.models.costs import Ignored, weight_bytes
+from shardline.models.defaults import (
     GRAPH_BYTES,
     MOST_GRAPHED_FILTERS,
     SCRATCH_SLACK,
@@ -16,8 +18,6 @@ from shardline.config.defaults import (
     loads_mtp_head,
     plan_shards,
 )
-from shardline.config.settings import Settings
-from shardline.models.costs import Ignored, weight_bytes
 from shardline.models.sharding import Shard
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.models.sublayer import StepSize

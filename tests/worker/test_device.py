@@ -8,10 +8,10 @@ import pytest
 import torch
 import triton
 
-from shardline.config.defaults import choose_dtype
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.kernels.platform import Platform
+from shardline.models.defaults import choose_dtype
 from shardline.system import cgroups
 from shardline.system.process import child_environment
 from shardline.worker.device import check_triton_toolchain, count_gpus, usable_cores

@@ -8,12 +8,12 @@ import pytest
 import torch
 import triton
 
-from shardline.config.defaults import gemv_tokens, largest_graph_tokens
 from shardline.config.settings import Settings
 from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.kernels.ops import Ops
+from shardline.models.defaults import gemv_tokens, largest_graph_tokens
 from shardline.models.families import parse_model_spec
 from shardline.planning.cards import parse_gpus
 from shardline.worker.collectives import Group

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardline.config.defaults import GRAPH_BYTES, SCRATCH_SLACK
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.models.defaults import GRAPH_BYTES, SCRATCH_SLACK
 from shardline.system import cgroups
 
 GIB = 2**30

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.config.defaults import LEAST_GRAPH_TOKENS
 from shardline.config.settings import Settings
 from shardline.kernels.layouts import Batch, Prompts, RowTable
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS
+from shardline.models.defaults import LEAST_GRAPH_TOKENS
 from shardline.v1.worker_pb2 import Step
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from shardline.config.defaults import MOST_GRAPHED_FILTERS
 from shardline.contracts.sampling import NO_TOKEN
 from shardline.kernels.layouts import Prompts
 from shardline.kernels.matmul.shapes import TOKEN_BUCKETS
+from shardline.models.defaults import MOST_GRAPHED_FILTERS
 from shardline.v1.worker_pb2 import Scoring
 from shardline.worker.step.graphs import row_buckets, token_buckets
 from shardline.worker.step.runner import ForwardShape, Runner, decode_shape

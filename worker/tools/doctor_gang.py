@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from shardline.config.defaults import choose_dtype
 from shardline.doctor.findings import Finding, run_as_check
 from shardline.errors import ConfigError
+from shardline.models.defaults import choose_dtype
 from shardline.worker.collectives.rendezvous import GangStore, RankInfo
 from shardline.worker.collectives.selection import describe_rank, find_obstacle, table_from_trials
 from shardline.worker.collectives.table import BACKEND, sizes

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from shardline.config.defaults import choose_dtype
 from shardline.config.settings import Settings
+from shardline.models.defaults import choose_dtype
 from shardline.worker.device import claim_device, describe_device
 
 

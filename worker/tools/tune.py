@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.config.defaults import LARGE_GPU_STEP_TOKENS, gemv_tokens
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.kernels.dispatch import Dispatcher
@@ -23,6 +22,7 @@ from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning import search
 from shardline.kernels.tuning.tables import read_table, table_path, write_table
+from shardline.models.defaults import LARGE_GPU_STEP_TOKENS, gemv_tokens
 from shardline.models.spec import ModelSpec
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
