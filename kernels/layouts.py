@@ -5,13 +5,12 @@ These are named tuples because Triton kernels take those whole.
 """
 
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from shardline.kernels.activations import Activation
 from shardline.kernels.formats import Matrix
-
-Activation = Literal["silu", "gelu_tanh"]  # Of a gated MLP: SwiGLU or GeGLU.
 
 
 class RowTable(NamedTuple):

@@ -19,7 +19,7 @@ LAYERS = [
     "contracts models doctor.findings",
     "sdk system.supervisor",  # The supervisor hands each rank its part of the contract.
     "batch doctor",
-    "kernels.platform kernels.formats",
+    "kernels.platform kernels.formats kernels.activations",
     "kernels.dispatch kernels.layouts",
     "kernels.runtime",
     "kernels.elementwise kernels.sampling kernels.all_reduce",

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.layouts import Activation
+from shardline.kernels.activations import Activation
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div
 
 

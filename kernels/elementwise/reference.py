@@ -6,7 +6,8 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.layouts import Activation, Norm
+from shardline.kernels.activations import Activation
+from shardline.kernels.layouts import Norm
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

@@ -5,9 +5,10 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
+from shardline.kernels.activations import Activation
 from shardline.kernels.elementwise.rms_norm import add_rms_norm, plan_residual
 from shardline.kernels.formats import Fp8Matrix, Matrix
-from shardline.kernels.layouts import Activation, Norm, Output, Router
+from shardline.kernels.layouts import Norm, Output, Router
 from shardline.kernels.matmul import BLAS, MATMUL
 from shardline.kernels.matmul.shapes import GEMV_TOKENS, SMALL_M_TOKENS, TOKEN_BUCKETS, Arithmetic, Matmul, Role
 from shardline.kernels.quant.fp8 import Activations, quantise, takes_fp8_inputs

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Literal, NamedTuple
 
-from shardline.kernels.layouts import Activation
+from shardline.kernels.activations import Activation
 from shardline.kernels.platform import Platform
 
 # M, the number of tokens, is rounded up to one of these, or down to the last.
