@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.config import defaults
 from shardline.config.settings import Settings
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.ops import Ops
 from shardline.kernels.tuning.tables import load_tables
+from shardline.models import defaults
 from shardline.models.families import load_model_spec
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.assembly import assemble
