@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from shardline.kernels.quant.w4_packing import unpack_codes
+
 
 class DenseMatrix(NamedTuple):
     """Unquantised weights, in the model's dtype."""
@@ -61,4 +63,47 @@ class Fp8Matrix(NamedTuple):
         return self._replace(values=self.values[index], scales=self.scales[index])
 
 
-Matrix = DenseMatrix | Fp8Matrix
+class W4Matrix(NamedTuple):
+    """4-bit weights for 16-bit activations: int4 with a zero point, or FP4 (E2M1). Inputs are a multiple of 32.
+
+    An int4 weight is (code - zero point) * scale. An FP4 weight is E2M1(code) * 2**-14 * scale * row scale: the
+    constant is what E2M1's bits mean when shifted into a float16. `quant/w4_packing.py` makes these tensors.
+    """
+
+    # int32, [(experts,) outputs, inputs / 8], contiguous. In a run of 32 inputs, input 8 n + 2 w + h is nibble n of
+    # half h of word w, so that a lane's word is its fragment of an MMA operand.
+    values: Tensor
+    # [(experts,) ceil(inputs / group), outputs], contiguous. For int4, any float, as stored. For FP4, uint8: bits 7 to
+    # 14 of a normal float16, which hold both NVFP4's and MXFP4's scales exactly.
+    scales: Tensor
+    group: int  # 32, 64 or 128 inputs share a scale; for FP4, 16 or 32.
+    zeros: Tensor | None = None  # int4: uint8, shaped as the scales. None where all are 8.
+    row_scales: Tensor | None = None  # FP4: float32, [(experts,) outputs].
+    bias: Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return 8 * self.values.shape[-1]
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        def by_weight(groups: Tensor) -> Tensor:
+            return groups.mT.float().repeat_interleave(self.group, -1)[..., : self.inputs]
+
+        codes = unpack_codes(self.values)
+        if self.row_scales is None:
+            zeros = 8 if self.zeros is None else by_weight(self.zeros)
+            return ((codes.float() - zeros) * by_weight(self.scales)).to(dtype)
+        values = ((codes.short() & 8) << 12 | (codes.short() & 7) << 9).view(torch.float16)
+        scales = (self.scales.short() << 7).view(torch.float16)
+        return (values.float() * by_weight(scales) * self.row_scales[..., None]).to(dtype)
+
+    def expert(self, index: int) -> Self:
+        zeros, row_scales = (None if each is None else each[index] for each in (self.zeros, self.row_scales))
+        return self._replace(values=self.values[index], scales=self.scales[index], zeros=zeros, row_scales=row_scales)
+
+
+Matrix = DenseMatrix | Fp8Matrix | W4Matrix

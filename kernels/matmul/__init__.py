@@ -1,8 +1,11 @@
 """Linear layers. `linear.py` builds them around the `matmul` op, whose GEMV and GEMM kernels are listed here."""
 
+from collections.abc import Callable, Iterator
+
 from shardline.kernels.dispatch import Implementation, Op, Table, Tuned, triton_op
 from shardline.kernels.elementwise import over_norm_limit
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul, default_tiles, small_m_partition
+from shardline.kernels.matmul.w4_tiles import gemv_shared_bytes
 from shardline.kernels.platform import Platform
 
 PLAIN_OPS = tuple(triton_op("matmul.linear", name) for name in ("linear", "output_projection"))
@@ -38,6 +41,19 @@ def _sm90_preferred(matmul: Matmul, platform: Platform) -> bool:
     return (matmul.grouped or matmul.gated) and matmul.tokens > (128 if early else SMALL_M_TOKENS)
 
 
+def _w4_sm90_reads(matmul: Matmul, platform: Platform) -> bool:
+    is_16_bit = matmul.arithmetic == "w4a16" and matmul.scale_dtype != "float32"
+    return platform.runs_sm90 and is_16_bit and matmul.outputs % 16 == 0 and matmul.experts <= 1024
+
+
+def _w4_gemv_supports(matmul: Matmul, platform: Platform) -> bool:
+    return _w4_sm90_reads(matmul, platform) and gemv_shared_bytes(matmul, platform.sms) <= platform.shared_memory_bytes
+
+
+def _w4_gemm_supports(matmul: Matmul, platform: Platform) -> bool:
+    return _w4_sm90_reads(matmul, platform) and not matmul.is_gemv
+
+
 def _cublas_fp8_supports(matmul: Matmul, platform: Platform) -> bool:
     """It needs whole blocks, and rows of scales that are multiples of 16 bytes. Small M is faster in our kernels."""
     has_blocks = matmul.arithmetic == "fp8" and matmul.square_blocks and matmul.inputs % 512 == 0
@@ -52,7 +68,11 @@ def _look_up(matmul: Matmul, table: Table, platform: Platform) -> Tuned:
 
 
 def _summarise(matmuls: list[Matmul]) -> str:
-    formats = {"W8A8" if each.arithmetic == "fp8" and not each.is_gemv else "W8A16" for each in matmuls if each.group}
+    formats = {
+        "W4A16" if each.is_w4 else "W8A8" if each.arithmetic == "fp8" and not each.is_gemv else "W8A16"
+        for each in matmuls
+        if each.group
+    }
     return f"({', '.join([*sorted(formats), f'M {_span([each.tokens for each in matmuls])}'])})"
 
 
@@ -60,7 +80,23 @@ def _span(sizes: list[int]) -> str:
     return f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else str(sizes[0])
 
 
-GEMV = Implementation[Matmul]("Triton GEMV", "matmul.gemv:gemv", lambda matmul, _: matmul.is_gemv, needs_tiles=True)
+def _gemvs(
+    name: str, module: str, supports: Callable[[Matmul, Platform], bool], needs_tiles: bool
+) -> Iterator[Implementation[Matmul]]:
+    """The experts' down projection has an entry point of its own, since it also sums over the choices."""
+    for function, down in (("gemv", False), ("gemv_experts_down", True)):
+
+        def takes(matmul: Matmul, platform: Platform, down: bool = down) -> bool:
+            return matmul.is_gemv and (matmul.role == "experts_down") == down and supports(matmul, platform)
+
+        yield Implementation(name, f"matmul.{module}:{function}", takes, needs_tiles=needs_tiles)
+
+
+GEMV, GEMV_EXPERTS_DOWN = _gemvs("Triton GEMV", "gemv", lambda matmul, _: True, needs_tiles=True)
+W4_SM90 = (
+    *_gemvs("CUDA 4-bit GEMV", "w4_sm90", _w4_gemv_supports, needs_tiles=False),
+    Implementation("CUDA 4-bit GEMM", "matmul.w4_sm90:gemm", _w4_gemm_supports),
+)
 GEMM = Implementation[Matmul]("Triton GEMM", "matmul.gemm:gemm", lambda matmul, _: not matmul.is_gemv, needs_tiles=True)
 SMALL_M_SM90 = Implementation(
     "CUDA small-M GEMM", "matmul.small_m_sm90:small_m_gemm", _small_m_supports, _small_m_preferred
@@ -71,4 +107,9 @@ CUBLAS_FP8 = Implementation(
 )
 BLAS = Implementation[Matmul]("BLAS", "matmul.blas:blas", lambda matmul, _: matmul.suits_blas)  # cuBLAS or hipBLAS.
 
-MATMUL = Op("matmul", (GEMV, SMALL_M_SM90, GEMM_SM90, CUBLAS_FP8, GEMM, BLAS), look_up=_look_up, summarise=_summarise)
+MATMUL = Op(
+    "matmul",
+    (*W4_SM90, GEMV, GEMV_EXPERTS_DOWN, SMALL_M_SM90, GEMM_SM90, CUBLAS_FP8, GEMM, BLAS),
+    look_up=_look_up,
+    summarise=_summarise,
+)

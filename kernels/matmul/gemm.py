@@ -1,4 +1,4 @@
-"""The Triton GEMM: dense or grouped by expert, 16-bit or FP8, with the activation and quantisation as its epilogue."""
+"""The Triton GEMM: dense or grouped by expert, in any format, with the activation and quantisation as its epilogue."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from shardline.kernels.formats import Fp8Matrix, Matrix
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul
 from shardline.kernels.quant.fp8 import Activations, empty_inputs, quantise_rows, scales_of, upcast
+from shardline.kernels.quant.w4 import dequantise, scale_offset, w4_tensors
 from shardline.kernels.runtime.launcher import (
     Launcher,
     arrives_last,
@@ -57,7 +58,7 @@ def gemm(
     """
     assert x.values.is_contiguous() and matrix.values.is_contiguous()
     tiles, scales, choices = gpu.dispatcher.resolve(MATMUL, matmul).tiles, scales_of(matrix), matmul.top_k
-    assert matmul.group in (0, tiles.inputs) and matmul.output_group in (0, tiles.outputs)
+    assert matmul.fp8_group in (0, tiles.inputs) and matmul.output_group in (0, tiles.outputs)
     tokens = len(x.values) if assignment is None else assignment.pairs.shape[1]
     rows, experts = tokens * choices, 1 if assignment is None else len(assignment.held)
     parts = tiles.splits if matmul.partials else 1
@@ -69,21 +70,21 @@ def gemm(
     if tiles.splits > parts:
         assert not matmul.gated and programs <= len(gpu.counters)
         partials = x.values.new_empty((programs, tiles.splits, tiles.tokens, tiles.outputs), dtype=torch.float32)
-    prefetches = gpu.pdl and matmul.tokens <= SMALL_M_TOKENS
+    prefetches = gpu.pdl and matmul.tokens <= SMALL_M_TOKENS and not matmul.is_w4
     # When nearly every expert has a tile, the first programs can guess which weights they or their neighbours need.
     guessers = 0
     if assignment and rows >= 2 * experts:
         guessers = min(gpu.platform.sms, len(matrix.values) * ceil_div(matmul.outputs, tiles.outputs))
     row_bytes = _PREFETCH_BYTES // (tiles.outputs * (1 + matmul.gated))
     gpu.launch(
-        _gemm, (programs, tiles.splits), *x, gpu.loadable(matrix.values), scales, matrix.bias, *out,
-        input_scale, assignment, partials, gpu.counters, tokens, experts, guessers, matmul.outputs, matmul.inputs,
+        _gemm, (programs, tiles.splits), *x, gpu.loadable(matrix.values), scales, *w4_tensors(matrix), matrix.bias,
+        *out, input_scale, assignment, partials, gpu.counters, tokens, experts, guessers, matmul.outputs, matmul.inputs,
         *((0, 0) if scales is None else scales.stride()[-2:]),
         GATED=matmul.gated, CHOICES=choices, EXPERT_SPAN=power_of_two(experts), ACTIVATION=matmul.activation,
         TOKENS=tiles.tokens, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs, SPLITS=tiles.splits // parts,
         STAGES=tiles.stages, RAGGED=matmul.inputs % tiles.inputs != 0,
         BLOCK_ROWS=matrix.block_rows if isinstance(matrix, Fp8Matrix) else 1, ROUND_UP=round_up,
-        PREFETCH_LINES=row_bytes // 128 if prefetches else 0,
+        PREFETCH_LINES=row_bytes // 128 if prefetches else 0, W4_GROUP=matmul.group * matmul.is_w4,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -91,13 +92,14 @@ def gemm(
 
 @triton.jit(do_not_specialize=["tokens", "experts", "guessers", "row_stride", "column_stride"])
 def _gemm(
-    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    bias: tl.tensor, out: tl.tensor,
     out_scales: tl.tensor, input_scale: tl.tensor, assignment: tl.tuple, partials: tl.tensor, arrivals: tl.tensor,
     tokens: tl.tensor, experts: tl.tensor, guessers: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
     row_stride: tl.tensor, column_stride: tl.tensor, GATED: tl.constexpr, CHOICES: tl.constexpr,
     EXPERT_SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, RAGGED: tl.constexpr, ROUND_UP: tl.constexpr,
-    ACTIVATION: tl.constexpr, PREFETCH_LINES: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, PREFETCH_LINES: tl.constexpr, W4_GROUP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     program, output_tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
     steps = tl.cdiv(tl.cdiv(inputs, INPUTS), tl.num_programs(1))
@@ -146,18 +148,26 @@ def _gemm(
         inside = step * INPUTS + column < inputs if RAGGED else True
         x_tile = tl.load(x_at + step * INPUTS, inside, other=0.0)
         x_scale = None if x_scales is None else tl.load(x_scales + step * x_rows + x_row)
-        tile = tl.load(weights + step * INPUTS, inside, other=0.0)
-        scale = (
-            None if scales is None else tl.load(scales + scale_row // BLOCK_ROWS * row_stride + step * column_stride)
-        )
-        result = _accumulate(result, x_tile, x_scale, tile, scale, SWAPPED)
-        if GATED:
-            tile = tl.load(weights + outputs.to(tl.int64) * inputs + step * INPUTS, inside, other=0.0)
-            if scales is not None:
-                scale = tl.load(scales + (scale_row + outputs) // BLOCK_ROWS * row_stride + step * column_stride)
-            up = _accumulate(up, x_tile, x_scale, tile, scale, SWAPPED)
+        for half in tl.static_range(1 + GATED):
+            if W4_GROUP:
+                scale, tile = None, _load_w4(
+                    values, scales, zeros, row + half * outputs, step * INPUTS, (1 + GATED) * outputs, inputs, INPUTS,
+                    W4_GROUP, RAGGED, x_tile.dtype,
+                )  # fmt: skip
+            else:
+                tile = tl.load(weights + half * outputs.to(tl.int64) * inputs + step * INPUTS, inside, other=0.0)
+                block = (scale_row + half * outputs) // BLOCK_ROWS
+                scale = None if scales is None else tl.load(scales + block * row_stride + step * column_stride)
+            if half:
+                up = _accumulate(up, x_tile, x_scale, tile, scale, SWAPPED)
+            else:
+                result = _accumulate(result, x_tile, x_scale, tile, scale, SWAPPED)
     if SWAPPED:
         result, up = result.T, up.T
+    if row_scales is not None:
+        result *= tl.load(row_scales + row)[None, :]
+        if GATED:
+            up *= tl.load(row_scales + outputs + row)[None, :]
 
     if partials is None:
         out_row = out_row * tl.num_programs(1) + tl.program_id(1)
@@ -184,6 +194,19 @@ def _gemm(
         result,
         real[:, None] & (output < outputs)[None, :],
     )
+
+
+@triton.jit
+def _load_w4(
+    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, first_input: tl.tensor, rows: tl.tensor,
+    inputs: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr, RAGGED: tl.constexpr, dtype: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    row, run = row[:, None, None], first_input + 32 * tl.arange(0, INPUTS // 32)[None, :, None]
+    inside = run < inputs if RAGGED else True
+    word = row.to(tl.int64) * (inputs // 32 * 4) + run // 32 * 4 + tl.arange(0, 4)[None, None, :]
+    at = scale_offset(row, rows, inputs, GROUP) + run // GROUP * rows
+    weights = dequantise(tl.load(values + word, inside, other=0), scales, zeros, at, inside, rows, GROUP, dtype)
+    return tl.reshape(weights, (row.shape[0], INPUTS))
 
 
 @triton.jit

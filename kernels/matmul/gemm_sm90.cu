@@ -16,23 +16,8 @@ struct Shared {
   char weights[STAGES][2][128][128], inputs[STAGES][TOKENS][128];
   float input_scales[STAGES][TOKENS], weight_scales[STAGES][2];
   Ring<STAGES> ring;
-  int ends[EXPERTS + 64];  // The held experts' token tiles are laid end to end.
-  int counts[EXPERTS + 32], places[EXPERTS + 32];
+  ExpertTiles<TOKENS> experts;
 };
-
-INLINE void list_experts(Shared& shared, const int* counts, const int* held) {
-  for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) {
-    shared.places[expert] = held[expert];
-    shared.counts[expert] = held[expert] >= 0 ? counts[expert * COUNT_STRIDE] : 0;
-  }
-  __syncthreads();
-  for (int expert = threadIdx.x, before = 0; threadIdx.x < 32 && expert - threadIdx.x < EXPERTS + 32; expert += 32) {
-    const int end = before + sum_up_to_lane(expert < EXPERTS ? (shared.counts[expert] + TOKENS - 1) / TOKENS : 0);
-    shared.ends[expert] = expert < EXPERTS ? end : 0x7fffffff;
-    before = __shfl_sync(WARP, end, 31);
-  }
-  __syncthreads();
-}
 
 // Stream-K: where the last wave would leave half of the blocks idle, two blocks share each of its `streamed` tiles.
 // One does the first half before its own tiles, and the other carries on from those sums after its own.
@@ -50,12 +35,10 @@ struct Tile {
     int first_tile, tiles, own = number;
     begin = 0, end = STEPS;
     if (EXPERTS) {
-      while (const u32 passed = __ballot_sync(WARP, shared.ends[expert + threadIdx.x % 32] <= number / OUTPUT_TILES)) {
-        expert += __popc(passed);
-      }
+      expert = shared.experts.owner(number / OUTPUT_TILES, expert);
       if (expert == EXPERTS) return false;
-      place = shared.places[expert], count = shared.counts[expert];
-      tiles = (count + TOKENS - 1) / TOKENS, first_tile = shared.ends[expert] - tiles;
+      place = shared.experts.places[expert], count = shared.experts.counts[expert];
+      tiles = (count + TOKENS - 1) / TOKENS, first_tile = shared.experts.ends[expert] - tiles;
     } else {
       const int all_tiles = ((tokens + TOKENS - 1) / TOKENS + PAIRED) & ~PAIRED;  // A pair's second may be empty.
       const int whole = all_tiles * OUTPUT_TILES - streamed;
@@ -270,7 +253,7 @@ extern "C" __global__ CLUSTER __launch_bounds__(384, 1) void gemm_sm90(
   if (Tile tile(streamed); early && threadIdx.x == 0 && tile.find(shared, tokens))
     for (int turn = 0; turn < early; turn++) copy_weights(shared, weights, tile, tile.begin + turn, turn);
   await_inputs();
-  if (EXPERTS) list_experts(shared, counts, held);
+  if (EXPERTS) shared.experts.list(counts, held);
 
   const int group = __shfl_sync(WARP, threadIdx.x / 128, 0) - 1;
   if (group < 0) {

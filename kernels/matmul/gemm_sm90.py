@@ -36,8 +36,9 @@ def gemm_sm90(
     weights = TensorMap(matrix.values.view(-1, *matrix.values.shape[-2:]), _BLOCK)
     x_map = weights if assignment else TensorMap(x.values[None], _BLOCK)  # Experts ignore it, and a new one takes time.
     gpu.launch_cuda(
-        CudaKernel("matmul/gemm_sm90", dtype, tuple(constants.items())), weights, x_map, scales_of(matrix), *x, *out,
-        static_scale, *(assignment or (None,) * 3), tokens, streamed, partials, gpu.counters,
+        CudaKernel("matmul/gemm_sm90", dtype, tuple(constants.items()), headers=("moe/expert_tiles",)), weights, x_map,
+        scales_of(matrix), *x, *out, static_scale, *(assignment or (None,) * 3), tokens, streamed, partials,
+        gpu.counters,
     )  # fmt: skip
     return out
 

@@ -1,6 +1,6 @@
 """The Triton GEMV, for steps of one to four tokens, which are bound by reading the weights.
 
-It fuses the norm and the activation, dequantises FP8 in registers, and starts to read its weights while the kernel
+It fuses the norm and the activation, dequantises in registers, and starts to read its weights while the kernel
 before it still runs. Tokens that choose the same expert each read it, but at the same moment, so L2 serves them.
 """
 
@@ -11,15 +11,15 @@ from torch import Tensor
 
 from shardline.kernels.elementwise.activation import activate
 from shardline.kernels.elementwise.rms_norm import add_residual, plan_residual
-from shardline.kernels.formats import Fp8Matrix, Matrix
+from shardline.kernels.formats import Fp8Matrix, Matrix, W4Matrix
 from shardline.kernels.layouts import Norm, Router
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.gemm import count_chosen
 from shardline.kernels.matmul.shapes import Matmul
 from shardline.kernels.quant.fp8 import scales_of, upcast
+from shardline.kernels.quant.w4 import dequantise, scale_offset, w4_tensors
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
-_RUN = tl.constexpr(8)  # Inputs that one thread loads together. They share a scale.
 # A tile's axes are runs, rows and the run itself. Triton must deal the runs out to threads, each of which then keeps
 # all the rows; of two equally contiguous axes it deals out the first up to 3.6, and the last since.
 _RUNS_AXIS = tl.constexpr(0 if triton.__version__.startswith("3.6.") else 1)
@@ -40,9 +40,10 @@ def gemv(
     pairs = len(out) if places is not None and len(x) > 1 else 1
     gpu.launch(
         _gemv, (ceil_div(matmul.outputs, tiles.outputs) * pairs, choices if pairs == 1 else 1), x, added,
-        *(norm or (None, 0.0)), summed, gpu.loadable(matrix.values), scales_of(matrix), matrix.bias, places, weights,
-        out, GATED=matmul.gated, ROWS=tiles.outputs, TOKENS=len(x), CHOICES=choices, PAIRS=pairs,
-        STRIDE=x.stride(0) if len(x) > 1 else 0, ACTIVATION=matmul.activation, **_constants(gpu, matmul, matrix),
+        *(norm or (None, 0.0)), summed, gpu.loadable(matrix.values), scales_of(matrix), *w4_tensors(matrix),
+        matrix.bias, places, weights, out, GATED=matmul.gated, ROWS=tiles.outputs, TOKENS=len(x), CHOICES=choices,
+        PAIRS=pairs, STRIDE=x.stride(0) if len(x) > 1 else 0, ACTIVATION=matmul.activation,
+        **_constants(gpu, matmul, matrix),
     )  # fmt: skip
     return out, summed
 
@@ -54,8 +55,8 @@ def gemv_experts_down(
     (tokens, choices), rows = places.shape, gpu.dispatcher.resolve(MATMUL, matmul).tiles.outputs
     out = hidden.new_empty(tokens, matmul.outputs)
     gpu.launch(
-        _gemv_experts_down, (1 + tokens * ceil_div(matmul.outputs, rows),), hidden,
-        gpu.loadable(matrix.values), scales_of(matrix), places, out, gpu.expert_counts, router.usage, TOKENS=tokens,
+        _gemv_experts_down, (1 + tokens * ceil_div(matmul.outputs, rows),), hidden, gpu.loadable(matrix.values),
+        scales_of(matrix), *w4_tensors(matrix), places, out, gpu.expert_counts, router.usage, TOKENS=tokens,
         CHOICES=choices, CHOICE_SPAN=power_of_two(choices), ROWS=rows, ROUTED=len(router.weight),
         EXPERT_SPAN=power_of_two(len(router.held)), **_constants(gpu, matmul, matrix),
     )  # fmt: skip
@@ -67,9 +68,11 @@ def _constants(gpu: Launcher, matmul: Matmul, matrix: Matrix) -> dict[str, objec
     block, strides = (1, 128), (0, 0)
     if isinstance(matrix, Fp8Matrix):
         block, strides = (matrix.block_rows, matrix.block_columns), (matrix.scales.stride(-2), matrix.scales.stride(-1))
+    if isinstance(matrix, W4Matrix):
+        block, strides = (1, matrix.group), (1, matrix.outputs)
     return {
         "OUTPUTS": matmul.outputs, "INPUTS": matmul.inputs,
-        "SPAN": max(_RUN.value, min(tiles.inputs, power_of_two(matmul.inputs))),
+        "SPAN": max(32 if matmul.is_w4 else 8, min(tiles.inputs, power_of_two(matmul.inputs))),
         "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1], "ROW_STRIDE": strides[0], "COLUMN_STRIDE": strides[1],
         "num_warps": tiles.warps, "num_stages": 1,
     }  # fmt: skip
@@ -78,11 +81,11 @@ def _constants(gpu: Launcher, matmul: Matmul, matrix: Matrix) -> dict[str, objec
 @triton.jit
 def _gemv(
     x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, summed: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, bias: tl.tensor, places: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, CHOICES: tl.constexpr, PAIRS: tl.constexpr,
-    STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr,
-    PDL: tl.constexpr,
+    scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, places: tl.tensor, weights: tl.tensor,
+    out: tl.tensor, GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, CHOICES: tl.constexpr,
+    PAIRS: tl.constexpr, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few rows for all the tokens, or for one token's choice of an expert."""
     TOGETHER: tl.constexpr = TOKENS if places is None else 1
@@ -102,8 +105,8 @@ def _gemv(
         row += place * 2 * OUTPUTS
         weight = tl.load(weights + pair)
     results = _dot_rows(
-        x + pair // CHOICES * STRIDE, residual, norm_weight, eps, summed, values, scales, row, None, TOGETHER, STRIDE,
-        INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, PDL and places is None,
+        x + pair // CHOICES * STRIDE, residual, norm_weight, eps, summed, values, scales, zeros, row_scales, row, None,
+        TOGETHER, STRIDE, INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, PDL and places is None,
     )  # fmt: skip
     for token in tl.static_range(TOGETHER):
         result = results[token]
@@ -119,11 +122,11 @@ def _gemv(
 
 @triton.jit
 def _gemv_experts_down(
-    hidden: tl.tensor, values: tl.tensor, scales: tl.tensor, places: tl.tensor, out: tl.tensor, counts: tl.tensor,
-    usage: tl.tensor, TOKENS: tl.constexpr, CHOICES: tl.constexpr, CHOICE_SPAN: tl.constexpr, ROWS: tl.constexpr,
-    ROUTED: tl.constexpr, EXPERT_SPAN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
-    PDL: tl.constexpr,
+    hidden: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor, places: tl.tensor,
+    out: tl.tensor, counts: tl.tensor, usage: tl.tensor, TOKENS: tl.constexpr, CHOICES: tl.constexpr,
+    CHOICE_SPAN: tl.constexpr, ROWS: tl.constexpr, ROUTED: tl.constexpr, EXPERT_SPAN: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes the same few outputs of all one token's experts, so it can also sum them.
 
@@ -139,8 +142,8 @@ def _gemv_experts_down(
     place = tl.load(places + pair, index % CHOICE_SPAN < CHOICES, other=-1)
     row = place * OUTPUTS + tl.minimum(first + index // CHOICE_SPAN, OUTPUTS - 1)
     result = _dot_rows(
-        hidden + _along_rows(pair) * INPUTS, None, None, 0.0, None, values, scales, row, place >= 0, 1, 0,
-        INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
+        hidden + _along_rows(pair) * INPUTS, None, None, 0.0, None, values, scales, zeros, row_scales, row, place >= 0,
+        1, 0, INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
     )[0]  # fmt: skip
     output = first + tl.arange(0, ROWS)
     tl.store(out + token * OUTPUTS + output, tl.sum(tl.reshape(result, (ROWS, CHOICE_SPAN)), 1), output < OUTPUTS)
@@ -149,18 +152,22 @@ def _gemv_experts_down(
 @triton.jit
 def _dot_rows(
     x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, summed: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, row: tl.tensor, live: tl.tensor, TOKENS: tl.constexpr, STRIDE: tl.constexpr,
-    INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, PDL: tl.constexpr,
+    scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor, row: tl.tensor, live: tl.tensor, TOKENS: tl.constexpr,
+    STRIDE: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, PDL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Some rows of the matrix times each token of x. A norm's scale is one number, so it can wait until the end."""
-    run = tl.expand_dims(tl.arange(0, SPAN // _RUN), 1 - _RUNS_AXIS)[:, :, None] * _RUN
-    column = run + tl.arange(0, _RUN)[None, None, :]
+    PACKED: tl.constexpr = 8 if values.dtype.element_ty == tl.int32 else 1  # Weights in an element.
+    RUN: tl.constexpr = 32 if PACKED > 1 else 8  # Inputs that one thread loads together.
+    run = tl.expand_dims(tl.arange(0, SPAN // RUN), 1 - _RUNS_AXIS)[:, :, None] * RUN
+    column = run + tl.arange(0, RUN)[None, None, :]
+    element = run // RUN * (RUN // PACKED) + tl.arange(0, 4)[None, None, :] if PACKED > 1 else column
+    row_scale = None if row_scales is None else tl.load(row_scales + row, True if live is None else live, other=0.0)
     row = _along_rows(row).to(tl.int64)
     wanted = True if live is None else _along_rows(live)
-    weights = values + row * INPUTS + column
+    weights = values + row * (INPUTS // PACKED) + element
     # Each weight is read once a step; it should not push activations out of the cache.
-    tile = tl.load(weights, wanted & (column < INPUTS), other=0.0, eviction_policy="evict_first")
+    tile = tl.load(weights, wanted & (element < INPUTS // PACKED), other=0.0, eviction_policy="evict_first")
     await_inputs(PDL)
 
     sums: tl.tuple = ()  # For each token: its products, and its squares.
@@ -169,8 +176,15 @@ def _dot_rows(
     for start in tl.static_range(0, INPUTS, SPAN):
         current = tile
         if start + SPAN < INPUTS:
-            ahead = wanted & (start + SPAN + column < INPUTS)
-            tile = tl.load(weights + start + SPAN, ahead, other=0.0, eviction_policy="evict_first")
+            ahead = wanted & ((start + SPAN) // PACKED + element < INPUTS // PACKED)
+            tile = tl.load(weights + (start + SPAN) // PACKED, ahead, other=0.0, eviction_policy="evict_first")
+        if PACKED > 1:
+            at = (
+                scale_offset(row, COLUMN_STRIDE, INPUTS, BLOCK_COLUMNS) + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
+            )
+            current = dequantise(
+                current, scales, zeros, at, wanted & (start + run < INPUTS), COLUMN_STRIDE, BLOCK_COLUMNS, tl.float32
+            )
         inside = wanted & (start + column < INPUTS)
         earlier, sums = sums, ()
         for token in tl.static_range(TOKENS):
@@ -182,10 +196,12 @@ def _dot_rows(
                 squares += tl.sum(vector * vector, 2, keep_dims=True)
                 vector *= tl.load(norm_weight + start + column, inside, other=0.0).to(tl.float32)
             partial = tl.sum(upcast(current, tl.float32) * vector, 2, keep_dims=True)
-            if scales is not None and token == 0:  # No sooner: the registers would cost programs their one wave.
+            if (
+                scales is not None and PACKED == 1 and token == 0
+            ):  # No sooner: the registers would cost programs their one wave.
                 at = row // BLOCK_ROWS * ROW_STRIDE + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
                 scale = tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
-            sums += ((products + (partial if scales is None else partial * scale), squares),)
+            sums += ((products + (partial if scales is None or PACKED > 1 else partial * scale), squares),)
 
     results: tl.tuple = ()
     for token in tl.static_range(TOKENS):
@@ -193,7 +209,7 @@ def _dot_rows(
         result = tl.sum(tl.sum(products, 2), _RUNS_AXIS)
         if norm_weight is not None:
             result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), _RUNS_AXIS) / INPUTS + eps)
-        results += (result,)
+        results += (result if row_scale is None else result * row_scale,)
     return results
 
 

@@ -1,20 +1,21 @@
 """The linear ops on a GPU. Each describes its matmul, and runs the implementation that the dispatcher gives for it."""
 
 from bisect import bisect_left
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardline.kernels.activations import Activation
 from shardline.kernels.elementwise.rms_norm import add_rms_norm, plan_residual
-from shardline.kernels.formats import Fp8Matrix, Matrix
+from shardline.kernels.formats import Fp8Matrix, Matrix, W4Matrix
 from shardline.kernels.layouts import Norm, Output, Router
 from shardline.kernels.matmul import BLAS, MATMUL
 from shardline.kernels.matmul.shapes import GEMV_TOKENS, SMALL_M_TOKENS, TOKEN_BUCKETS, Arithmetic, Matmul, Role
 from shardline.kernels.quant.fp8 import Activations, quantise, takes_fp8_inputs
 from shardline.kernels.runtime.launcher import Launcher
 
-_DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16", torch.uint8: "uint8"}
 
 
 def linear(gpu: Launcher, x: Tensor, matrix: Matrix, output: Output = Output.WHOLE) -> Tensor:
@@ -66,13 +67,17 @@ def classify(
         square_blocks = matrix.block_rows == group == 128 and matrix.scales.is_contiguous()
         if takes_fp8_inputs(then, gpu) and tokens > GEMV_TOKENS:
             output_group = then.block_columns
+    scale_dtype, zero_points = "float16", False
+    if isinstance(matrix, W4Matrix):
+        arithmetic, group = "w4a32" if x.dtype == torch.float32 else "w4a16", matrix.group
+        scale_dtype, zero_points = _DTYPE_NAMES[matrix.scales.dtype], matrix.zeros is not None
     experts = (1, 1) if router is None else (len(router.held), router.top_k + len(router.held) - len(router.weight))
     bias = matrix.bias is not None
     partials = output is not Output.WHOLE and not bias and GEMV_TOKENS < tokens <= SMALL_M_TOKENS
     return Matmul(
         role, arithmetic, matrix.outputs // (1 + (then is not None)), matrix.inputs, tokens, group, output_group,
         *experts, row_scales, partials, _DTYPE_NAMES[x.dtype], activation, bias, square_blocks,
-        ragged=square_blocks and tokens > SMALL_M_TOKENS and len(x) % 4 != 0,
+        square_blocks and tokens > SMALL_M_TOKENS and len(x) % 4 != 0, scale_dtype, zero_points,
     )  # fmt: skip
 
 
@@ -96,6 +101,11 @@ def multiply(
     return out
 
 
+def gemv(gpu: Launcher, matmul: Matmul, *args: object) -> Any:
+    """Any GEMV. gemv.py gives the arguments, which differ for the experts' down projection."""
+    return gpu.dispatcher.resolve(MATMUL, matmul).implementation.function(gpu, matmul, *args)
+
+
 def _norm_matmul(
     gpu: Launcher, matmul: Matmul, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix,
     then: Matrix | None = None,
@@ -105,7 +115,6 @@ def _norm_matmul(
         out = x.new_zeros(len(x), matmul.outputs)
         return Activations(out if matrix.bias is None or matmul.gated else out + matrix.bias), summed
     if matmul.is_gemv:  # A GEMV fuses the norm.
-        gemv = gpu.dispatcher.resolve(MATMUL, matmul).implementation.function
         out, summed = gemv(gpu, matmul, x, residual, norm, matrix)
         return Activations(out), summed
     inputs, summed = prepare_inputs(gpu, x, residual, norm, matrix)

@@ -13,10 +13,14 @@ SMALL_M_TOKENS = 256  # Up to here a GEMM is bound by reading its weights.
 TABLE_FIELDS = 11  # Of Matmul, from the first: the key of a tuned table.
 
 Role = Literal["linear", "norm_linear", "gate_up", "router", "experts_gate_up", "experts_down"]
-Arithmetic = Literal["16-bit", "32-bit", "fp8", "w8a16", "w8a32"]  # "fp8" is W8A8.
+Arithmetic = Literal["16-bit", "32-bit", "fp8", "w8a16", "w8a32", "w4a16", "w4a32"]  # "fp8" is W8A8.
 
 # The bytes of a weight, of an activation, and of a weight's dequantised copy in shared memory.
-_OPERAND_BYTES = {"16-bit": (2, 2, 0), "32-bit": (4, 4, 0), "fp8": (1, 1, 0), "w8a16": (1, 2, 2), "w8a32": (1, 4, 4)}
+# A 4-bit weight counts as one, with its scale.
+_OPERAND_BYTES = {
+    "16-bit": (2, 2, 0), "32-bit": (4, 4, 0), "fp8": (1, 1, 0),
+    "w8a16": (1, 2, 2), "w8a32": (1, 4, 4), "w4a16": (1, 2, 2), "w4a32": (1, 4, 4),
+}  # fmt: skip
 
 
 class Matmul(NamedTuple):
@@ -25,7 +29,7 @@ class Matmul(NamedTuple):
     outputs: int  # N. Of one expert; of the gate alone if gated.
     inputs: int  # K.
     tokens: int  # M: one of TOKEN_BUCKETS.
-    group: int = 0  # FP8: the inputs that share a scale.
+    group: int = 0  # The inputs that share a scale, if the weights are quantised.
     output_group: int = 0  # The outputs that share a scale, if they are quantised for the next matmul.
     experts: int = 1  # On all ranks. Shared ones count here and in `top_k`.
     top_k: int = 1
@@ -37,6 +41,8 @@ class Matmul(NamedTuple):
     bias: bool = False
     square_blocks: bool = False  # FP8: the scales are contiguous, for blocks of 128 x 128.
     ragged: bool = False  # With those: M is large, and no multiple of 4.
+    scale_dtype: str = "float16"  # Of 4-bit weights; uint8 is FP4's.
+    zero_points: bool = False
 
     @property
     def table_key(self) -> "Matmul":
@@ -58,6 +64,15 @@ class Matmul(NamedTuple):
     @property
     def weight_itemsize(self) -> int:
         return _OPERAND_BYTES[self.arithmetic][0]
+
+    @property
+    def is_w4(self) -> bool:
+        return self.arithmetic.startswith("w4")
+
+    @property
+    def fp8_group(self) -> int:
+        """Triton's FP8 GEMM steps through its inputs one group at a time."""
+        return 0 if self.is_w4 else self.group
 
     @property
     def is_gemv(self) -> bool:
@@ -104,6 +119,11 @@ def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:
     if matmul.is_gemv:
         if matmul.role == "experts_down":
             return MatmulTiles(1, 2, 256, 4)
+        if matmul.is_w4:  # A thread's 16 bytes are 32 inputs.
+            inputs = 4096 if matmul.inputs % 4096 == 0 else 2048 if matmul.inputs % 2048 == 0 else 1024
+            return MatmulTiles(
+                1, 8 // (1 + matmul.gated), inputs, max(1, inputs // (2048 if platform.vendor == "amd" else 1024))
+            )
         rows = 4 if matmul.group or matmul.role != "linear" else 2
         if matmul.tokens > 1 and matmul.experts == 1 and matmul.role != "router":
             rows *= 2  # Every program reads all the tokens, so there are fewer.
@@ -114,7 +134,7 @@ def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:
     per_expert = matmul.tokens * matmul.top_k // matmul.experts
     large = per_expert > 256 and platform.shared_memory_bytes >= 160 * 1024 and "32" not in matmul.arithmetic
     tokens = 16 if per_expert <= 16 else 32 if per_expert <= 32 else 128 if large else 64
-    inputs = matmul.group or (32 if matmul.arithmetic == "32-bit" else 64)
+    inputs = matmul.fp8_group or (32 if matmul.arithmetic == "32-bit" else 64)
     outputs = matmul.output_group or (32 if matmul.role == "router" else 128 if large else 64)
     weights = inputs * outputs * (1 + matmul.gated)
     # Dequantising takes room for one copy of the weights beside the stages.

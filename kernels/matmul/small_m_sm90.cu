@@ -41,7 +41,7 @@ INLINE void copy_weights(Shared& shared, const Share& share, const TensorMap& we
 INLINE void copy_inputs(Shared& shared, const Share& share, const TensorMap& x, const float* x_scales, int tokens) {
   const int lane = threadIdx.x % 32;
   if (!FP8 && lane > 0) return;  // No barrier would wait for the others, so they could miss a phase.
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&x));
+  prefetch_map(x);
   await_inputs();
   ROLLED (int step = 0; step < share.steps; step++) {
     const int stage = step % INPUT_STAGES;

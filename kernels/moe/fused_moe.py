@@ -12,8 +12,7 @@ from shardline.kernels.elementwise.rms_norm import load_sum, parts_options
 from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.layouts import Experts, Norm, Output, Router
 from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment, count_chosen
-from shardline.kernels.matmul.gemv import gemv, gemv_experts_down
-from shardline.kernels.matmul.linear import classify, multiply, prepare_inputs
+from shardline.kernels.matmul.linear import classify, gemv, multiply, prepare_inputs
 from shardline.kernels.quant.fp8 import Activations, takes_fp8_inputs
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
@@ -35,7 +34,7 @@ def fused_moe(
         logits, summed = gemv(gpu, scoring, x, residual, norm, gate)
         places, weights, _ = route(gpu, logits, router, slots, listed=False)
         hidden, _ = gemv(gpu, first, summed if norm else x, None, norm, gate_up, places, weights)
-        return gemv_experts_down(gpu, second, hidden, down, places, router), summed
+        return gemv(gpu, second, hidden, down, places, router), summed
 
     # The router reads its inputs unquantised.
     normed = x.new_empty(shape) if norm and takes_fp8_inputs(gate_up, gpu) else None

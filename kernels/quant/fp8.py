@@ -10,7 +10,7 @@ from torch import Tensor
 from shardline.kernels.activations import Activation
 from shardline.kernels.elementwise.activation import activate
 from shardline.kernels.elementwise.rms_norm import add_residual, norm_options, plan_residual
-from shardline.kernels.formats import Fp8Matrix, Matrix
+from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix
 from shardline.kernels.layouts import Norm
 from shardline.kernels.quant.reference import LEAST_PEAK
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
@@ -30,7 +30,7 @@ def takes_fp8_inputs(matrix: Matrix | None, gpu: Launcher) -> TypeGuard[Fp8Matri
 
 
 def scales_of(matrix: Matrix) -> Tensor | None:
-    return matrix.scales if isinstance(matrix, Fp8Matrix) else None
+    return None if isinstance(matrix, DenseMatrix) else matrix.scales
 
 
 def empty_inputs(matrix: Fp8Matrix, tokens: int) -> Activations:

@@ -127,6 +127,10 @@ INLINE void copy_4(void* target, const void* source) {
 INLINE void copy_16(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
+// As a copy, so that the same barrier covers it. It reads none of the source.
+INLINE void zero_16(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, 0;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
 INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 enum Eviction : u64 { READ_AGAIN = 0x1000000000000000, READ_ONCE = 0x12f0000000000000 };  // L2's policies.
@@ -149,6 +153,8 @@ INLINE void copy_box_to_pair(const TensorMap& map, void* target, Barrier& barrie
       "l"(&map), "r"(shared_address(&barrier)), "r"(column), "r"(row), "r"(plane), "h"(half_t(0b11))
       : "memory");
 }
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Into L2 alone, which is safe before await_inputs.
 INLINE void prefetch_box(const TensorMap& map, int column, int row, int plane) {

@@ -68,7 +68,11 @@ class Launcher:
         """Launch a persistent CUDA kernel, with one block an SM."""
         if self._compilers is None:
             nvrtc.launch_cuda(kernel, self.platform.sms, args)
-        elif kernel not in self._cuda_kernels:
+        self.prepare_cuda(kernel)
+
+    def prepare_cuda(self, kernel: nvrtc.CudaKernel) -> None:
+        """Inside `compiling`, build a kernel that a later step may launch."""
+        if self._compilers is not None and kernel not in self._cuda_kernels:
             self._cuda_kernels.add(kernel)
             self._compilers.submit(nvrtc.compile_kernel, kernel)
 

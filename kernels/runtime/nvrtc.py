@@ -22,6 +22,7 @@ class CudaKernel(NamedTuple):
     constants: tuple[tuple[str, float | str], ...]
     threads: int = 384  # One producer warpgroup and two consumers.
     shared_bytes: int = 227 * 1024
+    headers: tuple[str, ...] = ()  # Likewise, besides runtime/common.
 
     @property
     def name(self) -> str:
@@ -49,7 +50,8 @@ def compile_kernel(kernel: CudaKernel) -> bytes:
     import triton
     from cuda.bindings import nvrtc
 
-    source = "".join((_FOLDER / name).read_text() for name in ("runtime/common.cuh", f"{kernel.source}.cu"))
+    files = (*(f"{header}.cuh" for header in ("runtime/common", *kernel.headers)), f"{kernel.source}.cu")
+    source = "".join((_FOLDER / name).read_text() for name in files)
     constants = (*kernel.constants, ("TYPE", f'"{_TYPES[kernel.dtype]}"'), ("SHARED_BYTES", kernel.shared_bytes))
     options = ["--gpu-architecture=sm_90a", "--std=c++17", *(f"-D{name}={value}" for name, value in constants)]
     digest = hashlib.sha256(repr((source, options, _checked(nvrtc.nvrtcVersion()))).encode()).hexdigest()
@@ -85,23 +87,27 @@ def launch_cuda(kernel: CudaKernel, blocks: int, args: tuple[Any, ...]) -> None:
 
 
 class TensorMap(NamedTuple):
-    """A contiguous [planes, rows, columns], which TMA reads in boxes of `rows` x 128 swizzled bytes."""
+    """A contiguous [planes, rows, columns], which TMA reads in boxes of `rows` x `row_bytes`."""
 
     tensor: Tensor
     rows: int
+    row_bytes: int = 128
+    swizzled: bool = True  # Then `row_bytes` is 64 or 128.
 
 
 def _argument(value: Any) -> tuple[Any, Any]:
     if isinstance(value, TensorMap):
         tensor = value.tensor
-        return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.itemsize, value.rows), None
+        return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.itemsize, *value[1:]), None
     if value is None or isinstance(value, Tensor):
         return 0 if value is None else value.data_ptr(), ctypes.c_void_p
     return value, ctypes.c_float if isinstance(value, float) else ctypes.c_int
 
 
 @lru_cache(maxsize=4096)
-def _tensor_map(address: int, shape: tuple[int, int, int], itemsize: int, box_rows: int) -> Any:
+def _tensor_map(
+    address: int, shape: tuple[int, int, int], itemsize: int, box_rows: int, box_bytes: int, swizzled: bool
+) -> Any:
     from cuda.bindings import driver
 
     planes, rows, columns = shape
@@ -112,10 +118,10 @@ def _tensor_map(address: int, shape: tuple[int, int, int], itemsize: int, box_ro
         address,
         [driver.cuuint64_t(size) for size in (columns, rows, planes)],
         [driver.cuuint64_t(stride * itemsize) for stride in (columns, rows * columns)],
-        [driver.cuuint32_t(size) for size in (128 // itemsize, box_rows, 1)],
+        [driver.cuuint32_t(size) for size in (box_bytes // itemsize, box_rows, 1)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{box_bytes}B' if swizzled else 'NONE'}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

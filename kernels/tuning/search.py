@@ -11,12 +11,11 @@ from triton.runtime.errors import OutOfResources
 
 from shardline.kernels.dispatch import Choice, Dispatcher, Tuned
 from shardline.kernels.elementwise.rms_norm import add_rms_norm
-from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix
+from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix, W4Matrix
 from shardline.kernels.layouts import Norm, Router
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.gemm import Assignment
-from shardline.kernels.matmul.gemv import gemv, gemv_experts_down
-from shardline.kernels.matmul.linear import multiply
+from shardline.kernels.matmul.linear import gemv, multiply
 from shardline.kernels.matmul.shapes import Matmul, MatmulTiles, default_tiles
 from shardline.kernels.moe.fused_moe import route
 from shardline.kernels.platform import Platform
@@ -94,11 +93,13 @@ def _gemm_candidates(matmul: Matmul, platform: Platform) -> Iterator[MatmulTiles
     for tokens, outputs, warps in shapes:
         columns = outputs * (1 + matmul.gated)
         # A scaled matmul holds each step's result beside the totals.
-        registers = tokens * (columns + outputs * bool(matmul.group)) // (32 * warps)
-        if matmul.output_group not in (0, outputs) or registers > 192 or (matmul.group and outputs < 64):
+        registers = tokens * (columns + outputs * bool(matmul.fp8_group)) // (32 * warps)
+        if matmul.output_group not in (0, outputs) or registers > 192 or (matmul.fp8_group and outputs < 64):
             continue
-        inputs = matmul.group or (128 if expected <= 256 and columns <= 128 else 64) * 2 // weight_bytes
-        stage_bytes = inputs * (columns * weight_bytes + tokens * max(weight_bytes, 2 * ("w8" in matmul.arithmetic)))
+        inputs = matmul.fp8_group or (128 if expected <= 256 and columns <= 128 else 64) * 2 // max(2, weight_bytes)
+        stage_bytes = inputs * (
+            columns * weight_bytes + tokens * max(weight_bytes, 2 * matmul.arithmetic.startswith("w"))
+        )
         programs = ceil_div(matmul.tokens, tokens) * ceil_div(matmul.outputs, outputs)
         splits = {1}
         if matmul.experts == 1 and not matmul.gated:
@@ -140,6 +141,13 @@ def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], in
     def matrix(rows: int, inputs: int, group: int, stack: int) -> Matrix:
         if not group:
             return DenseMatrix(random(stack, rows, inputs).squeeze(0))
+        if matmul.is_w4:
+            words = torch.randint(-(2**31), 2**31, (stack, rows, inputs // 8), device=device, dtype=torch.int32)
+            scales = torch.ones(stack, ceil_div(inputs, group), rows, device=device).squeeze(0)
+            row_scales = torch.ones(stack, rows, device=device).squeeze(0) if matmul.scale_dtype == "uint8" else None
+            scales = (scales / 256 if row_scales is None else scales * 128).to(getattr(torch, matmul.scale_dtype))
+            zeros = torch.full_like(scales, 8, dtype=torch.uint8) if matmul.zero_points else None
+            return W4Matrix(words.squeeze(0), scales, group, zeros, row_scales)
         block_rows = 1 if matmul.row_scales else math.gcd(128, matmul.outputs)
         scales = torch.ones(stack, ceil_div(rows, block_rows), ceil_div(inputs, group), device=device)
         return Fp8Matrix(random(stack, rows, inputs, dtype=fp8).squeeze(0), scales.squeeze(0), block_rows, group)
@@ -163,7 +171,7 @@ def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], in
         def run_gemv() -> int:
             for weights, (places, splits) in zip(itertools.cycle(matrices), routes):
                 if role == "experts_down" and places is not None:
-                    gemv_experts_down(gpu, matmul, x.values, weights, places, router)
+                    gemv(gpu, matmul, x.values, weights, places, router)
                 else:
                     gemv(gpu, matmul, x.values, residual, norm, weights, places, splits)
             return len(routes)

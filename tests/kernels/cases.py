@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from shardline.kernels.dispatch import Choice, Dispatcher
-from shardline.kernels.formats import DenseMatrix, Fp8Matrix
+from shardline.kernels.formats import DenseMatrix, Fp8Matrix, W4Matrix
 from shardline.kernels.layouts import Entries, Experts, KVCache, MlaWeights, Norm, Prompts, Rope, Router
 from shardline.kernels.matmul import GEMM, MATMUL
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.kernels.quant.reference import to_fp8
+from shardline.kernels.quant.w4_packing import pack_codes, pack_mxfp4_scales, pack_nvfp4_scales
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning.tables import load_tables
 from shardline.v1.worker_pb2 import NewRow, Step
@@ -93,11 +94,55 @@ def random_norm(width, dtype):
     return Norm(1 + randn(width, dtype=dtype, scale=0.3), 1e-5)
 
 
+# Group size, scales' dtype, zero points.
+W4_FORMATS = {
+    "awq": (128, torch.float16, True),
+    "int4": (32, torch.bfloat16, False),
+    "int4-asymmetric": (64, torch.bfloat16, True),
+    "int4-float32": (32, torch.float32, True),
+    "nvfp4": (16, FP8, False),
+    "mxfp4": (32, torch.uint8, False),
+}
+
+
+def random_w4(shape, name, size=1.0):
+    """A matrix, and its weights in float64 by the format's own formula."""
+    group, scale_dtype, has_zeros = W4_FORMATS[name]
+    grid = (*shape[:-1], -(-shape[-1] // group))
+    codes = torch.randint(16, shape, dtype=torch.uint8, device=DEVICE)
+
+    def spread(groups):
+        return groups.double().repeat_interleave(group, -1)[..., : shape[-1]]
+
+    if "fp4" not in name:
+        scales = ((0.2 + torch.rand(grid, device=DEVICE)) * size / 4).to(scale_dtype)
+        zeros = torch.randint(16, grid, dtype=torch.uint8, device=DEVICE) if has_zeros else None
+        matrix = W4Matrix(
+            pack_codes(codes), scales.mT.contiguous(), group, zeros.mT.contiguous() if has_zeros else None
+        )
+        return matrix, (codes.double() - (spread(zeros) if has_zeros else 8)) * spread(scales)
+    if name == "nvfp4":  # Every E4M3 scale, zero and the subnormals included.
+        stored = torch.randint(127, grid, dtype=torch.uint8, device=DEVICE).view(FP8)
+        second = (0.5 + torch.rand(shape[:-1], device=DEVICE)) * size / 300
+        (scales, row_scales, cleared), real = pack_nvfp4_scales(stored, second), stored.double() * second[..., None]
+    else:
+        stored = (torch.randint(-8, 1, grid, device=DEVICE) + 127 + round(np.log2(size))).to(torch.uint8)
+        (scales, row_scales, cleared), real = pack_mxfp4_scales(stored), 2 ** (stored.double() - 127)
+    e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=DEVICE)
+    weights = torch.cat([e2m1, -e2m1])[codes.long()] * spread(real)
+    return W4Matrix(pack_codes(codes.masked_fill(spread(cleared) > 0, 0)), scales, group, None, row_scales), weights
+
+
 def random_matrix(*shape, dtype, bias=False, block=None, **options):
-    """In `dtype`, or in FP8 if a `block` of (rows, columns) is given; (1, None) is one scale a row."""
+    """In `dtype`, or in FP8 if a `block` of (rows, columns) is given; (1, None) is one scale a row.
+
+    A key of W4_FORMATS gives 4 bits.
+    """
     *stack, outputs, inputs = shape
     bias = randn(outputs, dtype=dtype) if bias else None
     size = max(1, inputs) ** -0.5
+    if isinstance(block, str):
+        return random_w4(shape, block, size)[0]._replace(bias=bias)
     if block is None:
         return DenseMatrix(randn(*shape, dtype=dtype, scale=size), bias)
     rows, columns = block[0], block[1] or 128

@@ -15,7 +15,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from shardline.kernels.dispatch import Choice, Dispatcher
 from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, Rope
-from shardline.kernels.matmul import GEMM, GEMV
+from shardline.kernels.matmul import MATMUL
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning.search import compile_candidates
@@ -95,13 +95,13 @@ def launch_mla(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5, 
         ops.mla_attention(q, kv, step, cache, random_mla(*shape, dtype), rope, keys)
 
 
-def launch_the_rest(ops, dtype, fp8, token_counts):
+def launch_the_rest(ops, dtype, fp8, token_counts, w4=()):
     table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
     ops.embed(ops.prepare_batch(table, entries, 1, 16, 0).token_ids, randn(16, 4096, dtype=dtype), 0)
-    for block in (None, (128, 128)):
+    for block in (None, (128, 128), *w4):
         matrices = [random_matrix(*shape, dtype=dtype, block=block) for shape in ((256, 1024), (1024, 128))]
         experts = random_experts(1024, 128, 8, dtype, block, sigmoid=True, groups=2)
-        if block:
+        if isinstance(block, tuple):
             matrices = [matrix._replace(values=matrix.values.view(fp8)) for matrix in matrices]
             stacks = (stack._replace(values=stack.values.view(fp8)) for stack in experts[1:3])
             experts = Experts(experts.router, *stacks)
@@ -127,7 +127,8 @@ def compile_shipped_table():
     launcher = CompilingLauncher("sm_90", torch.device("meta"))
     for matmul, (_, tiles) in read_table(SHIPPED / "nvidia-h100-80gb-hbm3.json").items():
         if tiles:
-            compile_candidates(launcher, matmul, [Choice(GEMV if matmul.is_gemv else GEMM, tiles)])
+            (triton_kernel,) = (each for each in launcher.dispatcher.usable(MATMUL, matmul) if each.needs_tiles)
+            compile_candidates(launcher, matmul, [Choice(triton_kernel, tiles)])
     return launcher.compiled
 
 
@@ -141,8 +142,8 @@ def main(target, wide):
         launch_sinks(ops, torch.bfloat16, FP8)
         launch_mla(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
         launch_mla(ops, torch.float32, tokens=100)
-        launch_the_rest(ops, torch.bfloat16, fp8, (3, 100, 2000))
-        launch_the_rest(ops, torch.float32, fp8, (2000,))
+        launch_the_rest(ops, torch.bfloat16, fp8, (3, 100, 2000), ("awq", "nvfp4"))
+        launch_the_rest(ops, torch.float32, fp8, (2000,), ("mxfp4",))
         for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
             for block_size in (16, 256):
                 launch_attention(ops, dtype, width, block_size)
@@ -150,6 +151,8 @@ def main(target, wide):
         launch_attention(ops, torch.bfloat16, 128, 64)
         launch_mla(ops, torch.bfloat16)
         launch_the_rest(ops, torch.bfloat16, fp8, (1, 5))
+        for tokens, name in ((1, "nvfp4"), (5, "awq")):
+            ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))
         launch_all_reduce(launcher)
     return launcher.compiled
 

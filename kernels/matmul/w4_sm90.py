@@ -1,0 +1,126 @@
+"""Launching gemv_w4_sm90.cu and gemm_w4_sm90.cu."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from shardline.kernels.elementwise.rms_norm import plan_residual
+from shardline.kernels.formats import Matrix, W4Matrix
+from shardline.kernels.layouts import Norm, Router
+from shardline.kernels.matmul import w4_tiles
+from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment
+from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul
+from shardline.kernels.quant.fp8 import Activations
+from shardline.kernels.runtime.launcher import Launcher
+from shardline.kernels.runtime.nvrtc import CudaKernel, TensorMap
+
+
+def gemv(
+    gpu: Launcher, matmul: Matmul, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: W4Matrix,
+    places: Tensor | None = None, weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """As Triton's `gemv`."""
+    out = x.new_empty(len(x) * matmul.top_k, matmul.outputs)
+    added, summed = plan_residual(x, residual, norm)
+    x = _aligned(x)
+    gpu.launch_cuda(
+        _gemv_kernel(matmul, gpu.platform.sms, norm is not None, added is not None), *_tensors(matrix, 16, 512), x,
+        x.stride(0) // 8, added, *(norm or (None, 0.0)), summed, out, places, weights, None, None,
+    )  # fmt: skip
+    return out, summed
+
+
+def gemv_experts_down(
+    gpu: Launcher, matmul: Matmul, hidden: Tensor, matrix: W4Matrix, places: Tensor, router: Router
+) -> Tensor:
+    """As Triton's `gemv_experts_down`."""
+    out = hidden.new_empty(len(places), matmul.outputs)
+    gpu.launch_cuda(
+        _gemv_kernel(matmul, gpu.platform.sms, False, False, len(router.weight)), *_tensors(matrix, 16, 512), hidden,
+        matmul.inputs // 8, None, None, 0.0, None, out, places, None, gpu.expert_counts, router.usage,
+    )  # fmt: skip
+    return out
+
+
+def gemm(
+    gpu: Launcher, matmul: Matmul, x: Activations, matrix: W4Matrix, then: Matrix | None,
+    assignment: Assignment | None = None,
+) -> Activations:  # fmt: skip
+    """As Triton's `gemm`."""
+    assert x.values.is_contiguous()
+    tokens = len(x.values) if assignment is None else assignment.pairs.shape[1]
+    if matmul.tokens > SMALL_M_TOKENS:  # The exact count then decides, so warm-up must build every variant.
+        for variant in w4_tiles.gemm_variants(matmul):
+            gpu.prepare_cuda(_gemm_kernel(matmul, variant))
+    tiles, splits = w4_tiles.choose_gemm(
+        matmul, tokens if matmul.tokens > SMALL_M_TOKENS else matmul.tokens, gpu.platform.sms
+    )
+    parts, half = splits if matmul.partials else 1, 32 * tiles.consumers
+    out = x.values.new_empty(tokens * matmul.top_k, parts, matmul.outputs).squeeze(1)
+    scratch = None
+    if splits > parts:
+        size = w4_tiles.count_tiles(matmul, tiles, tokens) * splits * 2 * half * tiles.tokens
+        scratch = out.new_empty(size, dtype=torch.float32)
+    tensors = _tensors(matrix, half, tiles.inputs)
+    x_map = tensors[0] if assignment else TensorMap(x.values[None], tiles.tokens)  # Experts ignore it.
+    gpu.launch_cuda(
+        _gemm_kernel(matmul, tiles), *tensors, x_map, x.values, out, *(assignment or (None,) * 3), tokens, splits,
+        scratch, gpu.counters,
+    )  # fmt: skip
+    return Activations(out)
+
+
+def _tensors(matrix: W4Matrix, rows: int, inputs: int) -> tuple[TensorMap | Tensor | None, ...]:
+    """The first arguments of both kernels, which copy boxes of `rows` x `inputs` weights."""
+    words = TensorMap(
+        matrix.values.view(torch.uint8).view(-1, matrix.outputs, matrix.inputs // 2), rows, min(128, inputs // 2)
+    )
+    scales, zeros = (
+        words
+        if each is None
+        else TensorMap(each.view(-1, *each.shape[-2:]), inputs // matrix.group, rows * each.itemsize, False)
+        for each in (matrix.scales, matrix.zeros)
+    )
+    return words, scales, zeros, matrix.row_scales, matrix.bias
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The GEMV reads 16 bytes at a time, and x may be some columns of a wider tensor."""
+    return x.clone(memory_format=torch.contiguous_format) if x.stride(0) % 8 or x.storage_offset() % 8 else x
+
+
+def _constants(matmul: Matmul) -> dict[str, float | str]:
+    return {
+        "INPUTS": matmul.inputs, "OUTPUTS": matmul.outputs, "GATED": int(matmul.gated), "ACTIVATION": matmul.activation,
+        "GROUP": matmul.group, "FP4": int(matmul.scale_dtype == "uint8"), "ZERO_POINTS": int(matmul.zero_points),
+        "SCALE_TYPE": '"bf16"' if matmul.scale_dtype == "bfloat16" else '"f16"', "COUNT_STRIDE": COUNT_STRIDE.value,
+        "EXPERTS": matmul.experts * matmul.grouped, "CHOICES": matmul.top_k * matmul.grouped,
+    }  # fmt: skip
+
+
+@cache
+def _gemv_kernel(matmul: Matmul, sms: int, normed: bool, adds: bool, routed: int = 0) -> CudaKernel:
+    tiles = w4_tiles.gemv_tiles(matmul)
+    constants = _constants(matmul) | {name.upper(): value for name, value in tiles._asdict().items()}
+    constants |= {"TOKENS": matmul.tokens, "NORM": int(normed), "RESIDUAL": int(adds), "SMS": sms, "ROUTED": routed}
+    return CudaKernel(
+        "matmul/gemv_w4_sm90", getattr(torch, matmul.dtype), tuple(constants.items()), tiles.threads,
+        w4_tiles.gemv_shared_bytes(matmul, sms), ("quant/w4",),
+    )  # fmt: skip
+
+
+@cache
+def _gemm_kernel(matmul: Matmul, tiles: w4_tiles.W4Tiles) -> CudaKernel:
+    # Inline assembly must spell out each of its operands, and their number depends on the tile.
+    names = [f"%{index}" for index in range(tiles.tokens // 2 + 5)]
+    constants = _constants(matmul) | {
+        "TOKENS": tiles.tokens, "CONSUMERS": tiles.consumers, "STEP": tiles.inputs, "STAGES": tiles.stages,
+        "SHAPE": f'"m64n{tiles.tokens}k16"',
+        "OPERANDS": f'"{{{",".join(names[:-5])}}},{{{",".join(names[-5:-1])}}},{names[-1]}"',
+        "SUMS": ",".join(f"SUMS_4({first})" for first in range(0, tiles.tokens // 2, 4)),
+    }  # fmt: skip
+    return CudaKernel(
+        "matmul/gemm_w4_sm90", getattr(torch, matmul.dtype), tuple(constants.items()), 128 * (tiles.consumers + 1),
+        tiles.shared_bytes, ("quant/w4", "moe/expert_tiles"),
+    )  # fmt: skip

@@ -1,0 +1,99 @@
+"""How the CUDA kernels for 4-bit weights cut a matmul among the SMs. The figures are an H100's."""
+
+from functools import cache
+from typing import NamedTuple
+
+from shardline.kernels.matmul.shapes import Matmul
+
+_SHARED_BYTES = 226 * 1024
+# Tiles as (tokens, consumer warpgroups), for steps of more tokens than one tile holds.
+_LARGE_TILES = ((256, 2), (192, 2), (128, 3), (128, 2))
+
+
+class W4Tiles(NamedTuple):
+    """Each is a variant of gemm_w4_sm90.cu."""
+
+    tokens: int
+    consumers: int  # Warpgroups, of 64 rows each.
+    inputs: int  # Of a stage.
+    stages: int
+    shared_bytes: int
+
+
+class GemvTiles(NamedTuple):
+    threads: int
+    registers: int  # Of a thread.
+    warps: int  # Those that multiply.
+    stages: int  # Of each of them.
+    least_shared_bytes: int = 0
+
+
+# A GEMV should start beside the one before it, and load weights while it waits. But if two of its own blocks fit an SM,
+# the GPU may put them there and leave another SM idle. So a sublayer's first matmul takes over half of the shared
+# memory, its last over half of the registers, and only one of each fit together.
+FIRST_GEMV, LAST_GEMV = GemvTiles(384, 72, 8, 3, 114 * 1024), GemvTiles(512, 72, 8, 2)
+
+
+def gemv_tiles(matmul: Matmul) -> GemvTiles:
+    return LAST_GEMV if matmul.role in ("linear", "experts_down") else FIRST_GEMV
+
+
+def gemv_shared_bytes(matmul: Matmul, sms: int) -> int:
+    """At least gemv_w4_sm90.cu's struct Shared."""
+    is_down, steps, block = matmul.role == "experts_down", -(-matmul.inputs // 128), gemv_tiles(matmul)
+    pairs = matmul.tokens * matmul.top_k
+    tiles = matmul.outputs // 16 * (matmul.tokens if is_down else pairs if matmul.grouped else 1)
+    slabs = -(-tiles // sms) * (matmul.top_k if is_down else 1 + matmul.gated)
+    sums = 64 * -(-steps // 4) * (1 if matmul.grouped else matmul.tokens)
+    x_bytes = (pairs if is_down else matmul.tokens) * (272 * steps + 64)
+    scale_bytes = 512 // matmul.group * 16 * (1 if matmul.scale_dtype == "uint8" else 2)
+    stage_bytes = 4096 + scale_bytes + matmul.zero_points * max(128, scale_bytes // 2) + 8
+    return max(
+        block.least_shared_bytes, block.warps * block.stages * stage_bytes + x_bytes + slabs * (128 + sums) + 2048
+    )
+
+
+@cache
+def gemm_variants(matmul: Matmul) -> tuple[W4Tiles, ...]:
+    """Those that a step in the matmul's bucket of tokens may take."""
+    if matmul.grouped:
+        expected = matmul.tokens * matmul.top_k / matmul.experts
+        tokens = next((size for size in (16, 32, 64) if size >= expected + 2 * expected**0.5), 128)
+        return (sized_tiles(matmul, tokens, 3),)
+    if matmul.tokens > 256:
+        return tuple(sized_tiles(matmul, *shape) for shape in _LARGE_TILES)
+    return tuple(sized_tiles(matmul, matmul.tokens, each) for each in ((2, 3) if matmul.tokens <= 128 else (2,)))
+
+
+def sized_tiles(matmul: Matmul, tokens: int, consumers: int, most_stages: int = 4) -> W4Tiles:
+    inputs, rows = 256 if tokens <= 64 else 128, 64 * consumers
+    boxes = 3 * (inputs // matmul.group * rows + 256)  # Of scales and zero points, each aligned.
+    stage_bytes, fixed_bytes = 2 * tokens * inputs + rows * inputs // 2 + boxes, 1024 + 12 * matmul.experts
+    stages = min(most_stages, (_SHARED_BYTES - fixed_bytes) // stage_bytes)
+    return W4Tiles(tokens, consumers, inputs, stages, fixed_bytes + stages * stage_bytes)
+
+
+def count_tiles(matmul: Matmul, tiles: W4Tiles, tokens: int) -> int:
+    return -(-tokens // tiles.tokens) * -(-matmul.rows // (64 * tiles.consumers))
+
+
+@cache
+def choose_gemm(matmul: Matmul, tokens: int, sms: int) -> tuple[W4Tiles, int]:
+    """The variant and the split-K count that should take the fewest cycles."""
+    if matmul.grouped:
+        return gemm_variants(matmul)[0], 1
+
+    def cycles(choice: tuple[W4Tiles, int]) -> float:
+        tiles, splits = choice
+        waves = -(-count_tiles(matmul, tiles, tokens) * splits // sms)
+        steps = -(-matmul.inputs // (tiles.inputs * splits))
+        # For one input of a tile: WGMMA with the dequantising that it does not hide, and reading the operands from L2.
+        each = max(
+            tiles.consumers * max(1.6, tiles.tokens / 32 * (1.12 if tiles.tokens == 256 else 1) + 0.4),
+            tiles.tokens / 20 + tiles.consumers,
+        )
+        reduction = 0 if splits == 1 else 150 * splits if matmul.partials else 2000 + 10 * tiles.tokens * splits
+        return waves * (steps * tiles.inputs * each + 500 + 6 * tiles.tokens + reduction)
+
+    most_splits = min(8, -(-matmul.inputs // 512))
+    return min(((each, splits) for each in gemm_variants(matmul) for splits in range(1, most_splits + 1)), key=cycles)
