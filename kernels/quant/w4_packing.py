@@ -17,6 +17,34 @@ def unpack_codes(values: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], -3).flatten(-5)
 
 
+def split_nibbles(packed: Tensor) -> Tensor:
+    """Integers of any width to uint8 along the last axis, lowest nibble first."""
+    pairs = packed.contiguous().flatten().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).view(*packed.shape[:-1], -1)
+
+
+def repack_words(words: Tensor) -> Tensor:
+    """`pack_codes` from int32 [..., inputs / 8] whose nibbles are in order, without unpacking them."""
+    pairs = _pair_nibbles(*words.unflatten(-1, (-1, 2)).unbind(-1))  # Axes: half; ..., run and byte of the half; word.
+    return pairs.unflatten(-2, (-1, 2)).movedim((0, -2), (-2, -1)).contiguous().flatten(-4).view(torch.int32)
+
+
+def repack_awq_words(words: Tensor) -> Tensor:
+    """Likewise from [experts, inputs, outputs / 8], where the nibbles are outputs 0, 2, 4, 6, 1, 3, 5, 7."""
+    pairs = _pair_nibbles(*words.unflatten(1, (-1, 2, 2, 8)).unbind(3)).unflatten(-1, (2, 2))
+    # Axes: an output's bit 1; expert; run; byte of the half; word and half; the output's higher bits, bit 0 and bit 2.
+    return pairs.permute(1, 5, 7, 0, 6, 2, 4, 3).contiguous().flatten(-3).flatten(1, 4).view(torch.int32)
+
+
+def _pair_nibbles(low: Tensor, high: Tensor) -> Tensor:
+    """Bytes that join a nibble of each int32: [2, ..., 4], where nibble 2 j + i gives element [i, ..., j]."""
+    pairs = low.new_empty(2, *low.shape)
+    swapped = (low >> 4).bitwise_xor_(high).bitwise_and_(0x0F0F0F0F)
+    torch.bitwise_xor(high, swapped, out=pairs[1])
+    torch.bitwise_xor(low, swapped.bitwise_left_shift_(4), out=pairs[0])
+    return pairs.view(-1).view(torch.uint8).view(*pairs.shape, 4)
+
+
 def pack_nvfp4_scales(scales: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """From E4M3 [..., outputs, groups], and the float32 that multiplies them, which broadcasts to [..., outputs].
 

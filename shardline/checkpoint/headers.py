@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,12 +12,12 @@ from shardline.system.files import read_json_object
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ITEM_BYTES = {"F64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: str  # As safetensors spells it: BF16, F16, F32, ...
@@ -76,10 +76,9 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
             header = json.loads(raw.read(start - 8))
         header.pop("__metadata__", None)
         return {
-            name: StoredTensor(
-                file, tuple(entry["shape"]), entry["dtype"], range(*(start + at for at in entry["data_offsets"]))
-            )
+            name: StoredTensor(file, tuple(entry["shape"]), entry["dtype"], range(start + first, start + last))
             for name, entry in header.items()
+            for first, last in [entry["data_offsets"]]
         }
     except FileNotFoundError as error:
         raise ConfigError(f"The weight file {file} is missing. Download it again.") from error

@@ -1,6 +1,6 @@
 """Accounting for a checkpoint from its headers: each tensor is there, has the right shape, and is used or skipped."""
 
-from collections.abc import Callable
+import mmap
 from pathlib import Path
 
 from shardline.checkpoint.formats import EncodedLinear, Encoding, Format, Quantization
@@ -13,23 +13,20 @@ _ADVICE = "Check that config.json and the weights are from the same model, or do
 
 
 class Inventory:
-    """With no folder, every claim succeeds, and all that the config quantises is quantised unless it is `ignored`."""
+    """With no folder, every claim succeeds, and a projection has the format that the config implies."""
 
-    def __init__(
-        self,
-        folder: Path | None = None,
-        quantization: Quantization | None = None,
-        ignored: Callable[[str], bool] | None = None,
-    ) -> None:
-        self._folder, self._ignored = folder, ignored
-        formats = quantization.formats if quantization else ()
-        is_stored = folder and quantization and not quantization.while_loading
-        self._stored_formats: tuple[Format, ...] = formats if is_stored else ()
-        self._assumed_formats: tuple[Format, ...] = () if is_stored else formats
+    def __init__(self, folder: Path | None = None, quantization: Quantization | None = None) -> None:
+        self._folder = folder
+        self._assumed = None if folder and quantization and not quantization.while_loading else quantization
+        self._stored_formats: tuple[Format, ...] = quantization.formats if quantization and not self._assumed else ()
         self.stored: dict[str, StoredTensor] = read_headers(folder) if folder else {}
         self._unclaimed = set(self.stored)
         self._encodings: dict[str, Encoding | None] = {}
         self._ties: dict[range, bool] = {}
+        self._mappings: dict[Path, mmap.mmap] = {}
+
+    def has_format(self, name: str) -> bool:
+        return any(each.name == name for each in (self._assumed.formats if self._assumed else self._stored_formats))
 
     def first_present(self, *names: str) -> str | None:
         return next((name for name in names if name in self.stored), None)
@@ -63,7 +60,7 @@ class Inventory:
                 self._encodings[part.name] = stored_format.claim(self, part)
             else:
                 self.claim(part.name, part.shape)
-                self._encodings[part.name] = self._assume(part, quantisable)
+                self._encodings[part.name] = self._assumed.assume(part, quantisable) if self._assumed else None
         return self._encodings[part.name]
 
     def claim_linear(self, linear: Linear) -> EncodedLinear:
@@ -94,12 +91,23 @@ class Inventory:
     def skip_zero_points(self, *names: str) -> None:
         """For symmetric formats. Any that are stored must be zero."""
         for name in self._unclaimed.intersection(names):
-            found = self.stored[name]
-            with found.file.open("rb") as raw:
-                raw.seek(found.span.start)
-                if raw.read(len(found.span)).strip(b"\0"):
-                    raise ConfigError(f"Tensor {name} in {found.file} is not zero, but its format is symmetric.")
+            if not self.is_filled(name, 0):
+                raise ConfigError(
+                    f"Tensor {name} in {self.stored[name].file} is not zero, but its format is symmetric."
+                )
             self.skip(name)
+
+    def content(self, name: str) -> bytes:
+        """Of a small tensor that says how to read a projection."""
+        file, _, _, span = self.stored[name]
+        if (mapping := self._mappings.get(file)) is None:
+            with file.open("rb") as raw:
+                mapping = self._mappings[file] = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
+        return mapping[span.start : span.stop]
+
+    def is_filled(self, name: str, byte: int) -> bool:
+        content = self.content(name)
+        return content == bytes([byte]) * len(content)
 
     def missing(self, name: str) -> ConfigError:
         return ConfigError(f"The checkpoint in {self._folder} is missing the tensor {name}. {_ADVICE}")
@@ -114,10 +122,4 @@ class Inventory:
         for each in self._stored_formats:
             if each.recognises(self.stored, part):
                 return each
-        return None
-
-    def _assume(self, part: Part, quantisable: bool) -> Encoding | None:
-        for each in self._assumed_formats:
-            if encoding := each.assume(part, quantisable):
-                return None if self._ignored and self._ignored(part.name.removesuffix(".weight")) else encoding
         return None

@@ -23,8 +23,6 @@ def plan(
     as_json: Annotated[bool, Flag("Print JSON, not tables.", name="--json")] = False,
 ) -> None:
     """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
-    from shardline.checkpoint.config_fields import Fields
-    from shardline.checkpoint.quantization import read_ignored
     from shardline.checkpoint.tied_head import head_differs
     from shardline.coordinator.front.launch import check_flags
     from shardline.coordinator.preflight import check_model, check_present_files
@@ -32,7 +30,6 @@ def plan(
     from shardline.planning.cards import parse_gpus
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
-    from shardline.system.files import read_json_object
 
     check_that_no_key_was_meant(settings)
     check_flags(settings)
@@ -47,10 +44,7 @@ def plan(
     stored = check_present_files(settings, source, spec)
     if spec.tied_embeddings and head_differs(stored, f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"):
         spec = replace(spec, tied_embeddings=False)
-    ignored = None
-    if spec.quantization and not spec.quantization.while_loading and settings.load_format != "dummy":
-        ignored = read_ignored(Fields(read_json_object(source.folder / "config.json"), "config.json"))
-    layout = Layout(settings, spec, card, ignored, shared_cards)
+    layout = Layout(settings, spec, card, shared_cards)
     result = make_plan(layout, len(cards))
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)
     if not result.fits:

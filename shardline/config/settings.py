@@ -20,6 +20,23 @@ MAX_NUM_SEQS = 4096  # Attention kernels search a step's requests in one tile.
 WORKER_PORT = 50052
 
 Device = Literal["auto", "cuda", "cpu"]
+# vLLM's. Where it has several for one format, they choose among its kernels.
+QuantizationName = Literal[
+    "fp8",
+    "awq",
+    "awq_marlin",
+    "auto_awq",
+    "gptq",
+    "gptq_marlin",
+    "auto_gptq",
+    "moe_wna16",
+    "auto-round",
+    "inc",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
+]
 ExpertPlacement = Literal["linear", "round_robin"]
 
 _common = partial(Flag, group="Common")
@@ -79,7 +96,13 @@ class Settings:
     ] = None
     gpu_memory_utilization: Annotated[float, _common("The fraction of each GPU's memory to use.", workers=True)] = 0.92
     quantization: Annotated[
-        Literal["fp8"] | None, _common("Quantise a 16-bit checkpoint while loading.", "-q", workers=True)
+        QuantizationName | None,
+        _common(
+            "fp8 quantises a 16-bit checkpoint while loading. Any other name must match the checkpoint.",
+            "-q",
+            metavar="NAME",
+            workers=True,
+        ),
     ] = None
 
     revision: Annotated[str | None, _model("The Hub branch, tag or commit.")] = None

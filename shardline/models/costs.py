@@ -1,16 +1,15 @@
 """A rank's memory and work, summed over what its layers state."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
-from shardline.checkpoint.inventory import Inventory
+from shardline.checkpoint.formats import Format
 from shardline.checkpoint.tensors import Linear, Plain
 from shardline.models.sharding import Shard
 from shardline.models.spec import LayerSpec, ModelSpec
 from shardline.models.sublayer import Scope, Sublayer, Values
-
-Ignored = Callable[[str], bool] | None  # Whether a quantised checkpoint leaves a module unquantised.
 
 
 def total(spec: ModelSpec, values: Callable[[Sublayer], Values]) -> Values:
@@ -20,21 +19,23 @@ def total(spec: ModelSpec, values: Callable[[Sublayer], Values]) -> Values:
 
 
 @lru_cache(1024)  # A search for remedies plans the same shards many times.
-def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool, ignored: Ignored = None) -> int:
+def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool) -> int:
     """From the config alone, which does not say whether an MTP head has its own embedding and output head."""
-    root = _root(spec, shard, ignored)
+    root = _root(spec, shard)
     declared = [(each, 1) for each in spec.tensors(root).values()]
     if drafts and spec.mtp:
         declared += [(each, 1) for each in spec.mtp.tensors(spec.layer_scope(root, len(spec.layers))).values()]
-    for index, count in _distinct_layers(spec, drafts, ignored).items():
+    for index, count in _distinct_layers(spec, drafts).items():
         layer = spec.built_layers(drafts)[index]
         declared += [(each, count) for each in _layer_tensors(layer, spec.layer_scope(root, index))]
     return sum(count * _bytes(each, root.inventory, value_bytes) for each, count in declared)
 
 
-def _root(spec: ModelSpec, shard: Shard | None, ignored: Ignored) -> Scope:
-    """Only a list of ignored modules can set one routed expert apart from the others."""
-    return spec.scope(shard, Inventory(None, spec.quantization, ignored))._replace(uniform_experts=ignored is None)
+def _root(spec: ModelSpec, shard: Shard | None) -> Scope:
+    """One routed expert stands for all, unless the quantisation config names some by their numbers."""
+    rules = spec.quantization.rules if spec.quantization else ()
+    numbered = any(rule.modules and rule.modules.names_single_experts for rule in rules)
+    return spec.scope(shard)._replace(uniform_experts=not numbered)
 
 
 def _bytes(tensor: Plain | Linear, inventory: Inventory, value_bytes: int) -> int:
@@ -45,15 +46,52 @@ def _bytes(tensor: Plain | Linear, inventory: Inventory, value_bytes: int) -> in
     return inventory.claim_linear(distinct)._replace(linear=tensor).bytes(value_bytes)
 
 
+def weights_read(spec: ModelSpec, shard: Shard, tokens: int) -> dict[Format | None, float]:
+    """The weights that a step is expected to read in the layers, by format. None is the model's dtype."""
+    scope, read = spec.scope(shard), defaultdict[Format | None, float](float)
+    for sublayer, count, dense, stacked in _sublayer_formats(spec, shard):
+        quantisable, plain = sublayer.weights_read(scope, tokens)
+        rest = quantisable - sum(weights for _, weights in dense)  # The chosen experts'.
+        for form, weights in (*dense, (stacked, rest), (None, plain)):
+            read[form] += count * weights
+    return read
+
+
+def head_format(spec: ModelSpec) -> Format | None:
+    head = spec.tensors(root := spec.scope()).get("head")
+    return _format(root, head) if isinstance(head, Linear) else None
+
+
+@lru_cache(1024)
+def _sublayer_formats(
+    spec: ModelSpec, shard: Shard
+) -> list[tuple[Sublayer, int, list[tuple[Format | None, int]], Format | None]]:
+    """Each distinct sublayer and its count, the format and size of its dense matrices, and its experts' format."""
+    root, found = spec.scope(shard), []
+    for index, count in _distinct_layers(spec, False).items():
+        for sublayer in (spec.layers[index].mixer, spec.layers[index].ffn):
+            tensors = sublayer.tensors(spec.layer_scope(root, index)).values()
+            linears = [each for each in tensors if isinstance(each, Linear)]
+            dense = [(_format(root, each), math.prod(each.shape)) for each in linears if each.held is None]
+            stacked = next((_format(root, each) for each in linears if each.held is not None), None)
+            found.append((sublayer, count, dense, stacked))
+    return found
+
+
+def _format(scope: Scope, linear: Linear) -> Format | None:
+    encodings = [scope.inventory.claim_projection(part, linear.quantisable) for part in linear.matrices[0]]
+    return encodings[0].format if encodings[0] and all(encodings) and not linear.dequantised else None
+
+
 def _layer_tensors(layer: LayerSpec, scope: Scope) -> list[Plain | Linear]:
     groups = (layer.norm_tensors(scope), layer.mixer.tensors(scope), layer.ffn.tensors(scope))
     return [each for tensors in groups for each in tensors.values()]
 
 
 @lru_cache(8)
-def _distinct_layers(spec: ModelSpec, drafts: bool, ignored: Ignored) -> Counter[int]:
+def _distinct_layers(spec: ModelSpec, drafts: bool) -> Counter[int]:
     """The index of the first of each set of layers that are alike, formats included, and the size of the set."""
-    root, firsts = _root(spec, None, ignored), dict[object, int]()
+    root, firsts = _root(spec, None), dict[object, int]()
 
     def encodings(layer: LayerSpec, index: int) -> tuple[object, ...]:
         """Of a stack, only the first and the last expert's."""

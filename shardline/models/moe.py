@@ -51,11 +51,13 @@ class Moe(Sublayer):
         else:
             experts += shared
         held = [*routed, *range(first_shared, len(experts))] if shard.width else []
-        return tensors | {
-            "router": router,
+        stacks = {
             "gate_up": Linear([expert[:2] for expert in experts], held),
             "down": Linear([expert[2:] for expert in experts], held, dummy_gain=scope.dummy_output_gain),
         }
+        if len(fp8 := [role for role, stack in stacks.items() if _is_fp8(scope, stack)]) == 1:
+            stacks[fp8[0]] = stacks[fp8[0]]._replace(dequantised=True)  # The kernels take both in FP8, or neither.
+        return tensors | {"router": router} | stacks
 
     def weights_read(self, scope: Scope, tokens: int) -> Values:
         """If tokens choose uniformly. On average, a share of whole experts then reads like a slice of each."""
@@ -90,7 +92,16 @@ class Moe(Sublayer):
 
 
 def _formats(scope: Scope, expert: _Expert) -> list[object]:
-    return [encoding and encoding.format for encoding in map(scope.inventory.claim_projection, expert)]
+    return [encoding and encoding.format.name for encoding in map(scope.inventory.claim_projection, expert)]
+
+
+def _is_fp8(scope: Scope, stack: Linear) -> bool:
+    if not scope.inventory.has_format("fp8"):
+        return False
+    if not scope.inventory.stored:  # Matching every expert's name against the config's lists would slow `plan`.
+        stack = stack._replace(matrices=stack.matrices[:1], held=[0])
+    packing = scope.inventory.claim_linear(stack).packing()
+    return packing is not None and packing.format == "fp8"
 
 
 def read_top_k(config: Fields, candidates: int) -> int:

@@ -114,6 +114,10 @@ class ModelSpec:
     def has_format(self, name: str) -> bool:
         return any(each.name == name for each in self.quantization.formats) if self.quantization else False
 
+    @property
+    def has_4_bits(self) -> bool:
+        return self.has_format("int4") or self.has_format("fp4")
+
     def built_layers(self, drafts: bool) -> tuple[LayerSpec, ...]:
         return self.layers + self.draft_layers[:drafts]
 

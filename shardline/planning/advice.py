@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardline.checkpoint.config_fields import Fields
+from shardline.checkpoint.formats import Quantization
+from shardline.checkpoint.formats.fp4 import Fp4
 from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING
 from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
@@ -73,7 +76,21 @@ def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
         lines.append(f"  {' '.join(remedy.flags)}  ({more}a context of {remedy.longest_context:,} tokens)")
     if not layout.shared_cards and all(remedy.gpus > gpus for remedy in remedies) and (cards := _larger_cards(layout)):
         lines.append(f"With the same flags, it would fit these GPUs: {', '.join(cards)}.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *suggest_4_bits(layout)])
+
+
+def suggest_4_bits(layout: Layout) -> list[str]:
+    """A sentence, if a 4-bit release would fit the same GPUs. It is sized as NVFP4, whose scales take the most."""
+    if layout.spec.has_4_bits:
+        return []
+    spec = replace(layout.spec, quantization=Quantization((Fp4.read(Fields({}, "NVFP4")),)))
+    small = replace(layout, spec=spec)
+    if not small.fits or small.longest_context < _wanted_context(layout):
+        return []
+    return [
+        "A 4-bit release of the model (AWQ, GPTQ or NVFP4) would fit with the same flags, "
+        f"with a context of about {small.longest_context:,} tokens."
+    ]
 
 
 def _larger_cards(layout: Layout) -> list[str]:

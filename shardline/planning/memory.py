@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardline.config.settings import Settings
-from shardline.models.costs import Ignored, weight_bytes
+from shardline.models.costs import weight_bytes
 from shardline.models.defaults import (
     GRAPH_BYTES,
     MOST_GRAPHED_FILTERS,
@@ -51,7 +51,6 @@ class Layout:
     settings: Settings
     spec: ModelSpec
     card: Card
-    ignored: Ignored = None
     shared_cards: int | None = None  # Under SHARDLINE_SHARE_GPUS, the number of GPUs that all ranks share.
 
     def __post_init__(self) -> None:
@@ -79,7 +78,7 @@ class Layout:
         return [
             RankMemory(
                 allowance,
-                weight_bytes(spec, shard, self.value_bytes, self.drafts, self.ignored) + self.draft_copy_bytes(shard),
+                weight_bytes(spec, shard, self.value_bytes, self.drafts) + self.draft_copy_bytes(shard),
                 self._table_bytes(),
                 self._working_bytes(shard),
                 self._kv_bytes_per_token(shard),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from shardline.planning.advice import Remedy, find_remedies, shortfall
+from shardline.planning.advice import Remedy, find_remedies, shortfall, suggest_4_bits
 from shardline.planning.cards import GIB, GPUS_IN_A_HOST
 from shardline.planning.kernels import predict_kernels
 from shardline.planning.memory import Layout, RankMemory
@@ -24,6 +24,7 @@ class Plan:
     data_parallel_size: int
     dtype: str
     fp8_weights: bool
+    four_bit_weights: bool
     fits: bool
     problem: str | None
     remedies: list[Remedy]
@@ -49,6 +50,7 @@ def make_plan(layout: Layout, gpus: int) -> Plan:
         data_parallel_size=settings.data_parallel_size,
         dtype=layout.dtype,
         fp8_weights=layout.spec.has_format("fp8"),
+        four_bit_weights=layout.spec.has_4_bits,
         fits=fits,
         problem=None if fits else shortfall(layout),
         remedies=[] if fits else find_remedies(layout, gpus),
@@ -58,12 +60,13 @@ def make_plan(layout: Layout, gpus: int) -> Plan:
         kernels=kernels,
         collectives=_collectives(layout, any(not name.startswith("reference") for name in kernels.values())),
         speeds=speeds,
-        notes=_notes(layout, gpus, speeds) if fits else [],
+        notes=_notes(layout, gpus, speeds) if fits else suggest_4_bits(layout),
     )
 
 
 def format_plan(plan: Plan) -> str:
-    weights = f"{plan.dtype}{' with FP8 weights' * plan.fp8_weights}"
+    formats = " and ".join(["4-bit"] * plan.four_bit_weights + ["FP8"] * plan.fp8_weights)
+    weights = f"{plan.dtype} with {formats} weights" if formats else plan.dtype
     flags = f"-tp {plan.tensor_parallel_size}" + f" -dp {plan.data_parallel_size}" * (plan.data_parallel_size > 1)
     sections = [[f"{plan.model} on {plan.gpus} x {plan.gpu}, {flags}, {weights}"], _memory_table(plan)]
     if plan.fits:

@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from shardline.models.costs import total
+from shardline.checkpoint.formats import Format
+from shardline.models.costs import head_format, total, weights_read
 from shardline.models.sharding import Shard
 from shardline.models.spec import ModelSpec
-from shardline.models.sublayer import Scope, Values
+from shardline.models.sublayer import Scope
 from shardline.planning.workloads import Shapes, Workload
 
 
@@ -27,26 +28,25 @@ def floor(workload: Workload, spec: ModelSpec, peak: PeakRates, shard: Shard | N
 
 def _least_seconds(shapes: Shapes, spec: ModelSpec, scope: Scope, peak: PeakRates) -> float:
     """Prefill's FLOPs at the peak rate, plus decode's weight and KV bytes at full bandwidth."""
-    form = spec.quantization.formats[0] if spec.quantization else None
 
-    def weights(tokens: int) -> Values:
-        return total(spec, lambda each: each.weights_read(scope, tokens))
+    def size(form: Format | None) -> float:
+        return form.weight_bytes if form else peak.value_bytes
+
+    def speed(form: Format | None) -> int:
+        return 2 if form and form.fp8_inputs and peak.has_fp8 else 1
 
     def cache(context: float) -> float:
         return total(spec, lambda each: each.cache_read(scope, context)).bytes(peak.cache_bytes, peak.value_bytes)
 
-    quantisable, plain = weights(1)
-    flops = (
-        2 * sum(n for n, _ in shapes) * (quantisable / (2 if form and form.fp8_inputs and peak.has_fp8 else 1) + plain)
-    )
+    a_token = sum(weights / speed(form) for form, weights in weights_read(spec, scope.shard, 1).items())
+    flops = 2 * sum(n for n, _ in shapes) * a_token
     read = 0.0
     for (prompt, out), requests in Counter(shapes).items():
         flops += requests * sum(count * each.attention_flops(scope, prompt) for each, count in spec.sublayers.items())
         read += requests * (out - 1) * cache(prompt + out / 2)
-    head = len(scope.shard.vocab) * spec.hidden * peak.value_bytes
+    head = len(scope.shard.vocab) * spec.hidden * size(head_format(spec))
     batches = Counter(sum(out > step for _, out in shapes) for step in range(1, max(out for _, out in shapes)))
     for tokens, steps in batches.items():
-        read += steps * (
-            head + weights(tokens).bytes(form.weight_bytes if form else peak.value_bytes, peak.value_bytes)
-        )
+        layers = weights_read(spec, scope.shard, tokens)
+        read += steps * (head + sum(weights * size(form) for form, weights in layers.items()))
     return flops / peak.flops + read / peak.bytes_per_second

@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.inventory import Inventory
-from shardline.checkpoint.quantization import read_ignored
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.kernels.ops import Ops
@@ -29,7 +27,6 @@ RELEASED = [
     path.parent
     for path in sorted(Path(__file__).resolve().parents[3].glob("shared/configs/*/config.json"))
     if json.loads(path.read_text())["architectures"][0] in {family.architecture for family in all_families()}
-    and not any(form in path.parent.name for form in ("NVFP4", "GPTQ", "AWQ", "W4A16"))  # These are refused.
 ]
 WIDTHS = [
     "kv_lora_rank",
@@ -43,8 +40,8 @@ WIDTHS = [
 DRAFTING = {"speculative_config": {"method": "mtp"}}
 
 
-def assert_as_the_worker(spec, folder=None, ignored=None, card="H100", every=1, **flags):
-    layout = Layout(Settings("", **flags), spec, parse_gpus(card)[0], ignored)
+def assert_as_the_worker(spec, folder=None, card="H100", every=1, **flags):
+    layout = Layout(Settings("", **flags), spec, parse_gpus(card)[0])
     platform, ranks = Platform("nvidia", card, layout.card.capability), len(layout.ranks)
     for index in {*range(0, ranks, every), ranks - 1}:
         place = (Group(index, ranks), Ops(), platform, torch.device("meta"), Inventory(folder, spec.quantization))
@@ -59,7 +56,9 @@ def assert_as_the_worker(spec, folder=None, ignored=None, card="H100", every=1, 
 @pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
 def test_released_models(folder, layers):
     for ranks, whole_experts, quantization in ((1, False, None), (3, False, "fp8"), (5, True, None), (16, False, None)):
-        spec = load_model_spec(folder, {"num_hidden_layers": layers} if layers else {}, quantization)
+        overrides = {"num_hidden_layers": layers} if layers else {}
+        spec = load_model_spec(folder, overrides)
+        spec = spec if spec.quantization else load_model_spec(folder, overrides, quantization)
         flags = DRAFTING | {"load_format": "dummy"} if spec.draft_layers and whole_experts else {}
         assert_as_the_worker(spec, every=7, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts, **flags)
 
@@ -127,10 +126,9 @@ def test_modules_that_a_checkpoint_leaves_unconverted(tmp_path):
     left = ["model.layers.0.mlp", "re:.*shared_experts", "k_proj", "model.layers.2.*.o_proj", "mlp.gate", "lm_head"]
     quantised = r"^(?!.*(layers\.0\.mlp|shared_experts|k_proj|2\.self_attn\.o_proj)).*_proj(\.weight)?$"
     folder = save_fp8_checkpoint(tmp_path, BLOCKS, quantised=quantised).folder
-    spec = load_model_spec(folder, {})
-    ignored = read_ignored(Fields({"quantization_config": {"modules_to_not_convert": left}}, "config.json"))
+    spec = load_model_spec(folder, {"quantization_config": {"modules_to_not_convert": left}})
     for ranks in (1, 3):
-        assert_as_the_worker(spec, folder, ignored, tensor_parallel_size=ranks)
+        assert_as_the_worker(spec, folder, tensor_parallel_size=ranks)
 
 
 def test_a_stored_draft_head_with_its_own_embedding_and_head(tmp_path):
@@ -143,7 +141,7 @@ def test_a_stored_draft_head_with_its_own_embedding_and_head(tmp_path):
 @pytest.mark.parametrize("listed", ["lm_head", [3], ["re:("]])
 def test_a_bad_list_of_unconverted_modules_is_named(listed):
     with pytest.raises(ConfigError, match="'ignore' in 'quantization_config'"):
-        read_ignored(Fields({"quantization_config": {"ignore": listed}}, "config.json"))
+        parse_model_spec(LLAMA | {"quantization_config": {"quant_method": "fp8", "ignore": listed}})
 
 
 def test_tables_are_as_the_workers():

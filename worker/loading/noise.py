@@ -21,6 +21,16 @@ class Noise:
         values = torch.empty(min(len(flat), _PERIOD), device=target.device)
         values.normal_(0, deviation, generator=self._common if replicated else self._own)
         values = to_fp8(values, target.dtype) if target.dtype in LIMITS else values.to(target.dtype)
-        rest = len(flat) % len(values)
-        flat[: len(flat) - rest].view(-1, len(values)).copy_(values)
-        flat[len(flat) - rest :].copy_(values[:rest])
+        _repeat(flat, values)
+
+    def choose(self, target: Tensor, choices: list[int]) -> None:
+        """Fill with uniform draws from `choices`."""
+        flat, table = target.view(-1), torch.tensor(choices, dtype=target.dtype, device=target.device)
+        draws = torch.randint(len(table), (min(len(flat), _PERIOD),), generator=self._own, device=target.device)
+        _repeat(flat, table[draws])
+
+
+def _repeat(flat: Tensor, values: Tensor) -> None:
+    rest = len(flat) % len(values)
+    flat[: len(flat) - rest].view(-1, len(values)).copy_(values)
+    flat[len(flat) - rest :].copy_(values[:rest])

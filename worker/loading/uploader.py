@@ -1,6 +1,5 @@
-"""Copying slices of a checkpoint to the device, a piece at a time, through a few pinned buffers."""
+"""Copying slices of a checkpoint to the device, a batch at a time, through a few pinned buffers."""
 
-import math
 import mmap
 import os
 import sys
@@ -8,7 +7,8 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from ctypes import c_size_t, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint64, c_void_p, memmove
+from dataclasses import dataclass, field
 from io import FileIO
 from itertools import cycle
 from pathlib import Path
@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardline.checkpoint.headers import ITEM_BYTES
 from shardline.errors import ConfigError
 from shardline.worker.cuda_driver import call_driver
 from shardline.worker.loading.reader import Slice
@@ -27,6 +28,15 @@ Copy = tuple[Tensor, Slice]  # The target and its source. Their shapes are the s
 THREADS = 8
 PIECE_BYTES = 96 * 2**20  # A thread's task. Reading one takes far longer than Python's work on it.
 BUFFER_BYTES = 6 * 2**20  # Larger ones fall out of the CPU's cache and fill slowly. With smaller, Python is the limit.
+_GAP_BYTES = 2**16  # Reading this much between two slices costs less than a second call.
+
+
+@dataclass
+class _Batch:
+    """The copies that share one buffer. An MoE's tensors are small, and each call lets other threads in."""
+
+    copies: list[tuple[Tensor, Slice, int]] = field(default_factory=list)  # With the source's place in the buffer.
+    reads: list[tuple[Path, int, int, int]] = field(default_factory=list)  # A file, an offset, a place and its end.
 
 
 class Uploader:
@@ -48,12 +58,14 @@ class Uploader:
 
     def start(self, copies: list[Copy]) -> list[Future[None]]:
         """The caller must wait for each result."""
-        return [self._threads.submit(self._copy, *piece) for copy in copies for piece in _cut(*copy, PIECE_BYTES)]
+        batches, count = list(_batch(copies)), PIECE_BYTES // BUFFER_BYTES
+        return [self._threads.submit(self._copy, batches[at : at + count]) for at in range(0, len(batches), count)]
 
-    def _copy(self, target: Tensor, source: Slice) -> None:
+    def _copy(self, batches: list[_Batch]) -> None:
         if (thread := threading.get_ident()) not in self._lanes:
             self._lanes[thread] = _Lane(self._device)
-        self._lanes[thread].copy(target, source)
+        for batch in batches:
+            self._lanes[thread].copy(batch)
 
     def _wait_for_device(self) -> None:
         if self._device.type == "cuda":
@@ -70,37 +82,26 @@ class _Lane:
             self._stream, self._pinned = torch.cuda.Stream(), _pin(2 * BUFFER_BYTES)  # type: ignore[no-untyped-call]
             torch.cuda.set_stream(self._stream)
         buffers = (np.empty(2 * BUFFER_BYTES, np.uint8) if self._pinned is None else self._pinned).reshape(2, -1)
-        self._turns = cycle([(buffer.data, buffer.ctypes.data) for buffer in buffers])
+        self._turns = cycle([(buffer, buffer.ctypes.data) for buffer in buffers])
         self._file: FileIO | None = None  # Its own, since Linux reads ahead for each open file.
 
-    def copy(self, target: Tensor, source: Slice) -> None:
-        assert target.shape == source.values.shape, "a raw copy would read on into the next tensor"
-        same_bytes = source.values.flags.c_contiguous and target.is_contiguous() and target.dtype == source.torch_dtype
-        if same_bytes and self._stream is not None and not torch.version.hip:
-            self._copy_bytes(target, source, c_void_p(self._stream.cuda_stream))
-        else:
-            for part in _cut(target, source, BUFFER_BYTES):
-                self._copy_values(*part)
-
-    def _copy_bytes(self, target: Tensor, source: Slice, stream: c_void_p) -> None:
-        """Not through torch, whose calls hold the interpreter for long once a read has emptied the core's cache."""
-        first, total, offset = target.data_ptr(), target.nbytes, source.offset
-        for start in range(0, total, BUFFER_BYTES):
-            size, (buffer, address) = min(BUFFER_BYTES, total - start), next(self._turns)
-            self._read(source.file, offset + start, buffer[:size])
-            self._wait_for_other_buffer()
-            copy = c_uint64(first + start), c_void_p(address), c_size_t(size)
-            call_driver("cuMemcpyHtoDAsync_v2", *copy, stream, keep_interpreter=True)
-
-    def _copy_values(self, target: Tensor, source: Slice) -> None:
-        buffer, _ = next(self._turns)
-        staged = np.ndarray(source.values.shape, source.values.dtype, buffer)
-        if source.values.flags.c_contiguous:
-            self._read(source.file, source.offset, buffer[: staged.nbytes])
-        else:
-            np.copyto(staged, source.values)
+    def copy(self, batch: _Batch) -> None:
+        buffer, address = next(self._turns)
+        for file, offset, start, end in batch.reads:
+            self._read(file, offset, buffer.data[start:end])
+        for _, source, at in batch.copies:
+            if source.strides:
+                np.copyto(source._replace(content=buffer, offset=at, strides=None).values, source.values)
         self._wait_for_other_buffer()
-        target.copy_(source._replace(values=staged).tensor(), non_blocking=True)
+        stream = None if self._stream is None else c_void_p(self._stream.cuda_stream)
+        for target, source, at in batch.copies:
+            if target.dtype != source.torch_dtype or not target.is_contiguous() or torch.version.hip:
+                target.copy_(source._replace(content=buffer, offset=at, strides=None).tensor(), non_blocking=True)
+            elif stream is None:
+                memmove(target.data_ptr(), address + at, source.nbytes)
+            else:  # Not through torch, whose calls hold the interpreter for long once a read has emptied the cache.
+                copy = c_uint64(target.data_ptr()), c_void_p(address + at), c_size_t(source.nbytes)
+                call_driver("cuMemcpyHtoDAsync_v2", *copy, stream, keep_interpreter=True)
 
     def _wait_for_other_buffer(self) -> None:
         """It is filled next. Asking first keeps the interpreter, which waiting gives away."""
@@ -148,16 +149,39 @@ def _call_cuda(function: str, *arguments: int) -> None:
     torch.cuda.check_error(getattr(torch.cuda.cudart(), function)(*arguments))  # type: ignore[no-untyped-call]
 
 
-def _cut(target: Tensor, source: Slice, most_bytes: int) -> Iterator[Copy]:
-    """Into runs of rows, or of one row's values if that is too long."""
-    values = source.values
-    row_bytes = math.prod(values.shape[1:]) * values.itemsize
-    if values.nbytes <= most_bytes:
-        yield from [(target, source)] if values.size else []
-    elif row_bytes > most_bytes:
-        for row_target, row in zip(target, values, strict=True):
-            yield from _cut(row_target, source._replace(values=row), most_bytes)
-    else:
-        rows = most_bytes // row_bytes
+def _batch(copies: list[Copy]) -> Iterator[_Batch]:
+    """In the files' order, so that neighbours are read together."""
+    pieces: list[Copy] = []
+    for copy in copies:
+        assert copy[0].shape == copy[1].shape, "a raw copy would run on into the next tensor"
+        pieces += [copy] if 0 < copy[1].nbytes <= BUFFER_BYTES else _cut(*copy)
+    pieces.sort(key=lambda copy: (id(copy[1].file), copy[1].offset))
+    batch, used, read_file, read_end = _Batch(), 0, None, 0
+    for target, source in pieces:
+        file, _, offset, dtype, _, size, strides = source
+        gap = offset - read_end
+        joins = file is read_file and not strides and 0 <= gap <= _GAP_BYTES and (used + gap) % ITEM_BYTES[dtype] == 0
+        at = used + (gap if joins else -used % 16)
+        if at + size > BUFFER_BYTES:
+            yield batch
+            batch, at, joins = _Batch(), 0, False
+        used, read_file, read_end = at + size, None if strides else file, offset + size
+        batch.copies.append((target, source, at))
+        if joins:
+            batch.reads[-1] = (*batch.reads[-1][:3], used)
+        elif not strides:
+            batch.reads.append((file, offset, at, used))
+    if batch.copies:
+        yield batch
+
+
+def _cut(target: Tensor, source: Slice) -> Iterator[Copy]:
+    """Into runs of rows that fit a buffer, or of one row's values if that is too long."""
+    if source.nbytes <= BUFFER_BYTES:
+        yield from [(target, source)] if source.nbytes else []
+    elif rows := BUFFER_BYTES // (source.nbytes // len(target)):
         for index, piece in enumerate(torch.split(target, rows)):
-            yield piece, source._replace(values=values[index * rows : (index + 1) * rows])
+            yield piece, source.cut(slice(index * rows, (index + 1) * rows))
+    else:
+        for index, row in enumerate(target):
+            yield from _cut(row, source.cut(index))

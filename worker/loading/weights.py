@@ -1,5 +1,6 @@
 """A rank's parameters: declared by the layers, then filled from its slices of the checkpoint."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,11 +17,14 @@ from shardline.kernels.layouts import Norm
 from shardline.worker.loading.formats import QuantisedLoader, Storage
 from shardline.worker.loading.formats.dense import DenseLoader
 from shardline.worker.loading.formats.fp8 import Fp8Loader
+from shardline.worker.loading.formats.w4 import W4Loader
 from shardline.worker.loading.noise import Noise
 from shardline.worker.loading.reader import Reader
 from shardline.worker.loading.uploader import Copy, Uploader
 
-_LOADERS: dict[str, type[QuantisedLoader]] = {"fp8": Fp8Loader}  # By Format.name.
+log = logging.getLogger(__name__)
+
+_LOADERS: dict[str, type[QuantisedLoader]] = {"fp8": Fp8Loader, "int4": W4Loader, "fp4": W4Loader}  # By Format.name.
 _PREPARERS = 4  # They read scales and quantise, which takes scratch memory on the device.
 
 
@@ -68,6 +72,7 @@ class Weights:
         self._loaders: list[_RowsLoader | DenseLoader | QuantisedLoader] = []
         self._dummy_deviations: list[float] = []
         self._scales: list[Scale] = []
+        self._widened: list[tuple[str, int]] = []  # Quantised matrices that no kernel could take, with their bytes.
         self._finishers: list[Callable[[], object]] = []
 
     @property
@@ -94,7 +99,7 @@ class Weights:
     def load(self, on_progress: Callable[[int, int], None]) -> None:
         self.inventory.check_all_claimed()
         done, total = 0, self.bytes
-        reader = Reader({tensor.file for tensor in self.inventory.stored.values()})
+        reader = Reader(self.inventory.stored)
         for scale in self._scales:
             assert scale.name
             scale.value = reader.largest_scale([scale.name])
@@ -119,6 +124,14 @@ class Weights:
         self._finish()
 
     def _finish(self) -> None:
+        if self._widened:
+            log.warning(
+                "%d quantised matrices, such as the one with %s, are held dequantised in %.2f GB: they join "
+                "projections of different formats, or their inputs are not cut at multiples of 32.",
+                len(self._widened),
+                self._widened[0][0],
+                sum(size for _, size in self._widened) / 1e9,
+            )
         for finish in self._finishers:
             finish()
 
@@ -142,6 +155,8 @@ class Weights:
             loader = _LOADERS[packing.format](self._storage, encoded, packing)
         else:
             loader = DenseLoader(self._storage, encoded, _LOADERS)
+            if loader.bytes and not linear.dequantised and any(encoding for _, encoding in encoded.held):
+                self._widened.append((encoded.held[0][0].name, loader.bytes))
         self._loaders.append(loader)
         self._dummy_deviations.append(linear.dummy_gain * linear.matrices[0][0].shape[-1] ** -0.5)
         bias = self._rows(linear.bias) if linear.bias else None

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.headers import StoredTensor
+from shardline.checkpoint.module_names import ModuleNames
 from shardline.checkpoint.tensors import Linear, Part
 
 if TYPE_CHECKING:
     from shardline.checkpoint.inventory import Inventory
 
 ADVICE = "Use the model's FP8 or bf16 release"
+WHOLE = 0  # The size of a block or a group that spans its axis.
 
 
 class Encoding(NamedTuple):
@@ -63,7 +65,6 @@ class Format(ABC):
     description: ClassVar[str]  # For errors.
     methods: ClassVar[tuple[str, ...]]  # The values of `quant_method` for which `read` is asked.
     group_kind: ClassVar[tuple[str, int]]  # The `type` and `num_bits` of compressed-tensors groups for `read_groups`.
-    weight_bytes: ClassVar[float]  # Of one weight, in the roofline.
     fp8_inputs: ClassVar[bool]  # Its GEMMs quantise their inputs, and so run at the FP8 rate.
 
     @classmethod
@@ -75,6 +76,15 @@ class Format(ABC):
     @abstractmethod
     def read_groups(cls, groups: list[Fields]) -> Self:
         """From compressed-tensors' `config_groups`."""
+
+    def rules(self) -> "tuple[Rule, ...]":
+        """Which modules the config that `read` took puts in this format."""
+        return (Rule(None, self),)
+
+    @property
+    @abstractmethod
+    def weight_bytes(self) -> float:
+        """Of one weight, in the roofline."""
 
     @property
     @abstractmethod
@@ -98,7 +108,25 @@ class Format(ABC):
         """Lay out a matrix whose parts are all in this format. None has it dequantised, as for a cut inside a group."""
 
 
+class Rule(NamedTuple):
+    """What a config says of some modules. Random weights and `plan` go by it; the loader goes by the stored tensors."""
+
+    modules: ModuleNames | None  # None is all.
+    format: Format | None  # None leaves them unquantised.
+    by_name: bool = False  # It reaches even those that are seldom quantised, such as the head.
+
+
 @dataclass(frozen=True)
 class Quantization:
     formats: tuple[Format, ...]  # A projection is in the first that takes it, or else unquantised.
     while_loading: bool = False  # The checkpoint itself is not quantised.
+    method: str = "fp8"  # The config's `quant_method`.
+    rules: tuple[Rule, ...] = ()  # The first that matches applies. With none, the first format has every module.
+
+    def assume(self, part: Part, quantisable: bool) -> Encoding | None:
+        """The encoding that the config alone implies."""
+        module = part.name.removesuffix(".weight")
+        for modules, form, by_name in self.rules or self.formats[0].rules():
+            if modules is None or modules.match(module):
+                return form.assume(part, quantisable or by_name) if form else None
+        return None

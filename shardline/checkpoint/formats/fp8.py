@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 from shardline.checkpoint.config_fields import Fields
-from shardline.checkpoint.formats import ADVICE, EncodedLinear, Encoding, Format
+from shardline.checkpoint.formats import ADVICE, WHOLE, EncodedLinear, Encoding, Format
 from shardline.checkpoint.headers import StoredTensor
 from shardline.checkpoint.inventory import FLOATS, Inventory
 from shardline.checkpoint.tensors import Part, Shape
 
-WHOLE = 0  # A block that spans its axis.
 _FINEST_COLUMNS, _COARSEST_BLOCK = 32, 128  # The former is the depth of one FP8 tensor core instruction.
 
 Activations = Literal["static", "dynamic", "unquantised"]

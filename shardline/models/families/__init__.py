@@ -10,7 +10,7 @@ from typing import Any
 
 from shardline.checkpoint.config_fields import Fields, parse_token_ids
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
-from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING, check_quantization_files, read_quantization
+from shardline.checkpoint.quantization import apply_quantization_flag, read_quantization
 from shardline.models.attention import Attention
 from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
@@ -31,12 +31,11 @@ def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: st
     if "architectures" in overrides:  # The user has chosen the family.
         stored.pop("model_type", None)
     rope = rope_overrides(Fields(stored, str(path)), Fields(overrides, "--hf-overrides"))
-    spec = parse_model_spec(_merged(stored, overrides) | rope, where)
-    check_quantization_files(folder, spec.quantization)
-    return replace(spec, quantization=QUANTISE_WHILE_LOADING) if quantization and not spec.quantization else spec
+    spec = parse_model_spec(_merged(stored, overrides) | rope, where, folder)
+    return replace(spec, quantization=apply_quantization_flag(quantization, spec.quantization))
 
 
-def parse_model_spec(values: Mapping[str, Any], where: str = "config.json") -> ModelSpec:
+def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", folder: Path | None = None) -> ModelSpec:
     family = _find_family(Fields(values, where))
     config = Fields({**family.defaults, **values}, where)
     _refuse_unsupported(config)
@@ -64,7 +63,7 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json") -> M
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         dtype=dtype,
         eos_token_ids=parse_token_ids(values.get("eos_token_id"), f"'eos_token_id' in {where}"),
-        quantization=read_quantization(config),
+        quantization=read_quantization(config, folder),
         names=family.names,
         mtp=family.mtp,
         tool_syntax=family.tool_syntax,

@@ -17,7 +17,7 @@ def test_a_file_larger_than_the_hosts_memory_is_read_without_reserving_any(tmp_p
         file.seek(2 * rows - 2, 1)  # The hole takes no disk.
         file.write(bytes([7, 9]))
     before = psutil.Process().memory_info().data
-    reader = Reader([read_headers(tmp_path)["large"].file])
+    reader = Reader(read_headers(tmp_path))
     assert psutil.Process().memory_info().data - before < 2**28
     last = reader.slice("large", range(rows - 2, rows)).tensor()
     del reader  # The slice keeps the file mapped.

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from shardline.checkpoint.formats import Quantization
 from shardline.checkpoint.formats.fp8 import Fp8, Scheme
+from shardline.checkpoint.headers import read_headers
 from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Part, Plain
 from shardline.errors import ConfigError
@@ -55,7 +56,7 @@ def test_slices_of_every_kind_equal_the_files(tmp_path, monkeypatch, device, sha
 
 
 def copy_out(file, target, meanwhile=lambda: None):
-    source = Reader([file]).slice("tensor", range(len(target)))
+    source = Reader(read_headers(file.parent)).slice("tensor", range(len(target)))
     meanwhile()
     with uploader.Uploader(target.device) as copier:
         for piece in copier.start([(target, source)]):
@@ -102,12 +103,16 @@ class LazyStream:
 @pytest.mark.skipif(torch.version.hip is not None, reason="ROCm's copies go through torch")
 def test_a_buffer_is_not_refilled_while_its_copy_is_queued(file, monkeypatch):
     monkeypatch.setattr(uploader, "BUFFER_BYTES", 4096)
-    lane, source = uploader._Lane(torch.device("cpu")), Reader([file]).slice("tensor", range(7, 5000))
+    lane, source = (
+        uploader._Lane(torch.device("cpu")),
+        Reader(read_headers(file.parent)).slice("tensor", range(7, 5000)),
+    )
     lane._stream = stream = LazyStream()
     monkeypatch.setattr(uploader, "call_driver", stream.call_driver)
     before, converted, after = torch.zeros(4995), torch.zeros(4993, dtype=torch.float64), torch.zeros(4995)
     for target in (before[1:-1], converted, after[1:-1]):
-        lane.copy(target, source)
+        for batch in uploader._batch([(target, source)]):
+            lane.copy(batch)
     assert stream.queued
     stream.synchronize()
     lane.close()

@@ -1,18 +1,21 @@
 """Loading FP8 matrices: fitting stored blocks to a shard and to the device, or quantising 16-bit weights."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.checkpoint.formats import EncodedLinear, Encoding
-from shardline.checkpoint.formats.fp8 import WHOLE, Fp8Packing, Scheme
+from shardline.checkpoint.formats import WHOLE, EncodedLinear, Encoding
+from shardline.checkpoint.formats.fp8 import Fp8Packing, Scheme
 from shardline.checkpoint.tensors import Part
 from shardline.kernels.formats import Fp8Matrix
 from shardline.kernels.quant.reference import LEAST_PEAK, LIMITS, to_fp8
 from shardline.worker.loading.formats import QuantisedLoader, Storage
 from shardline.worker.loading.noise import Noise
-from shardline.worker.loading.reader import Reader, Scales, Slice
+from shardline.worker.loading.reader import Reader, Scales
 from shardline.worker.loading.uploader import Copy
 
 STORED_DTYPE = torch.float8_e4m3fn
@@ -42,19 +45,26 @@ class Fp8Loader(QuantisedLoader):
         self.bytes = self.matrix.values.nbytes + self._scales.nbytes
 
     def load(self, reader: Reader) -> list[Copy]:
-        matrix, copies, grids = self.matrix, [], []
+        matrix, copies, grids = self.matrix, [], dict[int, Scales]()
         rows, sizes = matrix.values.view(STORED_DTYPE).flatten(0, -2), [len(part.rows) for part, _ in self._held]
         *targets, padding = rows.split_with_sizes([*sizes, len(rows) - sum(sizes)])
         padding.view(torch.uint8).zero_()
-        for target, (part, encoding) in zip(targets, self._held, strict=True):
+        block, alike = (matrix.block_rows, matrix.block_columns), defaultdict(list)
+        for index, (target, (part, encoding)) in enumerate(zip(targets, self._held, strict=True)):
             assert encoding
-            values, scales = _read(reader, part, encoding, (matrix.block_rows, matrix.block_columns), target.device)
-            if isinstance(values, Slice):
-                copies.append((target, values))
+            if encoding.tensors:
+                copies.append((target, reader.part(part)))
+                scales = reader.scales(encoding.tensors["scale"], part.expert)
+                alike[encoding.scheme, part.shape, part.rows, part.columns].append((index, scales))
             else:
+                values, grids[index] = _quantise(reader, part, encoding.scheme, block, target.device)
                 target.copy_(values)
-            grids.append(scales[:, : self._scales.shape[-1]])
-        self._scales.copy_(torch.from_numpy(np.concatenate(grids)).reshape(self._scales.shape))
+        for (scheme, shape, *held), found in alike.items():  # All experts' at once.
+            indices, stored = zip(*found, strict=True)
+            stack = np.concatenate(stored).reshape(-1, *scheme.grid(shape))
+            grids.update(zip(indices, _refine(stack, scheme, held, block), strict=True))
+        ordered = [grids[index][:, : self._scales.shape[-1]] for index in range(len(targets))]
+        self._scales.copy_(torch.from_numpy(np.concatenate(ordered)).reshape(self._scales.shape))
         if matrix.input_scale is not None:
             matrix.input_scale.fill_(reader.largest_scale(self._input_scales))
         return copies
@@ -77,29 +87,27 @@ class Fp8Loader(QuantisedLoader):
 
     @staticmethod
     def dequantise(reader: Reader, part: Part, encoding: Encoding, device: torch.device) -> Tensor:
-        values, scales = _read(reader, part, encoding, (1, 1), device)
-        values = values.tensor() if isinstance(values, Slice) else values
+        if encoding.tensors:
+            stored = reader.scales(encoding.tensors["scale"], part.expert).reshape(encoding.scheme.grid(part.shape))
+            values, scales = (
+                reader.part(part).tensor(),
+                _refine(stored, encoding.scheme, (part.rows, part.columns), (1, 1)),
+            )
+        else:
+            values, scales = _quantise(reader, part, encoding.scheme, (1, 1), device)
         return values.float() * torch.from_numpy(scales).to(values.device)
 
 
-def _read(
-    reader: Reader, part: Part, encoding: Encoding, block: tuple[int, int], device: torch.device
-) -> tuple[Tensor | Slice, Scales]:
-    """A part's values, and a scale for each `block`."""
-    scheme, rows, columns = encoding.scheme, part.rows, part.columns
-    values: Tensor | Slice
-    if encoding.tensors:
-        values = reader.part(part)
-        scales = reader.scales(encoding.tensors["scale"], part.expert).reshape(scheme.grid(part.shape))
-    else:
-        # Whole blocks of the whole tensor, so that a weight rounds alike on any number of ranks.
-        outer_rows, rows = _cover(rows, scheme.block_rows, part.shape[-2])
-        outer_columns, columns = _cover(columns, scheme.block_columns, part.shape[-1])
-        stored = reader.part(part._replace(rows=outer_rows, columns=outer_columns))
-        quantised, scales = quantise_blocks(stored.tensor(), scheme, device)
-        values = quantised[rows.start : rows.stop, columns.start : columns.stop]
-    scales = _refine(scales, 0, rows, scheme.block_rows, block[0])
-    return values, _refine(scales, 1, columns, scheme.block_columns, block[1])
+def _quantise(
+    reader: Reader, part: Part, scheme: Scheme, block: tuple[int, int], device: torch.device
+) -> tuple[Tensor, Scales]:
+    """A 16-bit part's values in FP8, and a scale for each `block`."""
+    # Whole blocks of the whole tensor, so that a weight rounds alike on any number of ranks.
+    outer_rows, rows = _cover(part.rows, scheme.block_rows, part.shape[-2])
+    outer_columns, columns = _cover(part.columns, scheme.block_columns, part.shape[-1])
+    stored = reader.part(part._replace(rows=outer_rows, columns=outer_columns))
+    values, scales = quantise_blocks(stored.tensor(), scheme, device)
+    return values[rows.start : rows.stop, columns.start : columns.stop], _refine(scales, scheme, (rows, columns), block)
 
 
 def _cover(held: range, block: int, total: int) -> tuple[range, range]:
@@ -121,7 +129,9 @@ def quantise_blocks(weight: Tensor, scheme: Scheme, device: torch.device) -> tup
     return torch.cat(values).view(STORED_DTYPE), torch.cat(scales).cpu().numpy()
 
 
-def _refine(scales: Scales, axis: int, held: range, stored_block: int, block: int) -> Scales:
-    """The scales of the `held` run of an axis, one for each `block`, which divides the stored one and `held.start`."""
-    starts = np.arange(held.start, held.stop, block)
-    return scales.take(np.zeros_like(starts) if stored_block == WHOLE else starts // stored_block, axis)
+def _refine(scales: Scales, scheme: Scheme, held: Sequence[range], block: tuple[int, int]) -> Scales:
+    """The scales of the `held` rows and columns for each `block`, which divides the stored one and their starts."""
+    for axis in (-2, -1):
+        starts, stored = np.arange(held[axis].start, held[axis].stop, block[axis]), scheme[:2][axis]
+        scales = scales.take(np.zeros_like(starts) if stored == WHOLE else starts // stored, axis)
+    return scales
