@@ -4,6 +4,7 @@ It writes random weights of that config under TMPDIR, which must be on the disk 
 """
 
 import argparse
+import gc
 import json
 import math
 import os
@@ -13,9 +14,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
+from shardline.checkpoint.formats.w4 import W4
+from shardline.checkpoint.headers import ITEM_BYTES
 from shardline.checkpoint.inventory import Inventory
 from shardline.config.settings import Settings
 from shardline.kernels.ops import Ops
@@ -25,13 +29,13 @@ from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
 from shardline.worker.device import claim_device, describe_device
 from shardline.worker.loading import uploader
-from shardline.worker.loading.reader import Reader
+from shardline.worker.loading.formats.w4 import W4Loader
+from shardline.worker.loading.reader import TORCH_DTYPES, Reader
 from shardline.worker.loading.weights import Weights
 
 FILE_BYTES = 2 * 10**9
 READ_BYTES = 8 * 2**20  # Not the loader's size: larger buffers read slower, which would flatter it.
 PERIOD = 1_000_003  # Of the random values. A prime, so that a misplaced row shows.
-DTYPES = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn, "F32": torch.float32}
 
 
 class Listing(Inventory):
@@ -39,17 +43,41 @@ class Listing(Inventory):
 
     def __init__(self, spec: ModelSpec):
         super().__init__(None, spec.quantization)
-        self.tensors = {}
+        self.tensors, self.contents = {}, {}  # The latter has the bytes of those that cannot be random.
 
     def claim(self, name, *shapes, **_):
         self.tensors[name] = ("BF16", shapes[0])
 
     def claim_projection(self, part, quantisable=True):
         encoding = super().claim_projection(part, quantisable)
-        self.tensors[part.name] = ("F8_E4M3" if encoding else "BF16", part.shape)
-        if encoding:
+        if not encoding:
+            self.tensors[part.name] = ("BF16", part.shape)
+        elif isinstance(encoding.format, W4):
+            del self.tensors[part.name]
+            self._add_w4(part, encoding.scheme)
+        else:
+            self.tensors[part.name] = ("F8_E4M3", part.shape)
             self.tensors[f"{part.name}_scale_inv"] = ("F32", encoding.scheme.grid(part.shape))
+            if encoding.scheme.activations == "static":
+                self.tensors[part.sibling("input_scale")] = ("F32", ())
+        self._encodings.pop(part.name)  # Or a second claim would not list it again.
         return encoding
+
+    def _add_w4(self, part, scheme):
+        layout, (outputs, inputs) = scheme.layout, part.shape
+        roles = {"codes": (layout.codes, layout.code_dtype), "scales": (layout.scales, scheme.scale_dtype)}
+        if scheme.zero_points or layout.inputs_first:
+            roles["zeros"] = (layout.zeros, "I32")
+        for role, (suffix, dtype) in roles.items():
+            runs = scheme.slices(role, part.shape, range(outputs), range(inputs))
+            self.tensors[part.sibling(suffix)] = (dtype, tuple(map(len, runs)))
+        if layout.tensor_scale:
+            self.tensors[part.sibling(layout.tensor_scale)] = ("F32", ())
+        if layout.inputs_first and not scheme.zero_points:
+            self.contents[part.sibling(layout.zeros)] = bytes([0x11 * (8 - layout.zero_offset)]) * 2**12
+        if layout.zero_offset:
+            self.tensors[part.sibling("g_idx")] = ("I32", (inputs,))
+            self.contents[part.sibling("g_idx")] = (np.arange(inputs, dtype="i4") // (scheme.group or inputs)).tobytes()
 
 
 def declare(spec: ModelSpec, device: torch.device, place: torch.device, inventory: Inventory) -> Weights:
@@ -57,24 +85,30 @@ def declare(spec: ModelSpec, device: torch.device, place: torch.device, inventor
     return assemble(settings, spec, 0, Group(), Ops(), describe_device(device), place, inventory)[1].weights
 
 
-def write_checkpoint(folder: Path, tensors: dict) -> list[Path]:
-    noise = {name: torch.randn(PERIOD).to(dtype).view(torch.uint8).numpy() for name, dtype in DTYPES.items()}
+def write_checkpoint(folder: Path, tensors: dict, contents: dict) -> list[Path]:
+    """Ordered as safetensors does it: a file has a run of names, sorted by the size of their dtypes."""
+    noise = {
+        name: (1 + 100 * torch.rand(PERIOD)).to(dtype).view(torch.uint8).numpy() for name, dtype in TORCH_DTYPES.items()
+    }
     headers, end = [], FILE_BYTES
     for name, (dtype, shape) in sorted(tensors.items()):
         if end >= FILE_BYTES:
             headers, end = [*headers, {}], 0
-        start, end = end, end + math.prod(shape) * DTYPES[dtype].itemsize
-        headers[-1][name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+        end += math.prod(shape) * ITEM_BYTES[dtype]
+        headers[-1][name] = {"dtype": dtype, "shape": shape}
 
     def write(index: int, header: dict) -> Path:
+        header, end = dict(sorted(header.items(), key=lambda item: -ITEM_BYTES[item[1]["dtype"]])), 0
+        for entry in header.values():
+            entry["data_offsets"] = (end, end := end + math.prod(entry["shape"]) * ITEM_BYTES[entry["dtype"]])
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         with (path := folder / f"{index}.safetensors").open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for entry in header.values():
-                (start, end), block = entry["data_offsets"], noise[entry["dtype"]]
+            for name, entry in header.items():
+                (start, end), block = entry["data_offsets"], contents.get(name, noise[entry["dtype"]])
                 while start < end:
-                    start += file.write(block[start % len(block) :][: end - start])
+                    start += file.write(block[0 if name in contents else start % len(block) :][: end - start])
         return path
 
     with ThreadPoolExecutor(16) as threads:
@@ -103,14 +137,27 @@ def drop_from_cache(files: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def check_and_clear(weights: Weights, files: list[Path]) -> None:
-    """Compare some rows of every tensor with the mapped file. Then clear it, for the next load to fill."""
-    reader = Reader(files)
-    for target, source in (copy for loader in weights._loaders for copy in loader.load(reader)):
-        rows = slice(None, None, max(1, (len(target) - 1) // 13))
-        expected = source._replace(values=source.values[rows].copy()).tensor()
-        assert torch.equal(target[rows].float().cpu(), expected.float()), "a loaded value is not the file's"
-        target.view(torch.uint8).zero_()
+def check(weights: Weights) -> None:
+    """Compare some rows of every copied tensor with the mapped file, and of a 4-bit matrix's last projection."""
+    reader = Reader(weights.inventory.stored)
+    for loader in weights._loaders:
+        if isinstance(loader, W4Loader):
+            (part, encoding), matrix = loader._encoded.held[-1], loader.matrix
+            held = (matrix.expert(-1) if matrix.values.ndim == 3 else matrix).dequantise(torch.float32)
+            expected = loader.dequantise(reader, part._replace(rows=part.rows[-16:]), encoding, held.device)
+            assert torch.allclose(held[-16:], expected, rtol=1e-6, atol=1e-6 * expected.abs().max())
+            continue
+        for target, source in loader.load(reader):
+            rows = slice(None, None, max(1, (len(target) - 1) // 13))
+            expected = source.tensor()[rows]
+            assert torch.equal(target[rows].float().cpu(), expected.float()), "a loaded value is not the file's"
+            target.view(torch.uint8).zero_()  # The next load may be given the same memory.
+
+
+def load(weights: Weights) -> None:
+    weights.load(lambda *_: None)
+    if weights.device.type == "cuda":
+        torch.cuda.synchronize()
 
 
 def main() -> None:
@@ -120,15 +167,15 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="fewer than the model's, for a slow disk")
     parser.add_argument("--threads", type=int, nargs="+", default=[uploader.THREADS], help="for the loader")
     options = parser.parse_args()
+    gc.disable()  # As while a worker starts.
     spec = load_model_spec(options.model, {"num_hidden_layers": options.layers} if options.layers else {})
     device, listing = claim_device("auto"), Listing(spec)
     declare(spec, device, torch.device("meta"), listing)
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        files = write_checkpoint(Path(folder), listing.tensors)
+        files = write_checkpoint(Path(folder), listing.tensors, listing.contents)
         size = sum(file.stat().st_size for file in files)
         print(f"Wrote {size / 1e9:.1f} GB, {len(listing.tensors)} tensors, in {time.perf_counter() - began:.0f} s")
-        weights = declare(spec, device, device, Inventory(Path(folder), spec.quantization))
 
         def seconds(cold: bool, work: Callable, *arguments) -> float:
             if cold:
@@ -150,11 +197,19 @@ def main() -> None:
                 uploader.THREADS = threads
                 together = min(seconds(cold, read, files, threads) for _ in range(1 if cold else 3))
                 print(f"{cache}: reading on {threads} threads {rate(together)}", flush=True)
-                for label in ("loading",) if cold else ("loading", "loading again", "loading again"):
-                    taken = seconds(cold, weights.load, lambda *_: None)  # It ends by waiting for the device.
-                    check_and_clear(weights, files)
-                    share = min(alone, together) / taken
-                    print(f"{cache}: {label} onto {device} {rate(taken)}: {share:.0%} of reading", flush=True)
+                for _ in range(1 if cold else 3):
+                    began = time.perf_counter()
+                    weights = declare(spec, device, device, Inventory(Path(folder), spec.quantization))
+                    claiming = time.perf_counter() - began
+                    taken, reading = seconds(cold, load, weights), min(alone, together)
+                    print(
+                        f"{cache}: loading onto {device} {rate(taken)}: {reading / taken:.0%} of reading, or "
+                        f"{reading / (taken + claiming):.0%} with {claiming:.2f} s of headers and claims",
+                        flush=True,
+                    )
+                    check(weights)
+                    del weights
+                    gc.collect()
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ class LoneRank:
         for moe, layers in spec.sublayers.items():
             if isinstance(moe, Moe):
                 idle = layers * (moe.routed - moe.top_k) * 3 * len(moe.held(scope).width) * spec.hidden
-                unread += idle * (1 + 4 / 128**2 if spec.quantization else value_bytes)  # A scale for each FP8 block.
+                unread += idle * (spec.quantization.formats[0].weight_bytes if spec.quantization else value_bytes)
         cache = (TOKENS_IN + TOKENS_OUT / 2) * loaded.block_bytes / self._settings.block_size
         return loaded.weight_bytes - unread + cache
 

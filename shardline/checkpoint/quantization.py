@@ -35,8 +35,8 @@ def read_quantization(config: Fields, folder: Path | None = None) -> Quantizatio
     for name, tool in QUANTIZATION_FILES.items():
         if not folder or not (path := folder / name).exists() or (is_complete and tool != "modelopt"):
             continue
-        values = read_json_object(path)
-        values = Fields(values, str(path)).section("quantization").values or values
+        fields = Fields(read_json_object(path), str(path))
+        values = fields.section("quantization").values or fields.values
         found = _read(Fields({"quant_method": tool} | values, str(path)))
         if not is_complete:
             return found
@@ -47,7 +47,7 @@ def read_quantization(config: Fields, folder: Path | None = None) -> Quantizatio
             )
     if not is_complete and section.values:
         key = "quant_algo" if "quant_method" in section.values else "quant_method"
-        raise ConfigError(f"{section.where} has no '{key}' to say how the weights are stored ({method}?). {ADVICE}.")
+        raise ConfigError(f"{section.where} has no '{key}' to say how the weights are stored. {ADVICE}.")
     return declared
 
 

@@ -193,8 +193,7 @@ def test_an_adapter_is_refused_before_any_weights_download(monkeypatch):
 def test_modelopts_file_comes_with_the_config(monkeypatch):
     monkeypatch.setitem(FILES, "config.json", json.dumps(LLAMA))
     monkeypatch.setitem(FILES, "hf_quant_config.json", '{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ConfigError, match="NVFP4"):
-        load_model_spec(hub.fetch_config("org/model"), {})
+    assert load_model_spec(hub.fetch_config("org/model"), {}).has_format("fp4")
 
 
 def test_a_folder_needs_a_config(tmp_path):

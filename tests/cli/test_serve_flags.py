@@ -87,7 +87,7 @@ def test_token_counts_take_suffixes(text, count):
     [
         "--dtype int8",
         "--device tpu",
-        "--quantization awq",
+        "--quantization gguf",
         "--kv-cache-dtype fp8_e5m2",
         "--expert-placement-strategy random",
         "--max-model-len lots",

@@ -285,7 +285,7 @@ def test_the_files_log_format_holds_for_the_error_about_it():
     [
         *({"architectures": [f"{name}ForCausalLM"]} for name in ("Phi3", "Gemma3", "GptOss", "Qwen3Next")),
         *({"architectures": [name]} for name in ("Qwen3VLForConditionalGeneration", "Qwen3ForSequenceClassification")),
-        *({"quantization_config": {"quant_method": name}} for name in ("awq", "gptq", "mxfp4", "modelopt")),
+        *({"quantization_config": {"quant_method": name}} for name in ("bitsandbytes", "quark", "mxfp4")),
     ],
 )
 def test_a_model_that_we_lack_is_refused_by_name(lacking):

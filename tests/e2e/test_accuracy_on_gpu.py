@@ -16,6 +16,7 @@ from tests.checkpoints import TINY_FAMILIES, TINY_SHAPE
 from tests.e2e.reference import generate_together
 from tests.fp8_bounds import TOP, rms_error
 from tests.serving import launch
+from tests.w4_checkpoints import FORMATS, quantise
 
 pytestmark = pytest.mark.gpu
 
@@ -42,8 +43,8 @@ LENGTHS = {5: 60, 130: 60, 700: 60, 1500: 60, 3000: 120}  # Tokens in and out. T
 CROWDS = {2: 32, 4: 32, 12: 32, 48: 12, 128: 6}
 
 
-def save_reference(folder, family, shape):
-    """A random float32 model whose weights bfloat16 holds exactly. No fused kernel or TF32 takes part in it."""
+def save_reference(folder, family, shape, w4=None):
+    """A random float32 model whose weights are stored exactly. No fused kernel or TF32 takes part in it."""
     config = AutoConfig.for_model(family, **copy.deepcopy(TINY_SHAPE | TINY_FAMILIES.get(family, {}) | SHAPE | shape))
     assert torch.get_float32_matmul_precision() == "highest"
     torch.manual_seed(0)
@@ -51,11 +52,16 @@ def save_reference(folder, family, shape):
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
-    stored = {}
-    for name, tensor in model.state_dict().items():
+    tensors = model.state_dict()
+    for tensor in tensors.values():
         if tensor.ndim == 1:  # At their defaults, norm weights and biases do nothing.
             tensor.add_(0.3 * torch.randn_like(tensor))
-        stored[name] = tensor.copy_(tensor.bfloat16()).bfloat16().cpu()
+        tensor.copy_(tensor.bfloat16())
+    stored = {name: tensor.bfloat16().cpu() for name, tensor in tensors.items()}
+    if w4:
+        packed = quantise(tensors, w4, exponent=-2)
+        stored = {name: stored[name] if each is tensors.get(name) else each for name, each in packed.items()}
+        config.quantization_config = FORMATS[w4].config
     save_file(stored, folder / "model.safetensors")
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
@@ -110,7 +116,24 @@ def leave_memory_to_other_tests():
     ids=["sparse", "latent", "fp8_moe", "moe", "fp8", "dense"],
 )
 def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, family, shape, flags):
-    model = save_reference(tmp_path, family, shape)
+    assert_as_accurate(tmp_path, capsys, save_reference(tmp_path, family, shape), flags)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "name", "dtype"),
+    [
+        pytest.param("qwen3", DENSE, "awq", "float16", id="awq"),
+        pytest.param("qwen3", DENSE, "modelopt", "bfloat16", id="nvfp4"),
+        pytest.param("qwen3_moe", MIXTURE, "gptq", "float16", id="gptq_mixture"),
+        pytest.param("qwen3_moe", MIXTURE, "mxfp4", "bfloat16", id="mxfp4_mixture"),
+        pytest.param("glm4_moe_lite", LATENT, "int4", "bfloat16", id="int4_latent"),
+    ],
+)
+def test_so_is_that_of_4_bit_weights(tmp_path, capsys, family, shape, name, dtype):
+    assert_as_accurate(tmp_path, capsys, save_reference(tmp_path, family, shape, name), ["--dtype", dtype])
+
+
+def assert_as_accurate(tmp_path, capsys, model, flags):
     torch.cuda.empty_cache()
     flags = ("--device", DEVICE, *FLAGS, *flags)
     with launch(tmp_path, *flags) as fast_server, launch(tmp_path, *flags, "--kernels", "reference") as plain_server:

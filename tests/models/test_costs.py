@@ -22,6 +22,7 @@ from shardline.worker.step.row_state import RowState
 from tests.checkpoints import PANGU, TINY_LATENTS
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fp8_checkpoints import BLOCKS, FORMATS, quantization_config, save_fp8_checkpoint
+from tests.w4_checkpoints import FORMATS as W4_FORMATS
 
 RELEASED = [
     path.parent
@@ -72,8 +73,9 @@ def test_released_shapes(config):
 
 def test_random_shapes_and_formats():
     rng = random.Random(0)
+    quantised = [*map(quantization_config, FORMATS.values()), *(each.config for each in W4_FORMATS.values())]
     for _ in range(150):
-        kv_heads, form = rng.choice([1, 2, 3]), rng.choice([*FORMATS.values(), None, None, None])
+        kv_heads, form = rng.choice([1, 2, 3]), rng.choice([*quantised, *[None] * 5])
         family = rng.choice(all_families()).model_types[0]
         switches = [
             "tie_word_embeddings",
@@ -101,7 +103,7 @@ def test_random_shapes_and_formats():
             "n_shared_experts": rng.choice([0, 1, 2]),
             "num_experts_per_tok": 2,
             "moe_intermediate_size": rng.choice([72, 192, 384]),
-            "quantization_config": form and quantization_config(form),
+            "quantization_config": form,
             "q_lora_rank": rng.choice([48, 128] + [None] * (family == "deepseek_v2")),
             "indexer_types": ["full", rng.choice(["full", "shared"])],
             **{key: rng.choice([32, 128]) for key in WIDTHS},

@@ -73,25 +73,28 @@ def test_a_rope_override_wins_in_either_spelling(tmp_path, stored, overrides, ex
 
 
 @pytest.mark.parametrize(
-    ("config", "name", "content", "refusal"),
+    ("config", "name", "content", "formats"),
     [
-        ({}, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, r"ModelOpt \(NVFP4\)"),
-        ({}, "hf_quant_config.json", {"quant_algo": "FP8"}, r"ModelOpt \(FP8\)"),
-        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
-        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, None),
+        ({}, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, ["fp4"]),
+        ({}, "hf_quant_config.json", {"quant_algo": "FP8"}, ["fp8"]),
+        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, ["fp8"]),
         ({}, "hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, None),
-        ({}, "quantize_config.json", {"bits": 4}, "GPTQ"),
-        ({}, "quant_config.json", {"w_bit": 4}, "AWQ"),
+        ({}, "quantize_config.json", {"bits": 4}, ["int4"]),
+        ({}, "quant_config.json", {"w_bit": 4, "q_group_size": 64}, ["int4"]),
+        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4.*stale"),
+        ({}, "hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
+        ({}, "quantize_config.json", {"bits": 4, "desc_act": True}, "act-order"),
     ],
 )
-def test_quantisation_that_is_declared_in_another_file(tmp_path, config, name, content, refusal):
+def test_quantisation_that_is_declared_in_another_file(tmp_path, config, name, content, formats):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | config))
     (tmp_path / name).write_text(json.dumps(content))
-    if refusal is None:
-        assert load_model_spec(tmp_path, {}) == parse_model_spec(LLAMA | config)
-    else:
-        with pytest.raises(ConfigError, match=f"{name}.*{refusal}"):
+    if isinstance(formats, str):
+        with pytest.raises(ConfigError, match=f"{name}.*{formats}"):
             load_model_spec(tmp_path, {}, "fp8")
+    else:
+        found = load_model_spec(tmp_path, {}).quantization
+        assert (found and [each.name for each in found.formats]) == formats
 
 
 def test_an_override_of_the_architecture_outranks_the_stored_model_type(tmp_path):
@@ -146,13 +149,12 @@ def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, store
         ({"num_hidden_layers": 10**9}, "'num_hidden_layers'.*at most"),
         ({"num_key_value_heads": 2}, "must divide"),
         ({"tie_word_embeddings": "false"}, "true or false"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'.*FP8 or bf16 release"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "'gptq'.*FP8 or bf16 release"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'.*FP8 or bf16 release"),
         ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "'e5m2'.*only e4m3"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128]}}, "rows and columns"),
         ({"quantization_config": "fp8"}, "must be an object"),
-        (compressed(weights={"type": "int", "num_bits": 8}), "'int'.*8-bit floats"),
-        (compressed(weights={"type": "float", "num_bits": 4}), "'num_bits'.* is 4"),
+        (compressed(weights={"type": "int", "num_bits": 8}), "int8 is not supported.*8-bit floats"),
+        (compressed(weights={"type": "float", "num_bits": 6}), "'num_bits'.* is 6"),
         (compressed(weights=FP8_TYPE | {"strategy": "group"}), "'group'.*tensor, channel and block"),
         (compressed(weights=FP8_TYPE, input_activations={"type": "int"}), "input_activations.*'int'"),
         (QWEN3_MOE | {"num_experts_per_tok": 129}, "only 128 experts"),

@@ -74,7 +74,7 @@ def four_l40s(monkeypatch):
         ([], {"model.safetensors": "cut"}, "truncated"),
         ([], {"pytorch_model.bin": ""}, "never loaded"),
         ([], {"adapter_config.json": "{}", "adapter_model.bin": ""}, "PEFT adapter"),
-        ([], {"hf_quant_config.json": '{"quantization": {"quant_algo": "NVFP4"}}'}, "NVFP4"),
+        ([], {"hf_quant_config.json": '{"quantization": {"quant_algo": "INT8_SQ"}}'}, "INT8_SQ"),
     ],
 )
 def test_what_serve_would_refuse_is_refused(run, tmp_path, flags, files, message):

@@ -125,7 +125,10 @@ def _locate(
     """The bytes of a tensor that precede a slice, and the slice's last four fields."""
     strides = tuple(ITEM_BYTES[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     starts, inner = (*expert, *(run.start for run in held)), shape[len(expert) :]
-    sizes = (*map(len, held), *inner[len(held) :])
+    sizes = (
+        *(len(range(size)[run.start : run.stop]) for run, size in zip(held, inner, strict=False)),
+        *inner[len(held) :],
+    )
     nbytes = ITEM_BYTES[dtype] * math.prod(sizes)
     skipped = sum(start * stride for start, stride in zip(starts, strides, strict=False)) if nbytes else 0
     return skipped, (dtype, sizes, nbytes, None if sizes[1:] == inner[1:] or not nbytes else strides[len(expert) :])
