@@ -13,8 +13,11 @@ def pack_codes(codes: Tensor) -> Tensor:
 
 
 def unpack_codes(values: Tensor) -> Tensor:
-    packed = values.view(torch.uint8).unflatten(-1, (-1, 4, 2, 2)).movedim(-1, -3)
-    return torch.stack([packed & 15, packed >> 4], -3).flatten(-5)
+    """The inverse. It moves eight codes at a time, since the CPU reference unpacks on every call."""
+    halves = values.flatten().view(torch.int16)
+    low, high = halves.to(torch.uint8), (halves >> 8).to(torch.uint8)
+    eights = [nibbles.view(torch.int64) for nibbles in (low & 15, low >> 4, high & 15, high >> 4)]
+    return torch.stack(eights, -1).flatten().view(torch.uint8).view(*values.shape[:-1], 8 * values.shape[-1])
 
 
 def split_nibbles(packed: Tensor) -> Tensor:

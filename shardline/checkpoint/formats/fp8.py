@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple, Self
 
 from shardline.checkpoint.config_fields import Fields
@@ -28,6 +29,7 @@ class Scheme(NamedTuple):
         """The rows and columns of one matrix's scales."""
         return -(-shape[-2] // (self.block_rows or shape[-2])), -(-shape[-1] // (self.block_columns or shape[-1]))
 
+    @cache  # noqa: B019  # An MoE asks the same for every expert, and there are few schemes.
     def scale_shapes(self, shape: Shape) -> list[Shape]:
         """Writers may drop the last axes where one block spans them."""
         full = (*shape[:-2], *self.grid(shape))

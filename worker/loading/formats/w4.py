@@ -66,7 +66,9 @@ class W4Loader(QuantisedLoader):
             free = {"codes": matrix.values, "scales": matrix.scales, "zeros": matrix.zeros}
             room = {role: each.view(-1).view(torch.uint8) for role, each in free.items() if each is not None}
             projections = [each for each in zip(*experts, strict=True) if each[0][0].rows]
-            self._staged.append((matrix, [_stage(reader, each, room, copies) for each in projections]))
+            self._staged.append(
+                (matrix, [_stage(reader, each, matrix.values.device, room, copies) for each in projections])
+            )
         return copies
 
     def finish_loading(self) -> None:
@@ -98,12 +100,7 @@ class W4Loader(QuantisedLoader):
     @staticmethod
     def dequantise(reader: Reader, part: Part, encoding: Encoding, device: torch.device) -> Tensor:
         scheme, layout = encoding.scheme, encoding.scheme.layout
-        copies: list[Copy] = []
-        staged = _stage(
-            reader, ((part, encoding),), {"codes": torch.empty(0, dtype=torch.uint8, device=device)}, copies
-        )
-        for target, source in copies:
-            target.copy_(source.tensor())
+        staged = _stage(reader, ((part, encoding),), device, {}, [])
         words = staged.tensors["codes"]
         if layout.interleaved:
             codes = _by_output(words, staged).mT
@@ -134,19 +131,20 @@ class W4Loader(QuantisedLoader):
                 yield W4Matrix._make(each[index] if isinstance(each, Tensor) else each for each in matrix), batch
 
 
-def _stage(reader: Reader, experts: tuple[_Held, ...], room: dict[str, Tensor], copies: list[Copy]) -> _Staged:
-    """Add the copies of one projection's tensors. Each goes to the unused bytes in `room`, if they are enough."""
-    (part, first), device, tensors = experts[0], room["codes"].device, {}
+def _stage(
+    reader: Reader, experts: tuple[_Held, ...], device: torch.device, room: dict[str, Tensor], copies: list[Copy]
+) -> _Staged:
+    """Add copies of one projection's tensors into the unused bytes of `room`. What does not fit there is read now."""
+    (part, first), tensors = experts[0], {}
     for role in filter(first.tensors.__contains__, _ROLES):
         runs = first.scheme.slices(role, part.shape, part.rows, part.columns)
         sources = reader.slices([encoding.tensors[role] for _, encoding in experts], *runs)
         dtype, size, free = sources[0].torch_dtype, len(sources) * sources[0].nbytes, room.get(role)
         if free is not None and size <= len(free) and free.storage_offset() % dtype.itemsize == 0:
-            memory, room[role] = free[:size], free[size:]
+            tensors[role], room[role] = free[:size].view(dtype).view(len(sources), *sources[0].shape), free[size:]
+            copies += zip(tensors[role].unbind(), sources, strict=True)
         else:
-            memory = torch.empty(size, dtype=torch.uint8, device=device)
-        tensors[role] = memory.view(dtype).view(len(sources), *sources[0].shape)
-        copies += zip(tensors[role].unbind(), sources, strict=True)
+            tensors[role] = torch.stack([source.tensor() for source in sources]).to(device)
     if "tensor_scale" in first.tensors:
         scales = [_tensor_scale(reader, encoding) for _, encoding in experts]
         tensors["tensor_scale"] = torch.tensor(scales, dtype=torch.float32, device=device)[:, None]
