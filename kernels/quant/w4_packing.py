@@ -8,7 +8,7 @@ _MXFP4_RANGE = 29  # Exponents below a row's largest that a normal float16 can h
 
 def pack_codes(codes: Tensor) -> Tensor:
     """uint8 [..., inputs], each from 0 to 15, to `W4Matrix.values`."""
-    low, high = codes.unflatten(-1, (-1, 2, 2, 4, 2)).unbind(-3)  # Axes: run, byte of the half, word, half.
+    low, high = torch.unflatten(codes, -1, (-1, 2, 2, 4, 2)).unbind(-3)  # Axes: run, byte of the half, word, half.
     return (low | high << 4).movedim(-3, -1).contiguous().flatten(-4).view(torch.int32)
 
 
@@ -28,13 +28,15 @@ def split_nibbles(packed: Tensor) -> Tensor:
 
 def repack_words(words: Tensor) -> Tensor:
     """`pack_codes` from int32 [..., inputs / 8] whose nibbles are in order, without unpacking them."""
-    pairs = _pair_nibbles(*words.unflatten(-1, (-1, 2)).unbind(-1))  # Axes: half; ..., run and byte of the half; word.
-    return pairs.unflatten(-2, (-1, 2)).movedim((0, -2), (-2, -1)).contiguous().flatten(-4).view(torch.int32)
+    pairs = _pair_nibbles(
+        *torch.unflatten(words, -1, (-1, 2)).unbind(-1)
+    )  # Axes: half; ..., run and byte of the half; word.
+    return torch.unflatten(pairs, -2, (-1, 2)).movedim((0, -2), (-2, -1)).contiguous().flatten(-4).view(torch.int32)
 
 
 def repack_awq_words(words: Tensor) -> Tensor:
     """Likewise from [experts, inputs, outputs / 8], where the nibbles are outputs 0, 2, 4, 6, 1, 3, 5, 7."""
-    pairs = _pair_nibbles(*words.unflatten(1, (-1, 2, 2, 8)).unbind(3)).unflatten(-1, (2, 2))
+    pairs = torch.unflatten(_pair_nibbles(*torch.unflatten(words, 1, (-1, 2, 2, 8)).unbind(3)), -1, (2, 2))
     # Axes: an output's bit 1; expert; run; byte of the half; word and half; the output's higher bits, bit 0 and bit 2.
     return pairs.permute(1, 5, 7, 0, 6, 2, 4, 3).contiguous().flatten(-3).flatten(1, 4).view(torch.int32)
 

@@ -37,6 +37,8 @@ def read_quantization(config: Fields, folder: Path | None = None) -> Quantizatio
             continue
         fields = Fields(read_json_object(path), str(path))
         values = fields.section("quantization").values or fields.values
+        if "fp8" in _names(declared) and str(values.get("quant_algo")).startswith("FP8"):
+            continue  # Whichever kind it is, config.json describes it.
         found = _read(Fields({"quant_method": tool} | values, str(path)))
         if not is_complete:
             return found

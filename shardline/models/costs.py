@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from shardline.checkpoint.formats import Format
@@ -65,7 +65,7 @@ def head_format(spec: ModelSpec) -> Format | None:
 @lru_cache(1024)
 def _sublayer_formats(
     spec: ModelSpec, shard: Shard
-) -> list[tuple[Sublayer, int, list[tuple[Format | None, int]], Format | None]]:
+) -> Sequence[tuple[Sublayer, int, list[tuple[Format | None, int]], Format | None]]:
     """Each distinct sublayer and its count, the format and size of its dense matrices, and its experts' format."""
     root, found = spec.scope(shard), []
     for index, count in _distinct_layers(spec, False).items():

@@ -124,8 +124,8 @@ def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, f
     [
         pytest.param("qwen3", DENSE, "awq", "float16", id="awq"),
         pytest.param("qwen3", DENSE, "modelopt", "bfloat16", id="nvfp4"),
-        pytest.param("qwen3_moe", MIXTURE, "gptq", "float16", id="gptq_mixture"),
-        pytest.param("qwen3_moe", MIXTURE, "mxfp4", "bfloat16", id="mxfp4_mixture"),
+        pytest.param("qwen3_moe", MOE, "gptq", "float16", id="gptq_moe"),
+        pytest.param("qwen3_moe", MOE, "mxfp4", "bfloat16", id="mxfp4_moe"),
         pytest.param("glm4_moe_lite", LATENT, "int4", "bfloat16", id="int4_latent"),
     ],
 )

@@ -77,7 +77,7 @@ def test_a_rope_override_wins_in_either_spelling(tmp_path, stored, overrides, ex
     [
         ({}, "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, ["fp4"]),
         ({}, "hf_quant_config.json", {"quant_algo": "FP8"}, ["fp8"]),
-        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, ["fp8"]),
+        (BLOCK_FP8, "hf_quant_config.json", {"quantization": {"quant_algo": "FP8_PB_WO"}}, ["fp8"]),
         ({}, "hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, None),
         ({}, "quantize_config.json", {"bits": 4}, ["int4"]),
         ({}, "quant_config.json", {"w_bit": 4, "q_group_size": 64}, ["int4"]),

@@ -40,7 +40,7 @@ class _Batch:
 
 
 class Uploader:
-    """The targets are filled once the `with` block has ended. After an error, none can be trusted."""
+    """After an error, no target can be trusted."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._threads = device, ThreadPoolExecutor(THREADS)
@@ -57,7 +57,7 @@ class Uploader:
             lane.close()
 
     def start(self, copies: list[Copy]) -> list[Future[None]]:
-        """The caller must wait for each result."""
+        """The targets are filled once the caller has waited for each result."""
         batches, count = list(_batch(copies)), PIECE_BYTES // BUFFER_BYTES
         return [self._threads.submit(self._copy, batches[at : at + count]) for at in range(0, len(batches), count)]
 
@@ -66,6 +66,7 @@ class Uploader:
             self._lanes[thread] = _Lane(self._device)
         for batch in batches:
             self._lanes[thread].copy(batch)
+        self._lanes[thread].wait()
 
     def _wait_for_device(self) -> None:
         if self._device.type == "cuda":
@@ -92,7 +93,7 @@ class _Lane:
         for _, source, at in batch.copies:
             if source.strides:
                 np.copyto(source._replace(content=buffer, offset=at, strides=None).values, source.values)
-        self._wait_for_other_buffer()
+        self.wait()  # For the other buffer, which is filled next.
         stream = None if self._stream is None else c_void_p(self._stream.cuda_stream)
         for target, source, at in batch.copies:
             if target.dtype != source.torch_dtype or not target.is_contiguous() or torch.version.hip:
@@ -103,8 +104,8 @@ class _Lane:
                 copy = c_uint64(target.data_ptr()), c_void_p(address + at), c_size_t(source.nbytes)
                 call_driver("cuMemcpyHtoDAsync_v2", *copy, stream, keep_interpreter=True)
 
-    def _wait_for_other_buffer(self) -> None:
-        """It is filled next. Asking first keeps the interpreter, which waiting gives away."""
+    def wait(self) -> None:
+        """Until its copies have arrived. Asking first keeps the interpreter, which waiting gives away."""
         if self._stream is not None and not self._stream.query():
             self._stream.synchronize()
 

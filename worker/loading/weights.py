@@ -110,11 +110,10 @@ class Weights:
             for loader, pieces in zip(self._loaders, started, strict=True):
                 for piece in reversed(pieces):  # So that this thread seldom wakes to take the interpreter.
                     piece.result()
+                if isinstance(loader, QuantisedLoader):
+                    loader.finish_loading()  # While later matrices are being copied.
                 done += loader.bytes
                 on_progress(done, total)
-        for loader in self._loaders:
-            if isinstance(loader, QuantisedLoader):
-                loader.finish_loading()
         self._finish()
 
     def fill_randomly(self, rank: int) -> None:

@@ -36,7 +36,7 @@ class QuantisedLoader(ABC):
 
     @abstractmethod
     def finish_loading(self) -> None:
-        """Repack on the device, once all copies have arrived."""
+        """Repack on the device, once its copies have arrived."""
 
     @abstractmethod
     def fill_randomly(self, noise: Noise, deviation: float) -> None:

@@ -64,9 +64,10 @@ class Fp8Loader(QuantisedLoader):
             stack = np.concatenate(stored).reshape(-1, *scheme.grid(shape))
             grids.update(zip(indices, _refine(stack, scheme, held, block), strict=True))
         ordered = [grids[index][:, : self._scales.shape[-1]] for index in range(len(targets))]
-        self._scales.copy_(torch.from_numpy(np.concatenate(ordered)).reshape(self._scales.shape))
         if matrix.input_scale is not None:
             matrix.input_scale.fill_(reader.largest_scale(self._input_scales))
+        # Last, since it waits for this thread's stream, and `finish_loading` runs on another.
+        self._scales.copy_(torch.from_numpy(np.concatenate(ordered)).reshape(self._scales.shape))
         return copies
 
     def finish_loading(self) -> None:

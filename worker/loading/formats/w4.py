@@ -40,6 +40,9 @@ class _Staged(NamedTuple):
     scheme: Scheme
     tensors: dict[str, Tensor]  # By role.
 
+    def copy_to(self, device: torch.device) -> "_Staged":
+        return self._replace(tensors={role: each.to(device, copy=True) for role, each in self.tensors.items()})
+
 
 class W4Loader(QuantisedLoader):
     matrix: W4Matrix
@@ -66,18 +69,13 @@ class W4Loader(QuantisedLoader):
             free = {"codes": matrix.values, "scales": matrix.scales, "zeros": matrix.zeros}
             room = {role: each.view(-1).view(torch.uint8) for role, each in free.items() if each is not None}
             projections = [each for each in zip(*experts, strict=True) if each[0][0].rows]
-            self._staged.append(
-                (matrix, [_stage(reader, each, matrix.values.device, room, copies) for each in projections])
-            )
+            self._staged.append((matrix, [_stage(reader, each, room, copies) for each in projections]))
         return copies
 
     def finish_loading(self) -> None:
         while self._staged:
             matrix, projections = self._staged.pop()
-            # The results overwrite them.
-            projections = [
-                each._replace(tensors={r: t.clone() for r, t in each.tensors.items()}) for each in projections
-            ]
+            projections = [each.copy_to(matrix.values.device) for each in projections]  # The results overwrite them.
             first = 0
             for staged in projections:
                 _repack(staged, matrix, slice(first, first := first + len(staged.part.rows)))
@@ -100,7 +98,7 @@ class W4Loader(QuantisedLoader):
     @staticmethod
     def dequantise(reader: Reader, part: Part, encoding: Encoding, device: torch.device) -> Tensor:
         scheme, layout = encoding.scheme, encoding.scheme.layout
-        staged = _stage(reader, ((part, encoding),), device, {}, [])
+        staged = _stage(reader, ((part, encoding),), {}, []).copy_to(device)
         words = staged.tensors["codes"]
         if layout.interleaved:
             codes = _by_output(words, staged).mT
@@ -131,10 +129,8 @@ class W4Loader(QuantisedLoader):
                 yield W4Matrix._make(each[index] if isinstance(each, Tensor) else each for each in matrix), batch
 
 
-def _stage(
-    reader: Reader, experts: tuple[_Held, ...], device: torch.device, room: dict[str, Tensor], copies: list[Copy]
-) -> _Staged:
-    """Add copies of one projection's tensors into the unused bytes of `room`. What does not fit there is read now."""
+def _stage(reader: Reader, experts: tuple[_Held, ...], room: dict[str, Tensor], copies: list[Copy]) -> _Staged:
+    """Add copies of one projection's tensors into the unused bytes of `room`. The rest is read into host memory."""
     (part, first), tensors = experts[0], {}
     for role in filter(first.tensors.__contains__, _ROLES):
         runs = first.scheme.slices(role, part.shape, part.rows, part.columns)
@@ -144,10 +140,10 @@ def _stage(
             tensors[role], room[role] = free[:size].view(dtype).view(len(sources), *sources[0].shape), free[size:]
             copies += zip(tensors[role].unbind(), sources, strict=True)
         else:
-            tensors[role] = torch.stack([source.tensor() for source in sources]).to(device)
+            tensors[role] = torch.stack([source.tensor() for source in sources])
     if "tensor_scale" in first.tensors:
         scales = [_tensor_scale(reader, encoding) for _, encoding in experts]
-        tensors["tensor_scale"] = torch.tensor(scales, dtype=torch.float32, device=device)[:, None]
+        tensors["tensor_scale"] = torch.tensor(scales, dtype=torch.float32)[:, None]
     return _Staged(part, first.scheme, tensors)
 
 
@@ -173,12 +169,13 @@ def _repack(staged: _Staged, matrix: W4Matrix, rows: slice) -> None:
         else:
             packed = pack_mxfp4_scales(scales.mT)
         scales, matrix.row_scales[:, rows], cleared = packed
-        words.unflatten(-1, (-1, matrix.group // 8)).masked_fill_(cleared[..., None], 0)
+        torch.unflatten(words, -1, (-1, matrix.group // 8)).masked_fill_(cleared[..., None], 0)
     matrix.scales[..., rows] = scales
     if matrix.zeros is not None:
         matrix.zeros[..., rows] = _spread(staged, "zeros", matrix.group) if staged.scheme.zero_points else 8
     step = 8 * max(1, BYTES_AT_ONCE // (8 * matrix.values[:, 0].nbytes))
-    for start, target in zip(range(0, len(staged.part.rows), step), matrix.values[:, rows].split(step, 1), strict=True):
+    for start in range(0, len(staged.part.rows), step):
+        target = matrix.values[:, rows][:, start : start + step]
         if layout.interleaved:
             target.copy_(repack_awq_words(words[..., start // 8 : (start + step) // 8])[:, : target.shape[1]])
         else:
@@ -203,5 +200,5 @@ def _by_output(words: Tensor, staged: _Staged) -> Tensor:
     """Unpack a last axis that has eight outputs in each word."""
     nibbles, rows = split_nibbles(words), staged.part.rows
     if staged.scheme.layout.interleaved:
-        nibbles = nibbles.unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+        nibbles = torch.unflatten(nibbles, -1, (-1, 2, 4)).mT.flatten(-3)
     return nibbles[..., rows.start % 8 : rows.start % 8 + len(rows)]
