@@ -85,6 +85,7 @@ def gemm(
         STAGES=tiles.stages, RAGGED=matmul.inputs % tiles.inputs != 0,
         BLOCK_ROWS=matrix.block_rows if isinstance(matrix, Fp8Matrix) else 1, ROUND_UP=round_up,
         PREFETCH_LINES=row_bytes // 128 if prefetches else 0, W4_GROUP=matmul.group * matmul.is_w4,
+        PTX=gpu.platform.vendor == "nvidia",
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -99,7 +100,8 @@ def _gemm(
     row_stride: tl.tensor, column_stride: tl.tensor, GATED: tl.constexpr, CHOICES: tl.constexpr,
     EXPERT_SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, RAGGED: tl.constexpr, ROUND_UP: tl.constexpr,
-    ACTIVATION: tl.constexpr, PREFETCH_LINES: tl.constexpr, W4_GROUP: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, PREFETCH_LINES: tl.constexpr, W4_GROUP: tl.constexpr,
+    PTX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     program, output_tiles = tl.program_id(0), tl.cdiv(outputs, OUTPUTS)
     steps = tl.cdiv(tl.cdiv(inputs, INPUTS), tl.num_programs(1))
@@ -152,7 +154,7 @@ def _gemm(
             if W4_GROUP:
                 scale, tile = None, _load_w4(
                     values, scales, zeros, row + half * outputs, step * INPUTS, (1 + GATED) * outputs, inputs, INPUTS,
-                    W4_GROUP, RAGGED, x_tile.dtype,
+                    W4_GROUP, RAGGED, PTX, x_tile.dtype,
                 )  # fmt: skip
             else:
                 tile = tl.load(weights + half * outputs.to(tl.int64) * inputs + step * INPUTS, inside, other=0.0)
@@ -199,14 +201,19 @@ def _gemm(
 @triton.jit
 def _load_w4(
     values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, first_input: tl.tensor, rows: tl.tensor,
-    inputs: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr, RAGGED: tl.constexpr, dtype: tl.constexpr,
+    inputs: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr, RAGGED: tl.constexpr, PTX: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     row, run = row[:, None, None], first_input + 32 * tl.arange(0, INPUTS // 32)[None, :, None]
     inside = run < inputs if RAGGED else True
     word = row.to(tl.int64) * (inputs // 32 * 4) + run // 32 * 4 + tl.arange(0, 4)[None, None, :]
     at = scale_offset(row, rows, inputs, GROUP) + run // GROUP * rows
-    weights = dequantise(tl.load(values + word, inside, other=0), scales, zeros, at, inside, rows, GROUP, dtype)
-    return tl.reshape(weights, (row.shape[0], INPUTS))
+    weights = dequantise(tl.load(values + word, inside, other=0), scales, zeros, at, inside, rows, GROUP, PTX, dtype)
+    weights = tl.reshape(weights, (row.shape[0], INPUTS))
+    if PTX and dtype != tl.float32:
+        # Hides their narrow origin, for which Triton would choose operand layouts that cost a move for every value.
+        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, False, 2)
+    return weights
 
 
 @triton.jit

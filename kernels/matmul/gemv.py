@@ -17,7 +17,7 @@ from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.gemm import count_chosen
 from shardline.kernels.matmul.shapes import Matmul
 from shardline.kernels.quant.fp8 import scales_of, upcast
-from shardline.kernels.quant.w4 import dequantise, scale_offset, w4_tensors
+from shardline.kernels.quant.w4 import dot_runs, scale_offset, w4_tensors
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
 # A tile's axes are runs, rows and the run itself. Triton must deal the runs out to threads, each of which then keeps
@@ -157,51 +157,53 @@ def _dot_rows(
     BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, PDL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Some rows of the matrix times each token of x. A norm's scale is one number, so it can wait until the end."""
-    PACKED: tl.constexpr = 8 if values.dtype.element_ty == tl.int32 else 1  # Weights in an element.
-    RUN: tl.constexpr = 32 if PACKED > 1 else 8  # Inputs that one thread loads together.
+    W4: tl.constexpr = values.dtype.element_ty == tl.int32
+    RUN: tl.constexpr = 32 if W4 else 8  # Inputs that one thread loads together.
     run = tl.expand_dims(tl.arange(0, SPAN // RUN), 1 - _RUNS_AXIS)[:, :, None] * RUN
-    column = run + tl.arange(0, RUN)[None, None, :]
-    element = run // RUN * (RUN // PACKED) + tl.arange(0, 4)[None, None, :] if PACKED > 1 else column
+    column = run + tl.arange(0, 8)[None, None, :]
     row_scale = None if row_scales is None else tl.load(row_scales + row, True if live is None else live, other=0.0)
     row = _along_rows(row).to(tl.int64)
     wanted = True if live is None else _along_rows(live)
-    weights = values + row * (INPUTS // PACKED) + element
+    if W4:
+        weights, first = values + row * (INPUTS // 8) + (run // 32 * 4 + tl.arange(0, 4)[None, None, :]), run
+    else:
+        weights, first = values + row * INPUTS + column, column
     # Each weight is read once a step; it should not push activations out of the cache.
-    tile = tl.load(weights, wanted & (element < INPUTS // PACKED), other=0.0, eviction_policy="evict_first")
+    tile = tl.load(weights, wanted & (first < INPUTS), other=0.0, eviction_policy="evict_first")
     await_inputs(PDL)
 
     sums: tl.tuple = ()  # For each token: its products, and its squares.
     for _ in tl.static_range(TOKENS):
         sums += ((tl.zeros((tile.shape[0], tile.shape[1], 1), tl.float32), tl.zeros(run.shape, tl.float32)),)
-    for start in tl.static_range(0, INPUTS, SPAN):
-        current = tile
-        if start + SPAN < INPUTS:
-            ahead = wanted & ((start + SPAN) // PACKED + element < INPUTS // PACKED)
-            tile = tl.load(weights + (start + SPAN) // PACKED, ahead, other=0.0, eviction_policy="evict_first")
-        if PACKED > 1:
-            at = (
-                scale_offset(row, COLUMN_STRIDE, INPUTS, BLOCK_COLUMNS) + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
-            )
-            current = dequantise(
-                current, scales, zeros, at, wanted & (start + run < INPUTS), COLUMN_STRIDE, BLOCK_COLUMNS, tl.float32
-            )
-        inside = wanted & (start + column < INPUTS)
-        earlier, sums = sums, ()
-        for token in tl.static_range(TOKENS):
-            products, squares = earlier[token]
-            vector = add_residual(x, residual, token * STRIDE + start + column, inside, 1, INPUTS)
-            if residual is not None:
-                tl.store(summed + token * STRIDE + start + column, vector, inside & (tl.program_id(0) == 0))
-            if norm_weight is not None:
-                squares += tl.sum(vector * vector, 2, keep_dims=True)
-                vector *= tl.load(norm_weight + start + column, inside, other=0.0).to(tl.float32)
-            partial = tl.sum(upcast(current, tl.float32) * vector, 2, keep_dims=True)
-            if (
-                scales is not None and PACKED == 1 and token == 0
-            ):  # No sooner: the registers would cost programs their one wave.
-                at = row // BLOCK_ROWS * ROW_STRIDE + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
-                scale = tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
-            sums += ((products + (partial if scales is None or PACKED > 1 else partial * scale), squares),)
+    if W4:  # Not unrolled: a step is thousands of instructions.
+        first_scale = scale_offset(row.to(tl.int32), COLUMN_STRIDE, INPUTS, BLOCK_COLUMNS)
+        for begin in range(0, INPUTS, SPAN):
+            words, has_run = tile, wanted & (begin + run < INPUTS)
+            ahead = wanted & (begin + SPAN + run < INPUTS)
+            tile = tl.load(weights + (begin + SPAN) // 32 * 4, ahead, other=0, eviction_policy="evict_first")
+            scale_at = first_scale + (begin + run) // BLOCK_COLUMNS * COLUMN_STRIDE
+            sums = _add_w4(
+                sums, x, residual, norm_weight, summed, begin + column, has_run, words, scales, zeros, scale_at, STRIDE,
+                INPUTS, BLOCK_COLUMNS, COLUMN_STRIDE,
+            )  # fmt: skip
+    else:
+        for start in tl.static_range(0, INPUTS, SPAN):
+            current = tile
+            if start + SPAN < INPUTS:
+                ahead = wanted & (start + SPAN + column < INPUTS)
+                tile = tl.load(weights + start + SPAN, ahead, other=0.0, eviction_policy="evict_first")
+            inside = wanted & (start + column < INPUTS)
+            earlier, sums = sums, ()
+            for token in tl.static_range(TOKENS):
+                products, squares = earlier[token]
+                vector, squares = _load_inputs(
+                    x, residual, norm_weight, summed, token * STRIDE, start + column, inside, squares, INPUTS
+                )
+                partial = tl.sum(upcast(current, tl.float32) * vector, 2, keep_dims=True)
+                if scales is not None and token == 0:  # No sooner: the registers would cost programs their one wave.
+                    at = row // BLOCK_ROWS * ROW_STRIDE + (start + run) // BLOCK_COLUMNS * COLUMN_STRIDE
+                    scale = tl.load(scales + at, wanted & (start + run < INPUTS), other=0.0)
+                sums += ((products + (partial if scales is None else partial * scale), squares),)
 
     results: tl.tuple = ()
     for token in tl.static_range(TOKENS):
@@ -211,6 +213,40 @@ def _dot_rows(
             result *= tl.rsqrt(tl.sum(tl.sum(squares, 2), _RUNS_AXIS) / INPUTS + eps)
         results += (result if row_scale is None else result * row_scale,)
     return results
+
+
+@triton.jit
+def _add_w4(
+    earlier: tl.tuple, x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, summed: tl.tensor, column: tl.tensor,
+    inside: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, scale_at: tl.tensor, STRIDE: tl.constexpr,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    sums: tl.tuple = ()
+    for token in tl.static_range(len(earlier)):
+        products, squares = earlier[token]
+        pieces: tl.tuple = ()
+        for piece in tl.static_range(0, 32, 8):
+            vector, squares = _load_inputs(
+                x, residual, norm_weight, summed, token * STRIDE, piece + column, inside, squares, INPUTS
+            )
+            pieces += (vector,)
+        sums += ((products + dot_runs(words, pieces, scales, zeros, scale_at, inside, ROWS, GROUP), squares),)
+    return sums
+
+
+@triton.jit
+def _load_inputs(
+    x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, summed: tl.tensor, first: tl.tensor, column: tl.tensor,
+    inside: tl.tensor, squares: tl.tensor, INPUTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A token's columns, with the residual added and times the norm's weight. Their squares join `squares`."""
+    vector = add_residual(x, residual, first + column, inside, 1, INPUTS)
+    if residual is not None:
+        tl.store(summed + first + column, vector, inside & (tl.program_id(0) == 0))
+    if norm_weight is not None:
+        squares += tl.sum(vector * vector, 2, keep_dims=True)
+        vector *= tl.load(norm_weight + column, inside, other=0.0).to(tl.float32)
+    return vector, squares
 
 
 @triton.jit

@@ -73,13 +73,10 @@ def gemm(
 
 def _tensors(matrix: W4Matrix, rows: int, inputs: int) -> tuple[TensorMap | Tensor | None, ...]:
     """The first arguments of both kernels, which copy boxes of `rows` x `inputs` weights."""
-    words = TensorMap(
-        matrix.values.view(torch.uint8).view(-1, matrix.outputs, matrix.inputs // 2), rows, min(128, inputs // 2)
-    )
+    packed = matrix.values.view(torch.uint8).view(-1, matrix.outputs, matrix.inputs // 2)
+    words, groups = TensorMap(packed, rows, min(128, inputs // 2)), inputs // matrix.group
     scales, zeros = (
-        words
-        if each is None
-        else TensorMap(each.view(-1, *each.shape[-2:]), inputs // matrix.group, rows * each.itemsize, False)
+        words if each is None else TensorMap(each.view(-1, *each.shape[-2:]), groups, rows * each.itemsize, False)
         for each in (matrix.scales, matrix.zeros)
     )
     return words, scales, zeros, matrix.row_scales, matrix.bias
@@ -114,7 +111,8 @@ def _gemv_kernel(matmul: Matmul, sms: int, normed: bool, adds: bool, routed: int
 def _gemm_kernel(matmul: Matmul, tiles: w4_tiles.W4Tiles) -> CudaKernel:
     # Inline assembly must spell out each of its operands, and their number depends on the tile.
     names = [f"%{index}" for index in range(tiles.tokens // 2 + 5)]
-    constants = _constants(matmul) | {
+    constants = _constants(matmul)
+    constants |= {
         "TOKENS": tiles.tokens, "CONSUMERS": tiles.consumers, "STEP": tiles.inputs, "STAGES": tiles.stages,
         "SHAPE": f'"m64n{tiles.tokens}k16"',
         "OPERANDS": f'"{{{",".join(names[:-5])}}},{{{",".join(names[-5:-1])}}},{names[-1]}"',

@@ -88,10 +88,8 @@ def choose_gemm(matmul: Matmul, tokens: int, sms: int) -> tuple[W4Tiles, int]:
         waves = -(-count_tiles(matmul, tiles, tokens) * splits // sms)
         steps = -(-matmul.inputs // (tiles.inputs * splits))
         # For one input of a tile: WGMMA with the dequantising that it does not hide, and reading the operands from L2.
-        each = max(
-            tiles.consumers * max(1.6, tiles.tokens / 32 * (1.12 if tiles.tokens == 256 else 1) + 0.4),
-            tiles.tokens / 20 + tiles.consumers,
-        )
+        wgmma = tiles.tokens / 32 * (1.12 if tiles.tokens == 256 else 1)  # The widest measures that much slower.
+        each = max(tiles.consumers * max(1.6, wgmma + 0.4), tiles.tokens / 20 + tiles.consumers)
         reduction = 0 if splits == 1 else 150 * splits if matmul.partials else 2000 + 10 * tiles.tokens * splits
         return waves * (steps * tiles.inputs * each + 500 + 6 * tiles.tokens + reduction)
 

@@ -72,8 +72,11 @@ def _gemv_candidates(matmul: Matmul) -> Iterator[MatmulTiles]:
         yield from (MatmulTiles(1, *shape) for shape in shapes)
         return
     heights = (2, 4, 8) if matmul.tokens == 1 or matmul.experts > 1 else (4, 8, 16)
-    for rows, (inputs, warps) in itertools.product(heights, ((512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8))):
-        if inputs <= matmul.inputs < inputs * 8:
+    spans = [(512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8)]
+    if matmul.is_w4:
+        heights, spans = (2, 4, 8), [(1024, 1), (2048, 2), (4096, 4)]
+    for rows, (inputs, warps) in itertools.product(heights, spans):
+        if inputs <= matmul.inputs and (matmul.is_w4 or matmul.inputs < inputs * 8):
             yield MatmulTiles(1, rows // (1 + matmul.gated), inputs, warps)
 
 
