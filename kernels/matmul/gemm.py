@@ -12,7 +12,7 @@ from shardline.kernels.formats import Fp8Matrix, Matrix
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul
 from shardline.kernels.quant.fp8 import Activations, empty_inputs, quantise_rows, scales_of, upcast
-from shardline.kernels.quant.w4 import dequantise, scale_offset, w4_tensors
+from shardline.kernels.quant.w4 import dequantise, load_groups, w4_tensors
 from shardline.kernels.runtime.launcher import (
     Launcher,
     arrives_last,
@@ -145,17 +145,23 @@ def _gemm(
     SWAPPED: tl.constexpr = TOKENS < 64
     result = tl.zeros((OUTPUTS, TOKENS) if SWAPPED else (TOKENS, OUTPUTS), tl.float32)
     up = tl.zeros(result.shape, tl.float32)
+    if W4_GROUP:  # Their scales are too narrow for Triton to load ahead, so the loop does that itself.
+        w4_row, run = row[:, None, None], 32 * tl.arange(0, INPUTS // 32)[None, :, None]
+        ahead = _load_tile_groups(scales, zeros, w4_row, first_step * INPUTS + run, outputs, inputs, GATED, W4_GROUP)
     # Naming the stages here makes Triton load the scales ahead too, not only the operands.
     for step in tl.range(first_step, tl.minimum(first_step + steps, tl.cdiv(inputs, INPUTS)), num_stages=STAGES):
         inside = step * INPUTS + column < inputs if RAGGED else True
         x_tile = tl.load(x_at + step * INPUTS, inside, other=0.0)
         x_scale = None if x_scales is None else tl.load(x_scales + step * x_rows + x_row)
+        if W4_GROUP:
+            groups, next_run = ahead, (step + 1) * INPUTS + run
+            ahead = _load_tile_groups(scales, zeros, w4_row, next_run, outputs, inputs, GATED, W4_GROUP)
         for half in tl.static_range(1 + GATED):
             if W4_GROUP:
-                scale, tile = None, _load_w4(
-                    values, scales, zeros, row + half * outputs, step * INPUTS, (1 + GATED) * outputs, inputs, INPUTS,
-                    W4_GROUP, RAGGED, PTX, x_tile.dtype,
-                )  # fmt: skip
+                word = (w4_row + half * outputs).to(tl.int64) * (inputs // 32 * 4) + (step * INPUTS + run) // 32 * 4
+                has_run = step * INPUTS + run < inputs if RAGGED else True
+                words = tl.load(values + word + tl.arange(0, 4)[None, None, :], has_run, other=0)
+                scale, tile = None, dequantise(words, groups[half], PTX, x_tile.dtype)
             else:
                 tile = tl.load(weights + half * outputs.to(tl.int64) * inputs + step * INPUTS, inside, other=0.0)
                 block = (scale_row + half * outputs) // BLOCK_ROWS
@@ -199,21 +205,14 @@ def _gemm(
 
 
 @triton.jit
-def _load_w4(
-    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, first_input: tl.tensor, rows: tl.tensor,
-    inputs: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr, RAGGED: tl.constexpr, PTX: tl.constexpr,
-    dtype: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    row, run = row[:, None, None], first_input + 32 * tl.arange(0, INPUTS // 32)[None, :, None]
-    inside = run < inputs if RAGGED else True
-    word = row.to(tl.int64) * (inputs // 32 * 4) + run // 32 * 4 + tl.arange(0, 4)[None, None, :]
-    at = scale_offset(row, rows, inputs, GROUP) + run // GROUP * rows
-    weights = dequantise(tl.load(values + word, inside, other=0), scales, zeros, at, inside, rows, GROUP, PTX, dtype)
-    weights = tl.reshape(weights, (row.shape[0], INPUTS))
-    if PTX and dtype != tl.float32:
-        # Hides their narrow origin, for which Triton would choose operand layouts that cost a move for every value.
-        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, False, 2)
-    return weights
+def _load_tile_groups(
+    scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, run: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
+    GATED: tl.constexpr, GROUP: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    groups: tl.tuple = ()
+    for half in tl.static_range(1 + GATED):
+        groups += (load_groups(scales, zeros, row + half * outputs, run, (1 + GATED) * outputs, inputs, GROUP),)
+    return groups
 
 
 @triton.jit

@@ -121,8 +121,8 @@ def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:
             return MatmulTiles(1, 2, 1024 if matmul.is_w4 else 256, 4)
         if matmul.is_w4:  # A thread's 16 bytes are 32 inputs, and it needs several rows to pay for reading those.
             wavefronts = platform.vendor == "amd"
-            rows, inputs = 8 if matmul.tokens == 1 else 4, 2048 if wavefronts or matmul.inputs % 2048 == 0 else 1024
-            return MatmulTiles(1, rows // (1 + matmul.gated), inputs, 1 if wavefronts else inputs // 1024)
+            inputs = 2048 if wavefronts or matmul.inputs % 2048 == 0 else 1024
+            return MatmulTiles(1, 4 // (1 + matmul.gated), inputs, 1 if wavefronts else inputs // 1024)
         rows = 4 if matmul.group or matmul.role != "linear" else 2
         if matmul.tokens > 1 and matmul.experts == 1 and matmul.role != "router":
             rows *= 2  # Every program reads all the tokens, so there are fewer.
@@ -134,9 +134,10 @@ def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:
     large = per_expert > 256 and platform.shared_memory_bytes >= 160 * 1024 and "32" not in matmul.arithmetic
     tokens = 16 if per_expert <= 16 else 32 if per_expert <= 32 else 128 if large else 64
     inputs = matmul.fp8_group or (32 if matmul.arithmetic == "32-bit" else 64)
-    if matmul.arithmetic == "w4a16" and tokens <= 32:
-        inputs = 128 if matmul.gated else 256  # Or too few bytes would be in flight.
     outputs = matmul.output_group or (32 if matmul.role == "router" else 128 if large else 64)
+    warps, resident = 8 if large else 4, 1
+    if matmul.arithmetic == "w4a16" and tokens <= 32:  # Many small programs hide each other's dequantising.
+        inputs, outputs, warps, resident = 128, 32, 2, 4
     weights = inputs * outputs * (1 + matmul.gated)
     # Dequantising takes room for one copy of the weights beside the stages.
     weight_bytes, token_bytes, copy_bytes = _OPERAND_BYTES[matmul.arithmetic]
@@ -145,6 +146,6 @@ def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:
     splits = 1
     if matmul.role in ("linear", "norm_linear", "router"):
         programs = -(-matmul.tokens // tokens) * -(-matmul.outputs // outputs)
-        while splits < 8 and programs * splits < platform.sms and matmul.inputs >= 8 * splits * min(inputs, 128):
+        while splits < 8 and programs * splits < resident * platform.sms and matmul.inputs >= 8 * splits * inputs:
             splits *= 2
-    return MatmulTiles(tokens, outputs, inputs, 8 if large else 4, stages, splits)
+    return MatmulTiles(tokens, outputs, inputs, warps, stages, splits)

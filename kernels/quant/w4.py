@@ -19,15 +19,27 @@ def scale_offset(row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, GROUP: tl.c
 
 
 @triton.jit
-def dequantise(
-    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, at: tl.tensor, inside: tl.tensor, rows: tl.tensor,
-    GROUP: tl.constexpr, PTX: tl.constexpr, dtype: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[a, b, 4] words to [a, b, 32] weights, without their row scales. `at` is [a, b, 1], into scales and zeros.
+def load_groups(
+    scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, run: tl.tensor, rows: tl.tensor, inputs: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """For each run of 32 inputs: its scale, and its zero point, or else the scale of its second half."""
+    at, inside = scale_offset(row, rows, inputs, GROUP) + run // GROUP * rows, run < inputs
+    scale = tl.load(scales + at, inside, other=0)
+    if zeros is None and GROUP > 16:
+        return scale, scale
+    else:
+        return scale, tl.load(scales + at + rows if zeros is None else zeros + at, inside, other=0)
+
+
+@triton.jit
+def dequantise(words: tl.tensor, groups: tl.tuple, PTX: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """[rows, runs, 4] words to [rows, runs * 32] weights, without their row scales. `groups` is from load_groups.
 
     Codes are decoded in pairs, as float16, which holds them and FP4's scaled values exactly.
     """
-    FP4: tl.constexpr = scales.dtype.element_ty == tl.uint8
+    scale, second = groups
+    FP4: tl.constexpr = scale.dtype == tl.uint8
     nibbles = words[:, :, None, :] >> (4 * tl.arange(0, 4))[None, None, :, None]
     # 0x6400 is 1024, whose last bit is worth 1.
     pairs = (nibbles & 0x80008) << 12 | (nibbles & 0x70007) << 9 if FP4 else nibbles & 0xF000F | 0x64006400
@@ -39,21 +51,20 @@ def dequantise(
         low, high = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
     halves = tl.join(low, high).to(tl.float16, bitcast=True)
     codes = tl.reshape(halves, (words.shape[0], words.shape[1], 32))
-    scale = tl.load(scales + at, inside, other=0)
     if FP4:
-        if GROUP == 16:
-            scale = tl.where(tl.arange(0, 32)[None, None, :] < 16, scale, tl.load(scales + at + rows, inside, other=0))
+        scale = tl.where(tl.arange(0, 32)[None, None, :] < 16, scale, second)
         weights = codes * (scale.to(tl.int16) << 7).to(tl.float16, bitcast=True)
     else:
-        if zeros is None:
-            codes -= 1024 + 8
-        else:
-            codes -= (tl.load(zeros + at, inside, other=0).to(tl.int16) | 0x6400).to(tl.float16, bitcast=True)
+        codes -= (second.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True) if second.dtype == tl.uint8 else 1024 + 8
         if dtype == tl.float16 and scale.dtype == tl.float16:
             weights = codes * scale
         else:
             weights = codes.to(tl.float32) * scale.to(tl.float32)
-    return weights.to(dtype)
+    weights = tl.reshape(weights.to(dtype), (words.shape[0], 32 * words.shape[1]))
+    if PTX and dtype != tl.float32:
+        # Hides their narrow origin, for which Triton would choose operand layouts that cost a move for every value.
+        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, False, 2)
+    return weights
 
 
 @triton.jit
