@@ -7,6 +7,7 @@ rows. `dequantise` defines what a format's bits mean, and is what the references
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.quant.w4_packing import unpack_codes
@@ -90,16 +91,14 @@ class W4Matrix(NamedTuple):
         return 8 * self.values.shape[-1]
 
     def dequantise(self, dtype: torch.dtype) -> Tensor:
-        def by_weight(groups: Tensor) -> Tensor:
-            return groups.mT.float().repeat_interleave(self.group, -1)[..., : self.inputs]
-
-        codes = unpack_codes(self.values)
+        codes = F.pad(unpack_codes(self.values), (0, -self.inputs % self.group))
+        codes, scales = torch.unflatten(codes, -1, (-1, self.group)), self.scales.mT[..., None]
         if self.row_scales is None:
-            zeros = 8 if self.zeros is None else by_weight(self.zeros)
-            return ((codes.float() - zeros) * by_weight(self.scales)).to(dtype)
-        values = ((codes.short() & 8) << 12 | (codes.short() & 7) << 9).view(torch.float16)
-        scales = (self.scales.short() << 7).view(torch.float16)
-        return (values.float() * by_weight(scales) * self.row_scales[..., None]).to(dtype)
+            weights = codes.float().sub_(8 if self.zeros is None else self.zeros.mT[..., None]).mul_(scales)
+        else:
+            weights = ((codes.short() & 8) << 12 | (codes.short() & 7) << 9).view(torch.float16).float()
+            weights.mul_((scales.short() << 7).view(torch.float16)).mul_(self.row_scales[..., None, None])
+        return weights.flatten(-2)[..., : self.inputs].to(dtype)
 
     def expert(self, index: int) -> Self:
         zeros, row_scales = (None if each is None else each[index] for each in (self.zeros, self.row_scales))

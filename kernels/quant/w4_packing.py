@@ -28,9 +28,8 @@ def split_nibbles(packed: Tensor) -> Tensor:
 
 def repack_words(words: Tensor) -> Tensor:
     """`pack_codes` from int32 [..., inputs / 8] whose nibbles are in order, without unpacking them."""
-    pairs = _pair_nibbles(
-        *torch.unflatten(words, -1, (-1, 2)).unbind(-1)
-    )  # Axes: half; ..., run and byte of the half; word.
+    # Axes: half; ..., run and byte of the half; word.
+    pairs = _pair_nibbles(*torch.unflatten(words, -1, (-1, 2)).unbind(-1))
     return torch.unflatten(pairs, -2, (-1, 2)).movedim((0, -2), (-2, -1)).contiguous().flatten(-4).view(torch.int32)
 
 

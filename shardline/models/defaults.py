@@ -78,6 +78,8 @@ def largest_graph_tokens(spec: ModelSpec, ranks: int, device: Device) -> int:
 def gemv_tokens(spec: ModelSpec, ranks: int) -> int:
     """The longest step for which the GEMV pays: it saves launches, but each token costs it arithmetic."""
     tokens = 1 + _SAVED_MACS * ranks // _dense_weights(spec)
+    if spec.has_format("int4") or spec.has_format("fp4"):  # Their GEMMs dequantise every weight, and GEMVs do not.
+        tokens = max(tokens, 2)
     return tokens if spec.has(Moe) else min(tokens, 3)  # With no routing, there are fewer launches to save.
 
 
