@@ -67,7 +67,7 @@ def first_over_limit(**sizes: tuple[int, int]) -> str | None:
     return next((f"{name} {size} is over {most}" for name, (size, most) in sizes.items() if size > most), None)
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     implementation: Implementation[Any]
     tiles: Any = None
     reason: str | None = None  # Why the reference runs.
@@ -82,13 +82,13 @@ class Dispatcher:
         """Without a torch `device`, self-tests are taken to pass."""
         self.platform, self.table, self._device = platform, table or {}, device
         self.reference_reason = "--kernels reference" if force_reference else platform.triton_obstacle
-        self.choices: dict[tuple[Op[Any], Any], Choice] = {}
+        self.choices: dict[tuple[Op[Any], Any], KernelChoice] = {}
 
     @property
     def graphable(self) -> bool:
         return not self.reference_reason and all(choice.implementation.graphable for choice in self.choices.values())
 
-    def resolve(self, op: Op[Shape], shape: Shape) -> Choice:
+    def resolve(self, op: Op[Shape], shape: Shape) -> KernelChoice:
         if (choice := self.choices.get((op, shape))) is None:
             choice = self.choices[op, shape] = self._choose(op, shape)
         return choice
@@ -114,13 +114,13 @@ class Dispatcher:
         named = [f"{label} for {op}" for op, label in sorted(self.labels().items()) if label != "Triton"]
         return "; ".join([*named, f"Triton for all {'other ops' if named else 'ops'}"])
 
-    def _choose(self, op: Op[Shape], shape: Shape) -> Choice:
+    def _choose(self, op: Op[Shape], shape: Shape) -> KernelChoice:
         if reason := self.reference_reason or op.over_limit(shape):
-            return Choice(REFERENCE, reason=reason)
+            return KernelChoice(REFERENCE, reason=reason)
         name, tiles = op.look_up(shape, self.table, self.platform)
         usable = [each for each in self.usable(op, shape) if tiles or not each.needs_tiles]
         named = [each for each in usable if each.name == name]
-        return Choice((named or [each for each in usable if each.preferred(shape, self.platform)])[0], tiles)
+        return KernelChoice((named or [each for each in usable if each.preferred(shape, self.platform)])[0], tiles)
 
     def _works(self, implementation: Implementation[Any]) -> bool:
         if not implementation.self_test or self._device is None:

@@ -33,7 +33,7 @@ TINY_SHAPE = {
     "eos_token_id": 2,
     "initializer_range": 0.1,  # Sharp enough attention that a wrong position shows.
 }
-TINY_MIXTURES = {
+TINY_MOES = {
     "qwen3_moe": {
         "num_hidden_layers": 3,
         "mlp_only_layers": [1],
@@ -71,7 +71,7 @@ YARN_ROPE = {
     "original_max_position_embeddings": 128,
 }
 
-_TINY_LATENT = TINY_MIXTURES["glm4_moe"] | {
+_TINY_LATENT = TINY_MOES["glm4_moe"] | {
     "attention_bias": False,
     "num_key_value_heads": 6,
     "head_dim": 16,  # To transformers, the width that turns.
@@ -92,7 +92,7 @@ TINY_LATENTS = {
     "glm4_moe_lite": _TINY_LATENT | _ONE_GROUP,
     "glm_moe_dsa": _TINY_SPARSE | _ONE_GROUP,
 }
-TINY_PANGU = TINY_MIXTURES["glm4_moe"] | {
+TINY_PANGU = TINY_MOES["glm4_moe"] | {
     "attention_bias": False,
     "qk_nope_dim": 32,
     "qk_rope_dim": 16,
@@ -105,7 +105,7 @@ TINY_PANGU = TINY_MIXTURES["glm4_moe"] | {
     "rms_norm_eps": 1e-5,
     "rope_theta": 10000.0,
 }
-TINY_FAMILIES = TINY_MIXTURES | TINY_LATENTS | {PANGU: TINY_PANGU}
+TINY_FAMILIES = TINY_MOES | TINY_LATENTS | {PANGU: TINY_PANGU}
 DRAFTING_FAMILIES = [family for family in TINY_FAMILIES if family not in ("qwen3_moe", "deepseek_v2")]
 DRAFT_FOLDER = "draft"  # Beside a stored head: the same layer, embedding and head as a model of their own.
 

@@ -18,7 +18,7 @@ FP8_SHAPE = {
     "head_dim": 128,
     "initializer_range": 0.05,
 }
-FP8_MIXTURE = FP8_SHAPE | {
+FP8_MOE = FP8_SHAPE | {
     "moe_intermediate_size": 384,
     "n_shared_experts": 1,
     "n_routed_experts": 8,
@@ -27,7 +27,7 @@ FP8_MIXTURE = FP8_SHAPE | {
     "routed_scaling_factor": 1.0,
 }
 # As in GLM-5, a head's rows of kv_b_proj straddle blocks, and kv_a_proj_with_mqa ends inside one.
-FP8_LATENT = FP8_MIXTURE | {
+FP8_LATENT = FP8_MOE | {
     "moe_intermediate_size": 128,
     "num_attention_heads": 8,
     "num_key_value_heads": 8,
@@ -40,8 +40,8 @@ FP8_LATENT = FP8_MIXTURE | {
     "index_head_dim": 128,
 }
 _SHAPES = dict.fromkeys(TINY_LATENTS, FP8_LATENT) | {
-    "glm4_moe": FP8_MIXTURE,
-    PANGU: FP8_MIXTURE | {"qk_nope_dim": 128, "qk_rope_dim": 64, "v_channels": 128},
+    "glm4_moe": FP8_MOE,
+    PANGU: FP8_MOE | {"qk_nope_dim": 128, "qk_rope_dim": 64, "v_channels": 128},
 }
 _QUANTISED = r"((?<!\.eh)(?<!weights)_proj|_with_mqa|\.wk|\.wq_b)(\.weight)?$"  # As in the released checkpoints.
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from shardline.kernels.dispatch import Choice, Dispatcher, Tuned
+from shardline.kernels.dispatch import Dispatcher, KernelChoice, Tuned
 from shardline.kernels.elementwise.rms_norm import add_rms_norm
 from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix, W4Matrix
 from shardline.kernels.layouts import Norm, Router
@@ -27,20 +27,20 @@ _MOST_COPIES = 24
 _WORTH_LEAVING_DEFAULT = 0.98  # Below noise, the default wins: it is usually compiled already.
 
 
-def candidates(matmul: Matmul, dispatcher: Dispatcher) -> list[Choice]:
+def candidates(matmul: Matmul, dispatcher: Dispatcher) -> list[KernelChoice]:
     """Every implementation that can run the matmul, Triton's with several tiles. The dispatcher's own comes first."""
     platform, default = dispatcher.platform, default_tiles(matmul, dispatcher.platform)
     others = _gemv_candidates(matmul) if matmul.is_gemv else _gemm_candidates(matmul, platform)
     tiles = list(filter(None, [default, *others]))
     choices = [
-        Choice(implementation, each)
+        KernelChoice(implementation, each)
         for implementation in dispatcher.usable(MATMUL, matmul)
         for each in (tiles if implementation.needs_tiles else [default])
     ]
     return list(dict.fromkeys([dispatcher.resolve(MATMUL, matmul), *choices]))
 
 
-def compile_candidates(gpu: Launcher, matmul: Matmul, choices: list[Choice]) -> None:
+def compile_candidates(gpu: Launcher, matmul: Matmul, choices: list[KernelChoice]) -> None:
     """Fill the kernel cache on disk."""
     run = _workload(gpu, matmul, real_size=False)
     with gpu.compiling(1):

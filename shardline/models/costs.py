@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from shardline.checkpoint.formats import Format
+from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain
 from shardline.models.sharding import Shard
 from shardline.models.spec import LayerSpec, ModelSpec

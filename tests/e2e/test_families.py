@@ -10,7 +10,7 @@ from tests.checkpoints import (
     LLAMA3_ROPE,
     PANGU,
     TINY_LATENTS,
-    TINY_MIXTURES,
+    TINY_MOES,
     YARN_ROPE,
     load_reference,
     save_random_checkpoint,
@@ -53,7 +53,7 @@ def test_greedy_replies_match_transformers(tmp_path, name, workers):
 
 @pytest.mark.parametrize(
     ("family", "workers", "experts"),
-    matrix({("qwen3_moe", 2, "sliced"), ("glm4_moe", 3, "round_robin")}, TINY_MIXTURES, (1, 2, 3, 4), EXPERT_FLAGS),
+    matrix({("qwen3_moe", 2, "sliced"), ("glm4_moe", 3, "round_robin")}, TINY_MOES, (1, 2, 3, 4), EXPERT_FLAGS),
 )
 def test_moe_models_match_transformers(tmp_path, family, workers, experts):
     assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), "-tp", workers, *EXPERT_FLAGS[experts])

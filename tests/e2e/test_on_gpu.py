@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.checkpoints import TINY_MIXTURES, load_reference, save_random_checkpoint
+from tests.checkpoints import TINY_MOES, load_reference, save_random_checkpoint
 from tests.e2e.reference import assert_serves_like_transformers, reference_logprobs, serve_mixed_prompts
 from tests.fp8_bounds import RMS_BOUND, TOP, add_cache_scales, rms_error
 from tests.fp8_checkpoints import BLOCKS, FORMATS, WHILE_LOADING, Fp8Checkpoint, save_fp8_checkpoint
@@ -25,7 +25,7 @@ def assert_within_bound(saved: Fp8Checkpoint, *flags: object) -> None:
     assert rms_error(reported, ids, expected) < RMS_BOUND
 
 
-@pytest.mark.parametrize("family", TINY_MIXTURES)
+@pytest.mark.parametrize("family", TINY_MOES)
 def test_moe_models_match_transformers_in_float32(tmp_path, family):
     assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), *ON_GPU)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardline.kernels.dispatch import Choice, Dispatcher
+from shardline.kernels.dispatch import Dispatcher, KernelChoice
 from shardline.kernels.formats import DenseMatrix, Fp8Matrix, W4Matrix
 from shardline.kernels.layouts import Entries, Experts, KVCache, MlaWeights, Norm, Prompts, Rope, Router
 from shardline.kernels.matmul import GEMM, MATMUL
@@ -77,7 +77,7 @@ def with_tiles(tiles_of):
     launcher = make_launcher()
     resolve = launcher.dispatcher.resolve
     launcher.dispatcher.resolve = lambda op, shape: (
-        Choice(GEMM, tiles_of(shape)) if op is MATMUL else resolve(op, shape)
+        KernelChoice(GEMM, tiles_of(shape)) if op is MATMUL else resolve(op, shape)
     )
     return Ops(launcher)
 

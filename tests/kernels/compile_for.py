@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from shardline.kernels.dispatch import Choice, Dispatcher
+from shardline.kernels.dispatch import Dispatcher, KernelChoice
 from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, Rope
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.platform import Platform
@@ -128,7 +128,7 @@ def compile_shipped_table():
     for matmul, (_, tiles) in read_table(SHIPPED / "nvidia-h100-80gb-hbm3.json").items():
         if tiles:
             (triton_kernel,) = (each for each in launcher.dispatcher.usable(MATMUL, matmul) if each.needs_tiles)
-            compile_candidates(launcher, matmul, [Choice(triton_kernel, tiles)])
+            compile_candidates(launcher, matmul, [KernelChoice(triton_kernel, tiles)])
     return launcher.compiled
 
 
