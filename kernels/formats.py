@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.quant.w4_packing import unpack_codes
+from shardline.kernels.w4_packing import unpack_codes
 
 
 class DenseMatrix(NamedTuple):
@@ -68,7 +68,7 @@ class W4Matrix(NamedTuple):
     """4-bit weights for 16-bit activations: int4 with a zero point, or FP4 (E2M1). Inputs are a multiple of 32.
 
     An int4 weight is (code - zero point) * scale. An FP4 weight is E2M1(code) * 2**-14 * scale * row scale: the
-    constant is what E2M1's bits mean when shifted into a float16. `quant/w4_packing.py` makes these tensors.
+    constant is what E2M1's bits mean when shifted into a float16. `w4_packing.py` makes these tensors.
     """
 
     # int32, [(experts,) outputs, inputs / 8], contiguous. In a run of 32 inputs, input 8 n + 2 w + h is nibble n of

@@ -19,7 +19,8 @@ LAYERS = [
     "contracts models doctor.findings",
     "sdk system.supervisor",  # The supervisor hands each rank its part of the contract.
     "batch doctor",
-    "kernels.platform kernels.formats kernels.activations",
+    "kernels.platform kernels.activations kernels.w4_packing",
+    "kernels.formats",
     "kernels.dispatch kernels.layouts",
     "kernels.runtime",
     "kernels.elementwise kernels.sampling kernels.all_reduce",

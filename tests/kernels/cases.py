@@ -13,9 +13,9 @@ from shardline.kernels.matmul import GEMM, MATMUL
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.kernels.quant.reference import to_fp8
-from shardline.kernels.quant.w4_packing import pack_codes, pack_mxfp4_scales, pack_nvfp4_scales
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning.tables import load_tables
+from shardline.kernels.w4_packing import pack_codes, pack_mxfp4_scales, pack_nvfp4_scales
 from shardline.v1.worker_pb2 import NewRow, Step
 from shardline.worker.device import describe_device
 from shardline.worker.step.row_state import RowState

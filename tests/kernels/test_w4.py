@@ -7,8 +7,8 @@ from shardline.kernels.elementwise.reference import sum_partials
 from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.layouts import Experts, Output
 from shardline.kernels.matmul import MATMUL, W4_SM90
-from shardline.kernels.quant.w4_packing import pack_codes, unpack_codes
 from shardline.kernels.runtime import nvrtc
+from shardline.kernels.w4_packing import pack_codes, unpack_codes
 from tests.kernels.cases import (
     DEVICE,
     ON_GPU,

@@ -14,7 +14,7 @@ from shardline.checkpoint.formats.w4 import Scheme, W4Packing
 from shardline.checkpoint.tensors import Part
 from shardline.errors import ConfigError
 from shardline.kernels.formats import W4Matrix
-from shardline.kernels.quant.w4_packing import (
+from shardline.kernels.w4_packing import (
     pack_mxfp4_scales,
     pack_nvfp4_scales,
     repack_awq_words,
