@@ -22,10 +22,10 @@ class _GenerationConfig(Distribution):
     max_new_tokens: int | None = Field(None, ge=1)
 
 
+_SET_BY_REQUESTS = {"messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
+
+
 class _TemplateVariables(RequestModel, extra="allow"):
-    unsupported = dict.fromkeys(
-        ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"), ()
-    )
     __pydantic_extra__: dict[str, Annotated[Any, FREE_FORM]]
 
 
@@ -53,6 +53,8 @@ class Defaults:
         config = _read(_GenerationConfig, given | {"max_new_tokens": None} if choice == "auto" else given, chosen)
         override = _read(_GenerationConfig, settings.override_generation_config, "--override-generation-config")
         variables = {name: value for name, value in settings.default_chat_template_kwargs.items() if value is not None}
+        for name in sorted(variables.keys() & _SET_BY_REQUESTS):
+            raise ConfigError(f"In --default-chat-template-kwargs, '{name}' is each request's to set. Leave it out.")
         _read(_TemplateVariables, variables, "--default-chat-template-kwargs")
         longest = override.max_new_tokens or config.max_new_tokens
         return cls(config.distribution | override.distribution, longest, eos, variables)
