@@ -138,14 +138,24 @@ INLINE void multiply_chunk(Shared& shared, u32 number, u32 stage, u32 x_row) {
 // Fills Shared::x, through the residual add and the norm. A step's 4 x 4 pieces are transposed, for multiply_chunk.
 struct Inputs {
   static constexpr int TURNS = (X_PIECES + THREADS - 1) / THREADS;
-  uint4 norm_weights[TURNS];
+  static constexpr bool WIDE_NORM = NORM == 4;  // NORM is the bytes of a norm's weight, or 0 without one.
+  uint4 norm_weights[TURNS][1 + WIDE_NORM];
 
   INLINE static u32 position(int turn) { return turn * THREADS + threadIdx.x; }
   INLINE static u32 piece(u32 at) { return at / 16 * 16 + at % 4 * 4 + at / 4 % 4; }
   INLINE static uint4 read(const uint4* row, u32 at) { return piece(at) < INPUTS / 8 ? row[piece(at)] : uint4{}; }
 
   INLINE Inputs(const uint4* norm_weight) {
-    if (NORM) UNROLLED (int turn = 0; turn < TURNS; turn++) norm_weights[turn] = read(norm_weight, position(turn));
+    if (NORM) UNROLLED (int turn = 0; turn < TURNS; turn++) UNROLLED (int half = 0; half <= WIDE_NORM; half++) {
+      const u32 at = piece(position(turn));
+      norm_weights[turn][half] = at < INPUTS / 8 ? norm_weight[at * (1 + WIDE_NORM) + half] : uint4{};
+    }
+  }
+
+  INLINE void norm_pair(int turn, int pair, float (&weights)[2]) const {
+    if (!WIDE_NORM) return unpack((&norm_weights[turn][0].x)[pair], weights);
+    const u32* bits = &norm_weights[turn][pair / 2 * WIDE_NORM].x + pair % 2 * 2;
+    weights[0] = __uint_as_float(bits[0]), weights[1] = __uint_as_float(bits[1]);
   }
 
   // For whole warps. A run's four pieces are four lanes apart.
@@ -202,7 +212,7 @@ struct Inputs {
         uint4& own = stream[token][turn];
         if (RESIDUAL && blockIdx.x == 0 && piece(at) < INPUTS / 8) summed[token * (INPUTS / 8) + piece(at)] = own;
         UNROLLED (int i = 0; i < 4; i++) {
-          unpack((&own.x)[i], two), unpack((&norm_weights[turn].x)[i], weights);
+          unpack((&own.x)[i], two), norm_pair(turn, i, weights);
           (&own.x)[i] = pack(two[0] * scale * weights[0], two[1] * scale * weights[1]);
         }
         put(shared, token, at, own, at < X_PIECES);

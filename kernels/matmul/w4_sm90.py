@@ -24,8 +24,9 @@ def gemv(
     out = x.new_empty(len(x) * matmul.top_k, matmul.outputs)
     added, summed = plan_residual(x, residual, norm)
     x = _aligned(x)
+    norm_bytes = norm.weight.itemsize if norm else 0
     gpu.launch_cuda(
-        _gemv_kernel(matmul, gpu.platform.sms, norm is not None, added is not None), *_tensors(matrix, 16, 512), x,
+        _gemv_kernel(matmul, gpu.platform.sms, norm_bytes, added is not None), *_tensors(matrix, 16, 512), x,
         x.stride(0) // 8, added, *(norm or (None, 0.0)), summed, out, places, weights, None, None,
     )  # fmt: skip
     return out, summed
@@ -37,7 +38,7 @@ def gemv_experts_down(
     """As Triton's `gemv_experts_down`."""
     out = hidden.new_empty(len(places), matmul.outputs)
     gpu.launch_cuda(
-        _gemv_kernel(matmul, gpu.platform.sms, False, False, len(router.weight)), *_tensors(matrix, 16, 512), hidden,
+        _gemv_kernel(matmul, gpu.platform.sms, 0, False, len(router.weight)), *_tensors(matrix, 16, 512), hidden,
         matmul.inputs // 8, None, None, 0.0, None, out, places, None, gpu.expert_counts, router.usage,
     )  # fmt: skip
     return out
@@ -97,10 +98,10 @@ def _constants(matmul: Matmul) -> dict[str, float | str]:
 
 
 @cache
-def _gemv_kernel(matmul: Matmul, sms: int, normed: bool, adds: bool, routed: int = 0) -> CudaKernel:
+def _gemv_kernel(matmul: Matmul, sms: int, norm_bytes: int, adds: bool, routed: int = 0) -> CudaKernel:
     tiles = w4_tiles.gemv_tiles(matmul)
     constants = _constants(matmul) | {name.upper(): value for name, value in tiles._asdict().items()}
-    constants |= {"TOKENS": matmul.tokens, "NORM": int(normed), "RESIDUAL": int(adds), "SMS": sms, "ROUTED": routed}
+    constants |= {"TOKENS": matmul.tokens, "NORM": norm_bytes, "RESIDUAL": int(adds), "SMS": sms, "ROUTED": routed}
     return CudaKernel(
         "matmul/gemv_w4_sm90", getattr(torch, matmul.dtype), tuple(constants.items()), tiles.threads,
         w4_tiles.gemv_shared_bytes(matmul, sms), ("quant/w4",),

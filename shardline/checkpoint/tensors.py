@@ -31,6 +31,7 @@ class Plain(NamedTuple):
     replicated: bool = False  # Every rank holds the same values.
     float32: bool = False  # Whatever the model's dtype.
     norm_eps: float | None = None  # Set if it is a norm's weight.
+    offset: float = 0  # Added to the stored values while loading.
 
     @property
     def shape(self) -> Shape:

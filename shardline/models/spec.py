@@ -1,7 +1,7 @@
 """A model as a list of layers. A file in `families` fills this in from `config.json`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -52,6 +52,15 @@ class Names(NamedTuple):
     norm: str = "model.norm"
     head: str = "lm_head"
 
+    @classmethod
+    def under(cls, model: str, head: str = "lm_head") -> "Names":
+        return cls(f"{model}.embed_tokens", f"{model}.layers", f"{model}.norm", head)
+
+
+# Where multimodal checkpoints keep their text model. Which one depends on the transformers version that saved them.
+INNER_TEXT_MODEL = Names.under("model.language_model")
+OUTER_TEXT_MODEL = Names.under("language_model.model", "language_model.lm_head")
+
 
 class Mtp(NamedTuple):
     """A multi-token-prediction head, which is stored as one more layer."""
@@ -77,7 +86,9 @@ class Family(NamedTuple):
     model_types: tuple[str, ...]  # The first selects the family if `architectures` is absent.
     layer: Callable[[Fields, int], LayerSpec]  # Reads the layer at an index. Those past the last are the MTP head's.
     defaults: Mapping[str, Any] = {}  # transformers' values for keys that are left out.
-    names: Names = Names()
+    names: Names = Names()  # As released. Stored tensors may show one of the other usual prefixes.
+    skipped: tuple[str, ...] = ()  # Modules that are never read, such as vision towers. Also under `model.`.
+    zero_centred_norms: bool = False  # RMSNorms multiply by 1 + w.
     mtp: Mtp | None = None
     tool_syntax: str | None = None  # For a chat template that shows none.
     released_without_template: bool = False  # vLLM has its prompt format built in.
@@ -99,6 +110,8 @@ class ModelSpec:
     quantization: Quantization | None
     # The rest are the Family's.
     names: Names
+    skipped: tuple[str, ...]
+    zero_centred_norms: bool
     mtp: Mtp | None
     tool_syntax: str | None
     released_without_template: bool
@@ -128,14 +141,20 @@ class ModelSpec:
     def scope(self, shard: Shard | None = None, inventory: Inventory | None = None) -> Scope:
         """The checkpoint's root. By default, for the whole model and without stored tensors."""
         shard, inventory = shard or self.shards(1)[0], inventory or Inventory(None, self.quantization)
-        return Scope("", shard, inventory, self.hidden, self.vocab, self.norm_eps, (2 * len(self.layers)) ** -0.5)
+        root = Scope("", shard, inventory, self.hidden, self.vocab, self.norm_eps, (2 * len(self.layers)) ** -0.5)
+        return root._replace(zero_centred_norms=self.zero_centred_norms)
+
+    def stored_names(self, stored: Container[str]) -> Names:
+        known = (self.names, Names(), INNER_TEXT_MODEL, OUTER_TEXT_MODEL)
+        return next((names for names in known if f"{names.norm}.weight" in stored), self.names)
 
     def layer_scope(self, root: Scope, index: int) -> Scope:
-        return root.within(f"{self.names.layers}.{index}")
+        return root.within(f"{self.stored_names(root.inventory.stored).layers}.{index}")
 
     def tensors(self, root: Scope) -> Tensors:
         """Those outside the layers. There is no head if the embedding serves as one."""
-        names, head = self.names, _head(root, self.names.head)
+        names = self.stored_names(root.inventory.stored)
+        head = _head(root, names.head)
         tensors: Tensors = {"embedding": _embedding(root, names.embedding), "norm": root.norm(names.norm)}
         if not self.tied_embeddings or not root.inventory.tie_head(f"{names.embedding}.weight", head.matrices[0][0]):
             return tensors | {"head": head}

@@ -22,6 +22,7 @@ class Scope(NamedTuple):
     # Attention averages tokens, so with larger outputs they all drift to one direction and choose the same experts.
     dummy_output_gain: float
     uniform_experts: bool = False  # For sizes only: an MoE declares one routed expert, which stands for all.
+    zero_centred_norms: bool = False  # See Family.
 
     def within(self, module: str) -> "Scope":
         return self._replace(prefix=f"{self.prefix}{module}.")
@@ -34,6 +35,8 @@ class Scope(NamedTuple):
 
     def norm(self, name: str, width: int | None = None, dummy_deviation: float = 0) -> Plain:
         weight = self.replicated(f"{name}.weight", width or self.hidden, dummy_deviation=dummy_deviation)
+        if self.zero_centred_norms:  # In 16 bits, adding the 1 would round away the weight's low bits.
+            weight = weight._replace(offset=1, float32=True)
         return weight._replace(norm_eps=self.norm_eps)
 
     def projection(self, name: str, inputs: int, outputs: int, held: range | None = None) -> Part:

@@ -160,9 +160,13 @@ def assert_close(actual, expected, tolerance=None):
 
 
 def block_inputs(tokens, hidden, dtype, entry="usual"):
-    """(x, residual, norm). The "first" block has no residual yet; a "normed" one follows a fused all-reduce."""
+    """(x, residual, norm). The "first" block has no residual yet; a "normed" one follows a fused all-reduce.
+
+    A "wide" one has a float32 norm.
+    """
     x, residual = (randn(tokens, hidden, dtype=dtype) for _ in range(2))
-    return x, None if entry == "first" else residual, None if entry == "normed" else random_norm(hidden, dtype)
+    norm = None if entry == "normed" else random_norm(hidden, torch.float32 if entry == "wide" else dtype)
+    return x, None if entry == "first" else residual, norm
 
 
 def assert_blocks_agree(actual, expected, tolerance=None):

@@ -96,7 +96,9 @@ def test_linear_is_as_accurate_as_torch(gpu, name, dtype, tokens, outputs, input
         ("nvfp4", F16, 3, 96, 64, "first", True),
         ("nvfp4", F16, 9, 96, 64, "normed", True),
         ("int4", F16, 9, 96, 64, "usual", False),
+        ("awq", F16, 1, 256, 96, "wide", True),
         on_gpu("awq", F16, 1, 4096, 12288, "usual", False),
+        on_gpu("nvfp4", BF16, 2, 5120, 17408, "wide", False),
         on_gpu("mxfp4", BF16, 4, 5120, 2880, "usual", True),
         on_gpu("int4", BF16, 2, 576, 1536, "normed", False),
         on_gpu("awq", F16, 16, 4096, 12288, "usual", False),
@@ -151,7 +153,7 @@ def test_experts(gpu, name, dtype, tokens, hidden, width, routed, options):
 def test_cuda_kernels_compile_and_fit(name, dtype, tokens):
     launcher = ListingLauncher()
     experts = random_experts(512, 160, 4, dtype, name)
-    inputs = block_inputs(tokens, 512, dtype)
+    inputs = block_inputs(tokens, 512, dtype, "wide" if name == "awq" else "usual")
     fused_ops(launcher).fused_moe(*inputs, experts, torch.zeros(tokens, dtype=torch.int32, device=DEVICE))
     fused_ops(launcher).norm_linear(*inputs, experts.gate_up.expert(0))
     assert len(launcher.programs) == 3

@@ -39,6 +39,9 @@ class Decoder:
         scope = spec.layer_scope(root, len(spec.layers))
         self.draft = MtpHead(build, scope, self.embedding, self.head, self.expert_usage) if build.drafts else None
         inventory.skip("model.rotary_emb.inv_freq")
+        for module in spec.skipped:
+            inventory.skip_module(module)
+            inventory.skip_module(f"model.{module}")
         for index, layer in enumerate(spec.draft_layers[build.drafts :], len(built)):
             scope = spec.layer_scope(root, index)
             # Otherwise it is an ordinary layer that `num_hidden_layers` leaves out.

@@ -36,13 +36,18 @@ class _RowsLoader:
     rows: range
     target: Tensor
     replicated: bool
+    offset: float
 
     @property
     def bytes(self) -> int:
         return self.target.nbytes
 
     def load(self, reader: Reader) -> list[Copy]:
-        return [(self.target, reader.slice(self.name, self.rows))]
+        stored = reader.slice(self.name, self.rows)
+        if not self.offset:
+            return [(self.target, stored)]
+        self.target.copy_(stored.tensor().float() + self.offset)
+        return []
 
     def fill_randomly(self, noise: Noise, deviation: float) -> None:
         if deviation:
@@ -143,7 +148,7 @@ class Weights:
         counts = [len(held) for _, held in plain.sources.values()]
         for (name, (rows, held)), target in zip(plain.sources.items(), whole.split_with_sizes(counts), strict=True):
             self.inventory.claim(name, (rows, *plain.columns))
-            self._loaders.append(_RowsLoader(name, held, target, plain.replicated))
+            self._loaders.append(_RowsLoader(name, held, target, plain.replicated, plain.offset))
             self._dummy_deviations.append(plain.dummy_deviation)
         return whole
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import Any
@@ -17,6 +18,11 @@ from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
 from shardline.system.files import read_json_object
 
 _MOST_LAYERS = 4096
+# What a multimodal config may say of its text model outside `text_config`.
+_OUTER_KEYS = (
+    *("architectures", "model_type", "dtype", "torch_dtype", "tie_word_embeddings", "transformers_weights"),
+    *("quantization_config", "compression_config", "quantization"),
+)
 
 
 @cache
@@ -27,7 +33,11 @@ def all_families() -> list[Family]:
 def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: str | None = None) -> ModelSpec:
     path = folder / "config.json"
     where = f"{path} (with --hf-overrides)" if overrides else str(path)
-    stored = read_json_object(path)
+    stored = _text_model(read_json_object(path), str(path))
+    if "text_config" in overrides:  # Keys apply to the text model, in this object or beside it.
+        beside = {key: value for key, value in overrides.items() if key != "text_config"}
+        inner = Fields(overrides, "--hf-overrides").section("text_config")
+        overrides = _merged(beside, _renamed(inner.values | dict.fromkeys(inner.nulls)))
     if "architectures" in overrides:  # The user has chosen the family.
         stored.pop("model_type", None)
     rope = rope_overrides(Fields(stored, str(path)), Fields(overrides, "--hf-overrides"))
@@ -36,6 +46,7 @@ def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: st
 
 
 def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", folder: Path | None = None) -> ModelSpec:
+    values = _text_model(values, where)
     family = _find_family(Fields(values, where))
     config = Fields({**family.defaults, **values}, where)
     _refuse_unsupported(config)
@@ -65,10 +76,31 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         eos_token_ids=parse_token_ids(values.get("eos_token_id"), f"'eos_token_id' in {where}"),
         quantization=read_quantization(config, folder),
         names=family.names,
+        skipped=family.skipped,
+        zero_centred_norms=family.zero_centred_norms,
         mtp=family.mtp,
         tool_syntax=family.tool_syntax,
         released_without_template=family.released_without_template,
     )
+
+
+def _text_model(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Flatten a multimodal config. The outer architecture selects the family, which can read `text_model_type`."""
+    outer = Fields(values, where)
+    if "text_config" not in outer.values:
+        return dict(values)
+    inner = outer.section("text_config")
+    flat = _renamed(values["text_config"]) | {key: outer.values[key] for key in _OUTER_KEYS if key in outer.values}
+    if inner.values.get("tie_word_embeddings"):  # transformers 4 goes by this one. A stored head is used either way.
+        flat["tie_word_embeddings"] = inner.values["tie_word_embeddings"]
+    ends = (
+        parse_token_ids(each.values.get("eos_token_id"), f"'eos_token_id' in {each.where}") for each in (outer, inner)
+    )
+    return flat | {"eos_token_id": list(dict.fromkeys(chain(*ends)))}
+
+
+def _renamed(text: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"text_{key}" if key in ("architectures", "model_type") else key: value for key, value in text.items()}
 
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
