@@ -38,3 +38,8 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     page = tmp_path / "a.md"
     page.write_text("## The `x` flag\n```sh\n# Gone\n```\n[a](#the-x-flag) [b](a.md#gone) [c](b.md) [d](https://d)\n")
     assert [link for link in links(page) if not resolves(page, link)] == ["a.md#gone", "b.md"]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert {page.name for page in DOCS} - {index.name, *links(index)} == set()
