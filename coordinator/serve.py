@@ -67,7 +67,7 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
         await _first_of(starting, stop_soon, cluster.failed)
         if starting.done():
             starting.result()
-            notify(Addresses(workers=address, http=fronts.launch.http_url))
+            notify(Addresses(address, fronts.launch.http_url, fronts.launch.grpc_address))
             await _first_of(stop_soon, cluster.failed)
             if not stop_now.done() and not cluster.failed.done():
                 cluster.engine.close("draining", STOPPING)

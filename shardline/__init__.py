@@ -14,20 +14,10 @@ from shardline.errors import (
 )
 
 if TYPE_CHECKING:
-    from shardline.sdk import (
-        AsyncClient,
-        AsyncStream,
-        ChatOptions,
-        Chunk,
-        Client,
-        Generation,
-        Logprob,
-        ModelInfo,
-        Options,
-        Stream,
-        ToolCall,
-        Usage,
-    )
+    from shardline.sdk.async_client import AsyncClient, AsyncStream
+    from shardline.sdk.client import Client, Stream
+    from shardline.sdk.requests import ChatOptions, Options
+    from shardline.sdk.results import Chunk, Generation, Logprob, ModelInfo, ToolCall, Usage
 else:
 
     def __getattr__(name):

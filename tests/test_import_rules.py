@@ -17,7 +17,7 @@ LAYERS = [
     "system",
     "config checkpoint status",
     "contracts models doctor.findings",
-    "sdk system.supervisor",  # The supervisor hands each rank its part of the contract.
+    "sdk system.supervisor system.child",  # The last two speak a contract with the processes that they start.
     "batch doctor",
     "kernels.platform kernels.activations kernels.w4_packing",
     "kernels.formats",

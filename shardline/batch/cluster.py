@@ -14,12 +14,12 @@ from ray.data._internal.execution import streaming_executor_state
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shardline.batch.child import Child
 from shardline.batch.options import Options, settings_flags
 from shardline.batch.placement import gang_shapes
 from shardline.batch.sender import Server
 from shardline.config.settings import Device, Settings
 from shardline.errors import ConfigError, UnavailableError
+from shardline.system.child import Child
 from shardline.system.gpus import explain_broken_driver, find_gpus
 
 log = logging.getLogger(__name__)

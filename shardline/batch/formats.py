@@ -11,7 +11,7 @@ from shardline.batch.csv_reader import read_csv
 from shardline.batch.records import Record, check_columns, has_undecoded_bytes
 from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
 from shardline.errors import ConfigError
-from shardline.system.files import open_text
+from shardline.system.files import open_text, reading
 
 
 def _read_jsonl(path: Path) -> Iterator[Record]:
@@ -114,9 +114,8 @@ READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
 
 def read_records(path: Path) -> Iterator[Record]:
     try:
-        yield from READERS[path.suffix.lower()](path)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from error
+        with reading(path):
+            yield from READERS[path.suffix.lower()](path)
     except UnicodeError as error:
         raise ConfigError(
             f"{path} starts as UTF-16 or UTF-32 text and goes on as something else; save it as UTF-8."

@@ -9,13 +9,13 @@ import socket
 import time
 from dataclasses import dataclass, field
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 import aiohttp
 
 from shardline.batch.rows import COMPLETIONS, Outcome, Request
 from shardline.errors import ConfigError, UnavailableError
 from shardline.system import background
+from shardline.system.http_client import parse_url
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +45,8 @@ class Models:
 
 
 def base_url(endpoint: str) -> str:
-    url = (endpoint if "://" in endpoint else f"http://{endpoint}").rstrip("/").removesuffix("/v1")
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc
-    except ValueError:
-        valid = False
-    if not valid:
-        raise ConfigError("--endpoint must be a server's HTTP address, such as http://127.0.0.1:8000.")
-    return url
+    url = parse_url(endpoint if "://" in endpoint else f"http://{endpoint}", "--endpoint")
+    return str(url.with_path(url.path.rstrip("/").removesuffix("/v1"))).rstrip("/")
 
 
 def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:

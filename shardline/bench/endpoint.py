@@ -5,22 +5,19 @@ import contextlib
 import errno
 import json
 import random
-import ssl
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import aiohttp
-from yarl import URL
 
 from shardline.bench.exchange import Exchange, error_message, plain_line
 from shardline.bench.sse import EventParser
 from shardline.errors import ConfigError, UnavailableError
-from shardline.system.tls import read_certificates
+from shardline.system.http_client import HttpClient, parse_url
 
 _CHAT, _COMPLETIONS = "chat/completions", "completions"
-_LISTING_SECONDS = 10
 _NO_SUCH_ROUTE = (404, 405, 501)
 _REJECTED = (400, 422)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
@@ -73,34 +70,17 @@ class Target:
     timeout: float
 
 
-class Endpoint:
+class Endpoint(HttpClient):
     """Use it in `async with`, and call `negotiate` before `send`."""
 
     def __init__(self, target: Target) -> None:
-        self.base_url, self._only_route = split_url(target.url)
+        base_url, self._only_route = split_url(target.url)
+        super().__init__(base_url, target.api_key, target.ca_file)
         self.model = target.model or ""
         self.dialect = _DIALECTS[0]
         self._target = target
         self._sends_done = False
         self._random = random.Random()  # Unseeded, or a second run would find its prompts in the prefix cache.
-        if target.ca_file and not self.base_url.startswith("https:"):
-            raise ConfigError("--ca-file is for TLS, but --url starts with http://; use https://.")
-        authorities = read_certificates(target.ca_file, "--ca-file").decode() if target.ca_file else None
-        self._tls = ssl.create_default_context(cadata=authorities) if authorities else True
-
-    async def __aenter__(self) -> "Endpoint":
-        key = self._target.api_key
-        self._session = aiohttp.ClientSession(
-            # A limit would close the loop. Idle connections go before uvicorn's 5 s, so that none is reused as it dies.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=self._tls),
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            cookie_jar=aiohttp.DummyCookieJar(),  # A balancer's cookie would pin every request to one replica.
-            timeout=aiohttp.ClientTimeout(),
-        )
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
 
     async def negotiate(self) -> None:
         """Settle the model and the dialect. The one request that succeeds is also the warm-up."""
@@ -115,7 +95,7 @@ class Endpoint:
                 if trial.failure is None:
                     self._sends_done = trial.done
                     return
-                self._check_key(trial.status)
+                self.check_key(trial.status)
                 refusals[preferred] = trial
                 if trial.status in _NO_SUCH_ROUTE:
                     break
@@ -136,23 +116,7 @@ class Endpoint:
         self.model = self.model or names[0]
 
     async def _list_models(self) -> list[str]:
-        url = f"{self.base_url}/models"
-        try:
-            async with asyncio.timeout(_LISTING_SECONDS), self._session.get(url, allow_redirects=False) as response:
-                body = (await response.read()).decode(errors="replace")
-        except aiohttp.ClientConnectorCertificateError as error:
-            raise ConfigError(
-                f"The certificate of {url} is not trusted ({error.certificate_error}). "
-                "Pass its authority as --ca-file, and use a host name that it lists."
-            ) from error
-        except (aiohttp.ClientError, OSError) as error:
-            garbled = isinstance(error, aiohttp.ClientResponseError)  # As by a gRPC port.
-            cause = "the answer is not HTTP/1" if garbled else str(error) or f"no answer in {_LISTING_SECONDS} s"
-            raise UnavailableError(
-                f"Cannot reach {url} ({plain_line(cause)}). "
-                "Check that the server is up, that this is its HTTP port, and whether it takes http:// or https://."
-            ) from error
-        self._check_key(response.status)
+        url, (response, body) = f"{self.base_url}/models", await self.get("/models")
         if response.status >= 500 and response.status not in _NO_SUCH_ROUTE:
             cause = plain_line(error_message(body)[:400])
             raise UnavailableError(f"{url} answered HTTP {response.status} ({cause}). Wait until the server is ready.")
@@ -163,18 +127,13 @@ class Endpoint:
         except (ValueError, TypeError, LookupError):
             return []
 
-    def _check_key(self, status: int | None) -> None:
-        if status in (401, 403):
-            problem = "refused the API key" if self._target.api_key else "needs an API key"
-            raise ConfigError(f"{self.base_url} {problem} (HTTP {status}). Pass --api-key, or set SHARDLINE_API_KEY.")
-
     async def send(self, exchange: Exchange) -> None:
         """Make one request with a fresh prompt, and record in `exchange` what comes of it."""
         url = f"{self.base_url}/{self.dialect.route}"
         try:
             async with (
                 asyncio.timeout(self._target.timeout),
-                self._session.post(url, json=self._body(), allow_redirects=False) as response,
+                self.session.post(url, json=self._body(), allow_redirects=False) as response,
             ):
                 exchange.status = response.status
                 if response.status == 200:
@@ -232,14 +191,7 @@ async def _read_refusal(response: aiohttp.ClientResponse, exchange: Exchange) ->
 
 def split_url(text: str) -> tuple[str, str | None]:
     """The API's base, and the route if the URL names one."""
-    try:
-        url = URL(text.strip())
-        valid = url.scheme in ("http", "https") and bool(url.host and url.port)
-    except ValueError:
-        valid = False
-    if not valid or url.user or url.password or url.query_string or url.fragment:
-        # Not quoted back, since it may hold a password.
-        raise ConfigError("--url must be like http://127.0.0.1:8000 or https://host/v1, with no password or query.")
+    url = parse_url(text, "--url")
     base = str(url).rstrip("/")
     for route in (_CHAT, _COMPLETIONS):
         if url.path.rstrip("/").endswith(f"/{route}"):

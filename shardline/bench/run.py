@@ -3,39 +3,29 @@
 import asyncio
 import json
 import logging
-import os
-import re
 import secrets
-import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 
-from shardline.bench.workloads import Load
+from shardline.bench.load_table import format_number
+from shardline.bench.workloads import Figure, Load
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.planning.roofline import PeakRates, floor
 from shardline.planning.workloads import find_workload
 from shardline.sdk.async_client import AsyncClient
+from shardline.system.child import Child
+from shardline.system.http_client import HttpClient
 from shardline.system.keys import KEY_VARIABLE
+from shardline.system.process import PYTHON_MODULE, child_environment
 
 log = logging.getLogger(__name__)
 
-_READY = re.compile(r"Serving .* at (?P<http>\S+) and grpc://(?P<grpc>\S+)")
-
-
-@dataclass(frozen=True)
-class Figure:
-    name: str
-    value: float
-    unit: str
-    floor: float | None  # The best that the hardware allows, in the same unit.
-    device_busy: float | None = None  # This and the next two are as in Measurement.
-    distinct_experts: float | None = None
-    draft_acceptance: float | None = None
+_POLL_SECONDS = 0.005  # It adds to the start-up time that is measured.
 
 
 @dataclass(frozen=True)
@@ -56,27 +46,25 @@ async def run_benchmark(
 ) -> Report:
     """`serve_args` is the command line that gives `settings`."""
     _check_flags(settings)
+    serve_args = [f"--log-format={settings.log_format}", *serve_args]  # A Child's default, JSON, logs every request.
     workloads = {name: find_workload(name) for name in names if name != "start"}
-    starts, found = [], {}
+    starts, figures = [], []
     # The server has our flags and our environment, so it would take a key from either. It is always given one.
     key = settings.api_key[0].strip() if settings.api_key else secrets.token_hex(16)
-    environment = os.environ | {KEY_VARIABLE: key}
+    environment = {KEY_VARIABLE: key}
     with tempfile.TemporaryDirectory() as empty_cache:
         if "start" in names:
             environment |= {"TRITON_CACHE_DIR": empty_cache}
             async with _serving(serve_args, environment, spec, json_schema) as (_, seconds):
-                starts.append(Figure("start, empty caches", seconds, "s", None))
+                starts.append(Figure("start, empty caches", seconds, "s"))
         async with _serving(serve_args, environment, spec, json_schema) as (load, seconds):
             if "start" in names:
-                starts.append(Figure("start, filled caches", seconds, "s", None))
+                starts.append(Figure("start, filled caches", seconds, "s"))
             for name, workload in workloads.items():
-                found[name] = await load.measure(workload)
-                log.info("%s: %.5g %s", name, found[name].value, workload.unit)
+                figures.append(await load.measure(name, workload))
+                log.info("%s: %.5g %s", name, figures[-1].value, workload.unit)
     device, dtype, peak = await _measure_peak_rates(settings, spec)
-    figures = [
-        Figure(name, value, workloads[name].unit, floor(workloads[name], spec, peak), *details)
-        for name, (value, *details) in found.items()
-    ]
+    figures = [replace(each, floor=floor(workloads[each.name], spec, peak)) for each in figures]
     hardware = (device, settings.tensor_parallel_size, dtype, peak.bytes_per_second, peak.flops)
     forced = settings.speculation.forced_acceptance if settings.speculation else None
     return Report(settings.model, *hardware, figures + starts, forced, json_schema)
@@ -97,49 +85,26 @@ async def _serving(
     args: list[str], environment: dict[str, str], spec: ModelSpec, json_schema: bool
 ) -> AsyncIterator[tuple[Load, float]]:
     """Yields a load generator, and the seconds from launch to the first finished request."""
-    launched = time.perf_counter()
-    command = (sys.executable, "-m", "shardline", "serve", *args)
-    server = await asyncio.create_subprocess_exec(
-        *command, env=environment, stdout=sys.stderr.fileno(), stderr=asyncio.subprocess.PIPE
-    )
-    address: asyncio.Future[re.Match[str] | None] = asyncio.get_running_loop().create_future()
-
-    async def relay_log() -> None:
-        assert server.stderr
-        async for raw in server.stderr:
-            line = raw.decode(errors="replace").rstrip()
-            log.info("%s", line)
-            if not address.done() and (ready := _READY.fullmatch(_message(line))):
-                address.set_result(ready)
-        if not address.done():
-            address.set_result(None)
-
-    relay = asyncio.create_task(relay_log())
+    launched, key = time.perf_counter(), environment[KEY_VARIABLE]
+    server = Child(["serve", *args], environment, log.log)
     try:
-        if (target := await address) is None:
-            raise ConfigError("The server did not start; its reason is above.")
-        async with AsyncClient(target["grpc"], api_key=environment[KEY_VARIABLE]) as client:
-            load = Load(client, target["http"], environment[KEY_VARIABLE], spec.vocab, json_schema)
+        while not ((found := server.addresses).http and found.grpc):
+            if server.ended() is not None:
+                raise ConfigError("The server did not start; its reason is above.")
+            await asyncio.sleep(_POLL_SECONDS)
+        async with AsyncClient(found.grpc, api_key=key) as client, HttpClient(found.http, key) as http:
+            load = Load(client, http, spec.vocab, json_schema)
             await load.run([[(128, 8)]])
             yield load, time.perf_counter() - launched
     finally:
-        with suppress(ProcessLookupError):
-            server.terminate()
-        await server.wait()
-        await relay
-
-
-def _message(line: str) -> str:
-    """What a line of the log says, in either format."""
-    with suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(line)["message"])
-    return line
+        if server.terminate() and server.last_error:  # The cause of whatever the client saw.
+            raise ConfigError(server.last_error)
 
 
 async def _measure_peak_rates(settings: Settings, spec: ModelSpec) -> tuple[str, str, PeakRates]:
     """In a process of its own, once the server has let go of the device."""
-    command = (sys.executable, "-m", "shardline.worker.tools.peak_rates", settings.for_workers(), spec.dtype)
-    probe = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    command = (*PYTHON_MODULE, "shardline.worker.tools.peak_rates", settings.for_workers(), spec.dtype)
+    probe = await asyncio.create_subprocess_exec(*command, env=child_environment(), stdout=asyncio.subprocess.PIPE)
     output, _ = await probe.communicate()
     if probe.returncode:
         raise ConfigError("The device's bandwidth and peak rate could not be measured; the reason is above.")
@@ -148,3 +113,25 @@ async def _measure_peak_rates(settings: Settings, spec: ModelSpec) -> tuple[str,
     cache_bytes = value_bytes if settings.kv_cache_dtype == "auto" else 1
     peak = PeakRates(found["bytes_per_second"], found["flops"], value_bytes, cache_bytes)
     return found["device"], found["dtype"], peak
+
+
+def format_table(report: Report) -> str:
+    lines = [
+        f"{report.model}, {report.dtype}, on {report.ranks} x {report.device} "
+        f"({report.bytes_per_second / 1e12:.3g} TB/s, {report.flops / 1e12:.3g} TFLOP/s)",
+        f"{'workload':<22}{'measured':>10}{'floor':>10}{'busy':>7}  unit",
+    ]
+    for figure in report.figures:
+        floor = "" if figure.floor is None else format_number(figure.floor)
+        busy = "" if figure.device_busy is None else f"{figure.device_busy:.0%}"
+        unit = figure.unit
+        if figure.distinct_experts is not None:
+            unit = f"{unit:<10}{figure.distinct_experts:.1f} distinct experts a layer and step"
+        if figure.draft_acceptance is not None:
+            unit += f", {figure.draft_acceptance:.0%} of drafts accepted"
+        lines.append(f"{figure.name:<22}{format_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
+    if report.json_schema:
+        lines.append("Every reply was held to a JSON schema.")
+    if report.forced_draft_acceptance is not None:
+        lines.append(f"Acceptance of drafts was forced to {report.forced_draft_acceptance:.0%}. Floors assume none.")
+    return "\n".join(lines)

@@ -4,14 +4,14 @@ import asyncio
 import random
 import statistics
 import time
-import urllib.request
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardline.errors import GenerationError
 from shardline.planning.workloads import Shapes, Workload
 from shardline.sdk.async_client import AsyncClient
+from shardline.system.http_client import HttpClient
 
 _COUNTERS = ("experts_chosen", "expert_routings", "busy_seconds", "draft_tokens", "accepted_draft_tokens")
 
@@ -33,33 +33,36 @@ CONTACTS_SCHEMA = {
 }
 
 
-class Measurement(NamedTuple):
+@dataclass(frozen=True)
+class Figure:
+    name: str
     value: float
-    device_busy: float  # The share of the time that the device spent inside steps.
-    distinct_experts: float | None  # The mean over layers and steps, if the model has experts.
-    draft_acceptance: float | None  # Of the tokens drafted, if any were.
+    unit: str
+    floor: float | None = None  # The best that the hardware allows, in the same unit.
+    device_busy: float | None = None  # The share of the time that the device spent inside steps.
+    distinct_experts: float | None = None  # The mean over layers and steps, if the model has experts.
+    draft_acceptance: float | None = None  # Of the tokens drafted, if any were.
 
 
 class Load:
     """Sends fresh random prompts, so that none hits the prefix cache."""
 
-    def __init__(self, client: AsyncClient, http_url: str, api_key: str, vocab: int, structured: bool) -> None:
-        self._client, self._http_url = client, http_url
-        self._headers = {"Authorization": f"Bearer {api_key}"}
+    def __init__(self, client: AsyncClient, http: HttpClient, vocab: int, structured: bool) -> None:
+        self._client, self._http = client, http
         self._format = {"json": CONTACTS_SCHEMA} if structured else None
         self._vocab, self._random = range(vocab), random.Random(0)
 
-    async def measure(self, workload: Workload) -> Measurement:
+    async def measure(self, name: str, workload: Workload) -> Figure:
         await self.run([[(tokens_in, min(out, 8))] for tokens_in, out in workload.shapes])  # Warm-up.
-        before = await asyncio.to_thread(self._counters)
+        before = await self._counters()
         times = await self._times(workload.clients, workload.runs)
-        after = await asyncio.to_thread(self._counters)
+        after = await self._counters()
         chosen, routings, busy, drafted, accepted = (now - then for now, then in zip(after, before, strict=True))
         per_token, rounds = workload.unit == "ms/token", len(workload.clients[0])
         first_token = await self._times([workload.first_token_shapes], workload.runs) if per_token else [0.0]
         figure = workload.figure(statistics.median(times) / rounds, statistics.median(first_token))
         experts, acceptance = chosen / routings if routings else None, accepted / drafted if drafted else None
-        return Measurement(figure, busy / sum(times), experts, acceptance)
+        return Figure(name, figure, workload.unit, None, busy / sum(times), experts, acceptance)
 
     async def run(self, clients: list[Shapes]) -> float:
         """Seconds until all clients, which start at once, have each sent their requests in turn."""
@@ -73,13 +76,9 @@ class Load:
         await asyncio.gather(*map(send, prompts))
         return time.perf_counter() - start
 
-    def _counters(self) -> list[float]:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(
-            urllib.request.Request(f"{self._http_url}/metrics", headers=self._headers), timeout=30
-        ) as reply:
-            families = text_string_to_metric_families(reply.read().decode())
-            totals = {sample.name: sample.value for family in families for sample in family.samples}
+    async def _counters(self) -> list[float]:
+        _, text = await self._http.get("/metrics")
+        totals = {each.name: each.value for family in text_string_to_metric_families(text) for each in family.samples}
         return [totals[f"shardline_{name}_total"] for name in _COUNTERS]
 
     async def _times(self, clients: list[Shapes], runs: int) -> list[float]:

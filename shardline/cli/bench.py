@@ -18,7 +18,6 @@ from shardline.system.keys import clean_key, client_key
 if TYPE_CHECKING:
     from shardline.bench.endpoint import Target
     from shardline.bench.load import Stage
-    from shardline.bench.run import Report
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ def bench(
     if url is None:
         if model is None:
             raise ConfigError("Name a MODEL to time, or pass --url to load a running server.")
-        _time_workloads(model, serve_flags, workloads, draft_acceptance, json_schema, as_json)
+        _time_workloads(model, serve_flags or [], workloads, draft_acceptance, json_schema, as_json)
         return
     from shardline.bench.endpoint import Target
 
@@ -165,18 +164,13 @@ def _load_server(target: "Target", stages: list["Stage"], seed: int, plot: Path 
 
 
 def _time_workloads(
-    model: str,
-    serve_flags: list[str] | None,
-    workloads: str,
-    draft_acceptance: float | None,
-    json_schema: bool,
-    as_json: bool,
+    model: str, serve_flags: list[str], workloads: str, draft_acceptance: float | None, json_schema: bool, as_json: bool
 ) -> None:
     # Our children only exec. gRPC's fork handlers would have nothing to do, and say so on each launch.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     import uvloop
 
-    from shardline.bench.run import run_benchmark
+    from shardline.bench.run import format_table, run_benchmark
     from shardline.checkpoint.hub import fetch_config
     from shardline.models.families import load_model_spec
     from shardline.planning.workloads import WORKLOADS, find_workload
@@ -185,7 +179,7 @@ def _time_workloads(
     chosen = {name: find_workload(name) for name in names if name != "start"}
     fixed = ["--load-format", "dummy", "--port", "0", "--grpc-port", "0"]
     fixed += [] if json_schema else ["--skip-tokenizer-init"]
-    args = [model, *fixed, *(serve_flags or [])]
+    args = [model, *fixed, *serve_flags]
     settings = parse_settings(args)
     if draft_acceptance is not None:
         if json_schema:
@@ -205,28 +199,4 @@ def _time_workloads(
             f"Pass --workloads {','.join([*fitting, 'start'])}."
         )
     report = uvloop.run(run_benchmark(settings, [*args, "--max-model-len", str(context)], spec, names, json_schema))
-    print(json.dumps(asdict(report)) if as_json else _table(report))
-
-
-def _table(report: "Report") -> str:
-    from shardline.bench.load_table import format_number
-
-    lines = [
-        f"{report.model}, {report.dtype}, on {report.ranks} x {report.device} "
-        f"({report.bytes_per_second / 1e12:.3g} TB/s, {report.flops / 1e12:.3g} TFLOP/s)",
-        f"{'workload':<22}{'measured':>10}{'floor':>10}{'busy':>7}  unit",
-    ]
-    for figure in report.figures:
-        floor = "" if figure.floor is None else format_number(figure.floor)
-        busy = "" if figure.device_busy is None else f"{figure.device_busy:.0%}"
-        unit = figure.unit
-        if figure.distinct_experts is not None:
-            unit = f"{unit:<10}{figure.distinct_experts:.1f} distinct experts a layer and step"
-        if figure.draft_acceptance is not None:
-            unit += f", {figure.draft_acceptance:.0%} of drafts accepted"
-        lines.append(f"{figure.name:<22}{format_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
-    if report.json_schema:
-        lines.append("Every reply was held to a JSON schema.")
-    if report.forced_draft_acceptance is not None:
-        lines.append(f"Acceptance of drafts was forced to {report.forced_draft_acceptance:.0%}. Floors assume none.")
-    return "\n".join(lines)
+    print(json.dumps(asdict(report)) if as_json else format_table(report))

@@ -2,15 +2,12 @@
 
 import json
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from shardline.cli.serve import check_that_no_key_was_meant
 from shardline.config.flags import Flag
 from shardline.config.settings import COORDINATOR_ONLY, Settings
 from shardline.errors import ConfigError
-
-if TYPE_CHECKING:
-    from shardline.planning.cards import Card
 
 
 def plan(
@@ -27,13 +24,16 @@ def plan(
     from shardline.coordinator.front.launch import check_flags
     from shardline.coordinator.preflight import check_model, check_present_files
     from shardline.planning.advice import check_count, explain_misfit
-    from shardline.planning.cards import parse_gpus
+    from shardline.planning.cards import card_of, parse_gpus
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
+    from shardline.system.gpus import find_gpus
 
     check_that_no_key_was_meant(settings)
     check_flags(settings)
-    cards = _cards_here() if gpus is None else parse_gpus(gpus)
+    cards = list(map(card_of, find_gpus())) if gpus is None else parse_gpus(gpus)
+    if not cards:
+        raise ConfigError("No GPU is visible here. Name the ones to plan for, such as --gpus 8xL40S or --gpus 2x48GB.")
     if tensor_parallel_size is None:
         tensor_parallel_size = max(1, len(cards) // max(1, data_parallel_size))
     settings = replace(settings, tensor_parallel_size=tensor_parallel_size, data_parallel_size=data_parallel_size)
@@ -49,12 +49,3 @@ def plan(
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)
     if not result.fits:
         raise ConfigError(explain_misfit(layout, len(cards), result.remedies))
-
-
-def _cards_here() -> list["Card"]:
-    from shardline.planning.cards import card_of
-    from shardline.system.gpus import find_gpus
-
-    if cards := [card_of(gpu) for gpu in find_gpus()]:
-        return cards
-    raise ConfigError("No GPU is visible here. Name the ones to plan for, such as --gpus 8xL40S or --gpus 2x48GB.")

@@ -10,7 +10,8 @@ FD_VARIABLE = "SHARDLINE_NOTIFY_FD"
 @dataclass(frozen=True)
 class Addresses:
     workers: str | None = None  # Once workers can join.
-    http: str | None = None  # Once requests are served.
+    http: str | None = None  # This and the next, once requests are served.
+    grpc: str | None = None
 
 
 def has_listener() -> bool:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Literal, NoReturn
@@ -11,6 +12,7 @@ from shardline.system.process import end_when_stdin_closes
 
 Status = Literal["ok", "warning", "error"]  # With an error, serving could not work.
 MARK = "shardline-finding "  # Libraries print too.
+_INDENT = " " * 24
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,20 @@ class Finding:
     advice: str | None = None
     # The all-reduce's microseconds, by number of tokens and by implementation.
     timings: list[dict[str, float]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        def wrapped(text: str, first: str) -> list[str]:
+            shown = "".join(char if char.isprintable() else " " for char in text)  # It may quote a library's output.
+            return textwrap.wrap(shown, 120, initial_indent=first, subsequent_indent=_INDENT, break_on_hyphens=False)
+
+        lines = wrapped(self.text, f"{self.status:<9}{self.check:<15}")
+        lines += wrapped(self.advice or "", _INDENT)
+        if self.timings:
+            _, *names = self.timings[0]
+            lines.append(f"{_INDENT}tokens" + "".join(f"{name + ', us':>20}" for name in names))
+            for row in self.timings:
+                lines.append(f"{_INDENT}{row['tokens']:>6}" + "".join(f"{row[name]:>20,.1f}" for name in names))
+        return "\n".join(lines)
 
 
 def warn_if(condition: object, check: str, text: str, advice: str) -> Finding:

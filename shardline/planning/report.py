@@ -107,7 +107,7 @@ def _speed_table(plan: Plan) -> list[str]:
 
 
 def _collectives(layout: Layout, has_kernels: bool) -> dict[str, str]:
-    """As worker/collectives/topology.py decides before it tries anything."""
+    """Predicts `find_obstacle` in worker/collectives/selection.py, which decides before any trial."""
     ranks, is_amd = len(layout.shards), layout.card.vendor == "amd"
     if ranks == 1:
         return {}

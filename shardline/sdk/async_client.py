@@ -1,14 +1,14 @@
 """The asyncio client: Client's methods, awaited."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
 from shardline.errors import ShardlineError
-from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
-from shardline.sdk.requests import ChatOptions, Messages, Options, Tools, detokenize_request, tokenize_request
+from shardline.sdk.base import BaseClient, BaseStream, as_error
+from shardline.sdk.requests import ChatOptions, Messages, Options, TokenizeOptions, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
 
@@ -67,24 +67,10 @@ class AsyncClient(BaseClient[AsyncStream]):
         await self._let_earlier_leave()
         return await _join(self.stream_chat(messages, **options))
 
-    async def tokenize(
-        self,
-        prompt: str | Messages,
-        *,
-        add_special_tokens: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Tools | None = None,
-        continue_final_message: bool | None = None,
-        timeout: float | None = None,
-    ) -> list[int]:
-        request = tokenize_request(
-            prompt,
-            add_special_tokens,
-            chat_template_kwargs=chat_template_kwargs,
-            tools=tools,
-            continue_final_message=continue_final_message,
+    async def tokenize(self, prompt: str | Messages, **options: Unpack[TokenizeOptions]) -> list[int]:
+        return list(
+            (await self._ask(self._stub.Tokenize, tokenize_request(prompt, options), options.get("timeout"))).token_ids
         )
-        return list((await self._ask(self._stub.Tokenize, request, timeout)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         return str((await self._ask(self._stub.Detokenize, detokenize_request(token_ids), timeout)).text)
@@ -122,11 +108,9 @@ class AsyncClient(BaseClient[AsyncStream]):
     def _channel_is_dead(self) -> bool:
         return self._loop.is_closed()  # As after each asyncio.run().
 
-    def _open_channel(self) -> grpc.aio.Channel:
+    def _open_channel(self, api: Any = grpc.aio) -> Any:
         self._loop = asyncio.get_event_loop()
-        if self._credentials:
-            return grpc.aio.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+        return super()._open_channel(api)
 
 
 async def _join(stream: AsyncStream) -> Generation:

@@ -3,7 +3,6 @@
 import os
 import re
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar, Unpack
 
@@ -62,7 +61,7 @@ class BaseStream:
         self._call.cancel()
 
 
-class BaseClient(ABC, Generic[_Stream]):
+class BaseClient(Generic[_Stream]):
     _stream_type: type[_Stream]
 
     def __init__(
@@ -134,5 +133,7 @@ class BaseClient(ABC, Generic[_Stream]):
     def _channel_is_dead(self) -> bool:
         return False
 
-    @abstractmethod
-    def _open_channel(self) -> Any: ...
+    def _open_channel(self, api: Any = grpc) -> Any:
+        if self._credentials:
+            return api.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+        return api.insecure_channel(self.address, CHANNEL_OPTIONS)

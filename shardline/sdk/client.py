@@ -1,14 +1,14 @@
 """The blocking client."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 
-from shardline.sdk.base import CHANNEL_OPTIONS, BaseClient, BaseStream, as_error
+from shardline.sdk.base import BaseClient, BaseStream, as_error
 from shardline.sdk.interrupts import ReadAhead, start_in_background, uninterrupted
-from shardline.sdk.requests import ChatOptions, Messages, Options, Tools, detokenize_request, tokenize_request
+from shardline.sdk.requests import ChatOptions, Messages, Options, TokenizeOptions, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
 
@@ -64,25 +64,9 @@ class Client(BaseClient[Stream]):
         with self.stream_chat(messages, **options) as stream:
             return Generation.from_chunks(list(stream))
 
-    def tokenize(
-        self,
-        prompt: str | Messages,
-        *,
-        add_special_tokens: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: Tools | None = None,
-        continue_final_message: bool | None = None,
-        timeout: float | None = None,
-    ) -> list[int]:
+    def tokenize(self, prompt: str | Messages, **options: Unpack[TokenizeOptions]) -> list[int]:
         """The token ids that the model would be given for a text or a chat."""
-        request = tokenize_request(
-            prompt,
-            add_special_tokens,
-            chat_template_kwargs=chat_template_kwargs,
-            tools=tools,
-            continue_final_message=continue_final_message,
-        )
-        return list(self._ask("Tokenize", request, timeout).token_ids)
+        return list(self._ask("Tokenize", tokenize_request(prompt, options), options.get("timeout")).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         """The text of token ids, special tokens included."""
@@ -113,8 +97,3 @@ class Client(BaseClient[Stream]):
                 raise as_error(failure, self.address) from None
 
         return uninterrupted(ask)
-
-    def _open_channel(self) -> grpc.Channel:
-        if self._credentials:
-            return grpc.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
-        return grpc.insecure_channel(self.address, CHANNEL_OPTIONS)

@@ -56,6 +56,16 @@ class ChatOptions(Options, total=False):
     continue_final_message: bool | None
 
 
+class TokenizeOptions(TypedDict, total=False):
+    """Those of `tokenize`, which mean the same as in ChatOptions."""
+
+    add_special_tokens: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Tools | None
+    continue_final_message: bool | None
+    timeout: float | None
+
+
 def plain_prompt(prompt: str | Sequence[int]) -> pb.Prompt:
     with _blaming("prompt", prompt):
         if isinstance(prompt, str):
@@ -113,20 +123,14 @@ def _function_of(holder: object) -> Mapping[str, Any]:
 def generate_request(prompt: pb.Prompt, options: Options) -> pb.GenerateRequest:
     request = pb.GenerateRequest()
     request.prompt.CopyFrom(prompt)  # The constructor would encode and parse it.
-    known = (ChatOptions if prompt.HasField("chat") else Options).__annotations__
-    values: dict[str, Any] = dict(options)
-    for name, value in values.items():
-        if name not in known:
-            raise TypeError(f"Unknown option {name!r}; the options are {', '.join(known)}.")
-        if value is None:
-            continue
+    for name, value in _given(options, ChatOptions if prompt.HasField("chat") else Options):
         with _blaming(name, value):
             if name == "add_special_tokens":
                 request.prompt.add_special_tokens = value
             elif name == "structured_outputs":
                 request.options.structured_outputs.CopyFrom(_structured_outputs(**value))
             elif name in pb.GenerateOptions.DESCRIPTOR.fields_by_name:
-                given: Any = [value] if name == "stop" and isinstance(value, str) else value
+                given = [value] if name == "stop" and isinstance(value, str) else value
                 request.options.MergeFrom(pb.GenerateOptions(**{name: given}))
     return _within_limit(request)
 
@@ -139,16 +143,25 @@ def _structured_outputs(**given: Any) -> pb.StructuredOutputs:
     return pb.StructuredOutputs(**given)
 
 
-def tokenize_request(prompt: str | Messages, add_special_tokens: bool | None, **options: Any) -> pb.TokenizeRequest:
-    message = plain_prompt(prompt) if isinstance(prompt, str) else chat_prompt(prompt, options)
-    if add_special_tokens is not None:
-        message.add_special_tokens = add_special_tokens
+def tokenize_request(prompt: str | Messages, options: TokenizeOptions) -> pb.TokenizeRequest:
+    given = dict(_given(options, TokenizeOptions))
+    message = plain_prompt(prompt) if isinstance(prompt, str) else chat_prompt(prompt, given)
+    if (name := "add_special_tokens") in given:
+        with _blaming(name, given[name]):
+            message.add_special_tokens = given[name]
     return _within_limit(pb.TokenizeRequest(prompt=message))
 
 
 def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
     with _blaming("token_ids", token_ids):
         return _within_limit(pb.DetokenizeRequest(token_ids=list(token_ids)))
+
+
+def _given(options: Mapping[str, Any], known: type) -> list[tuple[str, Any]]:
+    """The options that are not None. `known` is the TypedDict that they must belong to."""
+    if unknown := [name for name in options if name not in known.__annotations__]:
+        raise TypeError(f"Unknown option {unknown[0]!r}; the options are {', '.join(known.__annotations__)}.")
+    return [(name, value) for name, value in options.items() if value is not None]
 
 
 def _within_limit(request: _Request) -> _Request:

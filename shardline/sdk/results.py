@@ -39,7 +39,7 @@ class ToolCall:
     name: str
     arguments: str  # A JSON object.
     index: int = 0
-    withdrawn: bool = False  # Only older servers, which send a call in parts, set it.
+    withdrawn: bool = False  # Never set.
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class Chunk:
         if response.prompt_logprobs:
             chunk.prompt_logprobs = _logprobs(response.prompt_logprobs)
         if response.tool_calls:
-            chunk.tool_calls = [ToolCall(c.id, c.name, c.arguments, c.index, c.withdrawn) for c in response.tool_calls]
+            chunk.tool_calls = [ToolCall(c.id, c.name, c.arguments, c.index) for c in response.tool_calls]
         if response.finish_reason:
             usage = response.usage
             chunk.finish_reason = _FINISH_REASONS.get(response.finish_reason, "stop")
@@ -122,24 +122,13 @@ class Generation:
             chunks[-1].finish_reason,
             chunks[-1].usage,
             "".join(chunk.reasoning for chunk in chunks),
-            _whole_calls(part for chunk in chunks for part in chunk.tool_calls),
+            [call for chunk in chunks for call in chunk.tool_calls],
             chunks[0].prompt_logprobs,
         )
 
 
 def _logprobs(entries: Iterable[pb.TokenLogprob]) -> list[Logprob]:
     return [Logprob(at.token_id, at.logprob, {other.token_id: other.logprob for other in at.top}) for at in entries]
-
-
-def _whole_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
-    calls: dict[int, list[ToolCall]] = {}
-    for part in parts:
-        calls.setdefault(part.index, []).append(part)
-    kept = [call for call in calls.values() if not call[-1].withdrawn]
-    return [
-        replace(call[0], arguments="".join(part.arguments for part in call), index=index)
-        for index, call in enumerate(kept)
-    ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,7 +91,7 @@ def ranks(environment) -> list[psutil.Process]:
 
 
 def wait_until_none_is_left(environment):
-    wait_until(lambda: not ranks(environment) + descendants(environment, "shardline.batch.child"), "the end", 60)
+    wait_until(lambda: not ranks(environment) + descendants(environment, "shardline.system.child"), "the end", 60)
 
 
 def first_part(run, tmp_path):

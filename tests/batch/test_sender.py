@@ -145,8 +145,8 @@ async def test_the_real_front_accepts_a_reply_that_fills_the_context_exactly():
 
 
 def test_endpoints_as_people_write_them():
-    assert {base_url(text) for text in ("h:80", "http://h:80/", "http://h:80/v1/")} == {"http://h:80"}
-    for text in ("grpc://h:50051", "", "h:port", "http://me:secret@h"):
+    assert {base_url(text) for text in ("h:81", "http://h:81/", "http://h:81/v1/")} == {"http://h:81"}
+    for text in ("grpc://h:50051", "", "h:port", "http://me:secret@h", "http://h?key=secret", "h..example"):
         with pytest.raises(ConfigError, match="HTTP address"):
             base_url(text)
 

@@ -11,11 +11,11 @@ import ray
 
 from shardline.batch import cluster, pipeline, ray_session
 from shardline.batch.board import Board
-from shardline.batch.child import Child
 from shardline.batch.options import Options
 from shardline.batch.progress import Tally
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError, UnavailableError
+from shardline.system.child import Child
 from tests.fake_nvml import install_fake_nvml
 from tests.serving import wait_until
 

@@ -47,8 +47,8 @@ async def test_users_keep_one_request_each_in_flight(monkeypatch):
         return SimpleNamespace(token_ids=[0] * max_tokens)
 
     monkeypatch.setattr("shardline.bench.workloads.time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(Load, "_counters", lambda _: [0] * 5)
-    found = await Load(SimpleNamespace(generate=generate), "", "", 9, False).measure(find_workload("users=3"))
+    monkeypatch.setattr(Load, "_counters", lambda _: asyncio.sleep(0, [0] * 5))
+    found = await Load(SimpleNamespace(generate=generate), None, 9, False).measure("users=3", find_workload("users=3"))
     tokens_in, tokens_out, at_once = zip(*sent[3:], strict=True)  # After the warm-up.
     assert (sum(tokens_in), sum(tokens_out), max(at_once)) == (12 * 1000, 12 * 250, 3)
     assert len(set(tokens_out)) == 6 and found.value == pytest.approx(500)

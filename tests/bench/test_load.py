@@ -222,7 +222,9 @@ def test_urls(url, base, route):
     assert split_url(url) == (base, route)
 
 
-@pytest.mark.parametrize("url", ["", "host:8000", "grpc://host:1", "http://", "http://h:99999", "http://u:secret@h"])
+@pytest.mark.parametrize(
+    "url", ["", "h:8000", "grpc://h:1", "http://", "http://h:99999", "http://u:secret@h", "http://h..x"]
+)
 def test_bad_urls(url):
     with pytest.raises(ConfigError, match="--url must be") as caught:
         split_url(url)

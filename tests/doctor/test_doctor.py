@@ -13,7 +13,6 @@ import psutil
 import pytest
 import torch
 
-from shardline.cli.doctor import format_finding
 from shardline.doctor import host
 from shardline.doctor.driver import examine_driver
 from shardline.doctor.examination import run_check
@@ -48,7 +47,7 @@ def test_two_cpu_ranks_are_timed_at_every_size(tmp_path):
     timings = found["all-reduce"].timings
     assert [row["tokens"] for row in timings] == [1, 8, 64, 512]
     assert all(row["shared memory"] > 0 and row["gloo"] > 0 for row in timings)
-    assert "shared memory, us" in format_finding(found["all-reduce"]) and not list(tmp_path.iterdir())
+    assert "shared memory, us" in str(found["all-reduce"]) and not list(tmp_path.iterdir())
 
 
 @pytest.mark.full

@@ -115,6 +115,8 @@ async def test_bad_arguments_are_refused_by_name(client):
         (client.generate, b"bytes", {}, "prompt"),
         (client.generate, "\ud800", {}, "prompt"),
         (client.generate, "a" * MAX_REQUEST_BYTES, {}, "prompt"),
+        (client.tokenize, "a", {"add_special_tokens": "no"}, "add_special_tokens"),
+        (client.tokenize, HELLO, {"tools": [object()]}, "tools"),
         (client.chat, "Hello", {}, "messages"),
         (client.chat, [{"role": "🦩" * 9000, "content": "a"}], {}, "messages[0].role"),
         (client.chat, HELLO, {"chat_template_kwargs": {"a": object()}}, "chat_template_kwargs"),
@@ -122,6 +124,8 @@ async def test_bad_arguments_are_refused_by_name(client):
         with pytest.raises(InvalidRequestError) as refusal:
             await call(method, prompt, **options)
         assert refusal.value.field == field
+    with pytest.raises(TypeError, match=r"'seed'.*add_special_tokens"):
+        await call(client.tokenize, "a", seed=1)
     with pytest.raises(TypeError, match=r"'max_token'.*max_tokens"):
         await call(client.generate, "a", max_token=1)
 
@@ -275,7 +279,7 @@ async def test_an_async_client_outlives_its_event_loop(server):
 async def test_a_quiet_server_is_waited_for_and_a_vanished_one_is_not(server, kind, monkeypatch):
     quick = {"grpc.keepalive_time_ms": 100, "grpc.keepalive_timeout_ms": 2000, "grpc.http2.ping_timeout_ms": 2000}
     options = [(name, quick.get(name, value)) for name, value in CHANNEL_OPTIONS]
-    monkeypatch.setattr(sys.modules[kind.__module__], "CHANNEL_OPTIONS", options)
+    monkeypatch.setattr("shardline.sdk.base.CHANNEL_OPTIONS", options)
     vanished = asyncio.Event()
 
     async def forward(reader, writer):

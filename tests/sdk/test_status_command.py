@@ -49,7 +49,7 @@ async def test_status_and_chat_take_a_key_and_tls(tmp_path, monkeypatch):
             ((url, "wrong", made.authority), "refused the API key"),
             ((url, "", made.authority), "needs an API key"),
             ((url,), "not trusted.*--ca-file"),
-            ((url.replace("https", "http"),), "No answer.*https://"),
+            ((url.replace("https", "http"),), "Cannot reach.*https://"),
         ):
             with pytest.raises(ShardlineError, match=message):
                 await fetch(*arguments)
@@ -65,7 +65,7 @@ async def test_a_wrong_address_is_explained(server):
         ("127.0.0.1:port", "must be an HTTP address"),
         ("http://user:secret@127.0.0.1:1", "no password"),
         ("user:secret@127.0.0.1:port", "no password"),
-        (server.front.grpc_address, "No answer"),
+        (server.front.grpc_address, "Cannot reach"),
         (f"{server.front.http_url}/other", "no Shardline status.*404"),
     ):
         with pytest.raises(ShardlineError, match=message) as refusal:
@@ -115,7 +115,7 @@ async def test_in_a_terminal_it_follows_the_server_and_outlasts_it(server):
             server.engine.phase = "recovering"
             await wait_for(b"recovering")
             await server.front.stop()
-            await wait_for(b"No answer")
+            await wait_for(b"Cannot reach")
     finally:
         process.kill()
         await process.wait()

@@ -38,6 +38,11 @@ class Child:
         self._relay.join(_PARTING_SECONDS)
         return self._process.returncode
 
+    def terminate(self) -> int | None:
+        """Send SIGTERM, and return the exit status. Unlike `stop`, it waits until a server's workers have ended."""
+        self._process.terminate()
+        return self.ended(None)
+
     def stop(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
