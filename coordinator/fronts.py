@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from random import Random
 
 from shardline.coordinator.cluster.cluster import Cluster
@@ -17,19 +16,17 @@ from shardline.coordinator.engine.interface import EngineState, Submission
 from shardline.coordinator.engine.streams import Outbox
 from shardline.coordinator.front.launch import Launch
 from shardline.errors import ConfigError, ShardlineError
-from shardline.models.spec import ModelSpec
-from shardline.system.process import PYTHON_MODULE, child_environment
+from shardline.system.process import spawn
 from shardline.system.supervisor import describe_exit, is_stopped
 
 log = logging.getLogger(__name__)
 
-_COMMAND = (*PYTHON_MODULE, "shardline.coordinator.front")
 _MOST_FALSE_STARTS = 5
 _EXIT_SECONDS = 3  # For a front to deliver its last errors.
 
 
 class Fronts:
-    """Call `load` once the model's files are at hand, and `close` in any case."""
+    """Call `load` once the model is known, and `close` in any case."""
 
     def __init__(self, launch: Launch, cluster: Cluster) -> None:
         self.launch = launch
@@ -37,7 +34,7 @@ class Fronts:
         self.fingerprint: Callable[[], str | None] = lambda: None
         self._cluster, self._engine = cluster, cluster.engine
         self._seeds = None if launch.settings.seed is None else Random(launch.settings.seed)
-        self._model: asyncio.Future[tuple[Path, ModelSpec]] = asyncio.Future()
+        self._model: asyncio.Future[bytes] = asyncio.Future()
         self._loading = set(range(len(launch.http_fds)))
         self._outboxes: dict[Channel, Outbox] = {}
         self._state = EngineState()
@@ -45,9 +42,9 @@ class Fronts:
         self._keepers = [asyncio.create_task(self._keep_alive(index)) for index in self._loading]
         self._watcher = asyncio.create_task(self._watch_engine())
 
-    def load(self, folder: Path, spec: ModelSpec) -> None:
-        """May be called from any thread."""
-        self._model.get_loop().call_soon_threadsafe(self._model.set_result, (folder, spec))
+    def load(self, model: bytes) -> None:
+        """From any thread. Every front gets this pickled ServedModel, so none depends on files that may change."""
+        self._model.get_loop().call_soon_threadsafe(self._model.set_result, model)
 
     async def idle(self) -> None:
         """Return once no request is being prepared, generated or delivered."""
@@ -86,9 +83,9 @@ class Fronts:
     async def _run_process(self, index: int) -> tuple[bool, int]:
         """Returns whether it got as far as serving, and its exit status."""
         ours, theirs = socket.socketpair()
-        fds, env = (self.launch.http_fds[index], self.launch.counts_fd), child_environment()
-        with theirs:  # In a session of its own, it does not see the terminal's Ctrl-C.
-            process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), pass_fds=fds, env=env, start_new_session=True)
+        with theirs:
+            fds = self.launch.http_fds[index], self.launch.counts_fd
+            process = spawn("shardline.coordinator.front", stdin=theirs, pass_fds=fds)
         try:
             channel = await Channel.open(ours)
             serving = asyncio.create_task(self._serve(channel))
@@ -114,7 +111,7 @@ class Fronts:
             channel.tell("state", self._state)
             if not is_restart:
                 await channel.ask("listen")
-            await channel.ask("load", *await asyncio.shield(self._model))
+            await channel.ask("load", await asyncio.shield(self._model))
             if is_restart:
                 await channel.ask("listen")
         except ShardlineError as error:

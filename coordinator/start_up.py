@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import pickle
 from pathlib import Path
 
 from shardline.checkpoint.fingerprint import config_digest, weights_digest
@@ -58,8 +59,11 @@ def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tup
     if own_workers:
         check_fit(settings, spec)
     source.download(weights=False, tokenizer=not settings.skip_tokenizer_init)
-    vocabulary = _read_vocabulary(folder, spec, settings)
-    fronts.load(folder, spec)
+    served = ServedModel.load(folder, spec, settings)
+    fronts.load(pickle.dumps(served))
+    definition = served.tokenizer.definition.decode() if served.tokenizer else ""  # For workers, to follow grammars.
+    vocabulary = Vocabulary(tokenizer_json=definition, size=spec.vocab, eos_token_ids=served.eos_token_ids)
+    del served, definition  # They are large, and the download long.
     source.download(weights=has_weights and own_workers, tokenizer=False)
     model = Model(model=str(folder), settings_json=settings.for_workers())
     if source.repo is not None and not own_workers:
@@ -68,13 +72,6 @@ def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tup
     if has_weights and (own_workers or (source.repo is None and any(folder.glob("*.safetensors")))):
         weights = weights_digest(folder)
     return spec, Offer(model, config_digest(folder), weights), vocabulary, setup_digest(settings, source)
-
-
-def _read_vocabulary(folder: Path, spec: ModelSpec, settings: Settings) -> Vocabulary:
-    """What workers need to follow a grammar. It loads all that a front will, so that a fault is reported once."""
-    model = ServedModel.load(folder, spec, settings)
-    definition = model.tokenizer.definition() if model.tokenizer else ""
-    return Vocabulary(tokenizer_json=definition, size=spec.vocab, eos_token_ids=model.eos_token_ids)
 
 
 def _warn_if_unreachable(host: str) -> None:

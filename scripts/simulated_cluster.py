@@ -49,7 +49,7 @@ def write_tiny_model(folder: Path) -> Path:
 
 class Cluster:
     def __init__(self, model: object, flags: tuple[object, ...], log: Path, cleanup: ExitStack, ranks: int) -> None:
-        self._log, self._cleanup, self._ranks = log, cleanup, ranks
+        self.model, self._log, self._cleanup, self._ranks = model, log, cleanup, ranks
         flags += ("--tensor-parallel-size", ranks)
         self.workers: list[subprocess.Popen] = []
         ports = ("--port", 0, "--grpc-port", 0, "--worker-port", 0)
@@ -137,7 +137,7 @@ class Outcome:
 class HttpCaller:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self.chunks = 0
+        self.chunks = self.words = 0
 
     async def send(self, chat: Chat) -> Outcome:
         body = {"messages": [{"role": "user", "content": chat.text}], "max_tokens": chat.max_tokens}
@@ -150,6 +150,7 @@ class HttpCaller:
             tail = b""
             async for data in reply.content.iter_any():
                 self.chunks += data.count(b'"delta"')
+                self.words += data.count(b" ") - data.count(b"data:")  # The JSON has no spaces of its own.
                 tail = (tail + data)[-512:]
                 if chat.abort:
                     reply.close()
@@ -160,7 +161,7 @@ class HttpCaller:
 class GrpcCaller:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._stub = InferenceStub(channel)
-        self.chunks = 0
+        self.chunks = self.words = 0
 
     async def send(self, chat: Chat) -> Outcome:
         prompt = {"chat": {"messages": [{"role": "user", "content": chat.text}]}}
@@ -168,6 +169,7 @@ class GrpcCaller:
         try:
             async for response in call:
                 self.chunks += 1
+                self.words += response.text.count(" ")
                 tokens = response.usage.completion_tokens
                 if chat.abort:
                     return Outcome("aborted")

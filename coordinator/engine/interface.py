@@ -1,8 +1,8 @@
-"""What a front sees of the engine: token ids in, token ids out. Used on the event loop only."""
+"""What passes between a front and the engine: token ids in, token ids out, and the engine's state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from shardline.contracts.sampling import Sampling
 
@@ -46,21 +46,6 @@ class Submission:
     request_id: str = ""  # For the log.
     cache_salt: bytes = b""  # A client's requests share cached prefixes only if this is the same.
     is_seeded: bool = True  # By its client. If not, --seed replaces its random seeds.
-
-
-class TokenStream(Protocol):
-    @property
-    def unread(self) -> int:
-        """How many tokens wait to be read."""
-
-    async def read(self) -> TokenChunk:
-        """Wait for more tokens. Not to be called again after a chunk with a finish reason.
-
-        Raises GenerationError or UnavailableError, once the tokens before the failure have been read.
-        """
-
-    def close(self) -> None:
-        """Abort the request if it is unfinished. Every stream must be closed; twice is harmless."""
 
 
 @dataclass(slots=True)
@@ -120,23 +105,3 @@ class EngineState(NamedTuple):
     replicas: int = 0
     queue_is_full: bool = False  # A hint: some clients may still have room.
     fingerprint: str | None = None
-
-
-class TokenEngine(Protocol):
-    @property
-    def state(self) -> EngineState: ...
-
-    async def submit(self, submission: Submission) -> list[TokenStream]:
-        """Queue all of its choices or none. Raises QueueFullError or UnavailableError."""
-
-    async def check_room(self, client: int) -> None:
-        """Raise QueueFullError if one choice would not fit, so that a request is refused before it is read."""
-
-    async def report(self) -> tuple[EngineStats, ClusterStatus]:
-        """Over all gangs. Totals never fall."""
-
-    async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
-        """A gzipped Chrome trace of one rank; `gang` None is the first that serves.
-
-        Raises InvalidRequestError for a gang or rank that is not there, and UnavailableError if a trace is being taken.
-        """

@@ -1,10 +1,10 @@
-"""The TokenEngine as a front has it: the coordinator's Engine, at the other end of a Channel."""
+"""The engine as a front has it: the coordinator's Engine, at the other end of a Channel."""
 
 from functools import partial
 from itertools import count
 
 from shardline.coordinator.engine.channel import Channel
-from shardline.coordinator.engine.interface import ClusterStatus, EngineState, EngineStats, Submission, TokenStream
+from shardline.coordinator.engine.interface import ClusterStatus, EngineState, EngineStats, Submission
 from shardline.coordinator.engine.streams import Batch, RequestStream
 
 
@@ -16,7 +16,8 @@ class RemoteEngine:
         self._numbers = count()
         self._streams: dict[int, RequestStream] = {}
 
-    async def submit(self, submission: Submission) -> list[TokenStream]:
+    async def submit(self, submission: Submission) -> list[RequestStream]:
+        """Queue all of its choices or none. Raises QueueFullError or UnavailableError."""
         numbers = [next(self._numbers) for _ in submission.choices]
         streams = {number: RequestStream(partial(self._close, number)) for number in numbers}
         self._streams |= streams  # Before the answer, which the first tokens may follow at once.
@@ -29,6 +30,7 @@ class RemoteEngine:
         return list(streams.values())
 
     async def check_room(self, client: int) -> None:
+        """Raise QueueFullError if one choice would not fit, so that a request is refused before it is read."""
         if self.state.queue_is_full:
             await self._channel.ask("check_room", client)
 
@@ -37,6 +39,7 @@ class RemoteEngine:
         return stats, status
 
     async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
+        """A gzipped Chrome trace of one rank. `gang` None is the first that serves."""
         trace: bytes = await self._channel.ask("profile", gang, rank, seconds)
         return trace
 

@@ -79,7 +79,7 @@ class Feed:
 
 
 class RequestStream:
-    """A TokenStream. Tokens wait here for a slow reader, so that it holds up nobody else."""
+    """Tokens wait here for a slow reader, so that it holds up nobody else."""
 
     def __init__(self, on_close: Callable[[bool], None]) -> None:
         """`on_close` is told whether the engine may still have the request."""
@@ -113,6 +113,7 @@ class RequestStream:
             self._reader.set_result(None)
 
     async def read(self) -> TokenChunk:
+        """Wait for more tokens. A failure is raised once the tokens before it have been read."""
         if self._tokens or self._error:
             await asyncio.sleep(0)  # Or a reader with a backlog would keep the loop to itself.
         else:
@@ -131,6 +132,7 @@ class RequestStream:
         return TokenChunk(tokens, logprobs, finish_reason, latest.cached_tokens, latest.scheduled_at, of_prompt)
 
     def close(self) -> None:
+        """Abort the request if it is unfinished. Every stream must be closed; twice is harmless."""
         self._on_close(not (self._error or self._latest.finish_reason))
         self._logprobs, self._prompt_logprobs = [], None  # A stalled call may outlive its stream.
         self._packed_prompt_logprobs.clear()

@@ -3,22 +3,19 @@
 import asyncio
 import gc
 import os
+import pickle
 import signal
 import socket
 import time
-from pathlib import Path
 from typing import Any
 
 import uvloop
 
 from shardline.coordinator.engine.channel import Channel
 from shardline.coordinator.engine.remote import RemoteEngine
-from shardline.coordinator.front.helper import load_quietly
 from shardline.coordinator.front.launch import Launch
 from shardline.coordinator.front.listeners import Front
 from shardline.coordinator.front.metrics import Counts
-from shardline.models.spec import ModelSpec
-from shardline.system import background
 from shardline.system.logs import configure_logging
 from shardline.system.process import die_with_parent
 
@@ -34,10 +31,8 @@ async def _serve() -> None:
         handlers.update(listen=front.listen, idle=front.idle)
         _count_cpu_time(front.service.counts, 0.0)
 
-    async def load(folder: Path, spec: ModelSpec) -> None:
-        service = launched.result().service
-        model = await asyncio.wrap_future(background.start(lambda: load_quietly(folder, spec, service.settings)))
-        service.start(model, folder, engine)
+    async def load(model: bytes) -> None:
+        launched.result().service.start(await asyncio.to_thread(pickle.loads, model), engine)
         gc.freeze()  # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
 
     handlers: dict[str, Any] = {**engine.handlers, "launch": launch, "load": load}

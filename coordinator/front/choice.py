@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shardline.coordinator.engine.interface import TokenChunk, TokenLogprobs, TokenStream
+from shardline.coordinator.engine.interface import TokenChunk, TokenLogprobs
+from shardline.coordinator.engine.streams import RequestStream
 from shardline.coordinator.front.metrics import Counts
 from shardline.coordinator.front.parsing import parsed
 from shardline.coordinator.front.served_model import Job
@@ -51,7 +52,7 @@ def join(deltas: Sequence[Delta]) -> Delta:
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, stream: TokenStream, metrics: Counts, submitted_at: float) -> None:
+    def __init__(self, index: int, job: Job, stream: RequestStream, metrics: Counts, submitted_at: float) -> None:
         self.job = job
         self.completion_tokens = 0
         self.cached_tokens = 0

@@ -3,38 +3,27 @@
 Parsing and validating 16 MiB holds the GIL for hundreds of milliseconds, so a thread would stall every stream.
 """
 
-import logging
 import pickle
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
-from shardline.config.settings import Settings
 from shardline.coordinator.front.served_model import ServedModel
-from shardline.coordinator.front.text import dialect
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import ShardlineError, UnavailableError
-from shardline.models.spec import ModelSpec
 from shardline.system.process import spawn
 
 _Result = TypeVar("_Result")
 
 
-def load_quietly(folder: Path, spec: ModelSpec, settings: Settings) -> ServedModel:
-    """The coordinator has loaded it first, and has logged what there is to say."""
-    dialect.log.setLevel(logging.ERROR)
-    return ServedModel.load(folder, spec, settings)
-
-
 class Helper:
     """Started by the first large request, and again if it dies. It ends when its stdin closes."""
 
-    def __init__(self, model: ServedModel, folder: Path, settings: Settings) -> None:
-        self._tokenizer, self._source = model.tokenizer, (folder, model.spec, settings)
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, work: Callable[[ServedModel], _Result]) -> _Result:
@@ -42,10 +31,10 @@ class Helper:
         messages: list[object] = [work]
         if (process := self._process) is None or process.poll() is not None:
             process = self._process = spawn(__name__, stdout=subprocess.PIPE)
-            messages.insert(0, self._source)
+            messages.insert(0, self._model)
         assert process.stdin and process.stdout
         unpickler = pickle.Unpickler(process.stdout)  # It gives up the GIL for each frame that it reads.
-        unpickler.persistent_load = lambda _: self._tokenizer  # type: ignore[method-assign]
+        unpickler.persistent_load = lambda _: self._model.tokenizer  # type: ignore[method-assign]
         try:
             for message in messages:
                 pickle.dump(message, process.stdin)
@@ -71,7 +60,7 @@ class _ResultPickler(pickle.Pickler):
 
 
 def main() -> None:
-    model = load_quietly(*pickle.load(sys.stdin.buffer))
+    model = pickle.load(sys.stdin.buffer)
     while True:
         work = pickle.load(sys.stdin.buffer)
         try:

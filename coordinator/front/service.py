@@ -1,5 +1,6 @@
 """What HTTP and gRPC share: whether the server is up, who may call, and the way from a request to the engine."""
 
+import asyncio
 import os
 import time
 from collections import Counter
@@ -8,13 +9,13 @@ from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from shardline.config.settings import Settings
 from shardline.contracts.sampling import Sampling
-from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission, TokenEngine
+from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission
 from shardline.coordinator.engine.quota import has_room
+from shardline.coordinator.engine.remote import RemoteEngine
 from shardline.coordinator.front.access import ApiKeys
 from shardline.coordinator.front.call import Call
 from shardline.coordinator.front.choice import Choice, Delta
@@ -26,7 +27,7 @@ from shardline.coordinator.front.metrics import Metrics
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest
 from shardline.coordinator.front.served_model import Job, ServedModel
-from shardline.coordinator.front.turns import FairThreads, FairTurns
+from shardline.coordinator.front.turns import FairSemaphore, FairThreads
 from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
 from shardline.system.ports import is_loopback
 
@@ -55,7 +56,7 @@ class Service:
         self.metrics = Metrics(self.model_names[0], settings, launch.counts_fd, front)
         self.counts = self.metrics.own
         self.keys = ApiKeys(settings.api_key)
-        self.engine: TokenEngine  # Set by `start`, as is the next.
+        self.engine: RemoteEngine  # Set by `start`, as is the next.
         self._helper: Helper
         self.open_calls = 0
         self._open_choices: Counter[int] = Counter()  # By client, from admission until the reply has been read.
@@ -63,11 +64,11 @@ class Service:
         self._grammars: GrammarPool | None = None
         self._stopping = False
         self._preparing, self._preparing_bytes = Counter[int](), Counter[int]()  # By client.
-        self._inline_turns = FairTurns(INLINE_PER_TURN)
+        self._inline_turns = FairSemaphore(INLINE_PER_TURN)
         self._threads, self._heavy_thread = FairThreads(_THREADS, "shardline-text"), FairThreads(1, "shardline-heavy")
 
-    def start(self, model: ServedModel, folder: Path, engine: TokenEngine) -> None:
-        self._model, self.engine, self._helper = model, engine, Helper(model, folder, self.settings)
+    def start(self, model: ServedModel, engine: RemoteEngine) -> None:
+        self._model, self.engine, self._helper = model, engine, Helper(model)
         self._grammars = GrammarPool(model.dialect.grammars) if model.dialect else None
 
     def stop(self) -> None:
@@ -153,8 +154,8 @@ class Service:
     ) -> tuple[GenerationRequest, _Result, list[Job]]:
         """Read a request, tokenise it and check its grammar. `read` must pickle, and may return more of its own."""
         client = _CLIENT.get()
-        if size_bytes <= _INLINE_BYTES:
-            await self._inline_turns.wait(client)  # Or a burst would hold up the streams under way.
+        if size_bytes <= _INLINE_BYTES:  # A few in each turn of the loop, or a burst would hold up the streams.
+            asyncio.get_running_loop().call_soon((await self._inline_turns.acquire(client)).close)
         await self.engine.check_room(client)  # The queue may have filled since the request came.
         if size_bytes <= _INLINE_BYTES:
             parsed = read()

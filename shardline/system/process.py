@@ -29,7 +29,7 @@ def die_with_parent() -> None:
 def spawn(module: str, *args: str, env: Mapping[str, str] = {}, **options: Any) -> subprocess.Popen[bytes]:
     """Run a module out of reach of the terminal's Ctrl-C. Its stdin closes when this process ends, even by SIGKILL."""
     command, env = [*PYTHON_MODULE, module, *args], {**child_environment(), **env}
-    return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True, **options)
+    return subprocess.Popen(command, env=env, start_new_session=True, **{"stdin": subprocess.PIPE, **options})
 
 
 def end_when_stdin_closes() -> None:

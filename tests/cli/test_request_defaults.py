@@ -25,7 +25,7 @@ def parse(line):
 async def started(line):
     async with listening(settings := parse(line)) as front, AsyncClient(front.grpc_address) as client:
         model = ServedModel.load(smollm_folder(), load_model_spec(smollm_folder(), {}), settings)
-        front.service.start(model, smollm_folder(), engine := ScriptedEngine())
+        front.service.start(model, engine := ScriptedEngine())
         yield client, engine.streams
 
 

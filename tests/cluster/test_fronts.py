@@ -82,6 +82,8 @@ def test_fronts_act_as_one_server_and_a_dead_one_takes_only_its_own_streams(clus
         with closing(connect(cluster, spared)) as refused:
             assert ask(refused, "/v1/completions", {"prompt": "a"})[0] == 429
 
+        for file in Path(cluster.model).glob("*.json"):  # The next front needs none of them.
+            file.unlink()
         doomed.kill()
         with pytest.raises((IncompleteRead, ConnectionError)):
             lost.read()
@@ -92,6 +94,9 @@ def test_fronts_act_as_one_server_and_a_dead_one_takes_only_its_own_streams(clus
             status = ask(third, "/status")[1]
             assert (status["running"], status["waiting"]) == (1, 0)
             assert ask(third, "/v1/completions", short)[0] == 200
+            large = {"messages": [{"role": "user", "content": "a"}], "padding": " " * 2**19}  # For its helper process.
+            assert ask(third, "/tokenize", large) == ask(third, "/tokenize", large | {"padding": ""})
+            assert ask(third, "/tokenize", large)[0] == 200
         with Client(cluster.grpc_address) as client:
             assert len(client.generate("a", max_tokens=3).token_ids) == 3
         assert cluster.metrics()['requests_total{outcome="length"}'] == 6

@@ -39,7 +39,7 @@ def submit(engine, prompt, sampling, client=0):
 
 
 class LocalEngine:
-    """The TokenEngine of a front in the test's own process."""
+    """The RemoteEngine of a front in the test's own process."""
 
     def __init__(self, engine):
         self._engine = engine

@@ -4,9 +4,8 @@ import hashlib
 import math
 import pickle
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from shardline.contracts.grammar_tokens import build_grammar_tokenizer, new_matcher
@@ -48,21 +47,18 @@ class GrammarSource:
 class Grammars:
     """A client's grammar can take any time or memory here, or crash the process. The server uses GrammarPool."""
 
-    def __init__(
-        self, definition: Callable[[], str], vocab: int, eos_token_ids: Collection[int], markers: Mapping[str, int]
-    ) -> None:
-        """`definition` gives a tokenizer.json, and `markers` has its added tokens that the model's syntaxes use."""
-        self._definition, self._vocab, self._eos_token_ids = definition, vocab, eos_token_ids
+    def __init__(self, definition: bytes, vocab: int, eos_ids: Collection[int], markers: Mapping[str, int]) -> None:
+        """`definition` is a tokenizer.json, and `markers` has its added tokens that the model's syntaxes use."""
+        self._definition, self._vocab, self._eos_token_ids = definition, vocab, eos_ids
         self._marker_tokens = markers
         self._tokens: LLTokenizer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """The process that unpickles it then needs no tokenizer library."""
-        return {**vars(self), "_definition": partial(str, self._definition()), "_tokens": None}
+        return {**vars(self), "_tokens": None}
 
     def tokens(self) -> "LLTokenizer":
         if self._tokens is None:
-            self._tokens = build_grammar_tokenizer(self._definition(), self._vocab, self._eos_token_ids)
+            self._tokens = build_grammar_tokenizer(self._definition.decode(), self._vocab, self._eos_token_ids)
         return self._tokens
 
     def build(self, source: GrammarSource) -> str:

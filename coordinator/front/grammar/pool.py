@@ -2,15 +2,12 @@
 
 import asyncio
 import json
-import os
 import pickle
 import socket
 import subprocess
-import sys
 import time
-from collections import OrderedDict, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections import OrderedDict
+from contextlib import suppress
 from secrets import randbits
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,7 +16,9 @@ from shardline.contracts.grammar_tokens import QUICK_COMPILE_SECONDS, SLOW_COMPI
 from shardline.contracts.sampling import GrammarUse
 from shardline.coordinator.front.grammar.builder import Grammars, GrammarSource, unusable
 from shardline.coordinator.front.grammar.process import MAX_MEMORY_BYTES
+from shardline.coordinator.front.turns import FairSemaphore
 from shardline.errors import InvalidRequestError, QueueFullError, UnavailableError
+from shardline.system.process import spawn
 
 MAX_CPU_SECONDS = 1.5
 
@@ -36,7 +35,7 @@ class GrammarPool:
     def __init__(self, grammars: Grammars) -> None:
         """Starts nothing until the first grammar."""
         self._server = _ForkServer(grammars)
-        self._quick, self._slow = _Lane(), _Lane()
+        self._quick, self._slow = FairSemaphore(SLOW_COMPILES), FairSemaphore(SLOW_COMPILES)
         self._cache: OrderedDict[tuple[int, bytes], dict[str, Any]] = OrderedDict()  # The stalest first.
         self._cached_characters = 0
         self._locks: WeakValueDictionary[tuple[int, bytes], asyncio.Lock] = WeakValueDictionary()
@@ -64,11 +63,14 @@ class GrammarPool:
         self._server.close()
 
     async def _try_both_lanes(self, source: GrammarSource, client: int) -> dict[str, Any]:
-        async with self._quick.turn(client, None):
+        with await self._quick.acquire(client):
             answer = await self._server.run(source, QUICK_COMPILE_SECONDS)
         if not answer:
-            async with self._slow.turn(client, _SLOW_WAIT_SECONDS):
-                answer = await self._server.run(source, MAX_CPU_SECONDS)
+            try:
+                with await self._slow.acquire(client, _SLOW_WAIT_SECONDS):
+                    answer = await self._server.run(source, MAX_CPU_SECONDS)
+            except TimeoutError:
+                raise QueueFullError("Too many large schemas or regexes are being compiled. Retry later.") from None
         if "bug" in answer:
             raise RuntimeError(f"Building a grammar failed:\n{answer['bug']}")
         return answer or {"expires": time.monotonic() + _OVERRUN_MEMORY_SECONDS}
@@ -84,46 +86,6 @@ class GrammarPool:
 
 def _weight(answer: dict[str, Any]) -> int:
     return _ENTRY_CHARACTERS + len(answer.get("grammar", ""))
-
-
-class _Lane:
-    """A semaphore that serves the client with the fewest places first, and clients with as many in turn."""
-
-    def __init__(self) -> None:
-        self._holders: list[int] = []
-        self._waiting: dict[int, deque[asyncio.Event]] = {}
-
-    @asynccontextmanager
-    async def turn(self, client: int, patience: float | None) -> AsyncIterator[None]:
-        """Raises QueueFullError after `patience` seconds, unless the client's wait is only for other clients."""
-        granted = asyncio.Event()
-        self._waiting.setdefault(client, deque()).append(granted)
-        self._grant()
-        try:
-            while not granted.is_set():
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(patience):
-                        await granted.wait()
-                if not granted.is_set() and (client in self._holders or self._waiting[client][0] is not granted):
-                    raise QueueFullError("Too many large schemas or regexes are being compiled. Retry later.")
-            yield
-        finally:
-            if granted.is_set():
-                self._holders.remove(client)
-            else:
-                self._waiting[client].remove(granted)
-                if not self._waiting[client]:
-                    del self._waiting[client]
-            self._grant()
-
-    def _grant(self) -> None:
-        while self._waiting and len(self._holders) < SLOW_COMPILES:
-            client = min(self._waiting, key=self._holders.count)
-            queue = self._waiting.pop(client)
-            queue.popleft().set()
-            self._holders.append(client)
-            if queue:
-                self._waiting[client] = queue
 
 
 class _ForkServer:
@@ -168,16 +130,14 @@ class _ForkServer:
         self.close()
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
-        # A second malloc arena would reserve address space, which the memory cap counts.
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "MALLOC_ARENA_MAX": "1"}
-        command = [sys.executable, "-P", "-m", "shardline.coordinator.front.grammar.process"]
-        with theirs:  # In its own session, it outlasts a Ctrl-C while the server drains.
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=env, start_new_session=True)
+        env = {"MALLOC_ARENA_MAX": "1"}  # A second arena would reserve address space, which the memory cap counts.
+        with theirs:
+            self._process = spawn("shardline.coordinator.front.grammar.process", env=env, stdin=theirs)
         self._ready = asyncio.create_task(self._send_vocabulary(self._control))
 
     async def _send_vocabulary(self, control: socket.socket) -> bool:
         loop = asyncio.get_running_loop()
         with suppress(OSError):
-            await loop.sock_sendall(control, await asyncio.to_thread(pickle.dumps, self._grammars))
+            await loop.sock_sendall(control, pickle.dumps(self._grammars))
             return bool(await loop.sock_recv(control, 1))
         return False

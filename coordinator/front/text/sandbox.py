@@ -25,6 +25,7 @@ _BUDGET = "shardline budget"  # Not a name that a template can spell.
 class SandboxedTemplate:
     def __init__(self, source: str, rewrite: Callable[[str], str]) -> None:
         """`rewrite` is applied to each of the template's own strings. Raises jinja2.TemplateSyntaxError."""
+        self._arguments = source, rewrite
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag], finalize=_count_output
         )
@@ -41,6 +42,9 @@ class SandboxedTemplate:
             check = nodes.Filter(nodes.Const(None), "check_time", [], [], None, None)
             block.body.insert(0, nodes.ExprStmt(check).set_lineno(block.lineno))
         self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SandboxedTemplate, self._arguments  # Jinja's compiled code does not pickle.
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:

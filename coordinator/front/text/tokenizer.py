@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,7 +63,7 @@ class Tokenizer:
         if not self._byte_level:
             pieces = filter(_MARKER_PIECE.fullmatch, vocabulary.keys() - self.added_tokens)
             self.control_tokens |= {piece: vocabulary[piece] for piece in pieces if self._is_marker(piece)}
-        self._backend = backend
+        self._backend, self._config = backend, config
         self._chats = _ChatEncoder(backend, self.control_tokens, self.named_tokens.get("unk_token", "<unk>"))
         self._before, self._after = _tokens_around_text(backend)
         bos = self.added_tokens.get(self.named_tokens.get("bos_token", ""))
@@ -113,10 +114,17 @@ class Tokenizer:
                 return True
         return False
 
-    def definition(self) -> str:
-        """The text of tokenizer.json, with the tokens that tokenizer_config.json adds."""
-        text: str = self._backend.to_str()
-        return text
+    @cached_property
+    def definition(self) -> bytes:
+        """tokenizer.json, with the tokens that tokenizer_config.json adds."""
+        return bytes(self._backend.to_str(), "utf-8")
+
+    def __getstate__(self) -> tuple[bytes, Mapping[str, Any]]:
+        return self.definition, self._config
+
+    def __setstate__(self, state: tuple[bytes, Mapping[str, Any]]) -> None:
+        self.definition, config = state
+        Tokenizer.__init__(self, tokenizers.Tokenizer.from_buffer(self.definition), config)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text before it, which may be part of a character."""

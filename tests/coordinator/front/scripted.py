@@ -211,5 +211,5 @@ async def listening(given: Settings) -> AsyncIterator[Front]:
 async def serving(**flags) -> AsyncIterator[Server]:
     async with listening(settings(**flags)) as front:
         model = smollm(flags.get("skip_tokenizer_init", False), flags.get("chat_template"))
-        front.service.start(model, smollm_folder(), engine := ScriptedEngine())
+        front.service.start(model, engine := ScriptedEngine())
         yield Server(front, engine)

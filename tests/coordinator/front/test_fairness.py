@@ -12,7 +12,7 @@ from shardline.contracts.sampling import Sampling
 from shardline.coordinator.engine.interface import Submission
 from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.front import service
-from shardline.coordinator.front.turns import FairThreads, FairTurns
+from shardline.coordinator.front.turns import FairSemaphore, FairThreads
 from shardline.errors import ConfigError
 from tests.coordinator.front.scripted import serving
 from tests.coordinator.replicas import LocalEngine, ManualGang, new_engine, submit, submit_all
@@ -119,10 +119,10 @@ async def test_a_backlog_for_the_threads_or_the_loop_delays_only_its_own_key():
         await threads.run(client, lambda: (released.wait(), order.append(client)))
 
     async def in_turn(client):
-        await turns.wait(client)
+        asyncio.get_running_loop().call_soon((await turns.acquire(client)).close)
         order.append(client)
 
-    threads, turns, released = FairThreads(1, "test"), FairTurns(2), threading.Event()
+    threads, turns, released = FairThreads(1, "test"), FairSemaphore(2), threading.Event()
     for work in (in_thread, in_turn):
         order = []
         asyncio.get_running_loop().call_later(0, released.set)

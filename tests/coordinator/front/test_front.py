@@ -14,7 +14,6 @@ from shardline import AsyncClient
 from shardline.errors import ConfigError, UnavailableError
 from shardline.v1 import inference_pb2, inference_pb2_grpc
 from tests.coordinator.front.scripted import EOS, ScriptedEngine, Server, ids, listening, settings, smollm
-from tests.coordinator.front.text.checkpoints import smollm_folder
 
 Status = health_pb2.HealthCheckResponse
 
@@ -41,7 +40,7 @@ async def test_the_probes_follow_the_engine():
         await assert_state("starting", 503, 503, 503)
         with pytest.raises(UnavailableError, match="loading"):
             await client.model_info()
-        front.service.start(smollm(), smollm_folder(), engine)
+        front.service.start(smollm(), engine)
         await assert_state("starting", 503, 503, 503)
         assert (await watch.read()).status == Status.NOT_SERVING
         await assert_state("serving", 200, 200, 200)

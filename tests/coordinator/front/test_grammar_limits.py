@@ -13,6 +13,7 @@ from shardline.coordinator.front.grammar.builder import GrammarSource
 from shardline.coordinator.front.grammar.pool import GrammarPool
 from shardline.coordinator.front.parsing.parser import ReplyForm
 from shardline.coordinator.front.text.reply_options import JsonFormat, ToolUse
+from shardline.coordinator.front.turns import FairSemaphore
 from shardline.errors import InvalidRequestError, QueueFullError
 from tests.coordinator.front.scripted import EOS, HELLO, TOOLS_TEMPLATE, ids, serving
 from tests.coordinator.front.text.dialects import chain, dialect, tool
@@ -71,13 +72,13 @@ async def test_slow_grammars_hold_up_no_other_request_and_end_with_their_clients
     pool = server.front.service._grammars
     bodies = [{"prompt": "a", "guided_json": optional(7000, stem)} for stem in "abcdef"]
     slow = [asyncio.ensure_future(http.post("/v1/completions", json=body)) for body in bodies]
-    await until(lambda: len(pool._slow._waiting.get(0, ())) == 4)
+    await until(lambda: len(pool._slow._own[0]._waiters or ()) == 4)
     assert (await http.post("/v1/chat/completions", json={"messages": HELLO})).status == 200
     assert (await http.post("/v1/completions", json={"prompt": "a", "guided_json": optional(2)})).status == 200
     assert children(pool) and not any(request.done() for request in slow)
     for request in slow:
         request.cancel()
-    await until(lambda: not children(pool) and not pool._slow._holders)
+    await until(lambda: not children(pool) and not pool._slow._shared.locked())
     assert len(pool._cache) == 1 and len(server.engine.streams) == 2
 
 
@@ -111,19 +112,25 @@ async def test_the_checking_process_is_started_again_if_it_dies(pool):
 
 
 async def test_clients_take_turns_and_only_one_that_waits_for_itself_is_turned_away():
-    lane, served, release = grammar_pool._Lane(), [], asyncio.Event()
+    lane, served, release = FairSemaphore(2), [], asyncio.Event()
 
     async def use(client, patience=None):
-        async with lane.turn(client, patience):
+        with await lane.acquire(client, patience):
             served.append(client)
             await release.wait()
 
     tasks = [asyncio.create_task(use(*each)) for each in [*[(1,)] * 5, (2, 0.001)]]
-    with pytest.raises(QueueFullError):
+    with pytest.raises(TimeoutError):
         await asyncio.create_task(use(1, 0.01))
     release.set()
     await asyncio.gather(*tasks)
     assert served == [1, 1, 2, 1, 1, 1]
+
+
+async def test_a_client_with_too_many_slow_grammars_is_told_to_retry(pool, monkeypatch):
+    monkeypatch.setattr(grammar_pool, "_SLOW_WAIT_SECONDS", 0.01)
+    with await pool._slow.acquire(0), await pool._slow.acquire(0), pytest.raises(QueueFullError, match="Retry later"):
+        await pool.check(source(optional(7000)), 0)
 
 
 async def test_a_stop_string_cannot_cut_a_format_or_a_forced_call_short():

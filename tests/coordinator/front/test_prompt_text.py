@@ -63,7 +63,7 @@ def test_reasoning_sent_back_as_a_part_is_reasoning(part):
 async def pieces(server, tmp_path):
     """Gives the server a SentencePiece tokenizer, and returns transformers' reading of it."""
     write_piece_tokenizer(tmp_path, chat_template="{{ messages[-1].content }}")
-    server.front.service.start(ServedModel.load(tmp_path, smollm().spec, settings()), tmp_path, server.engine)
+    server.front.service.start(ServedModel.load(tmp_path, smollm().spec, settings()), server.engine)
     reference = reference_tokenizer(tmp_path)
     server.engine.script = [*reference.encode("ab c", add_special_tokens=False), END]
     return reference

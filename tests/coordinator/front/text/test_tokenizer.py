@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,10 @@ TEXTS = [
     "In 2024 it cost $1,234.56",
     "<|im_start|>user\nhi<|im_end|>",
 ]
+
+
+def as_in_a_front(folder):
+    return pickle.loads(pickle.dumps(Tokenizer.load(folder)))
 
 
 def test_smollm_gives_the_ids_of_transformers():
@@ -48,7 +53,7 @@ def test_smollm_gives_the_ids_of_transformers():
 )
 def test_tokenizer_config_means_what_it_does_to_transformers(tmp_path, adds_bos, config):
     folder = write_piece_tokenizer(tmp_path, adds_bos, **config)
-    ours, reference = Tokenizer.load(folder), reference_tokenizer(folder)
+    ours, reference = as_in_a_front(folder), reference_tokenizer(folder)
     text = "ab a <tool> é</s> more than the stored truncation allows"
     for add in (False, True):
         assert ours.encode(text, add) == reference.encode(text, add_special_tokens=add)
@@ -70,7 +75,7 @@ def test_add_bos_token_gives_one_bos(tmp_path, adds_bos):
 def test_added_tokens_json_means_what_it_does_to_transformers(tmp_path, config):
     write_piece_tokenizer(tmp_path, **config)
     (tmp_path / "added_tokens.json").write_text('{"<b>": 267, "<a>": 266, "</s>": 2}')
-    ours, reference = Tokenizer.load(tmp_path), reference_tokenizer(tmp_path)
+    ours, reference = as_in_a_front(tmp_path), reference_tokenizer(tmp_path)
     assert ours.encode("a <a> b<b></s>", True) == reference.encode("a <a> b<b></s>")
     assert ours.special_ids == set(reference.all_special_ids)
 
@@ -97,7 +102,7 @@ def test_a_sentencepiece_model_with_remote_code_is_read_without_the_code(tmp_pat
     config = {"auto_map": auto_map, "tokenizer_class": "PanguTokenizer", "eos_token": "[unused10]"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "tokenization_openpangu.py").write_text("raise SystemExit(1)")
-    ours, reference = Tokenizer.load(tmp_path), sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    ours, reference = as_in_a_front(tmp_path), sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
     texts = TEXTS if dummy_prefix else [*TEXTS, "[unused9]the object[unused10] and"]
     assert [ours.encode(text, True) for text in texts] == reference.encode(texts, add_bos=True)
     assert ours.eos_token_id == reference.piece_to_id("[unused10]")
@@ -120,7 +125,7 @@ def test_a_checkpoint_without_tokenizer_json_is_converted(tmp_path):
     (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
     (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
     shutil.copy(smollm_folder() / "tokenizer_config.json", tmp_path)
-    converted = Tokenizer.load(tmp_path)
+    converted = as_in_a_front(tmp_path)
     assert [converted.encode(t, True) for t in TEXTS] == [smollm_tokenizer().encode(t, True) for t in TEXTS]
     assert not (tmp_path / "tokenizer.json").exists()
 
