@@ -15,24 +15,28 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from http.client import HTTPConnection
 from itertools import pairwise
 
 import aiohttp
+import grpc
 import psutil
 import uvloop
 from simulated_cluster import WORDS, Chat, Cluster, caller, simulated_cluster, until
 
 from shardline.contracts.rpc import MAX_REQUEST_BYTES
+from shardline.sdk.base import CHANNEL_OPTIONS
+from shardline.v1.inference_pb2 import GenerateRequest
 
 ROWS, QUEUE, STEP_SECONDS = 256, 1024, 0.005
 PROMPT_WORDS, REPLY_TOKENS = 128, range(256, 769)
 STREAMS, STREAMS_TARGET, STREAMS_STEP_SECONDS = 512, 20_000, 0.023  # The gangs can draw 22,260 tokens a second.
 FRONTS_TARGET, STALL_TARGET_SECONDS = 250_000, 0.05
 _LINGER_SECONDS = 0.5  # Clients go on this long, so that the last scrape still sees their load.
+_GENERATE = f"/{GenerateRequest.DESCRIPTOR.file.package}.Inference/Generate"
 _CPU = "process_cpu_seconds_total"
 _ENDED = 'requests_total{outcome="length"}'
+_HELD_BODY: list[bytes] = []  # In the process that sends huge requests.
 
 
 def fresh_text(words: int = PROMPT_WORDS) -> str:
@@ -55,10 +59,10 @@ class Stage:
     end: float
 
 
-def run_clients(stage: Stage) -> int:
-    """Returns the chunks that came in the time that counts."""
+def run_clients(stage: Stage) -> list[float]:
+    """In the time that counts: the chunks that came, the words in them, and the CPU seconds."""
 
-    async def run() -> int:
+    async def run() -> list[float]:
         async with caller(stage.target) as door, asyncio.TaskGroup() as group:
 
             async def client() -> None:
@@ -72,13 +76,13 @@ def run_clients(stage: Stage) -> int:
 
             clients = [group.create_task(client()) for _ in range(stage.clients)]
             await asyncio.sleep(stage.start - time.monotonic())
-            before = door.chunks
+            before = door.chunks, door.words, time.process_time()
             await asyncio.sleep(stage.end - time.monotonic())
-            chunks = door.chunks - before
+            after = door.chunks, door.words, time.process_time()
             await asyncio.sleep(_LINGER_SECONDS)
             for task in clients:
                 task.cancel()
-            return chunks
+            return [late - early for early, late in zip(before, after, strict=True)]
 
     return uvloop.run(run())
 
@@ -91,7 +95,9 @@ class Rates:
     front_cpus: list[float]
     requests: float
     chunks: float
-    tokens: float
+    tokens: float  # That the fronts wrote. They may wait in a socket's buffer.
+    words: float  # That the clients read. With the tiny model, each token is one.
+    client_cpu: float
     busy: float  # Of the mean gang.
     running: float
     waits: list[float]
@@ -124,7 +130,8 @@ def measure(cluster: Cluster, pool: ProcessPoolExecutor, processes: int, stage: 
     before, began = cluster.metrics(), time.monotonic()
     time.sleep(max(0, stage.end - began))
     after, seconds = cluster.metrics(), time.monotonic() - began
-    chunks = sum(load.result() for load in loads) / (stage.end - stage.start)
+    totals = zip(*(load.result() for load in loads), strict=True)
+    chunks, words, client_cpu = (sum(each) / (stage.end - stage.start) for each in totals)
     while (state := cluster.metrics())["requests_running"] + state["requests_waiting"]:
         time.sleep(0.05)
     if abs(seconds - (stage.end - stage.start)) > _LINGER_SECONDS:
@@ -134,7 +141,9 @@ def measure(cluster: Cluster, pool: ProcessPoolExecutor, processes: int, stage: 
     waits = cluster.waits(stage.start, stage.end)
     fronts = [(late - early) / seconds for early, late in zip(front_cpus(before), front_cpus(after), strict=True)]
     busy /= after['gangs{state="serving"}']
-    return Rates(cpu, fronts, requests, chunks, tokens, busy, after["requests_running"], waits)
+    return Rates(
+        cpu, fronts, requests, chunks, tokens, words, client_cpu / processes, busy, after["requests_running"], waits
+    )
 
 
 def streams(options: argparse.Namespace) -> None:
@@ -251,23 +260,31 @@ def overload(options: argparse.Namespace) -> None:
             uvloop.run(burst(cluster, api, target))
 
 
-@cache
-def huge_requests() -> dict[str, tuple[str, str]]:
+def huge_requests() -> dict[str, tuple[str, bytes]]:
     """Each is a path and a body, at or near a limit."""
 
-    def listed(field: str, entry: str, size_bytes: int = MAX_REQUEST_BYTES - 100) -> str:
-        return f'{{"{field}": [{",".join([entry] * (size_bytes // (len(entry) + 1)))}]}}'
+    def listed(field: str, entry: str, size_bytes: int = MAX_REQUEST_BYTES - 100) -> bytes:
+        return f'{{"{field}": [{",".join([entry] * (size_bytes // (len(entry) + 1)))}]}}'.encode()
 
-    completions, chat = "/v1/completions", "/v1/chat/completions"
+    def body(**fields: object) -> bytes:
+        return json.dumps(fields).encode()
+
+    def message(**prompt: object) -> bytes:
+        return GenerateRequest(prompt=prompt).SerializeToString()
+
+    completions, chat, text = "/v1/completions", "/v1/chat/completions", fresh_text() * 43_800
     return {
-        "nothing large": (completions, json.dumps({"prompt": "Hello"})),
+        "nothing large": (completions, body(prompt="Hello")),
         "16 MiB of token ids": (completions, listed("prompt", "300")),
         "2 million token ids": (completions, listed("prompt", "300", 8_000_000)),
         "16 MiB of empty lists": (completions, listed("prompt", "[]")),
-        "16 MiB of text": (completions, json.dumps({"prompt": fresh_text() * 43_000})),
+        "16 MiB of text": (completions, body(prompt=text)),
+        "16 MiB, mostly ignored": (completions, body(prompt="Hello", user=text)),
         "80,000 messages": (chat, listed("messages", '{"role":"user","content":""}', 80_000 * 29)),
-        "1,024 prompts": (completions, json.dumps({"prompt": [fresh_text() for _ in range(1024)], "max_tokens": 1})),
+        "1,024 prompts": (completions, body(prompt=[fresh_text() for _ in range(1024)], max_tokens=1)),
         "2 million ids to text": ("/detokenize", listed("tokens", "300", 8_000_000)),
+        "gRPC, 16 MiB of ids": (_GENERATE, message(token_ids={"ids": [300] * (MAX_REQUEST_BYTES // 2 - 50)})),
+        "gRPC, 16 MiB of text": (_GENERATE, message(text=text)),
     }
 
 
@@ -280,31 +297,40 @@ async def stall_with(cluster: Cluster, sender: ProcessPoolExecutor) -> float:
 
     arrivals: list[float] = []
     gaps = []
-    print(f"{'':24}{'status':>7}{'took, ms':>10}{'longest gap, ms':>17}")
+    print(f"{'':24}{'status':>17}{'took, ms':>10}{'longest gap, ms':>17}")
     async with aiohttp.ClientSession(cluster.http_url) as session:
         body = {"prompt": "Hello", "max_tokens": 8000, "stream": True}
-        for name in huge_requests():
+        for name, (path, data) in huge_requests().items():
+            target = cluster.grpc_address if path == _GENERATE else cluster.http_url
+            await asyncio.wrap_future(sender.submit(hold_body, data))  # Before the stream, which copying would delay.
             async with session.post("/v1/completions", json=body) as reply:
                 watching = asyncio.create_task(watch(reply))
-                status, start, end = await asyncio.wrap_future(sender.submit(send_huge, cluster.http_url, name))
+                status, start, end = await asyncio.wrap_future(sender.submit(send_huge, target, path))
+                assert status in ("200", "400", "INVALID_ARGUMENT"), f"{name} was refused unread: {status}"
                 await asyncio.sleep(_LINGER_SECONDS)  # Freeing the request's memory counts too.
                 assert not watching.done(), "the request outlasted the stream"
                 watching.cancel()
             gap = max(later - earlier for earlier, later in pairwise(arrivals) if later > start)
-            print(f"{name:24}{status:7}{(end - start) * 1e3:10.0f}{gap * 1e3:17.0f}", flush=True)
+            print(f"{name:24}{status:>17}{(end - start) * 1e3:10.0f}{gap * 1e3:17.0f}", flush=True)
             gaps.append(gap)
             arrivals.clear()
     return max(gaps)
 
 
-def send_huge(url: str, name: str) -> tuple[int, float, float]:
-    """The status, and the times of asking and of the answer."""
-    path, body = huge_requests()[name]
-    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
-        data, start = body.encode(), time.monotonic()
-        connection.request("POST", path, data)
+def hold_body(data: bytes) -> None:
+    _HELD_BODY[:] = [data]
+
+
+def send_huge(target: str, path: str) -> tuple[str, float, float]:
+    """Sends the held body. Returns the status, and the times of asking and of the answer."""
+    start = time.monotonic()
+    if path == _GENERATE:
+        with grpc.insecure_channel(target, CHANNEL_OPTIONS) as channel:
+            return channel.unary_stream(path)(_HELD_BODY[0]).code().name, start, time.monotonic()
+    with closing(HTTPConnection(target.removeprefix("http://"))) as connection:
+        connection.request("POST", path, _HELD_BODY[0])
         (reply := connection.getresponse()).read()
-        return reply.status, start, time.monotonic()
+        return str(reply.status), start, time.monotonic()
 
 
 def stall(options: argparse.Namespace) -> None:
@@ -339,9 +365,10 @@ def fronts(options: argparse.Namespace) -> None:
         print(f"  A stream got a chunk every {gap * 1e3:.0f} ms. Gangs were {rates.busy:.0%} busy.")
         for name, cpus in (("The scheduler", [rates.scheduler_cpu]), ("The fronts", rates.front_cpus)):
             shares = ", ".join(f"{cpu:.0%}" for cpu in cpus)
-            print(f"  {name} took {shares} of a core: {sum(cpus) / rates.tokens * 1e6:.1f} us a token.", flush=True)
+            print(f"  {name} took {shares} of a core: {sum(cpus) / rates.tokens * 1e6:.1f} us a token.")
+        print(f"  The clients read {rates.words:,.0f} words/s, on {rates.client_cpu:.0%} of a core each.", flush=True)
     stall(options)
-    if rates is None or rates.tokens < FRONTS_TARGET:
+    if rates is None or (rates.tokens if options.model else rates.words) < FRONTS_TARGET:
         sys.exit(f"That misses the target: {FRONTS_TARGET:,} tokens/s.")
 
 

@@ -95,6 +95,11 @@ def test_arguments_arrive_as_they_were_written():
     assert (settings.max_model_len, settings.drain_timeout) == (1_000_000, 1_000_000)
 
 
+def test_the_number_of_fronts_is_a_value():
+    assert coordinator_settings(render(model="a/b", apiServerCount=3)).api_server_count == 3
+    assert "apiServerCount" in refusal(apiServerCount=0)
+
+
 def test_an_empty_key_secret_differs_from_no_keys():
     objects = render(model="a/b", secrets={"apiKeys": [{"name": "keys", "key": "first"}]})
     variable = pod_spec(objects["Deployment", "llm-coordinator"])["containers"][0]["env"][-1]
