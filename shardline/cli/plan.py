@@ -42,7 +42,8 @@ def plan(
 
     source, spec = check_model(settings)
     stored = check_present_files(settings, source, spec)
-    if spec.tied_embeddings and head_differs(stored, f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"):
+    names = spec.stored_names(stored)
+    if spec.tied_embeddings and head_differs(stored, f"{names.embedding}.weight", f"{names.head}.weight"):
         spec = replace(spec, tied_embeddings=False)
     layout = Layout(settings, spec, card, shared_cards)
     result = make_plan(layout, len(cards))

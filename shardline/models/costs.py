@@ -25,7 +25,7 @@ def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool) 
     root = _root(spec, shard)
     declared = [(each, 1) for each in spec.tensors(root).values()]
     if drafts and spec.mtp:
-        declared += [(each, 1) for each in spec.mtp.tensors(spec.layer_scope(root, len(spec.layers))).values()]
+        declared += [(each, 1) for each in spec.mtp.tensors(spec.mtp_scope(root)).values()]
     for index, count in _distinct_layers(spec, drafts).items():
         layer = spec.built_layers(drafts)[index]
         declared += [(each, count) for each in _layer_tensors(layer, spec.layer_scope(root, index))]

@@ -23,6 +23,8 @@ class Moe(Sublayer):
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    shared_module: str = "shared_experts"
+    shared_gate: str | None = None  # A projection to one logit, whose sigmoid weights the shared experts.
     modules: tuple[str, ...] = ("mlp",)  # The names that checkpoints give it.
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
@@ -33,6 +35,9 @@ class Moe(Sublayer):
         """Shared experts follow the routed ones in one stack, if they have the same format."""
         scope = scope.within(next((m for m in self.modules if scope.first_stored(f"{m}.gate.weight")), self.modules[0]))
         router = scope.replicated("gate.weight", self.routed, scope.hidden, dummy_deviation=scope.hidden**-0.5)
+        if self.shared_gate:  # As the router's last row, it takes no launch of its own.
+            gate = scope.replicated(f"{self.shared_gate}.weight", 1)
+            router = router._replace(sources=router.sources | gate.sources)
         tensors: Tensors = {}
         if self.biased:  # In float32: rounding it changes the choice.
             spellings = ("gate.e_score_correction_bias", "e_score_correction_bias")
@@ -43,10 +48,10 @@ class Moe(Sublayer):
         routed, first_shared = [0] * len(shard.routed) if scope.uniform_experts else shard.routed, len(experts)
         # A wide MLP is the sum of its slices.
         slices = (range(at + shard.width.start, at + shard.width.stop) for at in range(0, shared_width, self.width))
-        shared = [self._expert(scope, "shared_experts", shared_width, held) for held in slices]
+        shared = [self._expert(scope, self.shared_module, shared_width, held) for held in slices]
         if shared and _formats(scope, shared[0]) != _formats(scope, experts[0]):
             # Dequantising all the routed experts instead would double the model.
-            apart = Mlp(shared_width, module="shared_experts").tensors(scope)
+            apart = Mlp(shared_width, module=self.shared_module).tensors(scope)
             tensors |= {f"shared_{role}": linear for role, linear in apart.items()}
         else:
             experts += shared

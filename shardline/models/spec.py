@@ -63,16 +63,24 @@ OUTER_TEXT_MODEL = Names.under("language_model.model", "language_model.lm_head")
 
 
 class Mtp(NamedTuple):
-    """A multi-token-prediction head, which is stored as one more layer."""
+    """A multi-token-prediction head: one more layer, and the tensors around it."""
 
     chains_normed: bool = True  # A draft step passes on its state after its last norm, or else before.
     stores_vocab: bool = True  # Releases have its own embedding and output head. No config says so.
+    masks_first_token: bool = True  # It does not see the token that follows position 0.
+    count_key: str = "num_nextn_predict_layers"  # The config's number of its layers.
+    module: str | None = None  # Holds its tensors and its `layers`. With None, all are stored as the next layer.
+    token_norm: str = "enorm"
+    hidden_norm: str = "hnorm"
+    join: str = "eh_proj"  # Projects the normed token and hidden state, side by side.
+    norm: str = "shared_head.norm"
 
     def tensors(self, scope: Scope) -> Tensors:
-        """Those around its layer. Ranks split `eh_proj`'s inputs, so that layer starts from partial sums as all do."""
+        """Those around its layer. Ranks split the join's inputs, so that layer starts from partial sums as all do."""
         inputs, shard = 2 * scope.hidden, scope.shard
-        join = scope.row_parallel("eh_proj", inputs, split(inputs, shard.ranks)[shard.rank])
-        tensors: Tensors = {name: scope.norm(name) for name in ("enorm", "hnorm", "shared_head.norm")}
+        join = scope.row_parallel(self.join, inputs, split(inputs, shard.ranks)[shard.rank])
+        norms = {"enorm": self.token_norm, "hnorm": self.hidden_norm, "shared_head.norm": self.norm}
+        tensors: Tensors = {role: scope.norm(name) for role, name in norms.items()}
         tensors["eh_proj"] = Linear(join.matrices, quantisable=False)
         if scope.first_stored("embed_tokens.weight"):
             tensors["embedding"] = _embedding(scope, "embed_tokens")
@@ -149,7 +157,14 @@ class ModelSpec:
         return next((names for names in known if f"{names.norm}.weight" in stored), self.names)
 
     def layer_scope(self, root: Scope, index: int) -> Scope:
+        if index >= len(self.layers) and self.mtp and self.mtp.module:
+            return root.within(f"{self.mtp.module}.layers.{index - len(self.layers)}")
         return root.within(f"{self.stored_names(root.inventory.stored).layers}.{index}")
+
+    def mtp_scope(self, root: Scope) -> Scope:
+        """Of the tensors around the MTP head's layer."""
+        module = self.mtp and self.mtp.module
+        return root.within(module) if module else self.layer_scope(root, len(self.layers))
 
     def tensors(self, root: Scope) -> Tensors:
         """Those outside the layers. There is no head if the embedding serves as one."""

@@ -42,10 +42,13 @@ class Decoder:
         for module in spec.skipped:
             inventory.skip_module(module)
             inventory.skip_module(f"model.{module}")
+        if spec.mtp and spec.mtp.module and not build.drafts:
+            inventory.skip_module(spec.mtp.module)
         for index, layer in enumerate(spec.draft_layers[build.drafts :], len(built)):
             scope = spec.layer_scope(root, index)
+            is_draft = spec.mtp and (spec.mtp.module or scope.first_stored(f"{spec.mtp.token_norm}.weight"))
             # Otherwise it is an ordinary layer that `num_hidden_layers` leaves out.
-            if scope.first_stored("enorm.weight") or not scope.first_stored(f"{layer.norms.pre_mixer}.weight"):
+            if is_draft or not scope.first_stored(f"{layer.norms.pre_mixer}.weight"):
                 inventory.skip_module(scope.prefix.removesuffix("."))
 
     def forward(self, x: Tensor, batch: Batch, caches: list[Cache]) -> Tensor:

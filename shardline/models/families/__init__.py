@@ -50,9 +50,9 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
     family = _find_family(Fields(values, where))
     config = Fields({**family.defaults, **values}, where)
     _refuse_unsupported(config)
-    drafts = config.count("num_nextn_predict_layers", 1) if family.mtp else 0
+    drafts = config.count(family.mtp.count_key, 1) if family.mtp else 0
     if config.layers + drafts > _MOST_LAYERS:
-        key = "num_hidden_layers" if config.layers > drafts else "num_nextn_predict_layers"
+        key = family.mtp.count_key if family.mtp and drafts >= config.layers else "num_hidden_layers"
         raise config.refuse(key, f"a model may have at most {_MOST_LAYERS} layers")
     layers = tuple(family.layer(config, index) for index in range(config.layers + drafts))
     mixers = [layer.mixer for layer in layers]

@@ -12,7 +12,7 @@ def _v2(config: Fields, index: int) -> LayerSpec:
     return LayerSpec(read_mla(config), moe_or_mlp(config, index, read_shared_moe(config, renormalise=False)))
 
 
-def _v3(config: Fields, index: int) -> LayerSpec:
+def v3_layer(config: Fields, index: int) -> LayerSpec:
     return LayerSpec(read_mla(config), moe_or_mlp(config, index, read_grouped_moe(config)))
 
 
@@ -21,12 +21,15 @@ def _v32(config: Fields, index: int) -> LayerSpec:
     return LayerSpec(mla, moe_or_mlp(config, index, read_grouped_moe(config)))
 
 
-_V3 = {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
+V3_DEFAULTS = {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
 FAMILIES = [
     Family("DeepseekV2ForCausalLM", ("deepseek_v2",), _v2, {"first_k_dense_replace": 0, "n_shared_experts": 2}),
-    Family("DeepseekV3ForCausalLM", ("deepseek_v3", "kimi_k2"), _v3, _V3, mtp=Mtp(), tool_syntax="deepseek_v3"),
     Family(
-        "DeepseekV32ForCausalLM", ("deepseek_v32",), _v32, _V3,
+        "DeepseekV3ForCausalLM", ("deepseek_v3", "kimi_k2"), v3_layer, V3_DEFAULTS,
+        mtp=Mtp(), tool_syntax="deepseek_v3",
+    ),
+    Family(
+        "DeepseekV32ForCausalLM", ("deepseek_v32",), _v32, V3_DEFAULTS,
         mtp=Mtp(), tool_syntax="deepseek_v32", released_without_template=True,
     ),
 ]  # fmt: skip
