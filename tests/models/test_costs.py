@@ -84,7 +84,7 @@ def test_random_shapes_and_formats():
             "param_sink_with_value",
             "router_enable_expert_bias",
         ]
-        switches += [] if family in (*TINY_LATENTS, PANGU) else ["attention_bias", "mlp_bias"]
+        switches += [] if family in (*TINY_LATENTS, PANGU, "kimi_k25") else ["attention_bias", "mlp_bias"]
         config = {
             "model_type": family,
             "num_hidden_layers": 2,
