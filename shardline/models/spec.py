@@ -12,6 +12,7 @@ from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain, Tensors
 from shardline.config.settings import ExpertPlacement
 from shardline.models.attention import Attention
+from shardline.models.gdn import GatedDeltaNet
 from shardline.models.mla import Mla
 from shardline.models.mlp import Mlp
 from shardline.models.moe import Moe
@@ -31,7 +32,7 @@ class Norms(NamedTuple):
 
 
 class LayerSpec(NamedTuple):
-    mixer: Attention | Mla
+    mixer: Attention | Mla | GatedDeltaNet
     ffn: Mlp | Moe
     norms: Norms = Norms()
 
