@@ -26,6 +26,7 @@ from shardline.v1 import inference_pb2 as pb
 from shardline.v1.inference_pb2_grpc import InferenceStub
 
 WORDS = ["".join(pair) for pair in product(string.ascii_lowercase, repeat=2)]  # Each is one of the tiny model's tokens.
+API_KEY = "simulated"  # Scrapes send it, in case the flags ask for keys.
 _PATIENCE_SECONDS = 400
 _CONNECTIONS = 4096  # Linux's usual listen backlog. Past it, the kernel may drop or reset new connections.
 _WORKER = Path(__file__).with_name("simulated_worker.py")
@@ -76,6 +77,7 @@ class Cluster:
     def metrics(self) -> dict[str, float]:
         """Without the `shardline_` of their names."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct.addheaders = [("Authorization", f"Bearer {API_KEY}")]
         with direct.open(f"{self.http_url}/metrics", timeout=60) as reply:
             samples = [line.rsplit(" ", 1) for line in reply.read().decode().splitlines() if line[0] != "#"]
         return {name.removeprefix("shardline_"): float(value) for name, value in samples}

@@ -234,11 +234,7 @@ class Cluster:
             return
         if losses > 1:
             error = GangError(f"Gang {life.index} was lost {losses} times in a row. {error}", error.traceback * is_news)
-        self._restarts.give_up(self._restart_groups(life), str(error))
-        for member in self._lobby:  # A dead rank's successor can join before the loss is known.
-            if restart_group_of(member.hello, settings.tensor_parallel_size) in self._restart_groups(life):
-                self._lobby.part(member)
-                member.refuse(str(error))
+        self._lobby.give_up(self._restart_groups(life), str(error))
         if self._is_starting_own_workers() or not self._has_hope(besides=life):
             self.fail(error)
         else:

@@ -102,6 +102,14 @@ class Lobby:
             del self._joined_at[member]
         return members
 
+    def give_up(self, groups: set[RestartGroup], reason: str) -> None:
+        """Refuse their ranks, now and later. A dead rank's successor can have joined before the loss is known."""
+        self._restarts.give_up(groups, reason)
+        for member in self:
+            if restart_group_of(member.hello, self._gang_size) in groups:
+                self.part(member)
+                member.refuse(reason)
+
     def _brief(self, member: Member, offer: Offer) -> None:
         holding = member.hello.holding
         if not member.hello.HasField("holding"):
@@ -185,12 +193,7 @@ class Lobby:
         """The rest of its restart group is of no use without it."""
         if member not in self._joined_at:
             return
-        group = restart_group_of(member.hello, self._gang_size)
-        self._restarts.give_up([group], str(error))
-        for other in self:
-            if restart_group_of(other.hello, self._gang_size) == group:
-                self.part(other)
-                other.refuse(str(error))
+        self.give_up({restart_group_of(member.hello, self._gang_size)}, str(error))
         self._on_refusal(member, error)
 
 

@@ -18,7 +18,7 @@ from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.engine.remote import RemoteEngine
 from shardline.coordinator.front.access import ApiKeys
 from shardline.coordinator.front.call import Call
-from shardline.coordinator.front.choice import Choice, Delta
+from shardline.coordinator.front.choice import Choice
 from shardline.coordinator.front.grammar.pool import GrammarPool
 from shardline.coordinator.front.helper import Helper
 from shardline.coordinator.front.json_text import json_pieces, to_json
@@ -186,14 +186,8 @@ class Service:
         threads = self._heavy_thread if size_bytes > _HEAVY_BYTES else self._threads
         return await threads.run(_CLIENT.get(), work)
 
-    async def encode(self, delta: Delta, encoder: Callable[[Delta], _Result]) -> _Result:
-        """Logprobs can run to megabytes, in a whole reply or in the backlog of a slow reader."""
-        if not (delta.logprobs or delta.prompt_logprobs):
-            return encoder(delta)
-        return await self.run_aside(delta.logprob_count * BYTES_PER_LOGPROB, lambda: encoder(delta))
-
     async def write_json(self, logprobs: int, shape: Callable[[], object]) -> str:
-        """As `encode`, for JSON that costs as much to make as so many logprobs."""
+        """As `run_aside`, for JSON that costs as much to make as so many logprobs."""
         size_bytes = logprobs * BYTES_PER_LOGPROB
         if size_bytes > _HEAVY_BYTES:
             return await self.run_aside(size_bytes, lambda: "".join(json_pieces(shape())))

@@ -4,8 +4,9 @@ import json
 import re
 import signal
 import socket
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, IncompleteRead
+from operator import itemgetter
 from pathlib import Path
 from random import Random
 
@@ -21,12 +22,12 @@ ENDLESS = {"prompt": "a", "max_tokens": 8000, "stream": True}
 
 
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(monkeypatch, request):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     from simulated_cluster import simulated_cluster
 
     flags = ("--api-server-count", 2, "--seed", 1, "--max-num-seqs", 4, "--max-queued-requests", 1)
-    with simulated_cluster(None, *flags, step_seconds=0.02) as cluster:
+    with simulated_cluster(None, *flags, *getattr(request, "param", ()), step_seconds=0.02) as cluster:
         yield cluster
         print(cluster.log)
 
@@ -46,8 +47,8 @@ def connect(cluster, front: psutil.Process) -> HTTPConnection:
     pytest.fail("connections do not spread over the fronts")
 
 
-def ask(connection: HTTPConnection, path: str, body: dict | None = None):
-    connection.request("POST" if body else "GET", path, body and json.dumps(body))
+def ask(connection: HTTPConnection, path: str, body: dict | None = None, key: str = ""):
+    connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Authorization": f"Bearer {key}"})
     reply = connection.getresponse()
     return reply if body and body.get("stream") else (reply.status, json.load(reply))
 
@@ -106,6 +107,23 @@ def test_fronts_act_as_one_server_and_a_dead_one_takes_only_its_own_streams(clus
     orphans[0].suspend()
     cluster.coordinator.kill()
     wait_until(lambda: all(map(has_ended, orphans)), "the fronts to die with their coordinator")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cluster", [("--api-key", "simulated", "other")], indirect=True)
+def test_a_key_has_one_share_over_all_fronts(cluster):
+    first, second = fronts(cluster)
+    with ExitStack() as stack:
+        *hogs, refused, other = (stack.enter_context(closing(connect(cluster, f))) for f in [first] * 5 + [second] * 2)
+        for count, connection in enumerate(hogs, 1):  # Four fill the rows, and the fifth the queue.
+            connection.request("POST", "/v1/completions", json.dumps(ENDLESS), {"Authorization": "Bearer simulated"})
+            expected = (min(count, 4), count // 5)
+            load = itemgetter("requests_running", "requests_waiting")
+            wait_until(lambda load=load, expected=expected: load(cluster.metrics()) == expected, "the request")
+        short = {"prompt": "a", "max_tokens": 3}
+        assert ask(refused, "/v1/completions", short, key="simulated")[0] == 429
+        assert ask(other, "/v1/completions", short, key="other")[0] == 200
+        assert cluster.metrics()['requests_total{outcome="queue_full"}'] == 1
 
 
 @pytest.mark.full

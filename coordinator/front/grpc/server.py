@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -23,12 +22,12 @@ from shardline.coordinator.front.grpc.messages import (
 )
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest, read_request
-from shardline.coordinator.front.service import Backend, Service
+from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
 from shardline.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
 from shardline.v1 import inference_pb2 as pb
 
 Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is subscripted in quotes.
-_Method = Callable[[Call, "Context[Any, Any]"], Awaitable[None]]
+_Method = Callable[[Service, Call, "Context[Any, Any]"], Awaitable[None]]
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _PROBES = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")  # The only methods that need no key.
@@ -51,13 +50,16 @@ def create_server(service: Service) -> grpc.aio.Server:
             ("grpc.http2.max_ping_strikes", 0),  # By default a client that pings while it is queued is cut off.
         ],
     )
-    server.add_generic_rpc_handlers([_Inference(service).handler()])
+    methods: dict[str, _Method] = {
+        "Generate": _generate,
+        "Tokenize": partial(_answer_aside, _tokenize),
+        "Detokenize": partial(_answer_aside, _detokenize),
+        "ModelInfo": _model_info,
+    }
+    handlers = {name: _handler(service, name, method) for name, method in methods.items()}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE_NAME, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
-    names = [
-        _SERVICE_NAME,
-        health_pb2.DESCRIPTOR.services_by_name["Health"].full_name,
-        reflection.SERVICE_NAME,
-    ]
+    names = [_SERVICE_NAME, health_pb2.DESCRIPTOR.services_by_name["Health"].full_name, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     return server
 
@@ -77,85 +79,85 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
                 self._service.keys.identify(_header(details.invocation_metadata, "authorization"))
         except AuthenticationError:
             route = details.method.rpartition("/")[2] if handler else "unknown"  # An unknown name is the client's text.
-
-            async def refuse(requests: object, context: "Context[Any, Any]") -> None:
-                async with _open_call(self._service, route, context):  # It checks the key too, and so aborts.
-                    pass
-
-            return grpc.stream_stream_rpc_method_handler(refuse)
+            return _handler(self._service, route, None)  # It checks the key too, and so aborts.
         return handler
 
 
-class _Inference:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+def _handler(service: Service, route: str, method: _Method | None) -> "grpc.RpcMethodHandler[Any, Any]":
+    """Checks the key, calls `method`, and turns an error into the call's status.
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        """On the wire, a unary call is a stream of one message.
+    On the wire, a unary call is a stream of one message. As a stream of bytes, a request is parsed off the event loop
+    and then let go, and writes can have a deadline.
+    """
 
-        As a stream of bytes, a request is parsed off the event loop and then let go, and writes can have a deadline.
-        """
-        methods: dict[str, _Method] = {
-            "Generate": self._generate,
-            "Tokenize": partial(self._answer_aside, _tokenize),
-            "Detokenize": partial(self._answer_aside, _detokenize),
-            "ModelInfo": self._model_info,
-        }
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            name: grpc.stream_stream_rpc_method_handler(partial(self._serve, name, method))
-            for name, method in methods.items()
-        }
-        return grpc.method_handlers_generic_handler(_SERVICE_NAME, handlers)
+    async def handle(requests: object, context: "Context[Any, Any]") -> None:
+        metadata = context.invocation_metadata()
+        with service.open_call(route, _header(metadata, REQUEST_ID_HEADER)) as call:
+            # As a trailer the id goes out with the status; initial metadata would cost a write of its own.
+            trailers = [(REQUEST_ID_HEADER, call.request_id)]
+            context.set_trailing_metadata(tuple(trailers))
+            try:
+                service.authenticate(call, _header(metadata, "authorization"))
+                assert method is not None
+                await method(service, call, context)
+                call.status = "OK"
+            except grpc.aio.BaseError:  # A write failed because the client has gone.
+                raise asyncio.CancelledError from None
+            except Exception as error:
+                statuses = (status for kind, status in STATUS_OF_ERROR.items() if isinstance(error, kind))
+                status = next(statuses, grpc.StatusCode.INTERNAL)
+                if isinstance(error, InvalidRequestError) and error.field:
+                    trailers.append((FIELD_TRAILER, error.field))
+                call.status = status.name
+                await context.abort(status, call.explain(error)[:_MAX_DETAILS], tuple(trailers))
 
-    async def _serve(
-        self,
-        name: str,
-        method: _Method,
-        requests: object,
-        context: "Context[Any, Any]",
-    ) -> None:
-        async with _open_call(self._service, name, context) as call:
-            await method(call, context)
+    return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _generate(self, call: Call, context: "Context[Any, Any]") -> None:
-        with await self._submit(call, await _read(context)) as reply:
-            encode = partial(write_response, reply)
-            while reply.unfinished:
-                response = await self._service.encode(await reply.read(), encode)
-                if reply.unfinished:
-                    await _write(context, response)
-        await _write(context, response)  # Outside the block, so that a slow reader holds no row.
 
-    async def _submit(self, call: Call, data: bytes) -> Reply:
-        async with self._service.preparing() as hold:
-            hold(size := len(data))
-            is_cheap = size <= _INLINE_ID_BYTES and parse_message(pb.GenerateRequest, data).prompt.HasField("token_ids")
-            generation, _, jobs = await self._service.prepare(0 if is_cheap else size, partial(_read_generate, data))
-        call.log_prompts(generation.prompts)
-        return await self._service.submit(generation, jobs, call)
+async def _generate(service: Service, call: Call, context: "Context[Any, Any]") -> None:
+    with await _submit(service, call, await _read(context)) as reply:
+        while reply.unfinished:
+            delta = await reply.read()  # Its logprobs can run to megabytes, in the backlog of a slow reader.
+            size_bytes = delta.logprob_count * BYTES_PER_LOGPROB
+            response = await service.run_aside(size_bytes, partial(write_response, reply, delta))
+            del delta
+            if reply.unfinished:
+                await _write(context, response)
+    await _write(context, response)  # Outside the block, so that a slow reader holds no row.
 
-    async def _answer_aside(
-        self, answer: Callable[[bytes, Backend], bytes], call: Call, context: "Context[Any, Any]"
-    ) -> None:
-        data = await _read(context)
-        async with self._service.preparing(for_queue=False) as hold:
-            hold(len(data))
-            response = await self._service.run_on_model(len(data), partial(answer, data))
-            hold(len(response))  # Until it has been read.
-            await _write(context, response)
 
-    async def _model_info(self, call: Call, context: "Context[Any, Any]") -> None:
-        backend = self._service.backend()
-        info = pb.ModelInfoResponse(
-            name=self._service.model_names[0],
-            architecture=backend.model.spec.architecture,
-            max_model_len=backend.context,
-            vocab_size=backend.model.spec.vocab,
-            eos_token_ids=sorted(backend.model.eos_token_ids),
-            has_tokenizer=backend.model.tokenizer is not None,
-            has_chat_template=backend.model.template is not None,
-        )
-        await _write(context, info)
+async def _submit(service: Service, call: Call, data: bytes) -> Reply:
+    async with service.preparing() as hold:
+        hold(size := len(data))
+        is_cheap = size <= _INLINE_ID_BYTES and parse_message(pb.GenerateRequest, data).prompt.HasField("token_ids")
+        generation, _, jobs = await service.prepare(0 if is_cheap else size, partial(_read_generate, data))
+    call.log_prompts(generation.prompts)
+    return await service.submit(generation, jobs, call)
+
+
+async def _answer_aside(
+    answer: Callable[[bytes, Backend], bytes], service: Service, call: Call, context: "Context[Any, Any]"
+) -> None:
+    data = await _read(context)
+    async with service.preparing(for_queue=False) as hold:
+        hold(len(data))
+        response = await service.run_on_model(len(data), partial(answer, data))
+        hold(len(response))  # Until it has been read.
+        await _write(context, response)
+
+
+async def _model_info(service: Service, call: Call, context: "Context[Any, Any]") -> None:
+    backend = service.backend()
+    info = pb.ModelInfoResponse(
+        name=service.model_names[0],
+        architecture=backend.model.spec.architecture,
+        max_model_len=backend.context,
+        vocab_size=backend.model.spec.vocab,
+        eos_token_ids=sorted(backend.model.eos_token_ids),
+        has_tokenizer=backend.model.tokenizer is not None,
+        has_chat_template=backend.model.template is not None,
+    )
+    await _write(context, info)
 
 
 def _read_generate(data: bytes) -> tuple[GenerationRequest, None]:
@@ -220,29 +222,6 @@ class _Health(health_pb2_grpc.HealthServicer):
             return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
         serving = self._service.phase == "serving"
         return health_pb2.HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
-
-
-@asynccontextmanager
-async def _open_call(service: Service, route: str, context: "Context[Any, Any]") -> AsyncIterator[Call]:
-    """Checks the key, and turns an error into the call's status."""
-    metadata = context.invocation_metadata()
-    with service.open_call(route, _header(metadata, REQUEST_ID_HEADER)) as call:
-        # As a trailer the id goes out with the status; initial metadata would cost a write of its own.
-        trailers = [(REQUEST_ID_HEADER, call.request_id)]
-        context.set_trailing_metadata(tuple(trailers))
-        try:
-            service.authenticate(call, _header(metadata, "authorization"))
-            yield call
-            call.status = "OK"
-        except grpc.aio.BaseError:  # A write failed because the client has gone.
-            raise asyncio.CancelledError from None
-        except Exception as error:
-            statuses = (status for kind, status in STATUS_OF_ERROR.items() if isinstance(error, kind))
-            status = next(statuses, grpc.StatusCode.INTERNAL)
-            if isinstance(error, InvalidRequestError) and error.field:
-                trailers.append((FIELD_TRAILER, error.field))
-            call.status = status.name
-            await context.abort(status, call.explain(error)[:_MAX_DETAILS], tuple(trailers))
 
 
 def _header(metadata: Iterable[Any] | None, name: str) -> str:
