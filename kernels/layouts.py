@@ -74,7 +74,10 @@ class Batch(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    """One layer's pages. Slots that are unwritten or stale may hold anything, NaN included."""
+    """One layer's pages. Slots that are unwritten or stale may hold anything, NaN included.
+
+    Blocks may lie apart, by a whole number of one head's pages that is the same for keys and values.
+    """
 
     keys: Tensor  # [blocks, kv_heads, block size, key width]
     values: Tensor  # [blocks, kv_heads, block size, value width]
@@ -85,6 +88,20 @@ class KVCache(NamedTuple):
     # Both may be the same run of heads from wider tensors.
     sink_keys: Tensor | None = None
     sink_values: Tensor | None = None
+    sink_logits: Tensor | None = None  # [heads], float32: one more score for each query, unscaled and with no value.
+    window: int | None = None  # The keys that a query sees, its own included. Blocks wholly behind it are never read.
+
+    @property
+    def block_stride(self) -> int:
+        """From one block to the next, in one head's pages."""
+        (stride,) = {pages.stride(0) / (pages.shape[2] * pages.shape[3]) for pages in (self.keys, self.values)}
+        assert stride.is_integer()
+        return int(stride)
+
+    def as_rows(self, pages: Tensor) -> Tensor:
+        """The keys or the values as [rows, width], with whatever lies between their blocks."""
+        blocks, kv_heads, block_size, width = pages.shape
+        return pages.as_strided((((blocks - 1) * self.block_stride + kv_heads) * block_size, width), (width, 1))
 
 
 class MlaCache(NamedTuple):
@@ -106,6 +123,17 @@ class Rope(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor  # [width]
     eps: float
+
+
+class QkvLayout(NamedTuple):
+    """How a QKV projection differs from Llama's."""
+
+    gated: bool = False  # Each query is followed by the logits of its head's output gate, which are as wide.
+    k_eq_v: bool = False  # There are no values: the keys serve, as they are before their norm and RoPE.
+    v_norm_eps: float | None = None  # Values get an RMSNorm without weights.
+
+
+PLAIN_QKV = QkvLayout()
 
 
 class MlaWeights(NamedTuple):

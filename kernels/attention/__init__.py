@@ -18,17 +18,23 @@ class AttentionShape(NamedTuple):
     group: int  # Query heads for each KV head.
     block_size: int
     fp8_cache: bool = False
-    sinks: bool = False
+    sinks: bool = False  # Learned keys.
+    sink_logits: bool = False
+    window: bool = False
+    gated: bool = False
 
     @classmethod
     def of(cls, q: "Tensor", batch: "Batch", cache: "KVCache", scale: float) -> Self:
         _, kv_heads, block_size, value_dim = cache.values.shape
         fp8_cache, sinks = cache.keys.itemsize == 1, cache.sink_keys is not None
-        return cls(q.itemsize, q.shape[2], value_dim, q.shape[1] // kv_heads, block_size, fp8_cache, sinks)
+        key_dim = cache.keys.shape[3]
+        options = (fp8_cache, sinks, cache.sink_logits is not None, bool(cache.window), q.shape[2] > key_dim)
+        return cls(q.itemsize, key_dim, value_dim, q.shape[1] // kv_heads, block_size, *options)
 
 
 def _sm90_supports(shape: AttentionShape, platform: Platform) -> bool:
     plain_pages = shape.itemsize == 2 and not (shape.fp8_cache or shape.sinks) and shape.block_size >= 64
+    plain_pages &= not (shape.sink_logits or shape.window or shape.gated)
     return platform.runs_sm90 and plain_pages and shape.key_dim == shape.value_dim == 128 and shape.group <= 16
 
 
@@ -39,5 +45,5 @@ PAGED_ATTENTION = Op[AttentionShape](
         Implementation("CUDA", "attention.paged_sm90:paged_attention", _sm90_supports),
         Implementation("Triton", "attention.paged:paged_attention"),
     ),
-    lambda shape: first_over_limit(head_dim=(max(shape.key_dim, shape.value_dim), 256)),
+    lambda shape: first_over_limit(head_dim=(max(shape.key_dim, shape.value_dim), 512)),
 )

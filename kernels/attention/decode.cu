@@ -1,6 +1,6 @@
 // Split-KV decode attention, with heads of 128. As in paged.py, all (entry, KV head, page) are laid
 // end to end and each block takes an equal split; the last to finish a context merges its partials, in order.
-// The host defines KV_HEADS, GROUP (at most 16), BLOCK, MOST_ENTRIES and STAGES.
+// The host defines KV_HEADS, GROUP (at most 16), BLOCK, BLOCK_STRIDE, MOST_ENTRIES and STAGES.
 //
 // One warp copies pages. Four take 16 keys of each page, with a softmax each, and join them at a context's end.
 
@@ -70,7 +70,7 @@ INLINE void copy_pages(Shared& shared, const TensorMap& keys, const TensorMap& v
     for (int first = run.begin; first < run.end; first += 32) {
       const int own = min(first + int(threadIdx.x % 32), run.end - 1);
       const int own_plane =
-          (table[own * PAGE / BLOCK] * KV_HEADS + run.kv_head) * (BLOCK / PAGE) + own % (BLOCK / PAGE);
+          (table[own * PAGE / BLOCK] * BLOCK_STRIDE + run.kv_head) * (BLOCK / PAGE) + own % (BLOCK / PAGE);
       for (int page = first; page < min(first + 32, run.end); page++, turn++) {
         // Earlier kernels may still be writing a context's last page, or a prefix that another entry shares.
         if (!waited && (entries > 1 || page == run.pages - 1)) {

@@ -17,10 +17,10 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
     assert q.is_contiguous()
     _, kv_heads, block_size, _ = cache.keys.shape
     group, rows, out = q.shape[1] // kv_heads, len(batch.blocks), torch.empty_like(q)
-    shape = (("KV_HEADS", kv_heads), ("GROUP", group), ("BLOCK", block_size))
+    shape = (("KV_HEADS", kv_heads), ("GROUP", group), ("BLOCK", block_size), ("BLOCK_STRIDE", cache.block_stride))
     args = (
-        *(TensorMap(pages.view(-1, _PAGE, _WIDTH), _PAGE) for pages in cache[:2]), q, out, *batch.entries,
-        batch.context_lens, batch.blocks, gpu.counters, batch.blocks.stride(0), len(batch.context_lens),
+        *(TensorMap(cache.as_rows(pages).view(-1, _PAGE, _WIDTH), _PAGE) for pages in cache[:2]), q, out,
+        *batch.entries, batch.context_lens, batch.blocks, gpu.counters, batch.blocks.stride(0), len(batch.context_lens),
         scale * math.log2(math.e),
     )  # fmt: skip
     if batch.max_chunks:

@@ -1,5 +1,5 @@
 // Causal attention for chunks of prompts over paged keys and values, with heads of 128.
-// The host defines KV_HEADS, GROUP and BLOCK. A tile of queries is 128 (token, head) pairs of one KV head.
+// The host defines KV_HEADS, GROUP, BLOCK and BLOCK_STRIDE. A tile of queries is 128 (token, head) pairs of one KV head.
 //
 // One warp finds tiles and copies keys and values. Two warpgroups take 64 queries each, and ping-pong on
 // the tensor cores: while one multiplies, the other computes its softmax.
@@ -51,7 +51,7 @@ INLINE void copy_tile(const TensorMap& map, half_t (&target)[2][KEYS][64], Barri
   UNROLLED (int page = 0; page < KEYS / PAGE; page++) {
     const int key = first_key + page * PAGE, padding = rows_of_padding(tile, key);
     const int block = padding < PAGE ? table[key / BLOCK] : 0;
-    const int plane = (block * KV_HEADS + tile.kv_head) * (BLOCK / PAGE) + key % BLOCK / PAGE;
+    const int plane = (block * BLOCK_STRIDE + tile.kv_head) * (BLOCK / PAGE) + key % BLOCK / PAGE;
     UNROLLED (int half = 0; half < 2; half++)
       copy_box(map, target[half][page * PAGE], filled, 64 * half, -padding, plane);
   }

@@ -5,36 +5,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.elementwise.reference import rms_norm, sum_partials
-from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
+from shardline.kernels.layouts import PLAIN_QKV, Batch, KVCache, Norm, QkvLayout, Rope
 from shardline.kernels.quant.reference import to_fp8
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory that scores take in a long context.
 
 
 def rope_and_cache(
-    qkv: Tensor, batch: Batch, cache: KVCache, rope: Rope, q_norm: Norm | None, k_norm: Norm | None
-) -> Tensor:
+    qkv: Tensor, batch: Batch, cache: KVCache, rope: Rope, q_norm: Norm | None, k_norm: Norm | None,
+    layout: QkvLayout = PLAIN_QKV,
+) -> Tensor:  # fmt: skip
     """Norm and rotate queries and keys, and write keys and values to their slots in the cache.
 
-    qkv: [tokens, all query heads, all key heads, all value heads]. Returns queries, [tokens, heads, key width].
+    qkv: [tokens, all query heads, all key heads, all value heads]. Returns queries, [tokens, heads, key width],
+    or twice as wide with their gates.
     """
     _, kv_heads, block_size, key_width = cache.keys.shape
     value_width = cache.values.shape[-1]
-    widths = [kv_heads * key_width, kv_heads * value_width]
+    widths = [kv_heads * key_width, 0 if layout.k_eq_v else kv_heads * value_width]
     q, k, v = sum_partials(qkv).split_with_sizes([qkv.shape[-1] - sum(widths), *widths], dim=1)
+    q, gates = torch.unflatten(q, 1, (-1, key_width * (1 + layout.gated))).tensor_split([key_width], 2)
+    v = torch.unflatten(k if layout.k_eq_v else v, 1, (-1, value_width))
+    if layout.v_norm_eps is not None:
+        v = rms_norm(v, Norm(v.new_ones(value_width), layout.v_norm_eps)).to(qkv.dtype)
     q, k = (
         rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
-        for x, norm in (
-            (torch.unflatten(q, 1, (-1, key_width)), q_norm),
-            (torch.unflatten(k, 1, (-1, key_width)), k_norm),
-        )
+        for x, norm in ((q, q_norm), (torch.unflatten(k, 1, (-1, key_width)), k_norm))
     )
-    v = torch.unflatten(v, 1, (-1, value_width))
     live = batch.slots >= 0
     blocks, offsets = batch.slots[live] // block_size, batch.slots[live] % block_size
     cache.keys[blocks, :, offsets] = stored(k[live], cache.keys.dtype, cache.key_scale)
     cache.values[blocks, :, offsets] = stored(v[live], cache.values.dtype, cache.value_scale)
-    return q
+    return torch.cat([q, gates], 2)
 
 
 def stored(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
@@ -55,31 +57,34 @@ def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
 def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
     """Causal attention of each entry's tokens, the last of its context, over the sinks and that context.
 
-    q: [tokens, heads, key width]. Returns [tokens, heads, value width], undefined at skipped tokens.
+    q: from `rope_and_cache`. Returns [tokens, heads, value width], undefined at skipped tokens.
     """
+    _, _, block_size, key_width = cache.keys.shape
+    q, gates = q.tensor_split([key_width], 2)
     out = q.new_zeros(*q.shape[:2], cache.values.shape[-1])
-    block_size = cache.keys.shape[2]
     rows, starts = batch.entries.rows.tolist(), batch.entries.starts.tolist()
     for entry, context in enumerate(batch.context_lens.tolist()):
         if context == 0:
             continue
-        blocks = batch.blocks[rows[entry], : -(-context // block_size)]
-        keys = _gather(cache.keys, blocks, context, cache.sink_keys, cache.key_scale, q.dtype)
-        values = _gather(cache.values, blocks, context, cache.sink_values, cache.value_scale, q.dtype)
-        end, seen = starts[entry + 1], keys.shape[2]
-        key_positions = torch.arange(seen, device=q.device)
+        end, window = starts[entry + 1], cache.window or context
+        skipped = max(0, context - (end - starts[entry]) + 1 - window) // block_size
+        blocks = batch.blocks[rows[entry], skipped : -(-context // block_size)]
+        positions = torch.arange(skipped * block_size, context, device=q.device)
+        keys = _gather(cache.keys, blocks, len(positions), cache.sink_keys, cache.key_scale, q.dtype)
+        values = _gather(cache.values, blocks, len(positions), cache.sink_values, cache.value_scale, q.dtype)
+        if cache.sink_logits is not None:  # A key and a value of zeros, whose score is the mask's.
+            keys, values = F.pad(keys, (0, 0, 1, 0)), F.pad(values, (0, 0, 1, 0))
         for first in range(starts[entry], end, _QUERIES_AT_ONCE):
             span = slice(first, min(end, first + _QUERIES_AT_ONCE))
-            query_positions = key_positions[span.start - end + seen : span.stop - end + seen]
+            behind = torch.arange(span.start, span.stop, device=q.device)[:, None] + (context - end) - positions
+            mask = F.pad((behind >= 0) & (behind < window), (keys.shape[2] - len(positions), 0), value=True)
+            if cache.sink_logits is not None:
+                mask = mask.to(q.dtype).log().repeat(q.shape[1], 1, 1)
+                mask[:, :, 0] = cache.sink_logits[:, None]
             out[span] = F.scaled_dot_product_attention(
-                q[None, span].transpose(1, 2),
-                keys,
-                values,
-                attn_mask=key_positions <= query_positions[:, None],
-                scale=scale * cache.key_scale,
-                enable_gqa=True,
+                q[None, span].transpose(1, 2), keys, values, mask, scale=scale * cache.key_scale, enable_gqa=True
             )[0].transpose(0, 1)
-    return out * cache.value_scale
+    return out * (gates.sigmoid() * cache.value_scale if gates.shape[2] else cache.value_scale)
 
 
 def _gather(

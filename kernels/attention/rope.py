@@ -6,10 +6,10 @@ from torch import Tensor
 
 from shardline.kernels.attention.rotation import store_scaled
 from shardline.kernels.elementwise.rms_norm import load_sum, parts_options
-from shardline.kernels.layouts import Batch, KVCache, Norm, Rope
+from shardline.kernels.layouts import PLAIN_QKV, Batch, KVCache, Norm, QkvLayout, Rope
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
-_HEADS_A_PROGRAM = 8
+_HEADS_A_PROGRAM, _VALUES_A_PROGRAM = 8, 1024
 
 
 def rope_and_cache(
@@ -20,20 +20,23 @@ def rope_and_cache(
     rope: Rope,
     q_norm: Norm | None,
     k_norm: Norm | None,
+    layout: QkvLayout = PLAIN_QKV,
 ) -> Tensor:
     assert qkv.is_contiguous()
     _, kv_heads, block_size, key_width = cache.keys.shape
     value_width, pairs = cache.values.shape[-1], rope.cos_sin.shape[-1]
-    heads = (qkv.shape[-1] - kv_heads * (key_width + value_width)) // key_width
-    q = qkv.new_empty(len(qkv), heads, key_width)
+    query_width = key_width * (1 + layout.gated)
+    heads = (qkv.shape[-1] - kv_heads * (key_width + value_width * (not layout.k_eq_v))) // query_width
+    q = qkv.new_empty(len(qkv), heads, query_width)
+    span = max(1, min(_HEADS_A_PROGRAM, _VALUES_A_PROGRAM // power_of_two(key_width)))
     gpu.launch(
-        _rope_and_cache, (len(qkv) * (ceil_div(heads, _HEADS_A_PROGRAM) + ceil_div(kv_heads, _HEADS_A_PROGRAM)),),
+        _rope_and_cache, (len(qkv) * (ceil_div(heads, span) + ceil_div(kv_heads, span)),),
         qkv, q, gpu.loadable(cache.keys), gpu.loadable(cache.values), 1 / cache.key_scale, 1 / cache.value_scale,
         batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
-        HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width, PAIRS=pairs,
-        INTERLEAVED=rope.interleaved, HEAD_SPAN=_HEADS_A_PROGRAM, PAIR_SPAN=power_of_two(pairs),
+        layout.v_norm_eps, HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width, PAIRS=pairs,
+        INTERLEAVED=rope.interleaved, HEAD_SPAN=span, PAIR_SPAN=power_of_two(pairs), BLOCK_STRIDE=cache.block_stride,
         REST_SPAN=power_of_two(key_width - 2 * pairs), VALUE_SPAN=power_of_two(value_width), num_warps=2,
-        **parts_options(gpu, qkv, 128),
+        GATED=layout.gated, K_EQ_V=layout.k_eq_v, **parts_options(gpu, qkv, 128),
     )  # fmt: skip
     return q
 
@@ -43,12 +46,15 @@ def _rope_and_cache(
     qkv: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, key_factor: tl.tensor, value_factor: tl.tensor,
     positions: tl.tensor, slots: tl.tensor,
     cos_sin: tl.tensor, q_weight: tl.tensor, q_eps: tl.tensor, k_weight: tl.tensor, k_eps: tl.tensor,
+    v_eps: tl.tensor, BLOCK_STRIDE: tl.constexpr, GATED: tl.constexpr, K_EQ_V: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr,
     REST_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few of one token's query heads, or a few of its key and value heads."""
-    ROW: tl.constexpr = (HEADS + KV_HEADS) * KEY + KV_HEADS * VALUE
+    QUERY: tl.constexpr = 2 * KEY if GATED else KEY
+    VALUES_AT: tl.constexpr = HEADS * QUERY + (0 if K_EQ_V else KV_HEADS * KEY)
+    ROW: tl.constexpr = VALUES_AT + KV_HEADS * VALUE
     query_runs = (HEADS + HEAD_SPAN - 1) // HEAD_SPAN
     runs = query_runs + (KV_HEADS + HEAD_SPAN - 1) // HEAD_SPAN
     token, run = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs
@@ -58,23 +64,30 @@ def _rope_and_cache(
     pair = tl.broadcast_to(tl.arange(0, PAIR_SPAN)[None, :], (HEAD_SPAN, PAIR_SPAN))
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS + pair
     cos, sin = tl.load(angles, pair < PAIRS, other=0.0), tl.load(angles + PAIRS, pair < PAIRS, other=0.0)
+    column = tl.arange(0, VALUE_SPAN)[None, :]
     await_inputs(PDL)
 
     if run < query_runs:
         head = run * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
+        query = q + (token * HEADS + head) * QUERY
+        if GATED:
+            gate = load_sum(source + head * QUERY + KEY + column, (head < HEADS) & (column < KEY), PARTS, ROW)
         _norm_and_rotate(
-            source + head * KEY, q + (token * HEADS + head) * KEY, head < HEADS, q_weight, q_eps, cos, sin, pair,
+            source + head * QUERY, query, head < HEADS, q_weight, q_eps, cos, sin, pair,
             1.0, KEY, PAIRS, INTERLEAVED, REST_SPAN, PARTS, ROW,
         )  # fmt: skip
+        if GATED:
+            tl.store(query + KEY + column, gate, (head < HEADS) & (column < KEY))
     elif slot >= 0:
         kv_head = (run - query_runs) * HEAD_SPAN + tl.arange(0, HEAD_SPAN)[:, None]
-        cached = (slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK
-        column = tl.arange(0, VALUE_SPAN)[None, :]
+        cached = (slot // BLOCK * BLOCK_STRIDE + kv_head) * BLOCK + slot % BLOCK
         inside = (kv_head < KV_HEADS) & (column < VALUE)
-        value = load_sum(source + (HEADS + KV_HEADS) * KEY + kv_head * VALUE + column, inside, PARTS, ROW)
+        value = load_sum(source + VALUES_AT + kv_head * VALUE + column, inside, PARTS, ROW)
+        if v_eps is not None:
+            value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / VALUE + v_eps)
         _norm_and_rotate(
-            source + (HEADS + kv_head) * KEY, keys + cached * KEY, kv_head < KV_HEADS, k_weight, k_eps, cos, sin, pair,
-            key_factor, KEY, PAIRS, INTERLEAVED, REST_SPAN, PARTS, ROW,
+            source + HEADS * QUERY + kv_head * KEY, keys + cached * KEY, kv_head < KV_HEADS, k_weight, k_eps, cos, sin,
+            pair, key_factor, KEY, PAIRS, INTERLEAVED, REST_SPAN, PARTS, ROW,
         )  # fmt: skip
         store_scaled(values + cached * VALUE + column, value, inside, value_factor)
 

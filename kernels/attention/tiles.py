@@ -15,20 +15,27 @@ class AttentionTiles:
     tma: bool = False  # Load keys and values by TMA. A tile must then lie within a block.
 
 
-def prefill_tiles(platform: Platform, head_bytes: int, block_size: int, plain_pages: bool) -> AttentionTiles:
+def prefill_tiles(
+    platform: Platform, head_bytes: int, itemsize: int, block_size: int, plain_pages: bool
+) -> AttentionTiles:
     """`plain_pages`: keys and values are in the queries' 16-bit dtype, and their widths are powers of two."""
     if platform.is_hopper and head_bytes <= 256:
         if block_size >= 64 and plain_pages:
             return AttentionTiles(128, 64, 4, 2, tma=True)
         return AttentionTiles(128, 64, 8, 5)
+    if platform.is_hopper and head_bytes <= 1024 and itemsize == 2:  # Half of the registers hold the outputs.
+        queries = 65536 // head_bytes
+        return AttentionTiles(queries, queries // 2, 8, 2, tma=block_size >= 64 and plain_pages)
     roomy = platform.shared_memory_bytes >= 160 * 1024
     return _fit_heads(AttentionTiles(128, 64, 8, 3) if roomy else AttentionTiles(64, 32, 4, 2), head_bytes)
 
 
-def decode_tiles(platform: Platform, head_bytes: int, tokens: int) -> AttentionTiles:
+def decode_tiles(platform: Platform, head_bytes: int, itemsize: int, tokens: int) -> AttentionTiles:
     if platform.is_hopper and head_bytes <= 256:
         # A lone context is cut into fewer, deeper KV splits, which leaves less to merge.
         return AttentionTiles(16, 128, 4, 5) if tokens == 1 else AttentionTiles(16, 128, 4, 3, 2)
+    if platform.is_hopper and head_bytes <= 1024 and itemsize == 2:
+        return AttentionTiles(16, 32768 // head_bytes, 4, 4)
     return _fit_heads(AttentionTiles(16, 64, 4, 2 if platform.vendor == "amd" else 3, 2), head_bytes)
 
 

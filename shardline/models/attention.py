@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from shardline.checkpoint.config_fields import Fields
-from shardline.checkpoint.tensors import Linear, Tensors
+from shardline.checkpoint.tensors import Linear, Plain, Tensors
 from shardline.models.rope import RopeSpec, read_rope, rope_settings
 from shardline.models.sharding import head_rows
 from shardline.models.sublayer import Scope, StepSize, Sublayer, Values
@@ -28,22 +28,29 @@ class Attention(Sublayer):
     head_dim: int  # Of queries and keys.
     value_dim: int
     rope: RopeSpec
-    window: int | None = None  # A sliding window. No kernel masks one, so it caps the model's context.
+    window: int | None = None  # A sliding window, which counts the token itself.
+    scale: float | None = None  # Of the scores, if it is not 1 / sqrt(head_dim).
     qkv_bias: bool = False
     output_bias: bool = False
     q_norm: str | None = None
     k_norm: str | None = None
+    v_norm: bool = False  # An RMSNorm without weights.
+    k_eq_v: bool = False  # There is no `v_proj`: `k_proj`'s output serves.
+    gated: bool = False  # In `q_proj`, each head's query is followed by the logits of a sigmoid gate on its output.
     fused_qkv: str | None = None  # One stored projection with all queries, then all keys, then all values.
     sinks: Sinks | None = None
+    sink_logits: str | None = None  # One more score for each head, with no value.
     module: str = "self_attn"
 
     def tensors(self, scope: Scope) -> Tensors:
         scope, (heads, kv_heads) = scope.within(self.module), scope.shard.heads(self.heads, self.kv_heads)
         rows = {
-            "q_proj": head_rows(self.heads, heads, self.head_dim),
+            "q_proj": head_rows(self.heads, heads, self.head_dim * (1 + self.gated)),
             "k_proj": head_rows(self.kv_heads, kv_heads, self.head_dim),
             "v_proj": head_rows(self.kv_heads, kv_heads, self.value_dim),
         }
+        if self.k_eq_v:
+            del rows["v_proj"]
         qkv = scope.column_parallel(rows, self.qkv_bias)
         if self.fused_qkv:
             *firsts, total = accumulate((count for count, _ in rows.values()), initial=0)
@@ -54,6 +61,8 @@ class Attention(Sublayer):
         for role, name in (("q_norm", self.q_norm), ("k_norm", self.k_norm)):
             if name:
                 tensors[role] = scope.norm(name, self.head_dim)
+        if self.sink_logits:
+            tensors["sink_logits"] = Plain({scope.prefix + self.sink_logits: (self.heads, heads)}, float32=True)
         if sinks := self.sinks:
             tensors["sink_keys"] = scope.replicated(sinks.keys, sinks.count, self.kv_heads, self.head_dim)
             if sinks.values:
@@ -63,12 +72,16 @@ class Attention(Sublayer):
     def cache(self, scope: Scope) -> Values:
         return Values(self._held(scope)[1] * (self.head_dim + self.value_dim))
 
+    def cache_read(self, scope: Scope, context: float) -> Values:
+        return super().cache_read(scope, min(context, self.window or context))
+
     def attention_flops(self, scope: Scope, prompt: int) -> float:
-        return prompt**2 * self._held(scope)[0] * (self.head_dim + self.value_dim)
+        unseen = max(0, prompt - (self.window or prompt))
+        return (prompt**2 - unseen**2) * self._held(scope)[0] * (self.head_dim + self.value_dim)
 
     def scratch_bytes(self, scope: Scope, step: StepSize) -> int:
         heads, kv_heads = self._held(scope)
-        values = heads * self.head_dim + (heads + kv_heads) * (self.head_dim + self.value_dim)
+        values = heads * self.head_dim * (1 + 2 * self.gated) + (heads + kv_heads) * (self.head_dim + self.value_dim)
         return step.tokens * values * step.value_bytes
 
     def _held(self, scope: Scope) -> list[int]:

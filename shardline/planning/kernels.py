@@ -29,7 +29,8 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
                 dispatcher.resolve(mla.DSA_TOPK, mla.IndexerShape(itemsize, *sizes))
         elif isinstance(each, Attention):
             heads = (each.head_dim, each.value_dim, each.heads // each.kv_heads)
-            paged = attention.AttentionShape(itemsize, *heads, settings.block_size, fp8_cache, bool(each.sinks))
+            options = (fp8_cache, bool(each.sinks), bool(each.sink_logits), bool(each.window), each.gated)
+            paged = attention.AttentionShape(itemsize, *heads, settings.block_size, *options)
             dispatcher.resolve(attention.ROPE_AND_CACHE, None)
             dispatcher.resolve(attention.PAGED_ATTENTION, paged)
     for op in (*([moe.FUSED_MOE] if spec.has(Moe) else []), *sampling.OPS):

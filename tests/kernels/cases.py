@@ -233,6 +233,14 @@ def random_cache(blocks, kv_heads, block_size, key_width, value_width, dtype):
     return KVCache(*(randn(blocks, kv_heads, block_size, width, dtype=dtype) for width in (key_width, value_width)))
 
 
+def spread_blocks(cache):
+    """A copy whose blocks lie apart, as in a pool that several layers share."""
+    blocks, kv_heads, *page = cache.keys.shape
+    pool = cache.keys.new_full((blocks, 2 * kv_heads + 3, *page), float("nan"))
+    keys, values = pool[:, 1 : 1 + kv_heads], pool[:, -kv_heads:]
+    return cache._replace(keys=keys.copy_(cache.keys), values=values.copy_(cache.values))
+
+
 def with_prompts(batch):
     """As the runner does in an eager step."""
     first = int((batch.entries.starts.diff() > 1).nonzero()[0])

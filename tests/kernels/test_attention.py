@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from shardline.kernels.layouts import KVCache, Rope
+from shardline.kernels.layouts import KVCache, QkvLayout, Rope
 from tests.kernels.cases import (
     DEVICE,
     DTYPES,
@@ -14,6 +14,7 @@ from tests.kernels.cases import (
     randn,
     random_cache,
     random_norm,
+    spread_blocks,
 )
 
 # (tokens in the step, context) of each entry. Entry 2 is frozen in the tests.
@@ -54,6 +55,22 @@ def test_rope_and_cache_sums_split_k_partials(fused):
     expected = KVCache(*(pages.clone() for pages in cache[:2]))
     q = fused.rope_and_cache(parts, batch, cache, rope, norm, norm)
     assert_close(q, REFERENCE.rope_and_cache(parts, batch, expected, rope, norm, norm))
+    for pages, wanted in zip(cache[:2], expected[:2], strict=True):
+        assert_close(pages.flatten(0, 2), wanted.flatten(0, 2))
+
+
+@pytest.mark.parametrize(
+    ("layout", "width", "rotary"),
+    [(QkvLayout(gated=True), 256, 64), (QkvLayout(k_eq_v=True, v_norm_eps=1e-6), 512, 512)],
+)
+def test_rope_and_cache_takes_gates_and_keys_as_values(fused, layout, width, rotary):
+    batch, blocks = make_batch([(1, 40), (2, 19)])
+    parts = randn(3, 2, (6 * (1 + layout.gated) + 3 * (2 - layout.k_eq_v)) * width)
+    rope, norm = Rope(randn(40, 2, rotary // 2), False), random_norm(width, torch.float32)
+    expected = random_cache(blocks, 3, 16, width, width, torch.float32)
+    cache = spread_blocks(expected)
+    q = fused.rope_and_cache(parts, batch, cache, rope, norm, norm, layout)
+    assert_close(q, REFERENCE.rope_and_cache(parts, batch, expected, rope, norm, norm, layout))
     for pages, wanted in zip(cache[:2], expected[:2], strict=True):
         assert_close(pages.flatten(0, 2), wanted.flatten(0, 2))
 
@@ -109,11 +126,54 @@ def test_every_query_attends_to_the_sinks_once(fused, sizes, heads, key_width, v
     assert_close(fused.paged_attention(q, batch, cache, key_width**-0.5)[live], expected[live])
 
 
-def test_reference_attention_follows_the_formula():
-    batch, blocks = make_batch([(300, 310)])
+LONG = [*MIXED, (1, 9000), (1300, 3000)]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "heads", "kv_heads", "width", "block_size", "window", "options"),
+    [
+        (MIXED, 4, 2, 16, 16, 20, "sinks"),
+        (MIXED, 3, 1, 16, 128, 300, "gated"),
+        (MIXED[:5], 2, 1, 16, 8, None, "sinks gated"),
+        *(
+            on_gpu(sizes, *shape)
+            for sizes in (LONG, DECODES, [(1, 300)], [(1, 20001)])
+            for shape in [
+                (64, 8, 64, 64, 128, "sinks"),  # gpt-oss.
+                (64, 8, 64, 64, None, "sinks"),
+                (24, 4, 256, 64, None, "gated"),  # Qwen3.5.
+                (16, 1, 256, 128, None, "gated"),
+                (16, 8, 256, 64, 1024, ""),  # Gemma 4.
+                (16, 2, 512, 64, None, ""),
+                (32, 16, 128, 64, 1024, ""),  # Gemma 3.
+                (32, 16, 128, 64, None, ""),
+            ]
+        ),
+    ],
+)
+def test_windows_sink_logits_and_gates(fused, sizes, heads, kv_heads, width, block_size, window, options):
+    dtype = torch.float32 if width == 16 else torch.bfloat16
+    batch, blocks = make_batch(sizes, block_size, frozen=[2], padding=3) if sizes[1:] else make_batch(sizes, block_size)
+    cache = spread_blocks(random_cache(blocks, kv_heads, block_size, width, width, dtype))
+    cache = cache._replace(window=window, sink_logits=randn(heads, scale=3) if "sinks" in options else None)
+    for row, (count, context) in zip(batch.entries.rows.tolist(), sizes, strict=False):
+        freed = max(0, context - count + 1 - (window or context)) // block_size
+        for pages in cache[:2]:
+            pages[batch.blocks[row, :freed]] = math.nan
+            pages[batch.blocks[row, (context - 1) // block_size], :, (context - 1) % block_size + 1 :] = math.nan
+    q, live = randn(len(batch.slots), heads, width * (1 + ("gated" in options)), dtype=dtype, scale=2), batch.slots >= 0
+    expected = REFERENCE.paged_attention(q, batch, cache, width**-0.5)
+    assert_close(fused.paged_attention(q, batch, cache, width**-0.5)[live], expected[live])
+
+
+@pytest.mark.parametrize(("window", "sink_logits"), [(None, None), (7, randn(6))])
+def test_reference_attention_follows_the_formula(window, sink_logits):
+    batch, blocks = make_batch([(300, 340)])
     cache, q = random_cache(blocks, 2, 16, 8, 4, torch.float32), randn(300, 6, 8)
-    out = REFERENCE.paged_attention(q, batch, cache, 0.3)
+    out = REFERENCE.paged_attention(q, batch, cache._replace(window=window, sink_logits=sink_logits), 0.3)
     for token, head in [(0, 0), (255, 2), (256, 3), (299, 5)]:
-        position = torch.arange(10 + token + 1, device=DEVICE)
+        position = torch.arange(40 + token + 1, device=DEVICE)[-(window or 0) :]
         keys, values = (pages[batch.blocks[0, position // 16], head // 3, position % 16] for pages in cache[:2])
-        assert_close(out[token, head][None], ((keys @ q[token, head] * 0.3).softmax(0) @ values)[None])
+        scores = keys @ q[token, head] * 0.3
+        share = 1 if sink_logits is None else (scores.logsumexp(0) - sink_logits[head]).sigmoid()
+        assert_close(out[token, head][None], share * (scores.softmax(0) @ values)[None])

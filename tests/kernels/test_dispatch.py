@@ -104,7 +104,7 @@ def test_a_table_chooses_among_the_implementations_that_can_run(name, bias, expe
         (PAGED_ATTENTION, GQA, "CUDA"),
         (PAGED_ATTENTION, GQA._replace(fp8_cache=True), "Triton"),
         (PAGED_ATTENTION, GQA._replace(itemsize=4), "Triton"),
-        (PAGED_ATTENTION, GQA._replace(key_dim=512), "reference (head_dim 512 is over 256)"),
+        (PAGED_ATTENTION, GQA._replace(key_dim=1024), "reference (head_dim 1024 is over 512)"),
         (MLA_ATTENTION, MLA._replace(rank=1024), "reference (kv_lora_rank 1024 is over 512)"),
         (MLA_ABSORBED, MLA, "CUDA"),
         (MLA_ABSORBED, MLA._replace(rank=256), "Triton"),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.elementwise.reference import rms_norm
-from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Output
+from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Output, QkvLayout
 from shardline.models.attention import Attention
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
@@ -42,10 +42,12 @@ class AttentionLayer:
         self._ops, self._norm, self._form, self._rope = build.ops, norm, form, build.rope(spec.rope)
         self._format = CacheFormat(build, scope.within(spec.module), "kv")
         held, kv_heads = build.weights.declare(spec.tensors(scope)), scope.shard.heads(spec.heads, spec.kv_heads)[1]
-        self._kv_heads, self._widths, self._scale = len(kv_heads), (spec.head_dim, spec.value_dim), spec.head_dim**-0.5
+        self._kv_heads, self._widths = len(kv_heads), (spec.head_dim, spec.value_dim)
+        self._scale, self._window = spec.scale or spec.head_dim**-0.5, spec.window
+        self._layout = QkvLayout(spec.gated, spec.k_eq_v, scope.norm_eps if spec.v_norm else None)
         self._qkv, self._output = held["qkv"], held["output"]
         self._q_norm, self._k_norm = held.get("q_norm"), held.get("k_norm")
-        self._sinks = []
+        self._sinks, self._sink_logits = [], held.get("sink_logits")
         if spec.sinks:
             keys = held["sink_keys"]
             if k_norm := self._k_norm:  # They have no position, so they get no RoPE.
@@ -56,14 +58,15 @@ class AttentionLayer:
     def new_cache(self, blocks: int, block_size: int) -> KVCache:
         keys, values = (self._format.pages(blocks, self._kv_heads, block_size, width) for width in self._widths)
         key_scale, value_scale = self._format.scales or (1.0, 1.0)
-        return KVCache(keys, values, key_scale, value_scale, *self._sinks)
+        cache = KVCache(keys, values, key_scale, value_scale, *self._sinks)
+        return cache._replace(sink_logits=self._sink_logits, window=self._window)
 
     def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         """Caches all tokens. Returns only those at the batch's logits indices, if it has any."""
         assert isinstance(cache, KVCache)
         x, residual = self._ops.norm_linear(*self._norm(states), self._qkv, Output.PARTIALS)
         if self._kv_heads:
-            x = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm)
+            x = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm, self._layout)
         if batch.logits_indices is not None:
             # In this order: under PDL, decode attention reads the batch before the previous kernel ends.
             batch = _as_decodes(batch)
