@@ -28,3 +28,4 @@ MAX_ECHO_LENGTH = 2**24  # The characters of prompts that a reply repeats, or th
 # A client that stalls must not keep its place.
 BODY_SECONDS = 60
 WRITE_SECONDS = 60
+KEEP_ALIVE_SECONDS = 5.0  # Proxies and clients drop a stream that is silent while a long call is held.

@@ -9,6 +9,7 @@ from typing import ClassVar
 from shardline.coordinator.engine.interface import TokenLogprobs
 from shardline.coordinator.front.choice import Delta, new_call_id
 from shardline.coordinator.front.json_text import to_json
+from shardline.coordinator.front.limits import KEEP_ALIVE_SECONDS
 from shardline.coordinator.front.openai.logprobs import Json, LogprobShapes
 from shardline.coordinator.front.openai.request import OpenAIRequest
 from shardline.coordinator.front.parsing.parsed import ToolCall
@@ -17,7 +18,6 @@ from shardline.coordinator.front.served_model import Job
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 
 _PLACEHOLDER = "\0"
-_KEEP_ALIVE_SECONDS = 5.0  # Proxies and clients drop a stream that is silent while a long call is held.
 _IDS_PER_LOGPROB = 16  # Writing so many token ids costs about as much as writing one logprob.
 
 
@@ -69,7 +69,7 @@ class ResponseWriter(ABC):
             example = to_json(self.chunk(Delta(delta.index, [], None, None, text=_PLACEHOLDER)))
             around = self._around_text[delta.index] = example.rpartition(to_json(_PLACEHOLDER))
         if not delta.text:
-            if (now := time.monotonic()) - self._kept_alive_at < _KEEP_ALIVE_SECONDS:
+            if (now := time.monotonic()) - self._kept_alive_at < KEEP_ALIVE_SECONDS:
                 return ""
             self._kept_alive_at = now
         return f"{around[0]}{to_json(delta.text)}{around[2]}"

@@ -1,6 +1,5 @@
 """OpenAI's routes, and vLLM's for tokenising."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -9,10 +8,11 @@ from aiohttp import web
 from shardline.coordinator.front.call import CURRENT_CALL
 from shardline.coordinator.front.chat_prompt import read_chat_prompt
 from shardline.coordinator.front.choice import Delta
-from shardline.coordinator.front.http.errors import describe, read_body
+from shardline.coordinator.front.http.adapter import answer_aside, begin_stream, generate
+from shardline.coordinator.front.http.errors import describe
 from shardline.coordinator.front.http.openapi import document
-from shardline.coordinator.front.http.writer import begin, send_body, send_json, write
-from shardline.coordinator.front.json_text import json_pieces, to_json
+from shardline.coordinator.front.http.writer import send_json, write
+from shardline.coordinator.front.json_text import to_json
 from shardline.coordinator.front.openai.logprobs import Json, LogprobShapes
 from shardline.coordinator.front.openai.request import (
     DetokenizeRequest,
@@ -23,19 +23,12 @@ from shardline.coordinator.front.openai.request import (
     TokenizeText,
     UnknownFieldLog,
     check_model,
-    open_body,
     read_openai_request,
 )
 from shardline.coordinator.front.openai.response import ChatWriter, CompletionWriter, ResponseWriter
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest, TextPrompt
 from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
-
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # Keeps nginx from holding tokens back.
-}
 
 
 class OpenAIRoutes:
@@ -50,10 +43,10 @@ class OpenAIRoutes:
         return await self._generate(http, chat=False)
 
     async def tokenize(self, http: web.Request) -> web.StreamResponse:
-        return await self._answer_aside(http, _tokenize)
+        return await answer_aside(http, self._service, _tokenize)
 
     async def detokenize(self, http: web.Request) -> web.StreamResponse:
-        return await self._answer_aside(http, _detokenize)
+        return await answer_aside(http, self._service, _detokenize)
 
     async def models(self, http: web.Request) -> web.Response:
         cards = [self._model_card(name) for name in self._service.model_names]
@@ -76,28 +69,14 @@ class OpenAIRoutes:
             "system_fingerprint": self._service.engine.state.fingerprint,
         }
 
-    async def _answer_aside(self, http: web.Request, answer: Callable[[Json, Backend], Json]) -> web.StreamResponse:
-        service = self._service
-        service.backend()
-        async with service.preparing(for_queue=False) as hold:
-            body = await read_body(http, hold)
-            answered = await service.run_on_model(len(body), partial(_answer, answer, body, service.model_names))
-            hold(len(answered))  # Until it has been read.
-            return await send_body(http, answered)
-
     async def _generate(self, http: web.Request, chat: bool) -> web.StreamResponse:
         call, service = CURRENT_CALL.get(), self._service
         tokenizer = service.backend().model.tokenizer
-        async with service.preparing() as hold:
-            body = await read_body(http, hold)
-            generation, rest, jobs = await service.prepare(len(body), partial(_read, body, chat, service.model_names))
-            del body  # It may be large, and the reply long.
-        model, reply_fields, unknown_fields = rest
+        generation, (model, reply_fields, unknown_fields), reply = await generate(http, service, partial(_read, chat))
         self._unknown_fields.note(unknown_fields)
-        del rest, unknown_fields  # So may these.
-        call.log_prompts(generation.prompts)
+        del unknown_fields  # These may be large, and the reply long.
         request = OpenAIRequest(generation, model, reply_fields, [])
-        with await service.submit(generation, jobs, call) as reply:
+        with reply:
             format = (ChatWriter if chat else CompletionWriter)(request, reply, tokenizer, call.request_id)
             if request.reply.stream:
                 return await self._stream(http, reply, format, request.reply.stream_options.include_usage)
@@ -110,9 +89,7 @@ class OpenAIRoutes:
         self, http: web.Request, reply: Reply, format: ResponseWriter, include_usage: bool
     ) -> web.StreamResponse:
         call = CURRENT_CALL.get()
-        # Only the workers can find some grammars' faults, and those should still be a 400.
-        delta = await reply.read() if reply.choices[0].job.sampling.grammar else None
-        response = await begin(http, _STREAM_HEADERS)
+        response, delta = await begin_stream(http, reply)
         with suppress(ConnectionError):  # The client has gone, so there is nobody to tell.
             try:
                 delta = delta or await reply.read()
@@ -142,13 +119,9 @@ def _events(*payloads: str) -> bytes:
     return "".join(f"data: {payload}\n\n" for payload in payloads).encode()
 
 
-def _read(body: bytes, chat: bool, names: list[str]) -> tuple[GenerationRequest, tuple[str, ReplyFields, list[str]]]:
+def _read(chat: bool, body: bytes, names: list[str]) -> tuple[GenerationRequest, tuple[str, ReplyFields, list[str]]]:
     request = read_openai_request(body, chat, names)
     return request.generation, (request.model, request.reply, request.unknown_fields)
-
-
-def _answer(answer: Callable[[Json, Backend], Json], body: bytes, names: list[str], backend: Backend) -> bytes:
-    return "".join(json_pieces(answer(open_body(body, names), backend))).encode()
 
 
 def _tokenize(values: Json, backend: Backend) -> Json:

@@ -88,7 +88,7 @@ async def test_a_stream_is_kept_alive_while_a_call_is_held(server, http, monkeyp
     server.engine.script, server.engine.chunk_size = [*ids(call("weather", "Oslo")), EOS], 1
     body = {"messages": HELLO, "tools": TOOLS}
     quiet = await events(http, CHAT, body)
-    monkeypatch.setattr("shardline.coordinator.front.openai.response._KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("shardline.coordinator.front.openai.response.KEEP_ALIVE_SECONDS", 0)
     chunks = await events(http, CHAT, body)
     assert len(chunks) > len(quiet) and chunks[1]["choices"][0]["delta"] == {"content": ""}
 
