@@ -10,7 +10,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from shardline.config.settings import Settings
-from shardline.config.syntax_names import reasoning_syntax_name, tool_syntax_name
 from shardline.coordinator.front.access import ApiKeys
 from shardline.errors import ConfigError
 from shardline.system.ports import address, is_loopback, listen
@@ -41,10 +40,6 @@ def check_flags(settings: Settings) -> KeyPair | None:
     if settings.port == settings.grpc_port != 0:
         raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
     ApiKeys(settings.api_key)
-    if settings.tool_call_parser:
-        tool_syntax_name(settings.tool_call_parser)
-    if settings.reasoning_parser:
-        reasoning_syntax_name(settings.reasoning_parser)
     if settings.ssl_certfile is None:
         if settings.ssl_keyfile is not None:
             raise ConfigError("--ssl-keyfile needs --ssl-certfile.")

@@ -54,7 +54,7 @@ class Options:
 
     @property
     def rows_in_flight(self) -> int:
-        """A full batch on every replica, and as many again waiting to take the places that come free."""
+        """By default, twice a full batch for each replica, so that its queue is never empty."""
         return self.concurrency or 2 * self.settings.max_num_seqs * self.settings.data_parallel_size
 
     @property
@@ -74,7 +74,7 @@ class Options:
         return self.settings.log_format == "text"
 
     def server(self, url: str | None = None, api_key: str | None = None) -> Server:
-        """The endpoint, unless the job's own server is given."""
+        """Where rows are sent: to `url`, which is the job's own server, or else to --endpoint."""
         if url is None:
             assert self.endpoint is not None
             url, api_key = base_url(self.endpoint), next(iter(self.settings.api_key), None)

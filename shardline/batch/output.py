@@ -36,7 +36,7 @@ def is_output(path: Path) -> bool:
 
 
 def rows_in_a_part(rows: int, size_bytes: int) -> int:
-    """A part is what a crash can lose, so even a small job has many. It is also a task and a file, so none is tiny."""
+    """The size of a part: small, since a crash loses unsaved parts, but not tiny, since each is a task and a file."""
     wanted = min(rows // _ENOUGH_PARTS, _PART_BYTES * rows // max(size_bytes, 1), _MOST_PART_ROWS)
     return max(wanted, _LEAST_PART_ROWS)
 
@@ -54,7 +54,7 @@ def save_part(folder: Path, number: int, lines: bytes) -> None:
 
 
 class Output:
-    """Use `claim`, then `begin`, and `finish` once every part is saved in `folder`."""
+    """A job's output. Call `claim`, then `begin`, and `finish` once every part is saved in `folder`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -194,7 +194,7 @@ class Output:
         _write_whole(self.folder / _MANIFEST, [json.dumps(self._manifest, indent=2).encode()])
 
     def _tidy(self, made: bool) -> None:
-        """A run that saved nothing leaves nothing."""
+        """Remove temporary files, and the job's state too if no result was saved."""
         for stale in self.folder.glob(f"{_UNFINISHED}*"):
             stale.unlink()
         if not self._has_results() and (self._manifest or not (self.folder / _MANIFEST).exists()):
@@ -219,7 +219,7 @@ def _digest(path: Path) -> str:
 
 
 def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
-    """After a crash or a power cut, `path` is as it was or has all the pieces."""
+    """Write atomically: after a crash or a power cut, `path` is as it was or has all the pieces."""
     unfinished = path.with_name(f"{_UNFINISHED}{secrets.token_hex(8)}")
     with _writing(path):
         with unfinished.open("xb") as file:

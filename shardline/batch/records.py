@@ -13,7 +13,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class AmbiguousRows(BadRow):
-    """A fault that may lose or misread other rows too, so a new job refuses the file."""
+    """A bad row that may hide or corrupt other rows too, so a new job refuses the whole file."""
 
 
 class Record(NamedTuple):

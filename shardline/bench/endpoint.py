@@ -32,7 +32,7 @@ _WORDS = (  # noqa: SIM905  # A list would take a line for each.
 
 @dataclass(frozen=True)
 class Dialect:
-    """One way to ask for the same reply."""
+    """The route and fields of a request. Servers differ in which they accept."""
 
     route: str
     token_ids: bool = False
@@ -41,7 +41,7 @@ class Dialect:
     stream_options: tuple[str, ...] = ("include_usage", "continuous_usage_stats")
 
     def simplifications(self) -> list["Dialect"]:
-        """Itself, then with less and less that a server could reject."""
+        """This dialect, then fallbacks that drop the optional fields which a server may reject."""
         return [
             replace(self, stream_options=self.stream_options[:kept], ignore_eos=ignore_eos)
             for kept in (2, 1, 0)

@@ -93,7 +93,7 @@ async def _run_stage(endpoint: Endpoint, stage: Stage, report: LoadReport) -> No
 
 
 async def _sleep_until(moment: float) -> None:
-    """Does not yield when late: one request for each turn of a busy loop would cap the rate."""
+    """Return at once if `moment` has passed: yielding would cap the rate at one request a loop iteration."""
     while (left := moment - perf_counter()) > 0:  # uvloop's timers count whole milliseconds, and can fire early.
         await asyncio.sleep(max(left, 0.001))
 

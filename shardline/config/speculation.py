@@ -38,7 +38,7 @@ class Speculation:
 
     @property
     def forced_chance(self) -> float | None:
-        """That of keeping a draft when all before it were kept."""
+        """The probability of accepting a draft after all before it, such that the mean is `forced_acceptance`."""
         if self.forced_acceptance is None:
             return None
         low, high = 0.0, 1.0
@@ -49,7 +49,7 @@ class Speculation:
         return low
 
     def most_rows(self, max_rows: int, max_step_tokens: int) -> int:
-        """Of a step that speculates."""
+        """The largest batch that is still decoded speculatively."""
         return min(max_rows, min(max_step_tokens, _MOST_VERIFIED_TOKENS) // self.width)
 
     def check_model(self, architecture: str, draft_layers: int) -> None:

@@ -80,7 +80,7 @@ def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
 
 
 def suggest_4_bits(layout: Layout) -> list[str]:
-    """A sentence, if a 4-bit release would fit the same GPUs. It is sized as NVFP4, whose scales take the most."""
+    """Suggest a 4-bit release, if one would fit the same GPUs. It is sized as NVFP4, whose scales take the most."""
     if layout.spec.has_4_bits:
         return []
     spec = replace(layout.spec, quantization=Quantization((Fp4.read(Fields({}, "NVFP4")),)))
@@ -116,7 +116,7 @@ def shortfall(layout: Layout) -> str:
 
 
 def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
-    """Each change that is enough alone. If none is without more GPUs, then the first few together."""
+    """Flags that make the model fit: more ranks, and each memory saving that suffices, or else several combined."""
     settings, spec = layout.settings, layout.spec
     wanted = _wanted_context(layout)
 

@@ -89,9 +89,9 @@ class AsyncClient(BaseClient[AsyncStream]):
         await self.close()
 
     async def _let_earlier_leave(self) -> None:
-        """gRPC sends on the loop's next turn, so the server would idle until all of a `gather` had been built.
+        """Yield to the event loop, so that the first requests of a large `gather` are sent before the rest are built.
 
-        Each turn starts twice as many as the last, so a loop with slow turns is not held up for long.
+        gRPC sends only on the loop's next iteration. Each iteration starts twice as many requests as the last.
         """
         earlier = self._burst
         self._burst += 1

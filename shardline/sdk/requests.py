@@ -47,7 +47,7 @@ class Options(TypedDict, total=False):
 
 
 class ChatOptions(Options, total=False):
-    """Those of the calls that answer messages. Tools and the choice of one have OpenAI's shapes."""
+    """The keyword arguments of `chat` and `stream_chat`. `tools` and `tool_choice` have OpenAI's shapes."""
 
     chat_template_kwargs: Mapping[str, Any] | None
     tools: Tools | None
@@ -57,7 +57,7 @@ class ChatOptions(Options, total=False):
 
 
 class TokenizeOptions(TypedDict, total=False):
-    """Those of `tokenize`, which mean the same as in ChatOptions."""
+    """The keyword arguments of `tokenize`, which mean the same as in ChatOptions."""
 
     add_special_tokens: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -130,7 +130,7 @@ def generate_request(prompt: pb.Prompt, options: Options) -> pb.GenerateRequest:
             elif name == "structured_outputs":
                 request.options.structured_outputs.CopyFrom(_structured_outputs(**value))
             elif name in pb.GenerateOptions.DESCRIPTOR.fields_by_name:
-                given = [value] if name == "stop" and isinstance(value, str) else value
+                given: Any = [value] if name == "stop" and isinstance(value, str) else value
                 request.options.MergeFrom(pb.GenerateOptions(**{name: given}))
     return _within_limit(request)
 
@@ -173,7 +173,7 @@ def _within_limit(request: _Request) -> _Request:
 
 @contextmanager
 def _blaming(name: str, value: object) -> Iterator[None]:
-    """protobuf's own errors do not say which argument was wrong."""
+    """Turn a type error into an InvalidRequestError that names the argument, as protobuf's errors do not."""
     try:
         yield
     except (TypeError, ValueError, OverflowError) as error:

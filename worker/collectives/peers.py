@@ -1,4 +1,4 @@
-"""Our all-reduce over peer memory on CPUs, and opening it or its GPU version on all ranks or on none."""
+"""Our shared-memory all-reduce for CPUs. `open_peers` sets up that or the GPU's, and fails on all ranks together."""
 
 import mmap
 import os
