@@ -18,7 +18,7 @@ from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.fronts import Fronts
 from shardline.coordinator.preflight import check_model
 from shardline.models.spec import ModelSpec
-from shardline.planning import check_fit
+from shardline.planning.advice import check_fit
 from shardline.system import background
 from shardline.system.ports import is_loopback
 from shardline.system.progress import byte_progress

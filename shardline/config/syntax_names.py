@@ -30,14 +30,6 @@ REASONING_PARSERS = {
 }
 
 
-def tool_syntax_name(given: str) -> str:
-    return TOOL_PARSERS[check_name(TOOL_PARSERS, "--tool-call-parser", given)]
-
-
-def reasoning_syntax_name(given: str) -> str:
-    return REASONING_PARSERS[check_name(REASONING_PARSERS, "--reasoning-parser", given)]
-
-
 def check_name(names: Mapping[str, str], flag: str, given: str) -> str:
     if given in names:
         return given

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.families import parse_model_spec
-from shardline.planning import check_fit
+from shardline.planning.advice import check_fit
 from tests.commands import invoke
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fake_nvml import install_fake_nvml

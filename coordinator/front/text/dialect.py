@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from shardline.config.settings import Settings
-from shardline.config.syntax_names import OFF, reasoning_syntax_name, tool_syntax_name
+from shardline.config.syntax_names import OFF, REASONING_PARSERS, TOOL_PARSERS
 from shardline.coordinator.front.grammar.builder import Grammars, GrammarSource
 from shardline.coordinator.front.parsing.call_reader import NAME
 from shardline.coordinator.front.parsing.parser import ReplyForm, ReplyParser
@@ -56,8 +56,8 @@ class Dialect:
         self._tool_template = template and (template.for_tools or template)
         source = self._tool_template.source if self._tool_template else ""
         tools, reasoning = settings.tool_call_parser, settings.reasoning_parser
-        self.tool_parser = tool_syntax_name(tools) if tools else guess_tool_syntax(source) or spec.tool_syntax or OFF
-        self.reasoning_parser = reasoning_syntax_name(reasoning) if reasoning else guess_reasoning_syntax(source) or OFF
+        self.tool_parser = TOOL_PARSERS[tools] if tools else guess_tool_syntax(source) or spec.tool_syntax or OFF
+        self.reasoning_parser = REASONING_PARSERS[reasoning] if reasoning else guess_reasoning_syntax(source) or OFF
         self._tools_by_flag = bool(tools)
         self._hides_barred_tools = settings.exclude_tools_when_tool_choice_none
         # A grammar can make any model write a call, so one with no syntax of its own borrows the commonest.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from shardline.cli.command_line import parse_settings
 from shardline.config.syntax_names import OFF, REASONING_PARSERS, TOOL_PARSERS
 from shardline.coordinator.front.text import schemas
 from shardline.coordinator.front.text.dialect import ReplyPlan
@@ -135,9 +136,9 @@ def test_every_name_has_a_syntax_and_a_wrong_one_gets_a_suggestion():
     assert {*TOOL_PARSERS.values()} == {*TOOL_SYNTAXES, OFF}
     assert {*REASONING_PARSERS.values()} == {*REASONING_SYNTAXES, OFF}
     with pytest.raises(ConfigError, match=r"--tool-call-parser 'qwen3-coder'.*Did you mean qwen3_coder"):
-        dialect("qwen3-coder")
+        parse_settings(["m", "--tool-call-parser", "qwen3-coder"])
     with pytest.raises(ConfigError, match=r"--reasoning-parser.*Did you mean deepseek_r1"):
-        dialect(reasoning="deepseek-r1")
+        parse_settings(["m", "--reasoning-parser", "deepseek-r1"])
 
 
 def test_the_flag_beats_the_template_which_beats_the_architecture():
