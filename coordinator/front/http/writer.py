@@ -34,6 +34,7 @@ async def write(http: web.Request, response: web.StreamResponse, data: bytes, *,
         return
     try:
         for start in range(0, len(data), _WRITE_BYTES):
+            await asyncio.sleep(0)  # A write yields only to a slow reader, and megabytes would stall other streams.
             async with asyncio.timeout(limits.WRITE_SECONDS):
                 await response.write(data[start : start + _WRITE_BYTES])
         if last:
