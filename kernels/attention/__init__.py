@@ -32,10 +32,15 @@ class AttentionShape(NamedTuple):
         return cls(q.itemsize, key_dim, value_dim, q.shape[1] // kv_heads, block_size, *options)
 
 
-def _sm90_supports(shape: AttentionShape, platform: Platform) -> bool:
+def _sm90_decodes(shape: AttentionShape, platform: Platform) -> bool:
     plain_pages = shape.itemsize == 2 and not (shape.fp8_cache or shape.sinks) and shape.block_size >= 64
-    plain_pages &= not (shape.sink_logits or shape.window or shape.gated)
-    return platform.runs_sm90 and plain_pages and shape.key_dim == shape.value_dim == 128 and shape.group <= 16
+    heads_fit = shape.key_dim == shape.value_dim and shape.key_dim in (64, 128, 256) and shape.group <= 16
+    return platform.runs_sm90 and plain_pages and heads_fit
+
+
+def _sm90_supports(shape: AttentionShape, platform: Platform) -> bool:
+    is_plain = shape.key_dim == 128 and not (shape.sink_logits or shape.window or shape.gated)
+    return is_plain and _sm90_decodes(shape, platform)
 
 
 ROPE_AND_CACHE = triton_op("attention.rope", "rope_and_cache")
@@ -43,6 +48,7 @@ PAGED_ATTENTION = Op[AttentionShape](
     "paged_attention",
     (
         Implementation("CUDA", "attention.paged_sm90:paged_attention", _sm90_supports),
+        Implementation("CUDA decode, Triton prefill", "attention.paged_sm90:with_triton_prefill", _sm90_decodes),
         Implementation("Triton", "attention.paged:paged_attention"),
     ),
     lambda shape: first_over_limit(head_dim=(max(shape.key_dim, shape.value_dim), 512)),

@@ -30,7 +30,9 @@ _MERGED_AT_ONCE = 4096  # Values; more would cost the decode kernel its occupanc
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+def paged_attention(
+    gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float, only_chunks: bool = False
+) -> Tensor:
     assert q.is_contiguous()
     (tokens, heads, _), key_width = q.shape, cache.keys.shape[3]
     _, kv_heads, block_size, value_width = cache.values.shape
@@ -66,6 +68,8 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
             QUERIES=tiles.queries, KEYS=tiles.keys, TMA=tiles.tma,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
+    if only_chunks:
+        return out
 
     tiles = decode_tiles(gpu.platform, head_bytes, q.itemsize, tokens)
     splits = max(1, gpu.platform.sms * tiles.programs_per_sm // kv_heads)

@@ -1,33 +1,62 @@
 """Launching prefill.cu and decode.cu."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardline.kernels.attention import paged
 from shardline.kernels.layouts import Batch, KVCache
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.runtime.nvrtc import CudaKernel, TensorMap
 
-_WIDTH, _PAGE = 128, 64
-_STAGES = 4  # On an H100, both 3 and 6 were slower in a model: they change which kernels can run beside it.
+_PAGE = 64
+_RING_BYTES = 128 * 1024  # On an H100, 96 and 192 KiB were slower in a model: they change what can run beside it.
+
+_Constants = tuple[tuple[str, int], ...]
 
 
 def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+    out = torch.empty_like(q)
+    shape, args = _arguments(gpu, q, out, batch, cache, scale)
+    if batch.max_chunks:
+        gpu.launch_cuda(CudaKernel("attention/prefill", q.dtype, shape), *args)
+    _decode(gpu, q, batch, cache, shape, args)
+    return out
+
+
+def with_triton_prefill(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:
+    out = paged.paged_attention(gpu, q, batch, cache, scale, only_chunks=True)
+    _decode(gpu, q, batch, cache, *_arguments(gpu, q, out, batch, cache, scale))
+    return out
+
+
+def _arguments(
+    gpu: Launcher, q: Tensor, out: Tensor, batch: Batch, cache: KVCache, scale: float
+) -> tuple[_Constants, tuple[Any, ...]]:
+    """Those that both kernels take."""
     assert q.is_contiguous()
-    _, kv_heads, block_size, _ = cache.keys.shape
-    group, rows, out = q.shape[1] // kv_heads, len(batch.blocks), torch.empty_like(q)
+    _, kv_heads, block_size, width = cache.keys.shape
+    group = q.shape[1] // kv_heads
     shape = (("KV_HEADS", kv_heads), ("GROUP", group), ("BLOCK", block_size), ("BLOCK_STRIDE", cache.block_stride))
-    args = (
-        *(TensorMap(cache.as_rows(pages).view(-1, _PAGE, _WIDTH), _PAGE) for pages in cache[:2]), q, out,
+    return shape, (
+        *(TensorMap(cache.as_rows(pages).view(-1, _PAGE, width), _PAGE) for pages in cache[:2]), q, out,
         *batch.entries, batch.context_lens, batch.blocks, gpu.counters, batch.blocks.stride(0), len(batch.context_lens),
         scale * math.log2(math.e),
     )  # fmt: skip
-    if batch.max_chunks:
-        gpu.launch_cuda(CudaKernel("attention/prefill", q.dtype, shape), *args)
+
+
+def _decode(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, shape: _Constants, args: tuple[Any, ...]) -> None:
+    _, kv_heads, _, width = cache.keys.shape
+    group, rows = q.shape[1] // kv_heads, len(batch.blocks)
     slots = 2 * gpu.platform.sms * group
-    partials, log_weights = (q.new_empty(size, dtype=torch.float32) for size in (slots * _WIDTH, slots))
-    shared_bytes = _STAGES * 4 * _PAGE * _WIDTH + 16 * group * (_WIDTH + 8) + 8 * rows + 1024  # Its struct Shared.
-    constants = (*shape, ("MOST_ENTRIES", rows), ("STAGES", _STAGES))
-    gpu.launch_cuda(CudaKernel("attention/decode", q.dtype, constants, 160, shared_bytes), *args, partials, log_weights)
-    return out
+    partials, log_weights = (q.new_empty(size, dtype=torch.float32) for size in (slots * width, slots))
+    shared_bytes = _RING_BYTES + 16 * group * (width + 8) + 8 * rows + 1024  # Its struct Shared.
+    constants = (
+        *shape, ("WIDTH", width), ("MOST_ENTRIES", rows), ("STAGES", _RING_BYTES // (4 * _PAGE * width)),
+        ("WINDOW", cache.window or 0), ("SINK_LOGITS", int(cache.sink_logits is not None)),
+        ("GATED", int(q.shape[2] > width)),
+    )  # fmt: skip
+    kernel = CudaKernel("attention/decode", q.dtype, constants, 160, shared_bytes)
+    gpu.launch_cuda(kernel, *args, partials, log_weights, cache.sink_logits)

@@ -1,5 +1,6 @@
 // Causal attention for chunks of prompts over paged keys and values, with heads of 128.
-// The host defines KV_HEADS, GROUP, BLOCK and BLOCK_STRIDE. A tile of queries is 128 (token, head) pairs of one KV head.
+// The host defines KV_HEADS, GROUP, BLOCK and BLOCK_STRIDE.
+// A tile of queries is 128 (token, head) pairs of one KV head.
 //
 // One warp finds tiles and copies keys and values. Two warpgroups take 64 queries each, and ping-pong on
 // the tensor cores: while one multiplies, the other computes its softmax.

@@ -33,10 +33,10 @@ def rope_and_cache(
         _rope_and_cache, (len(qkv) * (ceil_div(heads, span) + ceil_div(kv_heads, span)),),
         qkv, q, gpu.loadable(cache.keys), gpu.loadable(cache.values), 1 / cache.key_scale, 1 / cache.value_scale,
         batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
-        layout.v_norm_eps, HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width, PAIRS=pairs,
-        INTERLEAVED=rope.interleaved, HEAD_SPAN=span, PAIR_SPAN=power_of_two(pairs), BLOCK_STRIDE=cache.block_stride,
+        layout.v_norm_eps, HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width,
+        PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=span, PAIR_SPAN=power_of_two(pairs),
         REST_SPAN=power_of_two(key_width - 2 * pairs), VALUE_SPAN=power_of_two(value_width), num_warps=2,
-        GATED=layout.gated, K_EQ_V=layout.k_eq_v, **parts_options(gpu, qkv, 128),
+        BLOCK_STRIDE=cache.block_stride, GATED=layout.gated, K_EQ_V=layout.k_eq_v, **parts_options(gpu, qkv, 128),
     )  # fmt: skip
     return q
 

@@ -35,7 +35,7 @@ def decode_tiles(platform: Platform, head_bytes: int, itemsize: int, tokens: int
         # A lone context is cut into fewer, deeper KV splits, which leaves less to merge.
         return AttentionTiles(16, 128, 4, 5) if tokens == 1 else AttentionTiles(16, 128, 4, 3, 2)
     if platform.is_hopper and head_bytes <= 1024 and itemsize == 2:
-        return AttentionTiles(16, 32768 // head_bytes, 4, 4)
+        return AttentionTiles(16, 32768 // head_bytes, 4, 5)
     return _fit_heads(AttentionTiles(16, 64, 4, 2 if platform.vendor == "amd" else 3, 2), head_bytes)
 
 

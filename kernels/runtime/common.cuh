@@ -249,10 +249,10 @@ INLINE uint4 gather_run(u32 a, u32 b, u32 c, u32 d) {
   return {a, b, c, d};
 }
 
-// One of a lane's two rows of `multiply`'s sums, times `factor`, as WIDTH 16-bit values. All lanes must call it.
-template <int WIDTH = 128>
+// One of a lane's two rows of `multiply`'s sums, times `factor`, as COLUMNS 16-bit values. All lanes must call it.
+template <int COLUMNS = 128>
 INLINE void store_row(half_t* target, const float* sums, int half, float factor, bool wanted) {
-  UNROLLED (int run = 0; run < WIDTH / 32; run++) {
+  UNROLLED (int run = 0; run < COLUMNS / 32; run++) {
     u32 pairs[4];
     UNROLLED (int j = 0; j < 4; j++) {
       const int at = 16 * run + 4 * j + 2 * half;

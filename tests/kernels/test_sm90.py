@@ -81,6 +81,20 @@ def test_attention_compiles_and_fits(shape):
 
 
 @pytest.mark.parametrize(
+    ("group", "width", "window", "gated"),
+    [(8, 64, 128, False), pytest.param(16, 256, None, True, marks=pytest.mark.full)],
+)
+def test_decode_attention_compiles_for_other_heads(group, width, window, gated):
+    launcher = ListingLauncher()
+    batch, blocks = make_batch([(1, 9)], 64, rows=4096)
+    cache = random_cache(blocks, 1, 64, width, width, torch.bfloat16)._replace(window=window, sink_logits=randn(group))
+    fused_ops(launcher).paged_attention(randn(1, group, width * (1 + gated), dtype=torch.bfloat16), batch, cache, 1.0)
+    (program,) = launcher.programs
+    assert nvrtc.compile_kernel(program).startswith(b"\x7fELF")
+    assert program.shared_bytes <= TARGETS["sm_90"].shared_memory_bytes
+
+
+@pytest.mark.parametrize(
     "shape", [(20, 512, 192, 64, 256), pytest.param((8, 512, 128, 64, 128), marks=pytest.mark.full)]
 )
 def test_mla_compiles_and_fits(shape):
