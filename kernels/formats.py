@@ -17,7 +17,7 @@ class DenseMatrix(NamedTuple):
     """Unquantised weights, in the model's dtype."""
 
     values: Tensor  # [(experts,) outputs, inputs], contiguous.
-    bias: Tensor | None = None  # [outputs]. Experts have none.
+    bias: Tensor | None = None  # [(experts,) outputs]
 
     @property
     def outputs(self) -> int:
@@ -31,7 +31,7 @@ class DenseMatrix(NamedTuple):
         return self.values.to(dtype)
 
     def expert(self, index: int) -> Self:
-        return self._replace(values=self.values[index])
+        return self._replace(values=self.values[index], bias=_of_expert(self.bias, index))
 
 
 class Fp8Matrix(NamedTuple):
@@ -61,7 +61,7 @@ class Fp8Matrix(NamedTuple):
         return (self.values.float() * scales[..., : self.inputs]).to(dtype)
 
     def expert(self, index: int) -> Self:
-        return self._replace(values=self.values[index], scales=self.scales[index])
+        return self._replace(values=self.values[index], scales=self.scales[index], bias=_of_expert(self.bias, index))
 
 
 class W4Matrix(NamedTuple):
@@ -101,8 +101,11 @@ class W4Matrix(NamedTuple):
         return weights.flatten(-2)[..., : self.inputs].to(dtype)
 
     def expert(self, index: int) -> Self:
-        zeros, row_scales = (None if each is None else each[index] for each in (self.zeros, self.row_scales))
-        return self._replace(values=self.values[index], scales=self.scales[index], zeros=zeros, row_scales=row_scales)
+        return self._make(each[index] if isinstance(each, Tensor) else each for each in self)
+
+
+def _of_expert(stack: Tensor | None, index: int) -> Tensor | None:
+    return None if stack is None else stack[index]
 
 
 Matrix = DenseMatrix | Fp8Matrix | W4Matrix

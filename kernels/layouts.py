@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shardline.kernels.activations import Activation
 from shardline.kernels.formats import Matrix
+from shardline.models.activations import Activation
 
 
 class RowTable(NamedTuple):
@@ -136,6 +136,14 @@ class QkvLayout(NamedTuple):
 PLAIN_QKV = QkvLayout()
 
 
+class PostNorm(NamedTuple):
+    """The norm of a sublayer's output, before the residual add."""
+
+    norm: Norm
+    scale: Tensor | None = None  # [1]. Multiplies the whole residual stream after the add.
+    branches: tuple[Norm, Norm] | None = None  # The output is the sum of two, each behind a norm of its own.
+
+
 class MlaWeights(NamedTuple):
     norm: Norm  # Of the latent, [rank].
     # Makes each head's key and value from the latent: [heads, nope_dim + value_dim, rank], in the model's dtype.
@@ -176,6 +184,9 @@ class Router(NamedTuple):
     turn: int
     turns: int
     usage: Tensor  # [2], int64. A call with a live token adds the distinct routed experts chosen, and 1.
+    logit_bias: Tensor | None = None  # [routed experts]
+    expert_scales: Tensor | None = None  # [routed experts]. Each multiplies its expert's weight, once renormalised.
+    norm: Norm | None = None  # Of the residual stream, if the router does not read the experts' input.
 
 
 class Experts(NamedTuple):

@@ -27,6 +27,8 @@ class Ops:
     commit_tokens = staticmethod(rows_reference.commit_tokens)
     embed = staticmethod(elementwise_reference.embed)
     add_rms_norm = staticmethod(elementwise_reference.add_rms_norm)
+    sandwich_norm = staticmethod(elementwise_reference.sandwich_norm)
+    soft_cap = staticmethod(elementwise_reference.soft_cap)
     linear = staticmethod(matmul_reference.linear)
     norm_linear = staticmethod(matmul_reference.norm_linear)
     output_projection = staticmethod(matmul_reference.output_projection)
@@ -60,6 +62,8 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
         lambda *args: None,
     ),
     **dict.fromkeys((elementwise.ADD_RMS_NORM, *matmul.NORMED_OPS, moe.FUSED_MOE), _hidden_size),
+    elementwise.SANDWICH_NORM: _hidden_size,
+    elementwise.SOFT_CAP: lambda *args: None,
     attention.PAGED_ATTENTION: attention.AttentionShape.of,
     mla.MLA_ATTENTION: mla.MlaShape.of,
     mla.DSA_TOPK: mla.IndexerShape.of,

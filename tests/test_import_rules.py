@@ -19,7 +19,7 @@ LAYERS = [
     "contracts models doctor.findings",
     "sdk system.supervisor system.child",  # The last two speak a contract with the processes that they start.
     "batch doctor",
-    "kernels.platform kernels.activations kernels.w4_packing",
+    "kernels.platform kernels.w4_packing",
     "kernels.formats",
     "kernels.dispatch kernels.layouts",
     "kernels.runtime",

@@ -1,11 +1,11 @@
-"""The activation of a gated MLP, in Triton."""
+"""The activation of a gated MLP, and logit soft-capping, in Triton."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.activations import Activation
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div
+from shardline.models.activations import Activation
 
 
 def activate_and_multiply(gpu: Launcher, gate_up: Tensor, activation: Activation) -> Tensor:
@@ -37,4 +37,24 @@ def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
     logit = gate
     if ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2 z).
         logit = 1.5957691216 * (gate + 0.044715 * gate * gate * gate)
+    elif ACTIVATION == "clamped_swiglu":
+        gate, up = tl.minimum(gate, 7.0), tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+        logit = 1.702 * gate
     return gate * tl.sigmoid(logit) * up
+
+
+def soft_cap(gpu: Launcher, logits: Tensor, cap: float) -> Tensor:
+    assert logits.is_contiguous()
+    tokens, width = logits.shape
+    gpu.launch(_soft_cap, (tokens * ceil_div(width, 2048),), logits, CAP=cap, WIDTH=width, SPAN=2048)
+    return logits
+
+
+@triton.jit
+def _soft_cap(logits: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr) -> None:
+    spans = (WIDTH + SPAN - 1) // SPAN
+    column = tl.program_id(0) % spans * SPAN + tl.arange(0, SPAN)
+    logits += (tl.program_id(0) // spans).to(tl.int64) * WIDTH + column
+    await_inputs(PDL)
+    wide = tl.load(logits, column < WIDTH, other=0.0).to(tl.float32)
+    tl.store(logits, CAP * (2 * tl.sigmoid(wide * (2 / CAP)) - 1), column < WIDTH)

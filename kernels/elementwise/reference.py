@@ -1,24 +1,24 @@
-"""The embedding look-up, RMSNorm and gated activations, in torch."""
+"""The embedding look-up, RMSNorm, gated activations and logit soft-capping, in torch."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.activations import Activation
-from shardline.kernels.layouts import Norm
+from shardline.kernels.layouts import Norm, PostNorm
+from shardline.models.activations import Activation
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+_ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "clamped_swiglu": lambda gate, up: F.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1),
 }
 
 
-def embed(token_ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
+def embed(token_ids: Tensor, weight: Tensor, first_id: int, scale: float = 1.0) -> Tensor:
     """weight: [run, hidden], for the ids from `first_id`. Returns [tokens, hidden], zero for ids outside the run."""
     held = (token_ids >= first_id) & (token_ids < first_id + len(weight))
-    return weight[(token_ids - first_id) * held] * held[:, None]
+    return weight[(token_ids - first_id) * held] * held[:, None] * scale
 
 
 def sum_partials(x: Tensor) -> Tensor:
@@ -39,10 +39,27 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor
     return rms_norm(summed, norm).to(x.dtype), summed
 
 
+def sandwich_norm(
+    x: Tensor, parallel: Tensor | None, residual: Tensor, post: PostNorm, norm: Norm
+) -> tuple[Tensor, Tensor]:
+    """As add_rms_norm, with x normed before the add. `parallel` is the second output if `post` has branches."""
+    output = sum_partials(x)
+    if post.branches:
+        assert parallel is not None
+        output = rms_norm(output, post.branches[0]) + rms_norm(parallel, post.branches[1])
+    wide = residual + rms_norm(output, post.norm)
+    return add_rms_norm((wide if post.scale is None else wide * post.scale).to(x.dtype), None, norm)
+
+
 def activate_and_multiply(gate_up: Tensor, activation: Activation) -> Tensor:
     """[tokens, 2 * width] to [tokens, width]; the gate is the first half."""
     gate, up = gate_up.float().tensor_split(2, dim=-1)
-    return (_ACTIVATIONS[activation](gate) * up).to(gate_up.dtype)
+    return _ACTIVATIONS[activation](gate, up).to(gate_up.dtype)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """It may overwrite `logits`."""
+    return (cap * (logits.float() / cap).tanh()).to(logits.dtype)
 
 
 def pre_norm(x: Tensor, residual: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor]:

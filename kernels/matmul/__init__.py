@@ -31,7 +31,9 @@ def _small_m_preferred(matmul: Matmul, platform: Platform) -> bool:
 
 def _sm90_supports(matmul: Matmul, platform: Platform) -> bool:
     can_quantise = not (matmul.group and matmul.gated) or matmul.output_group == 128
-    fits = matmul.rows % 256 == 0 and matmul.experts <= 1024  # The experts' counts are held in shared memory.
+    # A half-filled last tile, where there are enough whole ones to outweigh it.
+    has_tail = matmul.role == "experts_gate_up" and not matmul.group and matmul.outputs in range(576, 2**20, 128)
+    fits = (matmul.rows % 256 == 0 or has_tail) and matmul.experts <= 1024  # Their counts are held in shared memory.
     return _sm90_reads(matmul, platform) and can_quantise and fits
 
 

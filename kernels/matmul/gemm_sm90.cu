@@ -7,7 +7,8 @@
 // GEMM that is faster because it takes less power.
 
 constexpr int TOKENS = 128, STAGES = 4, ROW_BYTES = INPUTS * (FP8 ? 1 : 2), STEPS = ROW_BYTES / 128;
-constexpr int OUTPUT_TILES = OUTPUTS / (GATED ? 128 : 256);
+constexpr int OUTPUT_TILES = GATED ? (OUTPUTS + 127) / 128 : OUTPUTS / 256;
+constexpr int TAIL = OUTPUTS % 128;  // The outputs of a last, narrower tile. Only 16-bit gated experts may have one.
 constexpr int STEP_INPUTS = FP8 ? 128 : 64, LOADERS = EXPERTS ? 128 : FP8 ? 32 : 1;
 constexpr bool STREAM_K = !EXPERTS && !PAIRED && STEPS > 1;
 constexpr int TOKEN_TILES_TOGETHER = 16;  // Dense tiles in flight cover a square of the output, which keeps L2 warm.
@@ -63,6 +64,7 @@ struct Tile {
   }
   // Of either half of the weights, in blocks of 128 rows.
   INLINE int block(int half) const { return GATED ? half * OUTPUT_TILES + output_tile : 2 * output_tile + half; }
+  INLINE int weight_row(int half) const { return TAIL ? half * OUTPUTS + 128 * output_tile : 128 * block(half); }
 };
 
 INLINE void copy_weights(Shared& shared, const TensorMap& weights, const Tile& tile, int step, int stage) {
@@ -72,7 +74,7 @@ INLINE void copy_weights(Shared& shared, const TensorMap& weights, const Tile& t
     copy_box_to_pair(weights, shared.weights[stage][half], filled, step * STEP_INPUTS, 128 * tile.block(half), 0);
   } else {
     UNROLLED (int half = 0; half < 2; half++)
-      copy_box(weights, shared.weights[stage][half], filled, step * STEP_INPUTS, 128 * tile.block(half), tile.place);
+      copy_box(weights, shared.weights[stage][half], filled, step * STEP_INPUTS, tile.weight_row(half), tile.place);
   }
 }
 
@@ -280,13 +282,15 @@ extern "C" __global__ CLUSTER __launch_bounds__(384, 1) void gemm_sm90(
         continue;
       }
       if (GATED)
-        UNROLLED (int i = 0; i < 64; i++) sums[0][i] = ACTIVATION(sums[0][i]) * sums[1][i];
+        UNROLLED (int i = 0; i < 64; i++) sums[0][i] = ACTIVATION(sums[0][i], sums[1][i]);
       UNROLLED (int half = 0; half < 2; half++) {
         const u64 at = u64(pair[half]) * OUTPUTS + 128 * tile.block(0);
         const bool real = pair[half] >= 0;
         if (GATED && FP8) {
           const float scale = store_quantised(out + at, sums[0], half, fixed_scale, real);
           if (real && threadIdx.x % 4 == 0) out_scales[tile.output_tile * tokens * CHOICES + pair[half]] = scale;
+        } else if (TAIL && tile.output_tile == OUTPUT_TILES - 1) {
+          store_row<TAIL>((half_t*)out + at, sums[0], half, 1, real);
         } else {
           UNROLLED (int part = 0; part < (GATED ? 1 : 2); part++)
             store_row((half_t*)out + at + 128 * part, sums[part], half, 1, real);

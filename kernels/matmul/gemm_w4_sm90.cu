@@ -187,8 +187,8 @@ struct Epilogue {
   INLINE Epilogue(const Tile& tile, const float* row_scales, const half_t* biases, const int* all_pairs, int tokens) {
     const int r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
     UNROLLED (int half = 0; half < 2; half++) {
-      const int row = min(tile.weight_row(warp_row(half) + r), ROWS - 1);
-      factor[half] = FP4 ? row_scales[tile.place * ROWS + row] : 1, bias[half] = biases ? to_float(biases[row]) : 0;
+      const int row = tile.place * ROWS + min(tile.weight_row(warp_row(half) + r), ROWS - 1);
+      factor[half] = FP4 ? row_scales[row] : 1, bias[half] = biases ? to_float(biases[row]) : 0;
     }
     output = tile.first_output + warp_row(GATED ? 0 : c % 2);
     UNROLLED (int i = 0; i < STORES; i++) pairs[i] = tile.pair(all_pairs, tokens, 8 * ((4 * i + c) / (2 - GATED)) + r);
@@ -196,7 +196,7 @@ struct Epilogue {
 
   INLINE void store(const float (&sums)[TOKENS / 2], half_t* out, int row_stride) const {
     const auto value = [&](int i) { return sums[i] * factor[i / 2 % 2] + bias[i / 2 % 2]; };
-    const auto gated = [&](int i) { return ACTIVATION(value(i)) * value(i + 2); };
+    const auto gated = [&](int i) { return ACTIVATION(value(i), value(i + 2)); };
     UNROLLED (int i = 0; i < STORES; i++) {
       u32 pieces[4] = {};
       UNROLLED (int m = 4 * i; m < 4 * i + 4 && m < MATRICES; m++) {

@@ -49,16 +49,16 @@ def gemv(
 
 
 def gemv_experts_down(
-    gpu: Launcher, matmul: Matmul, hidden: Tensor, matrix: Matrix, places: Tensor, router: Router
+    gpu: Launcher, matmul: Matmul, hidden: Tensor, matrix: Matrix, places: Tensor, weights: Tensor, router: Router
 ) -> Tensor:
     """hidden: [tokens * choices, inputs], already weighted. Returns the sums over the choices, [tokens, outputs]."""
     (tokens, choices), rows = places.shape, gpu.dispatcher.resolve(MATMUL, matmul).tiles.outputs
     out = hidden.new_empty(tokens, matmul.outputs)
     gpu.launch(
         _gemv_experts_down, (1 + tokens * ceil_div(matmul.outputs, rows),), hidden, gpu.loadable(matrix.values),
-        scales_of(matrix), *w4_tensors(matrix), places, out, gpu.expert_counts, router.usage, TOKENS=tokens,
-        CHOICES=choices, CHOICE_SPAN=power_of_two(choices), ROWS=rows, ROUTED=len(router.weight),
-        EXPERT_SPAN=power_of_two(len(router.held)), **_constants(gpu, matmul, matrix),
+        scales_of(matrix), *w4_tensors(matrix), matrix.bias, None if matrix.bias is None else weights, places, out,
+        gpu.expert_counts, router.usage, TOKENS=tokens, CHOICES=choices, CHOICE_SPAN=power_of_two(choices), ROWS=rows,
+        ROUTED=len(router.weight), EXPERT_SPAN=power_of_two(len(router.held)), **_constants(gpu, matmul, matrix),
     )  # fmt: skip
     return out
 
@@ -122,11 +122,12 @@ def _gemv(
 
 @triton.jit
 def _gemv_experts_down(
-    hidden: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor, places: tl.tensor,
-    out: tl.tensor, counts: tl.tensor, usage: tl.tensor, TOKENS: tl.constexpr, CHOICES: tl.constexpr,
-    CHOICE_SPAN: tl.constexpr, ROWS: tl.constexpr, ROUTED: tl.constexpr, EXPERT_SPAN: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, PDL: tl.constexpr,
+    hidden: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor, bias: tl.tensor,
+    weights: tl.tensor, places: tl.tensor, out: tl.tensor, counts: tl.tensor, usage: tl.tensor, TOKENS: tl.constexpr,
+    CHOICES: tl.constexpr, CHOICE_SPAN: tl.constexpr, ROWS: tl.constexpr, ROUTED: tl.constexpr,
+    EXPERT_SPAN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes the same few outputs of all one token's experts, so it can also sum them.
 
@@ -145,6 +146,8 @@ def _gemv_experts_down(
         hidden + _along_rows(pair) * INPUTS, None, None, 0.0, None, values, scales, zeros, row_scales, row, place >= 0,
         1, 0, INPUTS, SPAN, BLOCK_ROWS, BLOCK_COLUMNS, ROW_STRIDE, COLUMN_STRIDE, False,
     )[0]  # fmt: skip
+    if bias is not None:
+        result += tl.load(bias + row, place >= 0, other=0.0) * tl.load(weights + pair, place >= 0, other=0.0)
     output = first + tl.arange(0, ROWS)
     tl.store(out + token * OUTPUTS + output, tl.sum(tl.reshape(result, (ROWS, CHOICE_SPAN)), 1), output < OUTPUTS)
 

@@ -1,5 +1,5 @@
-// The GEMV of gemv.py for 4-bit weights. The host also defines OUTPUTS, TOKENS, GATED, NORM, RESIDUAL, SMS, the fields of
-// GemvTiles, and CHOICES, which is 0 for a dense layer; for experts, ROUTED, EXPERTS and COUNT_STRIDE too.
+// The GEMV of gemv.py for 4-bit weights. The host also defines OUTPUTS, TOKENS, GATED, BIASED, CLAMPED, NORM, RESIDUAL,
+// SMS, the fields of GemvTiles, and CHOICES, which is 0 for a dense layer; for experts, ROUTED, EXPERTS and COUNT_STRIDE.
 //
 // A tile is 16 outputs. It is made from slabs of 16 rows: one, a gate and an up, or the down projection of each choice.
 // A block takes every SMS-th tile, and deals its slabs out to WARPS warps in chunks of 512 inputs. Each warp copies its
@@ -9,6 +9,8 @@
 // zero points are applied to the float32 sums. Each run of 32 inputs gets two of the MMA's eight columns, one a token.
 
 constexpr bool DOWN = CHOICES && !GATED;
+// The routing weight joins the up's factor, unless the activation is not linear in that.
+constexpr bool WEIGHS_LAST = CHOICES && GATED && (BIASED || CLAMPED);
 constexpr int ROWS = OUTPUTS * (1 + GATED), STEPS = (INPUTS + 127) / 128, CHUNKS = (STEPS + 3) / 4;
 constexpr int TILE_SLABS = GATED ? 2 : DOWN ? CHOICES : 1;
 constexpr int TILES = OUTPUTS / 16 * (DOWN ? TOKENS : CHOICES ? TOKENS * CHOICES : 1);
@@ -30,6 +32,7 @@ struct Shared {
   float run_sums[X_ROWS][4 * STEPS], squares[TOKENS][THREADS / 32], sums[MOST_SLABS * CHUNKS][COLUMNS][16];
   float2 factor_and_bias[MOST_SLABS][16];
   Barrier filled[WARPS * STAGES];
+  float routing_weights[WEIGHS_LAST ? MOST_SLABS : 1];
 };
 
 struct Matrix {
@@ -221,13 +224,17 @@ struct Inputs {
   }
 };
 
-// The activation is linear in its up, which therefore takes the routing weight.
+// The down projection's inputs are weighted already, but not its bias.
 INLINE void load_factors(Shared& shared, const Matrix& matrix, const float* routing_weights, int slabs) {
   ROLLED (u32 i = threadIdx.x; i < 16 * slabs; i += THREADS) {
     const Slab slab(i / 16, matrix.places);
     float factor = FP4 && slab.place >= 0 ? matrix.row_scales[slab.row_in_stack() + i % 16] * ROW_FACTOR : 1;
-    if (CHOICES && GATED && i / 16 % 2) factor *= routing_weights[slab.pair];
-    shared.factor_and_bias[i / 16][i % 16] = {factor, matrix.bias ? to_float(matrix.bias[slab.first_row + i % 16]) : 0};
+    if (CHOICES && GATED && !WEIGHS_LAST && i / 16 % 2) factor *= routing_weights[slab.pair];
+    if (WEIGHS_LAST && i % 16 == 0) shared.routing_weights[i / 16] = routing_weights[slab.pair];
+    float bias = 0;
+    if (BIASED && slab.place >= 0)
+      bias = to_float(matrix.bias[slab.row_in_stack() + i % 16]) * (DOWN ? routing_weights[slab.pair] : 1);
+    shared.factor_and_bias[i / 16][i % 16] = {factor, bias};
   }
 }
 
@@ -239,8 +246,9 @@ INLINE void store_outputs(const Shared& shared, half_t* out, int slabs) {
       float sum = 0;
       UNROLLED (int chunk = 0; chunk < CHUNKS; chunk++) sum += shared.sums[(first + part) * CHUNKS + chunk][column][row];
       sum = sum * shared.factor_and_bias[first + part][row].x + shared.factor_and_bias[first + part][row].y;
-      result = GATED && part ? ACTIVATION(result) * sum : result + sum;
+      result = GATED && part ? ACTIVATION(result, sum) : result + sum;
     }
+    if (WEIGHS_LAST) result *= shared.routing_weights[first];
     const Slab slab(first);
     out[(slab.out_row + column) * OUTPUTS + slab.first_output + row] = pack(result, 0);
   }

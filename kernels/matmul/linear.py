@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.kernels.activations import Activation
 from shardline.kernels.elementwise.rms_norm import add_rms_norm, plan_residual
 from shardline.kernels.formats import Fp8Matrix, Matrix, W4Matrix
 from shardline.kernels.layouts import Norm, Output, Router
@@ -14,6 +13,7 @@ from shardline.kernels.matmul import BLAS, MATMUL
 from shardline.kernels.matmul.shapes import GEMV_TOKENS, SMALL_M_TOKENS, TOKEN_BUCKETS, Arithmetic, Matmul, Role
 from shardline.kernels.quant.fp8 import Activations, quantise, takes_fp8_inputs
 from shardline.kernels.runtime.launcher import Launcher
+from shardline.models.activations import Activation
 
 _DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16", torch.uint8: "uint8"}
 

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.activations import Activation
 from shardline.kernels.elementwise.reference import activate_and_multiply, pre_norm
 from shardline.kernels.formats import Matrix
 from shardline.kernels.layouts import Norm, Output
+from shardline.models.activations import Activation
 
 
 def linear(x: Tensor, matrix: Matrix, output: Output = Output.WHOLE) -> Tensor:

@@ -3,8 +3,8 @@
 from functools import cache
 from typing import Literal, NamedTuple
 
-from shardline.kernels.activations import Activation
 from shardline.kernels.platform import Platform
+from shardline.models.activations import Activation
 
 # M, the number of tokens, is rounded up to one of these, or down to the last.
 TOKEN_BUCKETS = (1, 2, 3, 4, 16, 32, 64, 128, 192, 256, 1024, 8192)

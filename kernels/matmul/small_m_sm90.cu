@@ -165,7 +165,7 @@ extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void small_m_sm90
     }
     UNROLLED (int slab = 0; slab < SLABS; slab++) {
       if (GATED)
-        UNROLLED (int i = 0; i < ROWS / 4; i++) sums[slab][i] = ACTIVATION(sums[slab][i]) * sums[slab][i + ROWS / 4];
+        UNROLLED (int i = 0; i < ROWS / 4; i++) sums[slab][i] = ACTIVATION(sums[slab][i], sums[slab][i + ROWS / 4]);
       UNROLLED (int half = 0; half < 2; half++) {
         const int token = own_token + 64 * slab + 8 * half;
         half_t* target = out + (u64(token) * PARTS + share.part) * OUTPUTS + share.tile * TILE_OUTPUTS;

@@ -33,13 +33,13 @@ def gemv(
 
 
 def gemv_experts_down(
-    gpu: Launcher, matmul: Matmul, hidden: Tensor, matrix: W4Matrix, places: Tensor, router: Router
+    gpu: Launcher, matmul: Matmul, hidden: Tensor, matrix: W4Matrix, places: Tensor, weights: Tensor, router: Router
 ) -> Tensor:
     """As Triton's `gemv_experts_down`."""
     out = hidden.new_empty(len(places), matmul.outputs)
     gpu.launch_cuda(
         _gemv_kernel(matmul, gpu.platform.sms, 0, False, len(router.weight)), *_tensors(matrix, 16, 512), hidden,
-        matmul.inputs // 8, None, None, 0.0, None, out, places, None, gpu.expert_counts, router.usage,
+        matmul.inputs // 8, None, None, 0.0, None, out, places, weights, gpu.expert_counts, router.usage,
     )  # fmt: skip
     return out
 
@@ -94,6 +94,7 @@ def _constants(matmul: Matmul) -> dict[str, float | str]:
         "GROUP": matmul.group, "FP4": int(matmul.scale_dtype == "uint8"), "ZERO_POINTS": int(matmul.zero_points),
         "SCALE_TYPE": '"bf16"' if matmul.scale_dtype == "bfloat16" else '"f16"', "COUNT_STRIDE": COUNT_STRIDE.value,
         "EXPERTS": matmul.experts * matmul.grouped, "CHOICES": matmul.top_k * matmul.grouped,
+        "BIASED": int(matmul.bias), "CLAMPED": int(matmul.activation == "clamped_swiglu"),
     }  # fmt: skip
 
 

@@ -49,7 +49,7 @@ def gemv_shared_bytes(matmul: Matmul, sms: int) -> int:
     scale_bytes = 512 // matmul.group * 16 * (1 if matmul.scale_dtype == "uint8" else 2)
     stage_bytes = 4096 + scale_bytes + matmul.zero_points * max(128, scale_bytes // 2) + 8
     return max(
-        block.least_shared_bytes, block.warps * block.stages * stage_bytes + x_bytes + slabs * (128 + sums) + 2048
+        block.least_shared_bytes, block.warps * block.stages * stage_bytes + x_bytes + slabs * (132 + sums) + 2048
     )
 
 

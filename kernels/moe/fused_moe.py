@@ -3,12 +3,14 @@
 Routing appends each token to its experts' lists as it goes, so there is no sorting pass.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.elementwise.rms_norm import load_sum, parts_options
+from shardline.kernels.elementwise.rms_norm import add_rms_norm, load_sum, parts_options
 from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.layouts import Experts, Norm, Output, Router
 from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment, count_chosen
@@ -20,29 +22,36 @@ _TAKEN = tl.constexpr(-(2**31) + 1)
 
 
 def fused_moe(
-    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor
-) -> tuple[Tensor, Tensor]:
+    gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor,
+    after_routing: Callable[[], object] = lambda: None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     router, gate_up, down, activation = experts
     shape = (len(x), x.shape[-1])
+    assert norm or not router.norm
     if not gate_up.values.numel():
+        after_routing()
         return x.new_zeros(shape), prepare_inputs(gpu, x, residual, norm)[1]
     gate = DenseMatrix(router.weight)
     scoring = classify(gpu, "router", x, gate, Output.PARTIALS)
     first = classify(gpu, "experts_gate_up", x, gate_up, then=down, router=router, activation=activation)
     second = classify(gpu, "experts_down", x, down, router=router)
     if scoring.is_gemv:
-        logits, summed = gemv(gpu, scoring, x, residual, norm, gate)
+        logits, summed = gemv(gpu, scoring, x, residual, router.norm or norm, gate)
         places, weights, _ = route(gpu, logits, router, slots, listed=False)
+        after_routing()
         hidden, _ = gemv(gpu, first, summed if norm else x, None, norm, gate_up, places, weights)
-        return gemv(gpu, second, hidden, down, places, router), summed
+        return gemv(gpu, second, hidden, down, places, weights, router), summed
 
     # The router reads its inputs unquantised.
-    normed = x.new_empty(shape) if norm and takes_fp8_inputs(gate_up, gpu) else None
+    normed = x.new_empty(shape) if norm and not router.norm and takes_fp8_inputs(gate_up, gpu) else None
     inputs, summed = prepare_inputs(gpu, x, residual, norm, gate_up, normed)
-    if normed is None:
+    if router.norm:
+        normed = add_rms_norm(gpu, summed, None, router.norm)[0]
+    elif normed is None:
         normed = inputs.values if norm else x
     logits = multiply(gpu, scoring, Activations(normed), gate).values
     places, weights, assignment = route(gpu, logits, router, slots, listed=True)
+    after_routing()
     outputs = multiply(gpu, second, multiply(gpu, first, inputs, gate_up, down, assignment), down, None, assignment)
     out = x.new_empty(shape)
     gpu.launch(
@@ -70,6 +79,7 @@ def route(
     )
     gpu.launch(
         _route, (tokens,), logits, slots, router.bias, router.held, gpu.expert_counts, places, weights, assignment,
+        router.logit_bias, router.expert_scales,
         router.scale, router.turn, router.turns, ROUTED=routed, SHARED=shared, TOP_K=router.top_k,
         SIGMOID=router.sigmoid, RENORMALISE=router.renormalise, GROUPS=router.groups, TOP_GROUPS=router.top_groups,
         GROUP_SPAN=power_of_two(router.groups), MEMBER_SPAN=power_of_two(routed // router.groups),
@@ -81,7 +91,8 @@ def route(
 @triton.jit(do_not_specialize=["turn", "turns"])
 def _route(
     logits: tl.tensor, slots: tl.tensor, bias: tl.tensor, held: tl.tensor, counts: tl.tensor, places: tl.tensor,
-    weights: tl.tensor, assignment: tl.tuple, scale: tl.tensor, turn: tl.tensor, turns: tl.tensor,
+    weights: tl.tensor, assignment: tl.tuple, logit_bias: tl.tensor, expert_scales: tl.tensor,
+    scale: tl.tensor, turn: tl.tensor, turns: tl.tensor,
     ROUTED: tl.constexpr, SHARED: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SPAN: tl.constexpr, MEMBER_SPAN: tl.constexpr,
     CHOICE_SPAN: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
@@ -91,8 +102,11 @@ def _route(
     real = (group < GROUPS)[:, None] & (member < ROUTED // GROUPS)
     live = tl.load(slots + token) >= 0
     steer = 0.0 if bias is None else tl.load(bias + expert, real, other=0.0)
+    offset = None if logit_bias is None else tl.load(logit_bias + expert, real, other=0.0)
     await_inputs(PDL)
     scores = tl.where(real, load_sum(logits + token * PARTS * ROUTED + expert, real, PARTS, ROUTED), -float("inf"))
+    if logit_bias is not None:
+        scores += offset
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
@@ -120,6 +134,8 @@ def _route(
         keys = tl.where(won, _TAKEN, keys)
     if RENORMALISE:
         weight /= tl.sum(weight) + 1e-20
+    if expert_scales is not None:
+        weight *= tl.load(expert_scales + chosen, choice < TOP_K, other=0.0)
 
     exists = choice < TOP_K + SHARED
     taken = exists & live & ((choice < TOP_K) | (token % turns == turn))

@@ -1,25 +1,31 @@
 """MoE in torch: routing, and the weighted sum of the chosen experts' outputs."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline.kernels.elementwise.reference import activate_and_multiply, pre_norm
+from shardline.kernels.elementwise.reference import activate_and_multiply, add_rms_norm, pre_norm
 from shardline.kernels.layouts import Experts, Norm, Router
 from shardline.kernels.matmul.reference import linear
 
 
 def fused_moe(
-    x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor,
+    after_routing: Callable[[], object] = lambda: None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """pre_norm, then the experts that this rank holds. Returns (output, summed).
 
     slots: Batch.slots. A token without one chooses no expert, and its output is zero.
+    after_routing: launches a dense MLP that runs beside the experts. There, its weights load during the routing.
     """
     normed, summed = pre_norm(x, residual, norm)
-    places, weights = route(F.linear(normed.float(), experts.router.weight.float()), experts.router, slots)
+    router = experts.router
+    scored = add_rms_norm(summed, None, router.norm)[0] if router.norm else normed
+    places, weights = route(F.linear(scored.float(), router.weight.float()), router, slots)
+    after_routing()
     out = torch.zeros_like(normed, dtype=torch.float32)
     for place in torch.unique(places[places >= 0]).tolist():
         tokens, choices = (places == place).nonzero(as_tuple=True)
@@ -31,6 +37,8 @@ def fused_moe(
 def route(logits: Tensor, router: Router, slots: Tensor) -> tuple[Tensor, Tensor]:
     """Returns places in this rank's stack (-1 for none) and float32 weights, each [tokens, top_k + shared]."""
     tokens, routed = logits.shape
+    if router.logit_bias is not None:
+        logits = logits + router.logit_bias
     scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
     merit = scores if router.bias is None else scores + router.bias
     if router.groups > 1:
@@ -41,6 +49,8 @@ def route(logits: Tensor, router: Router, slots: Tensor) -> tuple[Tensor, Tensor
     weights = scores.gather(1, chosen)
     if router.renormalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if router.expert_scales is not None:
+        weights = weights * router.expert_scales[chosen]
     live = slots >= 0
     router.usage.add_(router.usage.new_tensor([len(torch.unique(chosen[live])), int(live.any())]))
 

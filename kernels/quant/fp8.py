@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.kernels.activations import Activation
 from shardline.kernels.elementwise.activation import activate
 from shardline.kernels.elementwise.rms_norm import add_residual, norm_options, plan_residual
 from shardline.kernels.formats import DenseMatrix, Fp8Matrix, Matrix
 from shardline.kernels.layouts import Norm
 from shardline.kernels.quant.reference import LEAST_PEAK
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
+from shardline.models.activations import Activation
 
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 

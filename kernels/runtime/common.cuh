@@ -36,8 +36,12 @@ INLINE float power_of_two(float exponent) {
 
 // The activations of a gated MLP. The host defines ACTIVATION as one of them.
 INLINE float times_sigmoid(float x, float logit) { return __fdividef(x, 1 + power_of_two(-1.44269504f * logit)); }
-INLINE float silu(float x) { return times_sigmoid(x, x); }
-INLINE float gelu_tanh(float x) { return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)); }
+INLINE float silu(float x, float up) { return times_sigmoid(x, x) * up; }
+INLINE float gelu_tanh(float x, float up) { return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)) * up; }
+INLINE float clamped_swiglu(float x, float up) {
+  x = fminf(x, 7);
+  return times_sigmoid(x, 1.702f * x) * (fminf(fmaxf(up, -7), 7) + 1);
+}
 
 // Over the four lanes that hold one row of an accumulator.
 INLINE float row_maximum(float value) {

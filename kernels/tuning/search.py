@@ -174,7 +174,7 @@ def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], in
         def run_gemv() -> int:
             for weights, (places, splits) in zip(itertools.cycle(matrices), routes):
                 if role == "experts_down" and places is not None:
-                    gemv(gpu, matmul, x.values, weights, places, router)
+                    gemv(gpu, matmul, x.values, weights, places, splits, router)
                 else:
                     gemv(gpu, matmul, x.values, residual, norm, weights, places, splits)
             return len(routes)

@@ -59,7 +59,7 @@ class Inventory:
             if stored_format := self._stored_format(part):
                 self._encodings[part.name] = stored_format.claim(self, part)
             else:
-                self.claim(part.name, part.shape)
+                self.claim(part.name, part.stored_shape)
                 self._encodings[part.name] = self._assumed.assume(part, quantisable) if self._assumed else None
         return self._encodings[part.name]
 

@@ -16,6 +16,11 @@ class Part(NamedTuple):
     rows: range
     columns: range
     expert: tuple[int, ...] = ()  # The index on the axis of experts, if there is one.
+    transposed: bool = False  # Unless it is quantised, it is stored as [inputs, outputs].
+
+    @property
+    def stored_shape(self) -> Shape:
+        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
 
     def sibling(self, suffix: str) -> str:
         """The name of another tensor of the same projection, such as its `input_scale`."""
@@ -32,10 +37,13 @@ class Plain(NamedTuple):
     float32: bool = False  # Whatever the model's dtype.
     norm_eps: float | None = None  # Set if it is a norm's weight.
     offset: float = 0  # Added to the stored values while loading.
+    factor: float = 1  # Multiplies them, likewise.
+    runs: tuple[range, ...] = ()  # The columns of a matrix that are held, side by side. All, if there are none.
 
     @property
     def shape(self) -> Shape:
-        return sum(len(held) for _, held in self.sources.values()), *self.columns
+        columns = (sum(map(len, self.runs)),) if self.runs else self.columns
+        return sum(len(held) for _, held in self.sources.values()), *columns
 
     def bytes(self, value_bytes: int) -> int:
         return math.prod(self.shape) * (4 if self.float32 else value_bytes)

@@ -1,8 +1,9 @@
-"""The gated MLP (SwiGLU)."""
+"""The gated MLP (SwiGLU or GeGLU)."""
 
 from dataclasses import dataclass
 
 from shardline.checkpoint.tensors import Tensors
+from shardline.models.activations import Activation
 from shardline.models.sublayer import Scope, StepSize, Sublayer
 
 
@@ -11,6 +12,7 @@ class Mlp(Sublayer):
     width: int
     bias: bool = False
     module: str = "mlp"
+    activation: Activation = "silu"
 
     def tensors(self, scope: Scope) -> Tensors:
         scope, rows = scope.within(self.module), (self.width, scope.shard.width(self.width))

@@ -1,9 +1,11 @@
 """The mixture of experts (MoE): a router, routed experts and shared experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.tensors import Linear, Part, Tensors
+from shardline.models.activations import Activation
 from shardline.models.mlp import Mlp
 from shardline.models.sharding import ExpertShard
 from shardline.models.sublayer import Scope, StepSize, Sublayer, Values
@@ -27,6 +29,7 @@ class Moe(Sublayer):
     shared_gate: str | None = None  # A projection to one logit, whose sigmoid weights the shared experts.
     modules: tuple[str, ...] = ("mlp",)  # The names that checkpoints give it.
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    activation: Activation = "silu"
 
     def held(self, scope: Scope) -> ExpertShard:
         return scope.shard.experts(self.routed, self.width)
@@ -44,8 +47,7 @@ class Moe(Sublayer):
             bias = scope.replicated(scope.first_stored(*spellings) or spellings[0], self.routed, dummy_deviation=1e-3)
             tensors["router_bias"] = bias._replace(float32=True)
         shard, shared_width = self.held(scope), self.shared * self.width
-        experts = self._routed_experts(scope, shard.width)
-        routed, first_shared = [0] * len(shard.routed) if scope.uniform_experts else shard.routed, len(experts)
+        experts = self.routed_experts(scope)
         # A wide MLP is the sum of its slices.
         slices = (range(at + shard.width.start, at + shard.width.stop) for at in range(0, shared_width, self.width))
         shared = [self._expert(scope, self.shared_module, shared_width, held) for held in slices]
@@ -53,16 +55,20 @@ class Moe(Sublayer):
             # Dequantising all the routed experts instead would double the model.
             apart = Mlp(shared_width, module=self.shared_module).tensors(scope)
             tensors |= {f"shared_{role}": linear for role, linear in apart.items()}
-        else:
-            experts += shared
-        held = [*routed, *range(first_shared, len(experts))] if shard.width else []
+            shared = []
+        return tensors | {"router": router} | self.stacks(scope, experts, shared)
+
+    def stacks(self, scope: Scope, routed: list[_Expert], shared: Sequence[_Expert] = ()) -> dict[str, Linear]:
+        shard, experts = self.held(scope), [*routed, *shared]
+        held_routed = [0] * len(shard.routed) if scope.uniform_experts else shard.routed
+        held = [*held_routed, *range(len(routed), len(experts))] if shard.width else []
         stacks = {
             "gate_up": Linear([expert[:2] for expert in experts], held),
             "down": Linear([expert[2:] for expert in experts], held, dummy_gain=scope.dummy_output_gain),
         }
         if len(fp8 := [role for role, stack in stacks.items() if _is_fp8(scope, stack)]) == 1:
             stacks[fp8[0]] = stacks[fp8[0]]._replace(dequantised=True)  # The kernels take both in FP8, or neither.
-        return tensors | {"router": router} | stacks
+        return stacks
 
     def weights_read(self, scope: Scope, tokens: int) -> Values:
         """If tokens choose uniformly. On average, a share of whole experts then reads like a slice of each."""
@@ -75,9 +81,9 @@ class Moe(Sublayer):
         each = len(self.held(scope).width) * step.input_bytes + scope.hidden * step.value_bytes
         return step.tokens * ((self.top_k + self.shared) * each + 8 * self.routed)
 
-    def _routed_experts(self, scope: Scope, held: range) -> list[_Expert]:
+    def routed_experts(self, scope: Scope) -> list[_Expert]:
         """Stored one by one, or fused into two tensors as transformers 5 can save them."""
-        hidden, width, name = scope.hidden, self.width, f"{scope.prefix}experts"
+        hidden, width, held, name = scope.hidden, self.width, self.held(scope).width, f"{scope.prefix}experts"
         gate = Part(f"{name}.gate_up_proj", (self.routed, 2 * width, hidden), held, range(hidden))
         experts = range(1 if scope.uniform_experts else self.routed)
         if not scope.inventory.holds(gate):
@@ -109,10 +115,10 @@ def _is_fp8(scope: Scope, stack: Linear) -> bool:
     return packing is not None and packing.format == "fp8"
 
 
-def read_top_k(config: Fields, candidates: int) -> int:
-    top_k = config.get("num_experts_per_tok", int)
+def read_top_k(config: Fields, candidates: int, key: str = "num_experts_per_tok") -> int:
+    top_k = config.get(key, int)
     if top_k > candidates:
-        raise config.refuse("num_experts_per_tok", f"a token has only {candidates} experts to choose from")
+        raise config.refuse(key, f"a token has only {candidates} experts to choose from")
     return top_k
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from shardline.checkpoint.config_fields import Fields
 from shardline.errors import ConfigError
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 _SECTIONS = ("rope_scaling", "rope_parameters")  # As transformers 4 and 5 write them.
 _FALLBACKS = ("rope_theta", "partial_rotary_factor")
 
@@ -25,6 +25,7 @@ class RopeSpec:
     fast_turns: float = 0.0
     truncate: bool = True  # YaRN: round that band outwards to whole dimensions.
     amplitude: float = 1.0  # Multiplies cos and sin.
+    rotated_share: float = 1.0  # Proportional RoPE: only this share of the pairs, the fastest, are rotated.
 
     @property
     def extended_context(self) -> int:
@@ -51,6 +52,15 @@ def rope_settings(fields: Fields) -> Fields:
     return rope
 
 
+def layer_type_rope_settings(config: Fields, layer_type: str, unset: dict[str, Any]) -> Fields:
+    """Where each type of layer has its own. Settings that name no type are those of the full layers."""
+    old, new = (_section(config, key) for key in _SECTIONS)
+    values = {"rope_theta": unset["rope_theta"]} | (_section(config.section("rope_parameters"), layer_type) or unset)
+    if layer_type == "full_attention":
+        values |= {key: value for key, value in (new | old).items() if not isinstance(value, dict)}
+    return Fields(values, f"the {layer_type} rope settings of {config.where}")
+
+
 def rope_overrides(config: Fields, overrides: Fields) -> dict[str, Any]:
     """Further overrides, so that the user's RoPE settings win whichever spelling the file has."""
     wanted = {key: overrides.values[key] for key in _FALLBACKS if key in overrides.values}
@@ -61,6 +71,9 @@ def rope_overrides(config: Fields, overrides: Fields) -> dict[str, Any]:
     for key in reversed(_SECTIONS):
         if key not in overrides.nulls:
             stored |= _section(config, key)
+    for key, value in wanted.items():
+        if isinstance(value, dict) and isinstance(stored.get(key), dict):  # One type of layer's settings.
+            wanted[key] = stored[key] | value
     original = {key: value for key, value in wanted.items() if key == "original_max_position_embeddings"}
     return {"rope_scaling": None, "rope_parameters": stored | wanted} | original
 
@@ -74,6 +87,11 @@ def read_rope(config: Fields, rope: Fields, width: int, interleaved: bool = Fals
     """From its `rope_settings`, for heads of `width` dimensions. Only a `partial` RoPE may rotate fewer."""
     if width % 2:
         raise ConfigError(f"{config.where} gives heads of {width} dimensions; RoPE needs an even number.")
+    if rope.values.get("rope_type") == "proportional":
+        if (share := rope.get("partial_rotary_factor", float, 1.0)) > 1:
+            raise rope.refuse("partial_rotary_factor", "it must be at most 1")
+        theta, factor = rope.get("rope_theta", float, 10000.0), rope.get("factor", float, 1.0)
+        return RopeSpec("proportional", theta, width, interleaved, factor, rotated_share=share)
     share = rope.get("partial_rotary_factor", float, 0.5 if partial else 1.0)
     if share != 1 and not partial:
         raise rope.refuse("partial_rotary_factor", "this architecture rotates whole heads, so it must be 1")

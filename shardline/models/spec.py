@@ -29,20 +29,27 @@ class Norms(NamedTuple):
     pre_ffn: str = "post_attention_layernorm"
     post_mixer: str | None = None
     post_ffn: str | None = None
+    # For an MLP and experts side by side. `post_ffn` then applies to the sum of both.
+    post_mlp: str | None = None
+    post_experts: str | None = None
 
 
 class LayerSpec(NamedTuple):
     mixer: Attention | Mla | GatedDeltaNet
     ffn: Mlp | Moe
     norms: Norms = Norms()
+    output_scale: str | None = None  # A stored number that multiplies the whole residual stream after the layer.
 
     def norm_tensors(self, scope: Scope) -> Tensors:
         post_norm = scope.dummy_output_gain**2  # It undoes that gain, and magnifies what all tokens have in common.
-        return {
+        tensors: Tensors = {
             role: scope.norm(name, dummy_deviation=post_norm if role.startswith("post") else 0)
             for role, name in self.norms._asdict().items()
             if name
         }
+        if self.output_scale:
+            tensors["output_scale"] = scope.replicated(self.output_scale, 1, dummy_deviation=0)
+        return tensors
 
 
 class Names(NamedTuple):
@@ -98,6 +105,8 @@ class Family(NamedTuple):
     names: Names = Names()  # As released. Stored tensors may show one of the other usual prefixes.
     skipped: tuple[str, ...] = ()  # Modules that are never read, such as vision towers. Also under `model.`.
     zero_centred_norms: bool = False  # RMSNorms multiply by 1 + w.
+    scales_embedding: bool = False  # By the square root of the hidden size.
+    special_keys: tuple[str, ...] = ()  # Keys of the config that it reads, and that other families refuse or ignore.
     mtp: Mtp | None = None
     tool_syntax: str | None = None  # For a chat template that shows none.
     released_without_template: bool = False  # vLLM has its prompt format built in.
@@ -117,6 +126,8 @@ class ModelSpec:
     dtype: str  # The checkpoint's; a key of DTYPE_BYTES.
     eos_token_ids: tuple[int, ...]  # From config.json alone; generation_config.json may add more.
     quantization: Quantization | None
+    embedding_scale: float
+    logit_cap: float | None  # Logits become cap * tanh(logit / cap).
     # The rest are the Family's.
     names: Names
     skipped: tuple[str, ...]

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from shardline.kernels.dispatch import Dispatcher, KernelChoice
-from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, Rope
+from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, PostNorm, Rope
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
@@ -112,7 +112,9 @@ def launch_the_rest(ops, dtype, fp8, token_counts, w4=()):
                 parts = ops.linear(inputs[0], matrices[0], Output.PARTIALS)
                 ops.norm_linear(randn(tokens, 2, 1024, dtype=parts.dtype), *inputs[1:], matrices[0])
             ops.fused_moe(*inputs, experts, entries.rows.new_zeros(tokens))
-    logits = randn(1, 151936, dtype=dtype)
+    x, residual, norm = block_inputs(1, 2816, dtype)
+    ops.sandwich_norm(x, x, residual, PostNorm(norm, x[0, :1], (norm, norm)), norm)
+    logits = ops.soft_cap(randn(1, 151936, dtype=dtype), 30.0)
     drawn = ops.commit_tokens(ops.draw_candidates(logits, 0, table, entries, True), table, entries)
     ops.top_logprobs(logits, drawn, table, entries)
     candidates = ops.draw_candidates(randn(3, 151936, dtype=dtype), 0, table, entries, True)

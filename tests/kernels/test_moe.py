@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shardline.kernels.formats import Fp8Matrix
+from shardline.kernels.layouts import Experts
 from shardline.kernels.moe import reference
 from shardline.kernels.moe.fused_moe import route
 from tests.kernels.cases import (
@@ -17,6 +18,7 @@ from tests.kernels.cases import (
     on_gpu,
     randn,
     random_experts,
+    random_norm,
 )
 
 HALF = torch.bfloat16 if ON_GPU else torch.float16
@@ -68,6 +70,42 @@ def test_fused_moe(fused, tokens, dtype, block, entry, options):
     check_experts(fused, random_experts(160, 96, 6, dtype, block, **options), tokens, dtype, entry)
 
 
+def with_extras(experts, dtype, family):
+    """gpt-oss's biases and activation, or Gemma's GeGLU and its router's norm and scales."""
+    router, gate_up, down, _ = experts
+    (routed, hidden), held = router.weight.shape, len(down.values)
+    if family == "gemma":
+        router = router._replace(norm=random_norm(hidden, torch.float32), expert_scales=randn(routed, dtype=dtype))
+        return Experts(router, gate_up, down, "gelu_tanh")
+    # Large enough that both clamps take effect.
+    gate_up, down = (each._replace(bias=randn(held, each.outputs, dtype=dtype, scale=5)) for each in (gate_up, down))
+    return Experts(router._replace(logit_bias=randn(routed, dtype=dtype)), gate_up, down, "clamped_swiglu")
+
+
+@pytest.mark.parametrize("family", ["gemma", "gpt-oss"])
+@pytest.mark.parametrize(("tokens", "dtype", "block"), [(2, torch.float32, None), (9, HALF, "mxfp4")])
+def test_biases_scales_and_activations(fused, family, tokens, dtype, block):
+    experts = with_extras(random_experts(64, 32, 4, dtype, block, held=[0, 2, 3]), dtype, family)
+    check_experts(fused, experts, tokens, dtype, "usual")
+
+
+@pytest.mark.parametrize("tokens", [on_gpu(n) for n in (1, 2, 4, 16, 200, 3000)])
+@pytest.mark.parametrize(
+    ("family", "shape", "block", "options"),
+    [
+        ("gpt-oss", (2880, 2880, 8), "mxfp4", {"top_k": 4}),
+        ("gpt-oss", (2880, 736, 8), "mxfp4", {"top_k": 4, "held": [0, 1, 3, 4, 6, 7]}),
+        ("gpt-oss", (2880, 2880, 8), None, {"top_k": 4}),
+        ("gemma", (2816, 704, 32), None, {"top_k": 8}),
+        ("gemma", (2816, 704, 32), "nvfp4", {"top_k": 8}),
+    ],
+)
+def test_those_at_real_widths(fused, tokens, family, shape, block, options):
+    check_experts(
+        fused, with_extras(random_experts(*shape, HALF, block, **options), HALF, family), tokens, HALF, "usual"
+    )
+
+
 def test_fused_moe_sums_split_k_partials(fused):
     _, residual, norm = block_inputs(6, 64, torch.float32)
     experts, slots = random_experts(64, 32, 4, torch.float32), torch.zeros(6, dtype=torch.int32, device=DEVICE)
@@ -97,8 +135,10 @@ def check_experts(fused, experts, tokens, dtype, entry):
     assert torch.equal(out, fused.fused_moe(*args)[0])
 
     # Rounding may swap a token's last expert for the next where they all but tie.
-    normed = args[0] if entry == "normed" else REFERENCE.add_rms_norm(*args[:3])[0]
-    last, next_ = (normed.float() @ experts.router.weight.float().T).topk(experts.router.top_k + 1).values.T[-2:]
+    router = experts.router
+    normed = args[0] if entry == "normed" else REFERENCE.add_rms_norm(*args[:2], router.norm or args[2])[0]
+    logits = normed.float() @ router.weight.float().T + (0 if router.logit_bias is None else router.logit_bias)
+    last, next_ = logits.topk(router.top_k + 1).values.T[-2:]
     clear = last - next_ > (1e-4 if entry == "normed" or dtype == torch.float32 else 1e-2)
     idle = (expected == 0).all(1)
     assert idle[tokens - padding :].all() and not out[idle].any()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardline.kernels.layouts import Batch, Norm, Output
+from shardline.kernels.layouts import Batch, Output, PostNorm
 from shardline.models.attention import Attention
 from shardline.models.mla import Mla
 from shardline.models.moe import Moe
@@ -24,22 +24,24 @@ _MIXERS: dict[Any, Callable[..., Mixer]] = {Attention: AttentionLayer, Mla: MlaL
 
 
 def build_layer(
-    build: BuildContext, spec: LayerSpec, scope: Scope, post_norm: Norm | None, expert_usage: Tensor | None
-) -> tuple[Mixer, Ffn, Norm | None]:
+    build: BuildContext, spec: LayerSpec, scope: Scope, post_norm: PostNorm | None, expert_usage: Tensor | None
+) -> tuple[Mixer, Ffn, PostNorm | None]:
     """`post_norm` is the previous layer's. This layer's own is returned, for whatever follows it to apply."""
     scope.inventory.skip(f"{scope.prefix}{spec.mixer.module}.rotary_emb.inv_freq")
     norms = build.weights.declare(spec.norm_tensors(scope))
-    post_mixer, post_ffn = norms.get("post_mixer"), norms.get("post_ffn")
+    post_mixer = PostNorm(norms["post_mixer"]) if "post_mixer" in norms else None
+    branches = (norms["post_mlp"], norms["post_experts"]) if "post_mlp" in norms else None
+    post_ffn = PostNorm(norms["post_ffn"], norms.get("output_scale"), branches) if "post_ffn" in norms else None
     norm = AllReduceAddNorm(build, norms["pre_mixer"], post_norm)
     mixer = _MIXERS[type(spec.mixer)](build, spec.mixer, scope, norm, _output_form(build, post_mixer))
     norm = AllReduceAddNorm(build, norms["pre_ffn"], post_mixer)
     if isinstance(spec.ffn, Moe):
         assert expert_usage is not None
-        return mixer, MoeLayer(build, spec.ffn, scope, norm, expert_usage), post_ffn
+        return mixer, MoeLayer(build, spec.ffn, scope, norm, expert_usage, _output_form(build, post_ffn)), post_ffn
     return mixer, MlpLayer(build, spec.ffn, scope, norm, _output_form(build, post_ffn)), post_ffn
 
 
-def _output_form(build: BuildContext, post_norm: Norm | None) -> Output:
+def _output_form(build: BuildContext, post_norm: PostNorm | None) -> Output:
     """A sublayer's output form: an all-reduce needs it whole, and a post-norm must precede the residual add."""
     if build.group.size > 1:
         return Output.WHOLE

@@ -11,8 +11,9 @@ class MlpLayer:
     def __init__(self, build: BuildContext, spec: Mlp, scope: Scope, norm: AllReduceAddNorm, form: Output) -> None:
         held = build.weights.declare(spec.tensors(scope))
         self._ops, self._norm, self._form, self._matrices = build.ops, norm, form, (held["gate_up"], held["down"])
+        self._activation = spec.activation
 
     def __call__(self, states: HiddenStates, batch: Batch) -> HiddenStates:
         return HiddenStates(
-            *self._ops.gated_mlp(*self._norm(states), *self._matrices, output=self._form), states.top_k_slots
+            *self._ops.gated_mlp(*self._norm(states), *self._matrices, self._activation, self._form), states.top_k_slots
         )

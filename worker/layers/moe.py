@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from shardline.checkpoint.tensors import Linear
-from shardline.kernels.layouts import Batch, Experts, Router
+from shardline.kernels.formats import Matrix
+from shardline.kernels.layouts import Batch, Experts, Output, Router
 from shardline.models.moe import Moe
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
@@ -12,8 +13,10 @@ from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
 
 class MoeLayer:
-    def __init__(self, build: BuildContext, spec: Moe, scope: Scope, norm: AllReduceAddNorm, usage: Tensor) -> None:
-        self._ops, self._norm = build.ops, norm
+    def __init__(
+        self, build: BuildContext, spec: Moe, scope: Scope, norm: AllReduceAddNorm, usage: Tensor, form: Output
+    ) -> None:
+        self._ops, self._norm, self._form = build.ops, norm, form
         tensors, shard = spec.tensors(scope), spec.held(scope)
         held, stack = build.weights.declare(tensors), tensors["down"]
         assert isinstance(stack, Linear)
@@ -32,13 +35,30 @@ class MoeLayer:
             turn=shard.turn,
             turns=shard.turns,
             usage=usage,
+            logit_bias=held.get("router_logit_bias"),
+            expert_scales=held.get("expert_scales"),
+            norm=held.get("router_norm"),
         )
-        self._experts = Experts(router, held["gate_up"], held["down"])
+        self._experts = Experts(router, held["gate_up"], held["down"], spec.activation)
+        self._parallel_mlp = (held["parallel_gate_up"], held["parallel_down"]) if "parallel_down" in held else None
+        self._experts_norm = held.get("experts_norm")
         self._shared_mlp = (held["shared_gate_up"], held["shared_down"]) if "shared_down" in held else None
 
     def __call__(self, states: HiddenStates, batch: Batch) -> HiddenStates:
+        if self._parallel_mlp:
+            return self._beside_mlp(states, batch, *self._parallel_mlp)
         inputs = self._norm(states)
         out, residual = self._ops.fused_moe(*inputs, self._experts, batch.slots)
         if self._shared_mlp:
             out += self._ops.gated_mlp(*inputs, *self._shared_mlp)[0]
         return HiddenStates(out, residual, states.top_k_slots)
+
+    def _beside_mlp(self, states: HiddenStates, batch: Batch, gate_up: Matrix, down: Matrix) -> HiddenStates:
+        """The two outputs stay apart, since each has a post-norm. The layer's pre-norm is the MLP's alone."""
+        ops, experts, (normed, summed), dense = self._ops, self._experts, self._norm.complete(states), []
+
+        def run_mlp() -> None:
+            dense.append(ops.gated_mlp(normed, summed, None, gate_up, down, experts.activation, self._form)[0])
+
+        routed, _ = ops.fused_moe(summed, None, self._experts_norm, experts, batch.slots, run_mlp)
+        return HiddenStates(dense[0], summed, states.top_k_slots, routed)

@@ -14,6 +14,7 @@ def build_rope(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
     frequencies = 1 / spec.theta ** (torch.arange(0, spec.dim, 2, dtype=torch.float32) / spec.dim)
     slowed = _slowed_share(spec, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / spec.factor * slowed
+    frequencies[int(spec.rotated_share * spec.dim) // 2 :] = 0
     angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)
     return Rope(torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude, spec.interleaved)
 
@@ -33,4 +34,4 @@ def _slowed_share(spec: RopeSpec, frequencies: Tensor) -> Tensor:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         return ((torch.arange(pairs) - first) / ((last - first) or 1e-3)).clamp(0, 1)
-    return torch.full_like(frequencies, spec.kind == "linear")
+    return torch.full_like(frequencies, spec.kind in ("linear", "proportional"))

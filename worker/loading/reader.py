@@ -96,7 +96,10 @@ class Reader:
         return [Slice(file, contents[id(file)], span.start + skipped, *geometry) for file, _, _, span in tensors]
 
     def part(self, part: Part) -> Slice:
-        return self.slice(part.name, part.rows, part.columns, expert=part.expert)
+        if not part.transposed:
+            return self.slice(part.name, part.rows, part.columns, expert=part.expert)
+        stored = self.slice(part.name, part.columns, part.rows, expert=part.expert)
+        return stored._replace(shape=stored.shape[::-1], strides=stored.values.strides[::-1])
 
     def scales(self, name: str, expert: tuple[int, ...] = ()) -> Scales:
         """Flattened."""
@@ -126,9 +129,12 @@ def _locate(
     strides = tuple(ITEM_BYTES[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     starts, inner = (*expert, *(run.start for run in held)), shape[len(expert) :]
     sizes = (
-        *(len(range(size)[run.start : run.stop]) for run, size in zip(held, inner, strict=False)),
+        *(len(range(size)[run.start : run.stop : run.step]) for run, size in zip(held, inner, strict=False)),
         *inner[len(held) :],
     )
     nbytes = ITEM_BYTES[dtype] * math.prod(sizes)
     skipped = sum(start * stride for start, stride in zip(starts, strides, strict=False)) if nbytes else 0
-    return skipped, (dtype, sizes, nbytes, None if sizes[1:] == inner[1:] or not nbytes else strides[len(expert) :])
+    steps = (*(run.step for run in held), *(1 for _ in inner[len(held) :]))
+    is_contiguous = not nbytes or (sizes[1:] == inner[1:] and set(steps) <= {1})
+    strides = tuple(step * stride for step, stride in zip(steps, strides[len(expert) :], strict=True))
+    return skipped, (dtype, sizes, nbytes, None if is_contiguous else strides)

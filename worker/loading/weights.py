@@ -35,23 +35,25 @@ class _RowsLoader:
     name: str
     rows: range
     target: Tensor
-    replicated: bool
-    offset: float
+    plain: Plain
 
     @property
     def bytes(self) -> int:
         return self.target.nbytes
 
     def load(self, reader: Reader) -> list[Copy]:
+        if runs := self.plain.runs:
+            targets = self.target.split_with_sizes([len(run) for run in runs], 1)
+            return [(each, reader.slice(self.name, self.rows, run)) for each, run in zip(targets, runs, strict=True)]
         stored = reader.slice(self.name, self.rows)
-        if not self.offset:
+        if (self.plain.offset, self.plain.factor) == (0, 1):
             return [(self.target, stored)]
-        self.target.copy_(stored.tensor().float() + self.offset)
+        self.target.copy_(stored.tensor().float() * self.plain.factor + self.plain.offset)
         return []
 
     def fill_randomly(self, noise: Noise, deviation: float) -> None:
         if deviation:
-            noise.fill(self.target, deviation, self.replicated)
+            noise.fill(self.target, deviation, self.plain.replicated)
         else:
             self.target.fill_(1)
 
@@ -148,7 +150,7 @@ class Weights:
         counts = [len(held) for _, held in plain.sources.values()]
         for (name, (rows, held)), target in zip(plain.sources.items(), whole.split_with_sizes(counts), strict=True):
             self.inventory.claim(name, (rows, *plain.columns))
-            self._loaders.append(_RowsLoader(name, held, target, plain.replicated, plain.offset))
+            self._loaders.append(_RowsLoader(name, held, target, plain))
             self._dummy_deviations.append(plain.dummy_deviation)
         return whole
 
@@ -164,4 +166,4 @@ class Weights:
         self._loaders.append(loader)
         self._dummy_deviations.append(linear.dummy_gain * linear.matrices[0][0].shape[-1] ** -0.5)
         bias = self._rows(linear.bias) if linear.bias else None
-        return loader.matrix._replace(bias=bias if bias is not None and len(bias) else None)
+        return loader.matrix._replace(bias=bias if bias is not None and bias.numel() else None)

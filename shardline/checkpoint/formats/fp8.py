@@ -76,7 +76,7 @@ class Fp8(Format):
         return Encoding(self, self.schemes[0], {}) if quantisable else None
 
     def recognises(self, stored: Mapping[str, StoredTensor], part: Part) -> bool:
-        return part.name in stored and stored[part.name].dtype == "F8_E4M3"
+        return part.name in stored and stored[part.name].dtype == "F8_E4M3" and not part.transposed
 
     def claim(self, inventory: Inventory, part: Part) -> Encoding:
         inventory.claim(part.name, part.shape, dtypes=("F8_E4M3",))

@@ -32,12 +32,14 @@ class Layout(NamedTuple):
     interleaved: bool = False  # A word's nibbles are outputs 0, 2, 4, 6, 1, 3, 5, 7.
     zero_offset: int = 0  # To add to a stored zero point.
     tensor_scale_divides: bool = False
+    element: Shape = ()  # The shape of one element of the codes, if it is several values.
 
 
 AWQ = Layout("qweight", "I32", (8, 1), "scales", _FLOATS, "qzeros", inputs_first=True, interleaved=True)
 GPTQ_V2 = Layout("qweight", "I32", (1, 8), "scales", _FLOATS, "qzeros", inputs_first=True)
 GPTQ = GPTQ_V2._replace(zero_offset=1)
 MODELOPT_NVFP4 = Layout("weight", "U8", (1, 2), "weight_scale", ("F8_E4M3",), tensor_scale="weight_scale_2")
+BLOCKS_MXFP4 = Layout("blocks", "U8", (1, 32), "scales", ("U8",), element=(16,))  # gpt-oss's.
 # Those of compressed-tensors.
 PACKED_INT4 = Layout("weight_packed", "I32", (1, 8), "weight_scale", ("BF16", "F16", "F32"), "weight_zero_point")
 PACKED_MXFP4 = Layout("weight_packed", "U8", (1, 2), "weight_scale", ("U8", "F8_E8M0"))
@@ -59,7 +61,8 @@ class Scheme(NamedTuple):
     def slices(self, role: str, shape: Shape, rows: range, columns: range) -> tuple[range, ...]:
         """The elements of the stored "codes", "scales" or "zeros" that cover these rows and columns."""
         spans = self.layout.code_span if role == "codes" else (8 if role == "zeros" else 1, self.group or shape[-1])
-        runs = [range(held.start // n, -(-held.stop // n)) for held, n in zip((rows, columns), spans, strict=True)]
+        pairs = zip((rows, columns), spans, strict=True)
+        runs = [range(held.start // n, -(-held.stop // n), held.step) for held, n in pairs]
         return tuple(runs[::-1] if self.layout.inputs_first else runs)
 
 
@@ -156,7 +159,8 @@ def _choose(
 
     def shapes(scheme: Scheme) -> list[Shape]:
         whole = (shape, range(shape[-2]), range(shape[-1]))
-        return [tuple(map(len, scheme.slices(role, *whole))) for role in ("codes", "scales", "zeros")]
+        codes, *rest = ((*shape[:-2], *map(len, scheme.slices(role, *whole))) for role in ("codes", "scales", "zeros"))
+        return [codes + scheme.layout.element, *rest]
 
     best = max(schemes, key=lambda each: (shapes(each)[1] == scale_shape, each.zero_points == (zero_dtype == "I32")))
     return best._replace(stored_scale_dtype=scale_dtype), shapes(best)

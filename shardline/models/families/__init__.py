@@ -18,6 +18,7 @@ from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
 from shardline.system.files import read_json_object
 
 _MOST_LAYERS = 4096
+_LOGIT_CAP = "final_logit_softcapping"
 # What a multimodal config may say of its text model outside `text_config`.
 _OUTER_KEYS = (
     *("architectures", "model_type", "dtype", "torch_dtype", "tie_word_embeddings", "transformers_weights"),
@@ -49,7 +50,7 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
     values = _text_model(values, where)
     family = _find_family(Fields(values, where))
     config = Fields({**family.defaults, **values}, where)
-    _refuse_unsupported(config)
+    _refuse_unsupported(Fields({key: value for key, value in values.items() if key not in family.special_keys}, where))
     drafts = config.count(family.mtp.count_key, 1) if family.mtp else 0
     if config.layers + drafts > _MOST_LAYERS:
         key = family.mtp.count_key if family.mtp and drafts >= config.layers else "num_hidden_layers"
@@ -75,6 +76,8 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         dtype=dtype,
         eos_token_ids=parse_token_ids(values.get("eos_token_id"), f"'eos_token_id' in {where}"),
         quantization=read_quantization(config, folder),
+        embedding_scale=config.get("hidden_size", int) ** 0.5 if family.scales_embedding else 1.0,
+        logit_cap=config.get(_LOGIT_CAP, float) if _LOGIT_CAP in config.values.keys() & family.special_keys else None,
         names=family.names,
         skipped=family.skipped,
         zero_centred_norms=family.zero_centred_norms,

@@ -108,13 +108,15 @@ def _quantise(
     outer_columns, columns = _cover(part.columns, scheme.block_columns, part.shape[-1])
     stored = reader.part(part._replace(rows=outer_rows, columns=outer_columns))
     values, scales = quantise_blocks(stored.tensor(), scheme, device)
-    return values[rows.start : rows.stop, columns.start : columns.stop], _refine(scales, scheme, (rows, columns), block)
+    values = values[rows.start : rows.stop : rows.step, columns.start : columns.stop]
+    return values, _refine(scales, scheme, (rows, columns), block)
 
 
 def _cover(held: range, block: int, total: int) -> tuple[range, range]:
     """The run of whole blocks around `held`, and where `held` lies in it."""
     first = held.start // block * block
-    return range(first, min(total, held.stop + -held.stop % block)), range(held.start - first, held.stop - first)
+    within = range(held.start - first, held.stop - first, held.step)
+    return range(first, min(total, held.stop + -held.stop % block)), within
 
 
 def quantise_blocks(weight: Tensor, scheme: Scheme, device: torch.device) -> tuple[Tensor, Scales]:
@@ -133,6 +135,7 @@ def quantise_blocks(weight: Tensor, scheme: Scheme, device: torch.device) -> tup
 def _refine(scales: Scales, scheme: Scheme, held: Sequence[range], block: tuple[int, int]) -> Scales:
     """The scales of the `held` rows and columns for each `block`, which divides the stored one and their starts."""
     for axis in (-2, -1):
-        starts, stored = np.arange(held[axis].start, held[axis].stop, block[axis]), scheme[:2][axis]
+        run, stored = held[axis][:: block[axis]], scheme[:2][axis]
+        starts = np.arange(run.start, run.stop, run.step)
         scales = scales.take(np.zeros_like(starts) if stored == WHOLE else starts // stored, axis)
     return scales

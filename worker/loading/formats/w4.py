@@ -122,7 +122,7 @@ class W4Loader(QuantisedLoader):
         count, matrix = len(self._encoded.linear.matrices[0]), self.matrix
         experts, first = [held[at : at + count] for at in range(0, len(held), count)], 0
         most = max(1, BYTES_AT_ONCE * len(experts) // matrix.values.nbytes)
-        for _, run in groupby(experts, lambda expert: [(part[1:], encoding.scheme) for part, encoding in expert]):
+        for _, run in groupby(experts, lambda expert: [(part[1:4], encoding.scheme) for part, encoding in expert]):
             alike = list(run)
             for batch in (alike[at : at + most] for at in range(0, len(alike), most)):
                 index = slice(first, first := first + len(batch)) if matrix.values.ndim == 3 else None
@@ -134,13 +134,17 @@ def _stage(reader: Reader, experts: tuple[_Held, ...], room: dict[str, Tensor], 
     (part, first), tensors = experts[0], {}
     for role in filter(first.tensors.__contains__, _ROLES):
         runs = first.scheme.slices(role, part.shape, part.rows, part.columns)
-        sources = reader.slices([encoding.tensors[role] for _, encoding in experts], *runs)
+        if part.expert:
+            sources = [reader.slice(first.tensors[role], *runs, expert=each.expert) for each, _ in experts]
+        else:
+            sources = reader.slices([encoding.tensors[role] for _, encoding in experts], *runs)
         dtype, size, free = sources[0].torch_dtype, len(sources) * sources[0].nbytes, room.get(role)
         if free is not None and size <= len(free) and free.storage_offset() % dtype.itemsize == 0:
             tensors[role], room[role] = free[:size].view(dtype).view(len(sources), *sources[0].shape), free[size:]
             copies += zip(tensors[role].unbind(), sources, strict=True)
         else:
             tensors[role] = torch.stack([source.tensor() for source in sources])
+    tensors["codes"] = tensors["codes"].flatten(2)
     if "tensor_scale" in first.tensors:
         scales = [_tensor_scale(reader, encoding) for _, encoding in experts]
         tensors["tensor_scale"] = torch.tensor(scales, dtype=torch.float32)[:, None]
