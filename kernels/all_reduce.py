@@ -21,7 +21,7 @@ from shardline.kernels.runtime.launcher import Launcher, await_inputs, power_of_
 
 EMPTY_BYTE = 0xFF
 _EMPTY = tl.constexpr(-1)
-_HEADER = tl.constexpr(128)  # In elements. The first is the alarm: empty until any rank's wait expires.
+_HEADER = tl.constexpr(256)  # In bytes. The first element is the alarm: empty until any rank's wait expires.
 _ARRIVED, _WAITING, _GAVE_UP = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
@@ -36,7 +36,7 @@ class Mailboxes(NamedTuple):
 
 def buffer_bytes(ranks: int, rows: int, hidden: int, dtype: torch.dtype) -> int:
     """The header, then [rows, 2 sets, senders, hidden]."""
-    return (int(_HEADER.value) + rows * 2 * ranks * hidden) * dtype.itemsize
+    return int(_HEADER.value) + rows * 2 * ranks * hidden * dtype.itemsize
 
 
 def reduce_add_norm(
@@ -62,6 +62,19 @@ def reduce_add_norm(
     return normed, summed
 
 
+def sum_floats(gpu: Launcher, mail: Mailboxes, x: Tensor, mailbox_bytes: int) -> Tensor:
+    """Sum a few float32 values a token over the ranks, in one shot, through the same mailboxes as whole rows."""
+    tokens, width = x.shape
+    assert x.is_contiguous() and x.dtype == torch.float32 and tokens <= len(mail.turns)
+    assert mailbox_bytes % 4 == 0 and width <= min(64, mailbox_bytes // 4)
+    out = torch.empty_like(x)
+    gpu.launch(
+        _sum_floats, (min(tokens, gpu.platform.sms),), x, out, *mail, tokens, RANKS=len(mail.buffers), WIDTH=width,
+        STRIDE=mailbox_bytes // 4, HAS_CLOCK=gpu.platform.vendor == "nvidia", num_warps=1,
+    )  # fmt: skip
+    return out
+
+
 @triton.jit(do_not_specialize=["rank", "tokens", "two_shot"])
 def _reduce_add_norm(
     x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, normed: tl.tensor, summed: tl.tensor, eps: tl.tensor,
@@ -79,7 +92,7 @@ def _reduce_add_norm(
         at = row * HIDDEN + column
         owner = row % RANKS
         turn = tl.load(turns + row)
-        mailboxes = _HEADER + (row * 2 + turn) * RANKS * HIDDEN + column
+        mailboxes = 8 * _HEADER // BITS.primitive_bitwidth + (row * 2 + turn) * RANKS * HIDDEN + column
         # After the alarm, this rank's rows are garbage.
         trusted = tl.load(own, volatile=True) == _EMPTY
         part = tl.load(x + at, inside, other=0.0)
@@ -106,6 +119,32 @@ def _reduce_add_norm(
         tl.store(summed + at, total, inside)
         wide = total.to(tl.float32)
         tl.store(normed + at, wide * tl.rsqrt(tl.sum(wide * wide) / HIDDEN + eps) * norm_weights, inside)
+
+
+@triton.jit(do_not_specialize=["rank", "tokens"])
+def _sum_floats(
+    x: tl.tensor, out: tl.tensor, rank: tl.tensor, buffers: tl.tensor, turns: tl.tensor, patience: tl.tensor,
+    tokens: tl.tensor, RANKS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, HAS_CLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, 64)  # An element for every thread.
+    inside = column < WIDTH
+    await_inputs(PDL)
+    own, longest_wait = _buffer(buffers, rank, tl.int32), tl.load(patience)
+    for row in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        turn = tl.load(turns + row)
+        mailboxes = _HEADER // 4 + (row * 2 + turn) * RANKS * STRIDE + column
+        trusted = tl.load(own, volatile=True) == _EMPTY
+        part = tl.load(x + row * WIDTH + column, inside, other=0.0)
+        for peer in tl.static_range(RANKS):
+            _send(_buffer(buffers, peer, tl.int32) + rank * STRIDE + mailboxes, part, inside & trusted)
+        total, state = _receive(
+            own, mailboxes, inside, inside, rank, longest_wait, tl.float32, RANKS, STRIDE, HAS_CLOCK
+        )
+        for peer in tl.static_range(RANKS):
+            tl.store(_buffer(buffers, peer, tl.int32), 0, state == _GAVE_UP)
+        tl.store(turns + row, 1 - turn)
+        tl.store(out + row * WIDTH + column, total, inside)
 
 
 @triton.jit

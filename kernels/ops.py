@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from shardline.kernels import attention, drafts, elementwise, matmul, mla, moe, rows, sampling
+from shardline.kernels import attention, drafts, elementwise, matmul, mla, moe, qk_norm, rows, sampling
 from shardline.kernels.attention import reference as attention_reference
 from shardline.kernels.dispatch import REFERENCE, Op
 from shardline.kernels.drafts import reference as drafts_reference
@@ -13,6 +13,7 @@ from shardline.kernels.elementwise import reference as elementwise_reference
 from shardline.kernels.matmul import reference as matmul_reference
 from shardline.kernels.mla import reference as mla_reference
 from shardline.kernels.moe import reference as moe_reference
+from shardline.kernels.qk_norm import reference as qk_norm_reference
 from shardline.kernels.rows import reference as rows_reference
 from shardline.kernels.sampling import reference as sampling_reference
 
@@ -35,6 +36,8 @@ class Ops:
     gated_mlp = staticmethod(matmul_reference.gated_mlp)
     fused_moe = staticmethod(moe_reference.fused_moe)
     rope_and_cache = staticmethod(attention_reference.rope_and_cache)
+    qk_squares = staticmethod(qk_norm_reference.qk_squares)
+    qk_norm = staticmethod(qk_norm_reference.qk_norm)
     paged_attention = staticmethod(attention_reference.paged_attention)
     mla_attention = staticmethod(mla_reference.mla_attention)
     dsa_topk = staticmethod(mla_reference.dsa_topk)
@@ -65,6 +68,7 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
     elementwise.SANDWICH_NORM: _hidden_size,
     elementwise.SOFT_CAP: lambda *args: None,
     attention.PAGED_ATTENTION: attention.AttentionShape.of,
+    **dict.fromkeys(qk_norm.OPS, lambda *args: None),
     mla.MLA_ATTENTION: mla.MlaShape.of,
     mla.DSA_TOPK: mla.IndexerShape.of,
 }

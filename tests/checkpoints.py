@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from shardline.checkpoint import hub
 from tests import pangu
@@ -105,6 +105,26 @@ TINY_PANGU = TINY_MOES["glm4_moe"] | {
     "rms_norm_eps": 1e-5,
     "rope_theta": 10000.0,
 }
+_TINY_GDN = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+_TINY_GDN_MOE = _TINY_GDN | {
+    "num_experts": 10,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 72,
+    "shared_expert_intermediate_size": 72,
+}
+TINY_HYBRIDS = {
+    "qwen3_5_text": _TINY_GDN,
+    "qwen3_5_moe_text": _TINY_GDN_MOE,
+    "qwen3_next": _TINY_GDN_MOE | {"mlp_only_layers": [2], "shared_expert_intermediate_size": 144},
+}
+TINY_MINIMAX = {"intermediate_size": 72, "num_local_experts": 10, "num_experts_per_tok": 3, "rotary_dim": 32}
 TINY_FAMILIES = TINY_MOES | TINY_LATENTS | {PANGU: TINY_PANGU}
 DRAFTING_FAMILIES = [family for family in TINY_FAMILIES if family not in ("qwen3_moe", "deepseek_v2")]
 DRAFT_FOLDER = "draft"  # Beside a stored head: the same layer, embedding and head as a model of their own.
@@ -115,6 +135,20 @@ def smollm2_folder() -> Path:
     source = hub.locate(SMOLLM2)
     source.download(weights=True, tokenizer=True)
     return source.folder
+
+
+def tiny_shape(family: str) -> dict:
+    return TINY_SHAPE | (TINY_FAMILIES | TINY_HYBRIDS | {"minimax_m2": TINY_MINIMAX}).get(family, {})
+
+
+def randomise(model):
+    """At their defaults, norm weights and biases do nothing, and a recurrent state forgets within a token or two."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            tensor.normal_(-3, 1.5)
+        elif tensor.ndim == 1:
+            tensor.add_(0.3 * torch.randn_like(tensor))
+    return model
 
 
 def save_random_checkpoint(
@@ -133,21 +167,18 @@ def save_random_checkpoint(
 
     With `draft`, it also stores a multi-token-prediction head, with an embedding and a head of its own.
     """
-    shape = TINY_SHAPE | TINY_FAMILIES.get(family, {}) | ({"vocab_size": SMOLLM2_VOCAB} if tokenizer else {}) | config
+    shape = tiny_shape(family) | ({"vocab_size": SMOLLM2_VOCAB} if tokenizer else {}) | config
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         if family == PANGU:
             pangu.save_pangu(folder, shape, dtype)
         else:
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(shape)))
-            for tensor in model.state_dict().values():
-                if tensor.ndim == 1:  # At their defaults, norm weights and biases do nothing.
-                    tensor.add_(0.3 * torch.randn_like(tensor))
-            model.to(dtype).save_pretrained(
+            randomise(model).to(dtype).save_pretrained(
                 folder, max_shard_size=max_shard_size, save_original_format=not fused_experts
             )
         if draft:
-            _store_draft_head(folder, family, shape, dtype, seed + 1)
+            (_store_mtp_module if family in TINY_HYBRIDS else _store_draft_head)(folder, family, shape, dtype, seed + 1)
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
             shutil.copyfile(smollm2_folder() / name, folder / name)
@@ -172,6 +203,20 @@ def _store_draft_head(folder: Path, family: str, shape: dict, dtype: torch.dtype
     edit_config(folder, num_nextn_predict_layers=1)
 
 
+def _store_mtp_module(folder: Path, family: str, shape: dict, dtype: torch.dtype, seed: int) -> None:
+    """Qwen's layout, with no embedding or head of its own. Its experts are stored singly, whatever the model's are."""
+    alone = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    save_random_checkpoint(folder / DRAFT_FOLDER, family, dtype=dtype, seed=seed, **shape | alone)
+    hidden, stored = shape["hidden_size"], load_file(folder / DRAFT_FOLDER / "model.safetensors")
+    head = {
+        name.removeprefix("model."): each for name, each in stored.items() if ".layers." in name or ".norm." in name
+    }
+    head |= {f"pre_fc_norm_{name}.weight": 0.3 * torch.randn(hidden) for name in ("embedding", "hidden")}
+    head["fc.weight"] = shape["initializer_range"] * torch.randn(hidden, 2 * hidden)
+    head = {f"mtp.{name.removeprefix('language_model.')}": each.to(dtype) for name, each in head.items()}
+    edit_tensors(folder, lambda tensors: tensors.update(head))
+
+
 def edit_config(folder: Path, **changes) -> None:
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -185,10 +230,11 @@ def edit_tensors(folder: Path, edit: Callable[[dict[str, torch.Tensor]], object]
 
 def load_reference(folder: Path):
     """The checkpoint in transformers, in fp32."""
-    if pangu.ARCHITECTURE in (folder / "config.json").read_text():
+    if pangu.ARCHITECTURE in (config := (folder / "config.json").read_text()):
         return pangu.PlainPangu(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    loader = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype=torch.float32).eval()
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # Left at 1e-6, unlike in GLM's makers' code and vLLM.
-            module.variance_epsilon = model.config.rms_norm_eps
+            module.variance_epsilon = model.config.get_text_config().rms_norm_eps
     return model

@@ -34,6 +34,7 @@ class Attention(Sublayer):
     output_bias: bool = False
     q_norm: str | None = None
     k_norm: str | None = None
+    norms_span_heads: bool = False  # The Q norm is over all query heads together, and the K norm likewise.
     v_norm: bool = False  # An RMSNorm without weights.
     k_eq_v: bool = False  # There is no `v_proj`: `k_proj`'s output serves.
     gated: bool = False  # In `q_proj`, each head's query is followed by the logits of a sigmoid gate on its output.
@@ -58,8 +59,11 @@ class Attention(Sublayer):
             qkv = Linear([[scope.projection(self.fused_qkv, scope.hidden, total, run) for run in runs]])
         output = scope.row_parallel("o_proj", *head_rows(self.heads, heads, self.value_dim), self.output_bias)
         tensors: Tensors = {"qkv": qkv, "output": output}
-        for role, name in (("q_norm", self.q_norm), ("k_norm", self.k_norm)):
-            if name:
+        for role, name, projection in (("q_norm", self.q_norm, "q_proj"), ("k_norm", self.k_norm, "k_proj")):
+            if name and self.norms_span_heads:
+                sources = {f"{scope.prefix}{name}.weight": rows[projection]}
+                tensors[role] = scope.norm(name)._replace(sources=sources, replicated=False)
+            elif name:
                 tensors[role] = scope.norm(name, self.head_dim)
         if self.sink_logits:
             tensors["sink_logits"] = Plain({scope.prefix + self.sink_logits: (self.heads, heads)}, float32=True)
@@ -82,6 +86,7 @@ class Attention(Sublayer):
     def scratch_bytes(self, scope: Scope, step: StepSize) -> int:
         heads, kv_heads = self._held(scope)
         values = heads * self.head_dim * (1 + 2 * self.gated) + (heads + kv_heads) * (self.head_dim + self.value_dim)
+        values += self.norms_span_heads * 2 * kv_heads * self.head_dim  # They copy QKV before RoPE copies Q.
         return step.tokens * values * step.value_bytes
 
     def _held(self, scope: Scope) -> list[int]:

@@ -102,6 +102,7 @@ class Family(NamedTuple):
     model_types: tuple[str, ...]  # The first selects the family if `architectures` is absent.
     layer: Callable[[Fields, int], LayerSpec]  # Reads the layer at an index. Those past the last are the MTP head's.
     defaults: Mapping[str, Any] = {}  # transformers' values for keys that are left out.
+    aliases: tuple[str, ...] = ()  # Other spellings of the architecture.
     names: Names = Names()  # As released. Stored tensors may show one of the other usual prefixes.
     skipped: tuple[str, ...] = ()  # Modules that are never read, such as vision towers. Also under `model.`.
     zero_centred_norms: bool = False  # RMSNorms multiply by 1 + w.

@@ -1,6 +1,6 @@
 """The kernels that a worker would choose. Matmuls are left out: warm-up resolves each shape and size on its own."""
 
-from shardline.kernels import attention, elementwise, matmul, mla, moe, rows, sampling
+from shardline.kernels import attention, elementwise, matmul, mla, moe, qk_norm, rows, sampling
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.platform import Platform
 from shardline.models.attention import Attention
@@ -31,7 +31,8 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
             heads = (each.head_dim, each.value_dim, each.heads // each.kv_heads)
             options = (fp8_cache, bool(each.sinks), bool(each.sink_logits), bool(each.window), each.gated)
             paged = attention.AttentionShape(itemsize, *heads, settings.block_size, *options)
-            dispatcher.resolve(attention.ROPE_AND_CACHE, None)
+            for op in (attention.ROPE_AND_CACHE, *qk_norm.OPS * each.norms_span_heads):
+                dispatcher.resolve(op, None)
             dispatcher.resolve(attention.PAGED_ATTENTION, paged)
     for op in (*([moe.FUSED_MOE] if spec.has(Moe) else []), *sampling.OPS):
         dispatcher.resolve(op, spec.hidden)

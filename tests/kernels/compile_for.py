@@ -76,6 +76,11 @@ def launch_attention(ops, dtype, width, block_size, pages=None):
     ops.paged_attention(q, batch, cache, 1.0)
 
 
+def launch_qk_norm(ops, dtype):
+    qkv, norms = randn(6, 2, 2048, dtype=dtype), [random_norm(width, dtype) for width in (1536, 256)]
+    ops.qk_norm(qkv, ops.qk_squares(qkv, 1536, 256), *norms, (6144, 1024))
+
+
 def launch_sinks(ops, dtype, pages=None):
     batch, blocks = make_batch([(1, 9), (5, 9)], 64, rows=256)
     keys, values = (randn(128, 4, width, dtype=dtype) for width in (192, 128))
@@ -155,6 +160,7 @@ def main(target, wide):
         launch_the_rest(ops, torch.bfloat16, fp8, (1, 5))
         for tokens, name in ((1, "nvfp4"), (5, "awq")):
             ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))
+        launch_qk_norm(ops, torch.bfloat16)
         launch_all_reduce(launcher)
     return launcher.compiled
 

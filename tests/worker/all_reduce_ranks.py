@@ -44,6 +44,7 @@ def launch_all_reduce(launcher):
     x, turns = randn(5, 4096, dtype=torch.bfloat16), torch.zeros(5, dtype=torch.int32)
     mail = all_reduce.Mailboxes(0, torch.zeros(8, dtype=torch.int64), turns, torch.zeros(1, dtype=torch.int64))
     all_reduce.reduce_add_norm(launcher, mail, x, x, random_norm(4096, x.dtype), True)
+    all_reduce.sum_floats(launcher, mail, randn(5, 2), 8192)
 
 
 class InterpretedPeers:
@@ -61,7 +62,7 @@ class InterpretedPeers:
         self._mail = all_reduce.Mailboxes(
             info.rank, addresses, torch.zeros(rows, dtype=torch.int32), torch.tensor([10**12])
         )
-        self._launcher = make_launcher()
+        self._launcher, self._mailbox_bytes = make_launcher(), info.hidden * info.dtype.itemsize
         self._launcher.watch.also_reachable = self._buffers
 
     def set_patience(self, seconds):
@@ -69,6 +70,9 @@ class InterpretedPeers:
 
     def reduce_add_norm(self, x, residual, norm, algorithm):
         return all_reduce.reduce_add_norm(self._launcher, self._mail, x, residual, norm, algorithm == TWO_SHOT)
+
+    def sum_floats(self, x):
+        return all_reduce.sum_floats(self._launcher, self._mail, x, self._mailbox_bytes)
 
     def watch(self):
         def check():
@@ -112,10 +116,30 @@ class Call:
         assert len(set(store.exchange(zlib.crc32(normed.view(torch.uint8).numpy())))) == 1, "the ranks' bits differ"
 
 
+class FloatsCall:
+    """As Call, for two float32 values a token."""
+
+    def __init__(self, info, tokens):
+        self._rank, self._parts = info.rank, torch.empty(info.ranks, tokens, 2)
+        self._x = torch.empty(tokens, 2, device=info.device)
+
+    def fill(self, seed):
+        self._parts.normal_(generator=torch.Generator().manual_seed(seed)).pow_(5)
+        self._x.copy_(self._parts[self._rank])
+
+    def run(self, peers):
+        self._total = peers.sum_floats(self._x)
+
+    def check(self, store):
+        assert torch.equal(self._total.cpu(), sum(self._parts))
+
+
 def check_sums(info, store, peers, rows):
     """Back to back, with sizes and algorithms changing, as a rank that runs ahead would find them."""
     shapes = [(1, ONE_SHOT), (rows, TWO_SHOT), (2, TWO_SHOT), (rows, ONE_SHOT), (1, TWO_SHOT), (3, ONE_SHOT)]
     calls = [Call(info, 3, TWO_SHOT, has_residual=False), *(Call(info, *shape) for shape in shapes)]
+    if info.hidden % 8 == 0:
+        calls[2:2], calls[5:5] = [FloatsCall(info, rows)], [FloatsCall(info, 2)]
 
     def run_all():
         for call in calls:

@@ -29,11 +29,14 @@ class _ThreadGroup:
         self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
 
     def all_reduce(self, x, residual, norm):
+        return *Ops.add_rms_norm(self.sum_floats(x), residual, norm), None
+
+    def sum_floats(self, x):
         self._parts[self.rank] = x
         self._barrier.wait()
         total = sum(self._parts)
         self._barrier.wait()
-        return *Ops.add_rms_norm(total, residual, norm), None
+        return total
 
 
 class ThreadedGang:

@@ -49,7 +49,7 @@ class CudaPeers:
     """As HostPeers, in one kernel that a CUDA graph can hold."""
 
     def __init__(self, info: RankInfo, rows: int, launcher: Launcher) -> None:
-        self._launcher = launcher
+        self._launcher, self._mailbox_bytes = launcher, info.hidden * info.dtype.itemsize
         self._mail = all_reduce.Mailboxes(
             info.rank,
             buffers=torch.zeros(info.ranks, dtype=torch.int64, device=info.device),
@@ -77,6 +77,9 @@ class CudaPeers:
 
     def reduce_add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm, algorithm: str) -> tuple[Tensor, Tensor]:
         return all_reduce.reduce_add_norm(self._launcher, self._mail, x, residual, norm, algorithm == TWO_SHOT)
+
+    def sum_floats(self, x: Tensor) -> Tensor:
+        return all_reduce.sum_floats(self._launcher, self._mail, x, self._mailbox_bytes)
 
     def watch(self) -> Callable[[], None]:
         """A rank that times out sets all ranks' alarms before its logits reach them, so reading our own is enough."""

@@ -88,6 +88,16 @@ class Group:
                 dist.all_reduce(x)
         return x, residual, norm
 
+    def sum_floats(self, x: Tensor) -> Tensor:
+        """All-reduce a few float32 values a token, perhaps in place."""
+        # Our buffers have rows of the hidden size, which must then hold whole float32 values.
+        if self._peers and self._table.algorithm(len(x)) and self._info.hidden % 8 == 0:
+            return self._peers.sum_floats(x)
+        if self.size > 1:
+            with blaming_peers():
+                dist.all_reduce(x)
+        return x
+
     def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
         """Join each rank's [rows, widths[rank]] side by side."""
         if self.size == 1:

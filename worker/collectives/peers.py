@@ -53,16 +53,20 @@ class HostPeers:
 
     def reduce_add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm, algorithm: str) -> tuple[Tensor, Tensor]:
         """Sum x over the ranks, in float32 and in rank order, round to its dtype, then add_rms_norm."""
+        return add_rms_norm(self.sum_floats(x).to(x.dtype), residual, norm)
+
+    def sum_floats(self, x: Tensor) -> Tensor:
+        """Sum x over the ranks, in float32 and in rank order. Its rows may be smaller than the model's."""
         self._check()
         # Two sets in turn: a rank can be one call ahead of another, but not two.
-        parts = [part[self._turn, : len(x)] for part in self._parts]
+        parts = [part[self._turn, : len(x)].view(x.dtype)[:, : x.shape[1]] for part in self._parts]
         self._turn ^= 1
         parts[self._info.rank].copy_(x)
         self._barrier()
         total = parts[0].to(torch.float32, copy=True)
         for part in parts[1:]:
             total += part
-        return add_rms_norm(total.to(x.dtype), residual, norm)
+        return total
 
     def watch(self) -> Callable[[], None]:
         """A check, for any thread to call, that raises if a wait expired in the work queued so far."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.elementwise.reference import rms_norm
-from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Output, QkvLayout
+from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Norm, Output, QkvLayout
 from shardline.models.attention import Attention
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
@@ -33,6 +33,24 @@ class CacheFormat:
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
 
+class QkNorm:
+    """The Q and K norms over all heads, which lie on all ranks. Even a rank with no heads must call it."""
+
+    def __init__(self, build: BuildContext, spec: Attention, q_norm: Norm, k_norm: Norm) -> None:
+        self._ops, self._group, self._norms = build.ops, build.group, (q_norm, k_norm)
+        self._whole_widths = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim)
+        # Of the ranks that hold the same KV head, only the one with its first query head counts it.
+        counts_keys = build.shard.heads(spec.heads, spec.kv_heads)[0].start % (spec.heads // spec.kv_heads) == 0
+        self._widths = (len(q_norm.weight), len(k_norm.weight) * counts_keys)
+
+    def __call__(self, qkv: Tensor) -> Tensor:
+        if not qkv.shape[-1]:
+            self._group.sum_floats(qkv.new_zeros(len(qkv), 2, dtype=torch.float32))
+            return qkv
+        squares = self._group.sum_floats(self._ops.qk_squares(qkv, *self._widths))
+        return self._ops.qk_norm(qkv, squares, *self._norms, self._whole_widths)
+
+
 class AttentionLayer:
     verifies_singly = True  # Several tokens an entry would take the prefill kernel, which has no split-KV.
 
@@ -46,6 +64,7 @@ class AttentionLayer:
         self._scale, self._window = spec.scale or spec.head_dim**-0.5, spec.window
         self._layout = QkvLayout(spec.gated, spec.k_eq_v, scope.norm_eps if spec.v_norm else None)
         self._qkv, self._output = held["qkv"], held["output"]
+        self._qk_norm = QkNorm(build, spec, held.pop("q_norm"), held.pop("k_norm")) if spec.norms_span_heads else None
         self._q_norm, self._k_norm = held.get("q_norm"), held.get("k_norm")
         self._sinks, self._sink_logits = [], held.get("sink_logits")
         if spec.sinks:
@@ -65,6 +84,8 @@ class AttentionLayer:
         """Caches all tokens. Returns only those at the batch's logits indices, if it has any."""
         assert isinstance(cache, KVCache)
         x, residual = self._ops.norm_linear(*self._norm(states), self._qkv, Output.PARTIALS)
+        if self._qk_norm:
+            x = self._qk_norm(x)
         if self._kv_heads:
             x = self._ops.rope_and_cache(x, batch, cache, self._rope, self._q_norm, self._k_norm, self._layout)
         if batch.logits_indices is not None:

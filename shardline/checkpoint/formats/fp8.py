@@ -57,7 +57,7 @@ class Fp8(Format):
 
     @classmethod
     def read(cls, config: Fields) -> Self:
-        if config.get("fmt", str, "e4m3") != "e4m3":
+        if config.get("fmt", str, "e4m3") not in ("e4m3", "float8_e4m3fn"):
             raise config.refuse("fmt", f"only e4m3 is supported. {ADVICE}")
         activations = config.get("activation_scheme", str, "dynamic")
         if activations not in ("static", "dynamic"):

@@ -117,7 +117,8 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 def _find_family(config: Fields) -> Family:
     named, model_type = config.values.get("architectures"), config.values.get("model_type")
     for family in all_families():
-        if named in ([family.architecture], family.architecture) or (not named and model_type == family.model_types[0]):
+        is_named = any(named in ([each], each) for each in (family.architecture, *family.aliases))
+        if is_named or (not named and model_type == family.model_types[0]):
             if model_type not in (None, *family.model_types):  # transformers goes by this one.
                 raise config.refuse(
                     "model_type",

@@ -6,6 +6,7 @@ from shardline.models.spec import OUTER_TEXT_MODEL, Family
 FAMILIES = [
     Family(
         "KimiK25ForConditionalGeneration", ("kimi_k25",), v3_layer, V3_DEFAULTS,
+        aliases=("Kimi_K25ForConditionalGeneration",),  # As transformers saves it.
         names=OUTER_TEXT_MODEL, skipped=("vision_tower", "mm_projector"),
     ),
 ]  # fmt: skip
