@@ -125,6 +125,29 @@ TINY_HYBRIDS = {
     "qwen3_next": _TINY_GDN_MOE | {"mlp_only_layers": [2], "shared_expert_intermediate_size": 144},
 }
 TINY_MINIMAX = {"intermediate_size": 72, "num_local_experts": 10, "num_experts_per_tok": 3, "rotary_dim": 32}
+_GEMMA = {"sliding_window": 11, "tie_word_embeddings": True}
+_GEMMA |= {"num_hidden_layers": 3, "layer_types": [*["sliding_attention"] * 2, "full_attention"]}
+_GEMMA3_ROPE = {"sliding_attention": {"rope_theta": 50.0}, "full_attention": {"rope_type": "linear", "factor": 8.0}}
+TINY_WINDOWED = {
+    "gpt_oss": {
+        "sliding_window": 11,
+        "intermediate_size": 72,
+        "num_local_experts": 10,
+        "num_experts_per_tok": 3,
+        "rope_parameters": YARN_ROPE | {"truncate": False},
+    },
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 40, "rope_parameters": _GEMMA3_ROPE},
+    "gemma4_text": {
+        **_GEMMA,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 3.0,
+    },
+}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 10, "top_k_experts": 3, "moe_intermediate_size": 72}
 TINY_FAMILIES = TINY_MOES | TINY_LATENTS | {PANGU: TINY_PANGU}
 DRAFTING_FAMILIES = [family for family in TINY_FAMILIES if family not in ("qwen3_moe", "deepseek_v2")]
 DRAFT_FOLDER = "draft"  # Beside a stored head: the same layer, embedding and head as a model of their own.
@@ -138,7 +161,7 @@ def smollm2_folder() -> Path:
 
 
 def tiny_shape(family: str) -> dict:
-    return TINY_SHAPE | (TINY_FAMILIES | TINY_HYBRIDS | {"minimax_m2": TINY_MINIMAX}).get(family, {})
+    return TINY_SHAPE | (TINY_FAMILIES | TINY_HYBRIDS | TINY_WINDOWED | {"minimax_m2": TINY_MINIMAX}).get(family, {})
 
 
 def randomise(model):
@@ -146,6 +169,8 @@ def randomise(model):
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):
             tensor.normal_(-3, 1.5)
+        elif name.endswith("proj_bias"):  # gpt-oss's experts'. The first reach its activation's clamps.
+            tensor.normal_(0, 4 if "gate_up" in name else 0.3)
         elif tensor.ndim == 1:
             tensor.add_(0.3 * torch.randn_like(tensor))
     return model

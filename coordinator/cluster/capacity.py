@@ -20,11 +20,6 @@ def check_context(settings: Settings, spec: ModelSpec) -> None:
     blocks = settings.num_gpu_blocks_override
     if blocks is not None and blocks * settings.block_size < spec.max_context:
         _check_pool(settings, blocks, "raise --num-gpu-blocks-override")
-    if spec.window and (settings.max_model_len or 0) > spec.window:
-        raise ConfigError(
-            f"--max-model-len is {settings.max_model_len}, but the model has a sliding window of {spec.window} tokens, "
-            f"and contexts beyond a window are not supported. Use --max-model-len {spec.window} or less."
-        )
     if settings.max_model_len is not None and settings.max_model_len > spec.max_context:
         raise ConfigError(
             f"--max-model-len is {settings.max_model_len}, but the model's context is {spec.max_context} "

@@ -155,8 +155,6 @@ class Cluster:
                 f"The context is fitted to the KV cache: {capacity.max_model_len:,} tokens, "
                 f"of the model's {self._spec.max_context:,}."
             )
-        elif settings.max_model_len is None and self._spec.window:
-            self._warn_once(f"The context ends at the model's sliding window of {self._spec.window:,} tokens.")
         summary = await gang.allocate(capacity.num_blocks)
         for line in summary.splitlines() if is_first else ():
             log.info("%s", line)

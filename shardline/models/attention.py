@@ -101,6 +101,13 @@ def read_heads(config: Fields) -> tuple[int, int]:
     return heads, kv_heads
 
 
+def read_window(config: Fields, layer: int, windowed: bool) -> int | None:
+    """`windowed` is whether the layer has one if there is no `layer_types`."""
+    if "layer_types" in config.values:
+        windowed = config.marks("layer_types", layer, "sliding_attention", "full_attention")
+    return config.get("sliding_window", int) if windowed else None
+
+
 def read_attention(config: Fields, partial_rope: bool = False) -> Attention:
     """Llama's, without biases. A family replaces the fields in which it differs."""
     heads, kv_heads = read_heads(config)

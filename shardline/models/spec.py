@@ -121,7 +121,6 @@ class ModelSpec:
     hidden: int
     vocab: int
     max_context: int
-    window: int | None  # Set if a sliding window is what limits `max_context`.
     norm_eps: float
     tied_embeddings: bool
     dtype: str  # The checkpoint's; a key of DTYPE_BYTES.

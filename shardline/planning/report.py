@@ -127,8 +127,6 @@ def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
     settings, ranks, notes = layout.settings, len(layout.shards), []
     if settings.max_model_len is None and layout.longest_context < layout.spec.max_context:
         notes.append(f"The KV cache cuts the context short of the model's {layout.spec.max_context:,} tokens.")
-    if settings.max_model_len is None and layout.spec.window:
-        notes.append(f"The context ends at the model's sliding window of {layout.spec.window:,} tokens.")
     if found := find_as_fast(layout):
         fewer, chat = len(found[0].shards), found[1]
         replicas = ranks * settings.data_parallel_size // fewer

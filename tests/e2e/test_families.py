@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from tests.checkpoints import (
+    GEMMA4_MOE,
     LLAMA3_ROPE,
     PANGU,
     TINY_LATENTS,
     TINY_MOES,
+    TINY_WINDOWED,
     YARN_ROPE,
     load_reference,
     save_random_checkpoint,
@@ -34,6 +36,7 @@ BY_DEFAULT = {
     ("llama3", 2),
     ("fewer-heads-than-ranks", 3),
 }
+WINDOWED = {family: (family, {}) for family in TINY_WINDOWED} | {"gemma4_moe": ("gemma4_text", GEMMA4_MOE)}
 EXPERT_FLAGS = {
     "sliced": [],
     "linear": ["--enable-expert-parallel"],
@@ -94,6 +97,19 @@ def test_latent_caches_and_sinks_survive_chunks_preemption_and_prefix_hits(tmp_p
     model = load_reference(folder)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_greedy(model, prompt, reply)
+
+
+@pytest.mark.parametrize(
+    ("name", "workers", "experts"),
+    [
+        *matrix({("gemma4_moe", 2, "sliced")}, WINDOWED, (1, 2, 3, 4), ["sliced"]),
+        *matrix(set(), ["gpt_oss", "gemma4_moe"], (2, 3), ["round_robin"]),
+    ],
+)
+def test_windowed_models_match_transformers(tmp_path, name, workers, experts):
+    family, options = WINDOWED[name]
+    folder = save_random_checkpoint(tmp_path, family, **options)
+    assert_serves_like_transformers(folder, "-tp", workers, "--max-num-batched-tokens", 29, *EXPERT_FLAGS[experts])
 
 
 @pytest.mark.gpu

@@ -80,6 +80,8 @@ def test_random_shapes_and_formats():
         switches = [
             "tie_word_embeddings",
             "use_qk_norm",
+            "enable_moe_block",
+            "attention_k_eq_v",
             "sandwich_norm",
             "param_sink_with_value",
             "router_enable_expert_bias",
@@ -102,6 +104,8 @@ def test_random_shapes_and_formats():
             "first_k_dense_replace": 1,
             "n_shared_experts": rng.choice([0, 1, 2]),
             "num_experts_per_tok": 2,
+            "top_k_experts": 2,
+            "hidden_size_per_layer_input": 0,
             "moe_intermediate_size": rng.choice([72, 192, 384]),
             "quantization_config": form,
             "q_lora_rank": rng.choice([48, 128] + [None] * (family == "deepseek_v2")),

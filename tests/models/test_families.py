@@ -4,17 +4,11 @@ import ast
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
-from shardline.config.settings import Settings
 from shardline.config.syntax_names import TOOL_PARSERS
-from shardline.coordinator.cluster.capacity import check_context
-from shardline.errors import ConfigError
 from shardline.models import families
-from shardline.models.families import all_families, parse_model_spec
+from shardline.models.families import all_families
 from shardline.models.spec import Family, Names
 from tests.checkpoints import TINY_LATENTS, edit_config, edit_tensors, save_random_checkpoint
-from tests.configs import LLAMA
 from tests.models.test_costs import assert_as_the_worker
 from tests.worker.threaded_gang import ThreadedGang, expected_logprobs
 
@@ -78,17 +72,3 @@ def test_layers_may_differ_in_kind_and_rope(tmp_path, monkeypatch):
     assert len({mixer._rope.cos_sin[1].sum().item() for mixer in gang.models[0].attentions}) == 4
     assert (gang.logprobs() - gang.logprobs(chunk=7)).abs().max() < 1e-4
     assert_as_the_worker(families.load_model_spec(tmp_path, {}), tensor_parallel_size=2)
-
-
-@pytest.mark.parametrize(("window", "limit"), [(100, 100), (8192, None)])
-def test_a_sliding_window_caps_the_context(monkeypatch, window, limit):
-    def layer(config, index):
-        spec = BY_TYPE["llama"].layer(config, index)
-        return spec._replace(mixer=replace(spec.mixer, window=window if index else None))
-
-    serve_only(monkeypatch, BY_TYPE["llama"]._replace(layer=layer))
-    spec = parse_model_spec(LLAMA)
-    assert (spec.max_context, spec.window) == (window, limit)
-    check_context(Settings("", max_model_len=window), spec)
-    with pytest.raises(ConfigError, match="sliding window of 100" if limit else "context is 8192"):
-        check_context(Settings("", max_model_len=window + 1), spec)

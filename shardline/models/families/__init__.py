@@ -12,7 +12,6 @@ from typing import Any
 from shardline.checkpoint.config_fields import Fields, parse_token_ids
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
 from shardline.checkpoint.quantization import apply_quantization_flag, read_quantization
-from shardline.models.attention import Attention
 from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
 from shardline.system.files import read_json_object
@@ -58,8 +57,6 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
     layers = tuple(family.layer(config, index) for index in range(config.layers + drafts))
     mixers = [layer.mixer for layer in layers]
     context = max(config.get("max_position_embeddings", int), *(mixer.rope.extended_context for mixer in mixers))
-    windows = (mixer.window for mixer in mixers if isinstance(mixer, Attention) and mixer.window)
-    window = min((each for each in windows if each < context), default=None)
     dtype_key = config.spelling("dtype", "torch_dtype")
     if (dtype := config.get(dtype_key, str, "bfloat16")) not in DTYPE_BYTES:
         raise config.refuse(dtype_key, f"supported are {', '.join(DTYPE_BYTES)}")
@@ -69,8 +66,7 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         draft_layers=layers[config.layers :],
         hidden=config.get("hidden_size", int),
         vocab=config.get("vocab_size", int),
-        max_context=window or context,
-        window=window,
+        max_context=context,
         norm_eps=config.get("rms_norm_eps", float, family.defaults.get("rms_norm_eps", 1e-6)),
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         dtype=dtype,
@@ -145,6 +141,6 @@ def _refuse_unsupported(config: Fields) -> None:
     if has_windows or config.get("use_sliding_window", bool, False):
         raise config.refuse(
             "layer_types" if has_windows else "use_sliding_window",
-            "sliding windows are not supported. To attend to the whole context, "
+            "this architecture has no sliding windows. To attend to the whole context, "
             """pass --hf-overrides '{"use_sliding_window": false, "layer_types": null}'""",
         )

@@ -3,19 +3,25 @@
 from dataclasses import replace
 
 from shardline.checkpoint.config_fields import Fields
-from shardline.models.attention import read_attention
+from shardline.models.attention import Attention, read_attention, read_window
 from shardline.models.mlp import Mlp
 from shardline.models.moe import Moe, read_top_k
 from shardline.models.spec import Family, LayerSpec
 
 
+def _attention(config: Fields, index: int) -> Attention:
+    slides = config.get("use_sliding_window", bool, False) and "sliding_window" in config.values
+    window = read_window(config, index, index >= config.count("max_window_layers", 28)) if slides else None
+    return replace(read_attention(config), window=window)
+
+
 def _qwen2(config: Fields, index: int) -> LayerSpec:
-    return LayerSpec(replace(read_attention(config), qkv_bias=True), Mlp(config.get("intermediate_size", int)))
+    return LayerSpec(replace(_attention(config, index), qkv_bias=True), Mlp(config.get("intermediate_size", int)))
 
 
 def _qwen3(config: Fields, index: int) -> LayerSpec:
     bias = config.get("attention_bias", bool, False)
-    attention = replace(read_attention(config), qkv_bias=bias, output_bias=bias, q_norm="q_norm", k_norm="k_norm")
+    attention = replace(_attention(config, index), qkv_bias=bias, output_bias=bias, q_norm="q_norm", k_norm="k_norm")
     return LayerSpec(attention, Mlp(config.get("intermediate_size", int)))
 
 
@@ -28,8 +34,16 @@ def _qwen3_moe(config: Fields, index: int) -> LayerSpec:
     return dense._replace(ffn=Moe(routed, read_top_k(config, routed), width, renormalise))
 
 
+_WINDOW, _WINDOW_KEYS = {"sliding_window": 4096}, ("use_sliding_window", "layer_types")
 FAMILIES = [
-    Family("Qwen2ForCausalLM", ("qwen2",), _qwen2, tool_syntax="hermes"),
-    Family("Qwen3ForCausalLM", ("qwen3",), _qwen3, {"head_dim": 128}, tool_syntax="hermes"),
+    Family("Qwen2ForCausalLM", ("qwen2",), _qwen2, _WINDOW, special_keys=_WINDOW_KEYS, tool_syntax="hermes"),
+    Family(
+        "Qwen3ForCausalLM",
+        ("qwen3",),
+        _qwen3,
+        _WINDOW | {"head_dim": 128},
+        special_keys=_WINDOW_KEYS,
+        tool_syntax="hermes",
+    ),
     Family("Qwen3MoeForCausalLM", ("qwen3_moe",), _qwen3_moe, tool_syntax="hermes"),
 ]

@@ -1,0 +1,64 @@
+"""gpt-oss matches transformers, on contexts of several windows."""
+
+import shutil
+
+import pytest
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from shardline.errors import ConfigError
+from shardline.kernels.formats import Fp8Matrix, W4Matrix
+from shardline.models.families import load_model_spec
+from tests.checkpoints import edit_config, edit_tensors, save_random_checkpoint
+from tests.e2e.reference import LOGPROB_TOLERANCE
+from tests.models.test_costs import assert_as_the_worker
+from tests.worker.threaded_gang import ThreadedGang, assert_shardings_match
+
+SHARDINGS = [(1, None), (2, None), (3, None), (4, None), (2, "linear"), (3, "round_robin"), (4, "linear")]
+MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+
+
+def to_mxfp4(tensors):
+    """Overwrite the experts with random MXFP4 weights, as transformers reads those. Returns all, as released."""
+    stored = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(3, blocks.shape[:3], dtype=torch.uint8) + (121 if inputs < 1000 else 118)
+        tensors[name].copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return stored
+
+
+def test_16_bit_experts_match_on_any_ranks_whole_and_in_chunks(tmp_path):
+    folder = save_random_checkpoint(tmp_path, "gpt_oss")
+    gang = assert_shardings_match(folder, folder, SHARDINGS)[0]
+    for chunk in (1, 19):
+        assert (gang.logprobs(chunk=chunk) - gang.logprobs()).abs().max() <= LOGPROB_TOLERANCE
+
+
+@pytest.mark.parametrize("width", [96, 160], ids=["square and narrower than four ranks", "uneven"])
+def test_the_released_layout_matches_and_stays_in_4_bits(tmp_path, width):
+    torch.manual_seed(0)
+    plain, stored = save_random_checkpoint(tmp_path / "plain", "gpt_oss", intermediate_size=width), {}
+    edit_tensors(plain, lambda tensors: stored.update(to_mxfp4(tensors)))
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    edit_tensors(packed, lambda tensors: (tensors.clear(), tensors.update(stored)))
+    edit_config(packed, quantization_config=MXFP4)
+    for gang in assert_shardings_match(packed, plain, SHARDINGS):
+        for model in gang.models[:3]:
+            assert all(isinstance(stack, W4Matrix) for stack in model.mlps[0]._experts[1:3])
+    assert_as_the_worker(load_model_spec(packed, {}), packed, tensor_parallel_size=3)
+
+
+def test_quantising_while_loading_keeps_the_weights_in_their_places(tmp_path):
+    folder = save_random_checkpoint(tmp_path, "gpt_oss", intermediate_size=192)
+    plain, fp8 = (ThreadedGang(folder, 2, quantization=each).models[1].mlps[0]._experts for each in (None, "fp8"))
+    for exact, rounded in zip(plain[1:3], fp8[1:3], strict=True):
+        assert isinstance(rounded, Fp8Matrix)
+        assert torch.dist(rounded.dequantise(torch.float32), exact.values) < 0.04 * exact.values.norm()
+
+
+def test_another_clamp_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"'swiglu_limit'.*only 7"):
+        load_model_spec(save_random_checkpoint(tmp_path, "gpt_oss"), {"swiglu_limit": 10})
