@@ -29,6 +29,9 @@ class RowTable(NamedTuple):
     adjusted: Tensor  # 1 if the row has a penalty or a bias. Only then are `seen` and `bias` defined.
     constrained: Tensor  # 1 if the row draws only the tokens in its `masks`.
     stop_count: Tensor
+    # A pass that takes a row's recurrent state to exactly this many tokens, at an entry's end or on the way, also
+    # writes it to `snapshot_blocks`. A multiple of the block size, or 0 for none. No pass with drafts gets there.
+    snapshot_at: Tensor
     temperature: Tensor  # float32, as are the next five.
     top_p: Tensor
     min_p: Tensor
@@ -38,6 +41,9 @@ class RowTable(NamedTuple):
     stop_ids: Tensor  # [rows, MAX_STOP_TOKENS]
     token_ids: Tensor  # [rows, context]
     blocks: Tensor  # [rows or more, context / block size]. No Batch has more entries than this has rows.
+    tables: Tensor  # [block tables, *blocks.shape], of which `blocks` is the first.
+    state_blocks: Tensor  # [rows, blocks of a state]: see StateCache.
+    snapshot_blocks: Tensor  # As `state_blocks`.
     seen: Tensor  # [rows, vocab]: twice a token's count in the output, plus 1 if it is in the prompt.
     bias: Tensor  # [rows, vocab], float32
     masks: Tensor  # [draws, vocab / 32]: a bit for each token, lowest first. In the order of the pass's logits.
@@ -66,11 +72,35 @@ class Batch(NamedTuple):
     slots: Tensor  # [tokens]: block * block size + offset.
     context_lens: Tensor  # [entries]: keys visible to the entry's last token; 0 to skip the entry.
     entries: Entries
-    blocks: Tensor  # RowTable.blocks
+    blocks: Tensor  # One of RowTable.tables.
     # At least the number of entries with several tokens. A bound, so that one graph serves many steps.
     max_chunks: int
     prompts: Prompts | None = None  # Never in a graph. MLA's expanded form needs it.
     logits_indices: Tensor | None = None  # Each entry's last token, then padding, if only those need logits.
+    # Above 1, the pass verifies drafts, and each of the step's rows owns this many tokens: its last, its drafts, then
+    # padding. A model with recurrent layers has one entry for each token then.
+    width: int = 1
+    tables: tuple[tuple[Tensor, Tensor], ...] = ()  # The `blocks` and `slots` of each block table.
+    # As in RowTable.
+    state_blocks: Tensor | None = None
+    snapshot_blocks: Tensor | None = None
+    snapshot_at: Tensor | None = None
+
+    @staticmethod
+    def of(
+        table: RowTable, token_ids: Tensor, positions: Tensor, slots: Tensor, context_lens: Tensor, entries: Entries,
+        max_chunks: int, width: int = 1,
+    ) -> "Batch":  # fmt: skip
+        """slots: [block tables, tokens]"""
+        tables = tuple(zip(table.tables.unbind(), slots.unbind(), strict=True))
+        return Batch(
+            token_ids, positions, tables[0][1], context_lens, entries, table.blocks, max_chunks, None, None, width,
+            tables, table.state_blocks, table.snapshot_blocks, table.snapshot_at,
+        )  # fmt: skip
+
+    def in_table(self, table: int) -> "Batch":
+        """The batch for the layers of a block table."""
+        return self._replace(blocks=self.tables[table][0], slots=self.tables[table][1]) if table else self
 
 
 class KVCache(NamedTuple):
@@ -112,7 +142,21 @@ class MlaCache(NamedTuple):
     scale: float = 1.0  # Of rows in float8_e4m3fn.
 
 
-Cache = KVCache | MlaCache  # Either starts with its two tensors of pages.
+class StateCache(NamedTuple):
+    """One recurrent layer's states. After every pass, a row's is exactly that after `computed[row]` tokens.
+
+    The layer's state row i is row n = first_row + i of the whole state, and starts at
+    `memory[state_blocks[row, n // block_rows], n % block_rows * width]`. Nothing clears a block: an entry that starts
+    at position 0 starts from zeros. Padding and frozen rows write nothing, and nor does a pass that verifies drafts.
+    """
+
+    memory: Tensor  # [blocks, floats], float32: the whole pool, so offsets need 64 bits.
+    block_rows: int
+    first_row: int
+    records: Tensor  # [tokens or more, record width], float32: what a pass that verifies leaves for the replay.
+
+
+Cache = KVCache | MlaCache | StateCache
 
 
 class Rope(NamedTuple):

@@ -26,6 +26,7 @@ class Ops:
 
     prepare_batch = staticmethod(rows_reference.prepare_batch)
     commit_tokens = staticmethod(rows_reference.commit_tokens)
+    copy_blocks = staticmethod(rows_reference.copy_blocks)
     embed = staticmethod(elementwise_reference.embed)
     add_rms_norm = staticmethod(elementwise_reference.add_rms_norm)
     sandwich_norm = staticmethod(elementwise_reference.sandwich_norm)

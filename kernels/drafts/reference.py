@@ -24,13 +24,13 @@ def prepare_verification(table: RowTable, entries: Entries, width: int, block_si
     token_ids, positions, slots = _lay_out(table, rows, table.computed[rows] + place, place < counts, 0, block_size)
     edges = torch.arange(len(rows) * width + 1, dtype=torch.int32, device=rows.device)
     if singly:
-        own, context_lens = Entries(entries.rows.repeat_interleave(width), edges), (positions + 1) * (slots >= 0)
+        own, context_lens = Entries(entries.rows.repeat_interleave(width), edges), (positions + 1) * (slots[0] >= 0)
     else:
         firsts = edges[:-1:width, None]
         starts = torch.cat([torch.cat([firsts, firsts + counts], 1).flatten(), edges[-1:]])
         own = Entries(entries.rows.repeat_interleave(2), starts)
         context_lens = torch.cat([(table.computed[rows] + counts) * (counts > 0), 0 * counts], 1).flatten()
-    return Batch(token_ids, positions, slots, context_lens, own, table.blocks, 0 if singly else len(rows))
+    return Batch.of(table, token_ids, positions, slots, context_lens, own, 0 if singly else len(rows), width)
 
 
 def take_last_drawn(x: Tensor, drawn: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def append_draft(candidates: Tensor, table: RowTable, entries: Entries, place: i
         if table.drafts[row] == place and position + 1 < table.max_length[row] and scores[entry].isfinite():
             table.token_ids[row, position], table.drafts[row], live[entry] = token_ids[entry], place + 1, True
     inputs = _lay_out(table, entries.rows, table.computed[entries.rows] + place, live, 1, block_size)
-    return Batch(*inputs, (inputs[1] + 1) * live, entries, table.blocks, 0)
+    return Batch.of(table, *inputs, (inputs[1] + 1) * live, entries, 0)
 
 
 def look_up_drafts(table: RowTable, entries: Entries, lengths: range, most: int) -> None:
@@ -70,6 +70,6 @@ def _lay_out(
     table: RowTable, rows: Tensor, positions: Tensor, live: Tensor, ids_ahead: int, block_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     positions = positions * live
-    slots = table.blocks[rows, positions // block_size] * block_size + positions % block_size
+    slots = table.tables[:, rows, positions // block_size] * block_size + positions % block_size
     token_ids = table.token_ids[rows, positions + ids_ahead] * live
-    return token_ids.flatten(), positions.flatten(), torch.where(live, slots, -1).flatten()
+    return token_ids.flatten(), positions.flatten(), torch.where(live, slots, -1).flatten(1)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Entries, RowTable
-from shardline.kernels.rows.batch import find_slot
+from shardline.kernels.rows.batch import new_slots, store_slots
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, power_of_two
 from shardline.kernels.sampling.candidates import NO_CANDIDATE, read_entry, unpack_candidates
 
@@ -16,21 +16,24 @@ def prepare_verification(
 ) -> Batch:
     count = len(entries.rows)
     parts = count * (width if singly else 2)
-    sizes = (count * width, count * width, count * width, parts, parts, parts + 1)
-    token_ids, positions, slots, context_lens, rows, starts = (entries.rows.new_empty(size) for size in sizes)
+    sizes = (count * width, count * width, parts, parts, parts + 1)
+    token_ids, positions, context_lens, rows, starts = (entries.rows.new_empty(size) for size in sizes)
+    slots, tables = new_slots(table, count * width)
     gpu.launch(
         _prepare_verification, (count,), table, entries, token_ids, positions, slots, context_lens, rows, starts,
-        table.token_ids.stride(0), table.blocks.stride(0), WIDTH=width, SPAN=power_of_two(width), BLOCK=block_size,
-        SINGLY=singly, num_warps=1,
+        table.token_ids.stride(0), table.blocks.stride(0), **tables, WIDTH=width, SPAN=power_of_two(width),
+        BLOCK=block_size, SINGLY=singly, num_warps=1,
     )  # fmt: skip
-    return Batch(token_ids, positions, slots, context_lens, Entries(rows, starts), table.blocks, 0 if singly else count)
+    own = Entries(rows, starts)
+    return Batch.of(table, token_ids, positions, slots, context_lens, own, 0 if singly else count, width)
 
 
 @triton.jit
 def _prepare_verification(
     table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     context_lens: tl.tensor, rows: tl.tensor, starts: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, SINGLY: tl.constexpr,
+    tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK: tl.constexpr, SINGLY: tl.constexpr,
 ) -> None:  # fmt: skip
     entry, place = tl.program_id(0), tl.arange(0, SPAN)
     row, count, _ = read_entry(table, entries, entry)
@@ -38,10 +41,10 @@ def _prepare_verification(
     computed = tl.load(table.computed + row)
     token, live, owned = entry * WIDTH + place, place < count, place < WIDTH
     position = tl.where(live, computed + place, 0)
-    slot = find_slot(table.blocks + row * blocks_stride, position, live, BLOCK)
+    blocks = table.blocks + row * blocks_stride
+    store_slots(slots + token, owned, blocks, position, live, tables_stride, slots_stride, TABLES, BLOCK)
     tl.store(token_ids + token, tl.load(table.token_ids + row * ids_stride + position, live, other=0), owned)
     tl.store(positions + token, position, owned)
-    tl.store(slots + token, slot, owned)
     if SINGLY:
         part, end, context = token, token + 1, tl.where(live, position + 1, 0)
     else:
@@ -81,20 +84,22 @@ def append_draft(
     gpu: Launcher, candidates: Tensor, table: RowTable, entries: Entries, place: int, block_size: int
 ) -> Batch:
     assert candidates.is_contiguous()
-    token_ids, positions, slots, context_lens = (torch.empty_like(entries.rows) for _ in range(4))
+    token_ids, positions, context_lens = (torch.empty_like(entries.rows) for _ in range(3))
+    slots, tables = new_slots(table, len(positions))
     gpu.launch(
-        _append_draft, (len(slots),), candidates, table, entries, token_ids, positions, slots, context_lens, place,
-        table.token_ids.stride(0), table.blocks.stride(0), CANDIDATES=candidates.shape[1],
+        _append_draft, (len(positions),), candidates, table, entries, token_ids, positions, slots, context_lens, place,
+        table.token_ids.stride(0), table.blocks.stride(0), **tables, CANDIDATES=candidates.shape[1],
         SPAN=power_of_two(candidates.shape[1]), BLOCK=block_size, num_warps=1,
     )  # fmt: skip
-    return Batch(token_ids, positions, slots, context_lens, entries, table.blocks, 0)
+    return Batch.of(table, token_ids, positions, slots, context_lens, entries, 0)
 
 
 @triton.jit(do_not_specialize=["place"])
 def _append_draft(
     candidates: tl.tensor, table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor,
     slots: tl.tensor, context_lens: tl.tensor, place: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
-    CANDIDATES: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
+    tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr, CANDIDATES: tl.constexpr,
+    SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """This kernel writes a Batch, so the next kernel must not use PDL."""
     entry, index = tl.program_id(0), tl.arange(0, SPAN)
@@ -105,14 +110,14 @@ def _append_draft(
     live = draws & (tl.load(table.drafts + row) == place) & (at + 1 < tl.load(table.max_length + row))
     live &= tl.abs(score) < float("inf")
     position = tl.where(live, at - 1, 0)
-    slot = find_slot(table.blocks + row * blocks_stride, position, live, BLOCK)
+    blocks = table.blocks + row * blocks_stride
+    store_slots(slots + entry, None, blocks, position, live, tables_stride, slots_stride, TABLES, BLOCK)
     tl.debug_barrier()  # Every thread has read the row before one rewrites it.
 
     tl.store(table.token_ids + row * ids_stride + at, token, live)
     tl.store(table.drafts + row, place + 1, live)
     tl.store(token_ids + entry, tl.where(live, token, 0))
     tl.store(positions + entry, position)
-    tl.store(slots + entry, slot)
     tl.store(context_lens + entry, tl.where(live, at, 0))
 
 

@@ -2,4 +2,8 @@
 
 from shardline.kernels.dispatch import triton_op
 
-OPS = (triton_op("rows.batch", "prepare_batch"), triton_op("rows.batch", "commit_tokens"))
+OPS = (
+    triton_op("rows.batch", "prepare_batch"),
+    triton_op("rows.batch", "commit_tokens"),
+    triton_op("rows.copies", "copy_blocks"),
+)

@@ -18,20 +18,27 @@ _REJECTED = tl.constexpr(sampling.REJECTED)
 def prepare_batch(
     gpu: Launcher, table: RowTable, entries: Entries, tokens: int, block_size: int, max_chunks: int
 ) -> Batch:
-    token_ids, positions, slots = (entries.rows.new_empty(tokens) for _ in range(3))
-    context_lens = torch.empty_like(entries.rows)
+    token_ids, positions = (entries.rows.new_empty(tokens) for _ in range(2))
+    context_lens, (slots, tables) = torch.empty_like(entries.rows), new_slots(table, tokens)
     gpu.launch(
         _prepare, (len(entries.rows),), table, entries, token_ids, positions, slots, context_lens, tokens,
-        table.token_ids.stride(0), table.blocks.stride(0), BLOCK=block_size, SPAN=512,
+        table.token_ids.stride(0), table.blocks.stride(0), **tables, BLOCK=block_size, SPAN=512,
     )  # fmt: skip
-    return Batch(token_ids, positions, slots, context_lens, entries, table.blocks, max_chunks)
+    return Batch.of(table, token_ids, positions, slots, context_lens, entries, max_chunks)
+
+
+def new_slots(table: RowTable, tokens: int) -> tuple[Tensor, dict[str, int]]:
+    """Room for each block table's slots, aligned as kernels expect, and the arguments of `store_slots`."""
+    count, stride = len(table.tables), -(-tokens // 16) * 16
+    slots = table.tables.new_empty(count, stride)[:, :tokens]
+    return slots, {"tables_stride": table.tables.stride(0), "slots_stride": stride, "TABLES": count}
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _prepare(
     table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     context_lens: tl.tensor, tokens: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
-    BLOCK: tl.constexpr, SPAN: tl.constexpr,
+    tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     entry = tl.program_id(0)
     row, count, _ = read_entry(table, entries, entry)
@@ -44,16 +51,21 @@ def _prepare(
         token = first + tl.arange(0, SPAN)
         live = token - begin < count
         position = tl.where(live, computed + token - begin, 0)
-        slot = find_slot(table.blocks + row * blocks_stride, position, live, BLOCK)
+        blocks = table.blocks + row * blocks_stride
+        store_slots(slots + token, token < end, blocks, position, live, tables_stride, slots_stride, TABLES, BLOCK)
         tl.store(token_ids + token, tl.load(table.token_ids + row * ids_stride + position, live, other=0), token < end)
         tl.store(positions + token, position, token < end)
-        tl.store(slots + token, slot, token < end)
 
 
 @triton.jit
-def find_slot(blocks: tl.tensor, position: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Where a row with these `blocks` caches a position. Padding gets -1."""
-    return tl.where(live, tl.load(blocks + position // BLOCK, live, other=0) * BLOCK + position % BLOCK, -1)
+def store_slots(
+    slots: tl.tensor, mask: tl.tensor, blocks: tl.tensor, position: tl.tensor, live: tl.tensor,
+    tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Where each block table caches a position, given the row's `blocks` in the first. Padding gets -1."""
+    for table in tl.static_range(TABLES):
+        block = tl.load(blocks + table * tables_stride + position // BLOCK, live, other=0)
+        tl.store(slots + table * slots_stride, tl.where(live, block * BLOCK + position % BLOCK, -1), mask)
 
 
 def commit_tokens(

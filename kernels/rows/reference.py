@@ -11,7 +11,7 @@ from shardline.kernels.sampling.reference import drawing_entries, mix, unpack_ca
 def prepare_batch(table: RowTable, entries: Entries, tokens: int, block_size: int, max_chunks: int) -> Batch:
     """Lay out each entry's next tokens, padded to `tokens`."""
     token_ids, positions = entries.rows.new_zeros(2, tokens)
-    slots = entries.rows.new_full((tokens,), -1)
+    slots = entries.rows.new_full((len(table.tables), tokens), -1)
     counts = entries.starts.diff() * (1 - table.frozen[entries.rows])
     computed = table.computed[entries.rows]
     owner = torch.repeat_interleave(counts)
@@ -20,9 +20,14 @@ def prepare_batch(table: RowTable, entries: Entries, tokens: int, block_size: in
     row, position, token = entries.rows[owner], computed[owner] + offset, entries.starts[owner] + offset
     token_ids[token] = table.token_ids[row, position]
     positions[token] = position
-    slots[token] = table.blocks[row, position // block_size] * block_size + position % block_size
+    slots[:, token] = table.tables[:, row, position // block_size] * block_size + position % block_size
     context_lens = (computed + counts) * (counts > 0)
-    return Batch(token_ids, positions, slots, context_lens, entries, table.blocks, max_chunks)
+    return Batch.of(table, token_ids, positions, slots, context_lens, entries, max_chunks)
+
+
+def copy_blocks(memory: Tensor, pairs: Tensor) -> None:
+    """memory: [blocks, words]; pairs: [copies, 2], from and to. No block is both."""
+    memory[pairs[:, 1]] = memory[pairs[:, 0]]
 
 
 def commit_tokens(candidates: Tensor, table: RowTable, entries: Entries, forced_chance: float | None = None) -> Tensor:

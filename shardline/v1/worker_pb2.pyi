@@ -189,7 +189,7 @@ class LoadProgress(_message.Message):
     def __init__(self, loaded_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Loaded(_message.Message):
-    __slots__ = ("capacity_blocks", "block_bytes", "weight_bytes", "device", "device_name", "dtype", "max_step_tokens")
+    __slots__ = ("capacity_blocks", "block_bytes", "weight_bytes", "device", "device_name", "dtype", "max_step_tokens", "windows", "state_blocks")
     CAPACITY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -197,6 +197,8 @@ class Loaded(_message.Message):
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     capacity_blocks: int
     block_bytes: int
     weight_bytes: int
@@ -204,7 +206,9 @@ class Loaded(_message.Message):
     device_name: str
     dtype: str
     max_step_tokens: int
-    def __init__(self, capacity_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., max_step_tokens: _Optional[int] = ...) -> None: ...
+    windows: _containers.RepeatedScalarFieldContainer[int]
+    state_blocks: int
+    def __init__(self, capacity_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., windows: _Optional[_Iterable[int]] = ..., state_blocks: _Optional[int] = ...) -> None: ...
 
 class Allocate(_message.Message):
     __slots__ = ("num_blocks",)
@@ -219,7 +223,7 @@ class Ready(_message.Message):
     def __init__(self, summary: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate", "scorings")
+    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate", "scorings", "copies", "snapshots")
     ID_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +232,8 @@ class Step(_message.Message):
     REPEAT_FIELD_NUMBER: _ClassVar[int]
     SPECULATE_FIELD_NUMBER: _ClassVar[int]
     SCORINGS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
     new_blocks: bytes
@@ -236,7 +242,19 @@ class Step(_message.Message):
     repeat: int
     speculate: bool
     scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
-    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ...) -> None: ...
+    copies: bytes
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., copies: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("row", "tokens", "blocks")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    tokens: int
+    blocks: bytes
+    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[int] = ..., blocks: _Optional[bytes] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("first", "next_tokens", "alternatives")
@@ -281,7 +299,7 @@ class Compiled(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher")
+    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher", "state_blocks")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +325,7 @@ class NewRow(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     MATCHER_FIELD_NUMBER: _ClassVar[int]
+    STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     row: int
     tokens: bytes
     prompt_length: int
@@ -325,7 +344,8 @@ class NewRow(_message.Message):
     logit_bias: _containers.ScalarMap[int, float]
     logprobs: int
     matcher: int
-    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ...) -> None: ...
+    state_blocks: bytes
+    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ..., state_blocks: _Optional[bytes] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("step_id", "tokens", "logprob_ids", "logprobs", "busy_seconds", "experts_chosen", "expert_routings", "prompt_logprob_ids", "prompt_logprobs", "grammar_failures")

@@ -49,7 +49,7 @@ def make_requests():
 def cramped_gang(folder, vocabulary, drafts):
     """Its pages start as NaN, so that reading an unwritten one fails."""
     gang = Driver(folder, vocabulary, blocks=8, step_tokens=13, drafts=drafts)
-    for cache in [*gang.runner._caches, *(gang.runner.drafter.caches if drafts else ())]:
+    for cache in gang.runner.pool.caches:
         cache.rows.fill_(math.nan)
         cache.index_keys.fill_(math.nan)
     return gang

@@ -9,9 +9,11 @@ from pathlib import Path
 import torch
 
 from shardline.checkpoint.inventory import Inventory
-from shardline.kernels.layouts import Batch, Entries
+from shardline.config.cache_groups import CacheGroups
+from shardline.kernels.layouts import Batch, Entries, RowTable
 from shardline.kernels.ops import Ops
 from shardline.models.families import load_model_spec
+from shardline.worker.layers.cache_pool import CachePool
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.layers.rope import build_rope
@@ -56,16 +58,16 @@ class ThreadedGang:
     ):
         spec = load_model_spec(folder, {}, quantization)
         self._barrier, parts = threading.Barrier(ranks), [None] * ranks
-        self.models, self.weights = [], []
+        self.models, self.weights, self._builds = [], [], {}
         for rank, shard in enumerate(spec.shards(ranks, placement)):
             weights = Weights(CPU, dtype, Inventory(None if dummy else folder, spec.quantization), fp8_dtype)
             group, rope = (
                 _ThreadGroup(rank, parts, self._barrier),
                 cache(partial(build_rope, positions=spec.max_context, device=CPU)),
             )
-            self.models.append(
-                Decoder(BuildContext(spec, shard, group, ops or Ops(), weights, rope, fp8_cache, drafts))
-            )
+            build = BuildContext(spec, shard, group, ops or Ops(), weights, rope, fp8_cache, drafts)
+            self.models.append(Decoder(build))
+            self._builds[self.models[-1]] = build
             self.weights.append(weights)
             if dummy:
                 weights.fill_randomly(rank)
@@ -76,9 +78,13 @@ class ThreadedGang:
         """[tokens, vocab], for one prompt, whole or a `chunk` at a time."""
 
         def logits(model):
-            caches = [attention.new_cache(*cache_size(tokens)) for attention in model.attentions]
-            steps = batches(tokens, chunk)
-            return model.head.logits(torch.cat([model.forward(model.embedding(b.token_ids), b, caches) for b in steps]))
+            pool = CachePool(model, self._builds[model], len(tokens), _BLOCK_SIZE)
+            groups, tables = pool.layout.groups, pool.layout.tables
+            pool.allocate(len(groups.windows) * cache_size(tokens)[0] + groups.state_blocks)
+            pool.memory.fill_(255)  # NaN in every dtype.
+            caches, steps = pool.caches[: len(model.attentions)], batches(tokens, chunk, groups)
+            hidden = [model.forward(model.embedding(batch.token_ids), batch, caches, tables) for batch in steps]
+            return model.head.logits(torch.cat(hidden))
 
         return self.join_logits(logits)
 
@@ -100,13 +106,19 @@ def cache_size(tokens: torch.Tensor) -> tuple[int, int]:
     return -(-len(tokens) // _BLOCK_SIZE), _BLOCK_SIZE
 
 
-def batches(tokens: torch.Tensor, chunk: int | None = None) -> list[Batch]:
+def batches(tokens: torch.Tensor, chunk: int | None = None, groups: CacheGroups | None = None) -> list[Batch]:
     """The steps of one prompt, whose blocks lie in the cache in reverse."""
-    blocks, steps = torch.arange(cache_size(tokens)[0], dtype=torch.int32).flip(0), []
+    groups, steps = groups or CacheGroups(), []
+    paged = len(groups.windows) * cache_size(tokens)[0]
+    tables = torch.arange(paged, dtype=torch.int32).flip(0).view(len(groups.windows), 1, -1)
+    state = torch.arange(paged, paged + groups.state_blocks, dtype=torch.int32).flip(0)[None]
+    table = RowTable(*[None] * len(RowTable._fields))._replace(
+        blocks=tables[0], tables=tables, state_blocks=state, snapshot_blocks=state, snapshot_at=tables.new_zeros(1)
+    )
     for positions in torch.arange(len(tokens), dtype=torch.int32).split(chunk or len(tokens)):
-        slots = blocks[positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
+        slots = tables[:, 0, positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
         entries = Entries(*(torch.tensor(each, dtype=torch.int32) for each in ([0], [0, len(positions)])))
-        steps.append(Batch(tokens[positions], positions, slots, positions[-1:] + 1, entries, blocks[None], 1))
+        steps.append(Batch.of(table, tokens[positions], positions, slots, positions[-1:] + 1, entries, 1))
     return steps
 
 

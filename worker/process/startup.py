@@ -96,8 +96,8 @@ class Startup:
                 with blaming_peers():  # Graphs pad their steps, so all ranks must have them or none.
                     graphable = all(self.group.exchange(self._dispatcher.graphable))
                 self._graphs = defaults.captures_graphs(settings, graphable)
-            block_bytes = self.runner.block_bytes
-            one_context = -(-self._context // settings.block_size) * block_bytes
+            block_bytes, groups = self.runner.pool.block_bytes, self.runner.pool.layout.groups
+            one_context = groups.blocks_for(self._context, settings.block_size) * block_bytes
             warm_ups = [self._warm_up_eagerly, *[lambda: warmup.warm_up_graphs(self.runner)] * self._graphs]
             pool = self._memory.pool_bytes(warm_ups, build.weights.bytes, one_context)
         return Loaded(
@@ -108,6 +108,8 @@ class Startup:
             device_name=self._platform.name,
             dtype=self._dtype,
             max_step_tokens=self._step_tokens,
+            windows=groups.windows,
+            state_blocks=groups.state_blocks,
         )
 
     def finish(self, blocks: int) -> str:

@@ -1,24 +1,20 @@
 """Speculative decoding: one drafter for each method."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
-from shardline.kernels.layouts import Batch, Cache, RowTable
+from shardline.kernels.layouts import Batch, RowTable
 from shardline.worker.step.sampler import SampleShape
 
 PrepareBatch = Callable[[RowTable], Batch]  # Lays out the current pass from the given rows.
 
 
 class Drafter(Protocol):
-    """The defaults suit a method without a draft model. All but `allocate_cache` may be captured in CUDA graphs."""
+    """The defaults suit a method without a draft model. All may be captured in CUDA graphs."""
 
     taps: bool = False  # Whether it needs every token's hidden state, in the passes that verify no drafts too.
-    caches: Sequence[Cache] = ()  # They share the model's block table.
-
-    def allocate_cache(self, blocks: int) -> None:
-        return
 
     def tap(self, hidden: Tensor) -> None:
         """Save the hidden states of a pass without drafts, before it samples."""

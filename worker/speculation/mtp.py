@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from shardline.config.speculation import Speculation
+from shardline.kernels.layouts import Batch, Cache
+from shardline.worker.layers.cache_pool import CachePool
 from shardline.worker.layers.mtp import MtpHead
 from shardline.worker.speculation import Drafter, PrepareBatch
 from shardline.worker.step.row_state import RowState
@@ -17,10 +19,12 @@ from shardline.worker.step.sampler import Sampler, SampleShape
 class MtpDrafter(Drafter):
     taps = True
 
-    def __init__(self, mtp: MtpHead, config: Speculation, state: RowState, sampler: Sampler, hidden: Tensor) -> None:
+    def __init__(
+        self, mtp: MtpHead, config: Speculation, state: RowState, sampler: Sampler, pool: CachePool, hidden: Tensor
+    ) -> None:
         """`hidden` has room for the hidden states of the largest step."""
         self._mtp, self._config, self._state, self._sampler, self._hidden = mtp, config, state, sampler, hidden
-        table = state.table
+        self._pool, table = pool, state.table
         # When drafts are drawn, no grammar mask is known yet for their positions.
         self._unmasked = table._replace(constrained=torch.zeros_like(table.constrained))
         # The rows as the last tapped pass found them, but with each token replaced by the next.
@@ -30,9 +34,6 @@ class MtpDrafter(Drafter):
             token_ids=table.token_ids[:, 1:],
         )
 
-    def allocate_cache(self, blocks: int) -> None:
-        self.caches = [self._mtp.attention.new_cache(blocks, self._state.block_size)]
-
     def tap(self, hidden: Tensor) -> None:
         self._hidden[: len(hidden)] = hidden
         self._tapped.computed.copy_(self._state.table.computed)
@@ -40,7 +41,7 @@ class MtpDrafter(Drafter):
 
     def fill_cache(self, prepare_batch: PrepareBatch) -> None:
         batch = prepare_batch(self._tapped)
-        self._mtp.attend(batch.token_ids, self._hidden[: len(batch.token_ids)], batch, *self.caches)
+        self._mtp.attend(batch.token_ids, self._hidden[: len(batch.token_ids)], *self._cached(batch))
 
     def propose(self, hidden: Tensor, shape: SampleShape, prepare_batch: PrepareBatch) -> tuple[Tensor, ...]:
         """The slots of rejected drafts are filled too, and written again before they are read."""
@@ -48,7 +49,7 @@ class MtpDrafter(Drafter):
         verified, entries = prepare_batch(state.table), state.entries(shape.entries)  # Before sampling moves rows on.
         outputs = self._sampler.sample(hidden, shape, self._config.forced_chance)
         drawn = outputs[0].view(shape.entries, shape.width)
-        head_input, chained = mtp.forward(outputs[0], hidden, verified, *self.caches)
+        head_input, chained = mtp.forward(outputs[0], hidden, *self._cached(verified))
         head_input = ops.take_last_drawn(head_input, drawn)
         if drafts > 1:
             chained = ops.take_last_drawn(chained, drawn)
@@ -58,5 +59,8 @@ class MtpDrafter(Drafter):
             del logits  # Its memory serves the next forward pass.
             batch = ops.append_draft(candidates, state.table, entries, place, state.block_size)
             if place + 1 < drafts:
-                head_input, chained = mtp.forward(batch.token_ids, chained, batch, *self.caches)
+                head_input, chained = mtp.forward(batch.token_ids, chained, *self._cached(batch))
         return outputs
+
+    def _cached(self, batch: Batch) -> tuple[Batch, Cache]:
+        return batch.in_table(self._pool.layout.tables[-1]), self._pool.caches[-1]

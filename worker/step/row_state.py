@@ -7,12 +7,15 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from shardline.config.cache_groups import CacheGroups
 from shardline.contracts.sampling import MAX_STOP_TOKENS
 from shardline.kernels.layouts import Entries, Prompts, RowTable
 from shardline.v1.worker_pb2 import NewRow, Step
 
 _INTEGERS = RowTable._fields[: RowTable._fields.index("temperature")]
 _FLOATS = RowTable._fields[len(_INTEGERS) : RowTable._fields.index("stop_ids")]  # Named as in NewRow.
+
+_PLAIN = CacheGroups()
 
 Ints = NDArray[np.int32]
 
@@ -21,14 +24,20 @@ class RowState:
     """All but the vocabulary-wide tables are views of one arena, so that a step is one upload and one scatter."""
 
     def __init__(
-        self, rows: int, context: int, block_size: int, vocab: int, device: torch.device, most_entries: int = 0
-    ) -> None:
+        self, rows: int, context: int, block_size: int, vocab: int, device: torch.device, most_entries: int = 0,
+        groups: CacheGroups = _PLAIN,
+    ) -> None:  # fmt: skip
+        tables, columns = len(groups.windows), -(-context // block_size)
+        if tables > 1:
+            columns = -(-columns // 16) * 16  # So that all tables are aligned alike.
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys((*_INTEGERS, *_FLOATS, "rows"), (rows,))
         shapes |= {
             "starts": (rows + 1,),
             "stop_ids": (rows, MAX_STOP_TOKENS),
             "token_ids": (rows, context),
-            "blocks": (max(rows, most_entries), -(-context // block_size)),
+            "tables": (tables, max(rows, most_entries), columns),
+            "state_blocks": (rows, groups.state_blocks),
+            "snapshot_blocks": (rows, groups.state_blocks),
         }
         self.block_size, self._offsets, size = block_size, {}, 0
         for name, shape in shapes.items():
@@ -42,6 +51,7 @@ class RowState:
         self._entries = Entries(views.pop("rows"), views.pop("starts"))
         self.table = RowTable(
             **views,
+            blocks=views["tables"][0],
             seen=torch.empty(rows, vocab, dtype=torch.int32, device=device),
             bias=torch.empty(rows, vocab, dtype=torch.float32, device=device),
             masks=torch.empty(max(rows, most_entries), -(-vocab // 32), dtype=torch.int32, device=device),
@@ -65,11 +75,18 @@ class RowState:
         return Prompts(first, first, int(self._computed[rows[first:]].sum()))
 
     def apply(self, step: Step, rows: Ints, counts: Ints, width: int = 1) -> None:
-        changes = [change for new in step.new_rows for change in self._add_row(new)]
+        snapshots_at = {snapshot.row: snapshot.tokens for snapshot in step.snapshots}
+        changes = [change for new in step.new_rows for change in self._add_row(new, snapshots_at.pop(new.row, 0))]
+        changes += [self._run("snapshot_at", row, np.array([at], np.int32)) for row, at in snapshots_at.items()]
+        changes += [self._state_run("snapshot_blocks", snapshot.row, snapshot.blocks) for snapshot in step.snapshots]
         self._computed[rows] += counts if step.token_counts else step.repeat * width
         if step.new_blocks:
             row, index, block = np.frombuffer(step.new_blocks, np.int32).reshape(-1, 3).T
-            changes.append((self._offsets["blocks"] + row.astype(np.int64) * self.table.blocks.shape[1] + index, block))
+            tables = self.table.tables
+            column, table = np.divmod(index.astype(np.int64), len(tables))
+            changes.append(
+                (self._offsets["tables"] + (table * tables.shape[1] + row) * tables.shape[2] + column, block)
+            )
         if self._listed != (step.rows, step.token_counts):
             self._listed = (step.rows, step.token_counts)
             padded = np.zeros((2, len(self._entries.rows)), np.int32)
@@ -83,7 +100,7 @@ class RowState:
             packed = self.upload(np.concatenate([where.view(np.int32), *(values for _, values in changes)]))
             self._arena.index_copy_(0, packed[: 2 * len(where)].view(torch.int64), packed[2 * len(where) :])
 
-    def _add_row(self, new: NewRow) -> list[tuple[NDArray[np.int64], Ints]]:
+    def _add_row(self, new: NewRow, snapshot_at: int) -> list[tuple[NDArray[np.int64], Ints]]:
         tokens = np.frombuffer(new.tokens, np.int32)
         adjusted = bool(new.repetition_penalty != 1 or new.presence_penalty or new.frequency_penalty or new.logit_bias)
         if adjusted:
@@ -106,6 +123,7 @@ class RowState:
             "adjusted": adjusted,
             "constrained": new.HasField("matcher"),
             "stop_count": len(new.stop_token_ids),
+            "snapshot_at": snapshot_at,
         }
         scalars = [
             np.array([integers[name] for name in _INTEGERS], np.int64).astype(np.int32),
@@ -115,6 +133,7 @@ class RowState:
             (self._scalar_offsets + new.row, np.concatenate(scalars)),
             self._run("stop_ids", new.row * MAX_STOP_TOKENS, np.array(new.stop_token_ids, np.int32)),
             self._run("token_ids", new.row * self.table.token_ids.shape[1], tokens),
+            self._state_run("state_blocks", new.row, new.state_blocks),
         ]
 
     def _fill_adjustments(self, new: NewRow, tokens: Ints) -> None:
@@ -135,6 +154,9 @@ class RowState:
 
     def _run(self, name: str, first: int, values: Ints) -> tuple[NDArray[np.int64], Ints]:
         return np.arange(len(values)) + (self._offsets[name] + first), values
+
+    def _state_run(self, name: str, row: int, blocks: bytes) -> tuple[NDArray[np.int64], Ints]:
+        return self._run(name, row * self.table.state_blocks.shape[1], np.frombuffer(blocks, np.int32))
 
     def upload(self, array: ArrayLike) -> Tensor:
         """Copy to the device through pinned memory, so that the host does not wait for the steps already queued."""

@@ -1,6 +1,5 @@
 """Running steps: apply the changes, run the model, sample, draft. Only grammars wait for the GPU."""
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from shardline.kernels.layouts import Batch, Prompts, RowTable
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS
 from shardline.models.defaults import LEAST_GRAPH_TOKENS
 from shardline.v1.worker_pb2 import Step
+from shardline.worker.layers.cache_pool import CachePool
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.speculation import Drafter
@@ -50,7 +50,9 @@ class Runner:
         self.width = speculation.width if speculation else 1
         self.max_speculating = speculation.most_rows(rows, max_step_tokens) if speculation else 0
         most_draws = max(self.max_entries, self.max_speculating * self.width)
-        self._state = RowState(rows, context, settings.block_size, build.spec.vocab, embeddings.device, most_draws)
+        self.pool = CachePool(model, build, context, settings.block_size, self.max_speculating * self.width)
+        sizes, groups = (rows, context, settings.block_size, build.spec.vocab), self.pool.layout.groups
+        self._state = RowState(*sizes, embeddings.device, most_draws, groups)
         # The head's inputs: all that passes from a forward graph to a sampling graph.
         self.hidden = embeddings.new_zeros(most_draws, build.spec.hidden)
         self.matchers = Matchers(threads=max(1, cores * 3 // 4))  # The coordinator may be on this host too.
@@ -59,7 +61,7 @@ class Runner:
         self.drafter: Drafter | None = None
         if speculation and model.draft:
             all_hidden = embeddings.new_zeros(_aligned(max_step_tokens), build.spec.hidden)
-            self.drafter = MtpDrafter(model.draft, speculation, self._state, self.sampler, all_hidden)
+            self.drafter = MtpDrafter(model.draft, speculation, self._state, self.sampler, self.pool, all_hidden)
         elif speculation:
             self.drafter = NgramDrafter(build, speculation, self._state, self.sampler)
         self.taps = bool(self.drafter and self.drafter.taps)
@@ -71,21 +73,19 @@ class Runner:
         self.speculating_buckets: list[int] = []
         self.allocate_cache(1)
 
-    @property
-    def block_bytes(self) -> int:
-        caches = [*self._caches, *self.drafter.caches] if self.drafter else self._caches
-        return sum(math.prod(pages.shape[1:]) * pages.element_size() for cache in caches for pages in cache[:2])
-
     def allocate_cache(self, blocks: int) -> None:
-        self._caches = [attention.new_cache(blocks, self._state.block_size) for attention in self._model.attentions]
-        if self.drafter:
-            self.drafter.allocate_cache(blocks)
+        self.pool.allocate(blocks)
+
+    def copy_blocks(self, pairs: bytes) -> None:
+        self.pool.copy(self._state.upload(np.frombuffer(pairs, np.int32).reshape(-1, 2).copy()))
 
     def run(self, step: Step) -> PendingResult:
         rows = np.frombuffer(step.rows, np.int32)
         counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
         width, buckets = (self.width, self.speculating_buckets) if step.speculate else (1, self.row_buckets)
         self._state.apply(step, rows, counts, width)
+        if step.copies:
+            self.copy_blocks(step.copies)
         logprobs = bool(self._state.wants_logprobs[rows].any())
         result = PendingResult(step, len(rows) * width, logprobs, self.hidden.is_cuda)
         entries = bucket_for(len(rows), buckets) or len(rows)
@@ -136,7 +136,8 @@ class Runner:
         lasts = (batch.entries.starts[1:] - 1).clamp_(min=0) if shape.max_chunks else None
         if lasts is not None and not all_tokens:
             batch = batch._replace(logits_indices=F.pad(lasts, (0, _aligned(len(lasts)) - len(lasts))))
-        hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, self._caches)
+        caches, tables = self.pool.caches[: len(self._model.attentions)], self.pool.layout.tables
+        hidden = self._model.forward(self._model.embedding(batch.token_ids), batch, caches, tables)
         if all_tokens and lasts is not None:
             torch.index_select(hidden, 0, lasts, out=self.hidden[: shape.entries])
         else:
@@ -154,7 +155,9 @@ class Runner:
         if self.drafter is None or shape.width == 1:
             return self.sampler.sample(hidden, shape)
         verified = decode_shape(shape.entries, shape.width)
-        return self.drafter.propose(hidden, shape, partial(self._prepare_batch, verified))
+        outputs = self.drafter.propose(hidden, shape, partial(self._prepare_batch, verified))
+        self.pool.replay(self._state.table, self._state.entries(shape.entries), outputs[0].view(-1, shape.width))
+        return outputs
 
 
 def decode_shape(rows: int, width: int = 1) -> ForwardShape:

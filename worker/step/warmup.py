@@ -15,6 +15,8 @@ from shardline.worker.step.sampler import SCORED_AT_ONCE, SampleShape
 
 def warm_up(runner: Runner) -> None:
     """Launch every kernel that a step can, largest step first."""
+    if runner.pool.layout.groups.state_blocks:
+        runner.copy_blocks(bytes(8))
     # Every bucket: a few tokens may take another all-reduce than many, and so other kernels after it.
     sizes, most = TOKEN_BUCKETS[::-1], runner.max_step_tokens
     for tokens in (most, *(size for size in sizes if size < most)):

@@ -1,0 +1,28 @@
+"""A model's cache as the scheduler sees it: how many blocks of the one pool a request takes, and for what."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+from shardline.config.speculation import MAX_DRAFTS
+
+_MOST_AHEAD = 2 * MAX_DRAFTS  # The positions that one pass writes: a token, its drafts, and a draft head's next.
+
+
+class CacheGroups(NamedTuple):
+    windows: tuple[int, ...] = (0,)  # Of each block table's layers, or 0 if they attend to the whole context.
+    state_blocks: int = 0  # Those of one recurrent state.
+
+    def blocks_for(self, tokens: int, block_size: int) -> int:
+        """The fewest with which a request can grow to this length."""
+        paged = -(-tokens // block_size)
+        tables = (min(paged, window_blocks(window, block_size)) if window else paged for window in self.windows)
+        return self.state_blocks + sum(tables)
+
+    def longest_context(self, blocks: int, block_size: int, most: int) -> int:
+        """Of one request that has the pool to itself."""
+        return bisect_right(range(1, most + 1), blocks, key=lambda tokens: self.blocks_for(tokens, block_size))
+
+
+def window_blocks(window: int, block_size: int) -> int:
+    """A table keeps the window of the last block edge, from which another request could resume, and all after it."""
+    return -(-(window - 1) // block_size) + -(-(block_size - 1 + _MOST_AHEAD) // block_size)

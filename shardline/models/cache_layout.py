@@ -1,0 +1,141 @@
+"""Where each layer's cache lies in the pool's blocks.
+
+Blocks are all of one size, so that any may serve any cache group. A block of a block table holds `block_size` tokens of
+that table's layers, which all have one window. A block of a recurrent state holds a run of its state rows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from shardline.config.cache_groups import CacheGroups
+from shardline.models.attention import Attention
+from shardline.models.recurrent import Recurrent, StateShape
+from shardline.models.spec import ModelSpec
+from shardline.models.sublayer import Scope, Sublayer
+
+_LITTLE_WASTE = 0.1  # Up to this share of a group's blocks may go unused, for the sake of fewer tables.
+
+
+class RankLayout(NamedTuple):
+    block_bytes: int
+    offsets: tuple[tuple[int, ...], ...]  # Of each layer's keys and values in a block, in bytes. Only if `shared`.
+    state: StateShape | None  # Of each recurrent layer.
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    groups: CacheGroups
+    tables: tuple[int, ...]  # Each layer's block table, the MTP head's last. Recurrent layers have 0 and read none.
+    ranks: tuple[RankLayout, ...]
+
+    @property
+    def shared(self) -> bool:
+        """Whether the pool is one tensor. If a block can hold only one thing, each layer has tensors of its own."""
+        return len(self.groups.windows) > 1 or self.groups.state_blocks > 0
+
+
+@lru_cache(256)
+def lay_out_cache(
+    spec: ModelSpec, ranks: int, drafts: bool, context: int, block_size: int, cache_bytes: int, value_bytes: int
+) -> CacheLayout:
+    """`cache_bytes` are those of a value in --kv-cache-dtype, and `value_bytes` in the model's dtype."""
+    mixers: list[Sublayer] = [layer.mixer for layer in spec.built_layers(drafts)]
+    scopes = [spec.scope(shard) for shard in spec.shards(ranks)]
+    sizes = {
+        mixer: [int(block_size * mixer.cache(scope).bytes(cache_bytes, value_bytes)) for scope in scopes]
+        for mixer in set(mixers)
+    }
+    by_window: dict[int, list[int]] = {}
+    for index, mixer in enumerate(mixers):
+        if not isinstance(mixer, Recurrent):
+            window = mixer.window or 0 if isinstance(mixer, Attention) else 0
+            by_window.setdefault(window if window < context else 0, []).append(index)
+    tables = _fill_tables(dict(sorted(by_window.items())) or {0: []}, [max(sizes[mixer]) for mixer in mixers])
+    table_of = {index: table for table, (_, layers) in enumerate(tables) for index in layers}
+    groups = CacheGroups(tuple(window for window, _ in tables))
+    recurrent = [mixer for mixer in mixers if isinstance(mixer, Recurrent)]
+    if len(tables) == 1 and not recurrent:
+        layouts = [RankLayout(sum(sizes[mixer][rank] for mixer in mixers), (), None) for rank in range(ranks)]
+    else:
+        layouts = [_place_pages(mixers, tables, scope, block_size * cache_bytes) for scope in scopes]
+    if recurrent:
+        alignment = _alignment(mixers, block_size * cache_bytes)
+        state_blocks, layouts = _place_states(recurrent, scopes, layouts, alignment)
+        groups = groups._replace(state_blocks=state_blocks)
+    return CacheLayout(groups, tuple(table_of.get(index, 0) for index in range(len(mixers))), tuple(layouts))
+
+
+def _fill_tables(by_window: dict[int, list[int]], sizes: Sequence[int]) -> list[tuple[int, list[int]]]:
+    """Each table's window and layers: the fewest tables that waste little, or else those that waste least."""
+
+    def fill(block_bytes: int) -> list[tuple[int, list[int]]]:
+        tables: list[tuple[int, list[int]]] = []
+        for window, layers in by_window.items():
+            tables.append((window, []))
+            used = 0
+            for index in layers:
+                if used and used + sizes[index] > block_bytes:
+                    tables.append((window, []))
+                    used = 0
+                tables[-1][1].append(index)
+                used += sizes[index]
+        return tables
+
+    def cost(tables: list[tuple[int, list[int]]]) -> tuple[float, int]:
+        block_bytes = max(sum(sizes[index] for index in layers) for _, layers in tables)
+        waste = max(
+            1 - sum(sizes[index] for index in layers) / (block_bytes * sum(each == window for each, _ in tables))
+            for window, layers in by_window.items()
+        )
+        return max(waste, _LITTLE_WASTE), len(tables)
+
+    if len(by_window) == 1:
+        return list(by_window.items())
+    runs = {sum(sizes[i] for i in layers[: end + 1]) for layers in by_window.values() for end in range(len(layers))}
+    return min(map(fill, sorted(runs)), key=cost)
+
+
+def _place_pages(
+    mixers: Sequence[Sublayer], tables: list[tuple[int, list[int]]], scope: Scope, column_bytes: int
+) -> RankLayout:
+    """`column_bytes` are those of one dimension of one head in a block. Kernels address pages in whole heads."""
+    offsets: list[tuple[int, ...]] = [()] * len(mixers)
+    block_bytes = 0
+    for _, layers in tables:
+        end = 0
+        for index in layers:
+            mixer = mixers[index]
+            assert isinstance(mixer, Attention), "only these pages can be strided"
+            for width in (mixer.head_dim, mixer.value_dim):
+                offsets[index] += (_round_up(end, width * column_bytes),)
+                kv_heads = len(scope.shard.heads(mixer.heads, mixer.kv_heads)[1])
+                end = offsets[index][-1] + kv_heads * width * column_bytes
+        block_bytes = max(block_bytes, end)
+    return RankLayout(_round_up(max(block_bytes, 1), _alignment(mixers, column_bytes)), tuple(offsets), None)
+
+
+def _place_states(
+    layers: Sequence[Recurrent], scopes: Sequence[Scope], layouts: Sequence[RankLayout], alignment: int
+) -> tuple[int, list[RankLayout]]:
+    """The blocks of a state. A rank that has more than its share of it for its pages gets larger blocks."""
+    assert all(len({layer.state_shape(scope) for layer in set(layers)}) == 1 for scope in scopes)
+    shapes = [layers[0].state_shape(scope) for scope in scopes]
+    row_bytes, most_rows = 4 * shapes[0].width, len(layers) * max(shape.rows for shape in shapes)
+    blocks = -(-most_rows // max(1, max(layout.block_bytes for layout in layouts) // row_bytes))
+    needs = [_round_up(-(-len(layers) * shape.rows // blocks) * row_bytes, alignment) for shape in shapes]
+    return blocks, [
+        RankLayout(max(layout.block_bytes, need), layout.offsets, shape)
+        for layout, need, shape in zip(layouts, needs, shapes, strict=True)
+    ]
+
+
+def _alignment(mixers: Sequence[Sublayer], column_bytes: int) -> int:
+    widths = (width for each in mixers if isinstance(each, Attention) for width in (each.head_dim, each.value_dim))
+    return column_bytes * math.lcm(*widths)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

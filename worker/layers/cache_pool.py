@@ -1,0 +1,71 @@
+"""A rank's pool of blocks, and each layer's view of it."""
+
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from shardline.kernels.layouts import Cache, Entries, KVCache, RowTable, StateCache
+from shardline.models.cache_layout import lay_out_cache
+from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.decoder import Decoder
+
+
+@runtime_checkable
+class RecurrentLayer(Protocol):
+    """A mixer whose spec is `Recurrent`. It is called with a StateCache, and has no `new_cache`."""
+
+    def replay(self, cache: StateCache, table: RowTable, entries: Entries, drawn: Tensor) -> None:
+        """After `commit_tokens`, advance the state of every recurrent layer past the tokens that were verified.
+
+        `cache` is that of all layers: layer i's first row is i times a layer's rows, and its records are `records[i]`.
+        drawn: [entries, width]. An entry's state takes the record of each place whose draw is at least 0.
+        """
+
+
+class CachePool:
+    def __init__(
+        self, model: Decoder, build: BuildContext, context: int, block_size: int, verified_tokens: int = 0
+    ) -> None:
+        """It has no blocks until `allocate`. No pass verifies more than `verified_tokens`."""
+        value_bytes, self._device = build.weights.dtype.itemsize, build.weights.device
+        sizes = (context, block_size, 1 if build.fp8_cache else value_bytes, value_bytes)
+        self.layout = lay_out_cache(build.spec, build.shard.ranks, build.drafts, *sizes)
+        self._own, self._block_size, self._ops = self.layout.ranks[build.shard.rank], block_size, build.ops
+        self._mixers = [*model.attentions, *([model.draft.attention] if model.draft else [])]
+        self._recurrent = [mixer for mixer in self._mixers if isinstance(mixer, RecurrentLayer)]
+        record_width = self._own.state.record_width if self._own.state else 0
+        self._records = torch.zeros(len(self._recurrent), verified_tokens, record_width, device=self._device)
+        self.block_bytes = self._own.block_bytes
+        self.caches: list[Cache] = []  # Each layer's, then the MTP head's.
+
+    def allocate(self, blocks: int) -> None:
+        self.caches.clear()
+        shape = (blocks, self.block_bytes * self.layout.shared)
+        self.memory = torch.empty(shape, dtype=torch.uint8, device=self._device)
+        for index, mixer in enumerate(self._mixers):
+            if isinstance(mixer, RecurrentLayer):
+                self.caches.append(self._state_cache(self._recurrent.index(mixer)))
+            elif self.layout.shared:
+                cache = mixer.new_cache(0, self._block_size)
+                assert isinstance(cache, KVCache)
+                keys, values = map(self._view, (cache.keys, cache.values), self._own.offsets[index])
+                self.caches.append(cache._replace(keys=keys, values=values))
+            else:
+                self.caches.append(mixer.new_cache(blocks, self._block_size))
+
+    def copy(self, pairs: Tensor) -> None:
+        self._ops.copy_blocks(self.memory.view(torch.int32), pairs)
+
+    def replay(self, table: RowTable, entries: Entries, drawn: Tensor) -> None:
+        if self._recurrent:
+            self._recurrent[0].replay(self._state_cache(0)._replace(records=self._records), table, entries, drawn)
+
+    def _state_cache(self, layer: int) -> StateCache:
+        state, memory = self._own.state, self.memory.view(torch.float32)
+        assert state
+        return StateCache(memory, memory.shape[1] // state.width, layer * state.rows, self._records[layer])
+
+    def _view(self, like: Tensor, offset: int) -> Tensor:
+        pages = self.memory.view(like.dtype)[:, offset // like.itemsize :]
+        return pages[:, : like.shape[1:].numel()].unflatten(1, like.shape[1:])
