@@ -1,5 +1,7 @@
 """A rank's model, of any family."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -51,14 +53,17 @@ class Decoder:
             if is_draft or not scope.first_stored(f"{layer.norms.pre_mixer}.weight"):
                 inventory.skip_module(scope.prefix.removesuffix("."))
 
-    def forward(self, x: Tensor, batch: Batch, caches: list[Cache]) -> Tensor:
-        """From embeddings, which it may overwrite, to the head's inputs: at the logits indices, or else for all."""
+    def forward(self, x: Tensor, batch: Batch, caches: list[Cache], tables: Sequence[int] = ()) -> Tensor:
+        """From embeddings, which it may overwrite, to the head's inputs: at the logits indices, or else for all.
+
+        `tables` are the layers' block tables, if not all the first.
+        """
         states, whole = HiddenStates(x), batch._replace(logits_indices=None)
         del x  # So that its memory is free after the first layer.
         for layer, (mixer, ffn, cache) in enumerate(zip(self.attentions, self.mlps, caches, strict=True), 1):
             # Later tokens need only the last layer's cache, so that layer can drop the tokens that need no logits.
             attended, fed = (batch, _after_selection(batch)) if layer == len(caches) else (whole, whole)
-            states = mixer(states, attended, cache)
+            states = mixer(states, attended.in_table(tables[layer - 1] if tables else 0), cache)
             states = ffn(states, fed)
         return self.head.norm.complete(states)[0]
 
