@@ -15,7 +15,7 @@ from shardline.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 
 
 def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:

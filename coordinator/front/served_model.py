@@ -75,10 +75,12 @@ class ServedModel:
         if not settings.skip_tokenizer_init:
             tokenizer = Tokenizer.load(folder)
             template = load_chat_template(
-                folder, settings.chat_template, tokenizer.named_tokens, tokenizer.control_tokens
+                folder, settings.chat_template, tokenizer.named_tokens, tokenizer.control_tokens, spec.tool_syntax
             )
             if tokenizer.eos_token_id is not None:
                 eos.add(tokenizer.eos_token_id)
+            if template is not None:
+                eos |= {tokenizer.added_tokens[stop] for stop in template.stop_tokens if stop in tokenizer.added_tokens}
         elif settings.chat_template is not None:
             raise ConfigError("--chat-template needs a tokenizer. Leave out it or --skip-tokenizer-init.")
         drawable_eos = frozenset(token_id for token_id in eos if token_id < spec.vocab)

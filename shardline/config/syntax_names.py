@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from shardline.errors import ConfigError
 
 OFF = "none"
+HARMONY = "harmony"  # gpt-oss's format, which covers both reasoning and calls.
 
 TOOL_PARSERS = {
     "hermes": "hermes",
@@ -18,6 +19,12 @@ TOOL_PARSERS = {
     "deepseek_v3": "deepseek_v3",
     "deepseek_v31": "deepseek_v31",
     "deepseek_v32": "deepseek_v32",
+    "gemma4": "gemma4",
+    "kimi_k2": "kimi_k2",
+    "minimax_m2": "minimax_m2",
+    "mistral": "mistral",
+    "mistral_json": "mistral_json",
+    "openai": HARMONY,
     OFF: OFF,
 }
 REASONING_PARSERS = {
@@ -26,6 +33,12 @@ REASONING_PARSERS = {
     "deepseek_v3": "deepseek_v3",
     "glm45": "glm45",
     "glm47": "glm45",
+    "gemma4": "gemma4",
+    "kimi_k2": "kimi_k2",
+    "minimax_m2": "minimax_m2",
+    "minimax_m2_append_think": "minimax_m2",
+    "mistral": "mistral",
+    "openai_gptoss": HARMONY,
     OFF: OFF,
 }
 

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from shardline.contracts.grammar_tokens import build_grammar_tokenizer, new_matcher
 from shardline.coordinator.front.grammar.calls import call_grammar
+from shardline.coordinator.front.grammar.harmony import harmony_reply
 from shardline.coordinator.front.grammar.lark import ANY_TEXT, Lark, quoted, regex, without
 from shardline.coordinator.front.grammar.normalise import normalised
 from shardline.coordinator.front.parsing.parser import ReplyForm
 from shardline.coordinator.front.text.reply_options import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat, ToolUse
 from shardline.coordinator.front.text.schemas import UnsupportedSchemaError
-from shardline.coordinator.front.text.syntaxes import END_THINK, MAX_GAP, THINK, ToolSyntax
+from shardline.coordinator.front.text.syntaxes import MAX_GAP, ToolSyntax
 from shardline.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Grammars:
         if output_format and (alone := self._attempt(ReplyForm(), output_format)[1] if tools else fault):
             raise unusable(output_format.field, alone)
         for field, tool in tools.items():
-            if alone := self._attempt(ReplyForm(syntax=form.syntax, tool_use=ToolUse((tool,), "required")), None)[1]:
+            if alone := self._attempt(replace(form, tool_use=ToolUse((tool,), "required")), None)[1]:
                 raise unusable(field, alone)
         raise unusable("tools", fault)
 
@@ -103,23 +104,28 @@ class Grammars:
 
 
 def _reply(lark: Lark, form: ReplyForm, output_format: OutputFormat | None) -> str:
-    syntax, answers = form.syntax, []
+    is_required = form.syntax is not None and form.tool_use.choice == "required"
+    formatted = None if output_format is None or is_required else _format(lark, output_format)
+    if form.harmony:
+        return harmony_reply(lark, form, formatted)
+    syntax, markers, answers = form.syntax, form.reasoning_syntax, []
     triggers = syntax.triggers if syntax else form.barred
     text = without(ANY_TEXT, triggers) + (r" & ~/(?s:\n*\{.*)/" if syntax and syntax.bare else "")
     if form.reasoning == "optional":
-        text += f" & ~({_GAP} {quoted(THINK)} {ANY_TEXT})"
+        text += f" & ~({_GAP} {quoted(markers.start)} {ANY_TEXT})"
     free = output_format is None and form.tool_use.choice == "auto"
     if syntax is not None:
         answers.append(_calls(lark, syntax, form.tool_use, before=text if free and not syntax.bare else _GAP))
     if free:
         answers.append(lark.lexeme(text))
-    if output_format is not None and not (syntax and form.tool_use.choice == "required"):
-        answers.append(_format(lark, output_format))
+    if formatted is not None:
+        answers.append(formatted)
     answer = lark.either(answers)
     if form.reasoning == "none":
         return answer
-    thought = without(ANY_TEXT, [END_THINK, *(triggers if form.call_ends_reasoning else ())])
-    opening, rest = lark.literal(THINK, after=_GAP), f"{lark.literal(END_THINK, after=thought)} {lark.lexeme(_GAP)}"
+    thought = without(ANY_TEXT, [markers.end, *(triggers if markers.ended_by_call else ())])
+    opening = lark.literal(markers.start, after=_GAP)
+    rest = f"{lark.literal(markers.end, after=thought)} {lark.lexeme(_GAP)}"
     return f"({opening})? {rest} {answer}" if form.reasoning == "open" else f"({opening} {rest})? {answer}"
 
 

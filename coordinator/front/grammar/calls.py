@@ -4,7 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from shardline.coordinator.front.grammar.lark import ANY_TEXT, Lark, quoted, regex, without
+from shardline.coordinator.front.grammar.keywords import members, unescaped_string, unlisted_key
+from shardline.coordinator.front.grammar.lark import Lark, quoted, without
+from shardline.coordinator.front.grammar.nested_arguments import NestedGrammar
 from shardline.coordinator.front.grammar.normalise import normalised, rebased, with_local_references
 from shardline.coordinator.front.text.reply_options import Tool
 from shardline.coordinator.front.text.schemas import Schema, UnsupportedSchemaError, branches, listed_values, types_of
@@ -12,40 +14,31 @@ from shardline.coordinator.front.text.syntaxes import Pairs, ToolSyntax
 
 _ROOT = "#/$defs/parameters"
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
-_CONDITIONS = {"allOf", "not", "if", "$ref"}
-_OBJECT_RULES = {"patternProperties", "propertyNames", "minProperties", "maxProperties", "dependentRequired"}
-_OBJECT_RULES |= {"dependentSchemas", "dependencies", "enum", "const", *_CONDITIONS}
-_DATE = (
-    r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-    r"|[1-9]\d(0[48]|[2468][048]|[13579][26])-02-29"
-)
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[\w+-]+(\.[\w+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*\.[a-zA-Z]{2,}",
-}
 
 
 def call_grammar(lark: Lark, syntax: ToolSyntax, tool: Tool) -> str:
-    parameters = _closed(normalised(tool.parameters, tool.strict))
+    parameters = arguments_schema(tool)
     if syntax.envelope:  # Written out, so that the schema stays a root and its references keep their meaning.
         # Its lexemes are JSON's own, or the lexer would have to choose between a call and an answer in JSON.
         key, name, envelope = (quoted(quoted(text)) for text in ("name", tool.name, syntax.envelope))
         return f'"{{" {key} /: ?/ {name} /, ?/ {envelope} /: ?/ {lark.json(parameters, tool.strict)} "}}"'
-    if syntax.pairs is None:
-        arguments = lark.json(parameters, tool.strict)
-    else:
+    if syntax.pairs:
         arguments = _PairGrammar(lark, syntax.pairs, with_local_references(parameters), tool.strict).arguments()
-    head = lark.literal(syntax.before_name + tool.name + syntax.after_name)
+    elif syntax.quote:
+        arguments = NestedGrammar(lark, syntax.quote, with_local_references(parameters), tool.strict).arguments()
+    else:
+        arguments = lark.json(parameters, tool.strict)
+    if syntax.namespace:
+        name = lark.literal(f"{syntax.before_name}{syntax.namespace}{tool.name}:")
+        head = f"{name} /[0-9]{{1,6}}/ {lark.literal(syntax.after_name)}"
+    else:
+        head = lark.literal(syntax.before_name + tool.name + syntax.after_name)
     return f"{head} {arguments} {lark.literal(syntax.end)}"
 
 
-def _closed(parameters: Schema | None) -> Schema:
+def arguments_schema(tool: Tool) -> Schema:
     """A function takes no arguments but those that it lists, unless its schema says so."""
-    schema = {"type": "object", **(parameters or {"properties": {}})}
+    schema = {"type": "object", **(normalised(tool.parameters, tool.strict) or {"properties": {}})}
     properties, required = schema.get("properties"), schema.get("required", [])
     if isinstance(properties, Mapping) and isinstance(required, list) and not _COMBINING & schema.keys():
         unlisted: Schema = {key: {} for key in required if isinstance(key, str) and key not in properties}
@@ -54,7 +47,7 @@ def _closed(parameters: Schema | None) -> Schema:
 
 
 class _PairGrammar:
-    """llguidance knows schemas only as JSON, so the top level, and strings without quotes, are spelled out here."""
+    """The top level, and strings without quotes, are spelled out here. Other values are JSON."""
 
     def __init__(self, lark: Lark, pairs: Pairs, root: Schema, strict: bool) -> None:
         self._lark, self._pairs, self._root, self._strict = lark, pairs, root, strict
@@ -67,20 +60,16 @@ class _PairGrammar:
         return self._lark.either(option or '""' for option in options) if any(options) else ""
 
     def _object(self, schema: Schema) -> str:
-        self._refuse(_OBJECT_RULES & schema.keys())
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not isinstance(properties, Mapping) or not isinstance(required, list):
-            raise UnsupportedSchemaError("'properties' must be an object, and 'required' a list")
-        needed = dict.fromkeys(key for key in required if isinstance(key, str))
+        listed, needed, others = members(schema, self._strict)
         parts = []
-        for key in {**properties, **needed}:
-            if value := self._value(properties.get(key, {})):
+        for key, member in listed.items():
+            if value := self._value(member):
                 pair = f"{self._lark.literal(self._pairs.before_key + key + self._pairs.after_key)} {value}"
                 parts.append(pair if key in needed else f"({pair})?")
             elif key in needed:
                 raise UnsupportedSchemaError(f"no value can satisfy {key!r}")
-        if value := self._value(schema.get("additionalProperties", "properties" not in schema)):
-            name = r"/[\w.-]{1,64}/" + "".join(f" & ~{quoted(key)}" for key in {**properties, **needed})
+        if value := self._value(others):
+            name = unlisted_key(listed)
             head = self._lark.literal(self._pairs.before_key)
             parts.append(f"({head} {self._lark.literal(self._pairs.after_key, after=name)} {value})*")
         return " ".join(parts)
@@ -97,7 +86,7 @@ class _PairGrammar:
                 continue
             kind = branch.get("type")
             if kind in ("string", None):
-                strings.append(self._string(branch))
+                strings.append(unescaped_string(branch, self._strict))
             if kind in ("boolean", "null"):
                 others += map(self._spellings, (True, False) if kind == "boolean" else (None,))
             elif kind != "string":
@@ -122,24 +111,3 @@ class _PairGrammar:
         if schema != branch:
             schema["$defs"] = {"parameters": rebased(self._root, _ROOT)}
         return self._lark.json(schema, self._strict)
-
-    def _string(self, schema: Schema) -> str:
-        self._refuse(_CONDITIONS & schema.keys())
-        least, most = schema.get("minLength", 0), schema.get("maxLength")
-        pattern, form = schema.get("pattern"), schema.get("format")
-        if type(least) is not int or type(most) not in (int, type(None)) or not isinstance(pattern, str | None):
-            raise UnsupportedSchemaError("'minLength' and 'maxLength' must be integers, and 'pattern' a string")
-        parts = [f"/(?s:.{{{least},{'' if most is None else most}}})/" if least or most is not None else ANY_TEXT]
-        if pattern:  # Unless it is anchored, it may match anywhere in the string.
-            ends = pattern.endswith("$") and not pattern.endswith("\\$")
-            core = regex((pattern[:-1] if ends else pattern).removeprefix("^"))
-            parts.append(f"({'' if pattern[0] == '^' else ANY_TEXT} {core} {'' if ends else ANY_TEXT})")
-        if isinstance(form, str) and form in _FORMATS:
-            parts.append(regex(_FORMATS[form]))
-        elif form is not None:
-            self._refuse({f"format: {form}"})
-        return " & ".join(parts)
-
-    def _refuse(self, keywords: set[str]) -> None:
-        if keywords and self._strict:
-            raise UnsupportedSchemaError(f"{min(keywords)!r} cannot be enforced in this model's syntax for calls")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from shardline.coordinator.front.text.schemas import Schema
 
@@ -21,12 +21,21 @@ class Lark:
         self._special_tokens = special_tokens
         self._splitter = re.compile(f"({'|'.join(map(re.escape, special_tokens)) or '(?!)'})")
         self._names: dict[str, str] = {}
+        self._recursive: list[str] = []
 
     def finish(self, start: str) -> str:
-        return "\n".join([_OPTIONS, f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+        named = (f"{name}: {body}" for body, name in self._names.items())
+        return "\n".join([_OPTIONS, f"start: {start}", *named, *self._recursive])
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(f"({body})", f"r{len(self._names)}")
+
+    def recursive_rule(self, body: Callable[[str], str]) -> str:
+        """`body` is given the rule's own name."""
+        index = len(self._recursive)
+        self._recursive.append("")
+        self._recursive[index] = f"n{index}: {body(f'n{index}')}"
+        return f"n{index}"
 
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))

@@ -127,7 +127,7 @@ def write_response(reply: Reply, delta: Delta) -> pb.GenerateResponse:
     if delta.reasoning:
         response.reasoning = delta.reasoning
     for call in delta.calls:
-        response.tool_calls.add(id=new_call_id(), name=call.name, arguments=call.arguments, index=call.index)
+        response.tool_calls.add(id=call.id or new_call_id(), name=call.name, arguments=call.arguments, index=call.index)
     if delta.logprobs:
         _add_logprobs(response.logprobs, delta.token_ids, delta.logprobs)
     if delta.prompt_logprobs:

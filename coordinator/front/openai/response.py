@@ -211,7 +211,8 @@ class ChatWriter(ResponseWriter):
 
 
 def _call(call: ToolCall) -> Json:
-    return {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id or new_call_id(), "type": "function", "function": function}
 
 
 def _characters_begun(piece: bytes) -> int:

@@ -9,6 +9,7 @@ class ToolCall:
     index: int  # Among the reply's calls.
     name: str
     arguments: str  # A JSON object.
+    id: str = ""  # If the model gave it one.
 
 
 @dataclass(slots=True)

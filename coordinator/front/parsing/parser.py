@@ -9,7 +9,7 @@ from shardline.coordinator.front.parsing.call_reader import CallReader
 from shardline.coordinator.front.parsing.parsed import Parsed, ToolCall
 from shardline.coordinator.front.parsing.scanner import Mismatch, Reading, Scanner, words
 from shardline.coordinator.front.text.reply_options import NO_TOOLS, ToolUse
-from shardline.coordinator.front.text.syntaxes import END_THINK, MAX_GAP, THINK, ToolSyntax
+from shardline.coordinator.front.text.syntaxes import MAX_GAP, THINK_TAGS, ReasoningSyntax, ToolSyntax
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,18 +17,19 @@ class ReplyForm:
     """What one reply may hold."""
 
     reasoning: Literal["none", "optional", "open"] = "none"  # "open": the reply starts inside it.
-    call_ends_reasoning: bool = False  # The model may leave `</think>` out before a call.
+    reasoning_syntax: ReasoningSyntax = THINK_TAGS
     syntax: ToolSyntax | None = None  # None if no tool may be called.
     tool_use: ToolUse = NO_TOOLS
     hidden: tuple[str, ...] = ()  # Special tokens that are here only in case they are part of a marker.
     barred: tuple[str, ...] = ()  # Markers that a grammar must keep out of the reply.
+    harmony: bool = False
 
 
 class ReplyParser:
     """A call is given only once it is whole: clients repair partial JSON, and would run a fragment.
 
-    A call inside the reasoning is a draft. It is held, with all that follows it, until `</think>` makes it reasoning
-    or the reply's end makes it count.
+    A call inside the reasoning is a draft. It is held, with all that follows it, until the reasoning's end marker makes
+    it reasoning or the reply's end makes it count.
     """
 
     def __init__(self, form: ReplyForm) -> None:
@@ -43,13 +44,14 @@ class ReplyParser:
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
         self._call_count = 0
+        self._ids: set[str] = set()
         self._draft: list[str] = []  # What is held, as it was written.
         self._tokens_before_draft = 0
         self._machine = self._reply()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A generator cannot be pickled, so a parser travels as a new one, before it is fed."""
-        return ReplyParser, (self._form,)
+        return type(self), (self._form,)
 
     @property
     def called(self) -> bool:
@@ -86,28 +88,29 @@ class ReplyParser:
         yield from self._read_until((), self._form.syntax)
 
     def _think(self) -> Reading[None]:
-        scanner, form = self._scanner, self._form
+        scanner, form, markers = self._scanner, self._form, self._form.reasoning_syntax
         self._thinking = form.reasoning == "open"
-        if (yield from scanner.take(*_with_gaps(THINK))):
+        if (yield from scanner.take(*_with_gaps(markers.start))):
             self._thinking = True
             yield from self._skip_gap()
         if not self._thinking:
             return
-        end = yield from self._read_until(_with_gaps(END_THINK), form.syntax)
+        end = yield from self._read_until(_with_gaps(markers.end), form.syntax)
         yield from scanner.take(end)
         self._thinking = False
-        interrupted = self._cut_off and (not form.call_ends_reasoning or "".join(self._content).strip())
+        interrupted = self._cut_off and (not markers.ended_by_call or "".join(self._content).strip())
         if self._draft and not end and not interrupted:
             self.reasoning_tokens = self._tokens_before_draft
             return
         self.reasoning_tokens = self._tokens_read()
         self._reasoning += self._draft
         self._draft, self._content, self._calls, self._call_count = [], [], [], 0
+        self._ids.clear()
         self._broke = False
         yield from self._skip_gap()
 
     def _tokens_read(self) -> int:
-        """A broken draft may have taken in tokens past `</think>`, which were then put back."""
+        """A broken draft may have taken in tokens past the end marker, which were then put back."""
         remaining, count = self._scanner.remaining, self._tokens
         while self._token_lengths and 0 < remaining >= self._token_lengths[-1]:
             remaining, count = remaining - self._token_lengths.pop(), count - 1
@@ -152,11 +155,8 @@ class ReplyParser:
         try:
             yield from scanner.skip(syntax.opening)
             while not whole or (yield from scanner.peek(start)):
-                name, arguments = yield from self._reader.read()
-                if self._form.tool_use.parallel or not self._call_count:
-                    self._calls.append(ToolCall(self._call_count, name, arguments))
-                    self._call_count += 1
-                yield from scanner.skip(("" if syntax.pairs else syntax.end) + " " + syntax.between)
+                self._add_call(*(yield from self._reader.read()))
+                yield from scanner.skip((syntax.end if syntax.escapes_strings else "") + " " + syntax.between)
                 whole = len(written)
             yield from scanner.skip(syntax.closing)
         except Mismatch:
@@ -164,7 +164,7 @@ class ReplyParser:
             del written[whole:]
         scanner.record = None
         if self._thinking and broken:
-            broken = self._unread_end(broken, broken.partition(END_THINK)[0])
+            broken = self._unread_end(broken, broken.partition(self._form.reasoning_syntax.end)[0])
         if self._thinking and written:
             text = "".join(written)
             self._draft.append(self._visible(text if broken else self._unread_end(text, text)))
@@ -173,8 +173,15 @@ class ReplyParser:
         self._broke |= broke
         return broke
 
+    def _add_call(self, name: str, arguments: str, call_id: str = "") -> None:
+        if self._form.tool_use.parallel or not self._call_count:
+            # Clients match results by id, so one that the model repeats is left for the server to replace.
+            self._calls.append(ToolCall(self._call_count, name, arguments, "" if call_id in self._ids else call_id))
+            self._ids.add(call_id)
+            self._call_count += 1
+
     def _unread_end(self, text: str, kept: str) -> str:
-        """Put back all of `text` after `kept`, and any newlines that may belong to `</think>`. Returns the rest."""
+        """Put back all of `text` after `kept`, and any newlines that may belong to the end marker. Returns the rest."""
         for _ in range(MAX_GAP):
             kept = kept.removesuffix("\n")
         self._scanner.unread(text[len(kept) :])

@@ -7,7 +7,9 @@ No result depends on where the text was cut, and no more than a marker's length 
 import re
 from collections.abc import Callable, Generator
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from shardline.coordinator.front.text.schemas import load_json
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -123,10 +125,23 @@ class Scanner:
         return text
 
 
+def loaded(text: str, kind: type) -> Any:
+    """The JSON value, which must be of this kind."""
+    try:
+        value = load_json(text)
+        if isinstance(value, str):
+            value.encode()  # An escape can spell a lone surrogate, which no response could carry.
+    except ValueError:
+        raise Mismatch from None
+    if not isinstance(value, kind):
+        raise Mismatch
+    return value
+
+
 @cache
 def words(markers: str) -> tuple[str, ...]:
     """The parts between which whitespace may stand: tags, and what is not broken by whitespace already."""
-    return tuple(markers.replace("<", " <").replace(">", "> ").split())
+    return tuple(markers.replace("<", " <").replace(">", "> ").replace("][", "] [").split())
 
 
 @cache

@@ -8,17 +8,14 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
-from shardline.coordinator.front.text.syntaxes import END_THINK, THINK, TOOL_SYNTAXES
+from shardline.coordinator.front.text.syntaxes import REASONING_SYNTAXES, TOOL_SYNTAXES
 
 _OPEN, _CLOSE = "\ud800", "\ud801"
 _MARKED = re.compile(f"{_OPEN}([^{_OPEN}{_CLOSE}]+){_CLOSE}")
 
-# What models write inside their own turns. Those named here are Mistral's, Gemma's, Kimi's and openPangu's.
-_REASONING_MARKERS = f"{THINK} {END_THINK} [THINK] [/THINK] <|channel> <channel|> [unused16] [unused17]"
-_CALL_MARKERS = " ".join(marker for syntax in TOOL_SYNTAXES.values() for marker in syntax.markers) + (
-    ' [TOOL_CALLS] [ARGS] <|tool_call> <tool_call|> <|"|> <|tool_calls_section_begin|> <|tool_calls_section_end|>'
-    " <|tool_call_begin|> <|tool_call_argument_begin|> <|tool_call_end|> [unused11] [unused12]"
-)
+# What models write inside their own turns. Those named here are openPangu's.
+_REASONING_MARKERS = " ".join(f"{s.start} {s.end}" for s in REASONING_SYNTAXES.values()) + " [unused16] [unused17]"
+_CALL_MARKERS = " ".join(marker for s in TOOL_SYNTAXES.values() for marker in s.markers) + " [unused11] [unused12]"
 
 
 class ChatText(str):

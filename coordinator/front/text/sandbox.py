@@ -22,6 +22,10 @@ MAX_RENDER_CHARACTERS = 2**25  # A macro's output counts again where it is print
 _BUDGET = "shardline budget"  # Not a name that a template can spell.
 
 
+class TemplateRefusal(InvalidRequestError):
+    """The template raised an error, and not one of the limits."""
+
+
 class SandboxedTemplate:
     def __init__(self, source: str, rewrite: Callable[[str], str]) -> None:
         """`rewrite` is applied to each of the template's own strings. Raises jinja2.TemplateSyntaxError."""
@@ -53,7 +57,7 @@ class SandboxedTemplate:
             raise
         except Exception as error:  # A template is a program: odd input can make it raise anything.
             reason = str(error)[:300].encode(errors="ignore").decode()
-            raise InvalidRequestError(f"The chat template refused these messages: {reason!r}", "messages") from error
+            raise TemplateRefusal(f"The chat template refused these messages: {reason!r}", "messages") from error
 
 
 def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:

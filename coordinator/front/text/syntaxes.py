@@ -5,25 +5,36 @@ none, where a string has some.
 """
 # ruff: noqa: RUF001 (DeepSeek's markers hold a full-width bar.)
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from shardline.config.syntax_names import HARMONY
 from shardline.coordinator.front.parsing.scanner import words
 
-THINK, END_THINK = "<think>", "</think>"
 MAX_GAP = 2  # So many newlines beside a marker belong to it, and not to the text.
+# Where a template writes one of these, it ends the model's turn. config.json often omits it.
+STOP_TOKENS = ("<|im_end|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "[e~[")
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningSyntax:
-    ended_by_call: bool = False
+    start: str = "<think>"
+    end: str = "</think>"
+    ended_by_call: bool = False  # The model may leave `end` out before a call.
     always: bool = False  # The model has no mode without reasoning.
 
 
+THINK_TAGS = ReasoningSyntax()
 REASONING_SYNTAXES = {
     "qwen3": ReasoningSyntax(ended_by_call=True),
     "glm45": ReasoningSyntax(ended_by_call=True),
     "deepseek_r1": ReasoningSyntax(always=True),
-    "deepseek_v3": ReasoningSyntax(),
+    "deepseek_v3": THINK_TAGS,
+    "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>", ended_by_call=True),
+    "kimi_k2": ReasoningSyntax(ended_by_call=True),
+    "minimax_m2": ReasoningSyntax(ended_by_call=True, always=True),
+    "mistral": ReasoningSyntax("[THINK]", "[/THINK]", ended_by_call=True),
 }
 
 
@@ -52,9 +63,23 @@ class ToolSyntax:
     before_name: str = ""
     after_name: str = ""
     end: str = ""
-    pairs: Pairs | None = None  # Otherwise the arguments are JSON.
+    pairs: Pairs | None = None  # With neither this nor `quote`, the arguments are JSON.
+    quote: str = ""  # The arguments nest as in JSON, but keys are bare, and strings stand unescaped between these.
     envelope: str = ""  # The key that holds the arguments, beside "name".
     bare: bool = False  # A reply may be one call with no `opening`.
+    call_id: str = ""  # The format of an id in a prompt, from the call's `name` and its `number` in the chat.
+    namespace: str = ""  # With this, the model writes an id in place of NAME: `namespace NAME:NUMBER`.
+    before_id: str = ""  # This and an id may follow NAME.
+    older_form_of: str = ""  # That syntax's parser name covers this one too.
+
+    @property
+    def name_pattern(self) -> re.Pattern[str]:
+        """What a tool's name may hold."""
+        return re.compile(f'[^\n<>"{re.escape("{" if self.quote else self.after_name[:1])}]*')
+
+    @property
+    def escapes_strings(self) -> bool:
+        return not self.pairs and not self.quote
 
     @property
     def triggers(self) -> tuple[str, ...]:
@@ -64,22 +89,26 @@ class ToolSyntax:
     @property
     def argument_markers(self) -> tuple[str, ...]:
         """What shows that unquoted arguments are being written."""
-        return tuple(text for text in self.pairs.not_in_values if text not in self.triggers) if self.pairs else ()
+        markers = self.pairs.not_in_values if self.pairs else words(self.quote)
+        return tuple(text for text in markers if not text.startswith(self.triggers))
 
     @property
     def boundaries(self) -> tuple[str, ...]:
         """Markers between calls at which no unquoted value stops. A call that breaks at one has no value open."""
+        stops = self.pairs.not_in_values if self.pairs else ()
         markers = (*self.triggers, *words(self.closing))
-        return tuple(text for text in markers if not self.pairs or text not in self.pairs.not_in_values)
+        return tuple(text for text in markers if not any(stop.startswith(text) for stop in stops))
 
     @property
     def markers(self) -> tuple[str, ...]:
         pairs = (self.pairs.before_key, self.pairs.after_key, self.pairs.after_value) if self.pairs else ()
-        return (self.opening, self.closing, self.before_name, self.after_name, self.end, *pairs)
+        around_name = (self.before_name, self.before_id, self.after_name)
+        return (self.opening, self.closing, *around_name, self.end, self.quote, *pairs)
 
 
 _GLM_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>")
 _DEEPSEEK = ToolSyntax(opening="<｜tool▁calls▁begin｜>", closing="<｜tool▁calls▁end｜>", wraps_all=True)
+_NINE_CHARACTERS = "{number:09d}"  # Mistral's templates refuse an id of another length.
 
 TOOL_SYNTAXES = {
     "hermes": ToolSyntax(opening="<tool_call>\n", closing="\n</tool_call>", between="\n", envelope="arguments"),
@@ -130,28 +159,79 @@ TOOL_SYNTAXES = {
         ),
         end="</｜DSML｜invoke>\n",
     ),
+    "gemma4": ToolSyntax(before_name="<|tool_call>call:", quote='<|"|>', end="<tool_call|>"),
+    "kimi_k2": ToolSyntax(
+        opening="<|tool_calls_section_begin|>",
+        closing="<|tool_calls_section_end|>",
+        wraps_all=True,
+        before_name="<|tool_call_begin|>",
+        namespace="functions.",
+        after_name="<|tool_call_argument_begin|>",
+        end="<|tool_call_end|>",
+        call_id="functions.{name}:{number}",
+    ),
+    "minimax_m2": ToolSyntax(
+        opening="<minimax:tool_call>\n",
+        closing="</minimax:tool_call>",
+        wraps_all=True,
+        before_name='<invoke name="',
+        after_name='">\n',
+        pairs=Pairs('<parameter name="', '">', "</parameter>\n", ("<parameter name=", "<invoke name=")),
+        end="</invoke>\n",
+    ),
+    "mistral": ToolSyntax(
+        before_name="[TOOL_CALLS]", before_id="[CALL_ID]", after_name="[ARGS]", call_id=_NINE_CHARACTERS
+    ),
+    "mistral_json": ToolSyntax(
+        opening="[TOOL_CALLS][",
+        closing="]",
+        wraps_all=True,
+        between=", ",
+        envelope="arguments",
+        call_id=_NINE_CHARACTERS,
+        older_form_of="mistral",
+    ),
 }
 
 # The first syntax whose signs are all in the template's source is the model's.
-_TEMPLATE_SIGNS = {
-    "deepseek_v32": ("｜DSML｜",),
-    "deepseek_v3": ("<｜tool▁sep｜>", "```json"),
-    "deepseek_v31": ("<｜tool▁sep｜>",),
-    "glm47": ("</arg_key><arg_value>",),
-    "glm45": ("<arg_key>",),
-    "qwen3_coder": ("<function=", "<parameter="),
-    "hermes": ("<tool_call>",),
-    "llama3_json": ("<|start_header_id|>", '"parameters"'),
-}
+_HARMONY_SIGNS = (HARMONY, "<|channel|>", "<|message|>")
+_TOOL_SIGNS = [
+    _HARMONY_SIGNS,
+    ("gemma4", "<|tool_call>"),
+    ("kimi_k2", "<|tool_call_argument_begin|>"),
+    ("minimax_m2", "<minimax:tool_call>"),
+    ("mistral", "[TOOL_CALLS]", "[ARGS]"),
+    ("mistral_json", "[TOOL_CALLS]"),
+    ("deepseek_v32", "｜DSML｜"),
+    ("deepseek_v3", "<｜tool▁sep｜>", "```json"),
+    ("deepseek_v31", "<｜tool▁sep｜>"),
+    ("glm47", "</arg_key><arg_value>"),
+    ("glm45", "<arg_key>"),
+    ("qwen3_coder", "<function=", "<parameter="),
+    ("hermes", "<tool_call>"),
+    ("llama3_json", "<|start_header_id|>", '"parameters"'),
+]
+_REASONING_SIGNS = [
+    _HARMONY_SIGNS,
+    ("gemma4", "<channel|>"),
+    ("mistral", "[THINK]"),
+    ("kimi_k2", "think>", "<|im_middle|>"),
+    ("minimax_m2", "think>", "]~b]"),
+    ("deepseek_v3", "think>", "<｜Assistant｜>", "thinking"),
+    ("deepseek_r1", "think>", "<｜Assistant｜>"),
+    ("glm45", "think>", "[gMASK]"),
+    ("qwen3", "<think>"),
+    ("qwen3", "</think>"),
+]
 
 
 def guess_tool_syntax(template_source: str) -> str | None:
-    return next((name for name, signs in _TEMPLATE_SIGNS.items() if all(s in template_source for s in signs)), None)
+    return _guess(_TOOL_SIGNS, template_source)
 
 
 def guess_reasoning_syntax(template_source: str) -> str | None:
-    if THINK not in template_source and END_THINK not in template_source:
-        return None
-    if "<｜Assistant｜>" in template_source:
-        return "deepseek_v3" if "thinking" in template_source else "deepseek_r1"
-    return "glm45" if "[gMASK]" in template_source else "qwen3"
+    return _guess(_REASONING_SIGNS, template_source)
+
+
+def _guess(table: Sequence[tuple[str, ...]], source: str) -> str | None:
+    return next((name for name, *signs in table if all(sign in source for sign in signs)), None)

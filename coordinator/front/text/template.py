@@ -1,7 +1,7 @@
 """Chat templates: finding a checkpoint's, and giving it messages in the form that it needs."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,17 +9,22 @@ from typing import Any
 
 import jinja2
 
+from shardline.config.syntax_names import HARMONY
+from shardline.coordinator.front.text import harmony, history
 from shardline.coordinator.front.text.control_tokens import ChatText, ControlTokens, break_up, mark_all
-from shardline.coordinator.front.text.sandbox import SandboxedTemplate, to_json
+from shardline.coordinator.front.text.history import INSTRUCTING, Message
+from shardline.coordinator.front.text.sandbox import SandboxedTemplate, TemplateRefusal, to_json
 from shardline.coordinator.front.text.schemas import load_json
+from shardline.coordinator.front.text.syntaxes import STOP_TOKENS, guess_reasoning_syntax
 from shardline.coordinator.front.text.tokenizer import read_tokenizer_config
 from shardline.errors import ConfigError, InvalidRequestError
-from shardline.system.files import read_text
+from shardline.system.files import read_json_object, read_text
 
-Message = Mapping[str, Any]
-
+_BUILT_IN = Path(__file__).with_name("templates")  # For models released without one, by their syntax for calls.
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _PROBE = "shardline_probe_7f3a"  # Put into a template's input to see where it comes out.
 _QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": "shardline_answer"}
 _PROBE_TOOL = {
     "type": "function",
     "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
@@ -46,6 +51,8 @@ class ChatTemplate:
         marked = {name: self.controls.mark(token) for name, token in named_tokens.items()}
         self._defaults = {**marked, "tools": None, "documents": None, "add_generation_prompt": True}
         self.source = source
+        self._is_harmony = guess_reasoning_syntax(source) == HARMONY
+        self.stop_tokens = [token for token in STOP_TOKENS if token in source]
 
     def render(
         self,
@@ -55,16 +62,24 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> ChatText:
         """`messages` and `tools` are in OpenAI's shape, with each content a string and no lone surrogate."""
-        adapted = [self._adapted(message) for message in messages]
+        adapted = self._adapted_chat(messages)
+        if (effort := variables.get("reasoning_effort")) in _EFFORTS:
+            variables = {**variables, "reasoning_effort": self._nearest_effort(effort)}
         variables = {**variables, "tools": list(tools)} if tools else variables
         if self._assembled_tokens:
             adapted, variables = break_up([adapted, variables], self._assembled_tokens)
         adapted = [self.controls.mark_reply(m) if m["role"] == "assistant" else m for m in adapted]
         render = self._render_unfinished if continue_final_message else self._render
-        return ChatText.from_marked(mark_all(render(adapted, variables), self._assembled_tokens))
+        refusals = []
+        for attempt in _ever_plainer(adapted, variables, continue_final_message):
+            try:
+                return ChatText.from_marked(mark_all(render(*attempt), self._assembled_tokens))
+            except TemplateRefusal as refusal:
+                refusals.append(str(refusal))
+        raise InvalidRequestError(refusals[0], "messages")
 
     def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_PROBE} "}
+        messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{_PROBE} "}]
         text, found, rest = self._render(messages, {**variables, "add_generation_prompt": False}).rpartition(_PROBE)
         if not found:
             raise InvalidRequestError(
@@ -81,8 +96,42 @@ class ChatTemplate:
     @cached_property
     def _knows_developer(self) -> bool:
         """OpenAI's newer name for the system role. Some templates name it and still drop its messages."""
-        named = "'developer'" in self.source or '"developer"' in self.source
+        named = self._names("developer")
         return named and _PROBE in (self._try([{"role": "developer", "content": _PROBE}, _QUESTION]) or "")
+
+    @cached_property
+    def _prints_later_system(self) -> bool:
+        """Others refuse such a message, drop it, or move it to the start."""
+        text = self._try([_QUESTION, _ANSWER, {"role": "system", "content": _PROBE}, _QUESTION]) or ""
+        return _ANSWER["content"] not in text.partition(_PROBE)[2] and _PROBE in text
+
+    @cached_property
+    def _prints_one_call_only(self) -> bool:
+        (other,), (probe,) = (self._adapted(_calling({}, name))["tool_calls"] for name in ("f", _PROBE))
+        one, two = (self._try([_QUESTION, {**_ANSWER, "tool_calls": calls}]) for calls in ([probe], [other, probe]))
+        return _PROBE in (one or "") and _PROBE not in (two or "")
+
+    @cached_property
+    def _prints_content_after_calls(self) -> bool:
+        text = self._try([_QUESTION, {**self._adapted(_calling({}, _PROBE)), **_ANSWER}]) or ""
+        return _ANSWER["content"] in text.partition(_PROBE)[2]
+
+    @cached_property
+    def _efforts(self) -> Sequence[str]:
+        """The levels that the template accepts, less the unknown ones that it replaces with its default."""
+        if self._is_harmony:
+            return harmony.EFFORTS
+        texts = {level: self._try([_QUESTION], reasoning_effort=level) for level in _EFFORTS}
+        prompts = list(texts.values())
+        known = (level for level in _EFFORTS if self._names(level) or prompts.count(texts[level]) == 1)
+        return [level for level in known if texts[level] is not None] or _EFFORTS
+
+    def _nearest_effort(self, effort: str) -> str:
+        """The higher of two that are as near."""
+        return min(reversed(self._efforts), key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
+
+    def _names(self, word: str) -> bool:
+        return f"'{word}'" in self.source or f'"{word}"' in self.source
 
     @cached_property
     def _takes_argument_objects(self) -> bool:
@@ -105,6 +154,18 @@ class ChatTemplate:
         options: list[dict[str, Any]] = [{"enable_thinking": on, "thinking": on} for on in (False, True)]
         texts = [self._try(chat, **more) for chat in chats for more in (*options, {"tools": [_PROBE_TOOL]})]
         return self.controls.found_in("\n".join(filter(None, texts)))
+
+    def _adapted_chat(self, messages: Sequence[Message]) -> list[Message]:
+        """Changes only what the template would drop or misplace. Each probe runs when it is first needed."""
+        chat = [self._adapted(message) for message in messages]
+        calling = [message for message in chat if message.get("tool_calls")]
+        if any(message["role"] in INSTRUCTING for message in chat[1:]) and not self._prints_later_system:
+            chat = history.with_one_system_message(chat)
+        if any(len(message["tool_calls"]) > 1 for message in calling) and self._prints_one_call_only:
+            chat = history.with_one_call_a_message(chat)
+        if any(message.get("content") for message in calling) and self._prints_content_after_calls:
+            chat = history.with_content_before_calls(chat)
+        return list(map(history.with_thinking_field, chat)) if self._is_harmony else chat
 
     def _adapted(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer:
@@ -140,15 +201,31 @@ class ChatTemplate:
         return self._template.render({**self._defaults, **variables, "messages": messages})
 
 
-def _calling(arguments: object) -> Message:
-    call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+def _ever_plainer(
+    messages: list[Message], variables: Mapping[str, Any], keeps_last: bool
+) -> Iterator[tuple[list[Message], Mapping[str, Any]]]:
+    """The chat as it is, and then in forms that ask less and less of a template that refuses it."""
+    yield messages, variables
+    if tools := variables.get("tools"):
+        variables = {**variables, "tools": list(map(history.completed_tool, tools))}
+        yield messages, variables
+    yield history.in_strict_order(messages, keeps_last), variables
+    yield history.as_plain_text(messages, keeps_last), variables
+
+
+def _calling(arguments: object, name: str = "f") -> Message:
+    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def load_chat_template(
-    folder: Path, flag: str | None, named_tokens: Mapping[str, str], control_tokens: Collection[str] = ()
+    folder: Path,
+    flag: str | None,
+    named_tokens: Mapping[str, str],
+    control_tokens: Collection[str] = (),
+    tool_syntax: str | None = None,
 ) -> ChatTemplate | None:
-    """Take --chat-template, else the checkpoint's template files, else those in tokenizer_config.json."""
+    """Take --chat-template, else the checkpoint's template files, else those in its configs, else a built-in one."""
     build = partial(ChatTemplate, named_tokens=named_tokens, control_tokens=control_tokens)
     if flag is not None:
         if _has_tags(flag) and not os.path.exists(flag):
@@ -156,7 +233,8 @@ def load_chat_template(
         return build(read_text(Path(flag).expanduser()), flag)
     sources = _checkpoint_templates(folder)
     if "default" not in sources:
-        return None
+        path = _BUILT_IN / f"{tool_syntax}.jinja"
+        return build(read_text(path), str(path)) if path.exists() else None
     template = build(*sources["default"])
     if "tool_use" in sources:
         template.for_tools = build(*sources["tool_use"])
@@ -174,6 +252,8 @@ def _checkpoint_templates(folder: Path) -> dict[str, tuple[str, str]]:
 def _configured_templates(folder: Path) -> dict[str, tuple[str, str]]:
     origin = str(folder / "tokenizer_config.json")
     given = read_tokenizer_config(folder).get("chat_template")
+    if not given and (path := folder / "chat_template.json").exists():  # Older multimodal checkpoints have only this.
+        origin, given = str(path), read_json_object(path).get("chat_template")
     if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
         given = {str(entry.get("name")): entry.get("template") for entry in given}
     named = given if isinstance(given, dict) else {"default": given}

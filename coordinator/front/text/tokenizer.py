@@ -11,6 +11,7 @@ import tokenizers
 
 from shardline.coordinator.front.text.control_tokens import ChatText
 from shardline.coordinator.front.text.conversion import converted_tokenizer
+from shardline.coordinator.front.text.tiktoken_files import BYTE_OF_CHARACTER, Loaded, read_tiktoken_file
 from shardline.errors import ConfigError
 from shardline.system.files import read_json_object, read_text
 
@@ -28,12 +29,6 @@ _HTML_TAG = re.compile(
 
 _CHUNK_CHARACTERS = 2**14
 _TOKENS_PER_CUT = 32  # More than cutting a text in two can add to its tokens.
-
-# Byte-level vocabularies spell a printable byte as itself, and the others in order from U+0100 on.
-_PRINTABLE_BYTES = [byte for byte in range(256) if byte != 0x20 and chr(byte).isprintable()]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE_BYTES}))
-}
 
 
 class Tokenizer:
@@ -75,17 +70,19 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        path = folder / "tokenizer.json"
-        if not path.exists():
+        path, config = folder / "tokenizer.json", read_tokenizer_config(folder)
+        loaded: Loaded | None
+        if path.exists():
+            definition = read_text(path)
+            try:
+                loaded = tokenizers.Tokenizer.from_str(definition), config
+            except Exception as error:  # The library raises nothing narrower.
+                raise ConfigError(f"{path} is not a valid tokenizer: {error}. Download it again.") from error
+        elif not (loaded := read_tiktoken_file(folder, config)):
             with converted_tokenizer(folder) as converted:
                 return cls.load(converted)
-        definition = read_text(path)
         try:
-            backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ConfigError(f"{path} is not a valid tokenizer: {error}. Download it again.") from error
-        try:
-            return cls(backend, read_tokenizer_config(folder))
+            return cls(*loaded)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"The tokens in {folder / 'tokenizer_config.json'} or added_tokens.json are malformed ({error!r}). "
@@ -148,8 +145,8 @@ class Tokenizer:
         token = self._backend.id_to_token(token_id)
         if token is None:  # Models pad their vocabulary past the tokenizer's.
             return b""
-        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in token):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+        if self._byte_level and all(character in BYTE_OF_CHARACTER for character in token):
+            return bytes(BYTE_OF_CHARACTER[character] for character in token)
         if fallback := _FALLBACK_BYTE.fullmatch(token):
             return bytes.fromhex(fallback[1])
         # Decoders drop the space that starts a text, so read the token where it follows another.

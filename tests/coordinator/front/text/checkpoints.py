@@ -11,8 +11,8 @@ from tokenizers import decoders, models, normalizers, processors
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Their templates fail on any earlier tool call, in transformers too.
-REFUSE_CALLS = ("gemma-3-27b-it", "Kimi-K2-Instruct")
+# This copy of its template fails on any earlier tool call, in transformers too.
+REFUSE_CALLS = ("Kimi-K2-Instruct",)
 
 
 @cache

@@ -4,7 +4,9 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
+import pytest
 import tokenizers
 from llguidance import LLMatcher
 
@@ -18,9 +20,14 @@ from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.models.families import parse_model_spec
 from tests.configs import GLM_5
 
+CONFIGS = Path(__file__).resolve().parents[5] / "shared" / "configs"
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "｜DSML｜", "<｜tool▁sep｜>"]
 MARKERS += [f"<{slash}arg_{part}>" for slash in ("", "/") for part in ("key", "value")]
 MARKERS += [f"<｜tool▁{what}▁{end}｜>" for what in ("call", "calls") for end in ("begin", "end")]
+MARKERS += ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
+MARKERS += ["[THINK]", "[/THINK]", "<minimax:tool_call>", "</minimax:tool_call>", "<|tool_call_argument_begin|>"]
+MARKERS += [f"<|tool_{what}_{end}|>" for what in ("call", "calls_section") for end in ("begin", "end")]
+MARKERS += [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return")]
 EOS = 256
 # How a vocabulary may hold the markers.
 SPELLINGS = ("spelled", "added", "special")
@@ -48,6 +55,17 @@ TWO_CALLS = {
     '<｜DSML｜parameter name="city" string="true">Zürich <b> "x"</｜DSML｜parameter>\n'
     '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
     '<｜DSML｜invoke name="now">\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
+    "gemma4": '<|tool_call>call:get_weather{city:<|"|>Zürich <b> "x"<|"|>,days:3}<tool_call|>'
+    "<|tool_call>call:now{}<tool_call|>",
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>"
+    f"{WEATHER[1]}<|tool_call_end|><|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{{}}<|tool_call_end|>"
+    "<|tool_calls_section_end|>",
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="get_weather">\n'
+    '<parameter name="city">Zürich <b> "x"</parameter>\n<parameter name="days">3</parameter>\n</invoke>\n'
+    '<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    "mistral": f"[TOOL_CALLS]get_weather[ARGS]{WEATHER[1]}[TOOL_CALLS]now[ARGS]{{}}",
+    "mistral_json": f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {WEATHER[1]}}}, '
+    '{"name": "now", "arguments": {}}]',
 }
 BOTH = [("get_weather", json.loads(WEATHER[1])), ("now", {})]
 
@@ -59,6 +77,14 @@ def tool(name, properties=None, strict=False, **schema):
 
 
 TOOLS = (tool("get_weather", {"city": {"type": "string"}, "days": {"type": "integer"}}, required=["city"]), tool("now"))
+
+
+def real_template(name):
+    if not (path := CONFIGS / name / "chat_template.jinja").exists():
+        pytest.skip("Other models' templates are not beside the checkout.")
+    # This copy of Kimi's queues ids in a list, which no sandbox allows. The release prints the ids that it is given.
+    source = path.read_text().replace("tool_response_queue.ids.append(formatted_id)", "none")
+    return source.replace("{{ formatted_id }}", "{{ tool_call.id }}")
 
 
 @cache
@@ -87,6 +113,19 @@ def parse(plan, pieces):
     """The joined reply and the parser, after a feed for each piece."""
     parser = plan.new_parser()
     return join([*(parser.feed([piece]) for piece in pieces), parser.feed([], "")]), parser
+
+
+def parse_however_cut(plan, text):
+    """The reply and whether it counts as calls, which no cut may change."""
+
+    def outcome(pieces):
+        parsed, parser = parse(plan, pieces)
+        return parsed, parser.called
+
+    whole = outcome([text])
+    assert outcome(text) == whole
+    assert all(outcome([text[:cut], text[cut:]]) == whole for cut in range(0, len(text), 1 + len(text) // 16))
+    return whole
 
 
 def parse_tokens(plan, tokenizer, token_ids, stops=(), skip_special_tokens=True):

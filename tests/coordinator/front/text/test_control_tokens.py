@@ -123,11 +123,12 @@ def test_ordinary_conversations_have_the_ids_of_transformers(name):
     reference = PreTrainedTokenizerFast(tokenizer_object=model(name)[2], chat_template=TEMPLATES[name], **NAMED)
     replies = ["Hi.", "<think>\nHm.\n</think>\n\nHi.", 'So.\n<tool_call>\n{"name": "f"}']
     for reply, with_tools, thinking in zip(replies * 2, [False] * 3 + [True] * 3, [False, True] * 3, strict=True):
+        with_tools &= name != "gemma-3-27b-it"  # Its template refuses calls, and transformers stops there.
         body = conversation(name, lambda: "a < b | [c]", lambda reply=reply: reply, with_tools)
         del body["messages"][2]["reasoning_content"]
         body["chat_template_kwargs"]["enable_thinking"] = thinking
         chat = read_chat_prompt(body)
-        messages = [model(name)[1]._adapted(message) for message in chat.messages]
+        messages = model(name)[1]._adapted_chat(chat.messages)
         expected = reference.apply_chat_template(messages, body.get("tools"), **chat.template_variables)
         assert encode(name, body) == expected["input_ids"]
 

@@ -81,6 +81,28 @@ def test_whatever_a_required_calls_grammar_allows_parses_to_valid_calls(syntax, 
     assert names == {"book", "book_all"}
 
 
+@pytest.mark.parametrize("spelling", [pytest.param("spelled", marks=pytest.mark.full), "added"])
+def test_gemmas_grammar_holds_nested_and_recursive_arguments_to_their_schema(spelling):
+    children = {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 1}
+    tree = {"type": "object", "properties": {"Z": SMALL, "a:b": SHORT, "c": children}, "required": ["a:b"]}
+    properties = {
+        "tree": {"$ref": "#/$defs/tree"},
+        "pair": {"type": "array", "prefixItems": [SHORT, SMALL], "minItems": 2, "maxItems": 2},
+        "some": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3},
+        "fixed": {"const": {"b": [1, "x"], "a": None}},
+        "never": False,
+    }
+    grown = tool("grow", properties, True, required=["tree"], **{"$defs": {"tree": tree}})
+    model, rng = dialect("gemma4", spelling=spelling), random.Random(0)
+    plan, seen = model.plan("", ToolUse((grown,), "required", "grow")), set()
+    for _ in range(24):
+        parsed, _ = parse_tokens(plan, byte_tokenizer(spelling), wander(model, plan, rng, spelling))
+        ((_, arguments),) = calls_of(parsed)
+        jsonschema.validate(arguments, grown.parameters)
+        seen |= {*arguments, *arguments["tree"]}
+    assert seen == {"tree", "pair", "some", "fixed", "Z", "a:b", "c"}
+
+
 @each_syntax
 @each_spelling
 def test_each_tool_choice_allows_what_it_should(syntax, spelling):
@@ -197,7 +219,7 @@ def test_a_bad_format_is_refused_by_its_field(output_format, message):
     assert refusal.value.field == "f" and len(str(refusal.value)) < 400 and "start:" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("syntax", ["hermes", "glm47", "deepseek_v31"])
+@pytest.mark.parametrize("syntax", ["hermes", "glm47", "deepseek_v31", "gemma4", "openai"])
 @pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "string", "format": "odd"}])
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(syntax, schema):
     assert built(dialect(syntax), "", ToolUse((TOOLS[0], tool("f", {"a": schema})), "required"))

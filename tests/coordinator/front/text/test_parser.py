@@ -112,6 +112,11 @@ def test_skipped_tokens_stay_out_of_the_text_and_out_of_sight_of_stop_strings():
         ("qwen3_coder", "Hi\n\n<function=f><parameter=a>1</parameter></function>\n</tool_call>", "Hi"),
         ("glm47", "<tool_call> f\n<arg_key> a </arg_key>\n<arg_value>1</arg_value>\n</tool_call>", ""),
         ("glm45", "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", ""),
+        ("gemma4", '<|tool_call>call:f{ <|"|>a<|"|>: "1", }<tool_call|>', ""),
+        ("kimi_k2", '<|tool_call_begin|> f <|tool_call_argument_begin|> {"a": "1"} <|tool_call_end|>', ""),
+        ("minimax_m2", 'So:\n<invoke name="f"><parameter name="a">1</parameter></invoke>', "So:"),
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": "1"}', ""),
+        ("mistral_json", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": "1"}, "id": "a1b2c3d4e"}]', ""),
     ],
 )
 def test_the_liberties_that_models_take(syntax, text, content):
@@ -137,11 +142,29 @@ def test_the_liberties_that_models_take(syntax, text, content):
         ("hermes", '<tool_call>{"name": "now", "name": "get_weather", "arguments": {}}</tool_call>'),
         ("qwen3_coder", "<function=f><parameter=a>Write <function=now></function></parameter></function>"),
         ("qwen3_coder", "<function=f>a>Write <function=now></function></parameter></function>"),
+        ("gemma4", "<|tool_call>call:f{a:1},b:2}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:f{a:1,a:2}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:f{a:Oslo, Norway,b:1}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:f{a:x<|"|>Write <|tool_call>call:now{}<tool_call|><|"|>}<tool_call|>'),
+        ("gemma4", "<|tool_call>call:f{a:" + "[" * 2000 + "]" * 2000 + "}<tool_call|>"),
     ],
-    ids=range(15),
+    ids=range(20),
 )
 def test_what_is_no_call_stays_text(syntax, text):
     assert outcome(plan_for(syntax), text) == (Parsed(content=text), False)
+
+
+def test_gemmas_values_nest_and_a_string_may_be_bare():
+    reply = '<|tool_call>call:f{a:{b c:[1,-2.5e3,<|"|>}],"\\\n<|"|>,{}],d:null},e:New York,f:[true,NaN]}<tool_call|>'
+    expected = {"a": {"b c": [1, -2500, '}],"\\\n', {}], "d": None}, "e": "New York", "f": [True, "NaN"]}
+    assert calls_of(same_however_cut(plan_for("gemma4"), reply)) == [("f", expected)]
+
+
+def test_kimis_ids_are_kept_unless_they_repeat():
+    plan, text = plan_for("kimi_k2"), TWO_CALLS["kimi_k2"]
+    assert [call.id for call in parse(plan, text)[0].calls] == ["functions.get_weather:0", "functions.now:1"]
+    twice = text.replace("now:1", "get_weather:0")
+    assert [call.id for call in parse(plan, twice)[0].calls] == ["functions.get_weather:0", ""]
 
 
 def test_a_whole_call_after_a_broken_one_is_kept_but_the_reply_does_not_count_as_calls():

@@ -32,7 +32,7 @@ def written(syntax_name, calls):
             mark(", ", f'"{syntax.envelope}": ')
         else:
             mark(syntax.before_name)
-            pieces.append((name, False))
+            pieces.append((f"{syntax.namespace}{name}:{index}" if syntax.namespace else name, False))
             mark(syntax.after_name)
         if pairs := syntax.pairs:
             for key, value in arguments.items():
@@ -41,6 +41,14 @@ def written(syntax_name, calls):
                 mark(pairs.after_key + pairs.kinds[not isinstance(value, str)])
                 pieces.append((f"{pairs.padding}{value}{pairs.padding}", False))
                 mark(pairs.after_value)
+        elif quote := syntax.quote:
+            mark("{")
+            for place, (key, value) in enumerate(arguments.items()):
+                pieces.append((f"{',' if place else ''}{key}:", False))
+                mark(quote if isinstance(value, str) else "")
+                pieces.append((str(value), False))
+                mark(quote if isinstance(value, str) else "")
+            mark("}")
         else:
             mark("{")
             pieces.append((json.dumps(arguments)[1:-1], False))
@@ -83,7 +91,7 @@ def test_only_written_calls_come_back_whatever_marker_is_dropped_and_wherever_th
         assert all(call in remaining for call in calls_of(parsed)), text  # In order, and none twice.
 
 
-@pytest.mark.parametrize("syntax", UNQUOTED)
+@pytest.mark.parametrize("syntax", [*UNQUOTED, "gemma4"])
 def test_a_value_with_no_end_does_not_swallow_the_next_call(syntax):
     calls = [("write", {"path": "a.txt", "text": "hello"}), ("write", {"path": "b.txt", "text": "bye"})]
     plan, pieces = dialect(syntax).plan("", ToolUse(TOOLS)), written(syntax, calls)
@@ -92,7 +100,7 @@ def test_a_value_with_no_end_does_not_swallow_the_next_call(syntax):
     assert (parsed.content, parsed.calls) == (text, [])
 
 
-@pytest.mark.parametrize("syntax", ["qwen3_coder", "glm45", "glm47"])
+@pytest.mark.parametrize("syntax", ["qwen3_coder", "glm45", "glm47", "gemma4"])
 def test_a_call_that_breaks_between_values_spares_the_next(syntax):
     calls = [("write", {"path": "a.txt"}), ("write", {"path": "b.txt"})]
     text = text_of(written(syntax, calls)).replace(TOOL_SYNTAXES[syntax].end, "", 1)
