@@ -121,7 +121,8 @@ class ChatTemplate:
         """The levels that the template accepts, less the unknown ones that it replaces with its default."""
         if self._is_harmony:
             return harmony.EFFORTS
-        texts = {level: self._try([_QUESTION], reasoning_effort=level) for level in _EFFORTS}
+        render = partial(self._try, [_QUESTION], enable_thinking=True, thinking=True)
+        texts = {level: render(reasoning_effort=level) for level in _EFFORTS}
         prompts = list(texts.values())
         known = (level for level in _EFFORTS if self._names(level) or prompts.count(texts[level]) == 1)
         return [level for level in known if texts[level] is not None] or _EFFORTS
