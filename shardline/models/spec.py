@@ -110,7 +110,6 @@ class Family(NamedTuple):
     special_keys: tuple[str, ...] = ()  # Keys of the config that it reads, and that other families refuse or ignore.
     mtp: Mtp | None = None
     tool_syntax: str | None = None  # For a chat template that shows none.
-    released_without_template: bool = False  # vLLM has its prompt format built in.
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,6 @@ class ModelSpec:
     zero_centred_norms: bool
     mtp: Mtp | None
     tool_syntax: str | None
-    released_without_template: bool
 
     @cached_property
     def sublayers(self) -> Counter[Sublayer]:

@@ -79,7 +79,6 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         zero_centred_norms=family.zero_centred_norms,
         mtp=family.mtp,
         tool_syntax=family.tool_syntax,
-        released_without_template=family.released_without_template,
     )
 
 

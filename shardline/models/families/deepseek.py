@@ -30,6 +30,6 @@ FAMILIES = [
     ),
     Family(
         "DeepseekV32ForCausalLM", ("deepseek_v32",), _v32, V3_DEFAULTS,
-        mtp=Mtp(), tool_syntax="deepseek_v32", released_without_template=True,
+        mtp=Mtp(), tool_syntax="deepseek_v32",
     ),
 ]  # fmt: skip
