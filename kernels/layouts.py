@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shardline.kernels.formats import Matrix
+from shardline.kernels.formats import DenseMatrix, Matrix
 from shardline.models.activations import Activation
 
 
@@ -162,6 +162,7 @@ Cache = KVCache | MlaCache | StateCache
 class Rope(NamedTuple):
     cos_sin: Tensor  # [positions, 2, pairs], float32. RoPE rotates a head's first 2 * pairs dimensions.
     interleaved: bool  # Pair dimensions (2i, 2i + 1), not (i, i + pairs).
+    query_scales: Tensor | None = None  # [positions], float32. Each multiplies the rotated dimensions of queries.
 
 
 class Norm(NamedTuple):
@@ -231,6 +232,12 @@ class Router(NamedTuple):
     logit_bias: Tensor | None = None  # [routed experts]
     expert_scales: Tensor | None = None  # [routed experts]. Each multiplies its expert's weight, once renormalised.
     norm: Norm | None = None  # Of the residual stream, if the router does not read the experts' input.
+    # `weight`, then one more row. The sigmoid of that row's logit is then the shared experts' weight.
+    with_shared_gate: Tensor | None = None
+
+    @property
+    def matrix(self) -> DenseMatrix:
+        return DenseMatrix(self.weight if self.with_shared_gate is None else self.with_shared_gate)
 
 
 class Experts(NamedTuple):

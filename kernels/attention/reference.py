@@ -29,9 +29,12 @@ def rope_and_cache(
     if layout.v_norm_eps is not None:
         v = rms_norm(v, Norm(v.new_ones(value_width), layout.v_norm_eps)).to(qkv.dtype)
     q, k = (
-        rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope).to(qkv.dtype)
+        rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope)
         for x, norm in ((q, q_norm), (torch.unflatten(k, 1, (-1, key_width)), k_norm))
     )
+    if rope.query_scales is not None:
+        q[..., : 2 * rope.cos_sin.shape[-1]] *= rope.query_scales[batch.positions, None, None]
+    q, k = q.to(qkv.dtype), k.to(qkv.dtype)
     live = batch.slots >= 0
     blocks, offsets = batch.slots[live] // block_size, batch.slots[live] % block_size
     cache.keys[blocks, :, offsets] = stored(k[live], cache.keys.dtype, cache.key_scale)

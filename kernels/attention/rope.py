@@ -33,6 +33,7 @@ def rope_and_cache(
         _rope_and_cache, (len(qkv) * (ceil_div(heads, span) + ceil_div(kv_heads, span)),),
         qkv, q, gpu.loadable(cache.keys), gpu.loadable(cache.values), 1 / cache.key_scale, 1 / cache.value_scale,
         batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
+        rope.query_scales,
         layout.v_norm_eps, HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width,
         PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=span, PAIR_SPAN=power_of_two(pairs),
         REST_SPAN=power_of_two(key_width - 2 * pairs), VALUE_SPAN=power_of_two(value_width), num_warps=2,
@@ -46,7 +47,7 @@ def _rope_and_cache(
     qkv: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, key_factor: tl.tensor, value_factor: tl.tensor,
     positions: tl.tensor, slots: tl.tensor,
     cos_sin: tl.tensor, q_weight: tl.tensor, q_eps: tl.tensor, k_weight: tl.tensor, k_eps: tl.tensor,
-    v_eps: tl.tensor, BLOCK_STRIDE: tl.constexpr, GATED: tl.constexpr, K_EQ_V: tl.constexpr,
+    query_scales: tl.tensor, v_eps: tl.tensor, BLOCK_STRIDE: tl.constexpr, GATED: tl.constexpr, K_EQ_V: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr,
     REST_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
@@ -64,6 +65,9 @@ def _rope_and_cache(
     pair = tl.broadcast_to(tl.arange(0, PAIR_SPAN)[None, :], (HEAD_SPAN, PAIR_SPAN))
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS + pair
     cos, sin = tl.load(angles, pair < PAIRS, other=0.0), tl.load(angles + PAIRS, pair < PAIRS, other=0.0)
+    if query_scales is not None:
+        scale = tl.where(run < query_runs, tl.load(query_scales + tl.load(positions + token)), 1.0)
+        cos, sin = cos * scale, sin * scale
     column = tl.arange(0, VALUE_SPAN)[None, :]
     await_inputs(PDL)
 

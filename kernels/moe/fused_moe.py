@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.kernels.elementwise.rms_norm import add_rms_norm, load_sum, parts_options
-from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.layouts import Experts, Norm, Output, Router
 from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment, count_chosen
 from shardline.kernels.matmul.linear import classify, gemv, multiply, prepare_inputs
@@ -23,21 +22,23 @@ _TAKEN = tl.constexpr(-(2**31) + 1)
 
 def fused_moe(
     gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, experts: Experts, slots: Tensor,
-    after_routing: Callable[[], object] = lambda: None,
+    after_routing: Callable[[], object] = lambda: None, shared_gates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     router, gate_up, down, activation = experts
-    shape = (len(x), x.shape[-1])
+    shape, gate = (len(x), x.shape[-1]), router.matrix
     assert norm or not router.norm
     if not gate_up.values.numel():
         after_routing()
-        return x.new_zeros(shape), prepare_inputs(gpu, x, residual, norm)[1]
-    gate = DenseMatrix(router.weight)
+        inputs, summed = prepare_inputs(gpu, x, residual, norm)
+        if shared_gates is not None:
+            torch.sigmoid(inputs.values @ gate.values[-1:].T, out=shared_gates)
+        return x.new_zeros(shape), summed
     scoring = classify(gpu, "router", x, gate, Output.PARTIALS)
     first = classify(gpu, "experts_gate_up", x, gate_up, then=down, router=router, activation=activation)
     second = classify(gpu, "experts_down", x, down, router=router)
     if scoring.is_gemv:
         logits, summed = gemv(gpu, scoring, x, residual, router.norm or norm, gate)
-        places, weights, _ = route(gpu, logits, router, slots, listed=False)
+        places, weights, _ = route(gpu, logits, router, slots, listed=False, shared_gates=shared_gates)
         after_routing()
         hidden, _ = gemv(gpu, first, summed if norm else x, None, norm, gate_up, places, weights)
         return gemv(gpu, second, hidden, down, places, weights, router), summed
@@ -50,7 +51,7 @@ def fused_moe(
     elif normed is None:
         normed = inputs.values if norm else x
     logits = multiply(gpu, scoring, Activations(normed), gate).values
-    places, weights, assignment = route(gpu, logits, router, slots, listed=True)
+    places, weights, assignment = route(gpu, logits, router, slots, listed=True, shared_gates=shared_gates)
     after_routing()
     outputs = multiply(gpu, second, multiply(gpu, first, inputs, gate_up, down, assignment), down, None, assignment)
     out = x.new_empty(shape)
@@ -63,13 +64,13 @@ def fused_moe(
 
 
 def route(
-    gpu: Launcher, logits: Tensor, router: Router, slots: Tensor, listed: bool
+    gpu: Launcher, logits: Tensor, router: Router, slots: Tensor, listed: bool, shared_gates: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Assignment | None]:
     """As the reference, from logits that may be split-K partials. If `listed`, also the assignment.
 
     The last kernel clears the experts' counts again.
     """
-    tokens, routed = len(logits), logits.shape[-1]
+    tokens, routed = len(logits), len(router.weight)
     shared = len(router.held) - routed
     places = slots.new_empty(tokens, router.top_k + shared)
     weights = torch.empty_like(places, dtype=torch.float32)
@@ -79,8 +80,8 @@ def route(
     )
     gpu.launch(
         _route, (tokens,), logits, slots, router.bias, router.held, gpu.expert_counts, places, weights, assignment,
-        router.logit_bias, router.expert_scales,
-        router.scale, router.turn, router.turns, ROUTED=routed, SHARED=shared, TOP_K=router.top_k,
+        router.logit_bias, router.expert_scales, shared_gates, router.scale, router.turn, router.turns,
+        ROUTED=routed, LOGITS=logits.shape[-1], SHARED=shared, TOP_K=router.top_k,
         SIGMOID=router.sigmoid, RENORMALISE=router.renormalise, GROUPS=router.groups, TOP_GROUPS=router.top_groups,
         GROUP_SPAN=power_of_two(router.groups), MEMBER_SPAN=power_of_two(routed // router.groups),
         CHOICE_SPAN=power_of_two(router.top_k + shared), **parts_options(gpu, logits, 128), num_warps=1,
@@ -91,8 +92,8 @@ def route(
 @triton.jit(do_not_specialize=["turn", "turns"])
 def _route(
     logits: tl.tensor, slots: tl.tensor, bias: tl.tensor, held: tl.tensor, counts: tl.tensor, places: tl.tensor,
-    weights: tl.tensor, assignment: tl.tuple, logit_bias: tl.tensor, expert_scales: tl.tensor,
-    scale: tl.tensor, turn: tl.tensor, turns: tl.tensor,
+    weights: tl.tensor, assignment: tl.tuple, logit_bias: tl.tensor, expert_scales: tl.tensor, shared_gates: tl.tensor,
+    scale: tl.tensor, turn: tl.tensor, turns: tl.tensor, LOGITS: tl.constexpr,
     ROUTED: tl.constexpr, SHARED: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SPAN: tl.constexpr, MEMBER_SPAN: tl.constexpr,
     CHOICE_SPAN: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
@@ -104,7 +105,10 @@ def _route(
     steer = 0.0 if bias is None else tl.load(bias + expert, real, other=0.0)
     offset = None if logit_bias is None else tl.load(logit_bias + expert, real, other=0.0)
     await_inputs(PDL)
-    scores = tl.where(real, load_sum(logits + token * PARTS * ROUTED + expert, real, PARTS, ROUTED), -float("inf"))
+    scores = tl.where(real, load_sum(logits + token * PARTS * LOGITS + expert, real, PARTS, LOGITS), -float("inf"))
+    shared_weight = 1.0
+    if LOGITS > ROUTED:
+        shared_weight = tl.sigmoid(load_sum(logits + token * PARTS * LOGITS + ROUTED, live, PARTS, LOGITS))
     if logit_bias is not None:
         scores += offset
     if SIGMOID:
@@ -141,7 +145,9 @@ def _route(
     taken = exists & live & ((choice < TOP_K) | (token % turns == turn))
     pair = token * (TOP_K + SHARED) + choice
     tl.store(places + pair, tl.load(held + chosen, taken, other=-1), exists)
-    tl.store(weights + pair, tl.where(choice < TOP_K, weight * scale, 1.0), exists)
+    tl.store(weights + pair, tl.where(choice < TOP_K, weight * scale, shared_weight), exists)
+    if shared_gates is not None:
+        tl.store(shared_gates + token, shared_weight)
     if assignment is None:
         tl.store(counts + chosen * COUNT_STRIDE, 1, taken)
     else:

@@ -25,6 +25,8 @@ class RopeSpec:
     fast_turns: float = 0.0
     truncate: bool = True  # YaRN: round that band outwards to whole dimensions.
     amplitude: float = 1.0  # Multiplies cos and sin.
+    # Llama 4's query scaling: queries grow by this times ln(1 + the original contexts that precede them).
+    query_growth: float = 0.0
     rotated_share: float = 1.0  # Proportional RoPE: only this share of the pairs, the fastest, are rotated.
 
     @property

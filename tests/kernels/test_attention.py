@@ -48,9 +48,9 @@ def test_rope_and_cache(fused, heads, kv_heads, key_width, value_width, rotary, 
     assert torch.equal(cache.values, expected.values)
 
 
-def test_rope_and_cache_sums_split_k_partials(fused):
+def test_rope_and_cache_sums_split_k_partials_and_scales_queries(fused):
     batch, blocks = make_batch([(1, 40), (5, 19)])
-    parts, rope, norm = randn(6, 3, 6 * 24), Rope(randn(40, 2, 8), False), random_norm(24, torch.float32)
+    parts, rope, norm = randn(6, 3, 6 * 24), Rope(randn(40, 2, 8), False, randn(40)), random_norm(24, torch.float32)
     cache = random_cache(blocks, 2, 16, 24, 24, torch.float32)
     expected = KVCache(*(pages.clone() for pages in cache[:2]))
     q = fused.rope_and_cache(parts, batch, cache, rope, norm, norm)

@@ -106,6 +106,33 @@ def test_those_at_real_widths(fused, tokens, family, shape, block, options):
     )
 
 
+def with_shared_gate(experts, dtype):
+    matrix = torch.cat([experts.router.weight, randn(1, experts.router.weight.shape[1], dtype=dtype, scale=0.05)])
+    return experts._replace(router=experts.router._replace(weight=matrix[:-1], with_shared_gate=matrix))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "shape", "block", "top_k"),
+    [
+        (2, torch.float32, (160, 32, 4), None, 2),
+        (9, torch.float32, (512, 32, 4), None, 2),
+        *(on_gpu(tokens, HALF, (2048, 512, 256), (128, 128), 8) for tokens in (1, 4, 32, 2000)),
+        *(on_gpu(tokens, HALF, (2048, 512, 512), "nvfp4", 10) for tokens in (1, 32)),
+    ],
+)
+def test_a_gate_weights_the_shared_expert(fused, tokens, dtype, shape, block, top_k):
+    experts = with_shared_gate(random_experts(*shape, dtype, block, shared=1, top_k=top_k), dtype)
+    check_experts(fused, experts, tokens, dtype, "normed")
+
+
+@pytest.mark.parametrize(("tokens", "held"), [(1, None), (6, None), (2, [])])
+def test_the_gate_is_handed_to_a_shared_expert_outside_the_stack(fused, tokens, held):
+    experts = with_shared_gate(random_experts(64, 32, 4, torch.float32, held=held), torch.float32)
+    inputs, gates = block_inputs(tokens, 64, torch.float32), randn(tokens, 1)
+    fused.fused_moe(*inputs, experts, slots_for(tokens), shared_gates=gates)
+    assert_close(gates, (REFERENCE.add_rms_norm(*inputs)[0] @ experts.router.with_shared_gate[-1:].T).sigmoid())
+
+
 def test_fused_moe_sums_split_k_partials(fused):
     _, residual, norm = block_inputs(6, 64, torch.float32)
     experts, slots = random_experts(64, 32, 4, torch.float32), torch.zeros(6, dtype=torch.int32, device=DEVICE)

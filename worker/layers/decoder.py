@@ -38,8 +38,7 @@ class Decoder:
         held = weights.declare(tensors)
         matrix = held.get("head", DenseMatrix(self.embedding.weight))
         self.head = Head(build, AllReduceAddNorm(build, held["norm"], post_norm), matrix)
-        scope = spec.layer_scope(root, len(spec.layers))
-        self.draft = MtpHead(build, scope, self.embedding, self.head, self.expert_usage) if build.drafts else None
+        self.draft = MtpHead(build, root, self.embedding, self.head, self.expert_usage) if build.drafts else None
         inventory.skip("model.rotary_emb.inv_freq")
         for module in spec.skipped:
             inventory.skip_module(module)

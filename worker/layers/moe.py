@@ -23,7 +23,7 @@ class MoeLayer:
         places = {expert: place for place, expert in enumerate(stack.held or ())}
         table = [places.get(expert, -1) for expert in range(len(stack.matrices))]
         router = Router(
-            weight=held["router"],
+            weight=held["router"][: spec.routed],
             bias=held.get("router_bias"),
             sigmoid=spec.sigmoid,
             top_k=spec.top_k,
@@ -38,6 +38,7 @@ class MoeLayer:
             logit_bias=held.get("router_logit_bias"),
             expert_scales=held.get("expert_scales"),
             norm=held.get("router_norm"),
+            with_shared_gate=held["router"] if spec.shared_gate else None,
         )
         self._experts = Experts(router, held["gate_up"], held["down"], spec.activation)
         self._parallel_mlp = (held["parallel_gate_up"], held["parallel_down"]) if "parallel_down" in held else None
@@ -48,9 +49,12 @@ class MoeLayer:
         if self._parallel_mlp:
             return self._beside_mlp(states, batch, *self._parallel_mlp)
         inputs = self._norm(states)
-        out, residual = self._ops.fused_moe(*inputs, self._experts, batch.slots)
+        is_gated_apart = self._shared_mlp and self._experts.router.with_shared_gate is not None
+        gates = states.x.new_empty(len(states.x), 1) if is_gated_apart else None
+        out, residual = self._ops.fused_moe(*inputs, self._experts, batch.slots, shared_gates=gates)
         if self._shared_mlp:
-            out += self._ops.gated_mlp(*inputs, *self._shared_mlp)[0]
+            shared = self._ops.gated_mlp(*inputs, *self._shared_mlp)[0]
+            out = out.add_(shared) if gates is None else out.addcmul_(shared, gates)
         return HiddenStates(out, residual, states.top_k_slots)
 
     def _beside_mlp(self, states: HiddenStates, batch: Batch, gate_up: Matrix, down: Matrix) -> HiddenStates:

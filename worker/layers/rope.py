@@ -15,8 +15,10 @@ def build_rope(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
     slowed = _slowed_share(spec, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / spec.factor * slowed
     frequencies[int(spec.rotated_share * spec.dim) // 2 :] = 0
-    angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)
-    return Rope(torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude, spec.interleaved)
+    position = torch.arange(positions, dtype=torch.float32, device=device)
+    angles = position[:, None] * frequencies.to(device)
+    query_scales = 1 + spec.query_growth * (position // spec.original_context).log1p() if spec.query_growth else None
+    return Rope(torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude, spec.interleaved, query_scales)
 
 
 def _slowed_share(spec: RopeSpec, frequencies: Tensor) -> Tensor:
