@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.checkpoints import edit_config, edit_tensors, save_random_checkpoint
 
@@ -47,6 +48,7 @@ FORMATS = {
     "mxfp4": W4Format(32, compressed("mxfp4-pack-quantized", type="float", group_size=32)),
     "modelopt": W4Format(16, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
 }
+GPT_OSS_MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 
 
 @cache
@@ -114,6 +116,19 @@ def quantise(tensors, name, quantised=PROJECTIONS, exponent=0):
             packed = tile(name, *weight.shape, generator, exponent)
             weight.copy_(packed.pop("dequantised"))
             stored |= {f"{module}.{role}": each for role, each in packed.items()}
+    return stored
+
+
+def quantise_gpt_oss(tensors, exponent=0):
+    """Likewise for its experts. transformers says what the random bits mean."""
+    stored = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        like = {"dtype": torch.uint8, "device": tensors[name].device}
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), **like)
+        scales = torch.randint(3, blocks.shape[:3], **like) + (121 + exponent)
+        tensors[name].copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        stored |= {f"{name}_blocks": blocks.cpu(), f"{name}_scales": scales.cpu()}
     return stored
 
 

@@ -16,7 +16,7 @@ from tests.checkpoints import TINY_FAMILIES, TINY_SHAPE
 from tests.e2e.reference import generate_together
 from tests.fp8_bounds import TOP, rms_error
 from tests.serving import launch
-from tests.w4_checkpoints import FORMATS, quantise
+from tests.w4_checkpoints import FORMATS, GPT_OSS_MXFP4, quantise, quantise_gpt_oss
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +34,16 @@ LATENT |= {"n_shared_experts": 1, "routed_scaling_factor": 1.8}
 SPARSE = LATENT | {"hidden_size": 6144, "intermediate_size": 12288, "q_lora_rank": 2048, "num_attention_heads": 64}
 SPARSE |= {"num_key_value_heads": 64, "index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048}
 SPARSE |= {"first_k_dense_replace": 4}  # One layer of its experts would take 39 GB in float32.
+# Those of gpt-oss-20b, Gemma 3 27B and Gemma 4 26B-A4B.
+GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8}
+GPT_OSS |= {"head_dim": 64, "num_local_experts": 32}
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 1024}
+GEMMA3 = GEMMA | {"hidden_size": 5376, "intermediate_size": 21504, "query_pre_attn_scalar": 168}
+GEMMA3 |= {"num_attention_heads": 32, "num_key_value_heads": 16}
+GEMMA4 = GEMMA | {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8}
+GEMMA4 |= {"head_dim": 256, "num_global_key_value_heads": 2, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+GEMMA4 |= {"hidden_size_per_layer_input": 0}
 FLAGS = ("--skip-tokenizer-init", "--dtype", "bfloat16", "--max-num-batched-tokens", 2048, "--max-num-seqs", 128)
 # The pool is fixed. A smaller share would only count what the other cases take meanwhile against this one.
 FLAGS += ("--num-gpu-blocks-override", 200, "--gpu-memory-utilization", 1)
@@ -53,15 +63,18 @@ def save_reference(folder, family, shape, w4=None):
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
     tensors = model.state_dict()
-    for tensor in tensors.values():
-        if tensor.ndim == 1:  # At their defaults, norm weights and biases do nothing.
+    for name, tensor in tensors.items():
+        if tensor.ndim == 1 or name.endswith("_bias"):  # At their defaults, norm weights and biases do nothing.
             tensor.add_(0.3 * torch.randn_like(tensor))
+        if family == "gemma4_text" and name.endswith("k_norm.weight"):  # Its scores have no other scale.
+            tensor.mul_(len(tensor) ** -0.5)
         tensor.copy_(tensor.bfloat16())
     stored = {name: tensor.bfloat16().cpu() for name, tensor in tensors.items()}
     if w4:
-        packed = quantise(tensors, w4, exponent=-2)
+        is_gpt_oss = family == "gpt_oss"
+        packed = quantise_gpt_oss(tensors, -2) if is_gpt_oss else quantise(tensors, w4, exponent=-2)
         stored = {name: stored[name] if each is tensors.get(name) else each for name, each in packed.items()}
-        config.quantization_config = FORMATS[w4].config
+        config.quantization_config = GPT_OSS_MXFP4 if is_gpt_oss else FORMATS[w4].config
     save_file(stored, folder / "model.safetensors")
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
@@ -112,8 +125,10 @@ def leave_memory_to_other_tests():
         ("qwen3_moe", MOE, []),
         ("qwen3", DENSE, ["--quantization", "fp8"]),
         ("qwen3", DENSE, []),
+        ("gemma3_text", GEMMA3, []),
+        ("gemma4_text", GEMMA4, []),
     ],
-    ids=["sparse", "latent", "fp8_moe", "moe", "fp8", "dense"],
+    ids=["sparse", "latent", "fp8_moe", "moe", "fp8", "dense", "gemma3", "gemma4"],
 )
 def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, family, shape, flags):
     assert_as_accurate(tmp_path, capsys, save_reference(tmp_path, family, shape), flags)
@@ -127,6 +142,7 @@ def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, f
         pytest.param("qwen3_moe", MOE, "gptq", "float16", id="gptq_moe"),
         pytest.param("qwen3_moe", MOE, "mxfp4", "bfloat16", id="mxfp4_moe"),
         pytest.param("glm4_moe_lite", LATENT, "int4", "bfloat16", id="int4_latent"),
+        pytest.param("gpt_oss", GPT_OSS, "mxfp4", "bfloat16", id="gpt_oss"),
     ],
 )
 def test_so_is_that_of_4_bit_weights(tmp_path, capsys, family, shape, name, dtype):

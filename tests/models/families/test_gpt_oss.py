@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from shardline.errors import ConfigError
 from shardline.kernels.formats import Fp8Matrix, W4Matrix
@@ -12,22 +11,10 @@ from shardline.models.families import load_model_spec
 from tests.checkpoints import edit_config, edit_tensors, save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.models.test_costs import assert_as_the_worker
+from tests.w4_checkpoints import GPT_OSS_MXFP4, quantise_gpt_oss
 from tests.worker.threaded_gang import ThreadedGang, assert_shardings_match
 
 SHARDINGS = [(1, None), (2, None), (3, None), (4, None), (2, "linear"), (3, "round_robin"), (4, "linear")]
-MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
-
-
-def to_mxfp4(tensors):
-    """Overwrite the experts with random MXFP4 weights, as transformers reads those. Returns all, as released."""
-    stored = dict(tensors)
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        experts, inputs, outputs = stored.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(3, blocks.shape[:3], dtype=torch.uint8) + (121 if inputs < 1000 else 118)
-        tensors[name].copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
-        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-    return stored
 
 
 def test_16_bit_experts_match_on_any_ranks_whole_and_in_chunks(tmp_path):
@@ -41,10 +28,10 @@ def test_16_bit_experts_match_on_any_ranks_whole_and_in_chunks(tmp_path):
 def test_the_released_layout_matches_and_stays_in_4_bits(tmp_path, width):
     torch.manual_seed(0)
     plain, stored = save_random_checkpoint(tmp_path / "plain", "gpt_oss", intermediate_size=width), {}
-    edit_tensors(plain, lambda tensors: stored.update(to_mxfp4(tensors)))
+    edit_tensors(plain, lambda tensors: stored.update(quantise_gpt_oss(tensors)))
     packed = shutil.copytree(plain, tmp_path / "packed")
     edit_tensors(packed, lambda tensors: (tensors.clear(), tensors.update(stored)))
-    edit_config(packed, quantization_config=MXFP4)
+    edit_config(packed, quantization_config=GPT_OSS_MXFP4)
     for gang in assert_shardings_match(packed, plain, SHARDINGS):
         for model in gang.models[:3]:
             assert all(isinstance(stack, W4Matrix) for stack in model.mlps[0]._experts[1:3])
