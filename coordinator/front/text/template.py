@@ -210,7 +210,10 @@ def _ever_plainer(
     if tools := variables.get("tools"):
         variables = {**variables, "tools": list(map(history.completed_tool, tools))}
         yield messages, variables
-    yield history.in_strict_order(messages, keeps_last), variables
+    ordered = history.in_strict_order(messages, keeps_last)
+    yield ordered, variables
+    if any(message.get("tool_calls") for message in ordered):  # Mistral's older templates take calls or content.
+        yield [{**m, "content": ""} if m.get("tool_calls") else m for m in ordered], variables
     yield history.as_plain_text(messages, keeps_last), variables
 
 

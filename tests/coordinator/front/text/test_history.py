@@ -62,6 +62,12 @@ def test_a_template_that_knows_no_calls_gets_them_as_the_grammar_writes_them():
     assert dialect(template=ALTERNATING).render(chat("suctt"), {}) == expected
 
 
+def test_a_template_that_takes_calls_or_content_keeps_the_calls_in_its_own_syntax():
+    source = "{% for m in messages %}{{ raise_exception('No.') if m.content and m.tool_calls }}{{ m.content }}"
+    source += "{% for call in m.tool_calls %}[{{ call.function.name }}]{% endfor %}{% endfor %}"
+    assert dialect(template=source).render(chat("uctt"), {}) == "Text0.[first_tool][second_tool]Text2.Text3."
+
+
 def test_a_template_that_prints_one_call_gets_each_with_its_own_result():
     source = "{% for m in messages %}({{ m.content }}){{ m.tool_calls[0].function.name if m.tool_calls }}{% endfor %}"
     messages = chat("uctt")
