@@ -203,6 +203,14 @@ class Indexer(NamedTuple):
     top_k: int
 
 
+class GdnWeights(NamedTuple):
+    ba: Tensor  # [2 * value heads, hidden]: each head's update strength, then each head's decay, before activation.
+    conv: Tensor  # [taps, channels], oldest tap first.
+    a_log: Tensor  # [value heads], float32, as is the next.
+    dt_bias: Tensor
+    norm: Norm  # Of a head's output, [value width].
+
+
 class Output(Enum):
     """The forms in which a caller can take a linear layer's output. Each allows those before it."""
 

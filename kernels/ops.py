@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from shardline.kernels import attention, drafts, elementwise, matmul, mla, moe, qk_norm, rows, sampling
+from shardline.kernels import attention, drafts, elementwise, gdn, matmul, mla, moe, qk_norm, rows, sampling
 from shardline.kernels.attention import reference as attention_reference
 from shardline.kernels.dispatch import REFERENCE, Op
 from shardline.kernels.drafts import reference as drafts_reference
 from shardline.kernels.elementwise import reference as elementwise_reference
+from shardline.kernels.gdn import reference as gdn_reference
 from shardline.kernels.matmul import reference as matmul_reference
 from shardline.kernels.mla import reference as mla_reference
 from shardline.kernels.moe import reference as moe_reference
@@ -42,6 +43,8 @@ class Ops:
     paged_attention = staticmethod(attention_reference.paged_attention)
     mla_attention = staticmethod(mla_reference.mla_attention)
     dsa_topk = staticmethod(mla_reference.dsa_topk)
+    gated_delta_net = staticmethod(gdn_reference.gated_delta_net)
+    replay_gdn = staticmethod(gdn_reference.replay_gdn)
     draw_candidates = staticmethod(sampling_reference.draw_candidates)
     top_logprobs = staticmethod(sampling_reference.top_logprobs)
     prepare_verification = staticmethod(drafts_reference.prepare_verification)
@@ -72,6 +75,7 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
     **dict.fromkeys(qk_norm.OPS, lambda *args: None),
     mla.MLA_ATTENTION: mla.MlaShape.of,
     mla.DSA_TOPK: mla.IndexerShape.of,
+    **dict.fromkeys((gdn.GATED_DELTA_NET, gdn.REPLAY_GDN), lambda shape, *rest: shape),
 }
 
 

@@ -108,6 +108,13 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def launch_dependents(PDL: tl.constexpr) -> None:
+    """PDL: let the next kernel start now, for a kernel that is long in reaching await_inputs."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(rows: tl.tensor, first: tl.tensor, end: tl.tensor, LINES: tl.constexpr) -> None:
     """Ask L2 for a few cache lines of each row, from column `first`. Safe before await_inputs; NVIDIA only."""
     line: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth

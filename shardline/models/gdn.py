@@ -53,12 +53,12 @@ class GatedDeltaNet(Recurrent):
         return tensors
 
     def state_shape(self, scope: Scope) -> StateShape:
-        """kernels/gdn/reference.py lays out a state and a record."""
+        """kernels/gdn/reference.py lays out a state and a record. Both are padded, so that all layers' are aligned."""
         keys, values = map(len, self.held(scope))
         channels = 2 * keys * self.key_dim + values * self.value_dim
         record = channels + keys * self.key_dim + values * (self.value_dim + 1)
         rows = values * self.key_dim + -(-self.taps * channels // self.value_dim)
-        return StateShape(rows, self.value_dim, record + -record % 16)
+        return StateShape(rows + -rows % self.key_dim, self.value_dim, record + -record % 16)
 
     def attention_flops(self, scope: Scope, prompt: int) -> float:
         """The recurrence's: the state is read with the key and the query, and updated."""

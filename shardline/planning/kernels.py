@@ -1,9 +1,10 @@
 """The kernels that a worker would choose. Matmuls are left out: warm-up resolves each shape and size on its own."""
 
-from shardline.kernels import attention, elementwise, matmul, mla, moe, qk_norm, rows, sampling
+from shardline.kernels import attention, elementwise, gdn, matmul, mla, moe, qk_norm, rows, sampling
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.platform import Platform
 from shardline.models.attention import Attention
+from shardline.models.gdn import GatedDeltaNet
 from shardline.models.mla import Mla
 from shardline.models.moe import Moe
 from shardline.planning.memory import Layout
@@ -27,6 +28,9 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
             if each.indexer:
                 sizes = (each.indexer.heads, each.index_dim, each.top_k, layout.context)
                 dispatcher.resolve(mla.DSA_TOPK, mla.IndexerShape(itemsize, *sizes))
+        elif isinstance(each, GatedDeltaNet):
+            sizes = (each.key_heads, each.value_heads, each.key_dim, each.value_dim)
+            dispatcher.resolve(gdn.GATED_DELTA_NET, gdn.GdnShape(*sizes, each.taps))
         elif isinstance(each, Attention):
             heads = (each.head_dim, each.value_dim, each.heads // each.kv_heads)
             options = (fp8_cache, bool(each.sinks), bool(each.sink_logits), bool(each.window), each.gated)

@@ -37,6 +37,7 @@ from tests.kernels.cases import (
     random_rope,
     with_prompts,
 )
+from tests.kernels.gdn_cases import QWEN_35B, gdn_step
 from tests.worker.all_reduce_ranks import launch_all_reduce
 
 TARGETS = {
@@ -100,6 +101,15 @@ def launch_mla(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5, 
         ops.mla_attention(q, kv, step, cache, random_mla(*shape, dtype), rope, keys)
 
 
+def launch_gdn(ops, dtype, block_rows):
+    ops.gated_delta_net(*gdn_step(QWEN_35B, [(0, 2)], dtype, rows=256, block_rows=block_rows)[0])
+    call, table, entries = gdn_step(QWEN_35B, [(1, 2)], dtype, width=4, block_rows=block_rows)
+    if dtype != torch.bfloat16:  # Verifying is the decode's kernel again.
+        ops.gated_delta_net(*call)
+    every_layer = call.cache._replace(records=call.cache.records[None])
+    ops.replay_gdn(call.shape, every_layer, 0, table, entries, entries.rows.new_zeros(1, 4))
+
+
 def launch_the_rest(ops, dtype, fp8, token_counts, w4=()):
     table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
     ops.embed(ops.prepare_batch(table, entries, 1, 16, 0).token_ids, randn(16, 4096, dtype=dtype), 0)
@@ -149,6 +159,8 @@ def main(target, wide):
         launch_sinks(ops, torch.bfloat16, FP8)
         launch_mla(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
         launch_mla(ops, torch.float32, tokens=100)
+        launch_gdn(ops, torch.float16, 2560)
+        launch_gdn(ops, torch.float32, 200)
         launch_the_rest(ops, torch.bfloat16, fp8, (3, 100, 2000), ("awq", "nvfp4"))
         launch_the_rest(ops, torch.float32, fp8, (2000,), ("mxfp4",))
         for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
@@ -157,6 +169,7 @@ def main(target, wide):
     else:
         launch_attention(ops, torch.bfloat16, 128, 64)
         launch_mla(ops, torch.bfloat16)
+        launch_gdn(ops, torch.bfloat16, 2560)
         launch_the_rest(ops, torch.bfloat16, fp8, (1, 5))
         for tokens, name in ((1, "nvfp4"), (5, "awq")):
             ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))

@@ -7,20 +7,22 @@ from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Output, PostNorm
 from shardline.models.attention import Attention
+from shardline.models.gdn import GatedDeltaNet
 from shardline.models.mla import Mla
 from shardline.models.moe import Moe
 from shardline.models.spec import LayerSpec
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.attention import AttentionLayer
 from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.gdn import GdnLayer
 from shardline.worker.layers.mla import MlaLayer
 from shardline.worker.layers.mlp import MlpLayer
 from shardline.worker.layers.moe import MoeLayer
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
-Mixer = AttentionLayer | MlaLayer
+Mixer = AttentionLayer | MlaLayer | GdnLayer
 Ffn = Callable[[HiddenStates, Batch], HiddenStates]
-_MIXERS: dict[Any, Callable[..., Mixer]] = {Attention: AttentionLayer, Mla: MlaLayer}
+_MIXERS: dict[Any, Callable[..., Mixer]] = {Attention: AttentionLayer, Mla: MlaLayer, GatedDeltaNet: GdnLayer}
 
 
 def build_layer(
