@@ -26,6 +26,7 @@ from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div,
 
 _L2_EPS = tl.constexpr(reference.L2_EPS)
 _TILE_FIELDS = tl.constexpr(5)  # See _read_tile.
+_SCAN_STAGE_BYTES = 60 * 1024  # Of shared memory.
 _SCANS_AT_ONCE = 4  # Entries. A program that finds none still takes an SM's shared memory for a moment.
 
 
@@ -44,7 +45,9 @@ class PrefillTiles(NamedTuple):
 def prefill_tiles(platform: Platform, itemsize: int) -> PrefillTiles:
     if itemsize == 4:
         return PrefillTiles(16, 32, scan_stages=1, conv_tokens=16, gate_stages=1)
-    stages = 3 if platform.shared_memory_bytes > 200 * 1024 else 2 if platform.shared_memory_bytes > 128 * 1024 else 1
+    if platform.vendor == "amd":  # Triton 3.8 fails to pipeline the loads of small vectors there.
+        return PrefillTiles(scan_stages=1, gate_stages=1)
+    stages = max(1, min(3, platform.shared_memory_bytes // _SCAN_STAGE_BYTES))
     return PrefillTiles(scan_stages=stages, gate_stages=max(2, stages))
 
 
