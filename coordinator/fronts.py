@@ -13,6 +13,7 @@ from random import Random
 from shardline.coordinator.cluster.cluster import Cluster
 from shardline.coordinator.engine.channel import Channel
 from shardline.coordinator.engine.interface import EngineState, Submission
+from shardline.coordinator.engine.response_store import ResponseStore
 from shardline.coordinator.engine.streams import Outbox
 from shardline.coordinator.front.launch import Launch
 from shardline.errors import ConfigError, ShardlineError
@@ -38,6 +39,7 @@ class Fronts:
         self._loading = set(range(len(launch.http_fds)))
         self._outboxes: dict[Channel, Outbox] = {}
         self._state = EngineState()
+        self._responses = ResponseStore()
         self._is_closing = False
         self._keepers = [asyncio.create_task(self._keep_alive(index)) for index in self._loading]
         self._watcher = asyncio.create_task(self._watch_engine())
@@ -135,6 +137,8 @@ class Fronts:
                 "abort": partial(self._engine.abort, outbox),
                 "check_room": self._check_room,
                 "report": lambda: (self._engine.stats(), self._cluster.status()),
+                "store_response": self._responses.put,
+                "find_response": self._responses.find,
                 "profile": self._cluster.profile,
             }
         )

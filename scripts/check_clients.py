@@ -1,14 +1,16 @@
-"""Run public clients, unchanged, against a server on the CPU: lm-eval, guidellm and schemathesis.
+"""Run public clients, unchanged, against a server on the CPU: lm-eval, guidellm, schemathesis and agent frameworks.
 
 They stay out of the project's environment. Give them one that borrows its torch:
 
     python -m venv /tmp/clients
     echo "$PWD"/.venv/lib/python3.*/site-packages > "$(echo /tmp/clients/lib/python3.*)"/site-packages/project.pth
     /tmp/clients/bin/pip install 'lm-eval[api,hf]' guidellm schemathesis
+    /tmp/clients/bin/pip install openai-agents 'pydantic-ai-slim[openai]' langchain langchain-openai litellm
     .venv/bin/python scripts/check_clients.py /tmp/clients
 """
 
 import argparse
+import asyncio
 import json
 import os
 import subprocess
@@ -20,7 +22,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.checkpoints import save_random_checkpoint, smollm2_folder
-from tests.coordinator.front.scripted import TOOLS_TEMPLATE
+from tests.coordinator.front.scripted import EOS, TOOLS_TEMPLATE, ids, serving, smollm
 from tests.serving import serve
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo", "Peru": "Lima", "Kenya": "Nairobi"}
@@ -34,6 +36,11 @@ TASKS = {
 }
 LOG_LIKELIHOOD_TOLERANCE = 1e-3
 _OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_EVALUATE_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
+_NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
+_NO_TELEMETRY |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "PYDANTIC_AI_NO_BANNER": "1"}
+# How many loops agent_loops.py runs with each.
+FRAMEWORKS = {"openai_agents": 3, "pydantic_ai": 2, "langchain": 3, "litellm": 2}
+KEY = "a-key"
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Setting:
 
     def run(self, program: str, *args: object) -> str:
         env = os.environ | dict.fromkeys(_OFFLINE, "1") | {"HF_HOME": str(self.scratch), "NO_PROXY": "127.0.0.1"}
+        env |= _NO_TELEMETRY | {"OPENAI_BASE_URL": f"{self.url}/v1", "OPENAI_API_KEY": KEY}
         command = [self.programs / program, *map(str, args)]
         done = subprocess.run(command, cwd=self.scratch, env=env, capture_output=True, text=True)
         if done.returncode:
@@ -104,23 +112,39 @@ def schemathesis(setting: Setting) -> str:
     return next(line.strip() for line in report.splitlines() if " generated, " in line)
 
 
+async def agent_loops(framework: str, programs: Path, scratch: Path) -> str:
+    """SmolLM2 is too weak to choose a tool, so a real front serves a scripted engine."""
+    thought, answer, loops = "<think>I should look.</think>", "It is sleeting.", FRAMEWORKS[framework]
+    call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+    async with serving(chat_template=TOOLS_TEMPLATE, api_key=[KEY]) as server:
+        server.engine.next_scripts = [[*ids(turn), EOS] for turn in (thought + call, answer)] * loops
+        setting = Setting(programs, scratch, smollm2_folder(), server.front.http_url)
+        printed = await asyncio.to_thread(setting.run, "python", Path(__file__).with_name("agent_loops.py"), framework)
+    prompts = [smollm().text_of(stream.prompt, "prompt") for stream in server.engine.streams[1::2]]
+    assert printed.splitlines() == [answer] * loops, printed
+    assert len(prompts) == loops and all(call in each and "Sleet in Oslo." in each for each in prompts), prompts
+    return f"{loops} tool loops, of which {sum(thought in each for each in prompts)} sent their reasoning back."
+
+
 def main() -> None:
     clients = {client.__name__: client for client in (lm_eval, guidellm, schemathesis)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("environment", type=Path, help="the virtual environment that has the clients")
-    parser.add_argument("--only", choices=clients, nargs="+", default=list(clients))
+    parser.add_argument("--only", choices=[*clients, *FRAMEWORKS], nargs="+", default=[*clients, *FRAMEWORKS])
     options = parser.parse_args()
+    programs = options.environment.absolute() / "bin"
     for name in options.only:
         flags = ("--dtype", "float32", "--max-model-len", 256, "--chat-template", TOOLS_TEMPLATE)
         with tempfile.TemporaryDirectory() as folder:
             scratch, model = Path(folder), smollm2_folder()
+            if name in FRAMEWORKS:
+                print(f"{name}: {asyncio.run(agent_loops(name, programs, scratch))}", flush=True)
+                continue
             if name == "schemathesis":  # It sends thousands of requests, so it gets a tiny model and short replies.
                 model = save_random_checkpoint(scratch / "model", "llama", tokenizer=True)
                 flags += ("--override-generation-config", '{"max_new_tokens": 8}')
             with serve(model, *flags) as server:
-                outcome = clients[name](
-                    Setting(options.environment.absolute() / "bin", scratch, model, server.http_url)
-                )
+                outcome = clients[name](Setting(programs, scratch, model, server.http_url))
         print(f"{name}: {outcome}", flush=True)
 
 

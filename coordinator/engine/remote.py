@@ -5,6 +5,7 @@ from itertools import count
 
 from shardline.coordinator.engine.channel import Channel
 from shardline.coordinator.engine.interface import ClusterStatus, EngineState, EngineStats, Submission
+from shardline.coordinator.engine.response_store import Found, StoredResponse
 from shardline.coordinator.engine.streams import Batch, RequestStream
 
 
@@ -42,6 +43,13 @@ class RemoteEngine:
         """A gzipped Chrome trace of one rank. `gang` None is the first that serves."""
         trace: bytes = await self._channel.ask("profile", gang, rank, seconds)
         return trace
+
+    async def store_response(self, client: int, response_id: str, response: StoredResponse) -> None:
+        await self._channel.ask("store_response", client, response_id, response)
+
+    async def find_response(self, client: int, response_id: str, delete: bool) -> Found:
+        found: Found = await self._channel.ask("find_response", client, response_id, delete)
+        return found
 
     def _deliver(self, batch: Batch) -> None:
         for number, news in zip(batch[::2], batch[1::2], strict=True):

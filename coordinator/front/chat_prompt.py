@@ -20,6 +20,7 @@ from shardline.coordinator.front.limits import MAX_ARGUMENT_MARKS, MAX_MESSAGES,
 from shardline.coordinator.front.text.reply_options import NO_TOOLS, Tool, ToolUse
 from shardline.errors import InvalidRequestError
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _ReasoningType = Literal["thinking", "reasoning", "reasoning_text", "redacted_thinking"]
 _REASONING_TYPES = get_args(_ReasoningType)
 _CONTENT = "a string or a list of text parts"
@@ -152,7 +153,7 @@ class ChatFields(RequestModel):
         must_be("'none', 'auto', 'required' or an object that names a tool", _choose_tool_choice),
     ] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -90,6 +90,16 @@ def must_be(requirement: str, choose: Callable[[Any], Validate | None] | None = 
     return WrapValidator(reword)
 
 
+def by_type(models: Mapping[str, type[RequestModel]], otherwise: type[RequestModel]) -> WrapValidator:
+    """For a union of objects that are told apart by their "type"."""
+
+    def choose(value: Any) -> Validate:
+        kind = value.get("type") if isinstance(value, dict) else None
+        return (models.get(kind, otherwise) if isinstance(kind, str) else otherwise).model_validate
+
+    return must_be("an object", choose)
+
+
 def _check_json(value: object, depth: int = 1) -> None:
     if isinstance(value, str) and not value.isascii():
         try:

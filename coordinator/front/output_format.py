@@ -8,7 +8,13 @@ from pydantic import BeforeValidator, Field
 from shardline.coordinator.front.fields import JsonObject, RequestModel, invalid, must_be, up_to
 from shardline.coordinator.front.json_text import parse_json
 from shardline.coordinator.front.limits import MAX_FORMAT_CHOICES
-from shardline.coordinator.front.text.reply_options import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat
+from shardline.coordinator.front.text.reply_options import (
+    ChoiceFormat,
+    GrammarFormat,
+    JsonFormat,
+    OutputFormat,
+    RegexFormat,
+)
 from shardline.errors import InvalidRequestError
 
 _ANY_OBJECT = {"type": "object"}
@@ -37,12 +43,13 @@ class ResponseFormat(RequestModel):
 
 
 class StructuredOutputs(RequestModel):
-    unsupported = dict.fromkeys(("grammar", "structural_tag", "whitespace_pattern"), ()) | {
+    unsupported = dict.fromkeys(("structural_tag", "whitespace_pattern"), ()) | {
         "disable_additional_properties": (False,)
     }
 
     json_schema: _SchemaOrText | None = Field(None, alias="json")
     regex: str | None = None
+    grammar: str | None = None
     choice: _Choices | None = None
     json_object: bool = False
 
@@ -52,6 +59,7 @@ class FormatFields(RequestModel):
     structured_outputs: StructuredOutputs | None = None
     guided_json: _SchemaOrText | None = None
     guided_regex: str | None = None
+    guided_grammar: str | None = None
     guided_choice: _Choices | None = None
 
 
@@ -77,14 +85,16 @@ def _formats(given: FormatFields) -> Iterator[OutputFormat]:
         case ResponseFormat(type="json_schema", json_schema=inner):
             raise invalid(f"response_format.json_schema{'.schema' if inner else ''}", None, "an object")
     outputs = given.structured_outputs or StructuredOutputs.read({})
-    for stem, schema, regex, choices in (
-        ("structured_outputs.", outputs.json_schema, outputs.regex, outputs.choice),
-        ("guided_", given.guided_json, given.guided_regex, given.guided_choice),
+    for stem, schema, regex, grammar, choices in (
+        ("structured_outputs.", outputs.json_schema, outputs.regex, outputs.grammar, outputs.choice),
+        ("guided_", given.guided_json, given.guided_regex, given.guided_grammar, given.guided_choice),
     ):
         if schema is not None:
             yield JsonFormat(schema, f"{stem}json")
         if regex is not None:
             yield RegexFormat(regex, f"{stem}regex")
+        if grammar is not None:
+            yield GrammarFormat(grammar, f"{stem}grammar")
         if choices:
             yield ChoiceFormat(tuple(choices), f"{stem}choice")
     if outputs.json_object:

@@ -22,7 +22,7 @@ from shardline.coordinator.front.parsing.parser import ReplyParser
 from shardline.coordinator.front.request import GenerationRequest, Prompt, TextPrompt
 from shardline.coordinator.front.text.detokenizer import Detokenizer
 from shardline.coordinator.front.text.dialect import Dialect, ReplyPlan
-from shardline.coordinator.front.text.reply_options import RegexFormat
+from shardline.coordinator.front.text.reply_options import GrammarFormat, RegexFormat
 from shardline.coordinator.front.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
@@ -204,12 +204,12 @@ class ServedModel:
         format, prompt = request.output_format, request.prompts[0]
         if format is None and not (isinstance(prompt, ChatPrompt) and prompt.tool_use.choice == "required"):
             return request
-        # Unlike the others, a regex may have no end of its own.
-        if isinstance(format, RegexFormat) and (
+        # Unlike the others, these may have no end of their own.
+        if isinstance(format, RegexFormat | GrammarFormat) and (
             request.stop_strings or set(request.stop_token_ids) - self.eos_token_ids
         ):
             field = "stop" if request.stop_strings else "stop_token_ids"
-            message = f"'{field}' could end the reply before it matches '{format.field}'. Put the ending in the regex."
+            message = f"'{field}' could end the reply before it matches '{format.field}'. Put the ending there."
             raise InvalidRequestError(message, field)
         return request.model_copy(update={"stop": [], "stop_token_ids": []})
 

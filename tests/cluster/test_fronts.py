@@ -149,3 +149,17 @@ def test_sigterm_to_every_process_drains_every_front_and_frees_the_ports(cluster
         connection.close()
     for address in (cluster.http_url, cluster.grpc_address):
         socket.create_server(("127.0.0.1", int(address.rpartition(":")[2]))).close()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cluster", [("--api-key", "one", "two")], indirect=True)
+def test_a_stored_response_is_found_by_every_front_and_outlives_its_own(cluster):
+    maker, other = fronts(cluster)
+    with closing(connect(cluster, maker)) as first, closing(connect(cluster, other)) as second:
+        turn = {"input": "Hello", "max_output_tokens": 3}
+        _, made = ask(first, "/v1/responses", turn, "one")
+        maker.kill()
+        assert ask(second, f"/v1/responses/{made['id']}", key="one") == (200, made)
+        onwards = turn | {"previous_response_id": made["id"]}
+        assert ask(second, "/v1/responses", onwards, "two")[0] == 400
+        assert ask(second, "/v1/responses", onwards, "one")[1]["usage"]["input_tokens"] > made["usage"]["total_tokens"]

@@ -10,11 +10,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 from shardline.contracts.grammar_tokens import build_grammar_tokenizer, new_matcher
 from shardline.coordinator.front.grammar.calls import call_grammar
+from shardline.coordinator.front.grammar.client_lark import as_lark, lexeme_parts, regex_parts
 from shardline.coordinator.front.grammar.harmony import harmony_reply
 from shardline.coordinator.front.grammar.lark import ANY_TEXT, Lark, quoted, regex, without
 from shardline.coordinator.front.grammar.normalise import normalised
 from shardline.coordinator.front.parsing.parser import ReplyForm
-from shardline.coordinator.front.text.reply_options import ChoiceFormat, JsonFormat, OutputFormat, RegexFormat, ToolUse
+from shardline.coordinator.front.text.reply_options import (
+    ChoiceFormat,
+    GrammarFormat,
+    JsonFormat,
+    OutputFormat,
+    RegexFormat,
+    ToolUse,
+)
 from shardline.coordinator.front.text.schemas import UnsupportedSchemaError
 from shardline.coordinator.front.text.syntaxes import MAX_GAP, ToolSyntax
 from shardline.errors import InvalidRequestError
@@ -85,11 +93,12 @@ class Grammars:
     def _attempt(self, form: ReplyForm, output_format: OutputFormat | None) -> tuple[str, str]:
         """The grammar, and what is wrong with it."""
         patterns = {*_patterns(output_format), *_patterns([tool.parameters for tool in form.tool_use.tools])}
-        if (parts := round(math.hypot(*(sum(map(each.count, "?*{(")) for each in patterns)))) > MAX_REGEX_PARTS:
-            return "", f"its regexes have {parts} groups and quantifiers, and the limit is {MAX_REGEX_PARTS}"
         is_special = self.tokens().is_special_token
         lark = Lark({text: token for text, token in self._marker_tokens.items() if is_special(token)})
         try:
+            lexemes = lexeme_parts(as_lark(output_format.grammar)) if isinstance(output_format, GrammarFormat) else ()
+            if (parts := round(math.hypot(*map(regex_parts, patterns), *lexemes))) > MAX_REGEX_PARTS:
+                return "", f"its regexes have {parts} groups and quantifiers, and the limit is {MAX_REGEX_PARTS}"
             grammar = lark.finish(_reply(lark, form, output_format))
         except UnsupportedSchemaError as error:
             return "", str(error)
@@ -153,6 +162,8 @@ def _format(lark: Lark, output_format: OutputFormat) -> str:
             return lark.json(normalised(schema, strict=True))
         case RegexFormat(pattern):
             return lark.lexeme(regex(pattern))
+        case GrammarFormat(grammar):
+            return lark.rule(f"%lark {{\n{as_lark(grammar)}\n}}")
         case ChoiceFormat(choices):
             if not choices:
                 raise UnsupportedSchemaError("it offers no choice")

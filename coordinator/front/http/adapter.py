@@ -47,6 +47,9 @@ class EventWriter(ABC):
     def failure(self, error: Exception, message: str) -> list[Json]:
         """Ends a stream whose status has been sent."""
 
+    def encode(self, event: Json) -> str:
+        return to_json(event)
+
 
 async def generate(
     http: web.Request, service: Service, read: Callable[[bytes, list[str]], tuple[GenerationRequest, _Rest]]
@@ -88,12 +91,12 @@ async def send_events(http: web.Request, reply: Reply, writer: EventWriter) -> w
     with suppress(ConnectionError):  # The client has gone, so there is nobody to tell.
         try:
             delta = delta or await reply.read()
-            await write(http, response, _named(writer.opening()))
+            await write(http, response, _named(writer, writer.opening()))
             written_at = time.monotonic()
             while reply.unfinished:
                 events, now = await writer.events(delta), time.monotonic()
                 if events or now - written_at > KEEP_ALIVE_SECONDS:
-                    await write(http, response, _named(events) or writer.keep_alive)
+                    await write(http, response, _named(writer, events) or writer.keep_alive)
                     written_at = now
                 delta = await reply.read()
             last = await writer.events(delta)
@@ -101,12 +104,12 @@ async def send_events(http: web.Request, reply: Reply, writer: EventWriter) -> w
             raise
         except Exception as error:
             last = writer.failure(error, CURRENT_CALL.get().explain(error))
-        await write(http, response, _named(last), last=True)
+        await write(http, response, _named(writer, last), last=True)
     return response
 
 
-def _named(events: list[Json]) -> bytes:
-    return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events).encode()
+def _named(writer: EventWriter, events: list[Json]) -> bytes:
+    return "".join(f"event: {event['type']}\ndata: {writer.encode(event)}\n\n" for event in events).encode()
 
 
 def _answer(answer: Callable[[Json, Backend], Json], body: bytes, names: list[str], backend: Backend) -> bytes:

@@ -58,7 +58,7 @@ def allow_origins(app: web.Application, origins: Collection[str]) -> None:
         if not (is_preflight and is_allowed(request)):
             return await handler(request)
         response = web.Response(status=204)
-        response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = "GET, POST"
+        response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = "GET, POST, DELETE"
         response.headers[hdrs.ACCESS_CONTROL_MAX_AGE] = str(_PREFLIGHT_SECONDS)
         # A * would not cover Authorization.
         if _is_plain(wanted := request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")):

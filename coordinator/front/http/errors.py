@@ -26,10 +26,21 @@ from shardline.errors import (
     UnavailableError,
 )
 
+
+class UnknownResponseError(InvalidRequestError):
+    """No response of that id is stored for the request's API key."""
+
+
+class PreviousResponseError(InvalidRequestError):
+    """The same, for the response that a request continues."""
+
+
 # Status, type and code, with subclasses before their bases.
 _ERROR_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (UnknownModelError, 404, "invalid_request_error", "model_not_found"),
     (MissingRouteError, 404, "invalid_request_error", "route_not_supported"),
+    (UnknownResponseError, 404, "invalid_request_error", "response_not_found"),
+    (PreviousResponseError, 400, "invalid_request_error", "previous_response_not_found"),
     (ProfilerOffError, 403, "invalid_request_error", "profiler_off"),
     (ForeignPageError, 403, "invalid_request_error", "origin_not_allowed"),
     (ContextLengthError, 400, "invalid_request_error", "context_length_exceeded"),

@@ -14,7 +14,7 @@ MISSING_ROUTES = (
         ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/generative_scoring"),
     ),
     ("audio", _ONLY_TEXT, ("/v1/audio", "/v1/realtime")),
-    ("the Responses API", _CHAT, ("/v1/responses",)),
+    ("stored conversations", "Use 'previous_response_id' on /v1/responses.", ("/v1/conversations",)),
     ("Anthropic's Messages API", _CHAT, ("/v1/messages",)),
     ("SageMaker's routes", "Use /v1/chat/completions and /health.", ("/invocations", "/ping")),
     (

@@ -11,6 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from shardline.coordinator.front.chat_prompt import ChatFields
 from shardline.coordinator.front.http.operator_routes import ProfileQuery
 from shardline.coordinator.front.openai import request
+from shardline.coordinator.front.responses.request import ECHOED, RESPONSES_MODELS, ResponsesFields
 from shardline.system.process import installed_version
 
 Schema = dict[str, Any]
@@ -34,6 +35,29 @@ def _model(title: str, required: Schema, /, **optional: Any) -> Any:
 
 def _list(model: Any) -> Any:
     return GenericAlias(list, model)
+
+
+def _response_model() -> Any:
+    status = Literal["in_progress", "completed", "incomplete", "failed"]
+    part = _model("OutputPart", {"type": Literal["output_text", "reasoning_text"], "text": str}, annotations=list[Any])
+    kinds = Literal["message", "reasoning", "function_call", "custom_tool_call"]
+    texts = dict.fromkeys(("role", "call_id", "name", "namespace", "arguments", "input"), str)
+    about_item = {"id": str, "type": kinds, "status": status}
+    item = _model("OutputItem", about_item, content=_list(part), summary=list[Any], **texts)
+    counts: Schema = dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), int)
+    counts["input_tokens_details"] = _model("InputTokensDetails", {"cached_tokens": int, "cache_write_tokens": int})
+    counts["output_tokens_details"] = _model("OutputTokensDetails", {"reasoning_tokens": int})
+    own = {"id": str, "object": Literal["response"], "created_at": int, "status": status, "output": _list(item)}
+    return _model(
+        "Response",
+        own | {"model": str},
+        usage=_model("ResponseUsage", counts),
+        error=_model("ResponseError", {"code": str, "message": str}),
+        incomplete_details=_model("IncompleteDetails", {"reason": Literal["max_output_tokens"]}),
+        completed_at=int,
+        system_fingerprint=str,
+        **dict.fromkeys((*ECHOED, "tools", "temperature", "top_p"), Any),  # As the request had them.
+    )
 
 
 def _reply_models() -> list[Any]:
@@ -67,6 +91,8 @@ def _reply_models() -> list[Any]:
         reply("Chat", Literal["chat.completion"], {"message": message}, chat_logprobs, {}, about_prompt),
         reply("ChatChunk", Literal["chat.completion.chunk"], {"delta": delta}, chat_logprobs, {}, about_prompt),
         reply("Completion", Literal["text_completion"], {"text": str}, text_logprobs, about_prompt, {}),
+        _response_model(),
+        _model("Deleted", {"id": str, "object": Literal["response"], "deleted": bool}),
         _model("Tokens", {"count": int, "max_model_len": int, "tokens": list[int]}, token_strs=list[str]),
         _model("Text", {"prompt": str}),
         _model("Models", {"object": Literal["list"], "data": _list(card)}),
@@ -80,6 +106,7 @@ def _schemas(model_names: tuple[str, ...]) -> Schema:
     bodies: dict[str, Any] = {
         "ChatRequest": request.CHAT_MODELS,
         "CompletionRequest": request.COMPLETION_MODELS,
+        "ResponsesRequest": RESPONSES_MODELS,
         "TokenizeTextRequest": request.TokenizeText,
         "TokenizeChatRequest": (request.TokenizeChat, ChatFields),
         "DetokenizeRequest": request.DetokenizeRequest,
@@ -93,6 +120,8 @@ def _schemas(model_names: tuple[str, ...]) -> Schema:
     for name in ("ChatRequest", "CompletionRequest"):
         schemas[name]["properties"] |= {field: {"description": "Ignored."} for field in sorted(request.IGNORED)}
     del schemas["ChatRequest"]["properties"]["echo"]  # A chat refuses it.
+    for field in ResponsesFields.unsupported:
+        schemas["ResponsesRequest"]["properties"].pop(field, None)
     tokenize = {"anyOf": [_named("TokenizeTextRequest"), _named("TokenizeChatRequest")]}
     return schemas | {"ModelName": {"type": "string", "enum": list(model_names)}, "TokenizeRequest": tokenize}
 
@@ -123,6 +152,8 @@ def document(model_names: Sequence[str]) -> Schema:
     name = {"name": "name", "in": "path", "required": True, "schema": _named("ModelName")}
     query = ProfileQuery.model_json_schema()["properties"]
     trace = [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()]
+    stored = [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}]
+    typed = {"text/event-stream": {"schema": {"description": "With 'stream': OpenAI's typed events."}}}
     posts = {
         "/v1/chat/completions": _operation(
             "A reply to a chat.", _json(_named("Chat")) | _events("ChatChunk"), "ChatRequest"
@@ -130,6 +161,7 @@ def document(model_names: Sequence[str]) -> Schema:
         "/v1/completions": _operation(
             "Continuations of prompts.", _json(_named("Completion")) | _events("Completion"), "CompletionRequest"
         ),
+        "/v1/responses": _operation("A response to items.", _json(_named("Response")) | typed, "ResponsesRequest"),
         "/tokenize": _operation("The token ids of a prompt or a chat.", _json(_named("Tokens")), "TokenizeRequest"),
         "/detokenize": _operation("The text of token ids.", _json(_named("Text")), "DetokenizeRequest"),
         "/profile": _operation("A Chrome trace of one rank.", {"application/gzip": {}}, parameters=trace),
@@ -137,17 +169,20 @@ def document(model_names: Sequence[str]) -> Schema:
     gets = {
         "/v1/models": _operation("The served names.", _json(_named("Models"))),
         "/v1/models/{name}": _operation("One served name.", _json(_named("Model")), parameters=[name]),
+        "/v1/responses/{id}": _operation("A stored response.", _json(_named("Response")), parameters=stored),
         "/health": _operation("The server is alive.", _json(_named("Probe")), security=[]),
         "/ready": _operation("The server has a gang that serves.", _json(_named("Probe")), security=[]),
         "/metrics": _operation("Prometheus metrics.", {"text/plain": {"schema": {"type": "string"}}}),
         "/status": _operation("The server's gangs and load.", _json({"type": "object"})),
         "/openapi.json": _operation("This document.", _json({"type": "object"})),
     }
+    paths = {path: {"post": each} for path, each in posts.items()} | {p: {"get": e} for p, e in gets.items()}
+    paths["/v1/responses/{id}"]["delete"] = _operation("It is deleted.", _json(_named("Deleted")), parameters=stored)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Shardline", "version": installed_version("shardline") or "unknown"},
         "security": [{"key": []}, {}],  # A key is needed only if the server has any.
-        "paths": {path: {"post": each} for path, each in posts.items()} | {p: {"get": e} for p, e in gets.items()},
+        "paths": paths,
         "components": {
             "schemas": _schemas(tuple(model_names)),
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},

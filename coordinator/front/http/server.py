@@ -11,6 +11,7 @@ from shardline.coordinator.front.http.cors import allow_origins, check_page
 from shardline.coordinator.front.http.errors import ShortProtocolErrors, error_response
 from shardline.coordinator.front.http.operator_routes import OperatorRoutes
 from shardline.coordinator.front.openai.routes import OpenAIRoutes
+from shardline.coordinator.front.responses.routes import ResponsesRoutes
 from shardline.coordinator.front.service import Service
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,16 @@ _ROUTINE = ("/metrics", "/status")
 
 def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
     routes, operator = OpenAIRoutes(service), OperatorRoutes(service)
+    responses = ResponsesRoutes(service)
     app = web.Application(middlewares=[_around_routes(service)])
     allow_origins(app, service.settings.allowed_origins)
     app.add_routes(
         [
             web.post("/v1/chat/completions", routes.chat_completions),
             web.post("/v1/completions", routes.completions),
+            web.post("/v1/responses", responses.create),
+            web.get("/v1/responses/{id}", responses.retrieve),
+            web.delete("/v1/responses/{id}", responses.delete),
             web.post("/tokenize", routes.tokenize),
             web.post("/detokenize", routes.detokenize),
             web.get("/v1/models", routes.models),

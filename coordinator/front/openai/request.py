@@ -40,7 +40,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "web_search_options": (),
     "structural_tag": (),
-    "guided_grammar": (),
     "guided_whitespace_pattern": (),
     "moderation": (),
     "allowed_token_ids": (),
@@ -154,8 +153,12 @@ def read_openai_request(body: bytes, chat: bool, model_names: Sequence[str]) -> 
     generation = _read_chat(values) if chat else _read_completion(values)
     if reply.best_of not in (1, generation.n):
         raise invalid("best_of", reply.best_of, "the same as 'n': choosing among replies is not supported")
-    unknown = (name for name, value in values.items() if name not in _KNOWN[chat] and value is not None)
-    return OpenAIRequest(generation, reply.model or model_names[0], reply, list(islice(unknown, _MAX_LOGGED_FIELDS)))
+    return OpenAIRequest(generation, reply.model or model_names[0], reply, unknown_fields(values, _KNOWN[chat]))
+
+
+def unknown_fields(values: dict[str, Any], known: set[str]) -> list[str]:
+    unknown = (name for name, value in values.items() if name not in known and value is not None)
+    return list(islice(unknown, _MAX_LOGGED_FIELDS))
 
 
 def _read_chat(values: dict[str, Any]) -> GenerationRequest:
@@ -183,11 +186,12 @@ def check_model(model: str, model_names: Sequence[str]) -> None:
 class UnknownFieldLog:
     """Mentions each unknown field once, and only so many, since clients choose the names."""
 
-    def __init__(self) -> None:
+    def __init__(self, line: str = "Ignoring the unknown request field %s.") -> None:
+        self._line = line
         self._mentioned: set[str] = set()
 
     def note(self, names: Iterable[str]) -> None:
         for name in map(brief, names):
             if name not in self._mentioned and len(self._mentioned) < _MAX_LOGGED_FIELDS:
                 self._mentioned.add(name)
-                log.warning("Ignoring the unknown request field %s.", name)
+                log.warning(self._line, name)

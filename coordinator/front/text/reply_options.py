@@ -46,4 +46,10 @@ class ChoiceFormat:
     field: str
 
 
-OutputFormat = JsonFormat | RegexFormat | ChoiceFormat
+@dataclass(frozen=True, slots=True)
+class GrammarFormat:
+    grammar: str  # Lark or EBNF.
+    field: str
+
+
+OutputFormat = JsonFormat | RegexFormat | ChoiceFormat | GrammarFormat

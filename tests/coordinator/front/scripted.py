@@ -28,6 +28,7 @@ from shardline.coordinator.engine.interface import (
     TokenChunk,
     TokenLogprobs,
 )
+from shardline.coordinator.engine.response_store import ResponseStore
 from shardline.coordinator.front.launch import prepare_launch
 from shardline.coordinator.front.listeners import Front
 from shardline.coordinator.front.served_model import ServedModel
@@ -108,6 +109,7 @@ class ScriptedEngine:
         self.error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.streams: list[ScriptedStream] = []
         self.submitted = asyncio.Event()
+        self.responses = ResponseStore()
 
     @property
     def refusal(self) -> str | None:
@@ -140,6 +142,12 @@ class ScriptedEngine:
 
     async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
         return gzip.compress(json.dumps([gang, rank, seconds]).encode())
+
+    async def store_response(self, *args) -> None:
+        self.responses.put(*args)
+
+    async def find_response(self, *args):
+        return self.responses.find(*args)
 
     async def aborted(self) -> bool:
         """Whether the latest request is closed, or soon will be."""

@@ -65,7 +65,7 @@ def prepare_chat(**fields):
         (schema_format(None), "response_format.json_schema.schema"),
         (schema_format(nested(MAX_DEPTH + 1)), "response_format.json_schema.schema"),
         (schema_format({"type": "whale"}), "response_format.json_schema.schema"),
-        ({"structured_outputs": {"grammar": "start: 'a'"}}, "structured_outputs.grammar"),
+        ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
         ({"guided_json": "{"}, "guided_json"),

@@ -1,0 +1,127 @@
+"""A response's items, as the messages of a chat."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from shardline.coordinator.front.chat_prompt import ReasoningText, RefusalPart, TextPart
+from shardline.coordinator.front.fields import RequestModel, by_type, must_be, up_to
+from shardline.coordinator.front.json_text import to_json
+from shardline.coordinator.front.limits import MAX_MESSAGES
+from shardline.coordinator.front.openai.logprobs import Json
+from shardline.coordinator.front.responses.tools import CUSTOM_ARGUMENT, ToolName
+
+_Part = Annotated[TextPart | RefusalPart, by_type({"refusal": RefusalPart}, TextPart)]
+_Parts = Annotated[list[_Part], Field(fail_fast=True)]
+_PARTS = TypeAdapter[list[_Part]](_Parts, config=RequestModel.model_config)
+_Content = Annotated[
+    str | _Parts,
+    must_be("a string or a list of text parts", lambda parts: _PARTS.validate_python if type(parts) is list else None),
+]
+_Thoughts = Annotated[list[ReasoningText], Field(fail_fast=True)]
+
+
+def _texts(content: str | list[_Part]) -> list[str]:
+    return [content] if isinstance(content, str) else [part.text for part in content]
+
+
+class MessageItem(RequestModel):
+    type: Annotated[
+        Literal["message"],
+        must_be("that of a message, reasoning, or a function or custom tool's call or output. Send such items in full"),
+    ] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+    def message(self) -> Json:
+        return {"role": self.role, "content": _texts(self.content)}
+
+
+class ReasoningItem(RequestModel):
+    """Some clients keep only the summary. Encrypted reasoning is another provider's, and has no text."""
+
+    type: Literal["reasoning"]
+    content: _Thoughts = Field(default_factory=list)
+    summary: _Thoughts = Field(default_factory=list)
+
+    def message(self) -> Json:
+        thoughts = [{"type": "reasoning", "text": part.text} for part in self.content or self.summary]
+        return {"role": "assistant", "content": thoughts}
+
+
+class _CallItem(ToolName):
+    call_id: str
+
+    def _calling(self, arguments: str) -> Json:
+        call = {"id": self.call_id, "function": {"name": self.full_name, "arguments": arguments}}
+        return {"role": "assistant", "content": [], "tool_calls": [call]}
+
+
+class FunctionCallItem(_CallItem):
+    type: Literal["function_call"]
+    arguments: str = ""
+
+    def message(self) -> Json:
+        return self._calling(self.arguments)
+
+
+class CustomCallItem(_CallItem):
+    type: Literal["custom_tool_call"]
+    input: str = ""
+
+    def message(self) -> Json:
+        return self._calling(json.dumps({CUSTOM_ARGUMENT: self.input}, ensure_ascii=False))
+
+
+class CallOutputItem(RequestModel):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: _Content = ""
+
+    def message(self) -> Json:
+        return {"role": "tool", "tool_call_id": self.call_id, "content": _texts(self.output)}
+
+
+_KINDS: dict[str, type[RequestModel]] = {
+    "reasoning": ReasoningItem,
+    "function_call": FunctionCallItem,
+    "custom_tool_call": CustomCallItem,
+    "function_call_output": CallOutputItem,
+    "custom_tool_call_output": CallOutputItem,
+}
+Item = Annotated[
+    MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem, by_type(_KINDS, MessageItem)
+]
+_Items = Annotated[list[Item], up_to(MAX_MESSAGES)]
+ITEMS = TypeAdapter[list[Item]](_Items, config=RequestModel.model_config)
+Input = Annotated[
+    str | _Items,
+    must_be("a string or a list of items", lambda items: ITEMS.validate_python if type(items) is list else None),
+]
+
+
+def pack(items: Iterable[Item]) -> bytes:
+    """A line of a conversation, to which later turns are appended without reading it."""
+    return f"{to_json([item.message() for item in items])}\n".encode()
+
+
+def unpack(conversation: bytes) -> list[Json]:
+    """The reasoning, text and calls of an assistant's turn are several items, but one message."""
+    messages: list[Json] = []
+    for message in (message for line in conversation.splitlines() for message in json.loads(line)):
+        if messages and _continues(messages[-1], message):
+            messages[-1]["content"] += message["content"]
+            messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
+        elif message["role"] != "assistant" or message["content"] or "tool_calls" in message:
+            messages.append(message)
+    return messages
+
+
+def _continues(last: Json, message: Json) -> bool:
+    if not last["role"] == message["role"] == "assistant":
+        return False
+    parts: list[Any] = last["content"]
+    has_answered = bool(parts) and isinstance(parts[-1], str) and not last.get("tool_calls")
+    return not (has_answered and message["content"])
