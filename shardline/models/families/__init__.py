@@ -12,6 +12,7 @@ from typing import Any
 from shardline.checkpoint.config_fields import Fields, parse_token_ids
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
 from shardline.checkpoint.quantization import apply_quantization_flag, read_quantization
+from shardline.models.recurrent import Recurrent
 from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
 from shardline.system.files import read_json_object
@@ -55,8 +56,8 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         key = family.mtp.count_key if family.mtp and drafts >= config.layers else "num_hidden_layers"
         raise config.refuse(key, f"a model may have at most {_MOST_LAYERS} layers")
     layers = tuple(family.layer(config, index) for index in range(config.layers + drafts))
-    mixers = [layer.mixer for layer in layers]
-    context = max(config.get("max_position_embeddings", int), *(mixer.rope.extended_context for mixer in mixers))
+    ropes = [layer.mixer.rope for layer in layers if not isinstance(layer.mixer, Recurrent)]
+    context = max([config.get("max_position_embeddings", int), *(rope.extended_context for rope in ropes)])
     dtype_key = config.spelling("dtype", "torch_dtype")
     if (dtype := config.get(dtype_key, str, "bfloat16")) not in DTYPE_BYTES:
         raise config.refuse(dtype_key, f"supported are {', '.join(DTYPE_BYTES)}")

@@ -7,6 +7,6 @@ FAMILIES = [
     Family(
         "KimiK25ForConditionalGeneration", ("kimi_k25",), v3_layer, V3_DEFAULTS,
         aliases=("Kimi_K25ForConditionalGeneration",),  # As transformers saves it.
-        names=OUTER_TEXT_MODEL, skipped=("vision_tower", "mm_projector"),
+        names=OUTER_TEXT_MODEL, skipped=("vision_tower", "mm_projector"), tool_syntax="kimi_k2",
     ),
 ]  # fmt: skip

@@ -30,4 +30,5 @@ def _layer(config: Fields, index: int) -> LayerSpec:
 
 
 # Their configs count MTP layers, but the releases store none.
-FAMILIES = [Family("MiniMaxM2ForCausalLM", ("minimax_m2",), _layer, {"head_dim": 128, "rope_theta": 5e6})]
+_DEFAULTS = {"head_dim": 128, "rope_theta": 5e6}
+FAMILIES = [Family("MiniMaxM2ForCausalLM", ("minimax_m2",), _layer, _DEFAULTS, tool_syntax="minimax_m2")]

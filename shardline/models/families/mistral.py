@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardline.checkpoint.config_fields import Fields
-from shardline.models.attention import read_attention
+from shardline.models.attention import read_attention, read_window
 from shardline.models.mlp import Mlp
 from shardline.models.rope import rope_settings
 from shardline.models.spec import OUTER_TEXT_MODEL, Family, LayerSpec
@@ -19,12 +19,12 @@ _MINISTRAL3_ROPE = {
 
 
 def _layer(config: Fields, index: int) -> LayerSpec:
-    attention = replace(read_attention(config), window=config.count("sliding_window", 0) or None)
+    attention = replace(
+        read_attention(config), window=read_window(config, index, bool(config.count("sliding_window", 0)))
+    )
     if (settings := rope_settings(config)).values.get("llama_4_scaling_beta"):
-        growth, original = (
-            settings.get("llama_4_scaling_beta", float),
-            settings.get("original_max_position_embeddings", int),
-        )
+        growth = settings.get("llama_4_scaling_beta", float)
+        original = settings.get("original_max_position_embeddings", int)
         attention = replace(attention, rope=replace(attention.rope, query_growth=growth, original_context=original))
     return LayerSpec(attention, Mlp(config.get("intermediate_size", int)))
 
@@ -44,11 +44,13 @@ def _mistral3(config: Fields, index: int) -> LayerSpec:
 
 
 _RECENT = {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
+_EARLY = {"num_key_value_heads": 8, "sliding_window": 4096}
 FAMILIES = [
-    Family("MistralForCausalLM", ("mistral",), _layer, {"sliding_window": 4096, "num_key_value_heads": 8}),
-    Family("Ministral3ForCausalLM", ("ministral3",), _ministral3, _RECENT),
+    Family("MistralForCausalLM", ("mistral",), _layer, _EARLY, special_keys=("layer_types",)),
+    Family("MinistralForCausalLM", ("ministral", "mistral"), _layer, _EARLY, special_keys=("layer_types",)),
+    Family("Ministral3ForCausalLM", ("ministral3",), _ministral3, _RECENT, tool_syntax="mistral"),
     Family(
         "Mistral3ForConditionalGeneration", ("mistral3",), _mistral3, _RECENT,
-        names=OUTER_TEXT_MODEL, skipped=("vision_tower", "multi_modal_projector"),
+        names=OUTER_TEXT_MODEL, skipped=("vision_tower", "multi_modal_projector"), tool_syntax="mistral",
     ),
 ]  # fmt: skip

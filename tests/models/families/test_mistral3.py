@@ -34,3 +34,10 @@ def test_mistral_3_with_a_mistral_text_model_and_no_other(tmp_path):
 def test_ministral_3_has_its_own_default_rope(tmp_path):
     edit_config(save_random_checkpoint(tmp_path, "ministral3"), rope_parameters=None)
     assert_shardings_match(tmp_path, tmp_path, [(1, None)])
+
+
+@pytest.mark.parametrize("named", [{}, {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}])
+def test_the_first_ministral_has_windows_in_some_layers(tmp_path, named):
+    windows = {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"]}
+    edit_config(save_random_checkpoint(tmp_path, "ministral", **windows), **named)
+    assert_shardings_match(tmp_path, tmp_path, [(2, None)])
