@@ -18,7 +18,7 @@ from shardline.system.tls import KeyPair, read_key_pair
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
-COUNTS_BYTES = 4096  # A page for each front.
+COUNTS_BYTES = 16384  # Each front's page of the file.
 _SPARE_FILES = 256  # For our own files, health checks and the clients that are being refused.
 
 

@@ -4,7 +4,7 @@ import mmap
 import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Literal
 
 import numpy as np
@@ -26,6 +26,10 @@ _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _OUTCOMES = ("stop", "length", "abort", "error", "queue_full")
 _SCALARS = (*_OUTCOMES, "auth_failures", "prompt_tokens", "generated_tokens", "cpu_seconds")
 _CELL_OF = {name: cell for cell, name in enumerate(_SCALARS)}
+
+CLIENT_CLOSED = 499  # nginx's status for a client that left before the end of its reply.
+_STATUSES = (200, 400, 401, 403, 404, 405, 408, 413, 429, CLIENT_CLOSED, 500, 503, "other")
+_COLUMN_OF = {status: column for column, status in enumerate(_STATUSES)}
 
 _LABEL_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
@@ -89,6 +93,7 @@ class Counts:
         self.queue_seconds, self.prefill_seconds = histogram(_SECONDS), histogram(_SECONDS)
         self.request_seconds, self.decode_seconds = histogram(_SECONDS), histogram(_SECONDS)
         self.gap_seconds, self.mean_gap_seconds = histogram(_GAP_SECONDS), histogram(_GAP_SECONDS)
+        self.responses = free  # [route, status], flattened.
 
     def __getitem__(self, name: str) -> float:
         return self._cells[_CELL_OF[name]]
@@ -104,10 +109,19 @@ class Metrics:
         self._pages = np.frombuffer(mmap.mmap(counts_fd, 0)).reshape(-1, COUNTS_BYTES // 8)
         self.own = _counts(self._pages[front])
         self._settings = settings
+        self._routes: list[str] = []
         # One engine for the whole cluster: autoscalers and gateways expect one value from each address.
         self._vllm_labels = _label_texts({"engine": "0", "model_name": model_name})
         self._coordinator = CollectorRegistry()
         ProcessCollector(pid=os.getppid, registry=self._coordinator)
+
+    def name_routes(self, routes: Iterable[str]) -> None:
+        """Every front names the same ones, so their cells line up."""
+        self._routes = sorted(set(routes))
+
+    def count_response(self, route: str, status: int) -> None:
+        column = _COLUMN_OF.get(status, _COLUMN_OF["other"])
+        self.own.responses[self._routes.index(route) * len(_STATUSES) + column] += 1
 
     def totals(self) -> Counts:
         return _counts(self._pages.sum(axis=0))
@@ -118,6 +132,9 @@ class Metrics:
     def _texts(self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None) -> Iterator[str]:
         totals = self.totals()
         families = [_single("ready", "gauge", "1 while a gang serves.", ready), *_request_families(totals)]
+        cells = zip(product(self._routes, _STATUSES), totals.responses, strict=False)
+        responses = [("", {"route": route, "status": str(status)}, count) for (route, status), count in cells if count]
+        families.append(("http_requests", "counter", "HTTP requests, by route and status.", responses))
         cpu = enumerate(_counts(page)["cpu_seconds"] for page in self._pages)
         families.append(_by("front", "front_cpu_seconds", "counter", "A front's CPU time.", cpu))
         ended = ((reason, totals[reason]) for reason in _OUTCOMES if reason != "queue_full")

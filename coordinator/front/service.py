@@ -106,10 +106,10 @@ class Service:
             self._open_choices[call.client] -= len(call.reply.choices) if call.reply else 0
             call.log_end()
 
-    def authenticate(self, call: Call, authorization: str) -> None:
+    def authenticate(self, call: Call, authorization: str, api_key: str = "") -> None:
         """Raises AuthenticationError."""
         try:
-            call.client = self.keys.identify(authorization)
+            call.client = self.keys.identify(authorization, api_key)
             _CLIENT.set(call.client)
         except AuthenticationError:
             self.counts.add("auth_failures")

@@ -12,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from shardline.contracts.rpc import MAX_REQUEST_BYTES
 from shardline.coordinator.front import limits
+from shardline.coordinator.front.anthropic.errors import describe_for_anthropic, is_anthropic_route
 from shardline.coordinator.front.call import Call
 from shardline.coordinator.front.fields import brief
 from shardline.coordinator.front.http.cors import ForeignPageError
@@ -51,6 +52,7 @@ _ERROR_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (Exception, 500, "server_error", None),
 )
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_BASE_URLS = "OpenAI clients need a base URL that ends in /v1, and Anthropic's one that does not."
 _PROTOCOL_ERRORS = (web.RequestPayloadError, HttpProcessingError)
 
 
@@ -104,7 +106,7 @@ def error_response(http: web.Request, error: Exception, call: Call) -> web.Respo
         error = MissingRouteError(reason)
     if isinstance(error, web.HTTPException):
         message = {
-            404: f"There is no route {brief(http.path)}. OpenAI clients need a base URL that ends in /v1.",
+            404: f"There is no route {brief(http.path)}. {_BASE_URLS}",
             405: f"{brief(http.path)} takes {error.headers.get('Allow')}, not {brief(http.method)}.",
             408: f"The request body did not arrive within {limits.BODY_SECONDS} seconds.",
             413: f"The request body is over the limit of {MAX_REQUEST_BYTES} bytes.",
@@ -114,6 +116,8 @@ def error_response(http: web.Request, error: Exception, call: Call) -> web.Respo
     else:
         status, body = describe(error, call.explain(error))
         headers = _ERROR_HEADERS.get(status)
+    if is_anthropic_route(http.path):
+        body = describe_for_anthropic(status, body, call.request_id)
     response = web.json_response(body, status=status, headers=headers)
     if http.content.exception():  # aiohttp will drop the connection, so the client must not reuse it.
         response.force_close()

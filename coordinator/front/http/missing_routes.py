@@ -2,7 +2,6 @@
 
 from shardline.errors import InvalidRequestError
 
-_CHAT = "Use /v1/chat/completions."
 _ONLY_TEXT = "This server only generates text."
 
 # What each group is, what to do instead, and its paths. A path covers those below it.
@@ -15,12 +14,11 @@ MISSING_ROUTES = (
     ),
     ("audio", _ONLY_TEXT, ("/v1/audio", "/v1/realtime")),
     ("stored conversations", "Use 'previous_response_id' on /v1/responses.", ("/v1/conversations",)),
-    ("Anthropic's Messages API", _CHAT, ("/v1/messages",)),
     ("SageMaker's routes", "Use /v1/chat/completions and /health.", ("/invocations", "/ping")),
     (
         "batches over HTTP",
         "Send the requests at once, or use `shardline batch`.",
-        ("/v1/chat/completions/batch", "/v1/batches", "/v1/files"),
+        ("/v1/chat/completions/batch", "/v1/batches", "/v1/messages/batches", "/v1/files"),
     ),
     (
         "rendering apart from generating",
@@ -30,8 +28,8 @@ MISSING_ROUTES = (
     ("LoRA adapters", "Merge the adapter into the model.", ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")),
     (
         "vLLM's routes for information",
-        "See /status, /v1/models and /openapi.json.",
-        ("/version", "/load", "/server_info", "/tokenizer_info", "/docs"),
+        "See /status, /version, /v1/models and /openapi.json.",
+        ("/load", "/server_info", "/tokenizer_info", "/docs"),
     ),
     ("vLLM's profiler", "Use /profile.", ("/start_profile", "/stop_profile")),
     ("sleeping and pausing", "Stop the server instead.", ("/sleep", "/wake_up", "/is_sleeping", "/pause", "/resume")),

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import create_model
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from shardline.coordinator.front.anthropic import request as anthropic
 from shardline.coordinator.front.chat_prompt import ChatFields
 from shardline.coordinator.front.http.operator_routes import ProfileQuery
 from shardline.coordinator.front.openai import request
@@ -96,8 +97,30 @@ def _reply_models() -> list[Any]:
         _model("Tokens", {"count": int, "max_model_len": int, "tokens": list[int]}, token_strs=list[str]),
         _model("Text", {"prompt": str}),
         _model("Models", {"object": Literal["list"], "data": _list(card)}),
+        _model("Version", {"version": str}),
         _model("Probe", {"status": Literal["ok"]}),
         _model("Error", {"error": _model("ErrorDetails", {"message": str, "type": str}, param=str, code=str)}),
+    ]
+
+
+def _anthropic_reply_models() -> list[Any]:
+    thinking = _model("ThinkingReplyBlock", {"type": Literal["thinking"], "thinking": str, "signature": str})
+    counts = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+    details = _model("OutputTokensDetails", {"thinking_tokens": int})
+    message = {
+        "id": str,
+        "type": Literal["message"],
+        "role": Literal["assistant"],
+        "model": str,
+        "content": _list(thinking | anthropic.TextBlock | anthropic.ToolUseBlock),
+        "stop_reason": Literal["end_turn", "tool_use", "stop_sequence", "max_tokens", "model_context_window_exceeded"],
+        "usage": _model("MessageUsage", {**dict.fromkeys(counts, int), "output_tokens_details": details}),
+    }
+    error = _model("MessagesErrorDetails", {"type": str, "message": str})
+    return [
+        _model("MessagesReply", message, stop_sequence=str),
+        _model("TokenCount", {"input_tokens": int}),
+        _model("MessagesError", {"type": Literal["error"], "error": error, "request_id": str}),
     ]
 
 
@@ -107,11 +130,14 @@ def _schemas(model_names: tuple[str, ...]) -> Schema:
         "ChatRequest": request.CHAT_MODELS,
         "CompletionRequest": request.COMPLETION_MODELS,
         "ResponsesRequest": RESPONSES_MODELS,
+        "MessagesRequest": anthropic.MessagesRequest,
+        "CountTokensRequest": anthropic.CountTokensRequest,
         "TokenizeTextRequest": request.TokenizeText,
         "TokenizeChatRequest": (request.TokenizeChat, ChatFields),
         "DetokenizeRequest": request.DetokenizeRequest,
     }
     models = [create_model(name, __base__=bases) for name, bases in bodies.items()] + _reply_models()
+    models += _anthropic_reply_models()
     schemas: Schema = models_json_schema(
         [(model, "validation") for model in models], ref_template=_REFERENCE, schema_generator=_NullMeansAbsent
     )[1]["$defs"]
@@ -139,10 +165,10 @@ def _events(name: str) -> Schema:
     return {"text/event-stream": {"schema": {"description": meaning}}}
 
 
-def _operation(summary: str, content: Schema, body: str | None = None, **more: Any) -> Schema:
+def _operation(summary: str, content: Schema, body: str | None = None, error: str = "Error", **more: Any) -> Schema:
     responses = {
         "200": {"description": summary, "content": content},
-        "default": {"description": "An error.", "content": _json(_named("Error"))},
+        "default": {"description": "An error.", "content": _json(_named(error))},
     }
     request_body = {"requestBody": {"required": True, "content": _json(_named(body))}} if body else {}
     return {"summary": summary, **request_body, "responses": responses, **more}
@@ -154,6 +180,7 @@ def document(model_names: Sequence[str]) -> Schema:
     trace = [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()]
     stored = [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}]
     typed = {"text/event-stream": {"schema": {"description": "With 'stream': OpenAI's typed events."}}}
+    message_events = {"text/event-stream": {"schema": {"description": "With 'stream': Anthropic's events."}}}
     posts = {
         "/v1/chat/completions": _operation(
             "A reply to a chat.", _json(_named("Chat")) | _events("ChatChunk"), "ChatRequest"
@@ -162,6 +189,15 @@ def document(model_names: Sequence[str]) -> Schema:
             "Continuations of prompts.", _json(_named("Completion")) | _events("Completion"), "CompletionRequest"
         ),
         "/v1/responses": _operation("A response to items.", _json(_named("Response")) | typed, "ResponsesRequest"),
+        "/v1/messages": _operation(
+            "Anthropic's Messages API.",
+            _json(_named("MessagesReply")) | message_events,
+            "MessagesRequest",
+            "MessagesError",
+        ),
+        "/v1/messages/count_tokens": _operation(
+            "The length of such a prompt.", _json(_named("TokenCount")), "CountTokensRequest", "MessagesError"
+        ),
         "/tokenize": _operation("The token ids of a prompt or a chat.", _json(_named("Tokens")), "TokenizeRequest"),
         "/detokenize": _operation("The text of token ids.", _json(_named("Text")), "DetokenizeRequest"),
         "/profile": _operation("A Chrome trace of one rank.", {"application/gzip": {}}, parameters=trace),
@@ -174,6 +210,7 @@ def document(model_names: Sequence[str]) -> Schema:
         "/ready": _operation("The server has a gang that serves.", _json(_named("Probe")), security=[]),
         "/metrics": _operation("Prometheus metrics.", {"text/plain": {"schema": {"type": "string"}}}),
         "/status": _operation("The server's gangs and load.", _json({"type": "object"})),
+        "/version": _operation("The server's version.", _json(_named("Version"))),
         "/openapi.json": _operation("This document.", _json({"type": "object"})),
     }
     paths = {path: {"post": each} for path, each in posts.items()} | {p: {"get": e} for p, e in gets.items()}
@@ -181,10 +218,13 @@ def document(model_names: Sequence[str]) -> Schema:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Shardline", "version": installed_version("shardline") or "unknown"},
-        "security": [{"key": []}, {}],  # A key is needed only if the server has any.
         "paths": paths,
+        "security": [{"key": []}, {"anthropicKey": []}, {}],  # A key is needed only if the server has any.
         "components": {
             "schemas": _schemas(tuple(model_names)),
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "anthropicKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }

@@ -1,4 +1,4 @@
-"""The HTTP routes that show the server's state: the probes, /metrics, /status and /profile."""
+"""The HTTP routes that show the server's state: the probes, /metrics, /status, /version and /profile."""
 
 import time
 from dataclasses import asdict
@@ -10,6 +10,7 @@ from shardline.coordinator.engine.interface import ClusterStatus
 from shardline.coordinator.front.fields import RequestModel, brief
 from shardline.coordinator.front.service import Service
 from shardline.errors import InvalidRequestError, UnavailableError
+from shardline.system.process import installed_version
 
 # The probes take no key, so they give the phase and not the engine's reason, which may name hosts and files.
 _NOT_READY = {
@@ -34,6 +35,7 @@ class ProfileQuery(RequestModel, strict=False):
 class OperatorRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._version = installed_version("shardline") or "unknown"
 
     async def health(self, http: web.Request) -> web.Response:
         return self._probe(passes=self._service.phase not in ("starting", "stopped"))
@@ -63,6 +65,9 @@ class OperatorRoutes:
                 **asdict(cluster),
             }
         )
+
+    async def version(self, http: web.Request) -> web.Response:
+        return web.json_response({"version": self._version})
 
     async def profile(self, http: web.Request) -> web.Response:
         if not self._service.settings.enable_profiler:

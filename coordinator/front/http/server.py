@@ -1,15 +1,18 @@
 """The HTTP server: its routes, and what surrounds every one."""
 
+import asyncio
 import logging
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from shardline.contracts.rpc import REQUEST_ID_HEADER
+from shardline.coordinator.front.anthropic.routes import AnthropicRoutes, add_request_id
 from shardline.coordinator.front.call import CURRENT_CALL
 from shardline.coordinator.front.http.cors import allow_origins, check_page
 from shardline.coordinator.front.http.errors import ShortProtocolErrors, error_response
 from shardline.coordinator.front.http.operator_routes import OperatorRoutes
+from shardline.coordinator.front.metrics import CLIENT_CLOSED
 from shardline.coordinator.front.openai.routes import OpenAIRoutes
 from shardline.coordinator.front.responses.routes import ResponsesRoutes
 from shardline.coordinator.front.service import Service
@@ -18,13 +21,16 @@ log = logging.getLogger(__name__)
 
 _PROBES = ("/health", "/ready")  # The only routes that need no key.
 _ROUTINE = ("/metrics", "/status")
+_UNKNOWN = "unknown"  # In place of a path with no route, which is the client's text.
 
 
 def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
     routes, operator = OpenAIRoutes(service), OperatorRoutes(service)
     responses = ResponsesRoutes(service)
+    anthropic = AnthropicRoutes(service)
     app = web.Application(middlewares=[_around_routes(service)])
     allow_origins(app, service.settings.allowed_origins)
+    app.on_response_prepare.append(add_request_id)
     app.add_routes(
         [
             web.post("/v1/chat/completions", routes.chat_completions),
@@ -32,6 +38,8 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
             web.post("/v1/responses", responses.create),
             web.get("/v1/responses/{id}", responses.retrieve),
             web.delete("/v1/responses/{id}", responses.delete),
+            web.post("/v1/messages", anthropic.messages),
+            web.post("/v1/messages/count_tokens", anthropic.count_tokens),
             web.post("/tokenize", routes.tokenize),
             web.post("/detokenize", routes.detokenize),
             web.get("/v1/models", routes.models),
@@ -41,9 +49,11 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
             web.get("/ready", operator.ready),
             web.get("/metrics", operator.metrics),
             web.get("/status", operator.status),
+            web.get("/version", operator.version),
             web.post("/profile", operator.profile),
         ]
     )
+    service.metrics.name_routes([_UNKNOWN, *(resource.canonical for resource in app.router.resources())])
     log.filters = [ShortProtocolErrors()]
     return web.AppRunner(
         app,
@@ -61,20 +71,25 @@ def _around_routes(service: Service) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
-        route = resource.canonical if resource else "unknown"  # Not the path, which is the client's text.
+        route = resource.canonical if resource else _UNKNOWN
         with service.open_call(route, request.headers.get(REQUEST_ID_HEADER, "")) as call:
             CURRENT_CALL.set(call)
             try:
                 if route not in _PROBES:
-                    service.authenticate(call, request.headers.get("Authorization", ""))
+                    headers = request.headers
+                    service.authenticate(call, headers.get("Authorization", ""), headers.get("X-Api-Key", ""))
                     if not service.settings.api_key:
                         check_page(request, service.settings, service.on_loopback)
                 response = await handler(request)
+            except asyncio.CancelledError:
+                service.metrics.count_response(route, CLIENT_CLOSED)
+                raise
             except Exception as error:
                 response = error_response(request, error, call)
             if not response.prepared:
                 response.headers[REQUEST_ID_HEADER] = call.request_id
             call.status = response.status
+            service.metrics.count_response(route, response.status)
             call.is_routine = route in _PROBES or (route in _ROUTINE and response.status == 200)
             return response
 

@@ -11,10 +11,11 @@ codecs.register_error("shardline.replace_each_byte", lambda error: ("\ufffd", er
 
 
 class StopStrings:
-    """Cuts a text before the first stop string to be completed, however the text is split up."""
+    """Cuts a text at the first stop string to be completed, however the text is split up."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.found = False
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
+        self.found = ""
+        self._keeps_stop = keeps_stop
         self._stops = sorted(stops)
         self._held = ""  # The longest end of the text so far that could still grow into a stop string.
         self._hidden: set[int] = set()  # Positions in the held text that are matched but never sent.
@@ -31,7 +32,8 @@ class StopStrings:
         if may_stop:
             starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
             if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
-                self.found, self._held = True, text[: min(matches)[1]]
+                end, start = min(matches)
+                self.found, self._held = text[start:end], text[: end if self._keeps_stop else start]
                 return self.flush()
         safe = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         return self._release(safe)
@@ -61,6 +63,7 @@ class Detokenizer:
         min_tokens: int = 0,
         marker_ids: frozenset[int] = frozenset(),
         starts_text: bool = False,
+        keeps_stop: bool = False,
     ) -> None:
         """Stop strings that are completed within the first `min_tokens` tokens are ordinary text.
 
@@ -68,19 +71,25 @@ class Detokenizer:
         a skipped token see it. `starts_text` says that the tokens continue no earlier text.
         """
         self.starts_text = self._at_start = starts_text
+        self.keeps_stop = keeps_stop  # Whether the stop string or token is part of the text.
         self._first_token_bytes = tokenizer.first_token_bytes
         self._marker_ids = marker_ids
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         errors = "shardline.replace_each_byte" if tokenizer.has_byte_fallback else "replace"
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
-        self._stops = StopStrings(stops) if stops else None
+        self._stops = StopStrings(stops, keeps_stop) if stops else None
         self._unstoppable_tokens = min_tokens
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string has ended the text. No more tokens may be pushed."""
-        return self._stops is not None and self._stops.found
+        return self._stops is not None and self._stops.found != ""
+
+    @property
+    def stop_string(self) -> str:
+        """The one that has ended the text, if any."""
+        return self._stops.found if self._stops else ""
 
     def push(self, token_id: int) -> str:
         self._unstoppable_tokens -= 1

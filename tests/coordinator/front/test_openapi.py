@@ -77,6 +77,10 @@ async def test_replies_fit_the_document():
         ("/tokenize", {"messages": HELLO, "return_token_strs": True}, "Tokens", None),
         ("/detokenize", {"tokens": [5]}, "Text", None),
         ("/detokenize", {}, "Error", None),
+        ("/v1/messages", {"messages": HELLO, "tools": [{"name": "f"}], "max_tokens": 99}, "MessagesReply", None),
+        ("/v1/messages", {}, "MessagesError", None),
+        ("/v1/messages/count_tokens", {"messages": HELLO}, "TokenCount", None),
+        ("/version", None, "Version", None),
         ("/v1/models", None, "Models", None),
         ("/ready", None, "Probe", None),
     ]
