@@ -7,6 +7,7 @@ from typing import Any, cast
 import pyarrow
 from ray.data import Dataset
 
+from shardline.batch.answers import text_and_finish_reason, token_counts
 from shardline.batch.formats import table_rows
 from shardline.batch.options import Options
 from shardline.batch.output import rows_in_a_part
@@ -65,10 +66,10 @@ class _AnswerTable(Answerer):
 def _answer_columns(outcome: Outcome) -> dict[str, Any]:
     if outcome.code is not None:
         return {"error": outcome.message}
-    choice = outcome.body["choices"][0]
+    text, finish_reason = text_and_finish_reason(outcome.body)
     return {
-        **(outcome.body.get("usage") or {}),
-        "generated_text": choice["message"]["content"] if "message" in choice else choice["text"],
-        "finish_reason": choice["finish_reason"],
+        **token_counts(outcome.body),
+        "generated_text": text,
+        "finish_reason": finish_reason,
         "response": json.dumps(outcome.body),
     }

@@ -10,13 +10,14 @@ from collections.abc import Collection
 from itertools import groupby
 from pathlib import Path
 
+from shardline.batch.answers import CUT_SHORT
 from shardline.batch.identity import job_identity
 from shardline.batch.inputs import Input, Survey
 from shardline.batch.options import Options
 from shardline.batch.output import Output, part_path, rows_in_a_part, saved_parts
 from shardline.batch.progress import Progress
 from shardline.batch.ray_session import ray_session
-from shardline.batch.rows import CUT_SHORT, SUCCESS_ENDING
+from shardline.batch.rows import SUCCESS_ENDING
 from shardline.batch.sender import served_models
 from shardline.errors import ConfigError, GenerationError
 
@@ -113,7 +114,7 @@ def _summarise(files: list[Path], output: Path, seconds: float) -> None:
         with path.open("rb") as lines:
             for line in lines:
                 rows += 1
-                cut_short += CUT_SHORT in line
+                cut_short += any(mark in line for mark in CUT_SHORT)
                 if not line.endswith(SUCCESS_ENDING):
                     errors += 1
                     first = first or "{file}, line {line}: {message}".format_map(json.loads(line)["error"])

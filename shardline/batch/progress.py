@@ -11,6 +11,7 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from shardline.batch.answers import token_counts
 from shardline.batch.rows import Outcome
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Tally:
         self.rows += 1
         if outcome.code is not None:
             self.errors += 1
-        elif usage := outcome.body.get("usage"):
+        elif usage := token_counts(outcome.body):
             self.prompt_tokens += usage["prompt_tokens"]
             self.completion_tokens += usage["completion_tokens"]
 

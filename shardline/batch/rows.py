@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from shardline.contracts.rpc import MAX_REQUEST_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+_ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 ID_FIELDS = ("custom_id", "id")
 CONTENT_FIELDS = ("prompt", "messages", "body")
 _WHOLE_NUMBERS = ("max_tokens", "max_completion_tokens", "min_tokens", "n", "seed", "top_k", "top_logprobs")
@@ -40,7 +42,6 @@ _STREAMING = ("stream", "stream_options")
 KNOWN_FIELDS = OPTIONS | {*ID_FIELDS, *CONTENT_FIELDS, "url", "method"}
 
 SUCCESS_ENDING = b',"error":null}\n'
-CUT_SHORT = b'"finish_reason":"length"'  # No text can match it, since quotation marks in strings are escaped.
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -95,7 +96,7 @@ def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any], version
     A job with a `version_1` record goes on as it began: fewer fields are sent, and the API's `max_tokens` stands.
     """
     fields = {name: value for name, value in fields.items() if not _absent(value)}
-    is_openai_form = "body" in fields and fields.get("url") in (CHAT, COMPLETIONS)
+    is_openai_form = "body" in fields and fields.get("url") in _ROUTES
     if ("prompt" in fields or "messages" in fields) and not is_openai_form:
         sent = _OPTIONS_IN_VERSION_1 if version_1 else OPTIONS
         body = {name: value for name, value in fields.items() if name in sent or name in ("prompt", "messages")}
@@ -111,10 +112,16 @@ def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any], version
         if "prompt" in body and "messages" in body:
             raise BadRow("The row has both 'prompt' and 'messages'. Keep one.")
         url = CHAT if "messages" in body else COMPLETIONS
-    if url not in (CHAT, COMPLETIONS):
-        raise BadRow(f"'url' is {reprlib.repr(url)}; it must be {CHAT} or {COMPLETIONS}.", "invalid_url")
+    if url not in _ROUTES:
+        raise BadRow(f"'url' is {reprlib.repr(url)}; it must be one of {', '.join(_ROUTES)}.", "invalid_url")
     body = {name: _read_option(name, value) if name in OPTIONS else value for name, value in body.items()}
     body = {**defaults, **{name: value for name, value in body.items() if not _absent(value)}}
+    if url == MESSAGES:
+        body.setdefault("max_tokens", 2**31 - 1)  # Required, and shrinks to fit the context.
+    elif url == RESPONSES:
+        body.setdefault("store", False)  # Or a job would push other clients' responses out of the store.
+        if "max_tokens" in body:
+            body.setdefault("max_output_tokens", body.pop("max_tokens"))
     if not isinstance(body["model"], str):
         raise BadRow(f"'model' is {reprlib.repr(body['model'])}; it must be a string.")
     try:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import aiohttp
 
+from shardline.batch.answers import is_answer
 from shardline.batch.rows import COMPLETIONS, Outcome, Request
 from shardline.errors import ConfigError, UnavailableError
 from shardline.system import background
@@ -105,7 +106,7 @@ class Sender:
         pause, server_errors, failing_since = _FIRST_PAUSE, 0, None
         while True:
             status, body = await self._generate(request, served.contexts[request.model])
-            if status == 200 and body.get("choices"):
+            if status == 200 and is_answer(body):
                 if served.fingerprint and body.get("system_fingerprint", served.fingerprint) != served.fingerprint:
                     raise ConfigError(
                         f"{self._server.url} now answers with another checkpoint or other settings than when the job "

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated
 
 from shardline.config.flags import Flag
@@ -11,6 +11,7 @@ from shardline.system.logs import printable
 
 if TYPE_CHECKING:
     from shardline import Client, Options
+    from shardline.cli.http_chat import HttpChat
 
 _CONNECT_SECONDS = 10
 
@@ -20,7 +21,8 @@ CaFile = Annotated[str | None, Flag("Use TLS, and trust the authorities in this 
 
 
 def chat(
-    address: Annotated[str, Flag("The server's gRPC address.", positional=True)] = "127.0.0.1:50051",
+    address: Annotated[str, Flag("The server's gRPC address, or its HTTP URL.", positional=True)] = "127.0.0.1:50051",
+    url: Annotated[str | None, Flag("The same, as `vllm chat` takes it.")] = None,
     system_prompt: Annotated[str | None, Flag("A system message to start with.")] = None,
     quick: Annotated[str | None, Flag("Answer this one message and exit.", "-q")] = None,
     temperature: Annotated[float | None, Flag("0 is greedy. Default: the model's.")] = None,
@@ -31,16 +33,22 @@ def chat(
 ) -> None:
     """Chat with a running server."""
     from shardline import Client  # Here, so that the other commands do not load gRPC for it.
+    from shardline.cli.http_chat import HttpChat
 
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     options: Options = {"temperature": temperature, "max_tokens": max_tokens}
+    address = url or address
+    kind = HttpChat if address.lower().startswith(("http://", "https://")) else Client
     try:
-        client = Client(address, api_key=api_key, tls=tls, ca_file=ca_file)
+        client = kind(address, api_key=api_key, tls=tls, ca_file=ca_file)
     except ValueError as error:
         raise ConfigError(str(error)) from None
-    with client:
+    with client if isinstance(client, Client) else nullcontext():
         try:
-            name = client.model_info(timeout=_CONNECT_SECONDS).name
+            if isinstance(client, Client):
+                name = client.model_info(timeout=_CONNECT_SECONDS).name
+            else:
+                name = client.model_name(_CONNECT_SECONDS)
             if quick is not None:
                 _print_reply(client, [*opening, {"role": "user", "content": quick}], options)
             elif not _converse(client, name, opening, options):
@@ -50,7 +58,7 @@ def chat(
             raise SystemExit(1) from None
 
 
-def _converse(client: "Client", model_name: str, opening: list[dict[str, str]], options: "Options") -> bool:
+def _converse(client: "Client | HttpChat", model_name: str, opening: list[dict[str, str]], options: "Options") -> bool:
     """Run until the input ends. Return False if the last turn failed."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")  # A stray byte must not end the conversation.
@@ -79,7 +87,7 @@ def _converse(client: "Client", model_name: str, opening: list[dict[str, str]], 
                 succeeded = False
 
 
-def _print_reply(client: "Client", messages: list[dict[str, str]], options: "Options") -> str:
+def _print_reply(client: "Client | HttpChat", messages: list[dict[str, str]], options: "Options") -> str:
     """Print a reply as it comes, and return as much of it as came, without its reasoning."""
     text, finish_reason, reasons = "", None, False
     try:
@@ -109,8 +117,8 @@ def _print_reply(client: "Client", messages: list[dict[str, str]], options: "Opt
 def _report(error: ShardlineError) -> None:
     _note(f"Error: {error}")
     if isinstance(error, UnavailableError):
-        _note("Check that `shardline serve` is ready, and that this is the gRPC address that it printed.")
-        _note("A server with TLS needs --tls or --ca-file.")
+        _note("Check that `shardline serve` is ready, and that this is an address that it printed.")
+        _note("A server with TLS needs https://, --tls or --ca-file.")
     elif getattr(error, "field", None) == "messages" and sys.stdin.isatty():
         _note("/clear starts a new conversation.")
 

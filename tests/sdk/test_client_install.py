@@ -31,7 +31,8 @@ def python(tmp_path_factory):
 async def test_the_sdk_and_chat_call_a_server(python, server):
     address = server.front.grpc_address
     program = f"from shardline import *; print(Client('{address}').generate('Hello').text)"
-    for args in (["-c", program], ["-m", "shardline", "chat", address, "-q", "Hello"]):
+    chat = ["-m", "shardline", "chat", "-q", "Hello"]
+    for args in (["-c", program], [*chat, address], [*chat, "--url", server.front.http_url]):
         done = await asyncio.to_thread(python, *args)
         assert (done.stdout, done.returncode) == ("Hi there\n", 0), done.stderr
 
