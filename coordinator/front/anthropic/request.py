@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Union, get_args
 
 from pydantic import Field, TypeAdapter
@@ -11,12 +10,11 @@ from shardline.coordinator.front import limits
 from shardline.coordinator.front.chat_prompt import ChatPrompt, read_chat_prompt
 from shardline.coordinator.front.fields import JsonObject, RequestModel, Validate, brief, invalid, must_be, up_to
 from shardline.coordinator.front.openai.logprobs import Json
-from shardline.coordinator.front.openai.request import ModelField, open_body
+from shardline.coordinator.front.openai.request import ModelField, open_body, unknown_fields
 from shardline.coordinator.front.request import Distribution, GenerationRequest, read_request
 
 # Claude Code starts its system prompt with such a line, and changes it with each request.
 _BILLING_HEADER = "x-anthropic-billing-header"
-_MAX_LOGGED_NAMES = 100
 
 IGNORED = {"metadata", "cache_control", "context_management", "service_tier", "speed", "inference_geo", "diagnostics"}
 
@@ -171,7 +169,8 @@ class ReplyOptions:
     model: str
     stream: bool
     max_tokens: int
-    left_out: list[str]  # Unknown fields and tools, for the log.
+    unknown_fields: list[str]  # For the log, as are the next.
+    hosted_tools: list[str]
 
 
 def read_messages_request(body: bytes, model_names: Sequence[str]) -> tuple[GenerationRequest, ReplyOptions]:
@@ -185,9 +184,8 @@ def read_messages_request(body: bytes, model_names: Sequence[str]) -> tuple[Gene
     generation = read_request([read_prompt(given)], options, given.max_tokens)
     if not given.max_tokens:  # Only fills the prefix cache.
         generation = generation.model_copy(update={"max_tokens": 0})
-    left_out = [f"tools: {tool.type}" for tool in given.tools if tool.type != "custom"][:_MAX_LOGGED_NAMES]
-    left_out += islice((name for name in values if name not in _KNOWN), _MAX_LOGGED_NAMES)
-    return generation, ReplyOptions(given.model or model_names[0], given.stream, given.max_tokens, left_out)
+    left_out = unknown_fields(values, _KNOWN), [tool.type for tool in given.tools if tool.type != "custom"]
+    return generation, ReplyOptions(given.model or model_names[0], given.stream, given.max_tokens, *left_out)
 
 
 def read_prompt(given: CountTokensRequest) -> ChatPrompt:

@@ -17,18 +17,21 @@ class AnthropicRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._unknown_fields = UnknownFieldLog()
+        self._hosted_tools = UnknownFieldLog("Leaving out tools of type %s, which only Anthropic's models know.")
 
     async def messages(self, http: web.Request) -> web.StreamResponse:
         context = self._service.backend().context
         _, options, reply = await generate(http, self._service, read_messages_request)
         with reply:
-            self._unknown_fields.note(options.left_out)
-            options.left_out.clear()  # These may be large, and the reply long.
+            self._unknown_fields.note(options.unknown_fields)
+            self._hosted_tools.note(options.hosted_tools)
+            del options.unknown_fields[:], options.hosted_tools[:]  # These may be large, and the reply long.
             writer = MessageWriter(options, reply, context)
             if options.stream:
                 return await send_events(http, reply, writer)
             (delta,) = await reply.read_all()
-        return await send_json(http, self._service, len(delta.token_ids), lambda: writer.whole(delta))
+        system = {"system_fingerprint": self._service.engine.state.fingerprint}
+        return await send_json(http, self._service, len(delta.token_ids), lambda: writer.whole(delta) | system)
 
     async def count_tokens(self, http: web.Request) -> web.StreamResponse:
         return await answer_aside(http, self._service, _count_tokens)

@@ -118,7 +118,7 @@ def _anthropic_reply_models() -> list[Any]:
     }
     error = _model("MessagesErrorDetails", {"type": str, "message": str})
     return [
-        _model("MessagesReply", message, stop_sequence=str),
+        _model("MessagesReply", message, stop_sequence=str, system_fingerprint=str),
         _model("TokenCount", {"input_tokens": int}),
         _model("MessagesError", {"type": Literal["error"], "error": error, "request_id": str}),
     ]

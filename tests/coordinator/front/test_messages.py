@@ -63,7 +63,9 @@ async def raw_events(http, **options):
 
 
 def without_ids(message):
-    return message.model_dump(exclude_none=True, exclude={"id": True, "content": {"__all__": {"id"}}})
+    return message.model_dump(
+        exclude_none=True, exclude={"id": True, "system_fingerprint": True, "content": {"__all__": {"id"}}}
+    )
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7])
@@ -123,7 +125,9 @@ async def test_a_stream_rebuilds_the_whole_reply(server, client, http, script, o
     assert (usage.cache_read_input_tokens, usage.cache_creation_input_tokens) == (CACHED_TOKENS, 0)
     assert usage.output_tokens <= options["max_tokens"]
 
-    Message.model_validate(await (await http.post("/v1/messages", json=options)).json(), strict=True, extra="forbid")
+    raw = await (await http.post("/v1/messages", json=options)).json()
+    del raw["system_fingerprint"]  # The only field of our own.
+    Message.model_validate(raw, strict=True, extra="forbid")
     events = [EVENT.validate_python(event, strict=True, extra="forbid") for event in await raw_events(http, **options)]
     frame = [(event.type, getattr(event, "index", None)) for event in events if event.type != "content_block_delta"]
     blocks = [(f"content_block_{edge}", index) for index in range(len(whole.content)) for edge in ("start", "stop")]

@@ -1,5 +1,6 @@
 """Metrics, /status, /profile, request ids and the request log."""
 
+import asyncio
 import gzip
 import json
 import logging
@@ -208,3 +209,17 @@ async def test_prompts_are_logged_only_if_asked_and_keys_and_replies_never(log_f
             await client.generate(SECRET)
     assert caplog.text.count("in crash") == 2
     assert (mentions(SECRET), mentions("sesame"), mentions("Abracadabra")) == (4 * enabled, 0, 0)
+
+
+async def test_requests_are_counted_by_route_and_status(server, http):
+    for path in ("/version", "/version", "/v1/models/nope", "/nope", "/v1/messages"):
+        await http.get(path)
+    server.engine.script = []
+    leaving = asyncio.create_task(http.post("/v1/completions", json={"prompt": "Hi"}).__aenter__())
+    await server.engine.submitted.wait()
+    leaving.cancel()
+    await server.engine.aborted()
+    prefix = "shardline_http_requests_total:"
+    counts = {name.removeprefix(prefix): n for name, n in (await samples(http)).items() if name.startswith(prefix)}
+    others = ("/v1/models/{name}:404", "unknown:404", "unknown:405", "/v1/completions:499")
+    assert counts == {"/version:200": 2, **dict.fromkeys(others, 1)}
