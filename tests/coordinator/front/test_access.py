@@ -38,7 +38,7 @@ async def test_every_http_route_but_the_probes_needs_a_key(locked):
         for method, path in routes | others:
             for header in WRONG + RIGHT:
                 headers = {} if header is None else {"Authorization": header}
-                async with http.request(method, path.format(name="smol"), headers=headers) as response:
+                async with http.request(method, path.format(name="smol", id="resp_1"), headers=headers) as response:
                     is_open = header in RIGHT or (method, path) in probes
                     assert (response.status != 401) == is_open, (method, path, header)
                     refused += not is_open
