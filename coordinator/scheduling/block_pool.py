@@ -15,6 +15,9 @@ class BlockPool:
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_by_key
+
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
@@ -53,7 +56,7 @@ class BlockPool:
             self._idle.pop(block, None)
             self._ref_counts[block] += 1
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # Backwards, so that a prefix is evicted from its end and what remains can still be found.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
@@ -61,11 +64,15 @@ class BlockPool:
                 continue
             if block in self._key_by_block:
                 self._idle[block] = None
+                if evict_first:
+                    self._idle.move_to_end(block, last=False)
             else:
                 self._blank.append(block)
 
     def cache(self, block: int, key: bytes) -> None:
-        """Make a held block findable, unless another with the same content already is."""
+        """Make a held block findable, unless another held one with the same content already is."""
+        if self._block_by_key.get(key) in self._idle:
+            self.forget([key])
         if self._block_by_key.setdefault(key, block) == block:
             self._key_by_block[block] = key
 
@@ -74,6 +81,21 @@ class BlockPool:
         for block in blocks:
             if key := self._key_by_block.pop(block, None):
                 del self._block_by_key[key]
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Make the blocks of these keys unfindable, held or not."""
+        for key in keys:
+            if (block := self._block_by_key.pop(key, None)) is not None:
+                del self._key_by_block[block]
+                if block in self._idle:
+                    del self._idle[block]
+                    self._blank.append(block)
+
+    def refresh(self, keys: Iterable[bytes]) -> None:
+        """Count the idle blocks of these keys as just used."""
+        for key in keys:
+            if (block := self._block_by_key.get(key, -1)) in self._idle:
+                self._idle.move_to_end(block)
 
     def check(self, block_tables: Iterable[Sequence[int]]) -> None:
         """Assert that the reference counts and free lists are right, given the blocks of every request."""

@@ -20,6 +20,8 @@ class StepPlan:
     prefill_counts: list[int] = field(default_factory=list)  # Of the last entries; the others decode.
     new_rows: list[worker_pb2.NewRow] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)  # Flat triples (row, index, block).
+    copies: list[int] = field(default_factory=list)  # Flat pairs of blocks (from, to).
+    snapshots: list[worker_pb2.Snapshot] = field(default_factory=list)
     scorings: dict[Request, worker_pb2.Scoring] = field(default_factory=dict)
 
     @property
@@ -50,6 +52,8 @@ def encode_step(plan: StepPlan) -> worker_pb2.Step:
         repeat=plan.repeat,
         speculate=plan.speculates,
         scorings=list(plan.scorings.values()),
+        copies=array("i", plan.copies).tobytes() if plan.copies else None,
+        snapshots=plan.snapshots or None,
     )
 
 

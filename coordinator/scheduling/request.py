@@ -3,6 +3,7 @@
 import sys
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
@@ -21,6 +22,16 @@ class Losses(NamedTuple):
     in_a_row: int = 0
     alone: int = 0  # Of those, how many ran nothing else.
     length: int = 0  # The request's tokens at the latest.
+
+
+@dataclass(slots=True)
+class Holding:
+    """A request's blocks in one cache group."""
+
+    blocks: list[int]
+    # In runs of a block's positions:
+    first: int = 0  # Where they start.
+    published: int = 0  # Up to where they have been offered to the prefix cache.
 
 
 class Request:
@@ -53,25 +64,31 @@ class Request:
         self.row = -1
         self.slice_end = 0  # The length from which it gives way to a client with nothing running.
         self.matcher: int | None = None  # Its slot in the scheduler's MatcherPool, kept through a preemption.
-        self.blocks: list[int] = []
+        self.holdings: dict[object, Holding] = {}  # By cache group.
+        self.reserved = 0  # The positions for which every block table has blocks.
         self.computed = 0  # The positions with KV after the steps in flight, if these keep no draft and draw no stop.
-        self.published_blocks = 0  # How many of `blocks` have been offered to the prefix cache.
+        # The block edges from which later requests are likely to go on, so that a state or a window there is kept.
+        self.resume_points: list[int] = []
 
         # Were prefixes shared between clients, one could tell from `cached_tokens` what another had sent.
-        self._root_key = sha256(client.to_bytes(4, "big") + cache_salt).digest()
+        self.root_key = sha256(client.to_bytes(4, "big") + cache_salt).digest()
         self._block_keys: list[bytes] = []
 
     @property
     def ended(self) -> bool:
         return self.finish_reason is not None or self.not_finite or self.grammar_failure is not None
 
+    @property
+    def blocks(self) -> list[int]:
+        return [block for held in self.holdings.values() for block in held.blocks]
+
     def block_keys(self, start: int, stop: int, block_size: int, lookahead: int) -> Iterator[bytes]:
         """The keys of these full blocks, hashed on demand. Each covers all tokens up to `lookahead` past its end."""
         keys = self._block_keys
         for index in range(start, stop):
-            if index == len(keys):
-                content = self.tokens[index * block_size : (index + 1) * block_size + lookahead].tobytes()
-                keys.append(sha256((keys[-1] if keys else self._root_key) + content).digest())
+            while (done := len(keys)) <= index:
+                content = self.tokens[done * block_size : (done + 1) * block_size + lookahead].tobytes()
+                keys.append(sha256((keys[-1] if keys else self.root_key) + content).digest())
             yield keys[index]
 
 

@@ -7,21 +7,22 @@ or block may go to a new owner while steps that use it for the old one are still
 import time
 from array import array
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, cycle
 from typing import NamedTuple
 
+from shardline.config.cache_groups import CacheGroups
 from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.coordinator.engine.interface import EngineStats
 from shardline.coordinator.scheduling import messages
 from shardline.coordinator.scheduling.block_pool import BlockPool
+from shardline.coordinator.scheduling.cache.manager import CacheManager, Hit
 from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
 from shardline.coordinator.scheduling.matchers import MatcherPool
 from shardline.coordinator.scheduling.messages import StepPlan
 from shardline.coordinator.scheduling.pacing import Pacer
-from shardline.coordinator.scheduling.prefix_cache import PrefixCache
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
 from shardline.v1 import worker_pb2
 
@@ -38,11 +39,12 @@ class Limits:
     prefix_caching: bool = True
     speculation: Speculation | None = None
     global_priority: bool = False  # Whether a priority counts against other clients' requests too.
+    groups: CacheGroups = field(default_factory=CacheGroups)
 
 
 class _Admission(NamedTuple):
     request: Request
-    hits: list[int]  # The cached blocks that it starts from.
+    hit: Hit
     victims: list[Request]  # Other clients' requests, to be preempted first.
 
 
@@ -55,7 +57,6 @@ class Scheduler:
         self._width = speculation.width if speculation else 1
         self._gate = speculation and SpeculationGate(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
         lookahead, self._draft_slots = (speculation.lookahead, speculation.draft_slots) if speculation else (0, 0)
-        self._cache = PrefixCache(self._pool, limits.block_size, lookahead, limits.prefix_caching)
         self._drafts_in_flight = 0  # The most by which any row can be ahead of its `computed`.
         # Admission leaves this many blocks for running requests to grow into.
         self._watermark = limits.num_blocks // 100
@@ -63,6 +64,9 @@ class Scheduler:
         self._matchers = MatcherPool(2 * limits.max_rows)  # So that a row's next request need not wait for a compile.
         self._usable_rows = min(limits.max_rows, limits.max_step_tokens)  # Each takes a token of every step.
         self._waiting = FairQueue(self._pool, self._usable_rows, limits.max_step_tokens, limits.global_priority)
+        self._cache = CacheManager(
+            self._pool, limits.groups, limits.block_size, lookahead, limits.prefix_caching, self._waiting.charge
+        )
         self._running: list[Request] = []  # Oldest first. Only the youngest can be inside its prompt.
         self._in_flight: deque[StepPlan] = deque()
         self._planned_steps = 0
@@ -78,8 +82,8 @@ class Scheduler:
 
     def cached_length(self, request: Request) -> int:
         """How many of its tokens the request would not have to compute here."""
-        self._cache.publish_chunks()
-        return len(self._cache.find(request)) * self._limits.block_size
+        self._cache.settle()
+        return self._cache.find(request).tokens
 
     def can_start(self, request: Request) -> bool:
         return not self.waiting and self._find_room(request) is not None
@@ -106,7 +110,8 @@ class Scheduler:
         return taken + self.take_waiting()
 
     def add(self, request: Request) -> None:
-        assert self._blocks_for(request.max_length - 1) <= self._pool.size, "the request can never fit"
+        most_blocks = self._limits.groups.blocks_for(request.max_length - 1, self._limits.block_size)
+        assert most_blocks <= self._pool.size, "the request can never fit"
         if request.sampling.grammar is None:
             self._waiting.add(request)
         else:
@@ -139,7 +144,7 @@ class Scheduler:
 
     def plan(self) -> worker_pb2.Step | None:
         """The next step, or None if there is nothing to run or enough is in flight already."""
-        self._cache.publish_chunks()
+        self._cache.settle()
         if not self._pacer.wants_step(self._in_flight):
             return None
         plan = StepPlan(self._planned_steps + 1, next(_serials))
@@ -224,10 +229,9 @@ class Scheduler:
 
     def check(self) -> None:
         """Assert that every row and block is accounted for."""
-        self._pool.check(request.blocks for request in self._running)
+        self._cache.check(self._running)
         rows = [request.row for request in self._running]
         assert sorted(rows + self._free_rows) == list(range(self._limits.max_rows))
-        assert all(self._blocks_for(request.computed) <= len(request.blocks) for request in self._running)
         assert not any(_is_prefilling(request) for request in self._running[:-1])
         assert not any(request.blocks or request.ended for request in self._waiting)
         self._waiting.check(self._running)
@@ -250,32 +254,32 @@ class Scheduler:
         if repeat == 1:
             return 1
         repeat = min(repeat, max(request.max_length - 1 - request.computed for request in decoding))
-        # A run must not force a preemption. It takes at most one block a row for every block_size tokens.
-        affordable = self._pool.free // len(decoding) * self._limits.block_size // width
-        return max(1, min(repeat, affordable))
+        # A run must not force a preemption. A row takes at most one block a table for every block_size tokens.
+        affordable = self._pool.free // (len(decoding) * self._cache.tables) * self._limits.block_size
+        return max(1, min(repeat, (affordable - self._draft_slots) // width))
 
     def _plan_decodes(self, plan: StepPlan, decoding: list[Request], may_preempt: bool) -> bool:
         """Add the decodes to the plan, with their new blocks. Returns whether the pool had room for all of them."""
-        block_size, repeat = self._limits.block_size, plan.repeat
+        repeat = plan.repeat
         reach = repeat + self._drafts_in_flight + (plan.most_drafts + self._draft_slots if plan.speculates else 0)
-        needs = {
-            request: self._blocks_for(min(request.computed + reach, request.max_length - 1)) - len(request.blocks)
+        goals = {
+            request: min(request.computed + reach, request.max_length - 1)
             for request in decoding
-            if request.computed + reach > len(request.blocks) * block_size
+            if request.computed + reach > request.reserved
         }
-        needs = {request: blocks for request, blocks in needs.items() if blocks > 0}
+        needs = {request: blocks for request, goal in goals.items() if (blocks := self._cache.needs(request, goal))}
         had_room = sum(needs.values()) <= self._pool.free
         if not had_room and may_preempt:
-            # The last request left is never taken: alone, any fits the pool.
-            while sum(needs.values()) > self._pool.free:
+            # The last request left is never taken: alone, any fits the pool once its steps in flight have ended.
+            while sum(needs.values()) > self._pool.free and len(self._running) > 1:
                 self._preempt(victim := next(self._waiting.victims()).request)
                 needs.pop(victim, None)
             decoding = [request for request in decoding if request.added_in_step != NOT_RUNNING]
         for request, blocks in needs.items():
             if blocks <= self._pool.free:
-                self._grow(plan, request, len(request.blocks) + blocks)
+                self._cache.reserve(plan, request, goals[request])
             else:
-                decoding.remove(request)  # It sits a step out, as a finishing row is about to make room.
+                decoding.remove(request)  # It sits a step out, as a step in flight is about to make room.
         for request in decoding:
             computed = request.computed + repeat
             request.computed = computed if computed < request.max_length else request.max_length - 1
@@ -290,22 +294,24 @@ class Scheduler:
     def _plan_chunk(self, plan: StepPlan, request: Request, budget: int) -> int:
         # Every row took a token of the budget when it was admitted, so the rows never outnumber it.
         assert budget > 0
-        tokens = min(budget, len(request.tokens) - request.computed)
+        tokens = self._cache.reserve_chunk(plan, request, min(budget, len(request.tokens) - request.computed))
+        if not tokens:
+            return 0
         messages.plan_scoring(plan, request, tokens)
         request.computed += tokens
         plan.entries.append(request)
         plan.prefill_counts.append(tokens)
-        self._cache.note_chunk(request)
         return tokens
 
     def _admit(self, plan: StepPlan, budget: int) -> None:
-        while self._waiting and budget:
+        while self._waiting and budget and not (self._running and _is_prefilling(self._running[-1])):
             # Each layer writes all of a step's KV before it attends, so even this step's blocks can be hit.
             self._cache.publish_chunks()
             admission = self._next_admission()
-            if admission is None or admission.victims:  # They are in this step, so a later plan preempts them.
+            # Victims are in this step, so a later plan preempts them.
+            if admission is None or admission.victims or self._cache.is_unwritten(admission.hit):
                 return
-            self._place(plan, admission.request, admission.hits)
+            self._place(plan, admission.request, admission.hit)
             budget -= self._plan_chunk(plan, admission.request, budget)
 
     def _next_admission(self) -> _Admission | None:
@@ -319,43 +325,29 @@ class Scheduler:
         running, free = len(self._running), self._pool.free
         if running == self._usable_rows and not may_preempt:
             return None
-        hits = self._cache.find(request)
-        needed = self._blocks_for(len(request.tokens)) - len(hits) + self._pool.count_idle(hits)
+        hit = self._cache.find(request)
         victims: list[Request] = []
-        candidates = self._waiting.victims_for(request, needed) if may_preempt else iter(())
-        while running == self._usable_rows or needed + (self._watermark if running else 0) > free:
+        candidates = self._waiting.victims_for(request, hit.needed) if may_preempt else iter(())
+        while running == self._usable_rows or hit.needed + (self._watermark if running else 0) > free:
             if (victim := next(candidates, None)) is None:
                 return None
             victims.append(victim.request)
             running, free = running - 1, free + victim.freed_blocks
-        return _Admission(request, hits, victims)
+        return _Admission(request, hit, victims)
 
-    def _place(self, plan: StepPlan, request: Request, hits: list[int]) -> None:
+    def _place(self, plan: StepPlan, request: Request, hit: Hit) -> None:
         self._running.append(request)
-        self._waiting.charge(request, self._pool.count_idle(hits))
-        self._pool.share(hits)
         request.row = self._free_rows.pop()
         request.added_in_step = plan.serial
-        request.blocks = hits
-        request.published_blocks = len(hits)
-        request.computed = len(hits) * self._limits.block_size
+        request.computed = hit.tokens
         self._waiting.start(request, plan.id)
-        for index, block in enumerate(hits):
-            plan.new_blocks += (request.row, index, block)
-        self._grow(plan, request, self._blocks_for(len(request.tokens)))
         plan.new_rows.append(messages.encode_new_row(request))
+        self._cache.start(plan, request, hit)
         if request.cached_tokens is None:
             request.cached_tokens, request.scheduled_at = request.computed, time.monotonic()
             if self._limits.prefix_caching:
                 self._totals.prefix_query_tokens += request.prompt_length
                 self._totals.prefix_hit_tokens += request.computed
-
-    def _grow(self, plan: StepPlan, request: Request, total_blocks: int) -> None:
-        self._waiting.charge(request, total_blocks - len(request.blocks))
-        for index in range(len(request.blocks), total_blocks):
-            block = self._pool.allocate()
-            request.blocks.append(block)
-            plan.new_blocks += (request.row, index, block)
 
     def _remove(self, request: Request) -> None:
         self._drop(request)
@@ -363,17 +355,11 @@ class Scheduler:
 
     def _drop(self, request: Request) -> None:
         """Take back a running request's row and blocks. Results still in flight for it will be ignored."""
-        free = self._pool.free
-        self._cache.release(request)
-        self._waiting.stop(request, self._pool.free - free)
+        self._waiting.stop(request, self._cache.release(request))
         self._running.remove(request)
         self._free_rows.append(request.row)
         request.added_in_step = NOT_RUNNING
-        request.blocks = []
-        request.computed = request.published_blocks = 0
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._limits.block_size)
+        request.computed = 0
 
 
 def _is_prefilling(request: Request) -> bool:
