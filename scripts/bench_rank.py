@@ -47,10 +47,12 @@ class LoneRank:
         )
         with mock.patch.object(startup, "Group", NoCollectives):
             started = startup.Startup(settings, folder, 0, 0, 1)
-        self._loaded, blocks = started.load(lambda *_: None), -(-CHAT.context // settings.block_size)
+        self._loaded = started.load(lambda *_: None)
+        groups, size = started.runner.pool.layout.groups, settings.block_size
+        blocks = groups.state_blocks + len(groups.windows) * -(-CHAT.context // size)
         self.summary = started.finish(blocks)
         self.runner, self.device = started.runner, started.device
-        self._scheduler = Scheduler(Limits(blocks, settings.block_size, 1, TOKENS_IN, prefix_caching=False))
+        self._scheduler = Scheduler(Limits(blocks, size, 1, TOKENS_IN, prefix_caching=False, groups=groups))
 
     def seconds(self, tokens_out: int) -> float:
         """Of one request. Its ids are this rank's, since the others' would embed as zeros."""
@@ -79,7 +81,9 @@ class LoneRank:
             if isinstance(moe, Moe):
                 idle = layers * (moe.routed - moe.top_k) * 3 * len(moe.held(scope).width) * spec.hidden
                 unread += idle * (spec.quantization.formats[0].weight_bytes if spec.quantization else value_bytes)
-        cache = (TOKENS_IN + TOKENS_OUT / 2) * loaded.block_bytes / self._settings.block_size
+        context = TOKENS_IN + TOKENS_OUT / 2
+        paged = sum(min(context, window or context) for window in loaded.windows) / self._settings.block_size
+        cache = (paged + 2 * loaded.state_blocks) * loaded.block_bytes  # A state is read and written.
         return loaded.weight_bytes - unread + cache
 
 

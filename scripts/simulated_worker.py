@@ -47,8 +47,9 @@ def join(link: CoordinatorLink, blocks: int) -> None:
     link.send(pb.WorkerMessage(prepared=prepared))
     assert link.receive().setup.rank == link.slot
     loaded = pb.Loaded(
-        capacity_blocks=blocks, device="cpu", device_name="a simulation", dtype="float32", max_step_tokens=8192
-    )
+        capacity_blocks=blocks, device="cpu", device_name="a simulation", dtype="float32", max_step_tokens=8192,
+        windows=[0],
+    )  # fmt: skip
     link.send(pb.WorkerMessage(loaded=loaded))
     link.receive()
     link.send(pb.WorkerMessage(ready=pb.Ready()))

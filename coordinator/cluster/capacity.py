@@ -1,25 +1,33 @@
 """Sizing the KV pool and the context from the model, the flags and what the workers measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from shardline.config.cache_groups import CacheGroups
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.models.attention import Attention
+from shardline.models.recurrent import Recurrent
 from shardline.models.spec import ModelSpec
 from shardline.v1 import worker_pb2
+
+_MORE_BLOCKS = "raise --num-gpu-blocks-override"
 
 
 @dataclass(frozen=True)
 class Capacity:
     num_blocks: int
     max_model_len: int
+    groups: CacheGroups = field(default_factory=CacheGroups)
 
 
 def check_context(settings: Settings, spec: ModelSpec) -> None:
     """Refuse a --max-model-len that is known not to fit before anything is loaded."""
     blocks = settings.num_gpu_blocks_override
-    if blocks is not None and blocks * settings.block_size < spec.max_context:
-        _check_pool(settings, blocks, "raise --num-gpu-blocks-override")
+    # Other cache groups depend on the dtype, which the workers choose.
+    is_plain = not (spec.has(Recurrent) or any(isinstance(each, Attention) and each.window for each in spec.sublayers))
+    if blocks is not None and is_plain and blocks * settings.block_size < spec.max_context:
+        _check_pool(settings, blocks * settings.block_size, _MORE_BLOCKS)
     if settings.max_model_len is not None and settings.max_model_len > spec.max_context:
         raise ConfigError(
             f"--max-model-len is {settings.max_model_len}, but the model's context is {spec.max_context} "
@@ -33,7 +41,9 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
     more_memory = "free some memory"
     if tightest.device == "cuda":
         more_memory = "raise --gpu-memory-utilization or --tensor-parallel-size"
-    if tightest.capacity_blocks == 0:
+    groups = CacheGroups(tuple(tightest.windows), tightest.state_blocks)
+    fewest = groups.blocks_for(1, settings.block_size)
+    if tightest.capacity_blocks < fewest:
         raise ConfigError(
             f"No memory is left for the KV cache on {tightest.device_name} after "
             f"{tightest.weight_bytes / 2**30:.1f} GiB of weights. Lower --max-num-batched-tokens or "
@@ -45,26 +55,31 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
             f"--num-gpu-blocks-override is {num_blocks}, more than memory holds. "
             f"Use {tightest.capacity_blocks} or less, or {more_memory}."
         )
-    _check_pool(settings, num_blocks, more_memory)
-    fitted = min(spec.max_context, num_blocks * settings.block_size)
-    return Capacity(num_blocks, settings.max_model_len or fitted)
+    if num_blocks < fewest:
+        raise ConfigError(
+            f"--num-gpu-blocks-override is {num_blocks}, but the shortest request of this model takes {fewest} blocks. "
+            f"Use {fewest} or more."
+        )
+    fitted = groups.longest_context(num_blocks, settings.block_size, spec.max_context)
+    _check_pool(settings, fitted, more_memory if num_blocks == tightest.capacity_blocks else _MORE_BLOCKS)
+    return Capacity(num_blocks, settings.max_model_len or fitted, groups)
 
 
 def describe_memory(settings: Settings, loaded: Sequence[worker_pb2.Loaded], capacity: Capacity) -> str:
     weights, blocks = sum(rank.weight_bytes for rank in loaded), capacity.num_blocks
+    groups, size = capacity.groups, settings.block_size
     return (
         f"Loaded {weights / 2**30:.2f} GiB of {loaded[0].dtype} weights on {loaded[0].device_name}. "
-        f"KV cache: {blocks * settings.block_size:,} tokens in {plural(blocks, 'block')} "
-        f"({blocks * sum(rank.block_bytes for rank in loaded) / 2**30:.2f} GiB)."
-    )
+        f"KV cache: {groups.kv_tokens(blocks, size):,} tokens in {plural(blocks, 'block')} "
+        f"({blocks * sum(rank.block_bytes for rank in loaded) / 2**30:.2f} GiB). {groups.describe_request(size)}"
+    ).rstrip()
 
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _check_pool(settings: Settings, num_blocks: int, other_fix: str) -> None:
-    tokens = num_blocks * settings.block_size
+def _check_pool(settings: Settings, tokens: int, other_fix: str) -> None:
     if settings.max_model_len is not None and settings.max_model_len > tokens:
         raise ConfigError(
             f"--max-model-len is {settings.max_model_len}, but the KV cache holds {tokens} tokens. "

@@ -166,6 +166,7 @@ class Cluster:
             prefix_caching=settings.enable_prefix_caching,
             speculation=settings.speculation,
             global_priority=settings.scheduling_policy == "priority",
+            groups=capacity.groups,
         )
         send_compile = partial(gang.send_compile, vocabulary=self._vocabulary)
         replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, send_compile, self.abandon)

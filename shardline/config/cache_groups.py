@@ -12,6 +12,25 @@ class CacheGroups(NamedTuple):
     windows: tuple[int, ...] = (0,)  # Of each block table's layers, or 0 if they attend to the whole context.
     state_blocks: int = 0  # Those of one recurrent state.
 
+    @property
+    def growing_tables(self) -> int:
+        """Those by which the pool's size is stated in tokens: of the whole context, or else all."""
+        return self.windows.count(0) or len(self.windows)
+
+    def kv_tokens(self, blocks: int, block_size: int) -> int:
+        return blocks // self.growing_tables * block_size
+
+    def describe_request(self, block_size: int) -> str:
+        """A sentence on how many of the `kv_tokens` a request takes, unless that is simply its length."""
+        windows = sum(window_blocks(window, block_size) for window in self.windows if window)
+        tokens = self.kv_tokens(self.state_blocks + windows, block_size)
+        if not tokens:
+            return ""
+        if all(self.windows):
+            return f"A request takes at most {tokens:,} of them, since all attention has a sliding window."
+        parts = " and ".join(["recurrent state"] * bool(self.state_blocks) + ["sliding windows"] * bool(windows))
+        return f"Besides its length, a request takes {'up to ' * bool(windows)}{tokens:,} of them for its {parts}."
+
     def blocks_for(self, tokens: int, block_size: int) -> int:
         """The fewest with which a request can grow to this length."""
         paged = -(-tokens // block_size)

@@ -47,7 +47,7 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
         least = min(each.weight_bytes for each in spec.quantization.formats)
     for rank, shard in zip(layout.ranks, layout.shards, strict=True):
         doubt = rank.working + CONTEXT_BYTES + len(shard.vocab) * spec.hidden * (layout.value_bytes - least)
-        if rank.left + doubt + layout.draft_copy_bytes(shard) < layout.needed_tokens * rank.kv_per_token:
+        if rank.left + doubt + layout.draft_copy_bytes(shard) < layout.needed_blocks * layout.block_bytes(shard):
             raise ConfigError(explain_misfit(layout, len(gpus), find_remedies(layout, len(gpus))))
 
 
@@ -108,7 +108,8 @@ def shortfall(layout: Layout) -> str:
     rank, taken = min(layout.ranks, key=lambda rank: rank.left), layout.card.taken_bytes
     others = f" (other programs hold {taken / GIB:.1f} GiB of a GPU)" if taken > GIB else ""
     if layout.room_blocks:
-        return f"the KV cache would hold {layout.kv_tokens:,} tokens, and {layout.needed_tokens:,} are needed{others}"
+        needed = layout.groups.kv_tokens(layout.needed_blocks, layout.settings.block_size)
+        return f"the KV cache would hold {layout.kv_tokens:,} tokens, and {needed:,} are needed{others}"
     return (
         f"a rank may use {rank.allowance / GIB:.1f} GiB{others}, but needs {rank.weights / GIB:.1f} GiB for weights "
         f"and {(rank.tables + rank.working) / GIB:.1f} GiB to work in, before any KV cache"
@@ -133,7 +134,9 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
 
     def shorter(changes: Changes) -> Changes | None:
         # A shorter context has smaller tables, so there may be room for one where there was none.
-        for context in (replan(layout, changes).kv_tokens, _USEFUL_CONTEXT, _SHORTEST_CONTEXT):
+        changed = replan(layout, changes)
+        room = changed.groups.longest_context(changed.blocks, settings.block_size, 2 * layout.context)
+        for context in (room, _USEFUL_CONTEXT, _SHORTEST_CONTEXT):
             context = context * 19 // 20 // _SHORTEST_CONTEXT * _SHORTEST_CONTEXT or context  # The plan may be 5% off.
             useful = _SHORTEST_CONTEXT <= context < layout.context
             if useful and works(less := changes | {"max_model_len": context}):

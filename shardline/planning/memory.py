@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardline.config.settings import Settings
+from shardline.models.cache_layout import lay_out_cache
 from shardline.models.costs import weight_bytes
 from shardline.models.defaults import (
     GRAPH_BYTES,
@@ -18,6 +19,7 @@ from shardline.models.defaults import (
     loads_mtp_head,
     plan_shards,
 )
+from shardline.models.recurrent import Recurrent
 from shardline.models.sharding import Shard
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.models.sublayer import StepSize
@@ -63,6 +65,9 @@ class Layout:
         self.drafts = loads_mtp_head(settings)
         self.layers = Counter(spec.built_layers(self.drafts))
         self.shards = plan_shards(settings, spec)
+        sizes = (self.context, settings.block_size, self.cache_bytes, self.value_bytes)
+        self.cache = lay_out_cache(spec, len(self.shards), self.drafts, *sizes)
+        self.groups = self.cache.groups
 
     def draft_copy_bytes(self, shard: Shard) -> int:
         """The MTP head's own copies of the embedding and the LM head."""
@@ -81,7 +86,7 @@ class Layout:
                 weight_bytes(spec, shard, self.value_bytes, self.drafts) + self.draft_copy_bytes(shard),
                 self._table_bytes(),
                 self._working_bytes(shard),
-                self._kv_bytes_per_token(shard),
+                self.block_bytes(shard) * self.groups.growing_tables // self.settings.block_size,
             )
             for shard in self.shards
         ]
@@ -89,36 +94,39 @@ class Layout:
     @property
     def room_blocks(self) -> int:
         """The KV blocks that the tightest rank has room for."""
-        size = self.settings.block_size
-        blocks = min(max(0, rank.left) // max(1, rank.kv_per_token * size) for rank in self.ranks)
-        return min(blocks, _MOST_SLOTS // size)
+        ranks = zip(self.ranks, self.shards, strict=True)
+        blocks = min(max(0, rank.left) // max(1, self.block_bytes(shard)) for rank, shard in ranks)
+        return min(blocks, _MOST_SLOTS // self.settings.block_size)
+
+    @property
+    def blocks(self) -> int:
+        return min(self.room_blocks, self.settings.num_gpu_blocks_override or _MOST_SLOTS)
 
     @property
     def kv_tokens(self) -> int:
-        return min(self.room_blocks, self.settings.num_gpu_blocks_override or _MOST_SLOTS) * self.settings.block_size
+        return self.groups.kv_tokens(self.blocks, self.settings.block_size)
 
     @property
-    def needed_tokens(self) -> int:
+    def needed_blocks(self) -> int:
         """The smallest KV cache with which `serve` starts."""
-        size = self.settings.block_size
-        return size * max(-(-(self.settings.max_model_len or 1) // size), self.settings.num_gpu_blocks_override or 1)
+        blocks = self.groups.blocks_for(self.settings.max_model_len or 1, self.settings.block_size)
+        return max(blocks, self.settings.num_gpu_blocks_override or 1)
 
     @property
     def fits(self) -> bool:
-        return self.kv_tokens >= self.needed_tokens
+        return self.blocks >= self.needed_blocks
 
     @property
     def longest_context(self) -> int:
-        return min(self.kv_tokens, self.context)
+        return self.groups.longest_context(self.blocks, self.settings.block_size, self.context)
 
-    def _kv_bytes_per_token(self, shard: Shard) -> int:
-        scope, sizes = self.spec.scope(shard), (self.cache_bytes, self.value_bytes)
-        return int(sum(count * layer.mixer.cache(scope).bytes(*sizes) for layer, count in self.layers.items()))
+    def block_bytes(self, shard: Shard) -> int:
+        return self.cache.ranks[shard.rank].block_bytes
 
     def _table_bytes(self) -> int:
         """As worker/step/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self.context
-        row = 2 * spec.vocab + context + -(-context // settings.block_size)
+        row = 2 * spec.vocab + context + len(self.groups.windows) * -(-context // settings.block_size)
         rope = sum(each.dim for each in {layer.mixer.rope for layer in self.layers})
         return 4 * (settings.max_num_seqs * row + context * rope)
 
@@ -130,11 +138,17 @@ class Layout:
             graphed = min(self.step_tokens, largest)
             total += self._scratch_bytes(shard, graphed, eager=False)
         total += self.drafts * self.step_tokens * self.spec.hidden * self.value_bytes  # Kept for the head's cache.
+        if state := self.cache.ranks[shard.rank].state:
+            layers = sum(count for layer, count in self.layers.items() if isinstance(layer.mixer, Recurrent))
+            total += 4 * layers * self._verified_tokens() * state.record_width
         return total + (len(self.shards) > 1) * _COLLECTIVE_BYTES
 
+    def _verified_tokens(self) -> int:
+        rows, speculation = self.settings.max_num_seqs, self.settings.speculation
+        return speculation.most_rows(rows, self.step_tokens) * speculation.width if speculation else 0
+
     def _sampler_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
-        rows, speculation, vocab = self.settings.max_num_seqs, self.settings.speculation, self.spec.vocab
-        verified = speculation.most_rows(rows, self.step_tokens) * speculation.width if speculation else 0
+        rows, verified, vocab = self.settings.max_num_seqs, self._verified_tokens(), self.spec.vocab
         draws = min(tokens, max(rows, verified))
         filtered = draws if eager else min(draws, max(MOST_GRAPHED_FILTERS, verified))
         gathered = 2 * vocab * self.value_bytes if len(self.shards) > 1 else 0

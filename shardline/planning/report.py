@@ -127,6 +127,8 @@ def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
     settings, ranks, notes = layout.settings, len(layout.shards), []
     if settings.max_model_len is None and layout.longest_context < layout.spec.max_context:
         notes.append(f"The KV cache cuts the context short of the model's {layout.spec.max_context:,} tokens.")
+    if request := layout.groups.describe_request(settings.block_size):
+        notes.append(f"Requests share the KV cache's {layout.kv_tokens:,} tokens. {request}")
     if found := find_as_fast(layout):
         fewer, chat = len(found[0].shards), found[1]
         replicas = ranks * settings.data_parallel_size // fewer

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardline.checkpoint.formats import Format
 from shardline.models.costs import head_format, total, weights_read
+from shardline.models.recurrent import Recurrent
 from shardline.models.sharding import Shard
 from shardline.models.spec import ModelSpec
 from shardline.models.sublayer import Scope
@@ -27,7 +28,7 @@ def floor(workload: Workload, spec: ModelSpec, peak: PeakRates, shard: Shard | N
 
 
 def _least_seconds(shapes: Shapes, spec: ModelSpec, scope: Scope, peak: PeakRates) -> float:
-    """Prefill's FLOPs at the peak rate, plus decode's weight and KV bytes at full bandwidth."""
+    """Prefill's FLOPs at the peak rate, plus decode's weight, KV and state bytes at full bandwidth."""
 
     def size(form: Format | None) -> float:
         return form.weight_bytes if form else peak.value_bytes
@@ -40,10 +41,11 @@ def _least_seconds(shapes: Shapes, spec: ModelSpec, scope: Scope, peak: PeakRate
 
     a_token = sum(weights / speed(form) for form, weights in weights_read(spec, scope.shard, 1).items())
     flops = 2 * sum(n for n, _ in shapes) * a_token
+    state = sum(n * each.state_bytes(scope) for each, n in spec.sublayers.items() if isinstance(each, Recurrent))
     read = 0.0
     for (prompt, out), requests in Counter(shapes).items():
         flops += requests * sum(count * each.attention_flops(scope, prompt) for each, count in spec.sublayers.items())
-        read += requests * (out - 1) * cache(prompt + out / 2)
+        read += requests * (out - 1) * (cache(prompt + out / 2) + 2 * state)  # A state is written back.
     head = len(scope.shard.vocab) * spec.hidden * size(head_format(spec))
     batches = Counter(sum(out > step for _, out in shapes) for step in range(1, max(out for _, out in shapes)))
     for tokens, steps in batches.items():

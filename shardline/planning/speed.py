@@ -44,7 +44,8 @@ def find_as_fast(layout: Layout) -> tuple[Layout, Speed] | None:
 
 def _speed(layout: Layout, name: str) -> Speed | None:
     workload, card = WORKLOADS[name], layout.card
-    has_room = workload.context <= layout.longest_context and sum(map(sum, workload.shapes)) <= layout.kv_tokens
+    blocks = sum(layout.groups.blocks_for(sum(shape), layout.settings.block_size) for shape in workload.shapes)
+    has_room = workload.context <= layout.longest_context and blocks <= layout.blocks
     if not (has_room and len(workload.shapes) <= layout.settings.max_num_seqs and card.bytes_per_second and card.flops):
         return None
     peak = PeakRates(card.bytes_per_second, card.flops, layout.value_bytes, layout.cache_bytes, card.has_fp8)

@@ -36,7 +36,8 @@ class Driver:
         startup.load(lambda *_: None)
         startup.finish(blocks)
         self.runner, self.compiles, self._vocabulary = startup.runner, 0, vocabulary
-        self.limits = Limits(blocks, BLOCK_SIZE, 6, step_tokens, speculation=settings.speculation)
+        groups = self.runner.pool.layout.groups
+        self.limits = Limits(blocks, BLOCK_SIZE, 6, step_tokens, speculation=settings.speculation, groups=groups)
         self.scheduler = Scheduler(self.limits)
 
     def run(self, requests: list[Request], steps: int = 10_000) -> list[Request]:

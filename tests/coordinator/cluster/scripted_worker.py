@@ -77,7 +77,8 @@ class ScriptedRank:
             case "setup", _:
                 self.setup = message.setup
                 self.send(load_progress={"loaded_bytes": 1, "total_bytes": 10})
-                self.send(loaded={"capacity_blocks": 8 + self.hello.slot, "device": "cpu", "max_step_tokens": 64})
+                sizes = {"capacity_blocks": 8 + self.hello.slot, "max_step_tokens": 64, "windows": [0]}
+                self.send(loaded=sizes | {"device": "cpu"})
             case "allocate", _:
                 self.send(ready={"summary": f"{message.allocate.num_blocks} blocks"})
             case "compile", _:
