@@ -127,8 +127,8 @@ class Layout:
         """As worker/step/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self.context
         row = 2 * spec.vocab + context + len(self.groups.windows) * -(-context // settings.block_size)
-        rope = sum(each.dim for each in {layer.mixer.rope for layer in self.layers})
-        return 4 * (settings.max_num_seqs * row + context * rope)
+        ropes = {layer.mixer.rope for layer in self.layers if not isinstance(layer.mixer, Recurrent)}
+        return 4 * (settings.max_num_seqs * row + context * sum(rope.dim for rope in ropes))
 
     def _working_bytes(self, shard: Shard) -> int:
         settings = self.settings

@@ -64,6 +64,7 @@ class FakeWorker:
         new_blocks = dict(zip(zip(triples[::3], triples[1::3], strict=True), triples[2::3], strict=True))
         assert len(new_blocks) * 3 == len(triples)
         self._tables |= new_blocks
+        self._begin(step)
         rows = [self._rows[row] for row in array("i", step.rows)]
         assert rows and len(rows) == len({row.options.row for row in rows})
         full = [row for row in rows if len(row.tokens) == row.options.max_length and not self._stopped(row)]
@@ -79,15 +80,17 @@ class FakeWorker:
         ]
         tokens = []
         for _ in range(step.repeat):
-            starts = [row.computed for row in rows]
+            starts, spans = [row.computed for row in rows], []
             for row, count in zip(rows, counts, strict=True):
                 row.drafts = row.drafts if step.speculate else []
+                spans += [] if row.frozen else [(row, row.computed, row.computed + count + len(row.drafts))]
                 self._write_kv(row, count)
             tokens += [token for row in rows for token in (self._verify(row) if step.speculate else [self._draw(row)])]
             for row, start in zip(rows, starts, strict=True):
                 self._fill_head(row, start)
             for row in rows if step.speculate else ():
                 self._draft(row)
+            self._end_pass(step, spans)
         seconds = self.pass_seconds * step.repeat * (self.drafting_cost if step.speculate else 1)
         result = worker_pb2.StepResult(step_id=step.id, tokens=array("i", tokens).tobytes(), busy_seconds=seconds)
         if any(row.options.HasField("logprobs") for row in rows):
@@ -99,6 +102,12 @@ class FakeWorker:
         result.prompt_logprob_ids = array("i", ids).tobytes()
         result.prompt_logprobs = array("f", [-token for token in ids]).tobytes()
         return result
+
+    def _begin(self, step: worker_pb2.Step) -> None:
+        assert not step.copies and not step.snapshots
+
+    def _end_pass(self, step: worker_pb2.Step, spans: list[tuple[_Row, int, int]]) -> None:
+        """`spans` are the rows that ran, and the positions from and to which they wrote."""
 
     def _stopped(self, row: _Row) -> bool:
         return row.frozen and row.tokens[-1] in row.options.stop_token_ids

@@ -10,6 +10,7 @@ import torch
 from shardline.checkpoint.inventory import Inventory
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.kernels.layouts import StateCache
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.models.families import all_families, load_model_spec, parse_model_spec
@@ -17,6 +18,7 @@ from shardline.planning.cards import parse_gpus
 from shardline.planning.memory import Layout
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
+from shardline.worker.layers.cache_pool import CachePool
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.step.row_state import RowState
 from tests.checkpoints import PANGU, TINY_LATENTS
@@ -47,10 +49,12 @@ def assert_as_the_worker(spec, folder=None, card="H100", every=1, **flags):
     for index in {*range(0, ranks, every), ranks - 1}:
         place = (Group(index, ranks), Ops(), platform, torch.device("meta"), Inventory(folder, spec.quantization))
         model, build = assemble(layout.settings, spec, index, *place)
-        caches = [attention.new_cache(1, 1) for attention in model.attentions]
-        caches += [model.draft.attention.new_cache(1, 1)] if model.draft else []
-        actual = (build.weights.bytes, sum(cache[0].nbytes + cache[1].nbytes for cache in caches))
-        assert (layout.ranks[index].weights, layout.ranks[index].kv_per_token) == actual, (spec, flags, index)
+        pool = CachePool(model, build, layout.context, layout.settings.block_size)
+        pool.allocate(1)
+        pages = [pages for cache in pool.caches if not isinstance(cache, StateCache) for pages in cache[:2]]
+        actual = (build.weights.bytes, pool.memory.nbytes or sum(each.nbytes for each in pages))
+        planned = (layout.ranks[index].weights, layout.block_bytes(layout.shards[index]))
+        assert planned == actual, (spec, flags, index)
 
 
 @pytest.mark.parametrize("layers", [2, pytest.param(None, marks=pytest.mark.full)])
@@ -153,6 +157,7 @@ def test_a_bad_list_of_unconverted_modules_is_named(listed):
 def test_tables_are_as_the_workers():
     spec, settings, cpu = parse_model_spec(LLAMA), Settings("", max_num_seqs=8), torch.device("cpu")
     rows = RowState(8, spec.max_context, settings.block_size, spec.vocab, cpu).table
+    rows = [getattr(rows, name) for name in rows._fields if name != "blocks"]  # That is a view of `tables`.
     rope = build_rope(spec.layers[0].mixer.rope, spec.max_context, cpu)
     actual = sum(tensor.nbytes for tensor in (*rows, rope[0]))
     assert 0.99 * actual < Layout(settings, spec, parse_gpus("H100")[0]).ranks[0].tables <= actual

@@ -8,12 +8,14 @@ from itertools import pairwise
 
 import pytest
 
+from shardline.config.cache_groups import CacheGroups
 from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import GrammarUse, Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.v1.worker_pb2 import Compiled
 from tests.coordinator.fake_worker import POISON, VOCAB, FakeWorker, expected_output
+from tests.coordinator.grouped_worker import GroupedWorker
 from tests.serving import full
 
 REQUESTS = 40
@@ -44,7 +46,20 @@ def random_request(rng: random.Random, context: int, earlier: list[Request], cli
     return Request(prompt, sampling, client=client)
 
 
-def simulate(seed: int, method: str | None) -> Counter:
+def next_turn(rng: random.Random, context: int, last: Request) -> Request:
+    """It may leave out or change the reply's last token."""
+    prompt = [*last.tokens[: rng.choice([None, None, -1])], *rng.choices(range(VOCAB), k=rng.randint(0, 2))]
+    sampling = Sampling(max_tokens=rng.randint(1, min(20, context - len(prompt))), seed=0)
+    return Request(prompt, sampling, client=last.client)
+
+
+def random_groups(rng: random.Random) -> CacheGroups:
+    window = rng.choice([1, 2, 5, 16, 17])
+    windows = rng.choice([(0,), (0,), (window,), (0, window), (0, 0, window, window, window), (0, 3, window + 3)])
+    return CacheGroups(windows, rng.choice([1, 3]) if windows == (0,) or rng.random() < 0.25 else 0)
+
+
+def simulate(seed: int, method: str | None, grouped: bool = False) -> Counter:
     rng = random.Random(seed)
     limits = Limits(
         num_blocks=rng.choice([1, 3, 8, 20, 120]),
@@ -55,9 +70,15 @@ def simulate(seed: int, method: str | None) -> Counter:
         speculation=method and Speculation(method, rng.randint(1, 5)),
         global_priority=seed % 5 == 0,
     )
-    context = min(limits.num_blocks * limits.block_size, 64)
+    pass_seconds = rng.choice([0.0003, 0.0015, 0.02])
+    worker = FakeWorker(limits.block_size, pass_seconds, limits.speculation)
+    if grouped:  # The smallest pool that holds the context, or a few times that.
+        groups = random_groups(rng)
+        blocks = groups.blocks_for(rng.choice([20, 64, 96]), limits.block_size) * rng.choice([1, 1, 2, 3, 20])
+        worker = GroupedWorker(limits := replace(limits, num_blocks=blocks, groups=groups), pass_seconds)
+    context = limits.groups.longest_context(limits.num_blocks, limits.block_size, 96 if grouped else 64)
+    at_once = rng.choice([2, 3, 6, REQUESTS]) if grouped else REQUESTS  # Behind a queue, few snapshots would last.
     scheduler = Scheduler(limits)
-    worker = FakeWorker(limits.block_size, rng.choice([0.0003, 0.0015, 0.02]), limits.speculation)
     worker.right_drafts = (0.1, 0.7, 1)[seed % 3]
     requests, unfinished, results, compiles, seen = [], [], deque(), [], Counter()
 
@@ -65,8 +86,11 @@ def simulate(seed: int, method: str | None) -> Counter:
         if len(requests) == REQUESTS and not unfinished and not results:
             break
         event = rng.random()
-        if event < 0.1 and len(requests) < REQUESTS:
+        if event < 0.1 and len(requests) < REQUESTS and len(unfinished) < at_once:
             requests.append(random_request(rng, context, requests, client=len(requests) % (1, 2, 1, 5)[seed % 4]))
+            answered = [each for each in requests if each.finish_reason and len(each.tokens) < context - 3]
+            if grouped and answered and rng.random() < 0.4:
+                requests[-1] = next_turn(rng, context, rng.choice(answered[-3:]))
             unfinished.append(requests[-1])
             scheduler.add(requests[-1])
         elif 0.1 <= event < 0.103 and unfinished:
@@ -93,6 +117,8 @@ def simulate(seed: int, method: str | None) -> Counter:
                 assert sum(array("i", step.token_counts) or [len(step.rows) // 4 * width]) <= limits.max_step_tokens
                 results.append(worker.run(step))
                 seen["runs"] += step.repeat > 1
+                seen += Counter(snapshots=len(step.snapshots), copies=len(step.copies))
+                seen += Counter("hits inside a block" for new in step.new_rows if new.computed % limits.block_size)
                 scheduler.check()
             assert results or compiles or not unfinished, "requests are waiting, yet nothing runs"
         elif results:
@@ -135,24 +161,31 @@ def check_output(request: Request) -> None:
 
 
 @pytest.mark.parametrize(
-    ("method", "seeds"),
+    ("method", "grouped", "seeds"),
     [
-        (None, range(150)),
-        ("mtp", range(60)),
-        ("ngram", range(60, 90)),
-        full(None, range(150, 2000)),
-        full("mtp", range(90, 300)),
-        full("ngram", range(300, 400)),
+        (None, False, range(150)),
+        ("mtp", False, range(60)),
+        ("ngram", False, range(60, 90)),
+        (None, True, range(12)),
+        ("mtp", True, range(12, 24)),
+        full(None, False, range(150, 2000)),
+        full("mtp", False, range(90, 300)),
+        full("ngram", False, range(300, 400)),
+        full(None, True, range(24, 220)),
+        full("mtp", True, range(220, 370)),
+        full("ngram", True, range(370, 420)),
     ],
     ids=str,
 )
-def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(method, seeds):
+def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(method, grouped, seeds):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += simulate(seed, method)
+            seen += simulate(seed, method, grouped)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
     of_drafts = {"accepted", "rejected"} if method else set()
-    assert set(seen) == {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits", "invalid"} | of_drafts
+    of_groups = {"snapshots", "copies", "hits inside a block"} if grouped else set()
+    always = {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits", "invalid"}
+    assert set(seen) == always | of_drafts | of_groups
