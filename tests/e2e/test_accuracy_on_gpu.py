@@ -44,6 +44,12 @@ GEMMA4 = GEMMA | {"hidden_size": 2816, "intermediate_size": 2112, "num_attention
 GEMMA4 |= {"head_dim": 256, "num_global_key_value_heads": 2, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
 GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 GEMMA4 |= {"hidden_size_per_layer_input": 0}
+# Those of Qwen3.8-27B and Qwen3.6-35B-A3B. Every fourth layer is attention.
+HYBRID = {"hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "num_key_value_heads": 4}
+HYBRID |= {"head_dim": 256, "linear_num_value_heads": 48}
+HYBRID_MOE = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
+HYBRID_MOE |= {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+ROOM_FOR_STATE = ["--num-gpu-blocks-override", 16000]
 FLAGS = ("--skip-tokenizer-init", "--dtype", "bfloat16", "--max-num-batched-tokens", 2048, "--max-num-seqs", 128)
 # The pool is fixed. A smaller share would only count what the other cases take meanwhile against this one.
 FLAGS += ("--num-gpu-blocks-override", 200, "--gpu-memory-utilization", 1)
@@ -68,6 +74,8 @@ def save_reference(folder, family, shape, w4=None):
             tensor.add_(0.3 * torch.randn_like(tensor))
         if family == "gemma4_text" and name.endswith("k_norm.weight"):  # Its scores have no other scale.
             tensor.mul_(len(tensor) ** -0.5)
+        if name.endswith("A_log"):  # At its default, a state forgets within a token or two.
+            tensor.normal_(-3, 1.5)
         tensor.copy_(tensor.bfloat16())
     stored = {name: tensor.bfloat16().cpu() for name, tensor in tensors.items()}
     if w4:
@@ -127,8 +135,10 @@ def leave_memory_to_other_tests():
         ("qwen3", DENSE, []),
         ("gemma3_text", GEMMA3, []),
         ("gemma4_text", GEMMA4, []),
+        ("qwen3_5_text", HYBRID, ROOM_FOR_STATE),
+        ("qwen3_5_moe_text", HYBRID_MOE, [*ROOM_FOR_STATE, "--quantization", "fp8"]),
     ],
-    ids=["sparse", "latent", "fp8_moe", "moe", "fp8", "dense", "gemma3", "gemma4"],
+    ids=["sparse", "latent", "fp8_moe", "moe", "fp8", "dense", "gemma3", "gemma4", "hybrid", "fp8_hybrid_moe"],
 )
 def test_the_error_is_at_most_half_again_that_of_plain_torch(tmp_path, capsys, family, shape, flags):
     assert_as_accurate(tmp_path, capsys, save_reference(tmp_path, family, shape), flags)

@@ -1,5 +1,6 @@
 """Qwen3.5 and Qwen3-Next against transformers, in each layout that is released."""
 
+import json
 import re
 import shutil
 
@@ -17,6 +18,7 @@ from tests.checkpoints import (
     edit_tensors,
     load_reference,
     save_random_checkpoint,
+    tiny_shape,
 )
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.fp8_checkpoints import BLOCKS, save_fp8_checkpoint
@@ -94,6 +96,16 @@ def test_the_nvfp4_release_with_fp8_mixers_and_a_4_bit_head(tmp_path):
     edit_config(packed, quantization_config=FORMATS["modelopt"].config | mixed)
     for gang in assert_shardings_match(packed, plain, [(1, None), (2, "linear")]):
         assert not gang.weights[0]._widened
+
+
+def test_random_weights_spread_tokens_evenly_at_full_depth(tmp_path):
+    deep = {"model_type": MOE, "num_hidden_layers": 40, "layer_types": None, "hidden_size": 256}
+    experts = {"num_experts": 64, "num_experts_per_tok": 4}
+    (tmp_path / "config.json").write_text(json.dumps(tiny_shape(MOE) | deep | experts))
+    gang = ThreadedGang(tmp_path, dummy=True)
+    assert gang.logprobs(torch.arange(16)).isfinite().all()
+    chosen, routings = gang.models[0].expert_usage.tolist()
+    assert chosen / routings == pytest.approx(64 * (1 - (1 - 4 / 64) ** 16), rel=0.05)
 
 
 def draft_logprobs(gang, depth):
