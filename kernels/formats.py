@@ -101,7 +101,8 @@ class W4Matrix(NamedTuple):
         return weights.flatten(-2)[..., : self.inputs].to(dtype)
 
     def expert(self, index: int) -> Self:
-        return self._make(each[index] if isinstance(each, Tensor) else each for each in self)
+        zeros, row_scales, bias = (_of_expert(each, index) for each in (self.zeros, self.row_scales, self.bias))
+        return type(self)(self.values[index], self.scales[index], self.group, zeros, row_scales, bias)
 
 
 def _of_expert(stack: Tensor | None, index: int) -> Tensor | None:

@@ -8,7 +8,7 @@ from shardline.checkpoint.inventory import Inventory
 from shardline.config.settings import Settings
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
-from shardline.models.defaults import choose_dtype, context_length, loads_mtp_head, plan_shards
+from shardline.models.defaults import context_length, loads_mtp_head, model_dtype, plan_shards
 from shardline.models.spec import ModelSpec
 from shardline.worker.collectives import Group
 from shardline.worker.layers.context import BuildContext
@@ -28,7 +28,7 @@ def assemble(
     inventory: Inventory,
 ) -> tuple[Decoder, BuildContext]:
     """On the meta device this takes no memory, which is how a model is sized and its matmuls are listed."""
-    dtype = getattr(torch, choose_dtype(settings.dtype, spec.dtype, platform))
+    dtype = getattr(torch, model_dtype(settings, spec, platform))
     weights = Weights(device, dtype, inventory, getattr(torch, platform.fp8_dtype))
     fp8_cache, drafts = settings.kv_cache_dtype != "auto", loads_mtp_head(settings)
     # Arithmetic on meta tensors would import torch's compiler, which takes seconds.

@@ -161,6 +161,8 @@ def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], in
     if real_size and not routed:
         copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / matrices[0].values.nbytes))
         matrices += [matrix(*shape) for _ in range(copies - 1)]
+    if matmul.bias:  # Some kernels are compiled to read one.
+        matrices = [each._replace(bias=random(*each.values.shape[:-1])) for each in matrices]
     then = matrix(1, matmul.outputs, matmul.output_group, 1) if matmul.output_group else None
     if then:
         then = then._replace(values=then.values.view(1, -1))

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from shardline.config.settings import Settings
+from shardline.errors import ConfigError
 from shardline.models.costs import total
 from shardline.models.mla import Mla
 from shardline.models.moe import Moe
@@ -37,6 +38,15 @@ def choose_dtype(wanted: str, stored: str, device: Device) -> str:
     if stored == "bfloat16" and device.vendor == "nvidia" and device.capability < 80:
         return "float16"
     return stored
+
+
+def model_dtype(settings: Settings, spec: ModelSpec, device: Device) -> str:
+    dtype = choose_dtype(settings.dtype, spec.dtype, device)
+    if dtype != "float16" or not spec.overflows_float16:
+        return dtype
+    if settings.dtype == "float16":
+        raise ConfigError("--dtype is float16, which this model's activations overflow. Use bfloat16 or float32.")
+    return "bfloat16" if choose_dtype("auto", "bfloat16", device) == "bfloat16" else "float32"
 
 
 def context_length(settings: Settings, spec: ModelSpec) -> int:

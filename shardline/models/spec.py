@@ -106,6 +106,7 @@ class Family(NamedTuple):
     names: Names = Names()  # As released. Stored tensors may show one of the other usual prefixes.
     skipped: tuple[str, ...] = ()  # Modules that are never read, such as vision towers. Also under `model.`.
     zero_centred_norms: bool = False  # RMSNorms multiply by 1 + w.
+    overflows_float16: bool = False
     scales_embedding: bool = False  # By the square root of the hidden size.
     special_keys: tuple[str, ...] = ()  # Keys of the config that it reads, and that other families refuse or ignore.
     mtp: Mtp | None = None
@@ -131,6 +132,7 @@ class ModelSpec:
     names: Names
     skipped: tuple[str, ...]
     zero_centred_norms: bool
+    overflows_float16: bool
     mtp: Mtp | None
     tool_syntax: str | None
 

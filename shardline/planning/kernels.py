@@ -18,6 +18,10 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
     itemsize, fp8_cache = 4 if layout.dtype == "float32" else 2, settings.kv_cache_dtype != "auto"
     for op in (*rows.OPS, elementwise.EMBED, elementwise.ADD_RMS_NORM, *matmul.PLAIN_OPS, *matmul.NORMED_OPS):
         dispatcher.resolve(op, spec.hidden)
+    if spec.layers[0].norms.post_mixer:
+        dispatcher.resolve(elementwise.SANDWICH_NORM, spec.hidden)
+    if spec.logit_cap:
+        dispatcher.resolve(elementwise.SOFT_CAP, None)
     for each in spec.sublayers:
         if isinstance(each, Mla):
             shape = mla.MlaShape(itemsize, each.kv_rank, each.rope.dim, each.nope_dim, each.value_dim, fp8_cache)

@@ -12,11 +12,11 @@ from shardline.models.defaults import (
     MOST_GRAPHED_FILTERS,
     SCRATCH_SLACK,
     captures_graphs,
-    choose_dtype,
     context_length,
     default_step_tokens,
     largest_graph_tokens,
     loads_mtp_head,
+    model_dtype,
     plan_shards,
 )
 from shardline.models.recurrent import Recurrent
@@ -57,7 +57,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         settings, spec = self.settings, self.spec
-        self.dtype = choose_dtype(settings.dtype, spec.dtype, self.card)
+        self.dtype = model_dtype(settings, spec, self.card)
         self.value_bytes = DTYPE_BYTES[self.dtype]
         self.cache_bytes = self.value_bytes if settings.kv_cache_dtype == "auto" else 1
         self.context = context_length(settings, spec)

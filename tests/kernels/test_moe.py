@@ -151,9 +151,21 @@ def test_fused_moe_at_real_shapes(fused, tokens, block):
     check_experts(fused, random_experts(2048, 768, 128, HALF, block, top_k=8), tokens, HALF, "normed")
 
 
+def clearly_routed(router, x, residual, norm):
+    """Rounding may swap a token's last expert for the next where they all but tie."""
+    normed = REFERENCE.add_rms_norm(x, residual, router.norm or norm)[0] if norm else x
+    logits = normed.float() @ router.weight.float().T + (0 if router.logit_bias is None else router.logit_bias)
+    last, next_ = logits.topk(router.top_k + 1).values.T[-2:]
+    return last - next_ > (1e-2 if norm and x.dtype != torch.float32 else 1e-4)
+
+
 def check_experts(fused, experts, tokens, dtype, entry):
     padding = min(3, tokens // 4)
-    args = (*block_inputs(tokens, experts.router.weight.shape[1], dtype, entry), experts, slots_for(tokens, padding))
+    for _ in range(20):  # Among few tokens, one tie would leave too few to compare.
+        inputs = block_inputs(tokens, experts.router.weight.shape[1], dtype, entry)
+        if (clear := clearly_routed(experts.router, *inputs))[: tokens - padding].sum() > 0.7 * tokens:
+            break
+    args = (*inputs, experts, slots_for(tokens, padding))
     expected, expected_sum = REFERENCE.fused_moe(*args)
     usage = experts.router.usage.clone()
     out, summed = fused.fused_moe(*args)
@@ -161,12 +173,6 @@ def check_experts(fused, experts, tokens, dtype, entry):
     assert torch.equal(experts.router.usage, 2 * usage)
     assert torch.equal(out, fused.fused_moe(*args)[0])
 
-    # Rounding may swap a token's last expert for the next where they all but tie.
-    router = experts.router
-    normed = args[0] if entry == "normed" else REFERENCE.add_rms_norm(*args[:2], router.norm or args[2])[0]
-    logits = normed.float() @ router.weight.float().T + (0 if router.logit_bias is None else router.logit_bias)
-    last, next_ = logits.topk(router.top_k + 1).values.T[-2:]
-    clear = last - next_ > (1e-4 if entry == "normed" or dtype == torch.float32 else 1e-2)
     idle = (expected == 0).all(1)
     assert idle[tokens - padding :].all() and not out[idle].any()
     compared = clear & ~idle

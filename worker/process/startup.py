@@ -43,7 +43,7 @@ class Startup:
             self.device = claim_device(settings.device, slot, slots)
             self._memory = Memory(self.device, settings, slots)
         self._platform = describe_device(self.device)
-        self._dtype = defaults.choose_dtype(settings.dtype, spec.dtype, self._platform)
+        self._dtype = defaults.model_dtype(settings, spec, self._platform)
         table = load_tables(self._platform)
         self._dispatcher = Dispatcher(self._platform, table, self.device, settings.kernels == "reference")
         self._launcher: Launcher | None = None

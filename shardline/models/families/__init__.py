@@ -76,6 +76,7 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         embedding_scale=config.get("hidden_size", int) ** 0.5 if family.scales_embedding else 1.0,
         logit_cap=config.get(_LOGIT_CAP, float) if _LOGIT_CAP in config.values.keys() & family.special_keys else None,
         names=family.names,
+        overflows_float16=family.overflows_float16,
         skipped=family.skipped,
         zero_centred_norms=family.zero_centred_norms,
         mtp=family.mtp,

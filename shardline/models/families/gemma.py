@@ -120,6 +120,7 @@ _GEMMA3 = Family(
     _DEFAULTS | {"vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096, "query_pre_attn_scalar": 256},
     skipped=("vision_tower", "multi_modal_projector"),
     zero_centred_norms=True,
+    overflows_float16=True,
     scales_embedding=True,
     special_keys=("layer_types", "hidden_act", "final_logit_softcapping"),
 )

@@ -8,8 +8,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.models.defaults import model_dtype
 from shardline.models.families import load_model_spec, parse_model_spec
+from shardline.planning.cards import parse_gpus
 from tests.checkpoints import GEMMA4_MOE, edit_config, edit_tensors, randomise, save_random_checkpoint, tiny_shape
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.w4_checkpoints import FORMATS, quantise
@@ -66,6 +69,16 @@ def test_a_released_config_means_what_transformers_makes_of_it(tmp_path, name):
     """It fills in the defaults, and spells RoPE and the full layers' sizes in another way."""
     AutoConfig.from_pretrained(CONFIGS / name).save_pretrained(tmp_path)
     assert load_model_spec(CONFIGS / name, {}) == load_model_spec(tmp_path, {})
+
+
+def test_gemma_3_never_runs_in_float16():
+    spec, cards = (
+        parse_model_spec({"model_type": "gemma3_text", "dtype": "float16"}),
+        parse_gpus("H100") + parse_gpus("T4"),
+    )
+    assert [model_dtype(Settings(""), spec, card) for card in cards] == ["bfloat16", "float32"]
+    with pytest.raises(ConfigError, match="overflow"):
+        model_dtype(Settings("", dtype="float16"), spec, cards[0])
 
 
 def test_an_override_of_rope_keeps_the_other_settings(tmp_path):
