@@ -26,7 +26,6 @@ from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div,
 
 _L2_EPS = tl.constexpr(reference.L2_EPS)
 _TILE_FIELDS = tl.constexpr(5)  # See _read_tile.
-_SCAN_STAGE_BYTES = 60 * 1024  # Of shared memory.
 _SCANS_AT_ONCE = 4  # Entries. A program that finds none still takes an SM's shared memory for a moment.
 
 
@@ -47,8 +46,8 @@ def prefill_tiles(platform: Platform, itemsize: int) -> PrefillTiles:
         return PrefillTiles(16, 32, scan_stages=1, conv_tokens=16, gate_stages=1)
     if platform.vendor == "amd":  # Triton 3.8 fails to pipeline the loads of small vectors there.
         return PrefillTiles(scan_stages=1, gate_stages=1)
-    stages = max(1, min(3, platform.shared_memory_bytes // _SCAN_STAGE_BYTES))
-    return PrefillTiles(scan_stages=stages, gate_stages=max(2, stages))
+    # Only Hopper's MMA takes an operand straight from shared memory. Elsewhere, tiles of 64 overflow the registers.
+    return PrefillTiles() if platform.is_hopper else PrefillTiles(32)
 
 
 def prefill(

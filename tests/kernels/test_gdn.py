@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from shardline.contracts.sampling import NO_TOKEN, REJECTED
+from shardline.kernels.gdn import chunked
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, assert_close, on_gpu, randn
 from tests.kernels.gdn_cases import LAYERS, ONE_HEAD, QWEN_27B, QWEN_35B, TINY, WIDE_KEYS, gdn_step, stored_state
 from tests.serving import full
@@ -61,7 +62,9 @@ def test_a_step_in_float32(fused, model, step, normed, block_rows):
     [full(TINY, LONG), on_gpu(QWEN_27B, LONG), on_gpu(QWEN_35B, MIXED),
      on_gpu(QWEN_27B, DECODES)],
 )  # fmt: skip
-def test_16_bits_are_about_as_accurate_as_torch(fused, model, step, alike):
+def test_16_bits_are_about_as_accurate_as_torch(fused, monkeypatch, model, step, alike):
+    if not ON_GPU:  # Hopper's tiles are the largest, and so the least accurate.
+        monkeypatch.setattr(chunked, "prefill_tiles", lambda *_: chunked.PrefillTiles())
     call = gdn_step(model, step[0], HALF, step[1], frozen=[1], padding=2, block_rows=256)[0]
     if alike:  # As in real models. A tile's triangular system is then far from the identity.
         call.qkvz.mul_(0.5).add_(randn(call.qkvz.shape[1], dtype=HALF))
