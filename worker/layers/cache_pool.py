@@ -67,5 +67,7 @@ class CachePool:
         return StateCache(memory, memory.shape[1] // state.width, layer * state.rows, self._records[layer])
 
     def _view(self, like: Tensor, offset: int) -> Tensor:
-        pages = self.memory.view(like.dtype)[:, offset // like.itemsize :]
-        return pages[:, : like.shape[1:].numel()].unflatten(1, like.shape[1:])
+        """Its strides are the same in the one block of the warm-up, for which kernels are compiled."""
+        memory, (_, *page) = self.memory.view(like.dtype), like.shape
+        strides = (memory.shape[1], page[1] * page[2], page[2], 1)
+        return memory.as_strided((len(memory), *page), strides, offset // like.itemsize)

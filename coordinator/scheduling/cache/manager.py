@@ -140,14 +140,14 @@ class CacheManager:
                 group.check(request)
 
     def _find(self, request: Request, tokens: int) -> Hit:
-        if not self._recurrent:
-            tokens -= tokens % self._block_size
         found: dict[Group, Found] = {}
         parting = 0
         for turn, group in enumerate(cycle(self._groups)):
             if group in found:
                 break
             own = group.find(request, tokens)
+            if not self._recurrent:  # Only a snapshot brings partial blocks.
+                own = Found(own.tokens - own.tokens % self._block_size, own.shared)
             if own.tokens < tokens:
                 tokens, found = own.tokens, {}  # The others must find again.
             found[group] = own

@@ -18,10 +18,9 @@ class Paged(Group):
 
     def find(self, request: Request, most: int) -> Found:
         """A prefix may end inside a column, whose blocks then come with the recurrent state."""
-        count, columns = len(self.tables), most // self.block_size
-        blocks = self.pool.find_prefix(self._keys(request, 0, columns))
+        count, blocks = len(self.tables), self.pool.find_prefix(self._keys(request, 0, most // self.block_size))
         found = len(blocks) // count
-        return Found(most if found == columns else found * self.block_size, blocks[: found * count])
+        return Found(min(most, (found + 1) * self.block_size - 1), blocks[: found * count])
 
     def needs_to_start(self, request: Request, found: Found) -> int:
         return self._columns(len(request.tokens)) * len(self.tables) - len(found.shared)
@@ -103,7 +102,7 @@ class Windowed(Paged):
             blocks = self.pool.find_prefix(self._keys(request, first, stop))
             if len(blocks) == (stop - first) * len(self.tables):
                 return Found(most, blocks)
-            most = (first + len(blocks) // len(self.tables)) * self.block_size
+            most = (first + len(blocks) // len(self.tables) + 1) * self.block_size - 1
 
     def needs_to_start(self, request: Request, found: Found) -> int:
         """Chunks may take more, but shrink to what the pool has."""
