@@ -26,9 +26,11 @@ class RowTable(NamedTuple):
     seed_high: Tensor
     top_k: Tensor
     logprobs: Tensor  # Alternatives wanted, or -1 for no logprobs.
-    adjusted: Tensor  # 1 if the row has a penalty or a bias. Only then are `seen` and `bias` defined.
+    adjusted: Tensor  # 1 if the row has a penalty, a bias or a ban. Only then are `seen` and `bias` defined.
     constrained: Tensor  # 1 if the row draws only the tokens in its `masks`.
     stop_count: Tensor
+    prompt_length: Tensor
+    bad_word_count: Tensor  # Of several tokens. Words of one are banned in `bias`.
     # A pass that takes a row's recurrent state to exactly this many tokens, at an entry's end or on the way, also
     # writes it to `snapshot_blocks`. A multiple of the block size, or 0 for none. No pass with drafts gets there.
     snapshot_at: Tensor
@@ -46,6 +48,7 @@ class RowTable(NamedTuple):
     snapshot_blocks: Tensor  # As `state_blocks`.
     seen: Tensor  # [rows, vocab]: twice a token's count in the output, plus 1 if it is in the prompt.
     bias: Tensor  # [rows, vocab], float32
+    bad_words: Tensor  # [rows, MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS]: each from its last token back, then -1.
     masks: Tensor  # [draws, vocab / 32]: a bit for each token, lowest first. In the order of the pass's logits.
 
 

@@ -22,7 +22,7 @@ class Delta:
     finish_reason: Literal["stop", "length", "tool_calls"] | None
     # In a choice's first delta: one for each token of its prompt after the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
-    text: str = ""  # It may lag the tokens, and never holds a stop string or the stop token.
+    text: str = ""  # It may lag the tokens, and holds the stop string or token only on request.
     reasoning: str = ""
     calls: Sequence[parsed.ToolCall] = ()
 
@@ -116,7 +116,8 @@ class Choice:
     def _add_text(self, delta: Delta, detokenizer: Detokenizer) -> None:
         """Also drops the tokens that the engine drew past a stop string."""
         texts = []
-        for token_id in delta.token_ids[:-1] if delta.finish_reason == "stop" else delta.token_ids:
+        drops_last = delta.finish_reason == "stop" and not detokenizer.keeps_stop
+        for token_id in delta.token_ids[:-1] if drops_last else delta.token_ids:
             texts.append(detokenizer.push(token_id))
             if detokenizer.stopped:
                 delta.token_ids = delta.token_ids[: len(texts)]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, SkipValidation
 
-from shardline.contracts.sampling import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from shardline.contracts.sampling import MAX_BAD_WORDS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 from shardline.coordinator.front import limits
 from shardline.coordinator.front.chat_prompt import ChatPrompt
 from shardline.coordinator.front.fields import RequestModel, invalid, must_be, up_to
@@ -29,6 +29,7 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 _Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
+_BadWord = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH, pattern=r"\S")]
 _TokenIdText = Annotated[str, Field(pattern="^[0-9]{1,10}$")]
 
 
@@ -60,6 +61,14 @@ class GenerationOptions(Distribution):
         up_to(limits.MAX_LOGIT_BIASES),
         must_be(f"a map of up to {limits.MAX_LOGIT_BIASES} token ids to numbers from -100 to 100"),
     ] = Field(default_factory=dict)
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1), must_be("a list of at least one token id")] | None = (
+        None
+    )
+    bad_words: Annotated[
+        list[_BadWord],
+        up_to(MAX_BAD_WORDS // 2),
+        must_be(f"a list of up to {MAX_BAD_WORDS // 2} words or short phrases"),
+    ] = Field(default_factory=list)
     stop: Annotated[
         _Stop | Annotated[list[_Stop], up_to(limits.MAX_STOP_STRINGS)],
         must_be(f"a string of up to {limits.MAX_STOP_LENGTH} characters, or a list of up to {limits.MAX_STOP_STRINGS}"),
@@ -67,6 +76,7 @@ class GenerationOptions(Distribution):
     stop_token_ids: Annotated[
         list[int], up_to(MAX_STOP_TOKENS), must_be(f"a list of up to {MAX_STOP_TOKENS} token ids")
     ] = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     logprobs: LogprobCount | None = None
     prompt_logprobs: LogprobCount | None = None
@@ -96,7 +106,7 @@ class GenerationRequest(GenerationOptions):
     def is_laborious(self) -> bool:
         """Whether preparing it may take long, however few its bytes."""
         has_tools = isinstance(self.prompts[0], ChatPrompt) and bool(self.prompts[0].tool_use.tools)
-        return has_tools or self.output_format is not None or len(self.prompts) * self.n > 1
+        return has_tools or bool(self.bad_words) or self.output_format is not None or len(self.prompts) * self.n > 1
 
 
 def read_request(

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from shardline.config.settings import Settings
-from shardline.contracts.sampling import MAX_STOP_TOKENS, Sampling
+from shardline.contracts.sampling import MAX_BAD_WORD_TOKENS, MAX_STOP_TOKENS, Sampling
 from shardline.coordinator.front import limits
 from shardline.coordinator.front.chat_prompt import ChatPrompt
 from shardline.coordinator.front.defaults import Defaults
@@ -98,6 +98,7 @@ class ServedModel:
         request = self._without_early_stops(request)
         jobs: list[Job] = []
         plan, salt = None, request.cache_salt.encode()
+        allowed, bad_words = self._bans(request)
         tokens = characters = 0
         if len(request.prompts) > 1 and isinstance(request.prompts[0], TextPrompt):
             longest = max(request.prompts, key=lambda prompt: len(self._text(prompt).encode()))
@@ -107,7 +108,9 @@ class ServedModel:
             token_ids = self._check_prompt(self._encode(prompt, text, context), field, context)
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
             max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
-            sampling = self._sampling(request, max(1, max_tokens))
+            sampling = replace(
+                self._sampling(request, max(1, max_tokens)), allowed_token_ids=allowed, bad_words=bad_words
+            )
             tokens += len(token_ids) * request.n
             _check_total(tokens, limits.MAX_PROMPT_TOKENS, "tokens", field)
             if (alternatives := sampling.prompt_logprobs) is not None:
@@ -257,6 +260,23 @@ class ServedModel:
             priority=request.priority,
         )
 
+    def _bans(self, request: GenerationRequest) -> tuple[bytes, Sequence[Sequence[int]]]:
+        """The allowed token ids, packed, and each bad word as it is tokenised with and without a space before it."""
+        allowed, words = set(request.allowed_token_ids or ()), set[tuple[int, ...]]()
+        self._check_vocabulary("allowed_token_ids", allowed)
+        choices = len(request.prompts) * request.n
+        _check_total(len(allowed) * choices, limits.MAX_PROMPT_TOKENS, "tokens", "allowed_token_ids")
+        for index, word in enumerate(request.bad_words):
+            if self.tokenizer is None:
+                raise InvalidRequestError(f"'bad_words' needs text, but {_NO_TOKENIZER}.", "bad_words")
+            spellings = [tuple(self.tokenizer.encode(space + word.lstrip(), False)) for space in ("", " ")]
+            if max(map(len, spellings)) > MAX_BAD_WORD_TOKENS:
+                raise invalid(f"bad_words[{index}]", word, f"at most {MAX_BAD_WORD_TOKENS} tokens")
+            words.update(ids for ids in spellings if ids and max(ids) < self.spec.vocab)
+        if allowed and all((token_id,) in words for token_id in allowed):
+            raise InvalidRequestError("'bad_words' bans all of 'allowed_token_ids'. Allow more.", "bad_words")
+        return array("i", allowed).tobytes(), tuple(sorted(words))
+
     def _detokenizer(self, request: GenerationRequest, plan: ReplyPlan, starts_text: bool) -> Detokenizer | None:
         if self.tokenizer is not None and request.detokenize:
             return Detokenizer(
@@ -266,6 +286,7 @@ class ServedModel:
                 min_tokens=request.min_tokens,
                 marker_ids=plan.marker_ids,
                 starts_text=starts_text,
+                keeps_stop=request.include_stop_str_in_output,
             )
         if request.stop_strings:
             reason = _NO_TOKENIZER if self.tokenizer is None else "'detokenize' is false"

@@ -76,6 +76,8 @@ def encode_new_row(request: Request) -> worker_pb2.NewRow:
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         logit_bias=sampling.logit_bias,
+        allowed_token_ids=sampling.allowed_token_ids,
+        bad_words=[array("i", word).tobytes() for word in sampling.bad_words],
         logprobs=sampling.logprobs,
         matcher=request.matcher,
     )

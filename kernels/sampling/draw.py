@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.contracts.sampling import LAST_RESORT
+from shardline.contracts.sampling import BANNED, LAST_RESORT, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from shardline.kernels.layouts import Entries, RowTable
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 from shardline.kernels.sampling.candidates import NO_CANDIDATE, mix, pack_candidates, read_entry, unpack_candidates
@@ -19,6 +19,10 @@ _TILE = 128
 # A token this far below the best can be ignored: the noise spans less, and its probability is nothing.
 _OUT_OF_REACH = tl.constexpr(64.0)
 _LAST_RESORT = tl.constexpr(LAST_RESORT)
+_BANNED = tl.constexpr(BANNED)
+_WORDS = tl.constexpr(MAX_BAD_WORDS)
+_WORD_TOKENS = tl.constexpr(MAX_BAD_WORD_TOKENS)
+_WORDS_AT_ONCE = tl.constexpr(32)
 
 
 def draw_candidates(
@@ -79,6 +83,7 @@ def _score(
         scaled = tl.where(seen > 0, tl.where(scaled > 0, scaled / repetition, scaled * repetition), scaled)
         scaled -= tl.load(table.frequency_penalty + row) * (seen >> 1)
         scaled -= tl.where(seen > 1, tl.load(table.presence_penalty + row), 0.0)
+        scaled = _ban_bad_words(scaled, token_ids, table, row, table.token_ids + row * ids_stride, position)
     if position < min_length:
         for stop in range(tl.load(table.stop_count + row)):
             scaled = tl.where(token_ids == tl.load(table.stop_ids + row * STOPS + stop), _LAST_RESORT, scaled)
@@ -158,6 +163,26 @@ def _redraw(
 def _read_draw(table: tl.tuple, entries: tl.tuple, entry: tl.tensor, place: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     row, _, draws = read_entry(table, entries, entry)
     return row, draws & (place <= tl.load(table.drafts + row))
+
+
+@triton.jit
+def _ban_bad_words(
+    scaled: tl.tensor, token_ids: tl.tensor, table: tl.tuple, row: tl.tensor, own_ids: tl.tensor, position: tl.tensor
+) -> tl.tensor:
+    """Ban the last token of each word whose other tokens end the output."""
+    count, back = tl.load(table.bad_word_count + row), tl.arange(0, _WORD_TOKENS)[None, :]
+    for first in range(0, count, _WORDS_AT_ONCE):
+        in_output = (back > 0) & (position - back >= tl.load(table.prompt_length + row))
+        latest = tl.load(own_ids + position - back, in_output, other=-1)
+        word = first + tl.arange(0, _WORDS_AT_ONCE)[:, None]
+        spelled = tl.load(table.bad_words + (row * _WORDS + word) * _WORD_TOKENS + back, word < count, other=-1)
+        differences = tl.sum(((back > 0) & (spelled >= 0) & (spelled != latest)).to(tl.int32), 1)
+        banned = tl.where(differences == 0, tl.max(tl.where(back == 0, spelled, -1), 1), -1)
+        token = tl.max(banned)
+        while token >= 0:
+            scaled = tl.where(token_ids == token, _BANNED, scaled)
+            token = tl.max(tl.where(banned < token, banned, -1))
+    return scaled
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from shardline.contracts.sampling import LAST_RESORT, MAX_TOP_LOGPROBS
+from shardline.contracts.sampling import BANNED, LAST_RESORT, MAX_TOP_LOGPROBS
 from shardline.kernels.layouts import Entries, RowTable
 
 _LOW_BITS = 0xFFFFFFFF
@@ -96,6 +96,12 @@ def _adjust(scores: Tensor, token_ids: Tensor, table: RowTable, row: int, positi
         scores = scores + table.bias[row, token_ids]
         scores = torch.where(seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
         scores = scores - table.frequency_penalty[row] * (seen >> 1) - table.presence_penalty[row] * (seen > 1)
+        output = table.token_ids[row, int(table.prompt_length[row]) : position]
+        latest = output[-table.bad_words.shape[2] :].flip(0).tolist()
+        for word in table.bad_words[row, : int(table.bad_word_count[row])].tolist():
+            last, *earlier = (token for token in word if token >= 0)
+            if latest[: len(earlier)] == earlier:
+                scores = scores.masked_fill(token_ids == last, BANNED)
     if position < table.min_length[row]:
         stops = table.stop_ids[row, : int(table.stop_count[row])]
         scores = scores.masked_fill(torch.isin(token_ids, stops), LAST_RESORT)

@@ -1,13 +1,16 @@
 """What the engine needs to know about a request besides its prompt, with every default resolved."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-# These two size tables on the GPU.
+# These size tables on the GPU.
 MAX_STOP_TOKENS = 64
 MAX_TOP_LOGPROBS = 20
+MAX_BAD_WORDS = 512  # Spellings of several tokens. A word has up to two.
+MAX_BAD_WORD_TOKENS = 16
 
 LAST_RESORT = -1e20  # The logit of a stop token before min_tokens: drawn only if a grammar allows nothing else.
+BANNED = -1e25  # Of a token that the request rules out. Under any penalty, it stays finite and below LAST_RESORT.
 
 # What a result holds in place of a token id.
 NO_TOKEN = -1  # The row drew nothing: it is inside its prompt, finished, or padding.
@@ -44,6 +47,8 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: bytes = b""  # int32, packed since there may be many. Empty allows all.
+    bad_words: Sequence[Sequence[int]] = ()  # The output never holds one of these runs of token ids.
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # Holds the model's EOS ids unless they are ignored.
     logprobs: int | None = None  # How many alternatives go with each token's logprob; None for no logprobs.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardline.config.settings import Settings
+from shardline.contracts.sampling import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from shardline.models.cache_layout import lay_out_cache
 from shardline.models.costs import weight_bytes
 from shardline.models.defaults import (
@@ -127,6 +128,7 @@ class Layout:
         """As worker/step/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self.context
         row = 2 * spec.vocab + context + len(self.groups.windows) * -(-context // settings.block_size)
+        row += MAX_BAD_WORDS * MAX_BAD_WORD_TOKENS
         ropes = {layer.mixer.rope for layer in self.layers if not isinstance(layer.mixer, Recurrent)}
         return 4 * (settings.max_num_seqs * row + context * sum(rope.dim for rope in ropes))
 

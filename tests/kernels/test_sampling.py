@@ -141,3 +141,28 @@ def test_a_constrained_row_draws_as_if_the_other_tokens_were_impossible(fused, c
             scores, drawn = unpack_candidates(torch.cat(runs, 1).amax(1))
             assert scores.isfinite().all() and allowed[torch.arange(count), drawn].all()
             assert drawn[share > 0].tolist() == torch.tensor(expected)[share.cpu() > 0].tolist()
+
+
+def packed(tokens):
+    return np.array(tokens, np.int32).tobytes()
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}])
+def test_bans_match_those_of_transformers(fused, options):
+    rng, logits, rows, expected = random.Random(0), randn(24, 2500, scale=3), [], []
+    for row, likely in enumerate(logits.topk(4).indices.tolist()):
+        prompt, output = rng.choices(likely, k=20), rng.choices(likely, k=rng.choice([0, 1, 3, 30]))
+        words = [[*(prompt + output)[-rng.choice([1, 2, 15]) :], token] for token in likely[: rng.randint(1, 4)]]
+        words += [rng.choices(range(2500), k=rng.randint(1, 16)) for _ in range(rng.choice([0, 70]))]
+        words += [likely[:1]] * (row % 5 == 0)
+        rng.shuffle(words)
+        allowed = [*likely[1:], *rng.choices(range(2500), k=9)] if row % 3 == 0 else []
+        bans = {"bad_words": map(packed, words), "allowed_token_ids": packed(allowed)}
+        rows.append(new_row(row, prompt + output, prompt_length=len(prompt), **bans, **options))
+        # As in vLLM, the prompt does not count as the start of a word.
+        history = torch.tensor([[-1] * 16 + output], device=DEVICE)
+        scores = transformers.NoBadWordsLogitsProcessor(words)(history, logits[row : row + 1])[0].tolist()
+        expected.append(max(allowed or range(2500), key=scores.__getitem__))
+    assert 8 < sum(token != best for token, best in zip(expected, logits.argmax(1).tolist(), strict=True)) < 24
+    for ops in (fused, REFERENCE):
+        assert tokens_of(draw(ops, logits, rows)) == expected

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from shardline.config.cache_groups import CacheGroups
-from shardline.contracts.sampling import MAX_STOP_TOKENS
+from shardline.contracts.sampling import BANNED, MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_STOP_TOKENS
 from shardline.kernels.layouts import Entries, Prompts, RowTable
 from shardline.v1.worker_pb2 import NewRow, Step
 
@@ -21,7 +21,7 @@ Ints = NDArray[np.int32]
 
 
 class RowState:
-    """All but the vocabulary-wide tables are views of one arena, so that a step is one upload and one scatter."""
+    """All but the largest tables are views of one arena, so that a step is one upload and one scatter."""
 
     def __init__(
         self, rows: int, context: int, block_size: int, vocab: int, device: torch.device, most_entries: int = 0,
@@ -54,6 +54,7 @@ class RowState:
             blocks=views["tables"][0],
             seen=torch.empty(rows, vocab, dtype=torch.int32, device=device),
             bias=torch.empty(rows, vocab, dtype=torch.float32, device=device),
+            bad_words=torch.empty(rows, MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS, dtype=torch.int32, device=device),
             masks=torch.empty(max(rows, most_entries), -(-vocab // 32), dtype=torch.int32, device=device),
         )
         self._scalar_offsets = np.array([self._offsets[name] for name in (*_INTEGERS, *_FLOATS)])
@@ -102,9 +103,9 @@ class RowState:
 
     def _add_row(self, new: NewRow, snapshot_at: int) -> list[tuple[NDArray[np.int64], Ints]]:
         tokens = np.frombuffer(new.tokens, np.int32)
-        adjusted = bool(new.repetition_penalty != 1 or new.presence_penalty or new.frequency_penalty or new.logit_bias)
-        if adjusted:
-            self._fill_adjustments(new, tokens)
+        penalised = new.repetition_penalty != 1 or new.presence_penalty or new.frequency_penalty
+        adjusted = bool(penalised or new.logit_bias or new.allowed_token_ids or new.bad_words)
+        bad_word_count = self._fill_adjustments(new, tokens) if adjusted else 0
         filtered = new.temperature > 0 and (new.top_k > 0 or new.top_p < 1 or new.min_p > 0)
         self._computed[new.row] = new.computed
         self.wants_logprobs[new.row] = new.HasField("logprobs")
@@ -123,6 +124,8 @@ class RowState:
             "adjusted": adjusted,
             "constrained": new.HasField("matcher"),
             "stop_count": len(new.stop_token_ids),
+            "prompt_length": new.prompt_length,
+            "bad_word_count": bad_word_count,
             "snapshot_at": snapshot_at,
         }
         scalars = [
@@ -136,15 +139,26 @@ class RowState:
             self._state_run("state_blocks", new.row, new.state_blocks),
         ]
 
-    def _fill_adjustments(self, new: NewRow, tokens: Ints) -> None:
+    def _fill_adjustments(self, new: NewRow, tokens: Ints) -> int:
+        """Returns the row's `bad_word_count`."""
         vocab = self.table.seen.shape[1]
         seen = 2 * np.bincount(tokens[new.prompt_length :], minlength=vocab).astype(np.int32)
         seen[tokens[: new.prompt_length]] |= 1
         bias = np.zeros(vocab, np.float32)
         for token, value in new.logit_bias.items():
             bias[token] = value
+        if new.allowed_token_ids:
+            bias[np.bincount(np.frombuffer(new.allowed_token_ids, np.int32), minlength=vocab) == 0] = BANNED
+        words = [np.frombuffer(word, np.int32) for word in new.bad_words]
+        bias[[word[0] for word in words if len(word) == 1]] = BANNED
+        if words := [word for word in words if len(word) > 1]:
+            padded = np.full((len(words), MAX_BAD_WORD_TOKENS), -1, np.int32)
+            for slot, word in zip(padded, words, strict=True):
+                slot[: len(word)] = word[::-1]
+            self.table.bad_words[new.row, : len(words)] = self.upload(padded)
         self.table.seen[new.row] = self.upload(seen)
         self.table.bias[new.row] = self.upload(bias)
+        return len(words)
 
     def _warm_uploads(self) -> None:
         """Pinning a new size of buffer and loading the scatter take milliseconds, which no request should pay."""

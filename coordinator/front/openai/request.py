@@ -42,15 +42,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "structural_tag": (),
     "guided_whitespace_pattern": (),
     "moderation": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
     "logits_processors": ([],),
     "modalities": (["text"],),
     "audio": (),
     "verbosity": ("medium",),
     "chat_template": (),
     "documents": ([],),
-    "include_stop_str_in_output": (False,),
 }
 
 # Known fields that have no bearing on the result.

@@ -116,7 +116,9 @@ async def test_vllms_other_routes_are_refused_by_name(http):
     for path, named in (*zip(paths, paths, strict=True), ("/v1/audio/transcriptions", "/v1/audio")):
         response = await http.post(path, json={})
         error = (await response.json())["error"]
-        assert (response.status, error["code"], error["message"].split()[0]) == (404, "route_not_supported", named)
+        assert (response.status, error["message"].split()[0]) == (404, named)
+        kind = {"type": "not_found_error"} if path.startswith("/v1/messages") else {"code": "route_not_supported"}
+        assert kind.items() <= error.items()
     assert (await (await http.get("/scores")).json())["error"]["code"] is None
 
 

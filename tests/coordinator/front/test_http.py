@@ -212,3 +212,15 @@ async def test_a_reader_that_has_stopped_is_sent_no_more_and_holds_up_nobody(ser
         assert (await http.post("/v1/completions", json={"prompt": "a"})).status == 200
     assert server.engine.streams[0]._drawn < 250
     stalled.close()
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [({"stop": "wo, th"}, "One two, th"), ({"stop_token_ids": ids(",")}, "One two,"), ({}, "One two, three")],
+)
+async def test_the_stop_may_stay_in_the_text(server, http, stops, expected):
+    server.engine.script = [*ids("One two, three"), EOS]
+    body = {"prompt": "Count", "include_stop_str_in_output": True, **stops}
+    (choice,) = (await (await http.post("/v1/completions", json=body)).json())["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (expected, "stop")
+    assert "".join(chunk["choices"][0]["text"] for chunk in await events(http, "/v1/completions", body)) == expected

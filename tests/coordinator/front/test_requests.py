@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -231,3 +232,25 @@ def test_a_request_can_be_sent_to_another_process():
     body = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "guided_regex": "a", "stream": True}
     request = read_openai_request(json.dumps(body).encode(), True, ["smol"])
     assert pickle.loads(pickle.dumps(request)) == request
+
+
+def test_bans_reach_the_engine_as_token_ids():
+    sampling = prepare(bad_words=["cat", " New York"], allowed_token_ids=[9, 7, 9]).sampling
+    assert sorted(array("i", sampling.allowed_token_ids)) == [7, 9]
+    assert set(sampling.bad_words) == {tuple(ids(text)) for text in ("cat", " cat", "New York", " New York")}
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"allowed_token_ids": []}, "allowed_token_ids"),
+        ({"allowed_token_ids": [VOCAB]}, "allowed_token_ids"),
+        ({"bad_words": [" "]}, "bad_words"),
+        ({"bad_words": ["a", "b " * 17]}, "bad_words[1]"),
+        ({"bad_words": ["cat"], "allowed_token_ids": ids(" cat")}, "bad_words"),
+    ],
+)
+def test_bans_that_cannot_hold_are_refused(fields, field):
+    with pytest.raises(InvalidRequestError) as caught:
+        prepare(**fields)
+    assert caught.value.field == field
