@@ -55,7 +55,9 @@ async def litellm() -> AsyncIterator[str]:
     for stream in (False, True):
         items, earlier = [{"role": "user", "content": QUESTION}], None
         while items:
-            reply = await aresponses(items, f"openai/{MODEL}", tools=tools, stream=stream, previous_response_id=earlier)
+            reply = await aresponses(
+                input=items, model=f"openai/{MODEL}", tools=tools, stream=stream, previous_response_id=earlier
+            )
             if stream:
                 reply = [event async for event in reply][-1].response
             calls, earlier = [item for item in reply.output if item.type == "function_call"], reply.id
