@@ -152,14 +152,17 @@ def test_sigterm_to_every_process_drains_every_front_and_frees_the_ports(cluster
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("cluster", [("--api-key", "one", "two")], indirect=True)
+@pytest.mark.parametrize("cluster", [("--api-key", "simulated", "other")], indirect=True)
 def test_a_stored_response_is_found_by_every_front_and_outlives_its_own(cluster):
     maker, other = fronts(cluster)
     with closing(connect(cluster, maker)) as first, closing(connect(cluster, other)) as second:
         turn = {"input": "Hello", "max_output_tokens": 3}
-        _, made = ask(first, "/v1/responses", turn, "one")
+        _, made = ask(first, "/v1/responses", turn, "simulated")
         maker.kill()
-        assert ask(second, f"/v1/responses/{made['id']}", key="one") == (200, made)
+        assert ask(second, f"/v1/responses/{made['id']}", key="simulated") == (200, made)
         onwards = turn | {"previous_response_id": made["id"]}
-        assert ask(second, "/v1/responses", onwards, "two")[0] == 400
-        assert ask(second, "/v1/responses", onwards, "one")[1]["usage"]["input_tokens"] > made["usage"]["total_tokens"]
+        assert ask(second, "/v1/responses", onwards, "other")[0] == 400
+        assert (
+            ask(second, "/v1/responses", onwards, "simulated")[1]["usage"]["input_tokens"]
+            > made["usage"]["total_tokens"]
+        )

@@ -80,8 +80,7 @@ class ResponsesFields(ModelField):
 _NOT_ECHOED = {"model", "input", "tools", "stream", "include", "chat_template_kwargs"}
 ECHOED = [name for name in ResponsesFields.model_fields if name not in _NOT_ECHOED]
 RESPONSES_MODELS = (ResponsesFields, GenerationOptions, FormatFields)
-_SHARED = {*GenerationOptions.model_fields, *FormatFields.model_fields}  # Spelled as in a chat.
-_KNOWN = {*ResponsesFields.model_fields, *ResponsesFields.unsupported, *_SHARED, *IGNORED}
+_KNOWN = IGNORED.union(ResponsesFields.unsupported, *(model.model_fields for model in RESPONSES_MODELS))
 _KNOWN |= {"truncation", "max_tool_calls", "stream_options", "client_metadata"}
 
 
@@ -131,15 +130,18 @@ def read_turn(body: bytes, model_names: Sequence[str], _: object) -> Turn:
         raise invalid("input", values.get("input"), "a string or a list of at least one item")
     items = [MessageItem(role="user", content=given.input)] if isinstance(given.input, str) else given.input
     tools = as_chat_tools(given.tools, given.tool_choice)
-    chat = {name: value for name, value in values.items() if name in _SHARED} | tools.fields
+    # Dumped, and not copied from the body, whose unknown fields may nest too deeply to pickle.
+    formats = FormatFields.read(values).model_dump(by_alias=True, exclude_unset=True)
+    chat = options.model_dump(exclude_unset=True) | formats | tools.fields
     chat |= {"parallel_tool_calls": given.parallel_tool_calls, "reasoning_effort": given.reasoning.effort}
     chat["chat_template_kwargs"] = given.chat_template_kwargs
-    FormatFields.read(values)  # Before it is pickled, which deep nesting would break.
     spellings = {}
     if given.max_output_tokens:
         chat["max_completion_tokens"] = given.max_output_tokens
         spellings["max_completion_tokens"] = "max_output_tokens"
     if (format := given.text.format).type != "text":
+        if "response_format" in formats:
+            raise invalid("response_format", values["response_format"], "left out, since 'text.format' is given")
         schema = format.json_schema if isinstance(format, SchemaTextFormat) else None
         chat["response_format"] = {"type": format.type, "json_schema": {"schema": schema}}
         spellings |= {"response_format": "text.format", "response_format.json_schema.schema": "text.format.schema"}

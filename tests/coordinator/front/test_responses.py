@@ -246,6 +246,8 @@ async def test_an_error_names_the_field_as_the_client_spelled_it(http):
         ({"tools": [custom("start: nothing")]}, "tools[0].format"),
         ({"tools": [hosted, custom("[", "regex")]}, "tools[1].format"),
         ({"guided_grammar": 'start: "a"+', "stop": "b"}, "stop"),
+        ({"text": {"format": {"type": "json_object"}}, "response_format": {"type": "text"}}, "response_format"),
+        ({"structured_outputs": {"regex": "(", "x": json.loads("[" * 600 + "]" * 600)}}, "structured_outputs.regex"),
         ({"background": True}, "background"),
         ({"n": 2}, "n"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
