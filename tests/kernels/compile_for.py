@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from shardline.kernels.dispatch import Dispatcher, KernelChoice
-from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, PostNorm, Rope
+from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, PostNorm, QkvLayout, Rope
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
@@ -75,6 +75,20 @@ def launch_attention(ops, dtype, width, block_size, pages=None):
     norm, rope = random_norm(width, dtype), Rope(randn(9, 2, width // 2), False)
     q = ops.rope_and_cache(randn(6, 48 * width, dtype=dtype), batch, cache, rope, norm, norm)
     ops.paged_attention(q, batch, cache, 1.0)
+
+
+def launch_other_attention(ops, dtype, pages=None):
+    """gpt-oss's, Qwen3.5's and Gemma 4's."""
+    batch, blocks = make_batch([(1, 9), (5, 9)], 64, rows=256)
+    for width, layout, options in [
+        (64, QkvLayout(), {"window": 128, "sink_logits": randn(16)}),
+        (256, QkvLayout(gated=True), {}),
+        (512, QkvLayout(k_eq_v=True, v_norm_eps=1e-6), {}),
+    ]:
+        cache = random_cache(blocks, 2, 64, width, width, pages or dtype)._replace(**options)
+        qkv = randn(6, (16 * (1 + layout.gated) + 2 * (2 - layout.k_eq_v)) * width, dtype=dtype)
+        q = ops.rope_and_cache(qkv, batch, cache, Rope(randn(9, 2, 32), False), None, None, layout)
+        ops.paged_attention(q, batch, cache, 1.0)
 
 
 def launch_qk_norm(ops, dtype):
@@ -155,6 +169,8 @@ def main(target, wide):
     fp8 = getattr(torch, launcher.platform.fp8_dtype)
     if wide:
         launch_attention(ops, torch.bfloat16, 128, 64, pages=FP8)
+        launch_other_attention(ops, torch.bfloat16)
+        launch_other_attention(ops, torch.bfloat16, FP8)
         launch_sinks(ops, torch.bfloat16)
         launch_sinks(ops, torch.bfloat16, FP8)
         launch_mla(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
