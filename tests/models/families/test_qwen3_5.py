@@ -13,14 +13,13 @@ from shardline.errors import ConfigError
 from shardline.worker.layers.cache_pool import CachePool
 from tests.checkpoints import (
     DRAFT_FOLDER,
-    TINY_HYBRIDS,
     edit_config,
     edit_tensors,
     load_reference,
     save_random_checkpoint,
     tiny_shape,
 )
-from tests.e2e.reference import LOGPROB_TOLERANCE
+from tests.e2e.reference import LOGPROB_TOLERANCE, assert_serves_like_transformers
 from tests.fp8_checkpoints import BLOCKS, save_fp8_checkpoint
 from tests.multimodal import save_multimodal_checkpoint
 from tests.serving import full
@@ -41,7 +40,7 @@ QUANTISABLE = {"hidden_size": 128, "head_dim": 32, "linear_value_head_dim": 32}
 QUANTISABLE |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 
 
-@pytest.mark.parametrize("family", TINY_HYBRIDS)
+@pytest.mark.parametrize("family", [full("qwen3_5_text"), full(MOE), "qwen3_next"])
 def test_text_models_match_transformers_in_any_chunks(tmp_path, family):
     gangs = assert_shardings_match(save_random_checkpoint(tmp_path, family), tmp_path, SHARDINGS)
     expected = expected_logprobs(tmp_path)
@@ -58,6 +57,7 @@ def test_multimodal_releases_serve_their_text_model(tmp_path, family, config):
     assert_shardings_match(tmp_path, tmp_path, [(1, None), (3, "linear")])
 
 
+@pytest.mark.full
 def test_the_fp8_release(tmp_path):
     quantised = r"(_proj|in_proj_qkv|in_proj_z)\.weight$"
     shape = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_hidden_layers": 2}
@@ -98,6 +98,7 @@ def test_the_nvfp4_release_with_fp8_mixers_and_a_4_bit_head(tmp_path):
         assert not gang.weights[0]._widened
 
 
+@pytest.mark.full
 def test_random_weights_spread_tokens_evenly_at_full_depth(tmp_path):
     deep = {"model_type": MOE, "num_hidden_layers": 40, "layer_types": None, "hidden_size": 256}
     experts = {"num_experts": 64, "num_experts_per_tok": 4}
@@ -148,3 +149,19 @@ def test_the_draft_head_matches_a_plain_reference(tmp_path, family):
     edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in head if name.startswith("mtp.")])
     with pytest.raises(ConfigError, match=r"no multi-token-prediction head \(no mtp\.fc"):
         ThreadedGang(folder, drafts=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        (MOE, ["-tp", 2, "--speculative-config.method", "mtp"]),
+        ("qwen3_5_text", ["-tp", 1]),
+        ("qwen3_5_text", ["-tp", 4]),
+        ("qwen3_next", ["-tp", 3, "--enable-expert-parallel"]),
+    ],
+)
+def test_a_server_matches_transformers(tmp_path, family, flags):
+    assert_serves_like_transformers(
+        save_random_checkpoint(tmp_path, family, draft=True), *flags, "--language-model-only"
+    )
