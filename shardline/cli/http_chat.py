@@ -37,7 +37,7 @@ class HttpChat:
 
     def model_name(self, timeout: float) -> str:
         with self._request("/v1/models", None, timeout) as response:
-            self._model = json.load(response)["data"][0]["id"]
+            self._model = str(json.load(response)["data"][0]["id"])
         return self._model
 
     def stream_chat(self, messages: list[dict[str, str]], **options: Any) -> "closing[Any]":

@@ -21,8 +21,7 @@ IGNORED = {"metadata", "cache_control", "context_management", "service_tier", "s
 
 def _content(*blocks: type[RequestModel], other: type[RequestModel] | None = None) -> Any:
     """A string, or a list of blocks that are told apart by their type."""
-    fields = {block: block.model_fields["type"].annotation for block in blocks}
-    by_type = {kind: block for block, kinds in fields.items() for kind in get_args(kinds)}
+    by_type = {kind: block for block in blocks for kind in get_args(block.model_fields["type"].annotation)}
 
     def choose(block: Any) -> Validate | None:
         if not isinstance(block, dict):

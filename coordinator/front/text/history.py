@@ -1,7 +1,7 @@
 """Rewriting a chat that OpenAI's API allows into one that a stricter template prints whole."""
 
 from collections.abc import Mapping, Sequence
-from itertools import count, takewhile
+from itertools import count, groupby, takewhile
 from typing import Any
 
 from shardline.coordinator.front.text.sandbox import to_json
@@ -28,9 +28,19 @@ def with_call_ids(messages: Sequence[Message], id_format: str) -> list[Message]:
 
 
 def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """Those at the start are joined. A later one keeps its place, and so the prefix cache, as the user's."""
+    """Those at the start are joined. A later one keeps its place, and so the prefix cache, as the user's.
+
+    After a tool's result it joins that: at a new user turn, templates drop the reasoning of all earlier turns.
+    """
     leading = list(takewhile(lambda message: message["role"] in INSTRUCTING, messages))
-    rest = [{**m, "role": "user"} if m["role"] in INSTRUCTING else m for m in messages[len(leading) :]]
+    rest: list[Message] = []
+    for is_instructing, run in groupby(messages[len(leading) :], lambda message: message["role"] in INSTRUCTING):
+        if not is_instructing:
+            rest += run
+        elif rest[-1]["role"] == "tool":
+            rest[-1] = _joined([rest[-1], *run])
+        else:
+            rest += ({**message, "role": "user"} for message in run)
     return [_joined(leading), *rest] if leading else rest
 
 

@@ -7,8 +7,8 @@ import pytest
 from shardline.batch.answers import CUT_SHORT, text_and_finish_reason, token_counts
 from shardline.batch.rows import Row, read_request, result_line
 from shardline.batch.sender import Models, Sender, Server
-from tests.coordinator.front.agent_turns import BODIES, TURNS
-from tests.coordinator.front.scripted import CONTEXT, EOS, TOOLS_TEMPLATE, ids, serving
+from tests.coordinator.front.agent_turns import BODIES, REMINDER, TURNS
+from tests.coordinator.front.scripted import CONTEXT, EOS, TOOLS_TEMPLATE, ids, serving, smollm
 
 
 async def test_an_agents_turns_give_the_same_prompts_and_each_extends_the_last():
@@ -47,3 +47,17 @@ async def test_a_batch_row_may_name_any(url, script, defaults, expected):
     assert token_counts(outcome.body) == {"prompt_tokens": len(stream.prompt), "completion_tokens": generated}
     line = result_line(Row(1, "in.jsonl", 1, "a", request), outcome)
     assert any(mark in line for mark in CUT_SHORT) == (expected[1] == "length")
+
+
+async def test_a_system_message_after_a_result_keeps_the_prefix_of_a_template_that_refuses_it():
+    """As Qwen3.5's does, which also prints only the reasoning since the user's last turn."""
+    template = """{% for m in messages %}
+{% if m.role == 'system' and not loop.first %}{{ raise_exception('Not here.') }}{% endif %}
+{% if not messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}{{ m.reasoning_content }}{% endif %}
+<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>
+{% endfor %}"""
+    async with serving(chat_template=template) as server, server.session() as http:
+        for turn in (2, 3):
+            await http.post("/v1/messages", json=BODIES["/v1/messages"](turn) | {"tools": []})
+    earlier, later = (smollm().text_of(stream.prompt, "prompt") for stream in server.engine.streams)
+    assert "Step 0" in earlier and later.startswith(earlier) and REMINDER in later
