@@ -1,8 +1,8 @@
 """The order in which requests start and are preempted, so that clients share one replica fairly.
 
-A client's share is the larger of its fractions of the rows and of the KV blocks (dominant resource fairness). A
-preemption for another client leaves the loser at least the winner's share, so it is never undone by the next one.
-Where that cannot be, as with more clients than rows, the clients take time slices.
+A client's share is the larger of its fractions of the rows and of the KV blocks, divided by its weight (weighted
+dominant resource fairness). A preemption for another client leaves the loser at least the winner's share, so it is
+never undone by the next one. Where that cannot be, as with more clients than rows, the clients take time slices.
 """
 
 import heapq
@@ -10,6 +10,7 @@ from bisect import insort
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from shardline.coordinator.scheduling.request import Request, queue_order
 SLICE_TOKENS = 256
 _RECOMPUTED_PER_SLICE_TOKEN = 16
 _MAX_DEBT_STEPS = 16  # Prompts read while nobody else could start count against a client for no longer.
+_ROUNDING = 1e-12
 
 
 @dataclass(slots=True)
@@ -27,6 +29,9 @@ class _Account:
     waiting: deque[Request] = field(default_factory=deque)  # In queue_order.
     running: list[Request] = field(default_factory=list)  # Oldest first.
     blocks: int = 0  # Distinct ones. No two clients share a block.
+    weight: float = 1.0
+    newest: int = -1  # The arrival of the request that set the weight, which a reload of the keys may change.
+    served: float = 0.0  # A virtual clock: the tokens that its requests have drawn, divided by its weight.
 
 
 class Victim(NamedTuple):
@@ -42,7 +47,8 @@ class FairQueue:
         self._pool, self._rows, self._step_tokens, self._global_priority = pool, rows, step_tokens, global_priority
         self._accounts: defaultdict[int, _Account] = defaultdict(_Account)  # Of the clients that have requests here.
         self._length = 0
-        # A virtual clock: the step by which a client's prompts would have been read, given an equal part of each step.
+        self._started_at: dict[Request, int] = {}  # Each running request's length when it started.
+        # A virtual clock: the step by which a client's prompts would have been read, given its part of each step.
         self._due: defaultdict[int, float] = defaultdict(float)
         self.claimant: int | None = None  # The client for which room was made. It goes first.
 
@@ -53,7 +59,12 @@ class FairQueue:
         return (request for account in self._accounts.values() for request in account.waiting)
 
     def add(self, request: Request) -> None:
-        insort(self._accounts[request.client].waiting, request, key=queue_order)
+        if (account := self._accounts.get(request.client)) is None:
+            served = min((other.served for other in self._accounts.values()), default=0.0)
+            account = self._accounts[request.client] = _Account(served=served)
+        if request.arrival > account.newest:
+            account.weight, account.newest = request.weight, request.arrival
+        insort(account.waiting, request, key=queue_order)
         self._length += 1
 
     def remove(self, request: Request) -> None:
@@ -66,7 +77,8 @@ class FairQueue:
     def start(self, request: Request, step: int) -> None:
         """Move a request from waiting to running."""
         length, client = len(request.tokens), request.client
-        steps = (length - request.computed) * len(self._accounts) / self._step_tokens
+        steps = (length - request.computed) / (self._step_tokens * self._accounts[client].weight * self._fair_share())
+        self._started_at[request] = length
         self._due[client] = min(max(self._due[client], step), step + _MAX_DEBT_STEPS) + steps
         request.slice_end = length + SLICE_TOKENS + length // _RECOMPUTED_PER_SLICE_TOKEN
         self._accounts[client].running.append(request)
@@ -80,6 +92,7 @@ class FairQueue:
         account = self._accounts[request.client]
         account.running.remove(request)
         account.blocks -= freed_blocks
+        account.served += (len(request.tokens) - self._started_at.pop(request)) / account.weight
         self._forget_if_idle(request.client)
 
     def heads(self) -> list[Request]:
@@ -90,7 +103,7 @@ class FairQueue:
         if self._global_priority:
             most_urgent = min(map(_priority, heads))
             heads = [head for head in heads if _priority(head) == most_urgent]
-        heads.sort(key=self._rank)
+        heads.sort(key=partial(self._rank, self._fair_share()))
         # Nobody passes a client with nothing running, or small requests could keep its large one out for good.
         last = next((index for index, head in enumerate(heads) if not self._accounts[head.client].running), len(heads))
         return heads[: last + 1]
@@ -102,7 +115,7 @@ class FairQueue:
     def victims_for(self, request: Request, blocks: int) -> Iterator[Victim]:
         """As `victims`, but those of other clients that must give way to a request that needs so many free blocks."""
         own = self._accounts[request.client]
-        goal = self._share(len(own.running) + 1, own.blocks + blocks)
+        goal = self._share(own, 1, blocks)
 
         def gives_way(victim: Victim) -> bool:
             if self._global_priority and _priority(victim.request) < _priority(request):
@@ -113,7 +126,7 @@ class FairQueue:
         others = (
             takewhile(gives_way, self._victims_of(account))
             for account in self._accounts.values()
-            if account is not own and (not own.running or self._share(len(account.running), account.blocks) > goal)
+            if account is not own and (not own.running or self._share(account) > goal)
         )
         return heapq.merge(*others, key=self._victim_rank)
 
@@ -122,8 +135,8 @@ class FairQueue:
         if len(self._accounts) == 1:
             return False
         own = self._accounts[request.client]
-        goal = self._share(len(own.running) + 1, own.blocks)
-        return not own.running or any(self._share(len(a.running), a.blocks) > goal for a in self._accounts.values())
+        goal = self._share(own, 1)
+        return not own.running or any(self._share(account) > goal for account in self._accounts.values())
 
     def check(self, running: list[Request]) -> None:
         """Assert that the accounts match the scheduler's running requests."""
@@ -134,12 +147,16 @@ class FairQueue:
             assert account.blocks == len({block for request in account.running for block in request.blocks})
         assert self.claimant is None or self._accounts[self.claimant].waiting
 
-    def _rank(self, head: Request) -> tuple[bool, float, float, int]:
-        """Sort key: clients within an equal share by their prompt tokens so far, then the rest by their share."""
+    def _rank(self, fair_share: float, head: Request) -> tuple[bool, tuple[int, float], float, int]:
+        """Sort key: clients within the fair share by their prompt tokens so far, then the rest by their share."""
         account = self._accounts[head.client]
-        goal = self._share(len(account.running) + 1, account.blocks)
-        is_over = account.running and goal > 1 / len(self._accounts)
-        return head.client != self.claimant, goal if is_over else 0.0, self._due[head.client], head.arrival
+        if (goal := self._share(account, 1)) <= fair_share + _ROUNDING or not account.running:
+            standing = 0, 0.0
+        elif self._share(account) < fair_share - _ROUNDING:  # Each is due a fraction of this row, so they take turns.
+            standing = 1, account.served
+        else:
+            standing = 2, goal
+        return head.client != self.claimant, standing, self._due[head.client], head.arrival
 
     def _victims_of(self, account: _Account) -> Iterator[Victim]:
         """A client's running requests: the least urgent first, and of those the youngest."""
@@ -148,13 +165,18 @@ class FairQueue:
             rows -= 1
             freed = self._pool.count_freed(request.blocks, released) if rows else blocks
             blocks -= freed
-            yield Victim(request, freed, self._share(rows, blocks))
+            yield Victim(request, freed, self._share(account, rows - len(account.running), blocks - account.blocks))
 
     def _victim_rank(self, victim: Victim) -> tuple[int, float, int]:
         return -_priority(victim.request) * self._global_priority, -victim.share_left, -victim.request.added_in_step
 
-    def _share(self, rows: int, blocks: int) -> float:
-        return max(rows / self._rows, blocks / self._pool.size)
+    def _share(self, account: _Account, more_rows: int = 0, more_blocks: int = 0) -> float:
+        rows, blocks = len(account.running) + more_rows, account.blocks + more_blocks
+        return max(rows / self._rows, blocks / self._pool.size) / account.weight
+
+    def _fair_share(self) -> float:
+        """Every client's share, if all were busy."""
+        return 1 / sum(account.weight for account in self._accounts.values())
 
     def _forget_if_idle(self, client: int) -> None:
         if not (self._accounts[client].waiting or self._accounts[client].running):

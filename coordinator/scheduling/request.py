@@ -43,6 +43,7 @@ class Request:
         """Requests share prefix blocks only if their `client` and their `cache_salt` are the same."""
         self.id = id
         self.client = client
+        self.weight = 1.0  # Of its client's share.
         self.sampling = sampling
         self.arrival = next(_arrivals)
         self.tokens = array("I", prompt)

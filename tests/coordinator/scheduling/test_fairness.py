@@ -25,10 +25,11 @@ class Rig:
         self.worker, self.rng = FakeWorker(BLOCK, 0.02), random.Random(seed)
         self.requests, self.results = [], deque()
 
-    def add(self, client, count=1, prompt=4, reply=500, **options) -> list[Request]:
+    def add(self, client, count=1, prompt=4, reply=500, weight=1, **options) -> list[Request]:
         prompts = (self.rng.choices(range(VOCAB), k=prompt) for _ in range(count))
         added = [Request(each, Sampling(reply, seed=0, **options), client=client) for each in prompts]
         for request in added:
+            request.weight = weight
             self.scheduler.add(request)
         self.requests += added
         return added
@@ -77,6 +78,43 @@ def test_a_client_alone_has_every_row_and_gives_up_only_what_others_are_due(opti
     rig.add(C, 50, **options)
     rig.run(50)
     assert (rig.rows(), rig.preemptions) == ({A: 4, B: 4, C: 4}, 11)
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt", "reply"),
+    [
+        full({"rows": 8}, 4, 40),
+        ({"rows": 6}, 4, 40),  # No split of the rows is 3 to 1.
+        full({"rows": 5}, 4, 40),
+        full({"rows": 10}, 4, 40),
+        full({"rows": 64, "blocks": 60}, 4 * BLOCK, 40),  # The KV pool is the bottleneck.
+        full({"rows": 64, "step_tokens": 64}, 128, 2),  # Prefill is.
+    ],
+    ids=str,
+)
+def test_busy_clients_draw_tokens_in_the_ratio_of_their_weights(limits, prompt, reply):
+    rig = Rig(**limits)
+    for _ in range(100):
+        for client, weight in ((B, 1), (A, 3)):
+            for _ in range(20 - rig.unfinished(client)):
+                rig.add(client, prompt=prompt, reply=rig.rng.randint(reply // 2, reply * 2), weight=weight)
+        rig.run(12)
+    drawn = rig.drawn()
+    assert drawn[A] / drawn[B] == pytest.approx(3, rel=0.15)
+
+
+def test_a_clients_newest_request_sets_its_weight():
+    rig = Rig(rows=8)
+    rig.add(A, 20)
+    rig.add(B, 20)
+    rig.run(20)
+    assert rig.rows() == {A: 4, B: 4}
+    rig.add(A, weight=3)
+    rig.run(20)
+    assert rig.rows() == {A: 6, B: 2}
+    rig.add(A, weight=1 / 3)  # Its older requests are preempted, and do not bring their weight back.
+    rig.run(20)
+    assert rig.rows() == {A: 2, B: 6}
 
 
 def test_a_client_that_holds_the_kv_pool_gives_up_half():
