@@ -4,21 +4,27 @@ import asyncio
 import logging
 import socket
 import subprocess
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from random import Random
 
+from shardline.config.tenants import Tenant, read_tenants
 from shardline.coordinator.cluster.cluster import Cluster
 from shardline.coordinator.engine.channel import Channel
 from shardline.coordinator.engine.interface import EngineState, Submission
+from shardline.coordinator.engine.ledger import Ledger
 from shardline.coordinator.engine.response_store import ResponseStore
 from shardline.coordinator.engine.streams import Outbox
-from shardline.coordinator.front.launch import Launch
+from shardline.coordinator.front.access import ApiKeys
+from shardline.coordinator.front.launch import Launch, read_certificate
 from shardline.errors import ConfigError, ShardlineError
 from shardline.system.process import spawn
+from shardline.system.reloading import watch
 from shardline.system.supervisor import describe_exit, is_stopped
+from shardline.system.tls import KeyPair
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +46,11 @@ class Fronts:
         self._outboxes: dict[Channel, Outbox] = {}
         self._state = EngineState()
         self._responses = ResponseStore()
+        self._ledger = Ledger(launch.keys.tenants)
         self._is_closing = False
         self._keepers = [asyncio.create_task(self._keep_alive(index)) for index in self._loading]
-        self._watcher = asyncio.create_task(self._watch_engine())
+        watchers = self._watch_engine(), self._watch_keys(), self._watch_certificate()
+        self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
 
     def load(self, model: bytes) -> None:
         """From any thread. Every front gets this pickled ServedModel, so none depends on files that may change."""
@@ -54,7 +62,8 @@ class Fronts:
 
     async def close(self) -> None:
         self._is_closing = True
-        self._watcher.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
         self._publish()
         for channel, outbox in self._outboxes.items():
             outbox.flush()
@@ -137,6 +146,8 @@ class Fronts:
                 "abort": partial(self._engine.abort, outbox),
                 "check_room": self._check_room,
                 "report": lambda: (self._engine.stats(), self._cluster.status()),
+                "record_usage": self._ledger.record,
+                "tenant_usage": self._tenant_usage,
                 "store_response": self._responses.put,
                 "find_response": self._responses.find,
                 "profile": self._cluster.profile,
@@ -147,11 +158,25 @@ class Fronts:
             self._engine.abort(outbox, number)
 
     def _submit(self, outbox: Outbox, submission: Submission, numbers: list[int]) -> None:
+        if tenant := submission.tenant:
+            self._ledger.check(tenant, len(numbers), lambda: self._in_flight()[submission.client])
         if (seeds := self._seeds) and not submission.is_seeded:  # --seed is one sequence for all fronts.
             choices = [(prompt, replace(each, seed=seeds.getrandbits(64))) for prompt, each in submission.choices]
             submission = replace(submission, choices=choices)
         self._engine.submit(submission, outbox, numbers)
+        if tenant:
+            self._ledger.admit(tenant, submission.prompt_tokens)
         self._publish()
+
+    def _in_flight(self) -> Counter[int]:
+        """By client. Counted afresh, so that no way for a request or a front to end can leak a place."""
+        return Counter([request.client for outbox in self._outboxes.values() for request in outbox.requests.values()])
+
+    def _tenant_usage(self) -> dict[str, Counter[str]]:
+        totals, in_flight = self._ledger.totals(), self._in_flight()
+        for name, client in self.launch.keys.clients.items():
+            totals[name]["requests_in_flight"] = in_flight[client]
+        return totals
 
     def _check_room(self, client: int) -> None:
         self._publish()  # Once the queue has room, fronts stop asking.
@@ -162,8 +187,30 @@ class Fronts:
             self._engine.changed.clear()
             self._publish()
 
+    async def _watch_keys(self) -> None:
+        def use(tenants: Sequence[Tenant]) -> None:
+            self._ledger.configure(tenants)
+            self.launch = replace(self.launch, keys=ApiKeys(tenants, self.launch.keys))  # For fronts that start later.
+            self._tell_all("keys", self.launch.keys)
+
+        settings = self.launch.settings
+        read = partial(read_tenants, settings.api_key, settings.api_key_file)
+        await watch("the API keys", [settings.api_key_file], self.launch.keys.tenants, read, use)
+
+    async def _watch_certificate(self) -> None:
+        def use(pair: KeyPair | None) -> None:
+            self.launch = replace(self.launch, key_pair=pair)
+            self._tell_all("certificate", pair)
+
+        settings = self.launch.settings
+        files = settings.ssl_certfile, settings.ssl_keyfile
+        await watch("the TLS certificate", files, self.launch.key_pair, partial(read_certificate, settings), use)
+
+    def _tell_all(self, name: str, value: object) -> None:
+        for channel in self._outboxes:
+            channel.tell(name, value)
+
     def _publish(self) -> None:
         if self.loaded.is_set() and (state := self._engine.state(self.fingerprint())) != self._state:
             self._state = state
-            for channel in self._outboxes:
-                channel.tell("state", state)
+            self._tell_all("state", state)

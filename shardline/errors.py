@@ -34,8 +34,20 @@ class AuthenticationError(ShardlineError):
     """The server needs an API key, and got none or a wrong one."""
 
 
+class PermissionDeniedError(AuthenticationError):
+    """The API key is right, but its role does not allow the call."""
+
+
 class QueueFullError(ShardlineError):
     """The server's queue is full; the same request may succeed later."""
+
+
+class RateLimitError(QueueFullError):
+    """The key's tenant is at one of its limits. Try again in `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class UnavailableError(ShardlineError):

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 from urllib.parse import unquote
@@ -14,6 +14,9 @@ from shardline.config.settings import Settings
 from shardline.contracts import worker as contract
 from shardline.errors import ConfigError
 from shardline.system import ports
+from shardline.system.grpc_tls import RenewableCredentials
+from shardline.system.reloading import watch
+from shardline.system.tls import KeyPair
 from shardline.v1 import worker_pb2_grpc
 from shardline.v1.worker_pb2 import CoordinatorMessage, Dismiss, Hello, Prepared, Welcome, WorkerMessage
 
@@ -71,11 +74,13 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
         self._on_join, self._on_refusal, self._on_bug = on_join, on_refusal, on_bug
         self._members: set[Member] = set()
         self._server: grpc.aio.Server | None = None
+        self._watcher: asyncio.Task[None] | None = None
 
     async def open(self, own_workers: bool) -> str:
         """Returns the address. Raises ConfigError."""
         settings = self._settings
-        tls = contract.read_mutual_tls(settings.mtls_certfile, settings.mtls_keyfile, settings.mtls_ca_certs)
+        files = settings.mtls_certfile, settings.mtls_keyfile, settings.mtls_ca_certs
+        tls = contract.read_mutual_tls(*files)
         host_flag = "--worker-host" if settings.worker_host else "--host"
         # gRPC reports a busy port with a page of log and no cause, so try a plain socket first.
         with ports.listen(
@@ -98,8 +103,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
         wanted = ports.address(host, settings.worker_port)
         try:
             if tls:
-                credentials = grpc.ssl_server_credentials([(tls.key, tls.certificate)], tls.authority, True)
-                port = server.add_secure_port(wanted, credentials)
+                port = server.add_secure_port(wanted, self._reloading_credentials(tls, files))
             else:
                 port = server.add_insecure_port(wanted)
         except RuntimeError as error:
@@ -109,6 +113,8 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
 
     async def close(self) -> None:
         """Ranks that were neither dismissed nor refused keep their weights, and wait for the next coordinator."""
+        if self._watcher:
+            self._watcher.cancel()
         for member in self._members:
             member.hang_up()
         if self._server:
@@ -132,6 +138,17 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
             member.listener.part(member)
         if message is not None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message[:_MAX_DETAILS])
+
+    def _reloading_credentials(self, tls: contract.MutualTls, files: Sequence[str | None]) -> grpc.ServerCredentials:
+        def read() -> contract.MutualTls:
+            return contract.read_mutual_tls(*files) or tls
+
+        def use(new: contract.MutualTls) -> None:
+            renewable.renew(KeyPair(new.certificate, new.key), new.authority)
+
+        renewable = RenewableCredentials(KeyPair(tls.certificate, tls.key), tls.authority)
+        self._watcher = asyncio.create_task(watch("the worker port's certificates", files, tls, read, use))
+        return renewable.credentials
 
     async def _greet(self, context: _Stream) -> Hello:
         headers = dict(context.invocation_metadata() or ())

@@ -58,6 +58,7 @@ class Engine:
         self.check_room(submission.client, len(submission.choices))
         for number, (prompt, sampling) in zip(numbers, submission.choices, strict=True):
             request = Request(prompt, sampling, submission.cache_salt, submission.request_id, submission.client)
+            request.weight = submission.weight
             self._feeds[request] = Feed(request, outbox, number)
             self._unplaced.append(request)
         self._place_all()

@@ -42,10 +42,13 @@ class Submission:
     """A client's validated request."""
 
     choices: Sequence[tuple[Sequence[int], Sampling]]  # Each with its prompt.
-    client: int = 0  # The number of its API key. Clients share the engine fairly, and share no cached prefix.
+    client: int = 0  # Its tenant's number. Clients share the engine fairly, and share no cached prefix.
     request_id: str = ""  # For the log.
     cache_salt: bytes = b""  # A client's requests share cached prefixes only if this is the same.
     is_seeded: bool = True  # By its client. If not, --seed replaces its random seeds.
+    tenant: str | None = None  # Its name, unless the server has no keys.
+    weight: float = 1.0
+    prompt_tokens: int = 0  # As in `usage`, where a prompt counts once.
 
 
 @dataclass(slots=True)

@@ -1,10 +1,12 @@
 """The engine as a front has it: the coordinator's Engine, at the other end of a Channel."""
 
+from collections.abc import Mapping
 from functools import partial
 from itertools import count
 
 from shardline.coordinator.engine.channel import Channel
 from shardline.coordinator.engine.interface import ClusterStatus, EngineState, EngineStats, Submission
+from shardline.coordinator.engine.ledger import Usage
 from shardline.coordinator.engine.response_store import Found, StoredResponse
 from shardline.coordinator.engine.streams import Batch, RequestStream
 
@@ -38,6 +40,13 @@ class RemoteEngine:
     async def report(self) -> tuple[EngineStats, ClusterStatus]:
         stats, status = await self._channel.ask("report")
         return stats, status
+
+    def record_usage(self, usages: Mapping[str, Usage]) -> None:
+        self._channel.tell("record_usage", usages)
+
+    async def tenant_usage(self) -> Mapping[str, Usage]:
+        usages: Mapping[str, Usage] = await self._channel.ask("tenant_usage")
+        return usages
 
     async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
         """A gzipped Chrome trace of one rank. `gang` None is the first that serves."""

@@ -7,6 +7,7 @@ import pickle
 import signal
 import socket
 import time
+from functools import partial
 from typing import Any
 
 import uvloop
@@ -28,7 +29,8 @@ async def _serve() -> None:
     def launch(launch: Launch, index: int) -> None:
         configure_logging(launch.settings.log_format)
         launched.set_result(front := Front(launch, index))
-        handlers.update(listen=front.listen, idle=front.idle)
+        handlers.update(listen=front.listen, idle=front.idle, certificate=front.use_certificate)
+        handlers.update(keys=partial(setattr, front.service, "keys"))
         _count_cpu_time(front.service.counts, 0.0)
 
     async def load(model: bytes) -> None:

@@ -1,37 +1,53 @@
-"""Checking API keys."""
+"""Checking API keys, and what each may call."""
 
-import hmac
 from collections.abc import Sequence
-from hashlib import sha256
+from itertools import count
+from typing import NamedTuple
 
-from shardline.errors import AuthenticationError
-from shardline.system.keys import clean_key
+from shardline.config.tenants import Role, Tenant, key_digest
+from shardline.errors import AuthenticationError, PermissionDeniedError
+
+_OPERATOR_ROUTES = ("/metrics", "/status", "/profile")
+
+
+class Caller(NamedTuple):
+    client: int = 0  # What the engine knows it by: the owner of a share, a prefix cache and stored responses.
+    tenant: Tenant | None = None  # None if it needed no key.
 
 
 class ApiKeys:
-    def __init__(self, keys: Sequence[str]) -> None:
-        """With no keys, everyone is let in. Raises ConfigError."""
-        source = "of --api-key (or SHARDLINE_API_KEY, or VLLM_API_KEY)"
-        self._digests = [_digest(clean_key(key, f"Key {number} {source}")) for number, key in enumerate(keys, 1)]
+    """With no tenants, everyone is let in."""
 
-    def identify(self, authorization: str, api_key: str = "") -> int:
-        """The client behind an Authorization or X-Api-Key header: its key's number from 1, or 0 if there are no keys.
+    def __init__(self, tenants: Sequence[Tenant], before: "ApiKeys | None" = None) -> None:
+        """A name that was there `before` keeps its client. Any other gets one that has never been used."""
+        kept = before.clients if before else {}
+        unused = count(before._next_client if before else 1)
+        self.tenants = tenants
+        self.clients: dict[str, int] = {tenant.name: kept.get(tenant.name) or next(unused) for tenant in tenants}
+        self._next_client: int = next(unused)
+        self._owners = {digest: tenant for tenant in tenants for digest in tenant.key_digests}
 
-        Anthropic's clients may send both, one of them meant for another server. Raises AuthenticationError.
+    def identify(self, route: str, authorization: str, api_key: str = "") -> Caller:
+        """Who is behind an Authorization or X-Api-Key header. Raises AuthenticationError.
+
+        Anthropic's clients may send both, one of them meant for another server.
         """
-        if not self._digests:
-            return 0
+        if not self.tenants:
+            return Caller()
         scheme, _, key = authorization.strip().partition(" ")
         offered = ([key] if scheme.lower() == "bearer" else []) + ([api_key] if api_key else [])
         if not offered:
             raise AuthenticationError("This server needs an API key. Send it as 'Authorization: Bearer KEY'.")
-        # Digests have one length, and all are compared, so the time taken says nothing of any key.
-        digests = [_digest(each.strip()) for each in offered]
-        matches = [hmac.compare_digest(digest, known) for digest in digests for known in self._digests]
-        if True not in matches:
-            raise AuthenticationError("The API key is wrong. Use one that the server was started with.")
-        return matches.index(True) % len(self._digests) + 1
+        # Only digests are compared, so the time taken says nothing of any key.
+        for each in offered:
+            if tenant := self._owners.get(key_digest(each.strip())):
+                _check_role(tenant.role, route)
+                return Caller(self.clients[tenant.name], tenant)
+        raise AuthenticationError("The API key is wrong, or has been withdrawn. Ask the server's operator for one.")
 
 
-def _digest(key: str) -> bytes:
-    return sha256(key.encode(errors="backslashreplace")).digest()
+def _check_role(role: Role, route: str) -> None:
+    if role == "metrics" and route != "/metrics":
+        raise PermissionDeniedError("This key has the role metrics, so it can only read /metrics.")
+    if role == "client" and route in _OPERATOR_ROUTES:
+        raise PermissionDeniedError(f"{route} needs an operator's key, and this key has the role client.")

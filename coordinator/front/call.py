@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from shardline.config.settings import Settings
+from shardline.config.tenants import Tenant
 from shardline.contracts.rpc import REQUEST_ID
 from shardline.coordinator.front.chat_prompt import ChatPrompt
 from shardline.coordinator.front.reply import Reply
@@ -24,20 +25,22 @@ class Call:
 
     def __init__(self, route: str, given_id: str, settings: Settings) -> None:
         self.request_id = given_id if re.fullmatch(REQUEST_ID, given_id) else uuid.uuid4().hex
-        self.client = 0  # The number of its API key. Clients share the server fairly.
+        self.client = 0  # Its tenant's number. Clients share the server fairly.
+        self.tenant: Tenant | None = None
+        self.trace_id: str | None = None
         self.reply: Reply | None = None
         self.status: int | str = "cancelled"  # HTTP's or gRPC's, once there is one.
         self.is_routine = False  # Probes and scrapes would drown the log.
-        self._route = route
+        self.route = route
         self._settings = settings
-        self._failure: dict[str, str] = {}  # Not the error itself, whose traceback holds the request's body.
-        self._arrived_at = time.monotonic()
+        self.failure: dict[str, str] = {}  # Not the error itself, whose traceback holds the request's body.
+        self.arrived_at = time.monotonic()
 
     def explain(self, error: Exception) -> str:
         """What to tell the client of an error. A fault of ours goes to the log instead."""
-        self._failure = {"error": type(error).__name__}
+        self.failure = {"error": type(error).__name__}
         if isinstance(error, InvalidRequestError) and error.field:
-            self._failure["field"] = error.field
+            self.failure["field"] = error.field
         if isinstance(error, ShardlineError):
             return str(error)
         if self._settings.enable_log_requests:
@@ -56,8 +59,12 @@ class Call:
     def log_end(self) -> None:
         if self.is_routine or not (self._settings.log_format == "json" or self._settings.enable_log_requests):
             return
-        fields: dict[str, Any] = {"route": self._route, "status": self.status}
-        fields["seconds"] = round(time.monotonic() - self._arrived_at, 4)
+        fields: dict[str, Any] = {"route": self.route, "status": self.status}
+        fields["seconds"] = round(time.monotonic() - self.arrived_at, 4)
+        if self.tenant:
+            fields["tenant"] = self.tenant.name
+        if self.trace_id:
+            fields["trace_id"] = self.trace_id
         if (reply := self.reply) is not None:
             fields |= {
                 "outcome": reply.outcome,
@@ -66,8 +73,8 @@ class Call:
                 "completion_tokens": reply.completion_tokens,
             }
             if reply.completion_tokens:
-                fields["first_token_seconds"] = round(reply.first_token_at - self._arrived_at, 4)
-        self._log("ended", fields | self._failure)
+                fields["first_token_seconds"] = round(reply.first_token_at - self.arrived_at, 4)
+        self._log("ended", fields | self.failure)
 
     def _log(self, event: str, fields: dict[str, Any]) -> None:
         details = "." if self._settings.log_format == "json" else f": {json.dumps(fields, ensure_ascii=False)}"

@@ -57,12 +57,12 @@ class Choice:
         self.completion_tokens = 0
         self.cached_tokens = 0
         self.outcome = "abort"
-        self.first_token_at = self._last_token_at = 0.0
+        self.scheduled_at = self.first_token_at = self.last_token_at = 0.0
         self._first_chunk_tokens = 0
         self._index = index
         self._stream = stream
         self._metrics = metrics
-        self._submitted_at = submitted_at
+        self.submitted_at = submitted_at
 
     @property
     def unread(self) -> int:
@@ -73,11 +73,11 @@ class Choice:
         self._stream.close()
         metrics = self._metrics
         metrics.add(self.outcome)
-        metrics.request_seconds.observe(time.monotonic() - self._submitted_at)
+        metrics.request_seconds.observe(time.monotonic() - self.submitted_at)
         metrics.prompt_lengths.observe(len(self.job.prompt))
         metrics.reply_lengths.observe(self.completion_tokens)
         if later_tokens := self.completion_tokens - self._first_chunk_tokens:
-            seconds = self._last_token_at - self.first_token_at
+            seconds = self.last_token_at - self.first_token_at
             metrics.decode_seconds.observe(seconds)
             metrics.mean_gap_seconds.observe(seconds / later_tokens)
 
@@ -102,14 +102,15 @@ class Choice:
     def _count(self, chunk: TokenChunk, tokens: int) -> None:
         now, metrics = time.monotonic(), self._metrics
         if self.completion_tokens:
-            metrics.gap_seconds.observe(now - self._last_token_at, tokens)
+            metrics.gap_seconds.observe(now - self.last_token_at, tokens)
         else:
             self.cached_tokens, self.first_token_at, self._first_chunk_tokens = chunk.cached_tokens, now, tokens
             metrics.add("prompt_tokens", len(self.job.prompt))
-            metrics.queue_seconds.observe(chunk.scheduled_at - self._submitted_at)
+            metrics.queue_seconds.observe(chunk.scheduled_at - self.submitted_at)
             metrics.prefill_seconds.observe(now - chunk.scheduled_at)
-            metrics.first_token_seconds.observe(now - self._submitted_at)
-        self._last_token_at = now
+            metrics.first_token_seconds.observe(now - self.submitted_at)
+            self.scheduled_at = chunk.scheduled_at
+        self.last_token_at = now
         self.completion_tokens += tokens
         metrics.add("generated_tokens", tokens)
 

@@ -10,6 +10,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from shardline.config.settings import Settings
+from shardline.config.tenants import read_tenants
+from shardline.config.traces import check_traces_endpoint
 from shardline.coordinator.front.access import ApiKeys
 from shardline.errors import ConfigError
 from shardline.system.ports import address, is_loopback, listen
@@ -25,6 +27,7 @@ _SPARE_FILES = 256  # For our own files, health checks and the clients that are 
 @dataclass(frozen=True)
 class Launch:
     settings: Settings
+    keys: ApiKeys
     key_pair: KeyPair | None
     host: str  # Numeric.
     http_url: str
@@ -35,11 +38,16 @@ class Launch:
     started_at: float  # On time.time().
 
 
-def check_flags(settings: Settings) -> KeyPair | None:
-    """Those that need no model. Returns the TLS key pair, which it has to read."""
+def check_flags(settings: Settings) -> tuple[ApiKeys, KeyPair | None]:
+    """Those that need no model. Returns what it has to read."""
     if settings.port == settings.grpc_port != 0:
         raise ConfigError(f"--port and --grpc-port are both {settings.port}; they must differ.")
-    ApiKeys(settings.api_key)
+    if settings.otlp_traces_endpoint:
+        check_traces_endpoint(settings.otlp_traces_endpoint)
+    return ApiKeys(read_tenants(settings.api_key, settings.api_key_file)), read_certificate(settings)
+
+
+def read_certificate(settings: Settings) -> KeyPair | None:
     if settings.ssl_certfile is None:
         if settings.ssl_keyfile is not None:
             raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
@@ -49,7 +57,7 @@ def check_flags(settings: Settings) -> KeyPair | None:
 
 def prepare_launch(settings: Settings, cleanup: ExitStack) -> Launch:
     """Takes both ports until `cleanup` closes. Raises ConfigError."""
-    key_pair = check_flags(settings)
+    keys, key_pair = check_flags(settings)
     _allow_connections(settings.max_num_seqs + settings.max_queued_requests)
     fronts = settings.api_server_count or min(settings.data_parallel_size, 4)
     listeners = _share(listen(settings.host, settings.port, "--port"), fronts)
@@ -61,11 +69,11 @@ def prepare_launch(settings: Settings, cleanup: ExitStack) -> Launch:
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     counts = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     os.ftruncate(counts.fileno(), fronts * COUNTS_BYTES)
-    if not settings.api_key and not is_loopback(host):
+    if not keys.tenants and not is_loopback(host):
         log.warning("Anyone who can reach this machine may use the server. To require a key, pass --api-key.")
     http_url = f"{'https' if key_pair else 'http'}://{address(host, port)}"
     grpc_address, http_fds = address(host, reserved.getsockname()[1]), [each.fileno() for each in listeners]
-    return Launch(settings, key_pair, host, http_url, grpc_address, http_fds, counts.fileno(), time.time())
+    return Launch(settings, keys, key_pair, host, http_url, grpc_address, http_fds, counts.fileno(), time.time())
 
 
 def _share(taken: socket.socket, count: int) -> list[socket.socket]:

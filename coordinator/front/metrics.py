@@ -3,7 +3,7 @@
 import mmap
 import os
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, product
 from typing import Literal
 
@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 
 from shardline.config.settings import Settings
 from shardline.coordinator.engine.interface import ClusterStatus, EngineStats
+from shardline.coordinator.engine.ledger import Usage
 from shardline.coordinator.front.launch import COUNTS_BYTES
 from shardline.system.logs import printable
 
@@ -126,8 +127,11 @@ class Metrics:
     def totals(self) -> Counts:
         return _counts(self._pages.sum(axis=0))
 
-    def render(self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None) -> bytes:
-        return "".join(self._texts(ready, report)).encode() + generate_latest(self._coordinator)
+    def render(
+        self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None, usage: Mapping[str, Usage]
+    ) -> bytes:
+        tenants = (_text(*family, []) for family in _tenant_families(usage) if usage)
+        return "".join((*self._texts(ready, report), *tenants)).encode() + generate_latest(self._coordinator)
 
     def _texts(self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None) -> Iterator[str]:
         totals = self.totals()
@@ -185,6 +189,24 @@ def _request_families(counts: Counts) -> Iterator[_Family]:
         ("request_time_per_output_token_seconds", "A reply's mean time between tokens.", counts.mean_gap_seconds),
     ):
         yield name, "histogram", meaning, histogram.samples()
+
+
+def _tenant_families(usage: Mapping[str, Usage]) -> Iterator[_Family]:
+    meanings: tuple[tuple[str, _Kind, str], ...] = (
+        ("requests", "counter", "A tenant's calls that were queued."),
+        ("prompt_tokens", "counter", "Its prompt tokens, as in `usage`."),
+        ("cached_tokens", "counter", "Those of them that the prefix cache supplied."),
+        ("generation_tokens", "counter", "Tokens in its replies."),
+        ("requests_in_flight", "gauge", "Its choices that wait or run."),
+    )
+    for name, kind, meaning in meanings:
+        counts = ((tenant, used.get(name, 0)) for tenant, used in usage.items())
+        yield _by("tenant", f"shardline_tenant_{name}", kind, meaning, counts)
+    refusals: list[_Sample] = [
+        ("", {"tenant": tenant, "limit": limit}, usage[tenant].get(f"refused_{limit}", 0))
+        for tenant, limit in product(usage, ("in_flight", "tokens"))
+    ]
+    yield "shardline_tenant_rate_limited", "counter", "Its calls that a limit refused.", refusals
 
 
 def _engine_families(stats: EngineStats) -> Iterator[_Family]:

@@ -4,19 +4,20 @@ import asyncio
 import os
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from shardline.config.settings import Settings
+from shardline.contracts.rpc import REQUEST_ID_HEADER
 from shardline.contracts.sampling import Sampling
 from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission
+from shardline.coordinator.engine.ledger import Usage
 from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.engine.remote import RemoteEngine
-from shardline.coordinator.front.access import ApiKeys
 from shardline.coordinator.front.call import Call
 from shardline.coordinator.front.choice import Choice
 from shardline.coordinator.front.grammar.pool import GrammarPool
@@ -28,8 +29,12 @@ from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest
 from shardline.coordinator.front.served_model import Job, ServedModel
 from shardline.coordinator.front.turns import FairSemaphore, FairThreads
-from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, UnavailableError
+from shardline.coordinator.front.usage import UsageMeter
+from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, RateLimitError, UnavailableError
 from shardline.system.ports import is_loopback
+
+if TYPE_CHECKING:
+    from shardline.coordinator.front.tracing import Tracer
 
 _Result = TypeVar("_Result")
 
@@ -55,7 +60,9 @@ class Service:
         self.started_at, self.on_loopback = launch.started_at, is_loopback(launch.host)
         self.metrics = Metrics(self.model_names[0], settings, launch.counts_fd, front)
         self.counts = self.metrics.own
-        self.keys = ApiKeys(settings.api_key)
+        self.keys = launch.keys  # Replaced at a reload.
+        self.tracer = _tracer(settings.otlp_traces_endpoint, self.model_names[0])
+        self._meter = UsageMeter(lambda usages: self.engine.record_usage(usages))
         self.engine: RemoteEngine  # Set by `start`, as is the next.
         self._helper: Helper
         self.open_calls = 0
@@ -87,6 +94,9 @@ class Service:
     async def report(self) -> tuple[EngineStats, ClusterStatus] | None:
         return await self.engine.report() if self._model else None
 
+    async def tenant_usage(self) -> Mapping[str, Usage]:
+        return await self.engine.tenant_usage() if self._model else {}
+
     def backend(self) -> Backend:
         """Raises UnavailableError unless the server takes requests."""
         if self._model is None:
@@ -96,20 +106,26 @@ class Service:
         return Backend(self._model, state.max_model_len)
 
     @contextmanager
-    def open_call(self, route: str, given_id: str) -> Iterator[Call]:
-        call = Call(route, given_id, self.settings)
+    def open_call(self, route: str, headers: Mapping[str, str]) -> Iterator[Call]:
+        call = Call(route, headers.get(REQUEST_ID_HEADER, ""), self.settings)
         self.open_calls += 1
         try:
             yield call
         finally:
             self.open_calls -= 1
             self._open_choices[call.client] -= len(call.reply.choices) if call.reply else 0
+            if call.reply and call.tenant:
+                self._meter.close(call.reply)
+            if self.tracer and not call.is_routine:
+                call.trace_id = self.tracer.record(call, headers)
             call.log_end()
 
     def authenticate(self, call: Call, authorization: str, api_key: str = "") -> None:
         """Raises AuthenticationError."""
+        if call.route == "/metrics" and self.settings.public_metrics and not (authorization or api_key):
+            return
         try:
-            call.client = self.keys.identify(authorization, api_key)
+            call.client, call.tenant = self.keys.identify(call.route, authorization, api_key)
             _CLIENT.set(call.client)
         except AuthenticationError:
             self.counts.add("auth_failures")
@@ -197,15 +213,20 @@ class Service:
         """All of the jobs or none."""
         choices, client, began = [(job.prompt, job.sampling) for job in jobs], call.client, time.monotonic()
         submission = Submission(choices, client, call.request_id, jobs[0].cache_salt, request.seed != -1)
+        if tenant := call.tenant:
+            prompt_tokens = sum(len(job.prompt) for job in jobs if job.is_first_of_prompt)
+            submission = replace(submission, tenant=tenant.name, weight=tenant.weight, prompt_tokens=prompt_tokens)
         self._open_choices[client] += len(jobs)
         try:
             await self._check_unread(client)
             streams = await self.engine.submit(submission)
         except BaseException as error:
             self._open_choices[client] -= len(jobs)
-            self.counts.add("queue_full", isinstance(error, QueueFullError))
+            self.counts.add("queue_full", isinstance(error, QueueFullError) and not isinstance(error, RateLimitError))
             raise
         call.reply = Reply([Choice(n, jobs[n], stream, self.counts, began) for n, stream in enumerate(streams)])
+        if tenant:
+            self._meter.open(call.reply, tenant.name)
         return call.reply
 
     async def _check_unread(self, client: int) -> None:
@@ -214,6 +235,14 @@ class Service:
         if self._open_choices[client] > self.settings.max_queued_requests + rows:
             await self.engine.check_room(client)
             raise QueueFullError("Too many replies are open. Read or close them, or raise --max-queued-requests.")
+
+
+def _tracer(endpoint: str | None, model_name: str) -> "Tracer | None":
+    if not endpoint:
+        return None
+    from shardline.coordinator.front.tracing import Tracer  # Slow to import.
+
+    return Tracer(endpoint, model_name)
 
 
 def _on(work: Callable[[Backend], _Result], context: int, model: ServedModel) -> _Result:

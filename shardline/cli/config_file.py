@@ -1,7 +1,6 @@
 """The YAML file of --config. It may hold keys, so no error quotes a value or a line of it."""
 
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,11 @@ import yaml
 from shardline.cli.parser import Parser, read_switch
 from shardline.config.flags import Shape
 from shardline.errors import ConfigError
-from shardline.system.files import read_text
+from shardline.system.yaml_files import NULL, VARIABLE, read_nodes, untagged
 
 VERSION = 1
 
-_NULL = "tag:yaml.org,2002:null"
-_QUOTED = re.compile(r""" ?('.*'|".*")""")
-_PASTED = {r"^ *\t|:\t": "a tab", ":\xa0|^ *\xa0": "a non-breaking space", "^```": "a Markdown code fence"}
 _SECRETS = ("--api-key", "--join-token", "--hf-token")
-_VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_]+")
 
 
 def read_config(path: Path, parser: Parser) -> dict[str, list[str]]:
@@ -45,21 +40,7 @@ def read_config(path: Path, parser: Parser) -> dict[str, list[str]]:
 
 
 def _entries(path: Path) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-    """Nodes keep a value as it was typed. Loaded, the revision 0123 would be 83, and the name 1.10 would be 1.1."""
-    text = read_text(path)
-    try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        if isinstance(root, yaml.MappingNode):
-            yaml.SafeLoader("").flatten_mapping(root)
-    except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(
-            f"{path} is not valid YAML{line}: {_QUOTED.sub('', error.problem or '')}. {_pasting_hint(text)}"
-            "Write one `flag: value` a line, indent with spaces, and quote values that hold punctuation."
-        ) from None
-    except (yaml.YAMLError, RecursionError):
-        raise ConfigError(f"{path} is not YAML text. Save it as UTF-8, with one `flag: value` a line.") from None
-    if root is None or root.tag == _NULL:
+    if (root := read_nodes(path, "flag: value")) is None:
         return {}
     if not isinstance(root, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in root.value):
         raise ConfigError(f"{path} must hold one `flag: value` a line, such as `tensor-parallel-size: 2`.")
@@ -70,21 +51,12 @@ def _entries(path: Path) -> dict[str, tuple[yaml.Node, yaml.Node]]:
     return entries
 
 
-def _pasting_hint(text: str) -> str:
-    """YAML's own messages do not name these, and an editor may not show them."""
-    for number, line in enumerate(text.split("\n"), 1):
-        for pattern, name in _PASTED.items():
-            if re.search(pattern, line):
-                return f"Line {number} has {name}. "
-    return ""
-
-
 def _texts(flag: str, shape: Shape, node: yaml.Node) -> list[str]:
     items = node.value if isinstance(node, yaml.SequenceNode) and shape == "list" else [node]
-    items = [_untagged(item) for item in items if item.tag != _NULL]
+    items = [untagged(item) for item in items if item.tag != NULL]
     if not items:
-        if flag == "--api-key":  # Such as from a template whose secret was unset.
-            raise ConfigError("api-key is empty, which would leave the server open. Give it a key, or remove it.")
+        if flag in ("--api-key", "--api-key-file"):  # Such as from a template whose secret was unset.
+            raise ConfigError(f"{flag[2:]} is empty, which would leave the server open. Give it a key, or remove it.")
         return []
     is_nested = shape == "object" and not isinstance(node, yaml.ScalarNode)
     if (is_nested or "." in flag) and not isinstance(value := _as_json(node), str):
@@ -92,7 +64,7 @@ def _texts(flag: str, shape: Shape, node: yaml.Node) -> list[str]:
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         wanted = "a value or a list of them" if shape == "list" else "one value"
         raise ConfigError(f"{flag} takes {wanted}. Put quotes around one that holds brackets or a colon.")
-    if flag in _SECRETS and any(_VARIABLE.fullmatch(item.value) for item in items):
+    if flag in _SECRETS and any(VARIABLE.fullmatch(item.value) for item in items):
         raise ConfigError(
             f"Variables are not expanded, so {flag} would be a name that anyone can guess. "
             "Write the value itself, or remove the line and set it in the environment."
@@ -100,15 +72,8 @@ def _texts(flag: str, shape: Shape, node: yaml.Node) -> list[str]:
     return [item.value for item in items]
 
 
-def _untagged(node: yaml.Node) -> yaml.Node:
-    """Other programs fill in `!env KEY`. Here the key would be that word."""
-    if node.tag not in yaml.SafeLoader.yaml_constructors:
-        raise ConfigError("YAML tags are not supported. Put quotes around a value that starts with punctuation.")
-    return node
-
-
 def _as_json(node: yaml.Node) -> Any:
-    _untagged(node)
+    untagged(node)
     if isinstance(node, yaml.SequenceNode):
         return [_as_json(item) for item in node.value]
     loader = yaml.SafeLoader("")

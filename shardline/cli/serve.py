@@ -40,7 +40,7 @@ def _run(settings: Settings, own_workers: bool) -> None:
 
 
 def check_that_no_key_was_meant(settings: Settings) -> None:
-    if settings.api_key:
+    if settings.api_key or settings.api_key_file:
         return
     if "SHARDLINE_API_KEY" in os.environ:  # As after `$(cat missing-file)`.
         raise ConfigError("SHARDLINE_API_KEY is empty. Put a key in it, or unset it.")

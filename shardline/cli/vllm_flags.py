@@ -63,7 +63,7 @@ _IGNORED = {
     "logs and metrics have no such setting": (
         "disable-log-requests disable-log-stats uvicorn-log-level= disable-uvicorn-access-log log-level= max-log-len= "
         "disable-access-log-for-endpoints= enable-log-outputs enable-mfu-metrics kv-cache-metrics "
-        "otlp-traces-endpoint= collect-detailed-traces... enable-server-load-tracking"
+        "collect-detailed-traces... enable-server-load-tracking"
     ),
     "the API has no such setting": (
         "enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-request-id-headers "

@@ -79,6 +79,9 @@ class Settings:
             "The keys that clients may send. Else SHARDLINE_API_KEY or VLLM_API_KEY.", fallback=keys_from_environment
         ),
     ] = field(default_factory=list, repr=False)
+    api_key_file: Annotated[
+        str | None, _common("A YAML file of named keys, with weights and limits. It reloads.", metavar="PATH")
+    ] = None
     served_model_name: Annotated[list[str], _common("The model's name in the APIs, then its aliases.")] = field(
         default_factory=list
     )
@@ -210,7 +213,12 @@ class Settings:
     drain_timeout: Annotated[float, _operations("Seconds for running requests to finish after SIGTERM.", least=0)] = 30
     log_format: LogFormat = "text"
     enable_log_requests: Annotated[bool, _operations("Log every request's prompt.")] = False
-    enable_profiler: Annotated[bool, _operations("Let clients ask for a profiler trace.")] = False
+    enable_profiler: Annotated[bool, _operations("Let operators ask for a profiler trace.")] = False
+    public_metrics: Annotated[bool, _operations("Serve /metrics without a key, less the tenants' series.")] = False
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        _operations("An OpenTelemetry collector, such as grpc://localhost:4317.", metavar="URL", aliases={"": None}),
+    ] = None
 
     worker_host: Annotated[str | None, _joining("The address at which workers join. By default --host.")] = None
     worker_port: Annotated[int, _joining("The port at which workers join; 0 picks a free one.", **_PORT)] = WORKER_PORT

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar, Unpack
 
 import grpc
 
-from shardline.contracts.rpc import FIELD_TRAILER, REQUEST_ID, REQUEST_ID_HEADER, STATUS_OF_ERROR
-from shardline.errors import AuthenticationError, InvalidRequestError, ShardlineError
+from shardline.contracts.rpc import FIELD_TRAILER, REQUEST_ID, REQUEST_ID_HEADER, RETRY_AFTER_TRAILER, STATUS_OF_ERROR
+from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, RateLimitError, ShardlineError
 from shardline.sdk.requests import ChatOptions, Messages, Options, chat_prompt, generate_request, plain_prompt
 from shardline.system.keys import KEY_VARIABLE, client_key
 from shardline.system.tls import read_certificates
@@ -39,8 +39,10 @@ def as_error(failure: Any, address: str) -> ShardlineError:
     """Translate a grpc.RpcError, of either flavour."""
     status, details = failure.code(), failure.details() or ""
     kind = _ERROR_OF_STATUS.get(status)
+    trailers = dict(iter(failure.trailing_metadata() or ()))
+    if kind is QueueFullError and (seconds := trailers.get(RETRY_AFTER_TRAILER, "")).isdecimal():
+        return RateLimitError(details, int(seconds))
     if kind is InvalidRequestError:
-        trailers = dict(iter(failure.trailing_metadata() or ()))
         return InvalidRequestError(details, trailers.get(FIELD_TRAILER))
     if kind is AuthenticationError:
         return AuthenticationError(f"{address}: the API key is missing or wrong. Pass one, or set {KEY_VARIABLE}.")

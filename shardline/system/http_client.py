@@ -74,4 +74,6 @@ class HttpClient:
     def check_key(self, status: int | None) -> None:
         if status in (401, 403):
             problem = "refused the API key" if self._api_key else "needs an API key"
+            if status == 403 and self._api_key:
+                problem += ", whose role may not allow this"
             raise ConfigError(f"{self.base_url} {problem} (HTTP {status}). Pass --api-key, or set {KEY_VARIABLE}.")

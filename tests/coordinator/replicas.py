@@ -57,6 +57,12 @@ class LocalEngine:
     async def report(self):
         return self._engine.stats(), ClusterStatus([], 0, None)
 
+    def record_usage(self, usages):
+        pass
+
+    async def tenant_usage(self):
+        return {}
+
 
 class ManualGang:
     def __init__(

@@ -10,7 +10,13 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shardline.contracts.rpc import FIELD_TRAILER, MAX_REQUEST_BYTES, REQUEST_ID_HEADER, STATUS_OF_ERROR
+from shardline.contracts.rpc import (
+    FIELD_TRAILER,
+    MAX_REQUEST_BYTES,
+    REQUEST_ID_HEADER,
+    RETRY_AFTER_TRAILER,
+    STATUS_OF_ERROR,
+)
 from shardline.coordinator.front import limits
 from shardline.coordinator.front.call import Call
 from shardline.coordinator.front.grpc.messages import (
@@ -23,7 +29,7 @@ from shardline.coordinator.front.grpc.messages import (
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest, read_request
 from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
-from shardline.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
+from shardline.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError, RateLimitError
 from shardline.v1 import inference_pb2 as pb
 
 Context = grpc.aio.ServicerContext  # Generic only in its type stubs, so it is subscripted in quotes.
@@ -39,7 +45,7 @@ _BURST_CALLS, _BURST_SECONDS = 2**16, 3600
 
 def create_server(service: Service) -> grpc.aio.Server:
     server = grpc.aio.server(
-        interceptors=[_KeyCheck(service)] if service.settings.api_key else [],
+        interceptors=[_KeyCheck(service)] if service.keys.tenants else [],
         options=[
             ("grpc.so_reuseport", 1),  # The fronts share the port.
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -76,7 +82,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         handler = await continuation(details)
         try:
             if details.method not in _PROBES:
-                self._service.keys.identify(_header(details.invocation_metadata, "authorization"))
+                self._service.keys.identify(details.method, _header(details.invocation_metadata, "authorization"))
         except AuthenticationError:
             route = details.method.rpartition("/")[2] if handler else "unknown"  # An unknown name is the client's text.
             return _handler(self._service, route, None)  # It checks the key too, and so aborts.
@@ -92,7 +98,7 @@ def _handler(service: Service, route: str, method: _Method | None) -> "grpc.RpcM
 
     async def handle(requests: object, context: "Context[Any, Any]") -> None:
         metadata = context.invocation_metadata()
-        with service.open_call(route, _header(metadata, REQUEST_ID_HEADER)) as call:
+        with service.open_call(route, {key: value for key, value in metadata or () if isinstance(value, str)}) as call:
             # As a trailer the id goes out with the status; initial metadata would cost a write of its own.
             trailers = [(REQUEST_ID_HEADER, call.request_id)]
             context.set_trailing_metadata(tuple(trailers))
@@ -108,6 +114,8 @@ def _handler(service: Service, route: str, method: _Method | None) -> "grpc.RpcM
                 status = next(statuses, grpc.StatusCode.INTERNAL)
                 if isinstance(error, InvalidRequestError) and error.field:
                     trailers.append((FIELD_TRAILER, error.field))
+                if isinstance(error, RateLimitError):
+                    trailers.append((RETRY_AFTER_TRAILER, str(error.retry_after)))
                 call.status = status.name
                 await context.abort(status, call.explain(error)[:_MAX_DETAILS], tuple(trailers))
 

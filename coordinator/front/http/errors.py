@@ -23,7 +23,9 @@ from shardline.errors import (
     AuthenticationError,
     ContextLengthError,
     InvalidRequestError,
+    PermissionDeniedError,
     QueueFullError,
+    RateLimitError,
     UnavailableError,
 )
 
@@ -46,7 +48,9 @@ _ERROR_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (ForeignPageError, 403, "invalid_request_error", "origin_not_allowed"),
     (ContextLengthError, 400, "invalid_request_error", "context_length_exceeded"),
     (InvalidRequestError, 400, "invalid_request_error", None),
+    (PermissionDeniedError, 403, "invalid_request_error", "permission_denied"),
     (AuthenticationError, 401, "invalid_request_error", "invalid_api_key"),
+    (RateLimitError, 429, "rate_limit_error", "rate_limit_exceeded"),
     (QueueFullError, 429, "rate_limit_error", "queue_full"),
     (UnavailableError, 503, "server_error", "unavailable"),
     (Exception, 500, "server_error", None),
@@ -116,6 +120,8 @@ def error_response(http: web.Request, error: Exception, call: Call) -> web.Respo
     else:
         status, body = describe(error, call.explain(error))
         headers = _ERROR_HEADERS.get(status)
+        if isinstance(error, RateLimitError):
+            headers = {"Retry-After": str(error.retry_after)}
     if is_anthropic_route(http.path):
         body = describe_for_anthropic(status, body, call.request_id)
     response = web.json_response(body, status=status, headers=headers)

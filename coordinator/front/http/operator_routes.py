@@ -7,6 +7,7 @@ from aiohttp import web
 from pydantic import Field
 
 from shardline.coordinator.engine.interface import ClusterStatus
+from shardline.coordinator.front.call import CURRENT_CALL
 from shardline.coordinator.front.fields import RequestModel, brief
 from shardline.coordinator.front.service import Service
 from shardline.errors import InvalidRequestError, UnavailableError
@@ -45,7 +46,8 @@ class OperatorRoutes:
 
     async def metrics(self, http: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        body = self._service.metrics.render(self._service.phase == "serving", await self._service.report())
+        usage = await self._service.tenant_usage() if CURRENT_CALL.get().tenant else {}  # Not under --public-metrics.
+        body = self._service.metrics.render(self._service.phase == "serving", await self._service.report(), usage)
         return web.Response(body=body, headers=headers)
 
     async def status(self, http: web.Request) -> web.Response:

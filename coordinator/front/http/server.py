@@ -72,13 +72,13 @@ def _around_routes(service: Service) -> Middleware:
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else _UNKNOWN
-        with service.open_call(route, request.headers.get(REQUEST_ID_HEADER, "")) as call:
+        with service.open_call(route, request.headers) as call:
             CURRENT_CALL.set(call)
             try:
                 if route not in _PROBES:
                     headers = request.headers
                     service.authenticate(call, headers.get("Authorization", ""), headers.get("X-Api-Key", ""))
-                    if not service.settings.api_key:
+                    if not service.keys.tenants:
                         check_page(request, service.settings, service.on_loopback)
                 response = await handler(request)
             except asyncio.CancelledError:

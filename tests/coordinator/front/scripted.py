@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -110,6 +111,7 @@ class ScriptedEngine:
         self.streams: list[ScriptedStream] = []
         self.submitted = asyncio.Event()
         self.responses = ResponseStore()
+        self.usage = defaultdict(Counter)
 
     @property
     def refusal(self) -> str | None:
@@ -139,6 +141,13 @@ class ScriptedEngine:
 
     async def report(self) -> tuple[EngineStats, ClusterStatus]:
         return self.stats(), self.cluster
+
+    def record_usage(self, usages) -> None:
+        for tenant, usage in usages.items():
+            self.usage[tenant].update(usage)
+
+    async def tenant_usage(self):
+        return self.usage
 
     async def profile(self, gang: int | None, rank: int, seconds: float) -> bytes:
         return gzip.compress(json.dumps([gang, rank, seconds]).encode())
