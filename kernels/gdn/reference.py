@@ -96,7 +96,7 @@ class _State:
         self._shape, self.position, width = shape, position, shape.value_dim
         matrices, window = shape.value_heads * shape.key_dim, shape.taps * shape.channels
         rows = cache.first_row + torch.arange(matrices + -(-window // width), device=blocks.device)
-        self._pool = cache.memory[:, : cache.block_rows * width].unflatten(1, (-1, width))
+        self._pool = torch.unflatten(cache.memory[:, : cache.block_rows * width], 1, (-1, width))
         self._block, self._row = rows // cache.block_rows, rows % cache.block_rows
         self._rows = self._pool[blocks[self._block], self._row]
         if not position:
