@@ -71,10 +71,12 @@ class BlockPool:
 
     def cache(self, block: int, key: bytes) -> None:
         """Make a held block findable, unless another held one with the same content already is."""
-        if self._block_by_key.get(key) in self._idle:
-            self.forget([key])
-        if self._block_by_key.setdefault(key, block) == block:
+        found = self._block_by_key.setdefault(key, block)
+        if found == block:
             self._key_by_block[block] = key
+        elif found in self._idle:
+            self.forget([key])
+            self.cache(block, key)
 
     def uncache(self, blocks: Iterable[int]) -> None:
         """Make held blocks unfindable."""

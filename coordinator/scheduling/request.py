@@ -86,11 +86,13 @@ class Request:
     def block_keys(self, start: int, stop: int, block_size: int, lookahead: int) -> Iterator[bytes]:
         """The keys of these full blocks, hashed on demand. Each covers all tokens up to `lookahead` past its end."""
         keys = self._block_keys
-        for index in range(start, stop):
-            while (done := len(keys)) <= index:
-                content = self.tokens[done * block_size : (done + 1) * block_size + lookahead].tobytes()
-                keys.append(sha256((keys[-1] if keys else self.root_key) + content).digest())
-            yield keys[index]
+        yield from keys[start:stop]
+        key = keys[-1] if keys else self.root_key
+        for index in range(len(keys), stop):
+            content = self.tokens[index * block_size : (index + 1) * block_size + lookahead].tobytes()
+            keys.append(key := sha256(key + content).digest())
+            if index >= start:
+                yield key
 
 
 def queue_order(request: Request) -> tuple[int, int]:

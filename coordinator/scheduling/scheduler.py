@@ -276,13 +276,14 @@ class Scheduler:
                 needs.pop(victim, None)
             decoding = [request for request in decoding if request.added_in_step != NOT_RUNNING]
         for request, blocks in needs.items():
-            if blocks <= self._pool.free:
+            if had_room or blocks <= self._pool.free:
                 self._cache.reserve(plan, request, goals[request])
             else:
                 decoding.remove(request)  # It sits a step out, as a step in flight is about to make room.
         for request in decoding:
-            computed = request.computed + repeat
-            request.computed = computed if computed < request.max_length else request.max_length - 1
+            request.computed += repeat
+        for request in decoding if repeat > 1 else ():
+            request.computed = min(request.computed, request.max_length - 1)
         plan.entries += decoding
         return had_room
 

@@ -73,7 +73,8 @@ class CacheManager:
             group.reserve(plan, request, hit.tokens + 1 if group in self._windowed else len(request.tokens))
         if self._recurrent:
             self._recurrent.start(plan, request, hit.found[self._recurrent])
-        request.reserved = self._round_up(hit.tokens + 1 if self._windowed else len(request.tokens))
+        tokens = hit.tokens + 1 if self._windowed else len(request.tokens)
+        request.reserved = tokens + -tokens % self._block_size
         request.resume_points = self._resume_points(request, hit)
         self._charge(request, free - self._pool.free)
 
@@ -85,11 +86,9 @@ class CacheManager:
         return max(0, -((request.reserved - tokens) // self._block_size)) * self.tables
 
     def reserve(self, plan: StepPlan, request: Request, tokens: int) -> None:
-        free = self._pool.free
         for group in self._paged:
-            group.reserve(plan, request, tokens)
-        request.reserved = self._round_up(tokens)
-        self._charge(request, free - self._pool.free)
+            self._charge(request, group.reserve(plan, request, tokens))
+        request.reserved = tokens + -tokens % self._block_size
 
     def reserve_chunk(self, plan: StepPlan, request: Request, tokens: int) -> int:
         """Prepare for the request's next prompt tokens. Returns how many of them the step can take, perhaps none."""
@@ -172,6 +171,3 @@ class CacheManager:
         for group in self._windowed:
             group.slide(request)
         self._charge(request, free - self._pool.free)
-
-    def _round_up(self, tokens: int) -> int:
-        return tokens + -tokens % self._block_size

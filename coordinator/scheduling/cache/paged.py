@@ -36,12 +36,15 @@ class Paged(Group):
     def needs(self, request: Request, tokens: int) -> int:
         return max(0, self._columns(tokens) - self._end(request)) * len(self.tables)
 
-    def reserve(self, plan: StepPlan, request: Request, tokens: int) -> None:
-        blocks = request.holdings[self].blocks
-        for column in range(self._end(request), self._columns(tokens)):
-            for table in self.tables:
+    def reserve(self, plan: StepPlan, request: Request, tokens: int) -> int:
+        """Returns how many blocks it took."""
+        held, tables = request.holdings[self], self.tables
+        before = len(blocks := held.blocks)
+        for column in range(held.first + before // len(tables), -(-tokens // self.block_size)):
+            for table in tables:
                 blocks.append(block := self.pool.allocate())
                 plan.new_blocks += (request.row, column * self.all_tables + table, block)
+        return len(blocks) - before
 
     def blocks_at(self, request: Request, position: int) -> list[int]:
         held, count = request.holdings[self], len(self.tables)
