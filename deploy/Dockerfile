@@ -6,8 +6,9 @@
 FROM python:3.12-slim
 
 # Triton compiles a C module at run time, with this base's Python headers. KubeRay's probes call wget.
+# Without the verbs library and its drivers, NCCL ignores InfiniBand and RoCE.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev wget libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 
 # A layer of its own, so that a change to the source neither downloads nor pushes these gigabytes again.

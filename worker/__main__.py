@@ -75,6 +75,9 @@ def _start(link: CoordinatorLink) -> "Startup":
     ready = Ready(summary=startup.finish(allocate.num_blocks))
     if group.size > 1:
         ready.summary += f"\n{group.start_serving()}"
+    if network := group.describe_network():
+        link.note(network)  # The coordinator logs only its first gang's summary.
+        ready.summary += f"\n{network}"
     gc.freeze()
     gc.enable()
     holding = Holding(

@@ -55,6 +55,9 @@ def test_two_hosts_match_one_worker_also_when_the_link_between_them_is_cut(
         "Gang 0 serves on a, b." in coordinator.log and "gloo for all sizes (the workers span hosts" in coordinator.log
     )
 
+    for process in (coordinator, *workers):
+        process.wait_for("Between hosts, gloo uses TCP")
+
     stream = coordinator.stream(TOKENS)
     network.separate(a, b)
     coordinator.wait_for(r"Gang 0 is lost.* cannot reach the worker [ab] at 192\.0\.2\.")

@@ -118,7 +118,7 @@ def test_a_containers_defaults_get_advice(monkeypatch, tmp_path):
     assert "missing" in next(host.examine_host(tmp_path / "absent")).text
     monkeypatch.setattr(host.shutil, "disk_usage", lambda _: namedtuple("Usage", "total free")(2**26, 2**26))
     monkeypatch.setattr(host.resource, "getrlimit", lambda _: (1024, 1024))
-    memory, files, _ = host.examine_host(tmp_path)
+    memory, files, *_ = host.examine_host(tmp_path)
     assert memory.status == files.status == "warning" and "--shm-size" in memory.advice and "nofile" in files.advice
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline.kernels.layouts import Norm
+from shardline.system import rdma
 from shardline.worker.collectives.peers import Peers, open_peers
 from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.collectives.rendezvous import GangStore, RankInfo
@@ -30,6 +31,7 @@ class Group:
         self.rank, self.size = rank, size
         self.gpu_progress: GpuProgress | None = None
         self._sums = 0  # Two a layer, on any number of ranks.
+        self._spans_hosts = False
         self._peers: Peers | None = None
         self._store: GangStore | None = None
 
@@ -49,9 +51,9 @@ class Group:
         info, store = self._info, self._store
         assert store is not None
         self._table = table = agree_on_table(info, store, backend_only, launcher is not None)
-        spans_hosts = len({*store.exchange(socket.gethostname())}) > 1
+        self._spans_hosts = len({*store.exchange(socket.gethostname())}) > 1
         if self.gpu_progress:
-            self.gpu_progress.spans_hosts = spans_hosts
+            self.gpu_progress.spans_hosts = self._spans_hosts
         try:
             self._peers = open_peers(info, store, table.rows, launcher) if table.ours else None
         except PeerAccessError as error:
@@ -63,6 +65,17 @@ class Group:
             self.watch()()
             self._peers.set_patience(_PATIENCE_SECONDS[self._info.device.type])
         return self._table.describe(self._info.backend)
+
+    def describe_network(self) -> str | None:
+        """A line for the log, if the gang spans hosts. All ranks must call it, after `choose_collectives`."""
+        if not self._spans_hosts:
+            return None
+        if not self._info.on_gpu:
+            return "Between hosts, gloo uses TCP."
+        for host, reason in self.exchange([socket.gethostname(), rdma.explain_fallback()]):
+            if reason:
+                return f"Between hosts, NCCL has fallen back to TCP, which is far slower than RDMA. On {host}, {reason}"
+        return "Between hosts, NCCL uses RDMA."
 
     def exchange(self, value: object) -> list[Any]:
         """Every rank's value. It bypasses the collectives, so another thread may call it while they are stuck."""
