@@ -23,6 +23,8 @@ from shardline.system.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
+_LINGER_SECONDS = 1.0
+
 
 def run(settings: Settings, own_workers: bool) -> None:
     """Serve until a signal says to stop. Raises ShardlineError if serving cannot start or go on."""
@@ -70,16 +72,32 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
             notify(Addresses(address, fronts.launch.http_url, fronts.launch.grpc_address))
             await _first_of(stop_soon, cluster.failed)
             if not stop_now.done() and not cluster.failed.done():
-                cluster.engine.close("draining", STOPPING)
-                if (stats := cluster.engine.stats()).running + stats.waiting:
-                    log.info("Finishing requests for up to %g s. A second signal stops now.", settings.drain_timeout)
-                idle = asyncio.create_task(fronts.idle())
-                cleanup.callback(idle.cancel)
-                await _first_of(idle, stop_now, cluster.failed, timeout=settings.drain_timeout)
+                drained = asyncio.create_task(_drain(settings, cluster, fronts))
+                cleanup.callback(drained.cancel)
+                seconds = settings.drain_delay + settings.drain_timeout
+                await _first_of(drained, stop_now, cluster.failed, timeout=seconds)
         cluster.engine.close("stopped", STOPPING)
         # A signal to a whole cgroup also kills ranks that are still starting, which is no failure.
         if cluster.failed.done() and (starting.done() or not stop_soon.done()):
             raise cluster.failed.result()
+
+
+async def _drain(settings: Settings, cluster: Cluster, fronts: Fronts) -> None:
+    engine = cluster.engine
+    if settings.drain_delay:
+        log.info("Taking requests for %g s more, while load balancers turn away.", settings.drain_delay)
+        engine.leave()
+        await asyncio.sleep(settings.drain_delay)
+    else:
+        engine.close("draining", STOPPING)
+    if (stats := engine.stats()).running + stats.waiting:
+        log.info("Finishing requests for up to %g s. A second signal stops now.", settings.drain_timeout)
+    await fronts.idle()
+    if settings.drain_delay:
+        # A reply that began before the signal has left its connection open, and the next request may be on its way.
+        await asyncio.sleep(_LINGER_SECONDS)
+        engine.close("draining", STOPPING)
+        await fronts.idle()
 
 
 def _stop_signals() -> tuple[asyncio.Future[None], asyncio.Future[None]]:

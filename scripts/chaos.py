@@ -227,7 +227,10 @@ async def main() -> int:
                 raise SystemExit(log.read_text())
             await asyncio.sleep(0.1)
         timeout, connector = aiohttp.ClientTimeout(PATIENCE_SECONDS), aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(timeout=timeout, connector=connector) as http, AsyncClient(ready[2]) as client:
+        async with (
+            aiohttp.ClientSession(timeout=timeout, connector=connector) as http,
+            AsyncClient(ready[2], resume_timeout=0) as client,
+        ):
             return 0 if await compare_runs(Server(process, ready[1], http, client), args) else 1
     finally:
         if process.poll() is None:

@@ -190,8 +190,8 @@ class Cluster:
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if not gang.lost.done():
             self.engine.drain_replica(replica)
-            deadline = time.monotonic() + self._settings.drain_timeout
-            while replica.load and not gang.lost.done() and time.monotonic() < deadline:
+            began = time.monotonic()
+            while not gang.lost.done() and self._is_needed(replica, time.monotonic() - began):
                 await asyncio.sleep(_TICK_SECONDS)
         if gang.lost.done():
             raise gang.lost.result()
@@ -200,6 +200,13 @@ class Cluster:
         self._end(life, None, None)
         if not self._lives:
             self._last_loss = None  # It is not why requests now wait.
+
+    def _is_needed(self, replica: Replica, seconds: float) -> bool:
+        """Whether a gang that asked to leave so many seconds ago must still serve."""
+        delay, timeout = self._settings.drain_delay, self._settings.drain_timeout
+        if self.engine.is_leaving or (self.engine.phase == "draining" and seconds < delay):
+            return True  # Requests may still arrive, and no other gang would stay for them.
+        return bool(replica.load) and seconds < delay + timeout
 
     def _on_hang_up(self, life: _Life) -> None:
         """Neither the workers nor their requests are at fault, so nothing is counted against them."""

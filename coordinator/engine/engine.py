@@ -24,6 +24,7 @@ class Engine:
         self.changed = asyncio.Event()  # Set when the phase or the replicas change.
         self.max_model_len = 0
         self.refusal = EngineState().refusal
+        self.is_leaving = False
         self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
         self._max_queued_requests = max_queued_requests
         self._replicas: list[Replica] = []
@@ -38,7 +39,9 @@ class Engine:
     def phase(self) -> Phase:
         if self.refusal is not None:
             return self._closed_phase
-        return "serving" if self._replicas else "recovering"
+        if not self._replicas:
+            return "recovering"
+        return "draining" if self.is_leaving or all(replica.draining for replica in self._replicas) else "serving"
 
     def state(self, fingerprint: str | None) -> EngineState:
         is_full = self._count_waiting() >= self._max_queued_requests
@@ -108,6 +111,7 @@ class Engine:
     def drain_replica(self, replica: Replica) -> None:
         """It gets no more requests, unless it is the only one."""
         replica.draining = True
+        self.changed.set()
         self._share_queues()
 
     def remove_replica(self, replica: Replica, cause: str | None = None) -> None:
@@ -139,6 +143,11 @@ class Engine:
 
     def count_restart(self) -> None:
         self._history = replace(self._history, gang_restarts=self._history.gang_restarts + 1)
+
+    def leave(self) -> None:
+        """Stop being ready, but go on taking requests."""
+        self.is_leaving = True
+        self.changed.set()
 
     def close(self, phase: Phase, reason: str) -> None:
         """Refuse new requests. Unless `phase` is "draining", fail the unfinished ones too."""

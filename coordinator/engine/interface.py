@@ -8,7 +8,7 @@ from shardline.contracts.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
 # starting: no gang has served yet. recovering: none serves now, and requests wait for one.
-# vacant: all have left, and none has come back in time. draining: requests finish before an exit.
+# vacant: all have left, and none has come back in time. draining: it or its last gang is about to exit.
 Phase = Literal["starting", "serving", "recovering", "vacant", "draining", "stopped"]
 
 
@@ -35,6 +35,7 @@ class TokenChunk:
     scheduled_at: float  # When the request first got a row, on time.monotonic().
     # In the first chunk, if asked for: one for each token of the prompt after its first.
     prompt_logprobs: list[TokenLogprobs] | None = None
+    seed: int = 0  # The one in use, which --seed may have replaced.
 
 
 @dataclass(frozen=True, slots=True)

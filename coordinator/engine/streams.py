@@ -21,6 +21,7 @@ class _Update(NamedTuple):
     finish_reason: FinishReason | None
     cached_tokens: int
     scheduled_at: float
+    seed: int
 
 
 News = int | list[int] | _Update | ShardlineError  # Nearly always one token id, which is the cheapest to send.
@@ -50,7 +51,7 @@ class Feed:
 
     def __init__(self, request: Request, outbox: Outbox, number: int) -> None:
         self._request, self._outbox, self._number = request, outbox, number
-        self._sent, self._is_plain = request.prompt_length, False
+        self._sent, self._is_plain = len(request.tokens), False
         outbox.requests[number] = request
 
     def notify(self) -> None:
@@ -66,7 +67,8 @@ class Feed:
         if (scored := request.prompt_logprobs) is not None:  # Whole, by the first token.
             prompt = [_pack(scored[at : at + MAX_CHUNK_TOKENS]) for at in range(0, len(scored), MAX_CHUNK_TOKENS)]
         request.prompt_logprobs, self._is_plain = None, drawn is None
-        facts = request.finish_reason, request.cached_tokens or 0, request.scheduled_at
+        cached = min(request.cached_tokens or 0, request.prompt_length)  # Resumed tokens may have been cached too.
+        facts = request.finish_reason, cached, request.scheduled_at, request.sampling.seed
         self._outbox.add(self._number, _Update(tokens[start:].tolist(), drawn, prompt, *facts))
         if request.finish_reason:
             del self._outbox.requests[self._number]
@@ -88,7 +90,7 @@ class RequestStream:
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs] | None = None
         self._packed_prompt_logprobs: list[_PackedLogprobs] = []
-        self._latest = _Update([], None, None, None, 0, 0.0)
+        self._latest = _Update([], None, None, None, 0, 0.0, 0)
         self._error: ShardlineError | None = None
         self._reader: asyncio.Future[None] | None = None
 
@@ -129,7 +131,9 @@ class RequestStream:
         del self._tokens[:MAX_CHUNK_TOKENS], self._logprobs[:MAX_CHUNK_TOKENS]
         latest, of_prompt, self._prompt_logprobs = self._latest, self._prompt_logprobs, None
         finish_reason = None if self._tokens else latest.finish_reason
-        return TokenChunk(tokens, logprobs, finish_reason, latest.cached_tokens, latest.scheduled_at, of_prompt)
+        return TokenChunk(
+            tokens, logprobs, finish_reason, latest.cached_tokens, latest.scheduled_at, of_prompt, latest.seed
+        )
 
     def close(self) -> None:
         """Abort the request if it is unfinished. Every stream must be closed; twice is harmless."""

@@ -55,7 +55,7 @@ class Choice:
     def __init__(self, index: int, job: Job, stream: RequestStream, metrics: Counts, submitted_at: float) -> None:
         self.job = job
         self.completion_tokens = 0
-        self.cached_tokens = 0
+        self.cached_tokens = self.seed = 0
         self.outcome = "abort"
         self.scheduled_at = self.first_token_at = self.last_token_at = 0.0
         self._first_chunk_tokens = 0
@@ -107,6 +107,7 @@ class Choice:
             self.cached_tokens, self.first_token_at, self._first_chunk_tokens = chunk.cached_tokens, now, tokens
             metrics.add("prompt_tokens", len(self.job.prompt))
             metrics.queue_seconds.observe(chunk.scheduled_at - self.submitted_at)
+            self.seed = chunk.seed
             metrics.prefill_seconds.observe(now - chunk.scheduled_at)
             metrics.first_token_seconds.observe(now - self.submitted_at)
             self.scheduled_at = chunk.scheduled_at

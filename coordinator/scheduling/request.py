@@ -47,6 +47,7 @@ class Request:
         self.sampling = sampling
         self.arrival = next(_arrivals)
         self.tokens = array("I", prompt)
+        self.tokens.extend(sampling.resumed_tokens)
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + sampling.max_tokens
         self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []

@@ -92,7 +92,10 @@ async def _serving(
             if server.ended() is not None:
                 raise ConfigError("The server did not start; its reason is above.")
             await asyncio.sleep(_POLL_SECONDS)
-        async with AsyncClient(found.grpc, api_key=key) as client, HttpClient(found.http, key) as http:
+        async with (
+            AsyncClient(found.grpc, api_key=key, resume_timeout=0) as client,
+            HttpClient(found.http, key) as http,
+        ):
             load = Load(client, http, spec.vocab, json_schema)
             await load.run([[(128, 8)]])
             yield load, time.perf_counter() - launched

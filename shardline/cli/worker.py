@@ -31,6 +31,9 @@ def worker(
     mtls_certfile: MtlsCertfile = None,
     mtls_keyfile: MtlsKeyfile = None,
     mtls_ca_certs: MtlsCaCerts = None,
+    mtls_server_name: Annotated[
+        str | None, Flag("The name in the coordinator's certificate. By default --coordinator's host.")
+    ] = None,
     ready_file: Annotated[Path | None, Flag("Exists while all ranks hold their weights.")] = None,
     alive_file: Annotated[Path | None, Flag("Is touched every second.")] = None,
     log_format: LogFormat = "text",
@@ -60,6 +63,7 @@ def worker(
             advertise_address=None if advertise_address is None else _parse_ip(advertise_address),
             grace_seconds=grace_period,
             mtls_files=(mtls_certfile, mtls_keyfile, mtls_ca_certs),
+            mtls_server_name=mtls_server_name,
         )
         run(options, ready_file, alive_file)
 

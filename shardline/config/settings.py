@@ -211,6 +211,9 @@ class Settings:
         float, _operations("Seconds that requests wait while no gang serves or loads.", least=1)
     ] = 600
     drain_timeout: Annotated[float, _operations("Seconds for running requests to finish after SIGTERM.", least=0)] = 30
+    drain_delay: Annotated[
+        float, _operations("Seconds after SIGTERM in which /ready fails but requests are taken.", least=0, most=3600)
+    ] = 0
     log_format: LogFormat = "text"
     enable_log_requests: Annotated[bool, _operations("Log every request's prompt.")] = False
     enable_profiler: Annotated[bool, _operations("Let operators ask for a profiler trace.")] = False

@@ -56,3 +56,4 @@ class Sampling:
     grammar: str | None = None  # An llguidance grammar that the whole output must follow, reasoning included.
     grammar_use: GrammarUse = GrammarUse()
     priority: int = 0  # Lower goes first.
+    resumed_tokens: Sequence[int] = ()  # The start of the reply, which another server drew. Fewer than max_tokens.

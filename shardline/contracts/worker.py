@@ -37,6 +37,7 @@ class RankOptions:
     advertise_address: str | None = None
     grace_seconds: float = 0
     mtls_files: tuple[str | None, ...] = (None, None, None)
+    mtls_server_name: str | None = None
     events_fd: int = -1
 
     @property

@@ -29,10 +29,8 @@ class AsyncStream(BaseStream):
 
     async def __anext__(self) -> Chunk:
         try:
-            response = await self._call.read()
+            response = await self._read()
         except grpc.RpcError as failure:
-            if self._cancelled:
-                raise StopAsyncIteration from None
             raise as_error(failure, self._address) from None
         except asyncio.CancelledError:
             # gRPC raises this for a cancelled call too, which must not pass for a cancelled task.
@@ -42,13 +40,25 @@ class AsyncStream(BaseStream):
             if self._cancelled:
                 raise StopAsyncIteration from None
             raise ShardlineError(f"{self._address}: the client was closed during the reply.") from None
-        if not isinstance(response, pb.GenerateResponse):  # It is gRPC's end-of-stream marker.
+        if not isinstance(response, pb.GenerateResponse):
             raise StopAsyncIteration
+        self._call.note(response)
         return Chunk.from_proto(response)
+
+    async def _read(self) -> object:
+        """A response, or gRPC's end-of-stream marker."""
+        while True:
+            try:
+                return await self._call.call.read()
+            except grpc.RpcError as failure:
+                if self._cancelled or self._call.is_complete:
+                    return grpc.aio.EOF
+                await asyncio.sleep(self._call.pause_after(failure))
+            self._call.resend()
 
     def __del__(self) -> None:
         # A loop that was left with `break` must not keep the server generating.
-        if not self._call.done():
+        if not self._call.call.done():
             self._call.cancel()
 
 

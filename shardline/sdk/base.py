@@ -11,6 +11,7 @@ import grpc
 from shardline.contracts.rpc import FIELD_TRAILER, REQUEST_ID, REQUEST_ID_HEADER, RETRY_AFTER_TRAILER, STATUS_OF_ERROR
 from shardline.errors import AuthenticationError, InvalidRequestError, QueueFullError, RateLimitError, ShardlineError
 from shardline.sdk.requests import ChatOptions, Messages, Options, chat_prompt, generate_request, plain_prompt
+from shardline.sdk.resuming import ResumableCall
 from shardline.system.keys import KEY_VARIABLE, client_key
 from shardline.system.tls import read_certificates
 from shardline.v1 import inference_pb2 as pb
@@ -21,6 +22,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the internet, not for one's own cluster.
+    ("grpc.initial_reconnect_backoff_ms", 100),  # A load balancer's next choice may be alive.
     ("grpc.max_reconnect_backoff_ms", 1000),  # Notice a restarted server soon; the default is two minutes.
     # A frozen server or a lost machine closes no connection, so calls would wait for ever without pings.
     ("grpc.keepalive_time_ms", 30_000),
@@ -52,7 +54,7 @@ def as_error(failure: Any, address: str) -> ShardlineError:
 
 
 class BaseStream:
-    def __init__(self, call: Any, address: str) -> None:
+    def __init__(self, call: ResumableCall, address: str) -> None:
         self._call = call
         self._address = address
         self._cancelled = False
@@ -74,16 +76,18 @@ class BaseClient(Generic[_Stream]):
         api_key: str | None = None,
         tls: bool = False,
         ca_file: str | os.PathLike[str] | None = None,
+        resume_timeout: float = 30,
     ) -> None:
         """Connects on first use. `timeout` is the deadline, in seconds, of calls that give none.
 
         `api_key` defaults to SHARDLINE_API_KEY. `tls` trusts the public authorities; `ca_file` means TLS, and
-        trusts only those in that PEM file.
+        trusts only those in that PEM file. A reply that loses its server waits up to `resume_timeout` seconds for
+        another, and goes on there; 0 turns that off.
         """
         if address.startswith(("http://", "https://")):
             raise ValueError(f"{address!r} is a URL; give the server's gRPC address, such as {DEFAULT_ADDRESS}.")
         self.address = address.removeprefix("grpc://")  # As the server prints it.
-        self._default_timeout = timeout
+        self._default_timeout, self._resume_timeout = timeout, resume_timeout
         key = client_key(api_key)
         self._metadata: tuple[tuple[str, str], ...] = (("authorization", f"Bearer {key}"),) if key else ()
         authorities = None if ca_file is None else read_certificates(ca_file, "The CA file")
@@ -108,7 +112,11 @@ class BaseClient(Generic[_Stream]):
             if not (isinstance(request_id, str) and re.fullmatch(REQUEST_ID, request_id)):
                 raise InvalidRequestError(f"'request_id' must be a string that matches {REQUEST_ID}.", "request_id")
             metadata = (*metadata, (REQUEST_ID_HEADER, request_id))
-        call = self._stub.Generate(request, timeout=self._timeout(options.get("timeout")), metadata=metadata)
+
+        def send(request: pb.GenerateRequest, timeout: float | None) -> Any:
+            return self._stub.Generate(request, timeout=timeout, metadata=metadata)
+
+        call = ResumableCall(send, request, self._timeout(options.get("timeout")), self._resume_timeout)
         return self._stream_type(call, self.address)
 
     def _timeout(self, given: float | None) -> float | None:

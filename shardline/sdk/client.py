@@ -10,15 +10,16 @@ from shardline.sdk.base import BaseClient, BaseStream, as_error
 from shardline.sdk.interrupts import ReadAhead, start_in_background, uninterrupted
 from shardline.sdk.requests import ChatOptions, Messages, Options, TokenizeOptions, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
+from shardline.sdk.resuming import ResumableCall
 from shardline.v1 import inference_pb2 as pb
 
 
 class Stream(BaseStream):
     """The chunks of one reply. Leaving its `with` block cancels it."""
 
-    def __init__(self, call: Any, address: str) -> None:
+    def __init__(self, call: ResumableCall, address: str) -> None:
         super().__init__(call, address)
-        self._responses: ReadAhead[pb.GenerateResponse] = ReadAhead(call)
+        self._responses: ReadAhead[pb.GenerateResponse] = ReadAhead(call.responses())
 
     def cancel(self) -> None:
         """Abort the request; iteration then ends without an error. Harmless once the reply has ended."""

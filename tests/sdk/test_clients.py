@@ -294,7 +294,7 @@ async def test_a_quiet_server_is_waited_for_and_a_vanished_one_is_not(server, ki
 
     server.engine.script = []
     async with await asyncio.start_server(relay, "127.0.0.1", 0) as network:
-        client = kind(f"127.0.0.1:{network.sockets[0].getsockname()[1]}", timeout=20)
+        client = kind(f"127.0.0.1:{network.sockets[0].getsockname()[1]}", timeout=20, resume_timeout=0)
         reply = asyncio.create_task(call(client.generate, "Hello"))
         await asyncio.wait([reply], timeout=5)
         assert not reply.done()

@@ -113,7 +113,7 @@ for thread in set(threading.enumerate()) - {threading.current_thread()}:
 def test_a_dropped_stream_is_cancelled_on_another_thread():
     """The collector may drop it inside gRPC, whose locks that thread then holds."""
     cancelled, threads = threading.Event(), []
-    call = MagicMock(__iter__=lambda _: iter(lambda: cancelled.wait(30), True))
+    call = MagicMock(responses=lambda: iter(lambda: cancelled.wait(30), True))
     call.cancel = lambda: threads.append(threading.current_thread()) or cancelled.set()
     dropper = threading.Thread(target=Stream, args=(call, "address"))
     dropper.start()

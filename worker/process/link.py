@@ -290,7 +290,7 @@ def _restore_sigterm() -> None:
 
 
 def _open_channel(options: contract.RankOptions) -> grpc.Channel:
-    settings = [
+    settings: list[tuple[str, int | str]] = [
         ("grpc.max_receive_message_length", -1),
         ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),
@@ -299,6 +299,8 @@ def _open_channel(options: contract.RankOptions) -> grpc.Channel:
         settings += contract.keepalive_options(_KEEPALIVE_SECONDS, contract.HANG_UP_SECONDS)
     if tls := contract.read_mutual_tls(*options.mtls_files):
         credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
+        if options.mtls_server_name:
+            settings.append(("grpc.ssl_target_name_override", options.mtls_server_name))
         return grpc.secure_channel(options.coordinator, credentials, settings)
     return grpc.insecure_channel(options.coordinator, settings)
 

@@ -122,8 +122,6 @@ def option_fields(options: pb.GenerateOptions) -> dict[str, Any]:
 def write_response(reply: Reply, delta: Delta) -> pb.GenerateResponse:
     response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
     choice = reply.choices[delta.index]
-    if delta.index:
-        response.index = delta.index
     if delta.reasoning:
         response.reasoning = delta.reasoning
     for call in delta.calls:
@@ -136,7 +134,7 @@ def write_response(reply: Reply, delta: Delta) -> pb.GenerateResponse:
         response.finish_reason = _FINISH_REASONS[delta.finish_reason]
         usage, parser = response.usage, choice.job.parser
         usage.prompt_tokens, usage.cached_tokens = len(choice.job.prompt), choice.cached_tokens
-        usage.completion_tokens = choice.completion_tokens
+        usage.completion_tokens = len(choice.job.sampling.resumed_tokens) + choice.completion_tokens
         usage.reasoning_tokens = parser.reasoning_tokens if parser else 0
     return response
 

@@ -1,6 +1,7 @@
 """The public gRPC service, with standard health and reflection."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from shardline.coordinator.front.grpc.messages import (
     read_prompt,
     write_response,
 )
+from shardline.coordinator.front.grpc.resume import resume_jobs
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest, read_request
 from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
@@ -54,6 +56,7 @@ def create_server(service: Service) -> grpc.aio.Server:
             ("grpc.server.max_pending_requests_hard_limit", _BURST_CALLS),
             ("grpc.server_max_unrequested_time_in_server", _BURST_SECONDS),
             ("grpc.http2.max_ping_strikes", 0),  # By default a client that pings while it is queued is cut off.
+            *_connection_age(service.settings.drain_delay),
         ],
     )
     methods: dict[str, _Method] = {
@@ -68,6 +71,14 @@ def create_server(service: Service) -> grpc.aio.Server:
     names = [_SERVICE_NAME, health_pb2.DESCRIPTOR.services_by_name["Health"].full_name, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     return server
+
+
+def _connection_age(drain_delay: float) -> list[tuple[str, int]]:
+    """A client stays on its connection, whatever a load balancer decides. So it is told to open a new one regularly.
+
+    Open calls go on. Stopping the server would tell it too, but would cancel the calls that are on their way.
+    """
+    return [("grpc.max_connection_age_ms", int(max(1, drain_delay / 2) * 1000))] if drain_delay else []
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
@@ -123,24 +134,37 @@ def _handler(service: Service, route: str, method: _Method | None) -> "grpc.RpcM
 
 
 async def _generate(service: Service, call: Call, context: "Context[Any, Any]") -> None:
-    with await _submit(service, call, await _read(context)) as reply:
+    reply, indices = await _submit(service, call, await _read(context))
+    unannounced = set(range(len(indices)))
+    with reply:
         while reply.unfinished:
             delta = await reply.read()  # Its logprobs can run to megabytes, in the backlog of a slow reader.
             size_bytes = delta.logprob_count * BYTES_PER_LOGPROB
             response = await service.run_aside(size_bytes, partial(write_response, reply, delta))
+            response.index = indices[delta.index]
+            if delta.index in unannounced:
+                unannounced.remove(delta.index)
+                response.seed = reply.choices[delta.index].seed
+                response.system_fingerprint = service.engine.state.fingerprint or ""
             del delta
             if reply.unfinished:
                 await _write(context, response)
     await _write(context, response)  # Outside the block, so that a slow reader holds no row.
 
 
-async def _submit(service: Service, call: Call, data: bytes) -> Reply:
+async def _submit(service: Service, call: Call, data: bytes) -> tuple[Reply, list[int]]:
+    """Also returns each choice's index among the n replies, since a resumed call omits the finished ones."""
     async with service.preparing() as hold:
         hold(size := len(data))
         is_cheap = size <= _INLINE_ID_BYTES and parse_message(pb.GenerateRequest, data).prompt.HasField("token_ids")
-        generation, _, jobs = await service.prepare(0 if is_cheap else size, partial(_read_generate, data))
+        generation, resume, jobs = await service.prepare(0 if is_cheap else size, partial(_read_generate, data))
+        unfinished = dict(enumerate(jobs))
+        if resume:
+            served = service.engine.state.fingerprint, service.backend().model.spec.vocab
+            replay = partial(resume_jobs, pb.Resumption.FromString(resume), jobs, *served)
+            unfinished = await service.run_aside(len(resume), replay)
     call.log_prompts(generation.prompts)
-    return await service.submit(generation, jobs, call)
+    return await service.submit(generation, list(unfinished.values()), call), list(unfinished)
 
 
 async def _answer_aside(
@@ -168,9 +192,13 @@ async def _model_info(service: Service, call: Call, context: "Context[Any, Any]"
     await _write(context, info)
 
 
-def _read_generate(data: bytes) -> tuple[GenerationRequest, None]:
+def _read_generate(data: bytes) -> tuple[GenerationRequest, bytes]:
+    """Also returns `resume`, as bytes since it may have to be pickled."""
     request = parse_message(pb.GenerateRequest, data)
-    return read_request([read_prompt(request.prompt)], option_fields(request.options)), None
+    fields, resume = option_fields(request.options), request.resume.SerializeToString()
+    if resume:
+        fields.setdefault("seed", secrets.randbits(64))  # Or --seed would replace the resumed replies' own.
+    return read_request([read_prompt(request.prompt)], fields), resume
 
 
 def _tokenize(data: bytes, backend: Backend) -> bytes:

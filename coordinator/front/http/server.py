@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -31,6 +32,8 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
     app = web.Application(middlewares=[_around_routes(service)])
     allow_origins(app, service.settings.allowed_origins)
     app.on_response_prepare.append(add_request_id)
+    if service.settings.drain_delay:
+        app.on_response_prepare.append(partial(_close_if_draining, service))
     app.add_routes(
         [
             web.post("/v1/chat/completions", routes.chat_completions),
@@ -63,6 +66,13 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
         handler_cancellation=True,  # A client that disconnects aborts its request.
         shutdown_timeout=grace_seconds / 2,  # aiohttp waits this long twice.
     )
+
+
+async def _close_if_draining(service: Service, request: web.Request, response: web.StreamResponse) -> None:
+    """The client's next request then opens a connection, which a load balancer leads elsewhere."""
+    if service.phase == "draining":
+        response.force_close()
+        response.headers["Connection"] = "close"
 
 
 def _around_routes(service: Service) -> Middleware:
