@@ -1,8 +1,9 @@
-# One to four 48 GB GPUs behind an Ingress, with a key, monitoring and autoscaling. Needs the Prometheus Operator,
+# Two to four 48 GB GPUs behind an Ingress, with a key, monitoring and autoscaling. Needs the Prometheus Operator,
 # KEDA, and the Secrets `llm` and `llm-example-com`.
 model: Qwen/Qwen3-30B-A3B-FP8
 args:
   - --log-format=json
+replicas: 2 # From two, an upgrade fails no request.
 secrets:
   apiKeys:
     - {name: llm, key: api-key}
@@ -10,6 +11,8 @@ secrets:
 worker:
   resources:
     requests: {cpu: 4, memory: 16Gi}
+  topologySpreadConstraints:
+    - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}
 ingress:
   enabled: true
   host: llm.example.com

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: shardline
-description: A Shardline coordinator and its gangs of workers
+description: Shardline's coordinators and their gangs of workers
 type: application
 version: 0.1.0
 appVersion: "0.1.0"

@@ -24,8 +24,10 @@ gpuResource: nvidia.com/gpu
 
 # How long the first gang may take to be scheduled, download and load, before the coordinator is started again.
 startupSeconds: 7200
-# How long running requests get to finish when a pod is told to stop.
-drainSeconds: 30
+# How long running requests get to finish when a pod is told to stop. Null is 30, or 1800 with a coordinator per replica.
+drainSeconds: null
+# With a coordinator per replica, how long your load balancer may take to notice that a pod has come or is going.
+drainDelaySeconds: 15
 
 # Entries of Secrets that you have made, each as {name: SECRET, key: ENTRY}.
 secrets:
@@ -48,22 +50,47 @@ cache:
 apiServerCount: 1
 
 coordinator:
+  # True puts a coordinator in each gang's first pod, so that upgrades and crashes cause no outage. False shares one
+  # among all gangs. Null is true from two replicas. Changing from one to the other interrupts the service.
+  perReplica: null
   resources:
     requests: {cpu: 1, memory: 1Gi}
+  securityContext: {} # The container's, over a read-only root and no capabilities.
+  labels: {}
   annotations: {}
+  initContainers: []
+  # These place a shared coordinator only.
+  schedulerName: ""
+  topologySpreadConstraints: []
+  hostNetwork: false
   nodeSelector: {}
   tolerations: []
   affinity: {}
   priorityClassName: ""
 
 worker:
-  resources: {} # The GPUs are added to these.
+  resources: {} # The GPUs are added to these. Name any other device here, such as rdma/hca.
+  securityContext: {}
+  labels: {}
   annotations: {}
+  initContainers: []
+  schedulerName: ""
+  topologySpreadConstraints: [] # One with no labelSelector spreads the replicas.
+  hostNetwork: false
   nodeSelector: {}
   tolerations: []
   affinity: {}
   priorityClassName: ""
   runtimeClassName: ""
+
+# For all pods. Without `create`, `name` is an account of your own.
+serviceAccount:
+  create: false
+  name: ""
+  annotations: {}
+
+# More Kubernetes objects to install with the release, as they are written.
+extraObjects: []
 
 # These go to the coordinator and the workers, in Kubernetes' own form.
 env: []
@@ -86,7 +113,7 @@ service:
 networkPolicy:
   enabled: true
 
-# Routes /v1 to the HTTP port.
+# Routes /v1 to the HTTP port. `annotations` go over the chart's, which allow long replies and large bodies.
 ingress:
   enabled: false
   host: ""

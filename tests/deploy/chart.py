@@ -26,11 +26,30 @@ EVERYTHING = {
     },
     "tls": {"secret": "public", "serverName": "llm.example.com", "workerSecret": "private"},
     "cache": {"existingClaim": "true"},
-    "coordinator": {"annotations": {"a": "1"}, "nodeSelector": {"pool": "cpu"}, "priorityClassName": ""},
+    "coordinator": {
+        "annotations": {"a": "1"},
+        "labels": {"team": "a", "identity": "true"},
+        "nodeSelector": {"pool": "cpu"},
+        "priorityClassName": "",
+        "schedulerName": "other",
+        "securityContext": {"readOnlyRootFilesystem": False},
+    },
+    "serviceAccount": {"create": True, "annotations": {"role": "reader"}},
+    "extraObjects": [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "x"}, "data": {"a": "{{ b }}"}}],
     "worker": {
         "resources": {"limits": {"memory": 64_000_000_000}},
         "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
         "runtimeClassName": "nvidia",
+        "labels": {"team": "b"},
+        "schedulerName": "volcano",
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}],
+        "initContainers": [
+            {
+                "name": "fetch",
+                "image": "fetch",
+                "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+            }
+        ],
     },
     "env": [{"name": "HF_HOME", "value": "/data"}, {"name": "NCCL_DEBUG", "value": "INFO"}],
     "volumes": [{"name": "data", "emptyDir": {}}],
@@ -40,6 +59,7 @@ EVERYTHING = {
     "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
     "autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus:9090"},
 }
+SHARED = EVERYTHING | {"coordinator": EVERYTHING["coordinator"] | {"perReplica": False}}  # With one coordinator.
 
 
 def helm(*args, values=None):

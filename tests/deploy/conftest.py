@@ -1,7 +1,9 @@
 import pytest
 
 from tests.checkpoints import save_random_checkpoint
-from tests.deploy.control_plane import control_plane
+from tests.deploy.control_plane import control_plane, make_certificate
+from tests.deploy.node import Node
+from tests.deploy.release import KEYS, Release
 
 
 @pytest.fixture(scope="package")
@@ -16,3 +18,16 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     save_random_checkpoint(folder / "tiny", "llama", tokenizer=True)
     return folder
+
+
+@pytest.fixture
+def release(kubernetes, models, tmp_path):
+    namespace = kubernetes.new_namespace()
+    certificate, key = make_certificate(
+        tmp_path, "DNS:localhost", "DNS:shardline-join", f"DNS:shardline.{namespace}.svc"
+    )
+    files = {"tls.crt": certificate.read_text(), "ca.crt": certificate.read_text(), "tls.key": key.read_text()}
+    with Node(kubernetes, namespace, tmp_path, claims={"models": models}) as node:
+        for name, data in {"keys": KEYS, "certificate": files}.items():
+            node.call("secrets", "POST", {"metadata": {"name": name}, "stringData": data})
+        yield Release(kubernetes, namespace, node, certificate)

@@ -74,9 +74,9 @@ class ControlPlane:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def new_namespace(self):
-        """One that holds pods to the strictest Pod Security Standard."""
-        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    def new_namespace(self, standard="restricted"):
+        """One that holds pods to a Pod Security Standard."""
+        labels = {f"pod-security.kubernetes.io/{mode}": standard for mode in ("enforce", "warn")}
         created = self.call("/api/v1/namespaces", "POST", {"metadata": {"generateName": "test-", "labels": labels}})
         name = created["metadata"]["name"]
         self.call(f"/api/v1/namespaces/{name}/serviceaccounts", "POST", {"metadata": {"name": "default"}})

@@ -20,7 +20,9 @@ from pathlib import Path
 from tests.deploy.chart import expand
 from tests.deploy.control_plane import free_ports
 
+_INHERITED = {name: os.environ[name] for name in ("PYTHONPATH", "OMP_NUM_THREADS") if name in os.environ}
 _PATH = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+_INDEX = "apps.kubernetes.io/pod-index"
 _TRUST_ANY = ssl._create_unverified_context()  # As the kubelet's probes do.
 
 
@@ -28,7 +30,8 @@ class Node:
     def __init__(self, kubernetes, namespace, folder, claims):
         self._kubernetes, self._base = kubernetes, f"/api/v1/namespaces/{namespace}"
         self.folder, self._claims = folder, claims
-        self.ports = dict(zip((8000, 50051, 50052), free_ports(3), strict=True))
+        free = iter(free_ports(6))
+        self.ports = [{port: next(free) for port in (8000, 50051, 50052)} for _ in range(2)]  # For each replica.
         self.pods = {}  # By uid, past ones included.
         self.events = []  # (pod name, "start" | "ready" | "unready" | "stop" | "exit STATUS" | "liveness failed")
         self._stopping = threading.Event()
@@ -55,13 +58,24 @@ class Node:
     def secret(self, name):
         return {key: base64.b64decode(value).decode() for key, value in self.call(f"secrets/{name}")["data"].items()}
 
+    def endpoints(self, service):
+        """The pods that a Service leads to."""
+        spec = self.call(f"services/{service}")["spec"]
+        return [
+            pod
+            for pod in list(self.pods.values())
+            if spec["selector"].items() <= pod.metadata["labels"].items() and not pod.has_ended
+            if spec.get("publishNotReadyAddresses") or (pod.ready and not pod.is_deleted)
+        ]
+
     def volume_folder(self, volume, pod_folder):
         claim = volume.get("persistentVolumeClaim", {}).get("claimName")
         folder = self._claims.get(claim, self.folder / claim) if claim else pod_folder / volume["name"]
         folder.mkdir(exist_ok=True)
         if "secret" in volume:
             for key, text in self.secret(volume["secret"]["secretName"]).items():
-                (folder / key).write_text(text)
+                (draft := folder / "draft").write_text(text)
+                draft.replace(folder / key)
         return folder
 
     def _run(self):
@@ -78,73 +92,115 @@ class Node:
 
 class Pod:
     def __init__(self, node, manifest):
-        self._node, self._spec = node, manifest["spec"]
-        self.name = manifest["metadata"]["name"]
-        (self._container,) = self._spec["containers"]
-        self._started = self.ready = self._ended = False
-        self._kill_at = None
+        self.node, self.spec, self.metadata = node, manifest["spec"], manifest["metadata"]
+        self.name, self.services = self.metadata["name"], node.call("services")["items"]
+        self.ready = self.is_deleted = self.has_ended = False
         node.call(f"pods/{self.name}/binding", "POST", {"metadata": {"name": self.name}, "target": {"name": "local"}})
 
-        self._folder = node.folder / manifest["metadata"]["uid"]
-        self._folder.mkdir()
-        volumes = {volume["name"]: node.volume_folder(volume, self._folder) for volume in self._spec.get("volumes", ())}
-        self.mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in self._container.get("volumeMounts", ())}
-        self._services = node.call("services")["items"]
-        self._env = {"PATH": _PATH} | self._injected_variables()
-        for variable in self._container["env"]:
-            self._env[variable["name"]] = self._value(variable, manifest["metadata"])
-        words = self._container["command"] + self._container.get("args", [])
-        self.command = [self._translate(word) for word in words]
-        with (self._folder / "log").open("w") as log:
-            self.process = subprocess.Popen(
-                self.command, env=self._env, cwd=self._folder, stdout=log, stderr=log, start_new_session=True
-            )
-        self._note("start")
+        is_per_replica = any(service["spec"]["clusterIP"] == "None" for service in self.services)
+        self.ports = node.ports[int(self.metadata["labels"].get(_INDEX, 0)) if is_per_replica else 0]
+        self.folder = node.folder / self.metadata["uid"]
+        self.folder.mkdir()
+        self.volumes = {}
+        self.update_volumes()
+        self.containers = {each["name"]: Container(self, each) for each in self.spec["containers"]}
+        self.note("start")
         self._report("Running")
 
     @property
     def log(self):
-        return (self._folder / "log").read_text()
+        return "".join(container.log for container in self.containers.values())
+
+    def update_volumes(self):
+        self.volumes = {
+            each["name"]: self.node.volume_folder(each, self.folder) for each in self.spec.get("volumes", ())
+        }
 
     def tend(self, deleted):
-        if deleted and self._kill_at is None:
-            self._note("stop")
-            self._kill_at = time.monotonic() + self._spec["terminationGracePeriodSeconds"]
-            self.process.terminate()
+        containers = self.containers.values()
+        if deleted and not self.is_deleted:
+            self.note("stop")
+            self.is_deleted, self._kill_at = True, time.monotonic() + self.spec["terminationGracePeriodSeconds"]
+            for container in containers:
+                container.process.terminate()
         if deleted and time.monotonic() > self._kill_at:
             self.kill()
-        if self.process.poll() is None:
-            if not deleted:
-                self._run_probes()
-            return
-        if not self._ended:
-            self.kill()
-            self._ended, self.ready = True, False
-            self._note(f"exit {self.process.returncode}")
-            if self._spec["restartPolicy"] == "Never":
-                self._report("Failed" if self.process.returncode else "Succeeded")
-            else:
-                self._report("Running")  # As in a crash loop. Nothing is restarted, so that no crash goes unseen.
-        if deleted:
-            self._node.call(f"pods/{self.name}?gracePeriodSeconds=0", "DELETE")
+        for container in containers:
+            container.tend(probed=not deleted)
+        if all(container.has_ended for container in containers):
+            if not self.has_ended:
+                self.has_ended, self.ready = True, False
+                ending = "Failed" if any(container.process.returncode for container in containers) else "Succeeded"
+                self._report(ending if self.spec["restartPolicy"] == "Never" else "Running")
+            if deleted:
+                self.node.call(f"pods/{self.name}?gracePeriodSeconds=0", "DELETE")
+        elif not deleted and all(container.ready for container in containers) != self.ready:
+            self.ready = not self.ready
+            self.note("ready" if self.ready else "unready")
+            self._report("Running")
+
+    def restart(self, name):
+        """A test has to ask for this, so that no crash goes unseen."""
+        self.containers[name] = Container(self, self.containers[name].spec)
 
     def kill(self):
-        """Ends the whole container."""
-        if not self._ended:
+        for container in self.containers.values():
+            container.kill()
+
+    def note(self, event):
+        self.node.events.append((self.name, event))
+
+    def _report(self, phase):
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        condition = {"type": "Ready", "status": str(self.ready), "lastTransitionTime": now}
+        self.node.call(f"pods/{self.name}/status", "PATCH", {"status": {"phase": phase, "conditions": [condition]}})
+
+
+class Container:
+    def __init__(self, pod, spec):
+        self._pod, self._node, self._services, self.spec = pod, pod.node, pod.services, spec
+        self._started = self.ready = self.has_ended = False
+        self._probed_at, self._failures = {}, 0
+        self.mounts = {mount["mountPath"]: pod.volumes[mount["name"]] for mount in spec.get("volumeMounts", ())}
+        self._env = {"PATH": _PATH} | _INHERITED | self._injected_variables()
+        for variable in spec["env"]:
+            self._env[variable["name"]] = self._value(variable, pod.metadata)
+        self.command = [self._translate(word) for word in spec["command"] + spec.get("args", [])]
+        self._log_file = pod.folder / f"{spec['name']}.log"
+        with self._log_file.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command, env=self._env, cwd=pod.folder, stdout=log, stderr=log, start_new_session=True
+            )
+
+    @property
+    def log(self):
+        return self._log_file.read_text()
+
+    def tend(self, probed):
+        if self.process.poll() is None:
+            if probed:
+                self._run_probes()
+        elif not self.has_ended:
+            self.kill()
+            self.has_ended, self.ready = True, False
+            self._pod.note(f"exit {self.process.returncode}")
+
+    def kill(self):
+        if not self.has_ended:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
     def passes(self, kind):
-        probe = self._container.get(kind)
+        probe = self.spec.get(kind)
         if probe is None:
             return True
         if "exec" in probe:
             command = [self._translate(word) for word in probe["exec"]["command"]]
             return subprocess.run(command, env=self._env, capture_output=True).returncode == 0
         get = probe["httpGet"]
-        (port,) = [port["containerPort"] for port in self._container["ports"] if port["name"] == get["port"]]
-        url = f"{get['scheme'].lower()}://127.0.0.1:{self._node.ports[port]}{get['path']}"
+        (port,) = [port["containerPort"] for port in self.spec["ports"] if port["name"] == get["port"]]
+        url = f"{get['scheme'].lower()}://127.0.0.1:{self._pod.ports[port]}{get['path']}"
         try:
             urllib.request.urlopen(url, context=_TRUST_ANY, timeout=60).close()
         except OSError:
@@ -152,15 +208,22 @@ class Pod:
         return True
 
     def _run_probes(self):
-        self._started = self._started or self.passes("startupProbe")
+        self._started = self._started or (self._is_due("startupProbe") and self.passes("startupProbe"))
         if not self._started:
             return
-        if not self.passes("livenessProbe"):
-            self._note("liveness failed")
-        if self.passes("readinessProbe") != self.ready:
-            self.ready = not self.ready
-            self._note("ready" if self.ready else "unready")
-            self._report("Running")
+        if self._is_due("livenessProbe") and not self.passes("livenessProbe") and self.process.poll() is None:
+            self._pod.note("liveness failed")
+        if self._is_due("readinessProbe"):
+            self._failures = 0 if self.passes("readinessProbe") else self._failures + 1
+            self.ready = not self._failures or (
+                self.ready and self._failures < self.spec["readinessProbe"]["failureThreshold"]
+            )
+
+    def _is_due(self, kind):
+        now, period = time.monotonic(), self.spec.get(kind, {}).get("periodSeconds", 0)
+        if is_due := kind not in self._probed_at or now >= self._probed_at[kind] + period:
+            self._probed_at[kind] = now
+        return is_due
 
     def _injected_variables(self):
         """Those of every Service, as if enableServiceLinks were on."""
@@ -181,22 +244,18 @@ class Pod:
         if entry := variable["valueFrom"].get("secretKeyRef"):
             return self._node.secret(entry["name"])[entry["key"]]
         fields = {f"metadata.labels['{name}']": value for name, value in metadata["labels"].items()}
-        fields |= {"metadata.name": self.name, "status.podIP": "127.0.0.1"}
+        fields |= {"metadata.name": metadata["name"], "status.podIP": "127.0.0.1"}
         return fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
 
     def _translate(self, text):
         for service in self._services:
             for port in service["spec"]["ports"]:
-                text = text.replace(f"{service['metadata']['name']}:{port['port']}", f"localhost:{port['port']}")
-        text = re.sub(r"(?<=[=:])\d+$", lambda match: str(self._node.ports.get(int(match[0]), match[0])), text)
+                name = service["metadata"]["name"]
+                if service["spec"]["clusterIP"] == "None":  # Only a pod of its own replica is within reach.
+                    name = f"{name}-0-$(POD_INDEX).{name}"
+                text = text.replace(f"{name}:{port['port']}", f"localhost:{port['port']}")
+        text = re.sub(r"(?<=[=:])\d+$", lambda match: str(self._pod.ports.get(int(match[0]), match[0])), text)
         if self.mounts:
             mounted = rf"(?<![^= ])({'|'.join(self.mounts)})(?=/|$)"
             text = re.sub(mounted, lambda match: str(self.mounts[match[0]]), text)
         return expand(text, self._env)
-
-    def _report(self, phase):
-        condition = {"type": "Ready", "status": str(self.ready), "lastTransitionTime": "2020-01-01T00:00:00Z"}
-        self._node.call(f"pods/{self.name}/status", "PATCH", {"status": {"phase": phase, "conditions": [condition]}})
-
-    def _note(self, event):
-        self._node.events.append((self.name, event))

@@ -1,10 +1,13 @@
 """What Helm alone can show: lint, refusals, and the text that reaches the containers."""
 
+import shutil
+
 import pytest
 import yaml
 
 from shardline.cli.command_line import parse_settings
-from tests.deploy.chart import CHART, EVERYTHING, EXAMPLES, ROOT, expand, helm, pod_spec, render
+from shardline.contracts.rpc import MAX_REQUEST_BYTES
+from tests.deploy.chart import CHART, EVERYTHING, EXAMPLES, ROOT, SHARED, expand, helm, pod_spec, render
 
 SCALED = {"serviceMonitor": {"enabled": True}, "autoscaling": {"enabled": True, "prometheusUrl": "http://p"}}
 
@@ -15,9 +18,15 @@ def refusal(**values):
     return done.stderr
 
 
+def coordinator_workload(objects):
+    return objects.get(("Deployment", "llm-coordinator")) or objects["StatefulSet", "llm-worker-0"]
+
+
 def coordinator_settings(objects):
-    args = pod_spec(objects["Deployment", "llm-coordinator"])["containers"][0]["args"]
-    return parse_settings([expand(arg, {"HOME": "/tmp"}) for arg in args if not arg.startswith("--worker-port")])
+    args = pod_spec(coordinator_workload(objects))["containers"][-1]["args"]
+    return parse_settings(
+        [expand(arg, {"HOME": "/tmp"}) for arg in args if not arg.startswith(("--worker-port", "--mtls"))]
+    )
 
 
 def selects(selector, workload):
@@ -72,6 +81,11 @@ def test_a_typo_is_refused_at_every_level():
         ({"worker": {"resources": {"limit": {}}}}, "'limit'"),
         ({"worker": {"resources": {"limits": {"memroy": "1Gi"}}}}, "memroy"),
         ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 8}}}}, "gang.ranksPerHost"),
+        ({"worker": {"labels": {"shardline/host": "1"}}}, "Remove shardline/host from worker.labels"),
+        ({"worker": {"perReplica": True}}, "perReplica"),
+        ({"worker": {"securityContext": {"capabilites": {}}}}, "capabilites"),
+        ({"serviceAccount": {"annotations": {"a": "b"}}}, "serviceAccount.create"),
+        ({"args": ["--drain-delay=5"]}, "drainDelaySeconds"),
         ({"tls": {"serverName": "a"}}, "tls.secret"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
         ({"autoscaling": {"enabled": True}}, "serviceMonitor.enabled"),
@@ -108,12 +122,14 @@ def test_an_empty_key_secret_differs_from_no_keys():
 
 def test_similar_long_release_names_do_not_collide():
     first, second = (render(release="a" * 52 + end, **EVERYTHING) for end in "12")
-    assert first.keys().isdisjoint(second)
+    assert first.keys() & second == {("ConfigMap", "x")}
 
 
-def test_scaling_restarts_no_pod():
-    before, after = render(model="a/b"), render(model="a/b", replicas=3)
-    for key in (("Deployment", "llm-coordinator"), ("StatefulSet", "llm-worker-0")):
+@pytest.mark.parametrize(("fewer", "per_replica"), [(2, None), (1, True), (1, False)])
+def test_scaling_restarts_no_pod(fewer, per_replica):
+    before, after = (render(model="a/b", replicas=n, coordinator={"perReplica": per_replica}) for n in (fewer, 3))
+    assert before.keys() == after.keys()
+    for key in [key for key in before if key[0] in ("Deployment", "StatefulSet")]:
         assert before[key]["spec"]["template"] == after[key]["spec"]["template"]
     assert after["StatefulSet", "llm-worker-0"]["spec"]["replicas"] == 3
 
@@ -126,19 +142,22 @@ def test_pods_outlast_their_drain_and_load():
     assert 9999 <= probe["periodSeconds"] * probe["failureThreshold"] < coordinator["spec"]["progressDeadlineSeconds"]
 
 
-def test_only_workers_reach_the_private_ports():
-    objects = render(**EVERYTHING)
-    coordinator, worker = objects["Deployment", "llm-coordinator"], objects["StatefulSet", "llm-worker-2"]
+@pytest.mark.parametrize("values", [SHARED, EVERYTHING])
+def test_only_workers_reach_the_private_ports(values):
+    objects = render(**values)
+    coordinator, worker = coordinator_workload(objects), objects["StatefulSet", "llm-worker-2"]
     stranger = render(release="other", **EVERYTHING)["StatefulSet", "other-worker-0"]
     policies = [item["spec"] for (kind, _), item in objects.items() if kind == "NetworkPolicy"]
 
     def reaches(source, target, port):
-        (policy,) = [policy for policy in policies if selects(policy["podSelector"]["matchLabels"], target)]
+        applying = [policy for policy in policies if selects(policy["podSelector"]["matchLabels"], target)]
+        assert applying
         return any(
             ("ports" not in rule or {"port": port} in rule["ports"])
             and (
                 "from" not in rule or any(selects(peer["podSelector"]["matchLabels"], source) for peer in rule["from"])
             )
+            for policy in applying
             for rule in policy["ingress"]
         )
 
@@ -148,8 +167,8 @@ def test_only_workers_reach_the_private_ports():
     assert [port["port"] for port in objects["Service", "llm"]["spec"]["ports"]] == [8000, 50051]
 
 
-def test_services_lead_to_the_coordinator_even_before_it_is_ready():
-    objects = render(**EVERYTHING)
+def test_services_lead_to_a_shared_coordinator_even_before_it_is_ready():
+    objects = render(**SHARED)
     coordinator = objects["Deployment", "llm-coordinator"]
     ports = {port["name"]: port["containerPort"] for port in pod_spec(coordinator)["containers"][0]["ports"]}
     for name in ("llm", "llm-join"):
@@ -163,6 +182,60 @@ def test_services_lead_to_the_coordinator_even_before_it_is_ready():
         key for key, item in objects.items() if key[0] == "Service" and wanted <= item["metadata"]["labels"].items()
     ]
     assert scraped == [("Service", "llm")]
+
+
+def test_each_replica_has_a_coordinator_that_its_other_hosts_find():
+    objects = render(**EVERYTHING)
+    first, second = (objects["StatefulSet", f"llm-worker-{host}"] for host in range(2))
+    assert [len(pod_spec(each)["containers"]) for each in (first, second)] == [2, 1]
+    public, headless = (objects["Service", name]["spec"] for name in ("llm", first["spec"]["serviceName"]))
+    assert all(
+        selects(each["selector"], first) and not selects(each["selector"], second) for each in (public, headless)
+    )
+    assert "publishNotReadyAddresses" not in public
+    assert headless["publishNotReadyAddresses"] and headless["clusterIP"] == "None"
+    address = expand(pod_spec(second)["containers"][0]["args"][0], {"POD_INDEX": "7"})
+    assert address == f"--coordinator={first['metadata']['name']}-7.{first['spec']['serviceName']}:50052"
+    settings = coordinator_settings(objects)
+    assert pod_spec(second)["terminationGracePeriodSeconds"] > settings.drain_delay + settings.drain_timeout > 600
+
+
+def test_pod_settings_reach_their_pods():
+    objects = render(**EVERYTHING)
+    first, second = (objects["StatefulSet", f"llm-worker-{host}"] for host in range(2))
+    for metadata in (first["metadata"], first["spec"]["template"]["metadata"]):
+        assert {"team": "b", "identity": "true"}.items() <= metadata["labels"].items()
+    assert "identity" not in second["spec"]["template"]["metadata"]["labels"]
+    pod = pod_spec(first)
+    assert (pod["schedulerName"], [each["name"] for each in pod["initContainers"]]) == ("volcano", ["fetch"])
+    assert objects["ServiceAccount", pod["serviceAccountName"]]["metadata"]["annotations"] == {"role": "reader"}
+    assert pod["topologySpreadConstraints"][0]["labelSelector"] == first["spec"]["selector"]
+    assert [each["securityContext"]["readOnlyRootFilesystem"] for each in pod["containers"]] == [True, False]
+    assert objects["ConfigMap", "x"]["data"] == {"a": "{{ b }}"}
+    assert pod_spec(render(**SHARED)["Deployment", "llm-coordinator"])["schedulerName"] == "other"
+
+    pod = pod_spec(render("--values", ROOT / "helm" / "examples" / "rdma.yaml")["StatefulSet", "llm-worker-1"])
+    assert (pod["hostNetwork"], pod["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
+    assert pod["containers"][0]["securityContext"]["capabilities"] == {"add": ["IPC_LOCK"], "drop": ["ALL"]}
+
+
+def test_the_ingress_takes_the_largest_body_unless_told_otherwise():
+    prefix = "nginx.ingress.kubernetes.io/proxy-"
+    ingress = {"enabled": True, "host": "a", "annotations": {f"{prefix}read-timeout": "5"}}
+    annotations = render(model="a/b", ingress=ingress)["Ingress", "llm"]["metadata"]["annotations"]
+    assert annotations[f"{prefix}body-size"] == f"{MAX_REQUEST_BYTES // 2**20}m"
+    assert annotations[f"{prefix}read-timeout"] == "5"
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_first_releases_values_render_also_in_place_of_the_defaults(tmp_path, replicas):
+    """`helm upgrade --reuse-values` keeps the old chart's defaults, and so lacks every newer value."""
+    stored = ROOT / "tests" / "stored" / "helm" / "values-0.1.0.yaml"
+    shutil.copy(stored, shutil.copytree(CHART, tmp_path / "chart") / "values.yaml")
+    values = {"model": "a/b", "replicas": replicas, "secrets": {"joinToken": {"name": "a", "key": "b"}}}
+    given, reused = (helm("template", "llm", each, "-f", stored, values=values) for each in (CHART, tmp_path / "chart"))
+    assert given.returncode == 0 and "--drain-timeout=30" in given.stdout, given.stderr
+    assert reused.stdout == given.stdout, reused.stderr
 
 
 def test_autoscaling_makes_every_host_follow_the_first():

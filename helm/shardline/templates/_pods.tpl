@@ -1,7 +1,32 @@
-{{/* The part of a pod's spec that all share. Takes (list $ VALUES), with the values of `coordinator` or `worker`. */}}
+{{/* In these, VALUES are those of `coordinator` or `worker`, and SELECTOR is the pods' own labels as YAML. */}}
+
+{{/* Takes VALUES. The pods' workload gets them too, which is where Kueue looks. */}}
+{{- define "shardline.labels" -}}
+{{- with .labels }}{{ toYaml . }}{{ end -}}
+{{- end }}
+
+{{/* Takes (list SELECTOR VALUES). */}}
+{{- define "shardline.podMetadata" -}}
+labels:
+  {{- first . | nindent 2 }}
+  {{- include "shardline.labels" (last .) | nindent 2 }}
+{{- with (last .).annotations }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "shardline.serviceAccount" -}}
+{{- with .Values.serviceAccount }}{{ .name | default (ternary (include "shardline.name" $) "" (eq .create true)) }}{{ end -}}
+{{- end }}
+
+{{/* The part of a pod's spec that all share. Takes (list $ SELECTOR VALUES). */}}
 {{- define "shardline.pod" -}}
 {{- $values := (first .).Values -}}
+{{- $selector := dict "matchLabels" (index . 1 | fromYaml) -}}
 automountServiceAccountToken: false
+{{- with include "shardline.serviceAccount" (first .) }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 enableServiceLinks: false
 # Makes the pause container process 1, which reaps orphans and leaves signals their usual meaning.
 shareProcessNamespace: true
@@ -12,21 +37,33 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $field, $value := omit (last .) "resources" "annotations" }}
-{{- if $value }}
+{{- if (last .).hostNetwork }}
+dnsPolicy: ClusterFirstWithHostNet
+{{- end }}
+{{- with (last .).topologySpreadConstraints }}
+topologySpreadConstraints:
+  {{- range . }}
+  - {{ ternary . (set (deepCopy .) "labelSelector" $selector) (hasKey . "labelSelector") | toJson }}
+  {{- end }}
+{{- end }}
+{{- $elsewhere := list "resources" "annotations" "labels" "securityContext" "topologySpreadConstraints" "perReplica" }}
+{{- range $field, $value := last . }}
+{{- if and $value (not (has $field $elsewhere)) }}
 {{ $field }}: {{ toJson $value }}
 {{- end }}
 {{- end }}
 {{- end }}
 
+{{/* Takes (list $ VALUES). */}}
 {{- define "shardline.container" -}}
-image: {{ print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $image := (first .).Values.image -}}
+{{- $strict := dict "readOnlyRootFilesystem" true "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) -}}
+{{- $given := deepCopy ((last .).securityContext | default dict) -}}
+{{- if $given.privileged }}{{ $_ := unset $strict "allowPrivilegeEscalation" }}{{ end -}}
+image: {{ print $image.repository ":" ($image.tag | default (first .).Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
-securityContext:
-  readOnlyRootFilesystem: true
-  allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL]}
+securityContext: {{ mergeOverwrite $strict $given | toJson }}
 {{- end }}
 
 {{/* The environment of the coordinator and the workers. */}}

@@ -10,6 +10,7 @@
   "--device" "Set gpuResource, which is empty for CPUs"
   "--drain-timeout" "Set drainSeconds"
   "--shutdown-timeout" "Set drainSeconds"
+  "--drain-delay" "Set drainDelaySeconds"
   "--config" "Give each of its flags an item of args"
   "--hf-token" "Put the token in a Secret, and set secrets.hubToken"
   "--api-key" "Put the key in a Secret, and set secrets.apiKeys"
@@ -49,6 +50,18 @@
       {{- fail (printf "Remove %s from worker.resources. Each pod gets gang.ranksPerHost of gpuResource." $resource) }}
     {{- end }}
   {{- end }}
+{{- end }}
+
+{{- range $part := list "coordinator" "worker" }}
+  {{- range $label, $_ := (get $.Values $part).labels }}
+    {{- if regexMatch "^(app.kubernetes.io/(name|instance|component|managed-by)|helm.sh/chart|shardline/host)$" $label }}
+      {{- fail (printf "Remove %s from %s.labels. The chart sets it." $label $part) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- if and (.Values.serviceAccount).annotations (not .Values.serviceAccount.create) }}
+  {{- fail "serviceAccount.annotations need serviceAccount.create. Or annotate your own account." }}
 {{- end }}
 
 {{- if and (hasPrefix "/cache/" (toString .Values.model)) (not .Values.cache.existingClaim) }}

@@ -1,4 +1,4 @@
-# The coordinator has none: a budget for a single pod either allows everything or blocks its node's drain for ever.
+# A shared coordinator has none: a budget for a single pod either allows everything or blocks its node's drain for ever.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

@@ -5,7 +5,7 @@ metadata:
   {{- include "shardline.metadata" (list . "-coordinator" "coordinator") | nindent 2 }}
 spec:
   podSelector:
-    matchLabels: {{- include "shardline.selector" (list . "coordinator") | nindent 6 }}
+    matchLabels: {{- include "shardline.coordinatorSelector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}, {port: 50051}]

@@ -1,3 +1,4 @@
+{{- $perReplica := include "shardline.perReplica" . -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -7,9 +8,11 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- if not $perReplica }}
   # There is no other coordinator to try, and this one queues requests while a gang is formed again.
   publishNotReadyAddresses: true
-  selector: {{- include "shardline.selector" (list . "coordinator") | nindent 4 }}
+  {{- end }}
+  selector: {{- include "shardline.coordinatorSelector" . | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http, appProtocol: {{ ternary "http" "https" (empty .Values.tls.secret) }}}
     - {name: grpc, port: 50051, targetPort: grpc{{ if not .Values.tls.secret }}, appProtocol: kubernetes.io/h2c{{ end }}}
@@ -18,10 +21,14 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "shardline.metadata" (list . "-join" "join") | nindent 2 }}
+  {{- include "shardline.metadata" (list . (ternary "-join" "-worker" (empty $perReplica)) "join") | nindent 2 }}
 spec:
+  {{- if $perReplica }}
+  # Gives each coordinator's pod a name, for its gang's other hosts.
+  clusterIP: None
+  {{- end }}
   # The coordinator is not ready until workers have joined through this.
   publishNotReadyAddresses: true
-  selector: {{- include "shardline.selector" (list . "coordinator") | nindent 4 }}
+  selector: {{- include "shardline.coordinatorSelector" . | nindent 4 }}
   ports:
     - {name: join, port: 50052, targetPort: join, appProtocol: tcp}

@@ -6,11 +6,12 @@ metadata:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
-  {{- include "shardline.pod" (list . (omit .Values.coordinator "affinity")) | nindent 2 }}
+  {{- $placement := pick .Values.coordinator "nodeSelector" "tolerations" "priorityClassName" "runtimeClassName" }}
+  {{- include "shardline.pod" (list . "{}" $placement) | nindent 2 }}
   restartPolicy: Never
   containers:
     - name: test
-      {{- include "shardline.container" . | nindent 6 }}
+      {{- include "shardline.container" (list . .Values.coordinator) | nindent 6 }}
       command: [python, -c, {{ include "shardline.literal" (.Files.Get "files/ask.py") }}]
       env:
         - name: URL

@@ -4,6 +4,7 @@ and a pod is ready only once its whole gang has loaded, so an upgrade takes one 
 With all hosts in one set, a new pod would wait for a partner that the set replaces only after it is ready.
 */ -}}
 {{- $name := include "shardline.name" . }}
+{{- $perReplica := include "shardline.perReplica" . }}
 {{- $ownClaims := and .Values.cache.size (not .Values.cache.existingClaim) }}
 {{- $resources := deepCopy (.Values.worker.resources | default dict) }}
 {{- with .Values.gpuResource }}
@@ -11,40 +12,52 @@ With all hosts in one set, a new pod would wait for a partner that the set repla
 {{- end }}
 {{- range $host := until (int .Values.gang.hosts) }}
 {{- with $ }}
+{{- $selector := printf "%s\nshardline/host: \"%d\"" (include "shardline.selector" (list . "worker")) $host }}
+{{- $hasCoordinator := and $perReplica (eq $host 0) }}
+{{- $pod := deepCopy .Values.worker }}
+{{- if $hasCoordinator }}
+  {{- $pod = merge $pod (deepCopy (pick .Values.coordinator "labels" "annotations")) }}
+  {{- $_ := set $pod "initContainers" (concat ($pod.initContainers | default list) (.Values.coordinator.initContainers | default list) | uniq) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "shardline.metadata" (list . (printf "-worker-%d" $host) "worker") | nindent 2 }}
+    {{- include "shardline.labels" $pod | nindent 4 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
-  # Required, but no such Service is needed: workers reach each other by address.
   serviceName: {{ $name }}-worker
   podManagementPolicy: Parallel
   updateStrategy: {type: RollingUpdate}
+  {{- if $perReplica }}
+  # Load balancers find the new replica before the next one leaves.
+  minReadySeconds: {{ include "shardline.drainDelaySeconds" . }}
+  {{- end }}
   selector:
-    matchLabels:
-      {{- include "shardline.selector" (list . "worker") | nindent 6 }}
-      shardline/host: {{ quote $host }}
+    matchLabels: {{- $selector | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "shardline.selector" (list . "worker") | nindent 8 }}
-        shardline/host: {{ quote $host }}
-      {{- with .Values.worker.annotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
+    metadata: {{- include "shardline.podMetadata" (list $selector $pod) | nindent 6 }}
     spec:
-      {{- include "shardline.pod" (list . .Values.worker) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 30 }}
+      {{- include "shardline.pod" (list . $selector $pod) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ include "shardline.graceSeconds" . }}
       containers:
         - name: worker
-          {{- include "shardline.container" . | nindent 10 }}
+          {{- include "shardline.container" (list . $pod) | nindent 10 }}
           command: [shardline, worker]
           args:
+            {{- if $hasCoordinator }}
+            - --coordinator=127.0.0.1:50052
+            {{- else if $perReplica }}
+            - --coordinator={{ $name }}-worker-0-$(POD_INDEX).{{ $name }}-worker:50052
+            {{- else }}
             - --coordinator={{ $name }}-join:50052
+            {{- end }}
+            {{- if and $perReplica .Values.tls.workerSecret }}
+            - --mtls-server-name={{ $name }}-join
+            {{- end }}
             - --ranks={{ int .Values.gang.ranksPerHost }}
             - --gang=$(POD_INDEX)
             - --name=$(POD_NAME)
@@ -84,8 +97,14 @@ spec:
           volumeMounts:
             {{- include "shardline.volumeMounts" . | nindent 12 }}
             - {name: shm, mountPath: /dev/shm}
+        {{- if $hasCoordinator }}
+        {{- include "shardline.coordinator" . | nindent 8 }}
+        {{- end }}
       volumes:
         {{- include "shardline.volumes" . | nindent 8 }}
+        {{- if $hasCoordinator }}
+        {{- include "shardline.coordinatorVolumes" . | nindent 8 }}
+        {{- end }}
         # NCCL needs more than a container's 64 MB.
         - {name: shm, emptyDir: {medium: Memory}}
         {{- if not (or $ownClaims .Values.cache.existingClaim) }}

@@ -1,0 +1,104 @@
+# Required: a Hugging Face Hub name, or a folder in cache.existingClaim (/cache/...) or in one of `volumes`.
+model: ""
+
+# More flags for `shardline coordinator`, which hands the workers theirs. For example: [--max-model-len=32K]
+args: []
+
+# No image is published. Build deploy/Dockerfile, and push it where the cluster can pull it.
+image:
+  repository: shardline
+  tag: "" # Empty for the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # Names of Secrets.
+
+# Gangs, each of which holds one copy of the model. With autoscaling, the fewest.
+replicas: 1
+
+# A gang is `hosts` pods with one rank on each of their GPUs. The tensor-parallel size is the product.
+gang:
+  hosts: 1
+  ranksPerHost: 1
+
+# What each rank takes one of. Empty to run on CPUs.
+gpuResource: nvidia.com/gpu
+
+# How long the first gang may take to be scheduled, download and load, before the coordinator is started again.
+startupSeconds: 7200
+# How long running requests get to finish when a pod is told to stop.
+drainSeconds: 30
+
+# Entries of Secrets that you have made, each as {name: SECRET, key: ENTRY}.
+secrets:
+  apiKeys: [] # One key an entry. With none, the API is open. The ServiceMonitor and `helm test` send the first.
+  hubToken: {}
+  joinToken: {} # If empty, one is generated and kept across upgrades. Set it if you deploy with `helm template`.
+
+tls:
+  secret: "" # A Secret with tls.crt and tls.key: HTTP and gRPC then use TLS.
+  serverName: "" # A name in that certificate, for the ServiceMonitor and `helm test`. Empty for RELEASE.NAMESPACE.svc.
+  workerSecret: "" # A Secret with tls.crt, tls.key and ca.crt: mutual TLS between coordinator and workers.
+
+# Weights, compiled kernels and tuned tables, at /cache.
+cache:
+  size: 100Gi # Each worker pod gets a claim of its own. Empty for a folder that goes with the pod.
+  storageClass: ""
+  existingClaim: "" # In their place, one claim for all pods. It must be ReadWriteMany, unless they share a node.
+
+coordinator:
+  resources:
+    requests: {cpu: 1, memory: 1Gi}
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+worker:
+  resources: {} # The GPUs are added to these.
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+
+# These go to the coordinator and the workers, in Kubernetes' own form.
+env: []
+volumes: []
+volumeMounts: []
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+# HTTP on port 8000 and gRPC on port 50051.
+service:
+  type: ClusterIP
+  annotations: {}
+
+# Lets only this release's workers reach the coordinator's worker port, and each other.
+networkPolicy:
+  enabled: true
+
+# Routes /v1 to the HTTP port.
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  tlsSecret: ""
+  annotations: {}
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  labels: {} # Whatever your Prometheus selects ServiceMonitors by.
+
+# Needs KEDA, and serviceMonitor.enabled.
+autoscaling:
+  enabled: false
+  maxReplicas: 4
+  requestsPerReplica: 64 # Queued and running together.
+  prometheusUrl: ""
