@@ -32,6 +32,7 @@ drainDelaySeconds: 15
 # Entries of Secrets that you have made, each as {name: SECRET, key: ENTRY}.
 secrets:
   apiKeys: [] # One key an entry. With none, the API is open. The ServiceMonitor and `helm test` send the first.
+  apiKeyFile: {} # Tenants and their keys, as for --api-key-file. A change to it restarts nothing.
   hubToken: {}
   joinToken: {} # If empty, one is generated and kept across upgrades. Set it if you deploy with `helm template`.
 

@@ -21,6 +21,7 @@ EVERYTHING = {
     "gang": {"hosts": 3, "ranksPerHost": 4},
     "secrets": {
         "apiKeys": [{"name": "keys", "key": "first"}, {"name": "keys", "key": "second"}],
+        "apiKeyFile": {"name": "keys", "key": "tenants"},
         "hubToken": {"name": "hub", "key": "token"},
         "joinToken": {"name": "join", "key": "token"},
     },

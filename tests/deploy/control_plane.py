@@ -22,7 +22,7 @@ def make_certificate(folder, *names):
     """Writes tls.key and a tls.crt that is its own authority."""
     folder.mkdir(exist_ok=True)
     request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt"
-    subject = ["-subj", "/CN=test", "-addext", f"subjectAltName={','.join(names)}"]
+    subject = ["-subj", f"/CN={secrets.token_hex(4)}", "-addext", f"subjectAltName={','.join(names)}"]
     subprocess.run([*request.split(), *subject], cwd=folder, check=True, capture_output=True)
     return folder / "tls.crt", folder / "tls.key"
 

@@ -58,6 +58,11 @@ class Node:
     def secret(self, name):
         return {key: base64.b64decode(value).decode() for key, value in self.call(f"secrets/{name}")["data"].items()}
 
+    def change_secret(self, name, data):
+        self.call(f"secrets/{name}", "PATCH", {"stringData": data})
+        for pod in list(self.pods.values()):
+            pod.update_volumes()
+
     def endpoints(self, service):
         """The pods that a Service leads to."""
         spec = self.call(f"services/{service}")["spec"]
@@ -73,9 +78,10 @@ class Node:
         folder = self._claims.get(claim, self.folder / claim) if claim else pod_folder / volume["name"]
         folder.mkdir(exist_ok=True)
         if "secret" in volume:
-            for key, text in self.secret(volume["secret"]["secretName"]).items():
-                (draft := folder / "draft").write_text(text)
-                draft.replace(folder / key)
+            data = self.secret(volume["secret"]["secretName"])
+            for item in volume["secret"].get("items") or [{"key": key, "path": key} for key in data]:
+                (draft := folder / "draft").write_text(data[item["key"]])
+                draft.replace(folder / item["path"])
         return folder
 
     def _run(self):

@@ -85,6 +85,7 @@ def test_a_typo_is_refused_at_every_level():
         ({"worker": {"perReplica": True}}, "perReplica"),
         ({"worker": {"securityContext": {"capabilites": {}}}}, "capabilites"),
         ({"serviceAccount": {"annotations": {"a": "b"}}}, "serviceAccount.create"),
+        ({"secrets": {"apiKeyFile": {"name": "a", "key": "b"}}}, "secrets.apiKeys"),
         ({"args": ["--drain-delay=5"]}, "drainDelaySeconds"),
         ({"tls": {"serverName": "a"}}, "tls.secret"),
         ({"ingress": {"enabled": True}}, "ingress.host"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import itertools
 import json
 import ssl
@@ -13,13 +14,16 @@ import pytest
 
 from shardline import AsyncClient
 from tests.checkpoints import save_random_checkpoint
+from tests.deploy.control_plane import make_certificate
 from tests.deploy.proxy import proxy
-from tests.deploy.release import KEYS
+from tests.deploy.release import VALUES
+from tests.serving import wait_until
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 
 ARGS = ["--num-gpu-blocks-override=128", "--max-num-seqs=32", "--dtype=float32", "--served-model-name=llm"]
 SHORT, LONG = 8, 300  # Tokens.
+OLD_KEY, NEW_KEY = "old-0123456789abcdef", "new-0123456789abcdef"
 WAYS = ("ingress", "http", "grpc")
 
 
@@ -43,22 +47,21 @@ class Traffic:
     """Clients that keep their connections, and never retry. The SDK resumes only if it is given `resume_timeout`."""
 
     def __init__(self, ports, ca_file, resume_timeout):
-        self.streams, self.key, self._numbers = [], KEYS["second"], itertools.count()
+        self.streams, self.key, self._numbers = [], OLD_KEY, itertools.count()
         self._urls = {"ingress": f"http://localhost:{ports.ingress}", "http": f"https://localhost:{ports.http}"}
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=ca_file))
         )
-        self._sdk = AsyncClient(
-            f"localhost:{ports.grpc}", api_key=self.key, ca_file=ca_file, resume_timeout=resume_timeout
-        )
+        options = {"ca_file": ca_file, "resume_timeout": resume_timeout}
+        self._sdks = {key: AsyncClient(f"localhost:{ports.grpc}", api_key=key, **options) for key in (OLD_KEY, NEW_KEY)}
 
     async def close(self):
-        await asyncio.gather(self._http.close(), self._sdk.close())
+        await asyncio.gather(self._http.close(), *(sdk.close() for sdk in self._sdks.values()))
 
     async def text(self, way, tokens):
         options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         if way == "grpc":
-            return (await self._sdk.generate("Once upon", **options)).text
+            return (await self._sdks[self.key].generate("Once upon", **options)).text
         body, headers = {"prompt": "Once upon", "stream": True, **options}, {"Authorization": f"Bearer {self.key}"}
         async with self._http.post(f"{self._urls[way]}/v1/completions", json=body, headers=headers) as reply:
             text = await reply.text()
@@ -98,11 +101,47 @@ class Traffic:
             print(Counter((stream.way, stream.tokens, repr(stream.error)) for stream in self.streams))
 
 
+def key_file(*keys):
+    return {"tenants": json.dumps({"version": 1, "tenants": {"team": {"keys": keys}}})}
+
+
+def rotate(release, traffic):
+    """Replace the clients' key and the certificate, in the order that an operator would. No pod may notice."""
+    node, pods, before = release.node, release.node.endpoints("shardline"), len(release.node.events)
+
+    def accepts(pod, key):
+        connection = http.client.HTTPSConnection("localhost", pod.ports[8000], context=trust)
+        with contextlib.closing(connection):
+            connection.request("GET", "/v1/models", headers={"Authorization": f"Bearer {key}"})
+            return connection.getresponse().status == 200
+
+    trusted = (node.folder / "trusted.crt").read_text()
+    trust = ssl.create_default_context(cadata=trusted)
+    node.change_secret("keys", key_file(OLD_KEY, NEW_KEY))
+    wait_until(lambda: all(accepts(pod, NEW_KEY) for pod in pods), "the new key")
+    traffic.key = NEW_KEY
+    node.change_secret("keys", key_file(NEW_KEY))
+    wait_until(lambda: not any(accepts(pod, OLD_KEY) for pod in pods), "the old key to be withdrawn")
+
+    files = {name: (node.folder / "next" / name).read_text() for name in ("tls.crt", "tls.key")}
+    node.change_secret("certificate", files | {"ca.crt": trusted})
+    addresses = [("localhost", pod.ports[port]) for pod in pods for port in (8000, 50051)]
+    wait_until(
+        lambda: {ssl.get_server_certificate(each) for each in addresses} == {files["tls.crt"]}, "the certificate"
+    )
+    assert len(pods) == 2 and node.events[before:] == []
+
+
 @contextlib.asynccontextmanager
 async def traffic_to(release, resume_timeout=0, **values):
-    await asyncio.to_thread(release.deploy, model="/models/slim-0", replicas=2, args=ARGS, **values)
+    """Its clients also trust the certificate in the folder `next`."""
+    release.node.change_secret("keys", key_file(OLD_KEY))
+    secrets = VALUES["secrets"] | {"apiKeyFile": {"name": "keys", "key": "tenants"}}
+    await asyncio.to_thread(release.deploy, model="/models/slim-0", replicas=2, args=ARGS, secrets=secrets, **values)
+    renewed, _ = make_certificate(release.node.folder / "next", "DNS:localhost", "DNS:shardline-join")
+    (release.node.folder / "trusted.crt").write_text(release.certificate.read_text() + renewed.read_text())
     with proxy(release.node, "shardline") as ports:
-        traffic = Traffic(ports, release.certificate, resume_timeout)
+        traffic = Traffic(ports, release.node.folder / "trusted.crt", resume_timeout)
         try:
             yield traffic
         finally:
@@ -120,11 +159,12 @@ def most_at_once(events, pods):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-async def test_an_upgrade_of_the_image_the_flags_or_the_model_fails_no_stream(release, hosts):
+async def test_a_new_key_certificate_image_flag_or_model_fails_no_stream(release, hosts):
     upgrades = [{"image": {"tag": "next"}}, {"model": "/models/slim-1", "args": [*ARGS, "--max-model-len=400"]}]
     async with traffic_to(release, gang={"hosts": hosts}) as traffic:
         before = await traffic.expected()
         async with traffic.flowing(WAYS, [SHORT] * 4 + [LONG]):
+            await asyncio.to_thread(rotate, release, traffic)
             for changes in upgrades:
                 events = await asyncio.to_thread(release.deploy, **changes)
                 coordinators = {"shardline-worker-0-0", "shardline-worker-0-1"}

@@ -35,6 +35,9 @@ shardline/host: "0"
 {{- with .Values.tls.secret }}
 - {name: tls, secret: {secretName: {{ quote . }}}}
 {{- end }}
+{{- with .Values.secrets.apiKeyFile }}
+- {name: keys, secret: {secretName: {{ quote .name }}, items: [{key: {{ quote .key }}, path: keys.yaml}]}}
+{{- end }}
 {{- end }}
 
 {{- define "shardline.coordinator" -}}
@@ -58,6 +61,9 @@ shardline/host: "0"
     {{- if .Values.tls.secret }}
     - --ssl-certfile=/etc/shardline/tls/tls.crt
     - --ssl-keyfile=/etc/shardline/tls/tls.key
+    {{- end }}
+    {{- if .Values.secrets.apiKeyFile }}
+    - --api-key-file=/etc/shardline/keys/keys.yaml
     {{- end }}
     {{- with include "shardline.mtlsArgs" . }}{{ nindent 4 . }}{{ end }}
     {{- range .Values.args }}
@@ -99,5 +105,8 @@ shardline/host: "0"
     {{- include "shardline.volumeMounts" . | nindent 4 }}
     {{- if .Values.tls.secret }}
     - {name: tls, mountPath: /etc/shardline/tls, readOnly: true}
+    {{- end }}
+    {{- if .Values.secrets.apiKeyFile }}
+    - {name: keys, mountPath: /etc/shardline/keys, readOnly: true}
     {{- end }}
 {{- end }}

@@ -72,6 +72,10 @@
   {{- fail "cache.storageClass has no effect with cache.existingClaim or an empty cache.size. Remove one of them." }}
 {{- end }}
 
+{{- if and .Values.secrets.apiKeyFile (not .Values.secrets.apiKeys) }}
+  {{- fail "secrets.apiKeyFile needs an operator's key in secrets.apiKeys too, for `helm test` and the ServiceMonitor." }}
+{{- end }}
+
 {{- if and .Values.tls.serverName (not .Values.tls.secret) }}
   {{- fail "tls.serverName does not turn TLS on. Set tls.secret too." }}
 {{- end }}
