@@ -19,9 +19,8 @@ class Reply:
     def __init__(self, choices: list[Choice]) -> None:
         self.choices = choices
         self.unfinished = len(choices)
-        # As at OpenAI, a prompt counts once, however many choices it has.
         self._prompts = [choice for choice in choices if choice.job.is_first_of_prompt]
-        self.prompt_tokens = sum(len(choice.job.prompt) for choice in self._prompts)
+        self.prompt_tokens = sum(choice.job.input_tokens for choice in choices)
         self._arrivals: asyncio.Queue[Delta | Exception] | None = None
         self._readers: list[asyncio.Task[None]] = []
 

@@ -55,6 +55,11 @@ class Job:
     is_first_of_prompt: bool
     grammar: GrammarSource | None  # `sampling` gets the grammar once this has passed its check.
 
+    @property
+    def input_tokens(self) -> int:
+        """As at OpenAI, a prompt counts once, however many choices it has. Resumed tokens are prefilled like it."""
+        return len(self.prompt) * self.is_first_of_prompt + len(self.sampling.resumed_tokens)
+
 
 @dataclass(frozen=True)
 class ServedModel:

@@ -214,7 +214,7 @@ class Service:
         choices, client, began = [(job.prompt, job.sampling) for job in jobs], call.client, time.monotonic()
         submission = Submission(choices, client, call.request_id, jobs[0].cache_salt, request.seed != -1)
         if tenant := call.tenant:
-            prompt_tokens = sum(len(job.prompt) for job in jobs if job.is_first_of_prompt)
+            prompt_tokens = sum(job.input_tokens for job in jobs)
             submission = replace(submission, tenant=tenant.name, weight=tenant.weight, prompt_tokens=prompt_tokens)
         self._open_choices[client] += len(jobs)
         try:

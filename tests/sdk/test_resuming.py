@@ -113,3 +113,20 @@ async def test_what_no_server_can_have_sent_is_refused(server, replies, message)
         with pytest.raises(grpc.RpcError, match=message) as raised:
             await InferenceStub(channel).Generate(request).read()
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT and not server.engine.streams
+
+
+async def test_only_unfinished_replies_go_on_and_their_tokens_count_as_input(server):
+    replies = [{"index": 0, "finished": True}, {"index": 1, "seed": 9, "token_ids": server.engine.script[:3]}]
+    resume = {"system_fingerprint": "fp_a", "replies": replies}
+    request = pb.GenerateRequest(prompt={"token_ids": {"ids": [5, 6]}}, options={"n": 3}, resume=resume)
+    submit, submitted = server.front.service.submit, []
+
+    async def note_reply(*args):
+        submitted.append(await submit(*args))
+        return submitted[-1]
+
+    server.front.service.submit = note_reply
+    async with server.channel() as channel:
+        ends = [each async for each in InferenceStub(channel).Generate(request) if each.finish_reason]
+    assert {each.index: each.usage.completion_tokens for each in ends} == dict.fromkeys((1, 2), len(ids(REPLY)) + 1)
+    assert server.engine.streams[0].sampling.seed == 9 and submitted[0].prompt_tokens == 2 + 3

@@ -23,7 +23,8 @@ def resume_jobs(resume: pb.Resumption, jobs: list[Job], fingerprint: str | None,
             unfinished[reply.index] = _replay(jobs[reply.index], reply, vocab)
     if not unfinished:
         raise _invalid("has no unfinished reply")
-    return unfinished
+    first = min(unfinished)
+    return unfinished | {first: replace(unfinished[first], is_first_of_prompt=True)}
 
 
 def _replay(job: Job, reply: pb.ResumedReply, vocab: int) -> Job:
