@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardline.batch.objects import Location
 from shardline.batch.records import NO_CONTENT, AmbiguousRows, Record, check_columns, has_undecoded_bytes
 from shardline.batch.rows import CONTENT_FIELDS, ID_FIELDS, KNOWN_FIELDS, BadRow, field_name, parse_json_or_keep
 from shardline.errors import ConfigError
@@ -33,7 +33,7 @@ def _count_known(names: list[str]) -> int:
     return len(KNOWN_FIELDS.intersection(names))
 
 
-def read_csv(path: Path) -> Iterator[Record]:
+def read_csv(path: Location) -> Iterator[Record]:
     csv.field_size_limit(2**30)  # The default is less than a long prompt.
     with open_text(path, errors="surrogateescape") as file:
         top = list(islice(file, _HEADER_LINES))
@@ -81,7 +81,7 @@ def read_csv(path: Path) -> Iterator[Record]:
             yield record._replace(last_line=last, title_lines=title_lines)
 
 
-def _find_header(path: Path, lines: list[str]) -> _Header | None:
+def _find_header(path: Location, lines: list[str]) -> _Header | None:
     found = [header for number, line in enumerate(lines, 1) if (header := _as_header(number, line))]
     if not found:
         return None

@@ -4,17 +4,17 @@ import json
 import reprlib
 from collections.abc import Callable, Iterator
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 from shardline.batch.csv_reader import read_csv
+from shardline.batch.objects import Location
 from shardline.batch.records import Record, check_columns, has_undecoded_bytes
 from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
 from shardline.errors import ConfigError
 from shardline.system.files import open_text, reading
 
 
-def _read_jsonl(path: Path) -> Iterator[Record]:
+def _read_jsonl(path: Location) -> Iterator[Record]:
     first = True
     with open_text(path, errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
@@ -58,12 +58,12 @@ def _parse_line(text: str) -> dict[str, Any]:
     return value if value.keys() <= KNOWN_FIELDS else {field_name(name): item for name, item in value.items()} | value
 
 
-def _read_parquet(path: Path) -> Iterator[Record]:
+def _read_parquet(path: Location) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
             check_columns(path, columns := file.schema_arrow.names)
             wanted = [column for column in columns if field_name(column) in KNOWN_FIELDS]
             unread = dict.fromkeys(field_name(column) for column in columns if column not in wanted)
@@ -105,14 +105,14 @@ def _as_written(value: Any, kind: Any) -> Any:
     }
 
 
-READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+READERS: dict[str, Callable[[Location], Iterator[Record]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_jsonl),
     **dict.fromkeys((".csv", ".tsv"), read_csv),
     ".parquet": _read_parquet,
 }
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Location) -> Iterator[Record]:
     try:
         with reading(path):
             yield from READERS[path.suffix.lower()](path)

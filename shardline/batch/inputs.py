@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from shardline.batch.formats import READERS, read_records
+from shardline.batch.objects import Location
 from shardline.batch.output import is_output
 from shardline.batch.records import AmbiguousRows, Record
 from shardline.batch.rows import KNOWN_FIELDS, BadRow, Outcome, Request, Row, read_id, read_request
@@ -32,20 +32,20 @@ class Survey:
 
 
 class Input:
-    def __init__(self, path: Path, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, path: Location, defaults: Mapping[str, Any]) -> None:
         self._path, self._defaults = path, defaults
         self.version_1 = False  # Whether the job resumes from a version 1 record. See `read_request`.
         with reading(path):
             self._files = {file: _stamp(file) for file in _list_files(path)}
         self.size_bytes = sum(size for size, _ in self._files.values())
 
-    def rows(self, note: Callable[[Path, Record], None] = lambda file, record: None) -> Iterator[Row]:
+    def rows(self, note: Callable[[Location, Record], None] = lambda file, record: None) -> Iterator[Row]:
         number = 0
         # The ids go in a temporary database, which has a cache of fixed size and no name on disk to leave behind.
         with closing(sqlite3.connect("")) as seen:
             seen.execute("CREATE TABLE seen (id BLOB PRIMARY KEY, place BLOB) WITHOUT ROWID")
             for file in self._files:
-                name = file.name if file == self._path else str(file.relative_to(self._path))
+                name = file.name if file == self._path else str(file).removeprefix(str(self._path)).lstrip("/")
                 for record in read_records(file):
                     line, fields, fault = record[:3]
                     number += 1
@@ -76,7 +76,7 @@ class Input:
         models: Counter[str] = Counter()
         remarks: dict[str, str] = {}  # The first of each kind, about lines that are not rows.
 
-        def note(file: Path, record: Record) -> None:
+        def note(file: Location, record: Record) -> None:
             # A job that has begun must be able to finish, so there it is an error row.
             if isinstance(record.fault, AmbiguousRows) and not self.version_1:
                 raise ConfigError(f"{file}, line {record.line}: {record.fault}")
@@ -131,12 +131,12 @@ def _claim_id(seen: sqlite3.Connection, custom_id: str, place: str) -> None:
         raise ConfigError(f"Cannot keep the ids on disk: {error}. Set TMPDIR to a folder with room.") from None
 
 
-def _stamp(file: Path) -> tuple[int, int]:
+def _stamp(file: Location) -> tuple[int, int]:
     status = file.stat()
     return status.st_size, status.st_mtime_ns
 
 
-def _list_files(path: Path) -> list[Path]:
+def _list_files(path: Location) -> list[Location]:
     kinds = ", ".join(READERS)
     if path.is_file():
         if path.suffix.lower() not in READERS:
@@ -153,7 +153,7 @@ def _list_files(path: Path) -> list[Path]:
     return [file for file in found if file.suffix.lower() in READERS]
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Location) -> Iterator[Location]:
     for path in sorted(folder.iterdir()):
         # Spark's markers and Excel's lock files start like this.
         if not path.name.startswith((".", "_", "~$")) and not is_output(path):

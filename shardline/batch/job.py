@@ -7,12 +7,13 @@ import reprlib
 import shlex
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
 
 from shardline.batch.answers import CUT_SHORT
 from shardline.batch.identity import job_identity
 from shardline.batch.inputs import Input, Survey
+from shardline.batch.objects import Location
 from shardline.batch.options import Options
 from shardline.batch.output import Output, part_path, rows_in_a_part, saved_parts
 from shardline.batch.progress import Progress
@@ -20,6 +21,7 @@ from shardline.batch.ray_session import ray_session
 from shardline.batch.rows import SUCCESS_ENDING
 from shardline.batch.sender import served_models
 from shardline.errors import ConfigError, GenerationError
+from shardline.system.files import reading
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ _OLD_DEFAULTS = (
 )
 
 
-def run_job(options: Options, input_path: Path, output_path: Path) -> None:
+def run_job(options: Options, input_path: Location, output_path: Location) -> None:
     began = time.monotonic()
     source, output = Input(input_path, options.request_defaults), Output(output_path)
     with output.claim():
@@ -58,7 +60,9 @@ def run_job(options: Options, input_path: Path, output_path: Path) -> None:
             try:
                 _answer(options, source, output, part_rows, Progress(survey.rows, saved, options.shows_bar))
             except BaseException:
-                if saved := saved_rows():
+                with suppress(ConfigError):  # An object store that is out of reach.
+                    saved = saved_rows()
+                if saved:
                     log.info("%s of %s rows are saved. The same command resumes.", f"{saved:,}", f"{survey.rows:,}")
                 raise
         _summarise(output.finish(parts), output.path, time.monotonic() - began)
@@ -107,11 +111,11 @@ def _answer(options: Options, source: Input, output: Output, part_rows: int, pro
     log.info("%s", progress.summary())
 
 
-def _summarise(files: list[Path], output: Path, seconds: float) -> None:
+def _summarise(files: list[Location], output: Location, seconds: float) -> None:
     """Log the totals. They are counted from the output files, so that they cover earlier runs too."""
     rows, errors, cut_short, first = 0, 0, 0, ""
     for path in files:
-        with path.open("rb") as lines:
+        with reading(path), path.open("rb") as lines:
             for line in lines:
                 rows += 1
                 cut_short += any(mark in line for mark in CUT_SHORT)

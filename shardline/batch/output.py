@@ -1,7 +1,7 @@
 """The output and the state from which a job resumes.
 
-Results are saved in parts of a fixed number of rows. A part appears whole, by a rename, so the parts that exist are
-all the record of progress there is. Beside them is a manifest of what the job is, which a later run must match.
+Results are saved in parts of a fixed number of rows. A part appears whole, by a rename or as one object, so the parts
+that exist are the only record of progress. Beside them is a manifest of the job, which a later run must match.
 """
 
 import fcntl
@@ -11,14 +11,17 @@ import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from errno import EDQUOT, ENOSPC
 from pathlib import Path
 from typing import Any
 
+from shardline.batch.objects import Location, ObjectPath, lease
 from shardline.errors import ConfigError
-from shardline.system.files import read_json_object
+from shardline.system.files import reading
 
 STATE_VERSION = 2  # Version 1 had other defaults for rows, which its jobs keep: see `read_request`.
 
@@ -30,7 +33,7 @@ _ENOUGH_PARTS = 60
 _PART_BYTES = 2**20
 
 
-def is_output(path: Path) -> bool:
+def is_output(path: Location) -> bool:
     """Whether a job wrote this file or folder, which makes it no job's input."""
     return (path / _MANIFEST if path.is_dir() else _state_folder(path) / _MANIFEST).exists()
 
@@ -41,22 +44,22 @@ def rows_in_a_part(rows: int, size_bytes: int) -> int:
     return max(wanted, _LEAST_PART_ROWS)
 
 
-def part_path(folder: Path, number: int) -> Path:
+def part_path(folder: Location, number: int) -> Location:
     return folder / f"part-{number:08d}.jsonl"
 
 
-def saved_parts(folder: Path) -> set[int]:
-    return {int(match[1]) for name in os.listdir(folder) if (match := _PART.fullmatch(name))}
+def saved_parts(folder: Location) -> set[int]:
+    return {int(match[1]) for path in folder.iterdir() if (match := _PART.fullmatch(path.name))}
 
 
-def save_part(folder: Path, number: int, lines: bytes) -> None:
+def save_part(folder: Location, number: int, lines: bytes) -> None:
     _write_whole(part_path(folder, number), [lines])
 
 
 class Output:
     """A job's output. Call `claim`, then `begin`, and `finish` once every part is saved in `folder`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self._single = path.suffix.lower() == ".jsonl"
         self.folder = _state_folder(path) if self._single else path
@@ -64,28 +67,50 @@ class Output:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Keep other runs out. The system drops the lock however this process ends."""
+        """Keep other runs out."""
         self._check_ours()
-        made = not self.folder.exists()
-        with _writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / _LOCK).open("a")
+        with self._lease(self.folder) if isinstance(self.folder, ObjectPath) else self._lock(self.folder):
+            self._read_manifest()
+            yield
+
+    @contextmanager
+    def _lease(self, folder: ObjectPath) -> Iterator[None]:
+        with lease(folder) as claim:
+            if claim is None:
+                raise self._busy()
+            assert isinstance(self.path, ObjectPath)
+            self.path, self.folder = replace(self.path, claim=claim), replace(folder, claim=claim)
+            try:
+                yield
+            finally:
+                with suppress(ConfigError):
+                    self._tidy()
+
+    @contextmanager
+    def _lock(self, folder: Path) -> Iterator[None]:
+        """The system drops the lock however this process ends."""
+        made = not folder.exists()
+        with _writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = (folder / _LOCK).open("a")
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = os.path.samestat(os.fstat(lock.fileno()), (self.folder / _LOCK).stat())
+                held = os.path.samestat(os.fstat(lock.fileno()), (folder / _LOCK).stat())
             except (BlockingIOError, FileNotFoundError):
                 held = False
             except OSError as error:
-                raise ConfigError(f"Cannot lock {self.folder}: {error.strerror}. Use another file system.") from error
+                raise ConfigError(f"Cannot lock {folder}: {error.strerror}. Use another file system.") from error
             if not held:
-                raise ConfigError(f"Another run is writing {self.path}. Wait for it, or choose another --output.")
+                raise self._busy()
             try:
-                self._read_manifest()
                 yield
             finally:
                 with suppress(OSError):
-                    self._tidy(made)
+                    if self._tidy():
+                        (folder / _LOCK).unlink()
+                        if made:
+                            folder.rmdir()
 
     def begin(self, job: Mapping[str, Any], part_rows: int) -> int:
         """`job` names everything that decides the results. Returns the rows in a part, which a resumed job keeps."""
@@ -128,11 +153,11 @@ class Output:
         """Whether the one file of results is already there. A folder is complete when it has all its parts."""
         return self._single and self.path.exists()
 
-    def finish(self, parts: int) -> list[Path]:
+    def finish(self, parts: int) -> list[Location]:
         """Returns the files of results, in order."""
         files = [part_path(self.folder, number) for number in range(parts)]
-        if not self.complete and (lost := [file for file in files if not file.exists()]):
-            raise ConfigError(f"{lost[0]} was removed while the job ran. Run the same command again.")
+        if not self.complete and (lost := set(range(parts)) - saved_parts(self.folder)):
+            raise ConfigError(f"{files[min(lost)]} was removed while the job ran. Run the same command again.")
         if not self._single:
             _write_whole(self.folder / _SUCCESS, [])
             return files
@@ -144,15 +169,20 @@ class Output:
             file.unlink(missing_ok=True)
         return [self.path]
 
-    def _join(self, files: list[Path]) -> None:
-        joined = self.folder / "joined.jsonl"
-        _write_whole(joined, (file.read_bytes() for file in files))
-        # Recorded first, so that after a crash the file is known to be ours.
-        self._manifest["output_sha256"] = _digest(joined)
-        self._write_manifest()
-        with _writing(self.path):
-            shutil.move(joined, self.path)
-            _sync_folder(self.path.parent)
+    def _join(self, files: list[Location]) -> None:
+        folder = self.folder
+        with nullcontext(folder) if isinstance(folder, Path) else tempfile.TemporaryDirectory() as scratch:
+            joined = Path(scratch) / "joined.jsonl"
+            _write_whole(joined, (file.read_bytes() for file in files))
+            # Recorded first, so that after a crash the file is known to be ours.
+            self._manifest["output_sha256"] = _digest(joined)
+            self._write_manifest()
+            if isinstance(self.path, ObjectPath):
+                self.path.upload(joined)
+                return
+            with _writing(self.path):
+                shutil.move(joined, self.path)
+                _sync_folder(self.path.parent)
 
     def _check_ours(self) -> None:
         if self._single and self.path.is_dir():
@@ -162,15 +192,15 @@ class Output:
         if self.folder.exists() and not self.folder.is_dir():
             raise ConfigError(f"{self.folder} is a file. Give --output a new folder, or a new name ending in .jsonl.")
         with _writing(self.folder):
-            others = self.folder.exists() and any(not name.startswith(".") for name in os.listdir(self.folder))
+            others = self.folder.exists() and any(not path.name.startswith(".") for path in self.folder.iterdir())
         if others and not (self.folder / _MANIFEST).exists():
             raise ConfigError(f"The folder {self.folder} already holds other files. Give --output a new or empty one.")
 
     def _read_manifest(self) -> None:
         if (self.folder / _MANIFEST).exists():
-            with suppress(ConfigError):
-                self._manifest = read_json_object(self.folder / _MANIFEST)
-            has_fields = self._manifest.keys() >= {"job", "part_rows"}
+            with reading(self.folder / _MANIFEST), suppress(ValueError):
+                self._manifest = json.loads((self.folder / _MANIFEST).read_bytes())
+            has_fields = isinstance(self._manifest, dict) and self._manifest.keys() >= {"job", "part_rows"}
             if not has_fields or self._manifest.get("version") not in (1, STATE_VERSION):
                 self._manifest = {}
                 raise ConfigError(
@@ -184,6 +214,9 @@ class Output:
         if _digest(self.path) != self._manifest.get("output_sha256"):
             raise self._would_overwrite()
 
+    def _busy(self) -> ConfigError:
+        return ConfigError(f"Another run is writing {self.path}. Wait for it, or choose another --output.")
+
     def _would_overwrite(self) -> ConfigError:
         return ConfigError(f"{self.path} exists and is not as this job wrote it. Move it, or choose another --output.")
 
@@ -193,18 +226,17 @@ class Output:
     def _write_manifest(self) -> None:
         _write_whole(self.folder / _MANIFEST, [json.dumps(self._manifest, indent=2).encode()])
 
-    def _tidy(self, made: bool) -> None:
-        """Remove temporary files, and the job's state too if no result was saved."""
-        for stale in self.folder.glob(f"{_UNFINISHED}*"):
-            stale.unlink()
-        if not self._has_results() and (self._manifest or not (self.folder / _MANIFEST).exists()):
-            (self.folder / _MANIFEST).unlink(missing_ok=True)
-            (self.folder / _LOCK).unlink()
-            if made:
-                self.folder.rmdir()
+    def _tidy(self) -> bool:
+        """Remove temporary files, and the manifest too if no result was saved. Returns whether the job is gone."""
+        for stale in [path for path in self.folder.iterdir() if path.name.startswith(_UNFINISHED)]:
+            stale.unlink(missing_ok=True)
+        if self._has_results() or (not self._manifest and (self.folder / _MANIFEST).exists()):
+            return False
+        (self.folder / _MANIFEST).unlink(missing_ok=True)
+        return True
 
 
-def _state_folder(file: Path) -> Path:
+def _state_folder(file: Location) -> Location:
     return file.with_name(f"{file.name}.state")
 
 
@@ -213,13 +245,16 @@ def _contrast(before: object, now: object) -> str:
     return "" if "sha256:" in "".join(shown) else f" ({shown[0]} then, {shown[1]} now)"
 
 
-def _digest(path: Path) -> str:
+def _digest(path: Location) -> str:
     with _writing(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+def _write_whole(path: Location, pieces: Iterable[bytes]) -> None:
     """Write atomically: after a crash or a power cut, `path` is as it was or has all the pieces."""
+    if isinstance(path, ObjectPath):
+        path.write_bytes(b"".join(pieces))
+        return
     unfinished = path.with_name(f"{_UNFINISHED}{secrets.token_hex(8)}")
     with _writing(path):
         with unfinished.open("xb") as file:
@@ -238,9 +273,9 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         fix = " Free some space, and run the same command again." if error.errno in (ENOSPC, EDQUOT) else ""
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.{fix}") from error
+        raise ConfigError(f"Cannot write {path}: {error.strerror or error}.{fix}") from error

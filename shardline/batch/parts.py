@@ -8,13 +8,13 @@ import pickle
 import time
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import pyarrow
 import ray.data
 
 from shardline.batch.inputs import Input
+from shardline.batch.objects import Location
 from shardline.batch.options import Options
 from shardline.batch.output import part_path, save_part, saved_parts
 from shardline.batch.pipeline import Answerer, beside_driver, configure, open_blocks, stage_arguments
@@ -24,13 +24,14 @@ from shardline.errors import ShardlineError
 _SPARE_PARTS = 8  # On their way to the Answerer.
 
 
-def answer_parts(board: Any, options: Options, source: Input, part_rows: int, folder: Path) -> None:
+def answer_parts(board: Any, options: Options, source: Input, part_rows: int, folder: Location) -> None:
     saved = saved_parts(folder)  # Listed here, so that a task that Ray runs again yields the same parts.
 
     def read_parts(_: object) -> Iterator[Any]:
         """One task reads it all, in order: line numbers and repeated ids need that, and it far outruns any model."""
         board.await_reader.remote(False)
-        unsaved: list[Path] = []
+        unsaved: set[int] = set()
+        pause = 0.1
         for number, group in groupby(source.rows(), lambda row: (row.number - 1) // part_rows):
             if number in saved:
                 continue
@@ -38,11 +39,13 @@ def answer_parts(board: Any, options: Options, source: Input, part_rows: int, fo
             for file in {row.file for row in rows}:
                 source.check_unchanged(file)
             yield pyarrow.table({"part": [number], "rows": [pickle.dumps(rows)]})
-            unsaved.append(part_path(folder, number))
+            unsaved.add(number)
             # Left to itself, Ray reads ahead until a share of the machine's memory is full.
             while len(unsaved) >= open_blocks(options) + _SPARE_PARTS:
-                time.sleep(0.1)
-                unsaved = [path for path in unsaved if not path.exists()]
+                time.sleep(pause)
+                began = time.monotonic()
+                unsaved -= saved_parts(folder)
+                pause = max(0.1, 4 * (time.monotonic() - began))  # Listing an object store is slow, and is billed.
 
     ray.get(board.await_reader.remote(True))
     # An actor has no max_calls, so Ray cannot fuse this stage and the next into one task that takes parts in turn.
@@ -56,7 +59,7 @@ def answer_parts(board: Any, options: Options, source: Input, part_rows: int, fo
 class _AnswerAndSave(Answerer):
     """Saves parts itself: a write stage would run as tasks, and Ray starts a new process for each after a pause."""
 
-    def __call__(self, part: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def __call__(self, part: dict[str, Any], folder: Location) -> dict[str, Any]:
         number = int(part["part"])
         if not part_path(folder, number).exists():  # Ray may run a block again that was saved just before a crash.
             rows = pickle.loads(part["rows"])

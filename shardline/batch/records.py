@@ -1,9 +1,9 @@
 """What the readers of JSONL, CSV and Parquet have in common."""
 
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardline.batch.objects import Location
 from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
 from shardline.errors import ConfigError
 
@@ -28,7 +28,7 @@ def has_undecoded_bytes(text: str) -> bool:
     return not text.isascii() and _UNDECODED.search(text) is not None
 
 
-def check_columns(path: Path | str, columns: list[str]) -> None:
+def check_columns(path: Location | str, columns: list[str]) -> None:
     """Refuse a table that has no column of prompts, or a known column twice."""
     names = list(map(field_name, columns))
     if set(names).isdisjoint(CONTENT_FIELDS):

@@ -14,6 +14,7 @@ import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
+from shardline.batch.objects import Location, as_argument
 from shardline.batch.options import Options
 from shardline.errors import ConfigError, UnavailableError
 from shardline.system.logs import printable
@@ -24,7 +25,7 @@ _RECONNECT_SECONDS = 60.0
 _COMMAND_NOT_FOUND = 127
 
 
-def submit_job(address: str, options: Options, input_path: Path, output_path: Path) -> int:
+def submit_job(address: str, options: Options, input_path: Location, output_path: Location) -> int:
     """Returns the job's exit status. Ctrl-C stops the job."""
     client = _connect(address)
     key = options.server().api_key if options.endpoint else None
@@ -54,7 +55,7 @@ def submit_job(address: str, options: Options, input_path: Path, output_path: Pa
     raise UnavailableError(f"The job {job} {info.status.lower()}: {cause.rstrip('.')}. The same command resumes.")
 
 
-def entrypoint(options: Options, input_path: Path, output_path: Path) -> str:
+def entrypoint(options: Options, input_path: Location, output_path: Location) -> str:
     """The job runs in another folder, so paths are made absolute."""
     settings = options.settings
     if settings.chat_template is not None and os.path.isfile(settings.chat_template):
@@ -62,7 +63,8 @@ def entrypoint(options: Options, input_path: Path, output_path: Path) -> str:
     if options.endpoint is None and os.path.isdir(settings.model) and not os.path.isabs(settings.model):
         # Rows may name the model as it was given.
         settings = replace(settings, model=os.path.abspath(settings.model), served_model_name=options.model_names)
-    flags = [f"--input={input_path}", f"--output={output_path}", *replace(options, settings=settings).flags()]
+    paths = f"--input={as_argument(input_path)}", f"--output={as_argument(output_path)}"
+    flags = [*paths, *replace(options, settings=settings).flags()]
     command = shlex.join(["shardline", "batch", *flags, "--", settings.model])
     # For a cluster that was started from this same environment without activating it.
     return f'PATH="$PATH":{shlex.quote(str(Path(sys.executable).parent))} {command}'

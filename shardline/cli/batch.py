@@ -2,12 +2,10 @@
 
 import os
 import signal
-from pathlib import Path
 from typing import Annotated
 
 from shardline.config.flags import Flag
 from shardline.config.settings import COORDINATOR_ONLY, Settings
-from shardline.errors import ConfigError
 from shardline.system.logs import configure_logging
 
 # A job's server is private, so it picks its own ports and has no other clients.
@@ -18,7 +16,7 @@ _INTERRUPTED = 130
 
 def batch(
     settings: Annotated[Settings, (*COORDINATOR_ONLY, *_FOR_CLIENTS, *_FOR_OPERATORS)],
-    input: Annotated[str, Flag("A JSONL, CSV or Parquet file, or a folder of them.", "-i")],
+    input: Annotated[str, Flag("A JSONL, CSV or Parquet file, or a folder of them: a path, s3:// or gs://.", "-i")],
     output: Annotated[str, Flag("A name ending in .jsonl for one file, or else a folder of parts.", "-o")],
     max_tokens: Annotated[
         int | None, Flag("The longest reply, for rows that do not say. By default, all that fits.")
@@ -40,10 +38,11 @@ def batch(
     """Answer a file of requests on Ray. After any crash, the same command resumes."""
     configure_logging(settings.log_format)
     from shardline.batch import require_ray
+    from shardline.batch.objects import parse_location
     from shardline.batch.options import Options
 
     options = Options(settings, max_tokens, temperature, endpoint, concurrency, placement_timeout)
-    paths = _local_path("--input", input), _local_path("--output", output)
+    paths = parse_location("--input", input), parse_location("--output", output)
     require_ray()
     if address is None and os.environ.get("RAY_ADDRESS", "").startswith(("http://", "https://")):
         address = os.environ["RAY_ADDRESS"]  # As `ray job submit` reads it.
@@ -59,9 +58,3 @@ def batch(
         run_job(options, *paths)
     except KeyboardInterrupt:
         raise SystemExit(_INTERRUPTED) from None
-
-
-def _local_path(flag: str, text: str) -> Path:
-    if not text or "://" in text:
-        raise ConfigError(f"{flag} is {text!r}; it must be a path. Mount remote storage as a folder.")
-    return Path(os.path.abspath(os.path.expanduser(text)))

@@ -6,9 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, Protocol, TextIO
 
 from shardline.errors import ConfigError
+
+
+class Readable(Protocol):
+    def open(self, mode: Literal["rb"]) -> io.BufferedReader: ...
 
 
 def cache_folder() -> Path:
@@ -16,7 +20,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SHARDLINE_CACHE_DIR") or os.path.expanduser("~/.cache/shardline"))
 
 
-def open_text(path: Path, errors: str = "strict") -> TextIO:
+def open_text(path: Readable, errors: str = "strict") -> TextIO:
     """Open UTF-8, UTF-16 (PowerShell's default) or UTF-32, with any line endings."""
     raw = path.open("rb")
     # Unlike a statistical detector, json's never takes UTF-8 for a legacy code page.
@@ -24,7 +28,7 @@ def open_text(path: Path, errors: str = "strict") -> TextIO:
 
 
 @contextmanager
-def reading(path: Path, advice: str = "") -> Iterator[None]:
+def reading(path: Readable, advice: str = "") -> Iterator[None]:
     """Turn an OSError into a ConfigError that names the file."""
     try:
         yield

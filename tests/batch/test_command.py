@@ -102,7 +102,7 @@ def test_what_would_fail_every_row_is_refused_at_once_and_saves_nothing(home, se
     assert "refused the API key" in batch(home, *args, "--api-key", "wrong").ends(1)
     write_rows(tmp_path / "in.jsonl", [{"url": "/v1/completions", "body": {"model": "gpt-4o", "prompt": "Hi"}}])
     assert "--served-model-name gpt-4o" in batch(home, *args).ends(1)
-    assert "must be a path" in batch(home, *args, "-o", "s3://bucket/out").ends(1)
+    assert "must be a path" in batch(home, *args, "-o", "ftp://127.0.0.1/out").ends(1)
     assert (os.listdir(tmp_path), server.asked) == (["in.jsonl"], [])
 
 
