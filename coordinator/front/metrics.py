@@ -130,7 +130,7 @@ class Metrics:
     def render(
         self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None, usage: Mapping[str, Usage]
     ) -> bytes:
-        tenants = (_text(*family, []) for family in _tenant_families(usage) if usage)
+        tenants = (_text(*family, []) for family in _tenant_families(usage))
         return "".join((*self._texts(ready, report), *tenants)).encode() + generate_latest(self._coordinator)
 
     def _texts(self, ready: bool, report: tuple[EngineStats, ClusterStatus] | None) -> Iterator[str]:

@@ -66,7 +66,7 @@ class Tracer:
 
 
 def _exporter(endpoint: str) -> SpanExporter:
-    if traces_protocol() == "grpc":
+    if traces_protocol(endpoint) == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
         return over_grpc.OTLPSpanExporter(endpoint, insecure=not endpoint.startswith("https://"))

@@ -50,6 +50,12 @@ cache:
 # The coordinator's processes that serve HTTP and gRPC. Add a core and 512Mi to its resources for each one more.
 apiServerCount: 1
 
+# Serve /metrics without a key, less the tenants' series, for a gateway's endpoint picker.
+publicMetrics: false
+
+# An OpenTelemetry collector, such as grpc://collector:4317 or http://collector:4318/v1/traces. Put OTEL_* in `env`.
+otlpTracesEndpoint: ""
+
 coordinator:
   # True puts a coordinator in each gang's first pod, so that upgrades and crashes cause no outage. False shares one
   # among all gangs. Null is true from two replicas. Changing from one to the other interrupts the service.

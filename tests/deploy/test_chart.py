@@ -115,6 +115,13 @@ def test_the_number_of_fronts_is_a_value():
     assert "apiServerCount" in refusal(apiServerCount=0)
 
 
+def test_traces_and_public_metrics_are_values_and_off_by_default():
+    on = coordinator_settings(render(model="a/b", publicMetrics=True, otlpTracesEndpoint="grpc://collector:4317"))
+    off = coordinator_settings(render(model="a/b"))
+    assert (on.public_metrics, on.otlp_traces_endpoint) == (True, "grpc://collector:4317")
+    assert (off.public_metrics, off.otlp_traces_endpoint) == (False, None)
+
+
 def test_an_empty_key_secret_differs_from_no_keys():
     objects = render(model="a/b", secrets={"apiKeys": [{"name": "keys", "key": "first"}]})
     variable = pod_spec(objects["Deployment", "llm-coordinator"])["containers"][0]["env"][-1]

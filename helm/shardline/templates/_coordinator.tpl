@@ -65,6 +65,12 @@ shardline/host: "0"
     {{- if .Values.secrets.apiKeyFile }}
     - --api-key-file=/etc/shardline/keys/keys.yaml
     {{- end }}
+    {{- if .Values.publicMetrics }}
+    - --public-metrics
+    {{- end }}
+    {{- with .Values.otlpTracesEndpoint }}
+    - {{ include "shardline.literal" (print "--otlp-traces-endpoint=" .) }}
+    {{- end }}
     {{- with include "shardline.mtlsArgs" . }}{{ nindent 4 . }}{{ end }}
     {{- range .Values.args }}
     - {{ include "shardline.literal" . }}

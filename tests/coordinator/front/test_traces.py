@@ -66,7 +66,6 @@ def attributes(span) -> dict:
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 async def test_a_request_is_one_connected_trace_under_its_caller(protocol, monkeypatch):
-    monkeypatch.setenv(PROTOCOL, protocol)
     monkeypatch.setattr("shardline.coordinator.front.tracing._FLUSH_SECONDS", 20)
     chat = {"messages": [{"role": "user", "content": PROMPT}]}
     async with (
