@@ -45,6 +45,12 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
     async with AsyncExitStack() as cleanup:
         cluster = Cluster(settings)
         cleanup.push_async_callback(cluster.close)
+        if settings.kv_events:
+            from shardline.coordinator.kv_events import Publisher
+
+            publisher = Publisher(settings.kv_events, settings.block_size)
+            cluster.engine.cache_index = publisher.index
+            await cleanup.enter_async_context(publisher.running(settings.host))
         address = await cluster.port.open(own_workers)
         if own_workers:
             ranks = settings.tensor_parallel_size * settings.data_parallel_size

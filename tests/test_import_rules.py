@@ -41,7 +41,7 @@ LAYERS = [
     "coordinator.scheduling",
     "coordinator.engine",
     "coordinator.cluster coordinator.front",
-    "coordinator.preflight coordinator.fronts",
+    "coordinator.preflight coordinator.fronts coordinator.kv_events",
     "coordinator.front.listeners",
     "coordinator.start_up coordinator.front.__main__",
     "coordinator.serve",

@@ -12,6 +12,7 @@ from shardline.coordinator.engine.interface import EngineState, EngineStats, Pha
 from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.engine.replica import Replica
 from shardline.coordinator.engine.streams import Feed, Outbox
+from shardline.coordinator.scheduling.cache.index import CacheIndex
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request
 from shardline.errors import GenerationError, InvalidRequestError, QueueFullError, ShardlineError, UnavailableError
 from shardline.v1 import worker_pb2
@@ -25,6 +26,7 @@ class Engine:
         self.max_model_len = 0
         self.refusal = EngineState().refusal
         self.is_leaving = False
+        self.cache_index: CacheIndex | None = None  # For KV events. Set before the first replica.
         self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
         self._max_queued_requests = max_queued_requests
         self._replicas: list[Replica] = []
@@ -98,6 +100,7 @@ class Engine:
 
     def add_replica(self, replica: Replica) -> None:
         self._replicas.append(replica)
+        replica.scheduler.report_cache_to(self.cache_index)
         self._fit_context()
         if self.phase in ("starting", "vacant"):
             self.refusal = None
@@ -117,6 +120,7 @@ class Engine:
     def remove_replica(self, replica: Replica, cause: str | None = None) -> None:
         """Its requests go on elsewhere. `cause` is why its gang was lost, if it was."""
         self._replicas.remove(replica)
+        replica.scheduler.report_cache_to(None)
         self._fit_context()
         on_trial = self._trials.pop(replica, None)
         in_flight = replica.scheduler.requests_in_flight() if cause else set()

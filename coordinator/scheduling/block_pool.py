@@ -1,7 +1,7 @@
 """The KV block allocator: each block's reference count, and the prefix cache's index of blocks by content hash."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class BlockPool:
@@ -14,6 +14,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        self.on_uncached: Callable[[bytes], None] | None = None  # Told of each key that can no longer be found.
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_by_key
@@ -28,7 +29,9 @@ class BlockPool:
             block = self._blank.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_by_key[self._key_by_block.pop(block)]
+            del self._block_by_key[key := self._key_by_block.pop(block)]
+            if self.on_uncached:
+                self.on_uncached(key)
         self._ref_counts[block] = 1
         return block
 
@@ -80,15 +83,15 @@ class BlockPool:
 
     def uncache(self, blocks: Iterable[int]) -> None:
         """Make held blocks unfindable."""
-        for block in blocks:
-            if key := self._key_by_block.pop(block, None):
-                del self._block_by_key[key]
+        self.forget([self._key_by_block[block] for block in blocks if block in self._key_by_block])
 
     def forget(self, keys: Iterable[bytes]) -> None:
         """Make the blocks of these keys unfindable, held or not."""
         for key in keys:
             if (block := self._block_by_key.pop(key, None)) is not None:
                 del self._key_by_block[block]
+                if self.on_uncached:
+                    self.on_uncached(key)
                 if block in self._idle:
                     del self._idle[block]
                     self._blank.append(block)

@@ -74,6 +74,7 @@ class Request:
 
         # Were prefixes shared between clients, one could tell from `cached_tokens` what another had sent.
         self.root_key = sha256(client.to_bytes(4, "big") + cache_salt).digest()
+        self.is_salted = bool(cache_salt)
         self._block_keys: list[bytes] = []
 
     @property

@@ -17,6 +17,7 @@ from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.coordinator.engine.interface import EngineStats
 from shardline.coordinator.scheduling import messages
 from shardline.coordinator.scheduling.block_pool import BlockPool
+from shardline.coordinator.scheduling.cache.index import CacheIndex
 from shardline.coordinator.scheduling.cache.manager import CacheManager, Hit
 from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
@@ -79,6 +80,9 @@ class Scheduler:
     @property
     def running(self) -> int:
         return len(self._running)
+
+    def report_cache_to(self, index: CacheIndex | None) -> None:
+        self._cache.report_to(index)
 
     def cached_length(self, request: Request) -> int:
         """How many of its tokens the request would not have to compute here."""

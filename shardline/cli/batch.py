@@ -10,7 +10,7 @@ from shardline.system.logs import configure_logging
 
 # A job's server is private, so it picks its own ports and has no other clients.
 _FOR_CLIENTS = ("host", "port", "grpc_port", "allowed_origins", "ssl_certfile", "ssl_keyfile")
-_FOR_OPERATORS = ("enable_log_requests", "enable_profiler")
+_FOR_OPERATORS = ("kv_events_config", "enable_log_requests", "enable_profiler")
 _INTERRUPTED = 130
 
 

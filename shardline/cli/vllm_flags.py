@@ -88,7 +88,7 @@ _REFUSED = {
     ),
     "Weights and the KV cache stay on the GPUs. `shardline plan` says what would fit.": (
         "cpu-offload-gb=0,0.0 kv-offloading-size=0,0.0 kv-offloading-backend=native kv-transfer-config= "
-        "kv-events-config= enable-sleep-mode"
+        "enable-sleep-mode"
     ),
     "Size the KV cache with --gpu-memory-utilization or --num-gpu-blocks-override.": "kv-cache-memory-bytes=",
     "An FP8 KV cache takes no measured scales. Leave it out.": "calculate-kv-scales",

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from shardline.config import values
 from shardline.config.flags import Flag, flags_of
+from shardline.config.kv_events import KV_EVENTS_EXAMPLE, KvEvents, parse_kv_events
 from shardline.config.speculation import Speculation, parse_speculation
 from shardline.config.syntax_names import REASONING_PARSERS, TOOL_PARSERS, check_name
 from shardline.errors import ConfigError
@@ -204,6 +205,10 @@ class Settings:
         int | None, _scheduling("KV blocks to allocate, in place of all that fit.", least=1, workers=True)
     ] = None
     enable_prefix_caching: Annotated[bool, _scheduling("Reuse the KV of prompts that start alike.")] = True
+    kv_events_config: Annotated[
+        dict[str, Any],
+        _scheduling("Tell a gateway which prefixes are cached.", parse=values.object_like(KV_EVENTS_EXAMPLE)),
+    ] = field(default_factory=dict)
 
     worker_timeout: Annotated[float, _operations("Seconds to notice a silent or stuck worker.", least=3)] = 10
     max_restarts: Annotated[int, _operations("Restarts in a row before a gang is given up.", least=0)] = 5
@@ -238,6 +243,8 @@ class Settings:
                 f"--gpu-memory-utilization is {self.gpu_memory_utilization}; "
                 "it must be a fraction above 0 and at most 1, such as 0.9."
             )
+        if self.kv_events and not self.enable_prefix_caching:
+            raise ConfigError("--kv-events-config reports on the prefix cache. Leave out --no-enable-prefix-caching.")
         if self.block_size not in BLOCK_SIZES:
             raise ConfigError(f"--block-size is {self.block_size}; it must be one of {BLOCK_SIZES}.")
         if (speculation := self.speculation) and (self.max_num_batched_tokens or math.inf) < speculation.width:
@@ -257,6 +264,10 @@ class Settings:
     @property
     def speculation(self) -> Speculation | None:
         return parse_speculation(self.speculative_config, dummy_weights=self.load_format == "dummy")
+
+    @property
+    def kv_events(self) -> KvEvents | None:
+        return parse_kv_events(self.kv_events_config)
 
     def for_workers(self) -> str:
         told = {name: getattr(self, name) for name, flag in flags_of(Settings).items() if flag.workers}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardline.config.cache_groups import CacheGroups
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.cache.group import Found, Group
+from shardline.coordinator.scheduling.cache.index import CacheIndex
 from shardline.coordinator.scheduling.cache.paged import Paged, Windowed
 from shardline.coordinator.scheduling.cache.recurrent import Recurrent
 from shardline.coordinator.scheduling.messages import StepPlan
@@ -43,6 +44,11 @@ class CacheManager:
         self._unpublished: list[tuple[Request, Found | None]] = []  # Its chunks and their snapshots.
         self._lent: list[int] = []  # What it copies from or saves snapshots in, which nothing else in it may write.
         self._unwritten: set[int] = set()  # Its snapshots' blocks.
+
+    def report_to(self, index: CacheIndex | None) -> None:
+        """Routers match prefixes, so they are told of the group that sees furthest back. It bounds any hit."""
+        for group in self._windowed[-1:] if self._windowed == self._paged else self._paged[:1]:
+            group.report_to(index)
 
     def find(self, request: Request) -> Hit:
         # The last token is always computed, for its logits. So are those that prompt logprobs still need.

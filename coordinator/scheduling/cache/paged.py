@@ -1,10 +1,11 @@
 """Paged keys and values: of the whole context, or of a sliding window."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardline.config.cache_groups import window_blocks
 from shardline.coordinator.scheduling.cache.group import Found, Group
+from shardline.coordinator.scheduling.cache.index import CacheIndex, ReplicaIndex
 from shardline.coordinator.scheduling.messages import StepPlan
 from shardline.coordinator.scheduling.request import Holding, Request
 
@@ -15,6 +16,15 @@ class Paged(Group):
 
     tables: list[int]
     all_tables: int  # Of all groups.
+    _index: ReplicaIndex | None = field(default=None, init=False)
+
+    def report_to(self, index: CacheIndex | None) -> None:
+        """Keep `index` told of the group's cached columns, from an empty cache on. None withdraws them."""
+        if self._index:
+            self._index.clear()
+        suffixes = [table.to_bytes(2) for table in self.tables] if self.all_tables > 1 else [b""]
+        self._index = index and ReplicaIndex(index, self.block_size, self.lookahead, suffixes)
+        self.pool.on_uncached = self._index.remove if self._index else None
 
     def find(self, request: Request, most: int) -> Found:
         """A prefix may end inside a column, whose blocks then come with the recurrent state."""
@@ -61,6 +71,8 @@ class Paged(Group):
         first = (held.published - held.first) * len(self.tables)
         for place, key in enumerate(self._keys(request, held.published, stop), first):
             self.pool.cache(held.blocks[place], key)
+        if self._index and stop > held.published:
+            self._index.store(request, held.published, stop)
         held.published = stop
 
     def release(self, request: Request) -> None:
