@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 _INSTALLED = Path(__file__).parent.parent / ".programs" / "bin"
-_ELSEWHERE = {"promtool": "apt-get install prometheus"}  # conda-forge's build of Prometheus lacks it.
+_ELSEWHERE = {
+    "promtool": "apt-get install prometheus",  # conda-forge's build of Prometheus lacks it.
+    "gcp-storage-emulator": "pip install gcp-storage-emulator",
+}
 
 
 def program(name: str) -> Path:

@@ -76,9 +76,12 @@ class ObjectPath:
     def iterdir(self) -> list[Self]:
         from pyarrow.fs import FileSelector
 
+        # On gs://, pyarrow's plain listing leaves out the folders that have no marker object, as most have not.
+        selector = FileSelector(str(self.key), allow_not_found=True, recursive=self.store.startswith("gs:"))
         with self._store("list") as store:
-            entries = store.get_file_info(FileSelector(str(self.key), allow_not_found=True))
-        return [self / PurePosixPath(entry.path).name for entry in entries]
+            keys = [PurePosixPath(entry.path) for entry in store.get_file_info(selector)]
+        depth = len(self.key.parts)
+        return [self / name for name in {name for key in keys for name in key.parts[depth : depth + 1]}]
 
     def open(self, mode: Literal["rb"]) -> "io.BufferedReader":
         with self._store("read") as store:
