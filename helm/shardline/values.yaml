@@ -53,6 +53,13 @@ apiServerCount: 1
 # Serve /metrics without a key, less the tenants' series, for a gateway's endpoint picker.
 publicMetrics: false
 
+# Tell a gateway which prefixes are cached, on ports 5556 and 5559 (replay). See docs/gateways.md.
+kvEvents:
+  enabled: false
+  model: "" # The name by which requests ask for the model, if it is not `model`.
+  publishKeyedTokens: false # Include the tokens of requests with an API key. Any subscriber can read them.
+  subscribers: [] # Who may connect, as the `from` of a NetworkPolicy.
+
 # An OpenTelemetry collector, such as grpc://collector:4317 or http://collector:4318/v1/traces. Put OTEL_* in `env`.
 otlpTracesEndpoint: ""
 

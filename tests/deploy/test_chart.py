@@ -25,7 +25,11 @@ def coordinator_workload(objects):
 def coordinator_settings(objects):
     args = pod_spec(coordinator_workload(objects))["containers"][-1]["args"]
     return parse_settings(
-        [expand(arg, {"HOME": "/tmp"}) for arg in args if not arg.startswith(("--worker-port", "--mtls"))]
+        [
+            expand(arg, {"HOME": "/tmp", "POD_IP": "10.0.0.7"})
+            for arg in args
+            if not arg.startswith(("--worker-port", "--mtls"))
+        ]
     )
 
 
@@ -120,6 +124,19 @@ def test_traces_and_public_metrics_are_values_and_off_by_default():
     off = coordinator_settings(render(model="a/b"))
     assert (on.public_metrics, on.otlp_traces_endpoint) == (True, "grpc://collector:4317")
     assert (off.public_metrics, off.otlp_traces_endpoint) == (False, None)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_kv_events_name_the_pod_and_reach_only_their_subscribers(replicas):
+    pickers = [{"podSelector": {"matchLabels": {"app": "picker"}}}]
+    objects = render(model="a/$(HOME)", replicas=replicas, kvEvents={"enabled": True, "subscribers": pickers})
+    events = coordinator_settings(objects).kv_events
+    assert (events.topic, events.publish_keyed_tokens) == ("kv@10.0.0.7:8000@a/$(HOME)", False)
+    assert "POD_IP" in [each["name"] for each in pod_spec(coordinator_workload(objects))["containers"][-1]["env"]]
+    ports = [{"port": int(each.rpartition(":")[2])} for each in (events.endpoint, events.replay_endpoint)]
+    assert {"ports": ports, "from": pickers} in objects["NetworkPolicy", "llm-coordinator"]["spec"]["ingress"]
+    assert "kvEvents.subscribers" in refusal(kvEvents={"enabled": True})
+    assert coordinator_settings(render(model="a/b")).kv_events is None
 
 
 def test_an_empty_key_secret_differs_from_no_keys():

@@ -68,6 +68,12 @@ shardline/host: "0"
     {{- if .Values.publicMetrics }}
     - --public-metrics
     {{- end }}
+    {{- if (.Values.kvEvents).enabled }}
+    {{- $topic := print "kv@$(POD_IP):8000@" (.Values.kvEvents.model | default .Values.model | toString | replace "$" "$$") }}
+    {{- $events := dict "enable_kv_cache_events" true "endpoint" "tcp://*:5556" "replay_endpoint" "tcp://*:5559" "topic" $topic }}
+    {{- $_ := set $events "publish_keyed_tokens" .Values.kvEvents.publishKeyedTokens }}
+    - {{ print "--kv-events-config=" (toJson $events) | toJson }}
+    {{- end }}
     {{- with .Values.otlpTracesEndpoint }}
     - {{ include "shardline.literal" (print "--otlp-traces-endpoint=" .) }}
     {{- end }}
@@ -77,6 +83,10 @@ shardline/host: "0"
     {{- end }}
   env:
     {{- include "shardline.env" . | nindent 4 }}
+    {{- if (.Values.kvEvents).enabled }}
+    - name: POD_IP
+      valueFrom: {fieldRef: {fieldPath: status.podIP}}
+    {{- end }}
     {{- range $index, $entry := .Values.secrets.apiKeys }}
     - name: API_KEY_{{ $index }}
       valueFrom: {secretKeyRef: {{ toJson $entry }}}

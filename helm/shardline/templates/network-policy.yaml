@@ -9,6 +9,12 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}, {port: 50051}]
+    {{- if (.Values.kvEvents).enabled }}
+    {{- /* An empty `from` would let everyone in. */}}
+    {{- if not .Values.kvEvents.subscribers }}{{ fail "KV events hold prompts. Set kvEvents.subscribers to the gateway's pods." }}{{ end }}
+    - ports: [{port: 5556}, {port: 5559}]
+      from: {{ toJson .Values.kvEvents.subscribers }}
+    {{- end }}
     - ports: [{port: 50052}]
       from:
         - podSelector:
