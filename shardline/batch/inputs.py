@@ -154,7 +154,8 @@ def _list_files(path: Location) -> list[Location]:
 
 
 def _walk(folder: Location) -> Iterator[Location]:
-    for path in sorted(folder.iterdir()):
+    paths: list[Location] = list(folder.iterdir())
+    for path in sorted(paths, key=lambda path: path.name):
         # Spark's markers and Excel's lock files start like this.
         if not path.name.startswith((".", "_", "~$")) and not is_output(path):
             yield from _walk(path) if path.is_dir() else [path]

@@ -30,7 +30,7 @@ class _Status(NamedTuple):
     st_mtime_ns: int
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class ObjectPath:
     """An object, or a prefix as a folder. It holds no connection and no credentials, so Ray may pickle it."""
 
@@ -153,6 +153,8 @@ def as_argument(location: Location) -> str:
 def _file_system(store: str) -> Any:
     from pyarrow.fs import FileSystem
 
+    if store.startswith("gs:") and "retry_limit_seconds=" not in store:  # By default it retries for 15 minutes.
+        store += f"{'&' if '?' in store else '?'}retry_limit_seconds=60"
     return FileSystem.from_uri(store)[0]
 
 

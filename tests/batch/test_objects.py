@@ -17,7 +17,7 @@ from shardline.batch import objects
 from shardline.batch.inputs import Input
 from shardline.batch.objects import ObjectPath, parse_location
 from shardline.batch.options import Options
-from shardline.batch.output import Output, save_part, saved_parts
+from shardline.batch.output import Output, part_path, save_part, saved_parts
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from tests.batch.fake_server import MODEL, fake_server
@@ -82,7 +82,7 @@ def gs(tmp_path_factory):
     port = free_port()
     flags = ["--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=jobs"]
     with listening(port, [program("gcp-storage-emulator"), "start", *flags], cwd=tmp_path_factory.mktemp("gs")):
-        yield f"gs://anonymous@jobs/{{}}?scheme=http&endpoint_override=127.0.0.1:{port}&retry_limit_seconds=5"
+        yield f"gs://anonymous@jobs/{{}}?scheme=http&endpoint_override=127.0.0.1:{port}"
 
 
 @pytest.fixture(params=["s3", pytest.param("gs", marks=pytest.mark.full)])
@@ -96,7 +96,7 @@ def quick_lease(monkeypatch):
 
 
 def contents(path):
-    files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.suffix == ".jsonl")
+    files = [path] if path.is_file() else [part_path(path, number) for number in sorted(saved_parts(path))]
     return b"".join(file.read_bytes() for file in files)
 
 

@@ -23,7 +23,7 @@ class Paged(Group):
         if self._index:
             self._index.clear()
         suffixes = [table.to_bytes(2) for table in self.tables] if self.all_tables > 1 else [b""]
-        self._index = index and ReplicaIndex(index, self.block_size, self.lookahead, suffixes)
+        self._index = ReplicaIndex(index, self.block_size, self.lookahead, suffixes) if index else None
         self.pool.on_uncached = self._index.remove if self._index else None
 
     def find(self, request: Request, most: int) -> Found:
