@@ -70,7 +70,7 @@ def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tup
         model.model, model.commit = source.repo, folder.name
     weights = None
     if has_weights and (own_workers or (source.repo is None and any(folder.glob("*.safetensors")))):
-        weights = weights_digest(folder)
+        weights = weights_digest(folder, spec.skipped)
     return spec, Offer(model, config_digest(folder), weights), vocabulary, setup_digest(settings, source)
 
 

@@ -163,9 +163,15 @@ Cache = KVCache | MlaCache | StateCache
 
 
 class Rope(NamedTuple):
-    cos_sin: Tensor  # [positions, 2, pairs], float32. RoPE rotates a head's first 2 * pairs dimensions.
+    cos_sin: Tensor  # [positions, 2, rotated pairs], float32.
     interleaved: bool  # Pair dimensions (2i, 2i + 1), not (i, i + pairs).
-    query_scales: Tensor | None = None  # [positions], float32. Each multiplies the rotated dimensions of queries.
+    query_scales: Tensor | None = None  # [positions], float32. Each multiplies the paired dimensions of queries.
+    unrotated_pairs: int = 0  # Proportional RoPE: they follow those in the table. MLA's kernels take none.
+
+    @property
+    def pairs(self) -> int:
+        """They make up a head's first 2 * pairs dimensions."""
+        return self.cos_sin.shape[-1] + self.unrotated_pairs
 
 
 class Norm(NamedTuple):

@@ -33,7 +33,7 @@ def rope_and_cache(
         for x, norm in ((q, q_norm), (torch.unflatten(k, 1, (-1, key_width)), k_norm))
     )
     if rope.query_scales is not None:
-        q[..., : 2 * rope.cos_sin.shape[-1]] *= rope.query_scales[batch.positions, None, None]
+        q[..., : 2 * rope.pairs] *= rope.query_scales[batch.positions, None, None]
     q, k = q.to(qkv.dtype), k.to(qkv.dtype)
     live = batch.slots >= 0
     blocks, offsets = batch.slots[live] // block_size, batch.slots[live] % block_size
@@ -48,9 +48,9 @@ def stored(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
 
 def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     cos, sin = rope.cos_sin[positions, None].unbind(2)
-    pairs = cos.shape[-1]
-    first = slice(0, 2 * pairs, 2) if rope.interleaved else slice(0, pairs)
-    second = slice(1, 2 * pairs, 2) if rope.interleaved else slice(pairs, 2 * pairs)
+    count = cos.shape[-1]
+    first = slice(0, 2 * count, 2) if rope.interleaved else slice(0, count)
+    second = slice(1, 2 * count, 2) if rope.interleaved else slice(rope.pairs, rope.pairs + count)
     rotated = x.clone()
     rotated[..., first] = x[..., first] * cos - x[..., second] * sin
     rotated[..., second] = x[..., first] * sin + x[..., second] * cos

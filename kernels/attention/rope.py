@@ -24,7 +24,7 @@ def rope_and_cache(
 ) -> Tensor:
     assert qkv.is_contiguous()
     _, kv_heads, block_size, key_width = cache.keys.shape
-    value_width, pairs = cache.values.shape[-1], rope.cos_sin.shape[-1]
+    value_width, pairs = cache.values.shape[-1], rope.pairs
     query_width = key_width * (1 + layout.gated)
     heads = (qkv.shape[-1] - kv_heads * (key_width + value_width * (not layout.k_eq_v))) // query_width
     q = qkv.new_empty(len(qkv), heads, query_width)
@@ -33,8 +33,8 @@ def rope_and_cache(
         _rope_and_cache, (len(qkv) * (ceil_div(heads, span) + ceil_div(kv_heads, span)),),
         qkv, q, gpu.loadable(cache.keys), gpu.loadable(cache.values), 1 / cache.key_scale, 1 / cache.value_scale,
         batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
-        rope.query_scales,
-        layout.v_norm_eps, HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width,
+        rope.query_scales, layout.v_norm_eps, ROTATED=rope.cos_sin.shape[-1],
+        HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width,
         PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=span, PAIR_SPAN=power_of_two(pairs),
         REST_SPAN=power_of_two(key_width - 2 * pairs), VALUE_SPAN=power_of_two(value_width), num_warps=2,
         BLOCK_STRIDE=cache.block_stride, GATED=layout.gated, K_EQ_V=layout.k_eq_v, **parts_options(gpu, qkv, 128),
@@ -50,7 +50,7 @@ def _rope_and_cache(
     query_scales: tl.tensor, v_eps: tl.tensor, BLOCK_STRIDE: tl.constexpr, GATED: tl.constexpr, K_EQ_V: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_SPAN: tl.constexpr, PAIR_SPAN: tl.constexpr,
-    REST_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
+    REST_SPAN: tl.constexpr, VALUE_SPAN: tl.constexpr, ROTATED: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few of one token's query heads, or a few of its key and value heads."""
     QUERY: tl.constexpr = 2 * KEY if GATED else KEY
@@ -63,8 +63,8 @@ def _rope_and_cache(
     slot = tl.load(slots + token).to(tl.int64)
     # Angles and norm weights are loaded in the heads' shape, or Triton would reshuffle the heads to meet them.
     pair = tl.broadcast_to(tl.arange(0, PAIR_SPAN)[None, :], (HEAD_SPAN, PAIR_SPAN))
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * PAIRS + pair
-    cos, sin = tl.load(angles, pair < PAIRS, other=0.0), tl.load(angles + PAIRS, pair < PAIRS, other=0.0)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * ROTATED + pair
+    cos, sin = tl.load(angles, pair < ROTATED, other=1.0), tl.load(angles + ROTATED, pair < ROTATED, other=0.0)
     if query_scales is not None:
         scale = tl.where(run < query_runs, tl.load(query_scales + tl.load(positions + token)), 1.0)
         cos, sin = cos * scale, sin * scale

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,9 +25,13 @@ def config_digest(folder: Path) -> str:
     return hashlib.sha256(content.encode()).hexdigest()
 
 
-def weights_digest(folder: Path) -> str:
-    """A hash of each tensor's name, dtype, shape and values, sampled if it is large. The same on any host."""
-    tensors = read_headers(folder)
+def weights_digest(folder: Path, skipped: Iterable[str] = ()) -> str:
+    """A hash of each tensor's name, dtype, shape and values, sampled if it is large. The same on any host.
+
+    It leaves out the `skipped` modules, which are never loaded.
+    """
+    prefixes = tuple(f"{module}." for module in skipped)
+    tensors = {name: tensor for name, tensor in read_headers(folder).items() if not name.startswith(prefixes)}
     samples = max(1, _SAMPLES // max(1, len(tensors)))
     files: defaultdict[Path, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():

@@ -37,6 +37,8 @@ QuantizationName = Literal[
     "modelopt",
     "modelopt_fp4",
     "modelopt_mixed",
+    "mxfp4",
+    "gpt_oss_mxfp4",
 ]
 ExpertPlacement = Literal["linear", "round_robin"]
 

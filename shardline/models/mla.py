@@ -104,6 +104,8 @@ def read_mla(config: Fields) -> Mla:
     config.refuse_biases()
     nope_dim, rope_dim = config.get("qk_nope_head_dim", int), config.get("qk_rope_head_dim", int)
     settings = rope_settings(config)
+    if settings.values.get("rope_type") == "proportional":
+        raise settings.refuse("rope_type", "that is not supported with MLA")
     return Mla(
         heads=config.get("num_attention_heads", int),
         q_rank=config.count("q_lora_rank", 0),

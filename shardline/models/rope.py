@@ -16,7 +16,7 @@ _FALLBACKS = ("rope_theta", "partial_rotary_factor")
 class RopeSpec:
     kind: str  # One of ROPE_TYPES.
     theta: float
-    dim: int  # The dimensions of a head that are rotated.
+    dim: int  # The dimensions of a head that are paired.
     interleaved: bool = False  # Dimensions 2i and 2i + 1 are a pair.
     factor: float = 1.0
     original_context: int = 0
@@ -28,6 +28,10 @@ class RopeSpec:
     # Llama 4's query scaling: queries grow by this times ln(1 + the original contexts that precede them).
     query_growth: float = 0.0
     rotated_share: float = 1.0  # Proportional RoPE: only this share of the pairs, the fastest, are rotated.
+
+    @property
+    def rotated_pairs(self) -> int:
+        return int(self.rotated_share * self.dim) // 2
 
     @property
     def extended_context(self) -> int:
@@ -90,8 +94,8 @@ def read_rope(config: Fields, rope: Fields, width: int, interleaved: bool = Fals
     if width % 2:
         raise ConfigError(f"{config.where} gives heads of {width} dimensions; RoPE needs an even number.")
     if rope.values.get("rope_type") == "proportional":
-        if (share := rope.get("partial_rotary_factor", float, 1.0)) > 1:
-            raise rope.refuse("partial_rotary_factor", "it must be at most 1")
+        if not 2 <= width * (share := rope.get("partial_rotary_factor", float, 1.0)) <= width:
+            raise rope.refuse("partial_rotary_factor", f"it must select from 2 to all of a head's {width} dimensions")
         theta, factor = rope.get("rope_theta", float, 10000.0), rope.get("factor", float, 1.0)
         return RopeSpec("proportional", theta, width, interleaved, factor, rotated_share=share)
     share = rope.get("partial_rotary_factor", float, 0.5 if partial else 1.0)

@@ -130,7 +130,7 @@ class ModelSpec:
     logit_cap: float | None  # Logits become cap * tanh(logit / cap).
     # The rest are the Family's.
     names: Names
-    skipped: tuple[str, ...]
+    skipped: tuple[str, ...]  # By their whole names.
     zero_centred_norms: bool
     overflows_float16: bool
     mtp: Mtp | None

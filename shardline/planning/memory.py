@@ -130,7 +130,7 @@ class Layout:
         row = 2 * spec.vocab + context + len(self.groups.windows) * -(-context // settings.block_size)
         row += MAX_BAD_WORDS * MAX_BAD_WORD_TOKENS
         ropes = {layer.mixer.rope for layer in self.layers if not isinstance(layer.mixer, Recurrent)}
-        return 4 * (settings.max_num_seqs * row + context * sum(rope.dim for rope in ropes))
+        return 4 * (settings.max_num_seqs * row + context * sum(2 * rope.rotated_pairs for rope in ropes))
 
     def _working_bytes(self, shard: Shard) -> int:
         settings = self.settings

@@ -6,6 +6,7 @@ from safetensors.numpy import save_file
 
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest, files_stamp, weights_digest
 from shardline.errors import ConfigError
+from shardline.models.families import parse_model_spec
 from shardline.v1.worker_pb2 import Prepared
 from shardline.worker.process.joining import Candidate
 from tests.checkpoints import save_random_checkpoint
@@ -38,6 +39,13 @@ def test_the_digest_does_not_depend_on_how_tensors_are_split_among_files(tmp_pat
     for name, tensor in TENSORS.items():
         save_file({name: tensor}, tmp_path / f"{name}.safetensors", {"format": "pt"})
     assert weights_digest(tmp_path) == whole
+
+
+@pytest.mark.parametrize("tower", ["vision_tower", "model.vision_tower"])
+def test_a_skipped_vision_tower_is_not_in_the_digest(tmp_path, tower):
+    skipped, text_only = parse_model_spec({"model_type": "gemma3"}).skipped, weights_digest(save(tmp_path))
+    assert weights_digest(save(tmp_path, TENSORS | {f"{tower}.weight": np.ones(8)}), skipped) == text_only
+    assert weights_digest(save(tmp_path, TENSORS | {f"{tower}_2.weight": np.ones(8)}), skipped) != text_only
 
 
 def test_a_write_between_joining_and_loading_is_noticed(tmp_path):

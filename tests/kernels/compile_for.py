@@ -87,7 +87,8 @@ def launch_other_attention(ops, dtype, pages=None):
     ]:
         cache = random_cache(blocks, 2, 64, width, width, pages or dtype)._replace(**options)
         qkv = randn(6, (16 * (1 + layout.gated) + 2 * (2 - layout.k_eq_v)) * width, dtype=dtype)
-        q = ops.rope_and_cache(qkv, batch, cache, Rope(randn(9, 2, 32), False), None, None, layout)
+        rope = Rope(randn(9, 2, 32), False, unrotated_pairs=224 * layout.k_eq_v)
+        q = ops.rope_and_cache(qkv, batch, cache, rope, None, None, layout)
         ops.paged_attention(q, batch, cache, 1.0)
 
 
@@ -190,6 +191,7 @@ def main(target, wide):
         for tokens, name in ((1, "nvfp4"), (5, "awq")):
             ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))
         launch_qk_norm(ops, torch.bfloat16)
+        ops.copy_blocks(*(torch.zeros(shape, dtype=torch.int32, device=DEVICE) for shape in ((2, 20480), (1, 2))))
         launch_all_reduce(launcher)
     return launcher.compiled
 

@@ -75,6 +75,24 @@ def test_rope_and_cache_takes_gates_and_keys_as_values(fused, layout, width, rot
         assert_close(pages.flatten(0, 2), wanted.flatten(0, 2))
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_unrotated_pairs_are_as_pairs_with_no_angle(fused, interleaved):
+    batch, blocks = make_batch([(1, 40), (2, 19)])
+    qkv, short, norm = (
+        randn(3, 4 * 32),
+        Rope(randn(40, 2, 5), interleaved, randn(40), 9),
+        random_norm(32, torch.float32),
+    )
+    no_angle = short.cos_sin.new_tensor([[1], [0]]).expand(40, 2, 9)
+    whole = short._replace(cos_sin=torch.cat([short.cos_sin, no_angle], 2), unrotated_pairs=0)
+    expected = random_cache(blocks, 1, 16, 32, 32, torch.float32)
+    caches = [expected._replace(keys=expected.keys.clone(), values=expected.values.clone()) for _ in range(2)]
+    q = REFERENCE.rope_and_cache(qkv, batch, expected, whole, norm, norm)
+    for ops, cache in zip((fused, REFERENCE), caches, strict=True):
+        assert_close(ops.rope_and_cache(qkv, batch, cache, short, norm, norm), q)
+        assert_close(cache.keys.flatten(0, 2), expected.keys.flatten(0, 2))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("sizes", "heads", "kv_heads", "key_width", "value_width", "block_size"),

@@ -20,6 +20,13 @@ def test_prepare_batch(fused):
         assert torch.equal(getattr(batch, field), getattr(expected, field))
 
 
+def test_copy_blocks(fused):
+    before = torch.arange(4 * 8200, dtype=torch.int32, device=DEVICE).view(4, -1)  # Each is more than one span.
+    for ops in (fused, REFERENCE):
+        ops.copy_blocks(memory := before.clone(), before.new_tensor([[3, 0], [3, 2]]))
+        assert torch.equal(memory, before[[3, 1, 3, 3]])
+
+
 @pytest.mark.parametrize("version", ["fused", "reference"])
 def test_commit_tokens(fused, version):
     rows = [

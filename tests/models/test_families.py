@@ -52,6 +52,7 @@ def test_nothing_outside_a_familys_file_asks_which_family_it_has():
 def test_families_are_distinct_and_name_real_tool_syntaxes():
     assert len(BY_TYPE) == len({family.architecture for family in all_families()}) == len(all_families())
     assert {family.tool_syntax for family in all_families()} <= {None, *TOOL_PARSERS.values()}
+    assert [BY_TYPE[name].tool_syntax for name in ("gpt_oss", "gemma4", "gemma3")] == ["harmony", "gemma4", None]
 
 
 def test_a_family_names_the_tensors(tmp_path, monkeypatch):

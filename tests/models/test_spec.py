@@ -184,6 +184,7 @@ def test_the_quantization_flag_leaves_an_fp8_checkpoint_as_it_is(tmp_path, store
         ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "each type of layer"),
         ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": LINEAR}, "both 'rope_scaling' and 'rope_parameters'"),
+        (GLM_5 | {"rope_parameters": {"rope_type": "proportional"}}, "'proportional'.*with MLA"),
         (GLM_5 | {"rope_interleave": False}, "'rope_interleave'"),
         (GLM_5 | {"indexer_rope_interleave": False}, "'indexer_rope_interleave'"),
         (GLM_5 | {"architectures": ["DeepseekV2ForCausalLM"], "norm_topk_prob": True}, "'norm_topk_prob'"),

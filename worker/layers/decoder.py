@@ -42,7 +42,6 @@ class Decoder:
         inventory.skip("model.rotary_emb.inv_freq")
         for module in spec.skipped:
             inventory.skip_module(module)
-            inventory.skip_module(f"model.{module}")
         if spec.mtp and spec.mtp.module and not build.drafts:
             inventory.skip_module(spec.mtp.module)
         for index, layer in enumerate(spec.draft_layers[build.drafts :], len(built)):

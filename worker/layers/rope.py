@@ -14,11 +14,11 @@ def build_rope(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
     frequencies = 1 / spec.theta ** (torch.arange(0, spec.dim, 2, dtype=torch.float32) / spec.dim)
     slowed = _slowed_share(spec, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / spec.factor * slowed
-    frequencies[int(spec.rotated_share * spec.dim) // 2 :] = 0
     position = torch.arange(positions, dtype=torch.float32, device=device)
-    angles = position[:, None] * frequencies.to(device)
+    angles = position[:, None] * frequencies[: spec.rotated_pairs].to(device)
     query_scales = 1 + spec.query_growth * (position // spec.original_context).log1p() if spec.query_growth else None
-    return Rope(torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude, spec.interleaved, query_scales)
+    cos_sin = torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude
+    return Rope(cos_sin, spec.interleaved, query_scales, spec.dim // 2 - spec.rotated_pairs)
 
 
 def _slowed_share(spec: RopeSpec, frequencies: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from shardline.checkpoint.fingerprint import config_digest, files_stamp, weights
 from shardline.config.settings import Device, Settings
 from shardline.contracts.worker import RankOptions
 from shardline.errors import ConfigError
+from shardline.models.families import load_model_spec
 from shardline.system import ports
 from shardline.system.process import installed_version
 from shardline.v1.worker_pb2 import Model, Prepared
@@ -41,12 +42,13 @@ def read_settings(options: RankOptions, model: Model) -> Settings:
 def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
+    spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
     listener = _listen(link.options, settings.tensor_parallel_size)
     host, port = listener.getsockname()[:2]
     prepared = Prepared(
         config_digest=config_digest(folder),
         files_stamp=files_stamp(folder) if has_weights else "",
-        weights_digest=weights_digest(folder) if has_weights else "",
+        weights_digest=weights_digest(folder, spec.skipped) if has_weights else "",
         rendezvous=ports.address(host, port),
         host=socket.gethostname(),
         kind=f"{device_type}, shardline {installed_version('shardline') or 'from source'}",

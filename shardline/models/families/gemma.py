@@ -132,6 +132,7 @@ _GEMMA4 = Family(
     skipped=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
     scales_embedding=True,
     special_keys=(*_GEMMA3.special_keys, "per_layer_config"),
+    tool_syntax="gemma4",
 )
 FAMILIES = [
     _GEMMA3,

@@ -62,4 +62,6 @@ _DEFAULTS = {
         "original_max_position_embeddings": 4096,
     },
 }
-FAMILIES = [Family("GptOssForCausalLM", ("gpt_oss",), _layer, _DEFAULTS, special_keys=("layer_types",))]
+FAMILIES = [
+    Family("GptOssForCausalLM", ("gpt_oss",), _layer, _DEFAULTS, special_keys=("layer_types",), tool_syntax="harmony")
+]

@@ -13,6 +13,8 @@ from shardline.errors import ConfigError
 from shardline.models.defaults import model_dtype
 from shardline.models.families import load_model_spec, parse_model_spec
 from shardline.planning.cards import parse_gpus
+from shardline.planning.memory import Layout
+from shardline.worker.layers.rope import build_rope
 from tests.checkpoints import GEMMA4_MOE, edit_config, edit_tensors, randomise, save_random_checkpoint, tiny_shape
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.w4_checkpoints import FORMATS, quantise
@@ -88,6 +90,17 @@ def test_an_override_of_rope_keeps_the_other_settings(tmp_path):
         assert (first.theta, last.theta, last.rotated_share) == (1e4, 77, 0.25)
 
 
+def test_rope_tables_hold_only_the_rotated_pairs_as_the_plan_says():
+    spec = parse_model_spec({"model_type": "gemma4_text", "num_hidden_layers": 6, "hidden_size_per_layer_input": 0})
+    tables = [build_rope(spec.layers[index].mixer.rope, 64, torch.device("cpu")).cos_sin for index in (0, 5)]
+    assert [table.shape[-1] for table in tables] == [128, 64]
+    short, long = (
+        Layout(Settings("", max_model_len=length, max_num_seqs=1), spec, parse_gpus("H100")[0]).ranks[0].tables
+        for length in (64, 128)
+    )
+    assert 1 < (long - short) / sum(table.nbytes for table in tables) < 1.01  # The rest is one request's row.
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -95,6 +108,7 @@ def test_an_override_of_rope_keeps_the_other_settings(tmp_path):
         ({"num_kv_shared_layers": 2}, "shared KV"),
         ({"attn_logit_softcapping": 50.0}, "soft-capping of attention"),
         ({"use_bidirectional_attention": "all"}, "only causal"),
+        ({"rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 1e-3}}}, "2 to"),
         ({"hidden_activation": "relu"}, "hidden_activation"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "set only head_dim"),
         ({"per_layer_config": {"last": {"head_dim": 8}}}, "a layer's number"),
