@@ -108,6 +108,7 @@ class Family(NamedTuple):
     zero_centred_norms: bool = False  # RMSNorms multiply by 1 + w.
     overflows_float16: bool = False
     scales_embedding: bool = False  # By the square root of the hidden size.
+    has_mxfp4_blocks: bool = False  # Its experts may be stored as `quant_method` mxfp4 has them.
     special_keys: tuple[str, ...] = ()  # Keys of the config that it reads, and that other families refuse or ignore.
     mtp: Mtp | None = None
     tool_syntax: str | None = None  # For a chat template that shows none.

@@ -89,7 +89,6 @@ def test_the_flag_must_agree_with_the_checkpoint(tmp_path):
     assert [*accepted(gptq(128))] == ["gptq", "gptq_marlin", "auto_gptq", "moe_wna16"]
     assert [*accepted(FORMATS["nvfp4"].config)] == ["compressed-tensors"]
     assert [*accepted(MODELOPT)] == ["modelopt", "modelopt_fp4", "modelopt_mixed"]
-    assert [*accepted({"quant_method": "mxfp4"})] == ["mxfp4", "gpt_oss_mxfp4"]
 
 
 @pytest.mark.parametrize(

@@ -283,7 +283,7 @@ def test_the_files_log_format_holds_for_the_error_about_it():
 @pytest.mark.parametrize(
     "lacking",
     [
-        *({"architectures": [f"{name}ForCausalLM"]} for name in ("Phi3", "Gemma3", "GptOss", "Qwen3Next")),
+        *({"architectures": [f"{name}ForCausalLM"]} for name in ("Phi3", "Gemma2", "NemotronH", "DeepseekV4")),
         *({"architectures": [name]} for name in ("Qwen3VLForConditionalGeneration", "Qwen3ForSequenceClassification")),
         *({"quantization_config": {"quant_method": name}} for name in ("bitsandbytes", "quark", "mxfp4")),
     ],

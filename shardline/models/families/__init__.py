@@ -12,6 +12,7 @@ from typing import Any
 from shardline.checkpoint.config_fields import Fields, parse_token_ids
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
 from shardline.checkpoint.quantization import apply_quantization_flag, read_quantization
+from shardline.errors import ConfigError
 from shardline.models.recurrent import Recurrent
 from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
@@ -61,6 +62,12 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
     dtype_key = config.spelling("dtype", "torch_dtype")
     if (dtype := config.get(dtype_key, str, "bfloat16")) not in DTYPE_BYTES:
         raise config.refuse(dtype_key, f"supported are {', '.join(DTYPE_BYTES)}")
+    quantization = read_quantization(config, folder)
+    if quantization and quantization.method == "mxfp4" and not family.has_mxfp4_blocks:
+        raise ConfigError(
+            f"'quant_method' in {where} is 'mxfp4', a layout of experts that {family.architecture} does not have. "
+            "Use a release in compressed-tensors' MXFP4, or in another format."
+        )
     return ModelSpec(
         architecture=family.architecture,
         layers=layers[: config.layers],
@@ -72,7 +79,7 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         dtype=dtype,
         eos_token_ids=parse_token_ids(values.get("eos_token_id"), f"'eos_token_id' in {where}"),
-        quantization=read_quantization(config, folder),
+        quantization=quantization,
         embedding_scale=config.get("hidden_size", int) ** 0.5 if family.scales_embedding else 1.0,
         logit_cap=config.get(_LOGIT_CAP, float) if _LOGIT_CAP in config.values.keys() & family.special_keys else None,
         names=family.names,

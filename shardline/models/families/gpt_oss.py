@@ -63,5 +63,8 @@ _DEFAULTS = {
     },
 }
 FAMILIES = [
-    Family("GptOssForCausalLM", ("gpt_oss",), _layer, _DEFAULTS, special_keys=("layer_types",), tool_syntax="harmony")
-]
+    Family(
+        "GptOssForCausalLM", ("gpt_oss",), _layer, _DEFAULTS,
+        has_mxfp4_blocks=True, special_keys=("layer_types",), tool_syntax="harmony",
+    ),
+]  # fmt: skip

@@ -1,14 +1,16 @@
 """gpt-oss matches transformers, on contexts of several windows."""
 
+import json
 import shutil
 
 import pytest
 import torch
 
+from shardline.cli.command_line import parse_settings
 from shardline.errors import ConfigError
 from shardline.kernels.formats import Fp8Matrix, W4Matrix
 from shardline.models.families import load_model_spec
-from tests.checkpoints import edit_config, edit_tensors, save_random_checkpoint
+from tests.checkpoints import edit_config, edit_tensors, save_random_checkpoint, tiny_shape
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.models.test_costs import assert_as_the_worker
 from tests.w4_checkpoints import GPT_OSS_MXFP4, quantise_gpt_oss
@@ -49,3 +51,10 @@ def test_quantising_while_loading_keeps_the_weights_in_their_places(tmp_path):
 def test_another_clamp_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"'swiglu_limit'.*only 7"):
         load_model_spec(save_random_checkpoint(tmp_path, "gpt_oss"), {"swiglu_limit": 10})
+
+
+@pytest.mark.parametrize("flag", ["mxfp4", "gpt_oss_mxfp4"])
+def test_the_quantization_flag_takes_vllms_names(tmp_path, flag):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_shape("gpt_oss") | {"model_type": "gpt_oss"}))
+    edit_config(tmp_path, quantization_config=GPT_OSS_MXFP4)
+    assert load_model_spec(tmp_path, {}, parse_settings(["m", "-q", flag]).quantization).has_4_bits
