@@ -142,7 +142,7 @@ def test_generation_keys_that_vllm_drops_are_dropped_aloud(notes):
         ("m --zzz", "There is no flag --zzz. See --help"),
         ("m --no-port", "There is no flag --no-port"),
         ("m --tool-call-parser glm74", "Did you mean glm4"),
-        ("m --reasoning-parser mistral", "'mistral' is not supported"),
+        ("m --reasoning-parser granite", "'granite' is not supported"),
         ("m --port", "--port needs a value"),
         ("m --api-key --port 1", "--api-key needs a value"),
         ("m -tp", "^--tensor-parallel-size needs a value"),
