@@ -142,7 +142,7 @@ class ModelSpec:
         """Each distinct one and how many layers have it, without the MTP head's."""
         return Counter(each for layer in self.layers for each in (layer.mixer, layer.ffn))
 
-    def has(self, *kinds: type[Sublayer]) -> bool:
+    def has(self, *kinds: type) -> bool:
         return any(isinstance(each, kinds) for each in self.sublayers)
 
     def has_format(self, name: str) -> bool:
