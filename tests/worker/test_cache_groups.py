@@ -53,6 +53,7 @@ class Gang:
         if ON_GPU:
             torch.cuda.synchronize()
         self._options, self.steps, self.seen = (room, step_tokens, caching), [], Counter()
+        self.pass_seconds = 0.002  # Quick passes repeat.
         self._start()
 
     def _start(self):
@@ -92,7 +93,7 @@ class Gang:
         if not self._pending:
             return False
         step, result = self._pending[0][0], self._pending.popleft()[1].wait()
-        result.busy_seconds = 0.002 * step.repeat
+        result.busy_seconds = self.pass_seconds * step.repeat
         self.scheduler.record(result)
         self.scheduler.check()
         self.steps.append((step, torch.frombuffer(bytearray(result.tokens), dtype=torch.int32)))
@@ -140,11 +141,11 @@ def random_request(rng: random.Random, earlier: list[Request]) -> Request:
 def run_mixed_traffic(folder, drafts, seed, count, ops=REFERENCE) -> Counter:
     rng, requests, aborted = random.Random(seed), [], []
     gang = Gang(folder, drafts, 2 + seed % 3, rng.choice([19, 48]), ops=ops)
-    kill_at, abort_at = rng.randrange(count // 2, count), rng.sample(range(2, count), 2)
+    kill_at, abort_at = rng.randrange(count // 3, count - 3), rng.sample(range(2, count), 2)
     while gang.advance() | (len(requests) < count):
         unfinished = [each for each in requests if not each.ended and each not in aborted]
         if len(requests) < count and len(unfinished) < 3 and rng.random() < 0.4:
-            if len(requests) == kill_at:
+            if len(requests) >= kill_at and gang.scheduler.running and not gang.seen["resumed"]:
                 gang.seen["resumed"] += gang.scheduler.running
                 gang.kill_worker()
             if len(requests) in abort_at and unfinished:
@@ -190,6 +191,7 @@ def test_nor_do_they_with_kernels_in_graphs(own_stream, checkpoint, family, draf
 def test_interpreted_kernels_go_on_from_both_kinds_of_hit(own_stream, checkpoint, family, drafts):  # noqa: F811
     gang = Gang(checkpoint(family), drafts, ops=fused_ops())
     gang.runner.row_buckets = gang.runner.token_buckets = gang.runner.speculating_buckets = []
+    gang.pass_seconds = 1  # Or most passes would be those planned past a reply's end.
     (first,) = gang.generate(ask(text(34), 7))
     turns = gang.generate(ask([*first.tokens, 1, 2], 2), ask([*text(20), 1, 2], 2))
     assert all(turn.cached_tokens for turn in turns) and any(step.speculate for step, _ in gang.steps)
