@@ -25,7 +25,9 @@ def check_context(settings: Settings, spec: ModelSpec) -> None:
     """Refuse a --max-model-len that is known not to fit before anything is loaded."""
     blocks = settings.num_gpu_blocks_override
     # Other cache groups depend on the dtype, which the workers choose.
-    is_plain = not (spec.has(Recurrent) or any(isinstance(each, Attention) and each.window for each in spec.sublayers))
+    is_plain = not any(
+        isinstance(each, Recurrent) or (isinstance(each, Attention) and each.window) for each in spec.sublayers
+    )
     if blocks is not None and is_plain and blocks * settings.block_size < spec.max_context:
         _check_pool(settings, blocks * settings.block_size, _MORE_BLOCKS)
     if settings.max_model_len is not None and settings.max_model_len > spec.max_context:

@@ -153,6 +153,7 @@ def launch_the_rest(ops, dtype, fp8, token_counts, w4=()):
     ops.take_last_drawn(randn(3, 6144, dtype=dtype), drawn.view(1, 3))
     ops.append_draft(candidates[:1], table, entries, 0, 16)
     ops.look_up_drafts(table, entries, range(2, 5), 3)
+    ops.prepare_batch(table._replace(tables=table.tables.repeat(11, 1, 1)), entries, 1, 16, 0)  # As for Gemma 4 31B.
 
 
 def compile_shipped_table():

@@ -1,8 +1,8 @@
-"""The row table's kernels with several block tables, and copies of blocks."""
+"""The row table's kernels with several block tables."""
 
 import torch
 
-from tests.kernels.cases import DEVICE, REFERENCE, make_state, new_row
+from tests.kernels.cases import REFERENCE, make_state, new_row
 
 
 def test_each_block_table_gets_its_own_slots(fused):
@@ -20,10 +20,3 @@ def test_each_block_table_gets_its_own_slots(fused):
             assert batch.slots[0] == tables[0, 0, 0] * 16 + 15 and batch.slots[-1] == -1
             assert torch.equal(batch.in_table(2).slots, torch.where(batch.slots < 0, -1, batch.slots + 200 * 16))
             assert torch.equal(batch.in_table(2).blocks, tables[2])
-
-
-def test_copy_blocks(fused):
-    memory = torch.arange(5 * 9000, dtype=torch.int32, device=DEVICE).view(5, -1)
-    expected = memory[[3, 1, 2, 3, 3]]
-    fused.copy_blocks(memory, memory.new_tensor([[3, 0], [3, 4]]))
-    assert torch.equal(memory, expected)

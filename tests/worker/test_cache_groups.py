@@ -53,7 +53,6 @@ class Gang:
         if ON_GPU:
             torch.cuda.synchronize()
         self._options, self.steps, self.seen = (room, step_tokens, caching), [], Counter()
-        self.pass_seconds = 0.002  # Quick passes repeat.
         self._start()
 
     def _start(self):
@@ -93,7 +92,7 @@ class Gang:
         if not self._pending:
             return False
         step, result = self._pending[0][0], self._pending.popleft()[1].wait()
-        result.busy_seconds = self.pass_seconds * step.repeat
+        result.busy_seconds = 0.002 * step.repeat
         self.scheduler.record(result)
         self.scheduler.check()
         self.steps.append((step, torch.frombuffer(bytearray(result.tokens), dtype=torch.int32)))
@@ -183,19 +182,6 @@ def test_hits_drafts_preemption_aborts_and_a_killed_worker_change_no_reply(check
 @pytest.mark.parametrize(("family", "drafts"), [(HYBRID, mtp(2)), (WINDOWED, ngram(3))], ids=str)
 def test_nor_do_they_with_kernels_in_graphs(own_stream, checkpoint, family, drafts):  # noqa: F811
     assert set(run_mixed_traffic(checkpoint(family), drafts, 0, 12, fused_ops())) == EVENTS
-
-
-@pytest.mark.full
-@pytest.mark.skipif(ON_GPU, reason="the test above does this on a GPU")
-@pytest.mark.parametrize(("family", "drafts"), [(HYBRID, mtp(2)), (WINDOWED, ngram(2))], ids=str)
-def test_interpreted_kernels_go_on_from_both_kinds_of_hit(own_stream, checkpoint, family, drafts):  # noqa: F811
-    gang = Gang(checkpoint(family), drafts, ops=fused_ops())
-    gang.runner.row_buckets = gang.runner.token_buckets = gang.runner.speculating_buckets = []
-    gang.pass_seconds = 1  # Or most passes would be those planned past a reply's end.
-    (first,) = gang.generate(ask(text(34), 7))
-    turns = gang.generate(ask([*first.tokens, 1, 2], 2), ask([*text(20), 1, 2], 2))
-    assert all(turn.cached_tokens for turn in turns) and any(step.speculate for step, _ in gang.steps)
-    assert_undisturbed(checkpoint(family), first, *turns)
 
 
 class TestKnownFaultsOfRecurrentState:
