@@ -47,6 +47,16 @@ class RefusalPart(RequestModel):
     text: str = Field(alias="refusal")
 
 
+class UnreadablePart(RequestModel):
+    """Such as a screenshot. An agent cannot take back a tool's result, so a refusal would end its session."""
+
+    type: str = Field(max_length=100)
+
+    @property
+    def text(self) -> str:
+        return f"[A block of type {self.type} was left out: this model reads only text.]"
+
+
 class ReasoningText(RequestModel):
     text: str
 

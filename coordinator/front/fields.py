@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, WrapValidator, model_validator
 from pydantic_core import ErrorDetails
 
 from shardline.coordinator.front.limits import MAX_DEPTH
@@ -98,6 +98,20 @@ def by_type(models: Mapping[str, type[RequestModel]], otherwise: type[RequestMod
         return (models.get(kind, otherwise) if isinstance(kind, str) else otherwise).model_validate
 
     return must_be("an object", choose)
+
+
+def text_or_list(part: Any, described: str) -> Any:
+    """The type of a content: a string, or a list of `part`."""
+    listed: Any = Annotated[list[part], Field(fail_fast=True)]
+    validate = TypeAdapter(listed, config=RequestModel.model_config).validate_python
+    return Annotated[
+        str | listed, must_be(f"a string or {described}", lambda given: validate if type(given) is list else None)
+    ]
+
+
+def texts_of(content: Any) -> list[str]:
+    """Of a `text_or_list` whose parts have a `text`."""
+    return [content] if isinstance(content, str) else [part.text for part in content]
 
 
 def _check_json(value: object, depth: int = 1) -> None:

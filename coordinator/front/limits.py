@@ -12,6 +12,7 @@ MAX_TOOLS = 1024
 MAX_TOOL_CALLS = 1024  # In one message.
 MAX_ARGUMENT_MARKS = 2**19  # Commas and opening brackets in the arguments of all calls, which bound their values.
 MAX_TOOL_GRAMMAR_LENGTH = 100_000  # Of all custom tools together.
+MAX_NAMESPACE_LENGTH = 256  # It is copied into the name of each of its tools.
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIASES = 1024

@@ -199,7 +199,8 @@ class ServedModel:
         if not token_ids:
             raise InvalidRequestError("The prompt is empty; it needs at least one token.", field)
         if len(token_ids) >= context:
-            detail = f"it has {len(token_ids)} tokens. Shorten it to at most {context - 1}, to fit a reply."
+            # Claude Code reads these two numbers, in Anthropic's wording, to see how much to compact.
+            detail = f"{len(token_ids)} tokens > {context - 1} maximum. Shorten it, to fit a reply."
             raise ContextLengthError(context, detail, field)
         with suppress(OverflowError):
             packed = array("I", token_ids)

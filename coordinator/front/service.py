@@ -43,6 +43,8 @@ INLINE_PER_TURN = 8
 _HEAVY_BYTES = 256 * 1024
 BYTES_PER_LOGPROB = 10  # Encoding one costs about as much as tokenising this many.
 MAX_PREPARING_BYTES = 256 * 2**20  # Past this, only requests that are not heavy get in.
+MAX_KEPT_BYTES = 256 * 2**20
+_KEPT_BYTES_PER_TOKEN = 8  # So much is the prompt's own text, which the queue's limits already bound.
 _THREADS = min(32, (os.cpu_count() or 1) + 4)
 _CLIENT = ContextVar("client", default=0)  # Of the call that this task serves.
 
@@ -71,6 +73,7 @@ class Service:
         self._grammars: GrammarPool | None = None
         self._stopping = False
         self._preparing, self._preparing_bytes = Counter[int](), Counter[int]()  # By client.
+        self._kept_bytes = Counter[int]()
         self._inline_turns = FairSemaphore(INLINE_PER_TURN)
         self._threads, self._heavy_thread = FairThreads(_THREADS, "shardline-text"), FairThreads(1, "shardline-heavy")
 
@@ -164,6 +167,20 @@ class Service:
         finally:
             self._preparing[client] -= 1
             self._preparing_bytes[client] -= held
+
+    @contextmanager
+    def keeping(self, size_bytes: int, prompt_tokens: int) -> Iterator[None]:
+        """Room for what a reply keeps of its request, which a short prompt does not bound. Raises QueueFullError."""
+        client, excess = _CLIENT.get(), size_bytes - prompt_tokens * _KEPT_BYTES_PER_TOKEN
+        counted = excess if excess > _HEAVY_BYTES else 0
+        if counted and not has_room(MAX_KEPT_BYTES, self._kept_bytes, client, counted):
+            self.counts.add("queue_full")
+            raise QueueFullError("Too many large requests are being answered. Retry later.")
+        self._kept_bytes[client] += counted
+        try:
+            yield
+        finally:
+            self._kept_bytes[client] -= counted
 
     async def prepare(
         self, size_bytes: int, read: Callable[[], tuple[GenerationRequest, _Result]]
@@ -259,7 +276,8 @@ def _read_jobs(
         message = f"With this '{field}' the request has {choices} choices, but the queue holds only {limit}."
         raise InvalidRequestError(f"{message} Ask for fewer, or raise --max-queued-requests.", field)
     # These may be large, and the jobs have all that is needed of them.
-    dropped = {"output_format": None, "prompts": request.prompts if settings.enable_log_requests else []}
+    prompts = request.prompts if settings.enable_log_requests else []
+    dropped = {"output_format": None, "allowed_token_ids": None, "prompts": prompts}
     return request.model_copy(update=dropped), rest, backend.model.prepare(request, backend.context)
 
 

@@ -4,17 +4,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Union, get_args
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from shardline.coordinator.front import limits
-from shardline.coordinator.front.chat_prompt import ChatPrompt, read_chat_prompt
-from shardline.coordinator.front.fields import JsonObject, RequestModel, Validate, brief, invalid, must_be, up_to
+from shardline.coordinator.front.chat_prompt import ChatPrompt, UnreadablePart, read_chat_prompt
+from shardline.coordinator.front.fields import (
+    JsonObject,
+    RequestModel,
+    Validate,
+    brief,
+    invalid,
+    must_be,
+    text_or_list,
+    texts_of,
+    up_to,
+)
 from shardline.coordinator.front.openai.logprobs import Json
 from shardline.coordinator.front.openai.request import ModelField, open_body, unknown_fields
 from shardline.coordinator.front.request import Distribution, GenerationRequest, read_request
 
 # Claude Code starts its system prompt with such a line, and changes it with each request.
 _BILLING_HEADER = "x-anthropic-billing-header"
+_REMINDER = "<system-reminder>"  # Starts the notes that it adds to a user's message.
 
 IGNORED = {"metadata", "cache_control", "context_management", "service_tier", "speed", "inference_geo", "diagnostics"}
 
@@ -29,15 +40,13 @@ def _content(*blocks: type[RequestModel], other: type[RequestModel] | None = Non
         if (model := by_type.get(str(block.get("type")), other)) is None:
             kinds = ", ".join(map(repr, by_type))
             raise ValueError(f"is {brief(block.get('type'))}; this server reads only {kinds} here.", "type")
+        if other and model is DocumentBlock and isinstance(source := block.get("source"), dict):
+            model = model if source.get("type") == "text" else other
         return model.model_validate
 
     members: Any = (*blocks, other) if other else blocks
     block: Any = Annotated[Union[members], must_be("an object", choose)]  # noqa: UP007 (made at run time)
-    listed: Any = Annotated[list[block], Field(fail_fast=True)]
-    validate = TypeAdapter(listed, config=RequestModel.model_config).validate_python
-    return Annotated[
-        str | listed, must_be("a string or a list of blocks", lambda given: validate if type(given) is list else None)
-    ]
+    return text_or_list(block, "a list of blocks")
 
 
 class TextBlock(RequestModel):
@@ -66,14 +75,15 @@ class ToolReferenceBlock(RequestModel):
     text: str = Field(alias="tool_name")
 
 
-class UnreadableBlock(RequestModel):
-    """Such as a screenshot. An agent cannot take back a tool's result, so a refusal would end its session."""
-
-    type: str = Field(max_length=100)
+class SearchResultBlock(RequestModel):
+    type: Literal["search_result"]
+    title: str = ""
+    source: str = ""
+    content: Annotated[list[TextBlock], Field(fail_fast=True)]
 
     @property
     def text(self) -> str:
-        return f"[A block of type {self.type} was left out: this model reads only text.]"
+        return "\n".join(filter(None, (self.title, self.source, *texts_of(self.content))))
 
 
 class ThinkingBlock(RequestModel):
@@ -89,21 +99,45 @@ class ToolUseBlock(RequestModel):
 
 
 _Text = _content(TextBlock)
-_Result = _content(TextBlock, ToolReferenceBlock, other=UnreadableBlock)
+_Result = _content(TextBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock, other=UnreadablePart)
 
 
 class ToolResultBlock(RequestModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: _Result = ""  # type: ignore[valid-type]
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        """No template has a field for a failure, and the content alone may not tell of it."""
+        text = "\n".join(texts_of(self.content))
+        return f"Error: {text}" if self.is_error and text[:5].lower() != "error" else text
 
 
-_Content = _content(TextBlock, DocumentBlock, ThinkingBlock, ToolUseBlock, ToolResultBlock)
+_PROSE = (TextBlock, DocumentBlock, SearchResultBlock)
+_Content = _content(*_PROSE, ThinkingBlock, ToolUseBlock, ToolResultBlock)
+_BesideResults = _content(*_PROSE, ThinkingBlock, ToolUseBlock, ToolResultBlock, other=UnreadablePart)
 
 
 class InputMessage(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: _Content  # type: ignore[valid-type]
+
+
+class ResultsMessage(InputMessage):
+    """Claude Code sends a PDF that a tool has read beside the result, and not inside it."""
+
+    content: _BesideResults  # type: ignore[valid-type]
+
+
+def _choose_message(message: Any) -> Validate:
+    blocks = message.get("content") if isinstance(message, dict) else None
+    has_results = isinstance(blocks, list) and any(isinstance(b, dict) and "tool_use_id" in b for b in blocks)
+    return (ResultsMessage if has_results else InputMessage).model_validate
+
+
+_Message = Annotated[InputMessage | ResultsMessage, must_be("an object", _choose_message)]
 
 
 class InputTool(RequestModel):
@@ -139,7 +173,7 @@ class CountTokensRequest(ModelField):
 
     unsupported: ClassVar = {"mcp_servers": ([],), "container": ()}
 
-    messages: Annotated[list[InputMessage], up_to(limits.MAX_MESSAGES)] = Field(min_length=1)
+    messages: Annotated[list[_Message], up_to(limits.MAX_MESSAGES)] = Field(min_length=1)
     system: _Text = ""  # type: ignore[valid-type]
     tools: Annotated[list[InputTool], up_to(limits.MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
@@ -209,12 +243,8 @@ def read_prompt(given: CountTokensRequest) -> ChatPrompt:
     return read_chat_prompt(chat | _tools(given.tools, given.tool_choice))
 
 
-def _texts(content: Any) -> list[str]:
-    return [content] if isinstance(content, str) else [block.text for block in content]
-
-
 def _system(content: Any) -> Iterator[Json]:
-    texts = (text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in _texts(content))
+    texts = (text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts_of(content))
     if joined := "\n".join(filter(None, texts)):
         yield {"role": "system", "content": joined}
 
@@ -224,22 +254,30 @@ def _chat_messages(index: int, message: InputMessage) -> Iterator[Json]:
     blocks: list[Any] = [TextBlock(type="text", text=content)] if isinstance(content, str) else content
     for place, block in enumerate(blocks):
         owner = "user" if isinstance(block, ToolResultBlock) else "assistant"
-        if not isinstance(block, TextBlock | DocumentBlock) and role != owner:
+        if not isinstance(block, (*_PROSE, UnreadablePart)) and role != owner:
             raise invalid(f"messages[{index}].role", role, f"{owner!r}, since content[{place}] is a {block.type} block")
-    texts = [block for block in blocks if isinstance(block, TextBlock | DocumentBlock)]
+    texts = [block for block in blocks if isinstance(block, (*_PROSE, UnreadablePart))]
     if role == "system":
         yield from _system(texts)
     elif role == "user":
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-        for result in results:
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": "\n".join(_texts(result.content))}
+        answers = [{"role": "tool", "tool_call_id": each.tool_use_id, "content": each.text} for each in results]
+        if results and all(block.text.lstrip().startswith(_REMINDER) for block in texts):
+            # At a new user turn, templates drop all earlier reasoning, and with it the cached prefix.
+            answers[-1]["content"], texts = "\n\n".join([answers[-1]["content"], *texts_of(texts)]), []
+        yield from answers
         if texts or not results:
-            yield {"role": "user", "content": "\n".join(_texts(texts))}
+            yield {"role": "user", "content": "\n".join(texts_of(texts))}
     else:
         thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock) and block.thinking]
         uses = (block for block in blocks if isinstance(block, ToolUseBlock))
         calls = [{"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses]
-        yield {"role": role, "content": "\n".join(_texts(texts)), "reasoning": "\n".join(thoughts), "tool_calls": calls}
+        yield {
+            "role": role,
+            "content": "\n".join(texts_of(texts)),
+            "reasoning": "\n".join(thoughts),
+            "tool_calls": calls,
+        }
 
 
 def _tools(tools: list[InputTool], choice: ToolChoice) -> Json:

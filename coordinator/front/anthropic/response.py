@@ -20,8 +20,6 @@ _SIGNATURE = "unsigned"  # Some clients send back only the thinking that has one
 class MessageWriter(EventWriter):
     """Formats one reply, whole or as events. Both have thinking, then text, then calls."""
 
-    keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
-
     def __init__(self, options: ReplyOptions, reply: Reply, context: int) -> None:
         self._options, self._reply, self._context = options, reply, context
         self._request_id = CURRENT_CALL.get().request_id
@@ -58,6 +56,9 @@ class MessageWriter(EventWriter):
             ending = {"type": "message_delta", "delta": self._ending(delta), "usage": self._usage()}
             events += [*self._stop(), ending, {"type": "message_stop"}]
         return events
+
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def failure(self, error: Exception, message: str) -> list[Json]:
         return [describe_for_anthropic(*describe(error, message), self._request_id)]

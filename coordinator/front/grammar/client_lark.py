@@ -123,6 +123,7 @@ class _Unroller:
         self._regexes: dict[str, str | None] = {}
         self._visited: set[str] = set()
         self._characters = 0
+        self._literal = cache(_literal)  # Each pass reads them all again.
 
     def unroll(self) -> str:
         best = None
@@ -187,10 +188,10 @@ class _Unroller:
             return inner if token == "(" else f"({inner})?" if inner else ""
         atom: str | None
         if token[0] == '"' and tokens[-1:] == [".."] and len(tokens) > 1:
-            atom = f"[{_literal(token)}-{_literal(tokens[-2])}]"
+            atom = f"[{self._literal(token)}-{self._literal(tokens[-2])}]"
             del tokens[-2:]
         elif token[0] == '"':
-            atom = f"(?i:{_literal(token[:-1])})" if token.endswith("i") else _literal(token)
+            atom = f"(?i:{self._literal(token[:-1])})" if token.endswith("i") else self._literal(token)
         elif re.fullmatch(r"/.+/[imsux]*", token):
             pattern, _, flags = token[1:].rpartition("/")
             atom = f"(?{flags}:{pattern})" if flags else f"({pattern})"
@@ -211,7 +212,7 @@ def _either(options: list[str | None]) -> str | None:
 
 
 def _repeated(atom: str | None, tokens: list[str]) -> str | None:
-    if not (repeat := _REPEAT.match(" ".join(tokens[:-6:-1]))):
+    if not (tokens and tokens[-1] in "?*+~{") or not (repeat := _REPEAT.match(" ".join(tokens[:-6:-1]))):
         return atom
     del tokens[-len(repeat[0].split()) :]
     sign, least, most, low, comma, high = repeat.groups("")

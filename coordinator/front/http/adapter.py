@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 
@@ -33,8 +33,6 @@ _STREAM_HEADERS = {
 class EventWriter(ABC):
     """Formats a reply of one choice as events, each of which is named by its "type"."""
 
-    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
-
     @abstractmethod
     def opening(self) -> list[Json]:
         """Called once the first delta has been read, so the reply knows its cached tokens."""
@@ -42,6 +40,10 @@ class EventWriter(ABC):
     @abstractmethod
     async def events(self, delta: Delta) -> list[Json]:
         """Those of a delta with a finish reason end the stream."""
+
+    @abstractmethod
+    def keep_alive(self) -> list[Json]:
+        """Not a comment: Codex drops a stream that has no event for five minutes."""
 
     @abstractmethod
     def failure(self, error: Exception, message: str) -> list[Json]:
@@ -96,7 +98,7 @@ async def send_events(http: web.Request, reply: Reply, writer: EventWriter) -> w
             while reply.unfinished:
                 events, now = await writer.events(delta), time.monotonic()
                 if events or now - written_at > KEEP_ALIVE_SECONDS:
-                    await write(http, response, _named(writer, events) or writer.keep_alive)
+                    await write(http, response, _named(writer, events or writer.keep_alive()))
                     written_at = now
                 delta = await reply.read()
             last = await writer.events(delta)

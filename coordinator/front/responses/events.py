@@ -61,6 +61,9 @@ class ResponseEvents(EventWriter):
         self._calls += delta.calls
         return events + await self._finish(delta.finish_reason == "length") if delta.finish_reason else events
 
+    def keep_alive(self) -> list[Json]:
+        return [_event("in_progress", response=self._response("in_progress"))]
+
     def failure(self, error: Exception, message: str) -> list[Json]:
         """The `openai` client raises on the first event, and Codex reads the second."""
         status, body = describe(error, message)
@@ -150,6 +153,13 @@ class ResponseEvents(EventWriter):
     def _done(self, item: Json) -> Json:
         self._output.append(item)
         return _event("output_item.done", output_index=len(self._output) - 1, item=item)
+
+
+def overflow_stream(message: str) -> str:
+    """A whole stream, for a prompt that does not fit the context."""
+    error = {"code": "context_length_exceeded", "message": message}
+    response = {"id": _new_id("resp"), "object": "response", "status": "failed", "output": [], "error": error}
+    return f"event: response.failed\ndata: {to_json(_event('failed', sequence_number=0, response=response))}\n\n"
 
 
 def _event(kind: str, **fields: object) -> Json:

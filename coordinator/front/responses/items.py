@@ -6,25 +6,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from shardline.coordinator.front.chat_prompt import ReasoningText, RefusalPart, TextPart
-from shardline.coordinator.front.fields import RequestModel, by_type, must_be, up_to
+from shardline.coordinator.front.chat_prompt import ReasoningText, RefusalPart, TextPart, UnreadablePart
+from shardline.coordinator.front.fields import RequestModel, by_type, must_be, text_or_list, texts_of, up_to
 from shardline.coordinator.front.json_text import to_json
 from shardline.coordinator.front.limits import MAX_MESSAGES
 from shardline.coordinator.front.openai.logprobs import Json
 from shardline.coordinator.front.responses.tools import CUSTOM_ARGUMENT, ToolName
 
-_Part = Annotated[TextPart | RefusalPart, by_type({"refusal": RefusalPart}, TextPart)]
-_Parts = Annotated[list[_Part], Field(fail_fast=True)]
-_PARTS = TypeAdapter[list[_Part]](_Parts, config=RequestModel.model_config)
-_Content = Annotated[
-    str | _Parts,
-    must_be("a string or a list of text parts", lambda parts: _PARTS.validate_python if type(parts) is list else None),
-]
+_Content = text_or_list(
+    Annotated[TextPart | RefusalPart, by_type({"refusal": RefusalPart}, TextPart)], "a list of text parts"
+)
+_TEXT_TYPES = dict.fromkeys(("text", "input_text", "output_text"), TextPart)
+_Output = text_or_list(Annotated[TextPart | UnreadablePart, by_type(_TEXT_TYPES, UnreadablePart)], "a list of parts")
 _Thoughts = Annotated[list[ReasoningText], Field(fail_fast=True)]
-
-
-def _texts(content: str | list[_Part]) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content]
 
 
 class MessageItem(RequestModel):
@@ -33,10 +27,10 @@ class MessageItem(RequestModel):
         must_be("that of a message, reasoning, or a function or custom tool's call or output. Send such items in full"),
     ] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
+    content: _Content  # type: ignore[valid-type]
 
     def message(self) -> Json:
-        return {"role": self.role, "content": _texts(self.content)}
+        return {"role": self.role, "content": texts_of(self.content)}
 
 
 class ReasoningItem(RequestModel):
@@ -78,10 +72,10 @@ class CustomCallItem(_CallItem):
 class CallOutputItem(RequestModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: _Content = ""
+    output: _Output = ""  # type: ignore[valid-type]
 
     def message(self) -> Json:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": _texts(self.output)}
+        return {"role": "tool", "tool_call_id": self.call_id, "content": texts_of(self.output)}
 
 
 _KINDS: dict[str, type[RequestModel]] = {

@@ -14,12 +14,12 @@ from shardline.coordinator.front.http.writer import send_body
 from shardline.coordinator.front.openai.logprobs import Json
 from shardline.coordinator.front.openai.request import UnknownFieldLog
 from shardline.coordinator.front.request import GenerationRequest
-from shardline.coordinator.front.responses.events import ResponseEvents
+from shardline.coordinator.front.responses.events import ResponseEvents, overflow_stream
 from shardline.coordinator.front.responses.items import ITEMS, pack
 from shardline.coordinator.front.responses.request import ResponseForm, read_generation, read_turn
 from shardline.coordinator.front.served_model import Job
 from shardline.coordinator.front.service import Service
-from shardline.errors import InvalidRequestError
+from shardline.errors import ContextLengthError, InvalidRequestError
 
 _NOT_STORED = {
     "expired": "has expired: the store was full, and it was the least recently used.",
@@ -34,14 +34,22 @@ class ResponsesRoutes:
         self._hosted_tools = UnknownFieldLog("Leaving out tools of type %s, which this server cannot run.")
 
     async def create(self, http: web.Request) -> web.StreamResponse:
-        service = self._service
-        generation, jobs, form, conversation = await self._prepare(http)
-        with await service.submit(generation, jobs, CURRENT_CALL.get()) as reply:
-            writer = ResponseEvents(form, reply, service.engine.state.fingerprint, partial(self._keep, conversation))
-            if form.stream:
-                return await send_events(http, reply, writer)
-            await writer.events((await reply.read_all())[0])
-        return await send_body(http, writer.body)
+        service, call = self._service, CURRENT_CALL.get()
+        try:
+            generation, jobs, form, conversation = await self._prepare(http)
+        except ContextLengthError as error:
+            if not http.headers.get("originator", "").lower().startswith("codex"):
+                raise
+            # Codex always streams, and compacts its history after this event but not after a 400.
+            return web.Response(text=overflow_stream(call.explain(error)), content_type="text/event-stream")
+        with service.keeping(len(form.echo) + len(conversation), len(jobs[0].prompt)):
+            with await service.submit(generation, jobs, call) as reply:
+                keep = partial(self._keep, conversation)
+                writer = ResponseEvents(form, reply, service.engine.state.fingerprint, keep)
+                if form.stream:
+                    return await send_events(http, reply, writer)
+                await writer.events((await reply.read_all())[0])
+            return await send_body(http, writer.body)
 
     async def retrieve(self, http: web.Request) -> web.StreamResponse:
         if http.query.get("stream", "false") != "false":

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from shardline.coordinator.front.fields import JsonObject, RequestModel, brief, by_type, invalid, must_be, up_to
-from shardline.coordinator.front.grammar.builder import unusable
+from shardline.coordinator.front.grammar.builder import MAX_GRAMMAR_LENGTH, unusable
 from shardline.coordinator.front.grammar.client_lark import as_regex
-from shardline.coordinator.front.limits import MAX_TOOL_GRAMMAR_LENGTH, MAX_TOOLS
+from shardline.coordinator.front.limits import MAX_NAMESPACE_LENGTH, MAX_TOOL_GRAMMAR_LENGTH, MAX_TOOLS
 from shardline.coordinator.front.openai.logprobs import Json
 from shardline.coordinator.front.text.schemas import UnsupportedSchemaError
 from shardline.errors import InvalidRequestError
@@ -54,7 +54,7 @@ class CustomTool(RequestModel):
 
 class NamespaceTool(RequestModel):
     type: Literal["namespace"]
-    name: str
+    name: str = Field(max_length=MAX_NAMESPACE_LENGTH)
     description: str = ""
     tools: Annotated[
         list[Annotated[FunctionTool | CustomTool, by_type({"custom": CustomTool}, FunctionTool)]], up_to(MAX_TOOLS)
@@ -119,7 +119,8 @@ class ChatTools:
 
 
 def as_chat_tools(tools: Sequence[AnyTool], choice: ToolChoice) -> ChatTools:
-    functions, definitions, enforced, grammar_length = dict[str, Function](), dict[str, Json](), dict[str, Json](), 0
+    functions, definitions, enforced = dict[str, Function](), dict[str, Json](), dict[str, Json]()
+    grammar_length = regex_length = 0
     for field, namespace, preface, tool in _flattened(tools):
         if (name := ToolName(name=tool.name, namespace=namespace).full_name) in functions:
             raise invalid(f"{field}.name", tool.name, "unlike the other tools' names")
@@ -135,7 +136,10 @@ def as_chat_tools(tools: Sequence[AnyTool], choice: ToolChoice) -> ChatTools:
                 if (grammar_length := grammar_length + len(grammar.definition)) > MAX_TOOL_GRAMMAR_LENGTH:
                     raise unusable("tools", f"their grammars have over {MAX_TOOL_GRAMMAR_LENGTH} characters")
                 texts.append(f"`{CUSTOM_ARGUMENT}` must match this {grammar.syntax} grammar:\n{grammar.definition}")
-                enforced[name] = _one_string(pattern=f"^({_regex(grammar, f'{field}.format')})$")
+                regex = _regex(grammar, f"{field}.format")
+                if (regex_length := regex_length + len(regex)) > MAX_GRAMMAR_LENGTH:
+                    raise unusable("tools", "their grammars are too large once their rules are written out")
+                enforced[name] = _one_string(pattern=f"^({regex})$")
         function = {"name": name, "description": "\n\n".join(filter(None, texts)) or tool.description, **rest}
         definitions[name] = {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
