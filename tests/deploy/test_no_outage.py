@@ -70,7 +70,7 @@ class Traffic:
         return "".join(event["choices"][0]["text"] for event in events)
 
     async def expected(self):
-        for _ in range(100):  # Until the proxy has its routes.
+        for _ in range(100):  # Until the proxy listens.
             with contextlib.suppress(Exception):
                 await self.text("ingress", 1)
                 break
