@@ -19,7 +19,16 @@ from torch import Tensor
 
 from shardline.kernels.elementwise.activation import activate
 from shardline.kernels.gdn import reference
-from shardline.kernels.gdn.state import PagedShape, States, add_three, log_decay, matrix_rows, store_window, window_at
+from shardline.kernels.gdn.state import (
+    PagedShape,
+    States,
+    add_three,
+    log_decay,
+    matrix_rows,
+    narrow_to,
+    store_window,
+    window_at,
+)
 from shardline.kernels.layouts import Batch, GdnWeights, Norm
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, find_owner, power_of_two
@@ -147,7 +156,7 @@ def _gates(
         if norm_weight is not None:
             wide = inputs.to(tl.float32)
             squares += wide * wide
-            inputs = _narrow(wide * tl.load(norm_weight + column, column < HIDDEN, other=0.0), inputs.dtype)
+            inputs = narrow_to(wide * tl.load(norm_weight + column, column < HIDDEN, other=0.0), inputs.dtype)
         rows = tl.load(
             ba + gate[:, None] * HIDDEN + column, (gate[:, None] < 2 * S.value_heads) & (column < HIDDEN), 0.0
         )
@@ -155,12 +164,6 @@ def _gates(
     gates += split * (2 * S.value_heads + 1) * padded
     tl.store(gates + gate[None, :] * padded + token[:, None], sums, live[:, None] & (gate[None, :] < 2 * S.value_heads))
     tl.store(gates + 2 * S.value_heads * padded + token, tl.sum(squares, 1), live)
-
-
-@triton.jit
-def _narrow(wide: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Saturating in float16: before its norm's scale, a weighted residual stream may be out of range."""
-    return (tl.clamp(wide, -65504.0, 65504.0) if tl.float16 == DTYPE else wide).to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["first_row"])

@@ -1,4 +1,4 @@
-"""Gated DeltaNet a token at a time: decoding, verifying drafts, and replaying those that were accepted.
+"""Gated DeltaNet a token at a time: a few decodes in one launch, and replaying the drafts that were accepted.
 
 A program holds one value head's matrix in its registers, so the state crosses the memory bus once each way.
 """
@@ -10,14 +10,24 @@ from torch import Tensor
 from shardline.contracts import sampling
 from shardline.kernels.elementwise.activation import activate
 from shardline.kernels.gdn import GdnShape, reference
+from shardline.kernels.gdn.batched import decode_batch
 from shardline.kernels.gdn.chunked import prefill
-from shardline.kernels.gdn.state import add_three, locate_states, log_decay, matrix_rows, store_window, window_at
+from shardline.kernels.gdn.state import (
+    add_three,
+    convolve_window,
+    locate_states,
+    log_decay,
+    matrix_rows,
+    store_snapshot,
+    store_window,
+    window_at,
+)
 from shardline.kernels.layouts import Batch, Entries, GdnWeights, Norm, RowTable, StateCache
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, launch_dependents, power_of_two
 
 _L2_EPS, _NOT_FINITE = tl.constexpr(reference.L2_EPS), tl.constexpr(sampling.NOT_FINITE)
-_MIXED_STEP_PROGRAMS = 16  # For each head. A graph for mixed steps has hundreds of entries, which are mostly padding.
-_DECODE_REGISTERS = 128  # Two programs an SM, so that one's state is in flight while the other computes.
+_DECODE_REGISTERS = 128  # Two programs fit an SM then, or one and its neighbours' programs.
+_CAPPED_GATE_BYTES = 8192  # Of a head's rows of `ba`, which wait in registers. More would spill under that cap.
 
 
 def gated_delta_net(
@@ -26,99 +36,78 @@ def gated_delta_net(
 ) -> Tensor:  # fmt: skip
     assert qkvz.stride(1) == x.stride(1) == 1
     out, (states, paged) = qkvz.new_empty(len(qkvz), shape.values), locate_states(shape, cache, batch)
-    entries, hidden, records = len(batch.context_lens), x.shape[1], cache.records if batch.width > 1 else None
-    programs = min(entries, _MIXED_STEP_PROGRAMS) if batch.max_chunks else entries // batch.width
-    is_capped = records is None and paged.whole_matrices and gpu.platform.vendor == "nvidia"
-    capped = {"maxnreg": _DECODE_REGISTERS} if is_capped else {}
-    gpu.launch(
-        _recur, (shape.value_heads, programs), qkvz, qkvz.stride(0), x, x.stride(0), *(norm or (None, 0.0)),
-        *weights[:-1], *weights.norm, batch.entries, batch.context_lens, entries, states, cache.first_row, records,
-        cache.records.stride(0), out, S=paged, HIDDEN=hidden, SPAN=min(1024, power_of_two(hidden)), WIDTH=batch.width,
-        PLACES=power_of_two(batch.width), num_warps=8, num_stages=1, **capped,
-    )  # fmt: skip
+    entries, hidden = len(batch.context_lens), x.shape[1]
+    is_capped = (
+        gpu.platform.vendor == "nvidia" and paged.whole_matrices and 2 * hidden * x.itemsize <= _CAPPED_GATE_BYTES
+    )
+    if batch.width > 1 or not _fits_one_wave(gpu, shape.value_heads * entries, is_capped):
+        decode_batch(gpu, paged, qkvz, x, norm, batch, states, cache, weights, out)
+    else:
+        gpu.launch(
+            _recur, (shape.value_heads, entries), qkvz, qkvz.stride(0), x, x.stride(0), *(norm or (None, 0.0)),
+            *weights[:-1], *weights.norm, batch.entries, batch.context_lens, states, cache.first_row, out, S=paged,
+            HIDDEN=hidden, SPAN=min(1024, power_of_two(hidden)), num_warps=8, num_stages=1,
+            **({"maxnreg": _DECODE_REGISTERS} if is_capped else {}),
+        )  # fmt: skip
     if batch.max_chunks:
         prefill(gpu, paged, qkvz, x, norm, batch, states, cache.first_row, weights, out)
     return out
 
 
-@triton.jit(do_not_specialize=["count", "first_row"])
+def _fits_one_wave(gpu: Launcher, programs: int, is_capped: bool) -> bool:
+    return programs <= gpu.platform.sms * (2 if is_capped else 1)
+
+
+@triton.jit(do_not_specialize=["first_row"])
 def _recur(
     qkvz: tl.tensor, stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor,
     ba: tl.tensor, conv: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, out_weight: tl.tensor, out_eps: tl.tensor,
-    entries: tl.tuple, context_lens: tl.tensor, count: tl.tensor, states: tl.tuple, first_row: tl.tensor,
-    records: tl.tensor, record_stride: tl.tensor, out: tl.tensor, S: tl.constexpr, HIDDEN: tl.constexpr,
-    SPAN: tl.constexpr, WIDTH: tl.constexpr, PLACES: tl.constexpr, PDL: tl.constexpr,
+    entries: tl.tuple, context_lens: tl.tensor, states: tl.tuple, first_row: tl.tensor, out: tl.tensor, S: tl.constexpr,
+    HIDDEN: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes the entries of one token. With `records`, it takes WIDTH of them in a row and leaves the state as it was.
-
-    Only an earlier pass wrote the state, so it is read before await_inputs, as the weights are.
-    """
+    """Takes the entries of one token. Only an earlier pass wrote the state, so it is read before await_inputs."""
     launch_dependents(PDL)  # The output projection may start to read its weights.
-    head, key, value = tl.program_id(0), tl.arange(0, S.key_dim), tl.arange(0, S.value_dim)
+    head, entry, key, value = tl.program_id(0), tl.program_id(1), tl.arange(0, S.key_dim), tl.arange(0, S.value_dim)
     both = tl.arange(0, 2 * S.key_dim)  # The query, then the key.
     qk_channel = both // S.key_dim * S.keys + head // S.group * S.key_dim + both % S.key_dim
-    v_first = 2 * S.keys + head * S.value_dim  # A head's values fill one state row of the window.
-    v_channel = v_first + value
-    for entry in tl.range(tl.program_id(1) * WIDTH, count, tl.num_programs(1) * WIDTH, disable_licm=True):
-        first, row = tl.load(entries.starts + entry), tl.load(entries.rows + entry)
-        position = tl.load(context_lens + entry) - 1
-        if (position >= 0) & (tl.load(entries.starts + entry + 1) == first + 1):
-            blocks = states.state_blocks + row * S.state_blocks
-            gate_rows = _load_gate_rows(ba + head * HIDDEN, S.value_heads * HIDDEN, HIDDEN, SPAN)
-            matrix_at = matrix_rows(states.memory, blocks, first_row, head, S)[:, None] + value[None, :]
-            matrix = tl.load(matrix_at, position > 0, other=0.0, eviction_policy="evict_first")
-            qk_taps, qk_sums = _load_window(conv, states.memory, blocks, first_row, position, qk_channel, 0, S)
-            v_taps, v_sums = _load_window(conv, states.memory, blocks, first_row, position, v_first, value, S)
-            qk_slot = window_at(states.memory, blocks, first_row, position, qk_channel, S)
-            v_slot = window_at(states.memory, blocks, first_row, position, v_first, S) + value
-            rate, bias, scales = tl.load(a_log + head), tl.load(dt_bias + head), tl.load(out_weight + value)
-            snapshot_at, places = tl.load(states.snapshot_at + row), 1
-            if WIDTH > 1:
-                place = tl.arange(0, PLACES)
-                places = tl.sum((tl.load(context_lens + entry + place, place < WIDTH, other=0) > 0).to(tl.int32))
-            await_inputs(PDL)
+    v_channel = 2 * S.keys + head * S.value_dim + value
+    token, row = tl.load(entries.starts + entry).to(tl.int64), tl.load(entries.rows + entry)
+    position = tl.load(context_lens + entry) - 1
+    if (position >= 0) & (tl.load(entries.starts + entry + 1) == token + 1):
+        blocks = states.state_blocks + row * S.state_blocks
+        gate_rows = _load_gate_rows(ba + head * HIDDEN, S.value_heads * HIDDEN, HIDDEN, SPAN)
+        matrix_at = matrix_rows(states.memory, blocks, first_row, head, S)[:, None] + value[None, :]
+        matrix = tl.load(matrix_at, position > 0, other=0.0, eviction_policy="evict_first")
+        qk_taps, qk = convolve_window(conv, states.memory, blocks, first_row, position, 0, qk_channel, S)
+        v_taps, v = convolve_window(conv, states.memory, blocks, first_row, position, 0, v_channel, S)
+        qk_slot = window_at(states.memory, blocks, first_row, position, qk_channel, S)
+        v_slot = window_at(states.memory, blocks, first_row, position, v_channel, S)
+        rate, bias, scales = tl.load(a_log + head), tl.load(dt_bias + head), tl.load(out_weight + value)
+        snapshot_at, inputs = tl.load(states.snapshot_at + row), qkvz + token * stride
+        await_inputs(PDL)
 
-            for index in range(places):
-                token = (first + index).to(tl.int64)
-                qk_input = tl.load(qkvz + token * stride + qk_channel).to(tl.float32)
-                v_input = tl.load(qkvz + token * stride + v_channel).to(tl.float32)
-                z = tl.load(qkvz + token * stride + S.values + v_channel).to(tl.float32)
-                b, a = _project_gates(x + token * x_stride, norm_weight, eps, gate_rows, HIDDEN, SPAN)
-                qk, qk_sums = _convolve(qk_taps, qk_sums, qk_input)
-                v, v_sums = _convolve(v_taps, v_sums, v_input)
-                q, k = tl.split(tl.reshape(qk, (2, key.shape[0])).T)
+        qk_input, v_input = tl.load(inputs + qk_channel).to(tl.float32), tl.load(inputs + v_channel).to(tl.float32)
+        z = tl.load(inputs + S.values + v_channel).to(tl.float32)
+        b, a = _project_gates(x + token * x_stride, norm_weight, eps, gate_rows, HIDDEN, SPAN)
+        qk, v = activate(qk + qk_taps[0] * qk_input, 1.0, "silu"), activate(v + v_taps[0] * v_input, 1.0, "silu")
+        q, k = tl.split(tl.reshape(qk, (2, key.shape[0])).T)
 
-                # The old matrix is read with the query too, so that both reductions share their barriers.
-                by_q, by_k = tl.split(tl.sum(tl.join(matrix * q[:, None], matrix * k[:, None]), 0))
-                q_q, k_k, q_k = tl.reduce((q * q, k * k, q * k), 0, add_three)
-                q_scale, k_scale = tl.rsqrt(q_q + _L2_EPS) * S.key_dim**-0.5, tl.rsqrt(k_k + _L2_EPS)
-                decay = tl.exp(log_decay(a, rate, bias))
-                update = tl.sigmoid(b) * (v - decay * k_scale * by_k)
-                result = q_scale * (decay * by_q + q_k * k_scale * update)
-                result *= tl.rsqrt(tl.sum(result * result) / S.value_dim + out_eps) * scales.to(tl.float32)
-                tl.store(out + token * S.values + head * S.value_dim + value, activate(z, result, "silu"))
-                matrix = decay * matrix + (k * k_scale)[:, None] * update[None, :]
-
-                leads = head % S.group == 0
-                if records is None:
-                    tl.store(qk_slot, qk_input, leads)
-                    tl.store(v_slot, v_input)
-                else:
-                    record = records + token * record_stride
-                    tl.store(record + qk_channel, qk_input, leads)
-                    tl.store(record + v_channel, v_input)
-                    tl.store(record + S.channels + head // S.group * S.key_dim + key, k * k_scale, leads)
-                    tl.store(record + S.channels + S.keys + head * S.value_dim + value, update)
-                    tl.store(record + S.channels + S.keys + S.values + head, decay)
-
-            if records is None:
-                tl.store(matrix_at, matrix)
-                if position + 1 == snapshot_at:
-                    copy = states.snapshot_blocks + row * S.state_blocks
-                    tl.store(matrix_rows(states.memory, copy, first_row, head, S)[:, None] + value[None, :], matrix)
-                    inputs = qkvz + first.to(tl.int64) * stride
-                    store_window(states.memory, blocks, copy, first_row, inputs, stride, position, position + 1, S)
-    if head + tl.program_id(1) == 0:
+        # The old matrix is read with the query too, so that both reductions share their barriers.
+        by_q, by_k = tl.split(tl.sum(tl.join(matrix * q[:, None], matrix * k[:, None]), 0))
+        q_q, k_k, q_k = tl.reduce((q * q, k * k, q * k), 0, add_three)
+        q_scale, k_scale = tl.rsqrt(q_q + _L2_EPS) * S.key_dim**-0.5, tl.rsqrt(k_k + _L2_EPS)
+        decay = tl.exp(log_decay(a, rate, bias))
+        update = tl.sigmoid(b) * (v - decay * k_scale * by_k)
+        result = q_scale * (decay * by_q + q_k * k_scale * update)
+        result *= tl.rsqrt(tl.sum(result * result) / S.value_dim + out_eps) * scales.to(tl.float32)
+        tl.store(out + token * S.values + head * S.value_dim + value, activate(z, result, "silu"))
+        matrix = decay * matrix + (k * k_scale)[:, None] * update[None, :]
+        tl.store(qk_slot, qk_input, head % S.group == 0)
+        tl.store(v_slot, v_input)
+        tl.store(matrix_at, matrix)
+        if position + 1 == snapshot_at:
+            store_snapshot(states, row, first_row, head, value, matrix, inputs, position, S)
+    if head + entry == 0:
         await_inputs(PDL)
 
 
@@ -150,34 +139,6 @@ def _project_gates(
     b, a, squares = tl.reduce((b, a, squares), 0, add_three)
     scale = 1.0 if norm_weight is None else tl.rsqrt(squares / HIDDEN + eps)
     return b * scale, a * scale
-
-
-@triton.jit
-def _load_window(
-    conv: tl.tensor, memory: tl.tensor, blocks: tl.tensor, first_row: tl.tensor, position: tl.tensor,
-    channel: tl.tensor, run: tl.tensor, S: tl.constexpr,
-) -> tuple[tl.tuple, tl.tuple]:  # fmt: skip
-    """The weights of `channel + run`, newest first, and what the inputs before `position` add to each later output."""
-    taps: tl.tuple = ()
-    sums: tl.tuple = ()
-    for back in tl.static_range(tl.constexpr(S.taps)):
-        taps += (tl.load(conv + (S.taps - 1 - back) * S.channels + channel + run).to(tl.float32),)
-        sums += (tl.zeros(taps[0].shape, tl.float32),)
-    for oldest in tl.static_range(len(taps) - 1):
-        past = position + (oldest + 1 - S.taps)
-        kept = tl.load(window_at(memory, blocks, first_row, past, channel, S) + run, past >= 0, other=0.0)
-        sums = _convolve(taps, sums, kept)[1]
-    return taps, sums
-
-
-@triton.jit
-def _convolve(taps: tl.tuple, sums: tl.tuple, latest: tl.tensor) -> tuple[tl.tensor, tl.tuple]:
-    """Take one input. Returns the output after SiLU, and the next `sums`, of which a decode keeps one in registers."""
-    after: tl.tuple = ()
-    for back in tl.static_range(1, len(taps)):
-        after += (sums[back] + latest * taps[back],)
-    after += (tl.zeros(latest.shape, tl.float32),)
-    return activate(sums[0] + latest * taps[0], 1.0, "silu"), after
 
 
 def replay_gdn(

@@ -94,6 +94,39 @@ def store_window(
 
 
 @triton.jit
+def store_snapshot(
+    states: tl.tuple, row: tl.tensor, first_row: tl.tensor, head: tl.tensor, value: tl.tensor, matrix: tl.tensor,
+    inputs: tl.tensor, position: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program's share of the snapshot after a decode, whose convolution took `inputs`."""
+    blocks, copy = states.state_blocks + row * S.state_blocks, states.snapshot_blocks + row * S.state_blocks
+    tl.store(matrix_rows(states.memory, copy, first_row, head, S)[:, None] + value[None, :], matrix)
+    store_window(states.memory, blocks, copy, first_row, inputs, 0, position, position + 1, S)
+
+
+@triton.jit
+def convolve_window(
+    conv: tl.tensor, memory: tl.tensor, blocks: tl.tensor, first_row: tl.tensor, position: tl.tensor, place: tl.tensor,
+    channel: tl.tensor, S: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:  # fmt: skip
+    """The weights, newest first, and what the window adds at `position`, which is `place` tokens past the state."""
+    taps: tl.tuple = ()
+    total = tl.zeros(channel.shape, tl.float32)
+    for back in tl.static_range(tl.constexpr(S.taps)):
+        taps += (tl.load(conv + (S.taps - 1 - back) * S.channels + channel).to(tl.float32),)
+        if back:
+            at = window_at(memory, blocks, first_row, position - back, channel, S)
+            total += taps[back] * tl.load(at, (back > place) & (back <= position), other=0.0)
+    return taps, total
+
+
+@triton.jit
+def narrow_to(wide: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Saturating in float16: before its norm's scale, a weighted residual stream may be out of range."""
+    return (tl.clamp(wide, -65504.0, 65504.0) if tl.float16 == DTYPE else wide).to(DTYPE)
+
+
+@triton.jit
 def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
     shifted = a + dt_bias
     return -tl.exp(a_log) * (tl.maximum(shifted, 0.0) + tl.log(1 + tl.exp(-tl.abs(shifted))))

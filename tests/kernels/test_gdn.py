@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shardline.contracts.sampling import NO_TOKEN, REJECTED
-from shardline.kernels.gdn import chunked
+from shardline.kernels.gdn import batched, chunked, recurrent
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, assert_close, on_gpu, randn
 from tests.kernels.gdn_cases import LAYERS, ONE_HEAD, QWEN_27B, QWEN_35B, TINY, WIDE_KEYS, gdn_step, stored_state
 from tests.serving import full
@@ -14,6 +14,14 @@ DECODES = [(0, 1), (9, 1), (2, 1), (31, 1), (40, 1)], {3: 32, 4: 48}
 MIXED = [(31, 1), (5, 9), (15, 4), (1, 2), (27, 5), (20, 3), (0, 100)], {0: 32, 2: 16, 4: 32, 5: 16, 6: 80}
 SHORT_CHUNKS = [(15, 20), (5, 2), (0, 2)], {0: 16}
 LONG = [(7, 1)] * 18 + [(0, 400), (300, 130)], {18: 336, 19: 368}
+MANY = [(at, 1) for at in range(35)], {15: 16, 31: 32}
+MANY_MIXED = [*MANY[0][:18], (0, 2)], {15: 16}
+
+
+@pytest.fixture(autouse=True)
+def small_heads_are_split_too(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(batched, "advance_tiles", lambda _: batched.AdvanceTiles(16))
 
 
 def error(actual, exact):
@@ -43,11 +51,15 @@ def outcomes(ops, call):
 
 # In blocks of 40 state rows, matrices straddle blocks.
 @pytest.mark.parametrize(
-    ("model", "step", "normed", "block_rows"),
-    [(ONE_HEAD, DECODES, False, 40), (ONE_HEAD, SHORT_CHUNKS, False, 40), full(WIDE_KEYS, DECODES, True, 64),
-     full(WIDE_KEYS, MIXED, False, 40), full(TINY, MIXED, True, 64), on_gpu(QWEN_35B, MIXED, False, 200)],
+    ("model", "step", "normed", "block_rows", "one_launch"),
+    [(ONE_HEAD, DECODES, False, 40, True), (ONE_HEAD, DECODES, False, 40, False),
+     (ONE_HEAD, SHORT_CHUNKS, False, 40, True), full(WIDE_KEYS, DECODES, True, 64, True),
+     full(WIDE_KEYS, DECODES, True, 64, False), full(ONE_HEAD, MANY_MIXED, False, 64, False),
+     full(WIDE_KEYS, MIXED, False, 40, True), full(TINY, MIXED, True, 64, False),
+     on_gpu(QWEN_35B, MIXED, False, 200, True), on_gpu(QWEN_35B, MIXED, False, 200, False)],
 )  # fmt: skip
-def test_a_step_in_float32(fused, model, step, normed, block_rows):
+def test_a_step_in_float32(fused, monkeypatch, model, step, normed, block_rows, one_launch):
+    monkeypatch.setattr(recurrent, "_fits_one_wave", lambda *_: one_launch)
     call = gdn_step(model, step[0], torch.float32, step[1], frozen=[1], padding=2, block_rows=block_rows)[0]
     call = call._replace(norm=None) if normed else call
     actual, expected = outcomes(fused, call.copied()), outcomes(REFERENCE, call)
@@ -58,11 +70,12 @@ def test_a_step_in_float32(fused, model, step, normed, block_rows):
 
 @pytest.mark.parametrize("alike", [False, True], ids=["random keys", "keys alike"])
 @pytest.mark.parametrize(
-    ("model", "step"),
-    [full(TINY, LONG), on_gpu(QWEN_27B, LONG), on_gpu(QWEN_35B, MIXED),
-     on_gpu(QWEN_27B, DECODES)],
+    ("model", "step", "one_launch"),
+    [full(TINY, LONG, False), on_gpu(QWEN_27B, LONG, False), on_gpu(QWEN_35B, MIXED, True),
+     on_gpu(QWEN_27B, DECODES, True), on_gpu(QWEN_27B, MANY, False)],
 )  # fmt: skip
-def test_16_bits_are_about_as_accurate_as_torch(fused, monkeypatch, model, step, alike):
+def test_16_bits_are_about_as_accurate_as_torch(fused, monkeypatch, model, step, one_launch, alike):
+    monkeypatch.setattr(recurrent, "_fits_one_wave", lambda *_: one_launch)
     if not ON_GPU:  # Hopper's tiles are the largest, and so the least accurate.
         monkeypatch.setattr(chunked, "prefill_tiles", lambda *_: chunked.PrefillTiles())
     call = gdn_step(model, step[0], HALF, step[1], frozen=[1], padding=2, block_rows=256)[0]
