@@ -5,9 +5,8 @@ would take microseconds, and hand the interpreter to another reading thread besi
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,22 +65,6 @@ class Slice(NamedTuple):
         strides = None if values.flags.c_contiguous else values.strides
         offset = self.offset + first * whole.strides[0]
         return self._replace(offset=offset, shape=values.shape, nbytes=values.nbytes, strides=strides)
-
-
-def stack_evenly_spaced(slices: list[Slice]) -> Iterator[Slice]:
-    """Slices of one geometry, in the files' order, as few with a new first axis."""
-    start, inner = 0, slices[0].values.strides
-    while start < len(slices):
-        first, count = slices[start], 1
-        step = slices[start + 1].offset - first.offset if start + 1 < len(slices) else 0
-        for each in islice(slices, start + 1, None):
-            if each.file is not first.file or each.offset != first.offset + count * step:
-                break
-            count += 1
-        step = step if count > 1 else first.nbytes
-        strides = (step, *inner) if first.strides or step != first.nbytes else None
-        yield first._replace(shape=(count, *first.shape), nbytes=count * first.nbytes, strides=strides)
-        start += count
 
 
 class _MappedFile:

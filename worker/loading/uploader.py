@@ -167,10 +167,6 @@ def _batch(copies: list[Copy]) -> Iterator[_Batch]:
             yield batch
             batch, at, joins = _Batch(), 0, False
         used, read_file, read_end = at + size, None if strides else file, offset + size
-        if strides and (row := size // len(target)) >= _GAP_BYTES and not source.cut(0).strides:
-            starts = range(at, used, row)  # Long rows that lie apart, such as a stack of experts.
-            batch.reads += [(file, offset + index * strides[0], each, each + row) for index, each in enumerate(starts)]
-            source = source._replace(strides=None)
         batch.copies.append((target, source, at))
         if joins:
             batch.reads[-1] = (*batch.reads[-1][:3], used)

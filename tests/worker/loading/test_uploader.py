@@ -15,7 +15,7 @@ from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Part, Plain
 from shardline.errors import ConfigError
 from shardline.worker.loading import uploader
-from shardline.worker.loading.reader import Reader, stack_evenly_spaced
+from shardline.worker.loading.reader import Reader
 from shardline.worker.loading.weights import Weights
 
 DTYPES = {"same": torch.bfloat16, "wider": torch.float32, "other": torch.float16, "fp8": torch.float8_e4m3fn}
@@ -53,19 +53,6 @@ def test_slices_of_every_kind_equal_the_files(tmp_path, monkeypatch, device, sha
         expected = stored[:, held_rows.start : held_rows.stop, held_columns.start : held_columns.stop]
         assert torch.equal(values.float(), expected), (name, held_rows, held_columns)
     assert progress == sorted(progress) and progress[-1] == (weights.bytes, weights.bytes)
-
-
-@pytest.mark.parametrize("columns", [range(256), range(8, 24)])
-def test_evenly_spaced_tensors_are_copied_as_one(tmp_path, columns):
-    tensors = {name: torch.randn(100, 256) for name in "abcdefgh"}
-    save_file(tensors, tmp_path / "model.safetensors")
-    stacks = list(stack_evenly_spaced(Reader(read_headers(tmp_path)).slices(list("acefg"), range(100), columns)))
-    assert [each.shape[0] for each in stacks] == [3, 2]
-    target = torch.empty(5, 100, len(columns))
-    with uploader.Uploader(target.device) as copier:
-        for piece in copier.start(list(zip(target.split([3, 2]), stacks, strict=True))):
-            piece.result()
-    assert torch.equal(target, torch.stack([tensors[name][:, columns.start : columns.stop] for name in "acefg"]))
 
 
 def copy_out(file, target, meanwhile=lambda: None):

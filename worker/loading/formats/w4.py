@@ -23,7 +23,7 @@ from shardline.kernels.w4_packing import (
 )
 from shardline.worker.loading.formats import QuantisedLoader, Storage
 from shardline.worker.loading.noise import Noise
-from shardline.worker.loading.reader import TORCH_DTYPES, Reader, stack_evenly_spaced
+from shardline.worker.loading.reader import TORCH_DTYPES, Reader
 from shardline.worker.loading.uploader import Copy
 
 BYTES_AT_ONCE = 128 * 2**20  # Of codes. Repacking takes three times this, and a copy of one matrix if that is larger.
@@ -39,13 +39,9 @@ class _Staged(NamedTuple):
     part: Part  # The first expert's.
     scheme: Scheme
     tensors: dict[str, Tensor]  # By role.
-    places: dict[str, Tensor]  # Where each expert is in a tensor that has them in the files' order.
 
     def copy_to(self, device: torch.device) -> "_Staged":
-        tensors = {role: each.to(device, copy=role not in self.places) for role, each in self.tensors.items()}
-        for role, places in self.places.items():  # As bytes, since few ops take FP8.
-            tensors[role] = tensors[role].view(torch.uint8)[places].view(tensors[role].dtype)
-        return self._replace(tensors=tensors, places={})
+        return self._replace(tensors={role: each.to(device, copy=True) for role, each in self.tensors.items()})
 
 
 class W4Loader(QuantisedLoader):
@@ -135,7 +131,7 @@ class W4Loader(QuantisedLoader):
 
 def _stage(reader: Reader, experts: tuple[_Held, ...], room: dict[str, Tensor], copies: list[Copy]) -> _Staged:
     """Add copies of one projection's tensors into the unused bytes of `room`. The rest is read into host memory."""
-    (part, first), tensors, places = experts[0], {}, {}
+    (part, first), tensors = experts[0], {}
     for role in filter(first.tensors.__contains__, _ROLES):
         runs = first.scheme.slices(role, part.shape, part.rows, part.columns)
         if part.expert:
@@ -145,19 +141,14 @@ def _stage(reader: Reader, experts: tuple[_Held, ...], room: dict[str, Tensor], 
         dtype, size, free = sources[0].torch_dtype, len(sources) * sources[0].nbytes, room.get(role)
         if free is not None and size <= len(free) and free.storage_offset() % dtype.itemsize == 0:
             tensors[role], room[role] = free[:size].view(dtype).view(len(sources), *sources[0].shape), free[size:]
-            # Python's work on a copy for each expert would take longer than the copy.
-            order = sorted(range(len(sources)), key=lambda at: (id(sources[at].file), sources[at].offset))
-            stacks = list(stack_evenly_spaced([sources[at] for at in order]))
-            copies += zip(tensors[role].split_with_sizes([each.shape[0] for each in stacks]), stacks, strict=True)
-            if len(order) > 1:
-                places[role] = torch.tensor(order).argsort()
+            copies += zip(tensors[role].unbind(), sources, strict=True)
         else:
             tensors[role] = torch.stack([source.tensor() for source in sources])
     tensors["codes"] = tensors["codes"].flatten(2)
     if "tensor_scale" in first.tensors:
         scales = [_tensor_scale(reader, encoding) for _, encoding in experts]
         tensors["tensor_scale"] = torch.tensor(scales, dtype=torch.float32)[:, None]
-    return _Staged(part, first.scheme, tensors, places)
+    return _Staged(part, first.scheme, tensors)
 
 
 def _tensor_scale(reader: Reader, encoding: Encoding) -> float:
@@ -197,7 +188,7 @@ def _repack(staged: _Staged, matrix: W4Matrix, rows: slice) -> None:
 
 def _spread(staged: _Staged, role: str, group: int) -> Tensor:
     """The "scales" or "zeros" as [experts, groups, outputs], repeated for a `group` that divides the stored one."""
-    (part, scheme, tensors, _), layout = staged, staged.scheme.layout
+    (part, scheme, tensors), layout = staged, staged.scheme.layout
     grid = tensors[role] if layout.inputs_first else tensors[role].mT
     if role == "zeros":
         grid = _by_output(grid, staged) + layout.zero_offset
