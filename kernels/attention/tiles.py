@@ -20,7 +20,7 @@ def prefill_tiles(
 ) -> AttentionTiles:
     """`plain_pages`: keys and values are in the queries' 16-bit dtype, and their widths are powers of two."""
     if platform.is_hopper and head_bytes <= 256:
-        if block_size >= 64 and plain_pages:
+        if block_size >= 64 and plain_pages and head_bytes == 256:
             return AttentionTiles(128, 64, 4, 2, tma=True)
         return AttentionTiles(128, 64, 8, 5)
     if platform.is_hopper and head_bytes <= 1024 and itemsize == 2:  # Half of the registers hold the outputs.

@@ -1,8 +1,9 @@
 // A persistent GEMM for 4-bit weights, dense or grouped by expert, for any M. Weights are dequantised in registers, so
 // they are WGMMA's left operand, and the tokens are its N. A tile is 64 rows for each of CONSUMERS warpgroups, by TOKENS.
 // The host also defines OUTPUTS, GATED, CHOICES, EXPERTS (0 if dense), STEP (inputs a stage), STAGES and,
-// for the WGMMA of its width, OPERANDS and SUMS.
+// for the WGMMA of its width, OPERANDS and SUMS. If SORTED, x has the rows of all experts' token tiles, end to end.
 
+constexpr bool GATHERS = EXPERTS && !SORTED;
 constexpr int HALF = 32 * CONSUMERS, TILE_OUTPUTS = GATED ? HALF : 2 * HALF;  // A gated tile's second half is its ups.
 constexpr int OUTPUT_TILES = (OUTPUTS + TILE_OUTPUTS - 1) / TILE_OUTPUTS, ROWS = OUTPUTS * (1 + GATED);
 constexpr int STEPS = (INPUTS + STEP - 1) / STEP, CHUNKS = STEP / 64, STEP_GROUPS = STEP / GROUP;
@@ -24,6 +25,7 @@ struct Tile {
   int number = blockIdx.x - gridDim.x, expert = 0;
   int place, first_output, first, count;  // It has members `first` onwards of the expert's `count` pairs.
   int split, begin, end;                  // Split-K: its steps.
+  int first_row;                          // In x, unless the tile gathers.
 
   // Returns whether this block has another tile. With experts, for a whole warp.
   INLINE bool advance(const Shared& shared, int tokens, u32 splits) {
@@ -44,6 +46,7 @@ struct Tile {
     }
     const u32 within = own - first_tile * OUTPUT_TILES;
     first_output = within / tiles * TILE_OUTPUTS, first = ((EXPERTS ? 0 : first_tile) + within % tiles) * TOKENS;
+    first_row = (first_tile + within % tiles) * TOKENS;
     return true;
   }
 
@@ -68,7 +71,7 @@ INLINE void load_tiles(Shared& shared, const Sources& from, int tokens, int spli
   Tile tile;
   for (u32 turn = 0; tile.advance(shared, tokens, splits);) {
     int offsets[TOKENS / 8];  // Of this thread's tokens in x, in 16 bytes; negative for none.
-    if (EXPERTS && inputs) UNROLLED (int i = 0; i < TOKENS / 8; i++) {
+    if (GATHERS && inputs) UNROLLED (int i = 0; i < TOKENS / 8; i++) {
       // The gate-up GEMM reads tokens; the down GEMM reads (token, choice) pairs.
       const int pair = tile.pair(from.pairs, tokens, token + 8 * i);
       offsets[i] = pair < 0 ? -1 : u32(pair) / (GATED && EXPERTS ? CHOICES : 1) * (INPUTS / 8);
@@ -77,7 +80,7 @@ INLINE void load_tiles(Shared& shared, const Sources& from, int tokens, int spli
     ROLLED (int step = tile.begin; step < tile.end; step++, turn++) {
       const int stage = turn % STAGES;
       Barrier& filled = shared.ring.claim(turn);
-      if (EXPERTS && !inputs) __syncwarp();  // No barrier waits for the idle lanes, which could miss a phase.
+      if (EXPERTS && (SORTED || !inputs)) __syncwarp();  // No barrier waits for the idle lanes, which could miss a phase.
       if (!inputs && threadIdx.x == 0) {
         filled.arrive_expecting(sizeof(shared.words[0]) + 2 * STEP_GROUPS * HALF * (sizeof(scale_t) + ZERO_POINTS));
         UNROLLED (int half = 0; half < 2; half++) {
@@ -88,20 +91,18 @@ INLINE void load_tiles(Shared& shared, const Sources& from, int tokens, int spli
         }
       }
       if (!inputs) continue;
-      if (!EXPERTS) {
+      if (!GATHERS) {
+        if (threadIdx.x != 64) continue;
         filled.arrive_expecting(sizeof(shared.x[0]));
         UNROLLED (int chunk = 0; chunk < CHUNKS; chunk++)
-          copy_box(from.x_map, shared.x[stage][chunk], filled, step * STEP + chunk * 64, tile.first, 0);
+          copy_box(from.x_map, shared.x[stage][chunk], filled, step * STEP + chunk * 64, tile.first_row, 0);
         continue;
       }
       const uint4* source = (const uint4*)from.x + step * (STEP / 8) + piece;
       char* targets = &shared.x[stage][0][token][(piece ^ token) * 16];
       UNROLLED (int i = 0; i < TOKENS / 8; i++) UNROLLED (int chunk = 0; chunk < CHUNKS; chunk++) {
-        char* target = targets + (chunk * TOKENS + 8 * i) * 128;
-        if (INPUTS % STEP && step * STEP + chunk * 64 + piece * 8 >= INPUTS)
-          zero_16(target, from.x);
-        else if (offsets[i] >= 0)
-          copy_16(target, source + offsets[i] + 8 * chunk);
+        const bool inside = INPUTS % STEP == 0 || step * STEP + chunk * 64 + piece * 8 < INPUTS;
+        if (offsets[i] >= 0) copy_16(targets + (chunk * TOKENS + 8 * i) * 128, source + offsets[i] + 8 * chunk, inside);
       }
       filled.arrive_after_copies();
     }
@@ -137,7 +138,7 @@ INLINE void sum_tile(float (&sums)[TOKENS / 2], Shared& shared, u32& turn, int s
   u32 weights[2][16];
   ROLLED (int step = 0; step < steps; step++, turn++) {
     shared.ring.await(turn);
-    if (EXPERTS) publish_operands();
+    if (GATHERS) publish_operands();
     Dequantiser rows[2];
     UNROLLED (int chunk = 0; chunk < CHUNKS; chunk++) {
       dequantise(weights[chunk % 2], rows, shared, turn % STAGES, chunk);
@@ -209,7 +210,7 @@ struct Epilogue {
   }
 };
 
-// A dense GEMM reads its tokens through `x_map`, and experts gather theirs from `x`. Without `scratch`, split-K
+// Tokens are gathered from `x`, or else read through `x_map`. Without `scratch`, split-K
 // partial sums are left to the next op.
 extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void gemm_w4_sm90(
     const __grid_constant__ TensorMap words, const __grid_constant__ TensorMap scales,
@@ -220,7 +221,7 @@ extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void gemm_w4_s
   Shared& shared = *(Shared*)memory;
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   let_next_kernel_start();
-  if (threadIdx.x == 0) shared.ring.prepare(EXPERTS ? 1 + 64 : 2);
+  if (threadIdx.x == 0) shared.ring.prepare(GATHERS ? 1 + 64 : 2);
   __syncthreads();
   if (EXPERTS) splits = 1, await_inputs(), shared.experts.list(counts, held);
 
@@ -231,7 +232,7 @@ extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void gemm_w4_s
     if (!EXPERTS && threadIdx.x == 64) prefetch_map(x_map), await_inputs();
     // The first warp copies weights, without waiting for earlier kernels if it can. The last two copy tokens.
     if (threadIdx.x < (EXPERTS ? 32 : 1)) load_tiles(shared, from, tokens, splits, false);
-    if (EXPERTS ? threadIdx.x >= 64 : threadIdx.x == 64) load_tiles(shared, from, tokens, splits, true);
+    if (threadIdx.x - 64 < (GATHERS ? 64 : EXPERTS ? 32 : 1)) load_tiles(shared, from, tokens, splits, true);
   } else {
     if (MOVES_REGISTERS) take_registers<CONSUMERS == 2 ? 224 : 152>();
     Tile tile;

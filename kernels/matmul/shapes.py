@@ -99,19 +99,26 @@ class Partition(NamedTuple):
 
     rows: int  # Of weights, for each block.
     splits: int  # Split-K.
+    rounds: int = 1  # The tiles that a block takes, one after another.
 
 
 @cache
 def small_m_partition(matmul: Matmul, sms: int) -> Partition | None:
-    """The one that keeps most SMs busy in a single wave. None if none fills two thirds of them."""
+    """The one that keeps most SMs busy. None if none fills two thirds of them."""
     blocks = {}
     # FP8 takes half as many registers again.
     for rows in (96, 128) if matmul.group and matmul.tokens > 192 else (96, 128, 192):
         tiles, rest = divmod(matmul.rows, rows)
-        if not rest and rows // (1 + matmul.gated) % 32 == 0 and 0 < tiles <= sms:
+        if rest or not tiles or rows // (1 + matmul.gated) % 32:
+            continue
+        if tiles <= sms:
             splits = min(4, sms // tiles) if matmul.partials else 1
             blocks[Partition(rows, splits)] = tiles * splits
-    return max((way for way in blocks if 3 * blocks[way] >= 2 * sms), key=blocks.__getitem__, default=None)
+        elif matmul.group and matmul.tokens <= 128 and tiles <= 4 * sms:  # Triton's last wave would be nearly empty.
+            rounds = -(-tiles // sms)
+            blocks[Partition(rows, 1, rounds)] = -(-tiles // rounds)
+    ways = (way for way in blocks if 3 * blocks[way] >= 2 * sms)
+    return max(ways, key=lambda way: (way.rounds == 1, blocks[way]), default=None)
 
 
 def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:

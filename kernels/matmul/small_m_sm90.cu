@@ -1,5 +1,6 @@
 // A dense GEMM for small M, which is bound by reading the weights. A block takes ROWS rows of them, for all tokens and
 // for one of PARTS split-K ranges, whose partial sums the next op adds up. A GATED block has gates, then their ups.
+// With more tiles than SMs, it takes up to ROUNDS of them in a row, and PARTS is 1.
 // The host also defines INPUTS, OUTPUTS, FP8 (scaled in blocks of 128 x 128), TOKENS, GROUPS, and the pipelines' depths.
 //
 // One producer warp copies weights, starting while earlier kernels still run. Another copies the tokens, which GROUPS
@@ -13,27 +14,31 @@ constexpr int REGISTERS = SLABS * ROWS / 2 + FP8 * AT_ONCE / 2 + 24;
 
 struct Shared {
   char weights[WEIGHT_STAGES][ROWS][128], inputs[INPUT_STAGES][TOKENS][128];
-  float input_scales[INPUT_STAGES][FP8 ? TOKENS : 1], weight_scales[FP8 ? STEPS / PARTS + 1 : 1][ROWS / 32];
+  float input_scales[INPUT_STAGES][FP8 ? TOKENS : 1], weight_scales[FP8 ? (STEPS / PARTS + 1) * ROUNDS : 1][ROWS / 32];
   Ring<WEIGHT_STAGES, 4 * GROUPS> weight_ring;
   Ring<INPUT_STAGES, 4 * GROUPS> input_ring;
 };
 
 struct Share {
-  int tile = blockIdx.x % TILES, part = blockIdx.x / TILES;
+  static constexpr int BLOCKS = (TILES + ROUNDS - 1) / ROUNDS;  // Of one part.
+  int first_tile = blockIdx.x % BLOCKS * ROUNDS, part = blockIdx.x / BLOCKS;
   int first_step = part * STEPS / PARTS, steps = (part + 1) * STEPS / PARTS - first_step;
+  int turns = ROUNDS == 1 ? steps : min(ROUNDS, TILES - first_tile) * STEPS;  // The steps of all its tiles.
 
-  INLINE int weight_row(int row) const {
-    return tile * TILE_OUTPUTS + row % TILE_OUTPUTS + row / TILE_OUTPUTS * OUTPUTS;
+  INLINE int tile(int turn) const { return ROUNDS == 1 ? first_tile : first_tile + turn / STEPS; }
+  INLINE int step(int turn) const { return ROUNDS == 1 ? first_step + turn : turn % STEPS; }
+  INLINE int weight_row(int turn, int row) const {
+    return tile(turn) * TILE_OUTPUTS + row % TILE_OUTPUTS + row / TILE_OUTPUTS * OUTPUTS;
   }
 };
 
 INLINE void copy_weights(Shared& shared, const Share& share, const TensorMap& weights) {
-  ROLLED (int step = 0; step < share.steps; step++) {
-    Barrier& filled = shared.weight_ring.claim(step);
+  ROLLED (int turn = 0; turn < share.turns; turn++) {
+    Barrier& filled = shared.weight_ring.claim(turn);
     filled.arrive_expecting(sizeof(shared.weights[0]));
     UNROLLED (int row = 0; row < ROWS; row += ROWS / 2) {
-      copy_box(weights, shared.weights[step % WEIGHT_STAGES][row], filled, (share.first_step + step) * STEP_INPUTS,
-               share.weight_row(row), 0, READ_ONCE);
+      copy_box(weights, shared.weights[turn % WEIGHT_STAGES][row], filled, share.step(turn) * STEP_INPUTS,
+               share.weight_row(turn, row), 0, READ_ONCE);
     }
   }
 }
@@ -43,24 +48,24 @@ INLINE void copy_inputs(Shared& shared, const Share& share, const TensorMap& x, 
   if (!FP8 && lane > 0) return;  // No barrier would wait for the others, so they could miss a phase.
   prefetch_map(x);
   await_inputs();
-  ROLLED (int step = 0; step < share.steps; step++) {
-    const int stage = step % INPUT_STAGES;
-    Barrier& filled = shared.input_ring.claim(step);
+  ROLLED (int turn = 0; turn < share.turns; turn++) {
+    const int stage = turn % INPUT_STAGES;
+    Barrier& filled = shared.input_ring.claim(turn);
     if (lane == 0) {
       filled.arrive_expecting(sizeof(shared.inputs[0]));
-      copy_box(x, shared.inputs[stage], filled, (share.first_step + step) * STEP_INPUTS, 0, 0);
+      copy_box(x, shared.inputs[stage], filled, share.step(turn) * STEP_INPUTS, 0, 0);
     }
     if (!FP8) continue;
     UNROLLED (int token = lane; token - lane < TOKENS; token += 32) {
       if (token < tokens)
-        copy_4(&shared.input_scales[stage][token], x_scales + (share.first_step + step) * tokens + token);
+        copy_4(&shared.input_scales[stage][token], x_scales + share.step(turn) * tokens + token);
     }
     filled.arrive_after_copies();
   }
   await_copies();
 }
 
-INLINE void release(Shared& shared, int step) { shared.weight_ring.release(step), shared.input_ring.release(step); }
+INLINE void release(Shared& shared, int turn) { shared.weight_ring.release(turn), shared.input_ring.release(turn); }
 
 #define LIST_48                                                                                                       \
   "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, " \
@@ -92,33 +97,33 @@ template <int COUNT> INLINE void multiply_step(float (&sums)[COUNT], const void*
   }
 }
 
-INLINE void add_16_bit(float (&sums)[SLABS][ROWS / 2], Shared& shared, int step, int first_token) {
+INLINE void add_16_bit(float (&sums)[SLABS][ROWS / 2], Shared& shared, int turn, int first_token) {
   begin_wgmma();
   UNROLLED (int slab = 0; slab < SLABS; slab++) {
-    multiply_step(sums[slab], shared.inputs[step % INPUT_STAGES][first_token + 64 * slab],
-                  shared.weights[step % WEIGHT_STAGES], true);
+    multiply_step(sums[slab], shared.inputs[turn % INPUT_STAGES][first_token + 64 * slab],
+                  shared.weights[turn % WEIGHT_STAGES], true);
   }
   commit_wgmma();
   UNROLLED (int slab = 0; slab < SLABS; slab++) await_wgmma<0>(sums[slab]);
-  release(shared, step);
+  release(shared, turn);
 }
 
 // FP8 tensor cores accumulate with few bits, so each step's result is scaled into a float32 total of its own.
-INLINE void add_fp8(float (&sums)[SLABS][ROWS / 2], Shared& shared, int step, int first_token, int own_token) {
+INLINE void add_fp8(float (&sums)[SLABS][ROWS / 2], Shared& shared, int turn, int first_token, int own_token) {
   UNROLLED (int i = 0; i < SLABS * ROWS / AT_ONCE; i++) {
-    const int slab = i % SLABS, row = i / SLABS * AT_ONCE, stage = step % INPUT_STAGES;
+    const int slab = i % SLABS, row = i / SLABS * AT_ONCE, stage = turn % INPUT_STAGES;
     constexpr int RUN = ROWS == 128 && !GATED ? 128 : 32;  // Rows that surely share a scale.
     float product[AT_ONCE / 2];
     begin_wgmma();
-    multiply_step(product, shared.inputs[stage][first_token + 64 * slab], shared.weights[step % WEIGHT_STAGES][row],
+    multiply_step(product, shared.inputs[stage][first_token + 64 * slab], shared.weights[turn % WEIGHT_STAGES][row],
                   false);
     commit_wgmma();
     const float* scales = &shared.input_scales[stage][own_token + 64 * slab];
     const float token_scales[2] = {scales[0], scales[8]};
     await_wgmma<0>(product);
-    if (i + 1 == SLABS * ROWS / AT_ONCE) __syncwarp(), release(shared, step);
+    if (i + 1 == SLABS * ROWS / AT_ONCE) __syncwarp(), release(shared, turn);
     UNROLLED (int j = 0; j < AT_ONCE / 2; j++) {
-      const float scale = shared.weight_scales[step][(row + 2 * j) / RUN];
+      const float scale = shared.weight_scales[turn][(row + 2 * j) / RUN];
       sums[slab][row / 2 + j] += product[j] * (token_scales[j / 2 % 2] * scale);
     }
   }
@@ -148,28 +153,30 @@ extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), 1) void small_m_sm90
     if (NEEDS_MORE) take_registers<GROUPS == 2 ? 232 : 160>();
     if (FP8) {
       constexpr int RUNS = ROWS / 32;
-      for (int i = threadIdx.x - 128; i < share.steps * RUNS; i += 128 * GROUPS)
+      for (int i = threadIdx.x - 128; i < share.turns * RUNS; i += 128 * GROUPS)
         shared.weight_scales[i / RUNS][i % RUNS] =
-            scales[share.weight_row(i % RUNS * 32) / 128 * STEPS + share.first_step + i / RUNS];
+            scales[share.weight_row(i / RUNS, i % RUNS * 32) / 128 * STEPS + share.step(i / RUNS)];
       asm volatile("bar.sync 1, %0;" ::"n"(128 * GROUPS) : "memory");
     }
     const int first_token = group * SLABS * 64;
     const int own_token = first_token + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    float sums[SLABS][ROWS / 2] = {};
-    ROLLED (int step = 0; step < share.steps; step++) {
-      shared.weight_ring.await(step), shared.input_ring.await(step);
-      if constexpr (FP8)
-        add_fp8(sums, shared, step, first_token, own_token);
-      else
-        add_16_bit(sums, shared, step, first_token);
-    }
-    UNROLLED (int slab = 0; slab < SLABS; slab++) {
-      if (GATED)
-        UNROLLED (int i = 0; i < ROWS / 4; i++) sums[slab][i] = ACTIVATION(sums[slab][i], sums[slab][i + ROWS / 4]);
-      UNROLLED (int half = 0; half < 2; half++) {
-        const int token = own_token + 64 * slab + 8 * half;
-        half_t* target = out + (u64(token) * PARTS + share.part) * OUTPUTS + share.tile * TILE_OUTPUTS;
-        store_row<TILE_OUTPUTS>(target, sums[slab], half, 1, token < tokens);
+    ROLLED (int first = 0; ROUNDS == 1 ? first == 0 : first < share.turns; first += STEPS) {
+      float sums[SLABS][ROWS / 2] = {};
+      ROLLED (int turn = first; turn < first + share.steps; turn++) {
+        shared.weight_ring.await(turn), shared.input_ring.await(turn);
+        if constexpr (FP8)
+          add_fp8(sums, shared, turn, first_token, own_token);
+        else
+          add_16_bit(sums, shared, turn, first_token);
+      }
+      UNROLLED (int slab = 0; slab < SLABS; slab++) {
+        if (GATED)
+          UNROLLED (int i = 0; i < ROWS / 4; i++) sums[slab][i] = ACTIVATION(sums[slab][i], sums[slab][i + ROWS / 4]);
+        UNROLLED (int half = 0; half < 2; half++) {
+          const int token = own_token + 64 * slab + 8 * half;
+          half_t* target = out + (u64(token) * PARTS + share.part) * OUTPUTS + share.tile(first) * TILE_OUTPUTS;
+          store_row<TILE_OUTPUTS>(target, sums[slab], half, 1, token < tokens);
+        }
       }
     }
   }

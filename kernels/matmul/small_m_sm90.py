@@ -21,17 +21,17 @@ def small_m_gemm(
     """As `gemm`, without experts. Quantising the output takes a launch of its own."""
     partition = partition or small_m_partition(matmul, gpu.platform.sms)
     assert partition and x.values.is_contiguous() and matrix.values.is_contiguous()
-    tokens, fp8, (rows, parts) = len(x.values), int(bool(matmul.group)), partition
+    tokens, fp8, (rows, parts, rounds) = len(x.values), int(bool(matmul.group)), partition
     slabs, dtype = ceil_div(tokens, _SLAB), getattr(torch, matmul.dtype)
     groups = 2 if slabs == 4 else slabs
     # Its struct Shared: barriers, weights and their scales, then as many stages of tokens and theirs as fit.
-    fixed_bytes = 512 + _STAGES * rows * _STEP_BYTES + fp8 * (matmul.inputs // 128 // parts + 1) * rows // 8
+    fixed_bytes = 512 + _STAGES * rows * _STEP_BYTES + fp8 * (matmul.inputs // 128 // parts + 1) * rounds * rows // 8
     stage_bytes = slabs * _SLAB * (_STEP_BYTES + 4 * fp8)
     input_stages = min(_STAGES, (_SHARED_BYTES - fixed_bytes) // stage_bytes)
     constants = {
         "INPUTS": matmul.inputs, "OUTPUTS": matmul.outputs, "GATED": int(matmul.gated), "FP8": fp8, "ROWS": rows,
         "PARTS": parts, "TOKENS": slabs * _SLAB, "GROUPS": groups, "WEIGHT_STAGES": _STAGES,
-        "INPUT_STAGES": input_stages, "ACTIVATION": matmul.activation,
+        "INPUT_STAGES": input_stages, "ACTIVATION": matmul.activation, "ROUNDS": rounds,
     }  # fmt: skip
     threads, shared_bytes = 128 * (groups + 1), fixed_bytes + input_stages * stage_bytes
     out = x.values.new_empty((tokens, parts, matmul.outputs), dtype=dtype).squeeze(1)

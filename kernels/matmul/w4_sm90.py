@@ -11,6 +11,7 @@ from shardline.kernels.layouts import Norm, Router
 from shardline.kernels.matmul import w4_tiles
 from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul
+from shardline.kernels.matmul.sorting import sort_by_expert
 from shardline.kernels.quant.fp8 import Activations
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.runtime.nvrtc import CudaKernel, TensorMap
@@ -64,7 +65,8 @@ def gemm(
         size = w4_tiles.count_tiles(matmul, tiles, tokens) * splits * 2 * half * tiles.tokens
         scratch = out.new_empty(size, dtype=torch.float32)
     tensors = _tensors(matrix, half, tiles.inputs)
-    x_map = tensors[0] if assignment else TensorMap(x.values[None], tiles.tokens)  # Experts ignore it.
+    rows = sort_by_expert(gpu, matmul, x.values, assignment, tiles.tokens) if assignment and tiles.sorted else x.values
+    x_map = tensors[0] if assignment and not tiles.sorted else TensorMap(rows[None], tiles.tokens)  # Or it is ignored.
     gpu.launch_cuda(
         _gemm_kernel(matmul, tiles), *tensors, x_map, x.values, out, *(assignment or (None,) * 3), tokens, splits,
         scratch, gpu.counters,
@@ -116,7 +118,7 @@ def _gemm_kernel(matmul: Matmul, tiles: w4_tiles.W4Tiles) -> CudaKernel:
     constants = _constants(matmul)
     constants |= {
         "TOKENS": tiles.tokens, "CONSUMERS": tiles.consumers, "STEP": tiles.inputs, "STAGES": tiles.stages,
-        "SHAPE": f'"m64n{tiles.tokens}k16"',
+        "SHAPE": f'"m64n{tiles.tokens}k16"', "SORTED": int(tiles.sorted),
         "OPERANDS": f'"{{{",".join(names[:-5])}}},{{{",".join(names[-5:-1])}}},{names[-1]}"',
         "SUMS": ",".join(f"SUMS_4({first})" for first in range(0, tiles.tokens // 2, 4)),
     }  # fmt: skip

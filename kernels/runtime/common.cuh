@@ -131,9 +131,11 @@ INLINE void copy_4(void* target, const void* source) {
 INLINE void copy_16(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
-// As a copy, so that the same barrier covers it. It reads none of the source.
-INLINE void zero_16(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, 0;" ::"r"(shared_address(target)), "l"(source) : "memory");
+// Or zeros, with no branch and without reading the source.
+INLINE void copy_16(void* target, const void* source, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(inside ? 16 : 0)
+               : "memory");
 }
 INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -73,6 +73,8 @@ def _gemv_candidates(matmul: Matmul) -> Iterator[MatmulTiles]:
         return
     heights = (2, 4, 8) if matmul.tokens == 1 or matmul.experts > 1 else (4, 8, 16)
     spans = [(512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8)]
+    if matmul.fp8_group and matmul.tokens == matmul.experts == 1:  # Its inputs outweigh a few rows of weights.
+        heights = (2, 4, 8, 16)
     if matmul.is_w4:
         heights, spans = (2, 4, 8), [(1024, 1), (2048, 2), (4096, 4)]
     for rows, (inputs, warps) in itertools.product(heights, spans):

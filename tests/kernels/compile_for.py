@@ -16,6 +16,9 @@ from triton.runtime.jit import create_function_from_signature
 from shardline.kernels.dispatch import Dispatcher, KernelChoice
 from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, PostNorm, QkvLayout, Rope
 from shardline.kernels.matmul import MATMUL
+from shardline.kernels.matmul.gemm import Assignment
+from shardline.kernels.matmul.shapes import Matmul
+from shardline.kernels.matmul.sorting import sort_by_expert
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning.search import compile_candidates
@@ -125,7 +128,8 @@ def launch_gdn(ops, dtype, block_rows):
     ops.replay_gdn(call.shape, every_layer, 0, table, entries, entries.rows.new_zeros(1, 4))
 
 
-def launch_the_rest(ops, dtype, fp8, token_counts, w4=()):
+def launch_the_rest(launcher, dtype, fp8, token_counts, w4=()):
+    ops = fused_ops(launcher)
     table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
     ops.embed(ops.prepare_batch(table, entries, 1, 16, 0).token_ids, randn(16, 4096, dtype=dtype), 0)
     for block in (None, (128, 128), *w4):
@@ -142,6 +146,8 @@ def launch_the_rest(ops, dtype, fp8, token_counts, w4=()):
                 parts = ops.linear(inputs[0], matrices[0], Output.PARTIALS)
                 ops.norm_linear(randn(tokens, 2, 1024, dtype=parts.dtype), *inputs[1:], matrices[0])
             ops.fused_moe(*inputs, experts, entries.rows.new_zeros(tokens))
+    assignment = Assignment(*(entries.rows.new_zeros(8, 16) for _ in range(3)))
+    sort_by_expert(launcher, Matmul("experts_down", "w4a16", 64, 2880, 16, experts=8), inputs[0], assignment, 192)
     x, residual, norm = block_inputs(1, 2816, dtype)
     ops.sandwich_norm(x, x, residual, PostNorm(norm, x[0, :1], (norm, norm)), norm)
     logits = ops.soft_cap(randn(1, 151936, dtype=dtype), 30.0)
@@ -179,8 +185,8 @@ def main(target, wide):
         launch_mla(ops, torch.float32, tokens=100)
         launch_gdn(ops, torch.float16, 2560)
         launch_gdn(ops, torch.float32, 200)
-        launch_the_rest(ops, torch.bfloat16, fp8, (3, 100, 2000), ("awq", "nvfp4"))
-        launch_the_rest(ops, torch.float32, fp8, (2000,), ("mxfp4",))
+        launch_the_rest(launcher, torch.bfloat16, fp8, (3, 100, 2000), ("awq", "nvfp4"))
+        launch_the_rest(launcher, torch.float32, fp8, (2000,), ("mxfp4",))
         for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
             for block_size in (16, 256):
                 launch_attention(ops, dtype, width, block_size)
@@ -188,7 +194,7 @@ def main(target, wide):
         launch_attention(ops, torch.bfloat16, 128, 64)
         launch_mla(ops, torch.bfloat16)
         launch_gdn(ops, torch.bfloat16, 2560)
-        launch_the_rest(ops, torch.bfloat16, fp8, (1, 5))
+        launch_the_rest(launcher, torch.bfloat16, fp8, (1, 5))
         for tokens, name in ((1, "nvfp4"), (5, "awq")):
             ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))
         launch_qk_norm(ops, torch.bfloat16)

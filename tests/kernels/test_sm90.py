@@ -203,10 +203,10 @@ def small_m_case(launcher, tokens, partition, gated, dtype, block):
     return small_m_gemm(launcher, matmul, inputs, matrix, None, Partition(*partition)).values, inputs, matrix
 
 
-@pytest.mark.parametrize(("tokens", "rows", "block"), [(256, 192, None), (150, 192, (128, 128))])
-def test_small_m_gemms_compile_and_fit(tokens, rows, block):
+@pytest.mark.parametrize(("tokens", "partition", "block"), [(256, (192, 1), None), (150, (192, 1, 3), (128, 128))])
+def test_small_m_gemms_compile_and_fit(tokens, partition, block):
     launcher = ListingLauncher()
-    small_m_case(launcher, tokens, (rows, 1), True, torch.bfloat16, block)
+    small_m_case(launcher, tokens, partition, True, torch.bfloat16, block)
     (program,) = launcher.programs
     assert nvrtc.compile_kernel(program).startswith(b"\x7fELF")
     assert program.shared_bytes <= TARGETS["sm_90"].shared_memory_bytes
@@ -215,9 +215,9 @@ def test_small_m_gemms_compile_and_fit(tokens, rows, block):
 @pytest.mark.parametrize(
     ("role", "shape", "tokens", "partials", "partition"),
     [
-        ("linear", (4096, 12288), 200, True, (128, 4)),
-        ("norm_linear", (6144, 4096), 5, True, (96, 2)),
-        ("gate_up", (24576, 4096), 256, False, (192, 1)),
+        ("linear", (4096, 12288), 200, True, (128, 4, 1)),
+        ("norm_linear", (6144, 4096), 5, True, (96, 2, 1)),
+        ("gate_up", (24576, 4096), 256, False, (192, 1, 1)),
         ("linear", (4096, 12288), 200, False, None),  # Most sms would idle.
         ("linear", (151936, 4096), 64, False, None),  # More blocks than sms.
         ("linear", (4096, 12288), 260, True, None),
@@ -244,6 +244,8 @@ def test_a_small_m_gemm_is_divided_among_the_sms(role, shape, tokens, partials, 
         (129, (192, 1), True, torch.bfloat16),
         (190, (192, 2), False, torch.bfloat16),
         (250, (128, 4), False, torch.bfloat16),
+        (40, (128, 1, 4), True, torch.bfloat16),
+        (100, (96, 1, 3), False, torch.bfloat16),
     ],
 )
 def test_small_m_gemm(gpu, tokens, partition, gated, dtype, block):

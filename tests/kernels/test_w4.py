@@ -7,6 +7,10 @@ from shardline.kernels.elementwise.reference import sum_partials
 from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.layouts import Experts, Output
 from shardline.kernels.matmul import MATMUL, W4_SM90
+from shardline.kernels.matmul.gemm import COUNT_STRIDE
+from shardline.kernels.matmul.shapes import Matmul
+from shardline.kernels.matmul.sorting import sort_by_expert
+from shardline.kernels.moe.fused_moe import route
 from shardline.kernels.runtime import nvrtc
 from shardline.kernels.w4_packing import pack_codes, unpack_codes
 from tests.kernels.cases import (
@@ -120,8 +124,11 @@ def test_gated_mlp(gpu, name, dtype, tokens, hidden, width, entry, bias):
         ("awq", F16, 1, 160, 32, 4, {}),
         ("nvfp4", F16, 2, 64, 32, 4, {"held": [1, 2, 4], "shared": 1}),
         ("mxfp4", F16, 7, 64, 32, 4, {"held": [1, 2, 4], "shared": 1}),
-        *(on_gpu("awq", F16, tokens, 2048, 768, 32, {"top_k": 8}) for tokens in (1, 4, 16, 64, 128, 2000)),
-        *(on_gpu("mxfp4", BF16, tokens, 2880, 736, 8, {"held": [0, 3, 4, 8], "shared": 1}) for tokens in (3, 30, 900)),
+        *(on_gpu("awq", F16, tokens, 2048, 768, 32, {"top_k": 8}) for tokens in (1, 4, 16, 64, 128, 2000, 2500)),
+        *(
+            on_gpu("mxfp4", BF16, tokens, 2880, 736, 8, {"held": [0, 3, 4, 8], "shared": 1})
+            for tokens in (3, 30, 900, 3000)
+        ),
     ],
 )
 def test_experts(gpu, name, dtype, tokens, hidden, width, routed, options):
@@ -135,6 +142,19 @@ def test_experts(gpu, name, dtype, tokens, hidden, width, routed, options):
     reached = expected[0].any(1)
     assert not out[~reached].any() and torch.equal(experts.router.usage, 2 * usage)
     assert_blocks_agree((out[reached], summed), (expected[0][reached], expected[1]))
+
+
+@pytest.mark.parametrize("role", ["experts_gate_up", "experts_down"])
+def test_rows_are_sorted_into_their_experts_tiles(role):
+    gpu, (router, *_) = make_launcher(), random_experts(32, 32, 5, F16, "awq", held=[0, 2, 3])
+    _, _, assignment = route(gpu, randn(20, 5), router, torch.zeros(20, dtype=torch.int32, device=DEVICE), listed=True)
+    matmul = Matmul(role, "w4a16", 32, 600, 32, experts=5, top_k=router.top_k)
+    x = randn(20 if matmul.gated else 20 * router.top_k, 600)
+    rows, first = sort_by_expert(gpu, matmul, x, assignment, 8), 0
+    for expert in (0, 2, 3):
+        pairs = assignment.pairs[expert, : assignment.counts[expert * COUNT_STRIDE.value]]
+        assert len(pairs) and torch.equal(rows[first:][: len(pairs)], x[pairs // (20 * router.top_k // len(x))])
+        first += len(pairs) + -len(pairs) % 8
 
 
 @pytest.mark.skipif(not nvrtc.is_usable(), reason="needs NVRTC")
