@@ -37,16 +37,7 @@ from shardline.kernels.runtime.launcher import (
 _L2_EPS = tl.constexpr(reference.L2_EPS)
 _GATE_TOKENS, _GATE_ROWS = tl.constexpr(16), tl.constexpr(32)  # A tile of the gates' split-K GEMM.
 _MIXED_STEP_PROGRAMS = 16  # For each tile. A graph for mixed steps has hundreds of entries, which are mostly padding.
-
-
-class AdvanceTiles(NamedTuple):
-    values: int  # The columns of a head's matrix that one program takes.
-    warps: int = 4
-
-
-def advance_tiles(width: int) -> AdvanceTiles:
-    """Three or four programs fit an SM. Verifying needs registers for each place."""
-    return AdvanceTiles(64 if width == 1 else 32)
+_VALUES = 32  # The columns of a head's matrix that one program takes.
 
 
 class _Prepared(NamedTuple):
@@ -63,8 +54,8 @@ def decode_batch(
     cache: StateCache, weights: GdnWeights, out: Tensor,
 ) -> None:  # fmt: skip
     """Fills `out` for the entries of one token. A batch that verifies is recorded, and leaves the state as it was."""
-    count, hidden, heads, tiles = len(batch.context_lens), x.shape[1], shape.value_heads, advance_tiles(batch.width)
-    share, values = 256 if x.itemsize == 2 else 64, min(tiles.values, shape.value_dim)
+    count, hidden, heads = len(batch.context_lens), x.shape[1], shape.value_heads
+    share, values = 256 if x.itemsize == 2 else 64, min(_VALUES, shape.value_dim)
     splits = ceil_div(hidden, share)
     widths = shape.channels, shape.key_heads, (2 * heads + 1) * splits, shape.values
     prepared = _Prepared(*(qkvz.new_empty(count, width, dtype=torch.float32) for width in widths))
@@ -82,7 +73,7 @@ def decode_batch(
     gpu.launch(
         _advance, (shape.values // values, programs), *common, norm and norm.eps, weights.a_log, weights.dt_bias,
         *weights.norm, gpu.counters, out, **constants, SPLIT_SPAN=power_of_two(splits),
-        PLACES=power_of_two(batch.width), VALUES=values, num_warps=tiles.warps,
+        PLACES=power_of_two(batch.width), VALUES=values, num_warps=2,
     )  # fmt: skip
 
 

@@ -145,6 +145,8 @@ def default_tiles(matmul: Matmul, platform: Platform) -> MatmulTiles | None:
     warps, resident = 8 if large else 4, 1
     if matmul.arithmetic == "w4a16" and tokens <= 32:  # Many small programs hide each other's dequantising.
         inputs, outputs, warps, resident = 128, 32, 2, 4
+    elif matmul.role == "experts_down" and tokens == 16 and platform.is_hopper and "32" not in matmul.arithmetic:
+        outputs, warps = 128, 8  # Its few inputs would make smaller programs too short.
     weights = inputs * outputs * (1 + matmul.gated)
     # Dequantising takes room for one copy of the weights beside the stages.
     weight_bytes, token_bytes, copy_bytes = _OPERAND_BYTES[matmul.arithmetic]

@@ -8,7 +8,7 @@ from shardline.kernels.matmul.shapes import Matmul
 _SHARED_BYTES = 226 * 1024
 # Tiles as (tokens, consumer warpgroups), for steps of more tokens than one tile holds.
 _LARGE_TILES = ((256, 2), (192, 2), (128, 3), (128, 2))
-_SORTED_FROM = 512  # Tokens for each expert.
+_SORTED_FROM = 256  # Tokens for each expert. With so many, gathering them cannot keep up with the tensor cores.
 
 
 class W4Tiles(NamedTuple):
@@ -61,8 +61,7 @@ def gemm_variants(matmul: Matmul) -> tuple[W4Tiles, ...]:
     if matmul.grouped:
         expected = matmul.tokens * matmul.top_k / matmul.experts
         tokens = next((size for size in (16, 32, 64) if size >= expected + 2 * expected**0.5), 128)
-        large = [sized_tiles(matmul, 192, 2)._replace(sorted=True)] if expected >= _SORTED_FROM else []
-        return sized_tiles(matmul, tokens, 3), *large
+        return (sized_tiles(matmul, tokens, 3)._replace(sorted=expected >= _SORTED_FROM),)
     if matmul.tokens > 256:
         return tuple(sized_tiles(matmul, *shape) for shape in _LARGE_TILES)
     return tuple(sized_tiles(matmul, matmul.tokens, each) for each in ((2, 3) if matmul.tokens <= 128 else (2,)))
@@ -84,7 +83,7 @@ def count_tiles(matmul: Matmul, tiles: W4Tiles, tokens: int) -> int:
 def choose_gemm(matmul: Matmul, tokens: int, sms: int) -> tuple[W4Tiles, int]:
     """The variant and the split-K count that should take the fewest cycles."""
     if matmul.grouped:
-        return gemm_variants(matmul)[-1 if tokens * matmul.top_k >= _SORTED_FROM * matmul.experts else 0], 1
+        return gemm_variants(matmul)[0], 1
 
     def cycles(choice: tuple[W4Tiles, int]) -> float:
         tiles, splits = choice

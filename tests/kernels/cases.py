@@ -22,7 +22,7 @@ from shardline.worker.step.row_state import RowState
 from tests.kernels.memory_watch import MemoryWatch
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 # The interpreter's bfloat16 products are wrong.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 # Of the error's norm over the result's: a few roundings to the dtype.
@@ -129,7 +129,7 @@ def random_w4(shape, name, size=1.0):
         stored = (torch.randint(-8, 1, grid, device=DEVICE) + 127 + round(np.log2(size))).to(torch.uint8)
         (scales, row_scales, cleared), real = pack_mxfp4_scales(stored), 2 ** (stored.double() - 127)
     e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=DEVICE)
-    weights = torch.cat([e2m1, -e2m1])[codes.long()] * spread(real)
+    weights = torch.cat([e2m1, -e2m1])[codes.int()] * spread(real)
     return W4Matrix(pack_codes(codes.masked_fill(spread(cleared) > 0, 0)), scales, group, None, row_scales), weights
 
 

@@ -21,7 +21,7 @@ MANY_MIXED = [*MANY[0][:18], (0, 2)], {15: 16}
 @pytest.fixture(autouse=True)
 def small_heads_are_split_too(monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(batched, "advance_tiles", lambda _: batched.AdvanceTiles(16))
+        monkeypatch.setattr(batched, "_VALUES", 16)
 
 
 def error(actual, exact):
