@@ -25,6 +25,7 @@ from shardline.system.process import spawn
 from shardline.system.reloading import watch
 from shardline.system.supervisor import describe_exit, is_stopped
 from shardline.system.tls import KeyPair
+from shardline.v1.worker_pb2 import FoundResponse, ResponseQuery
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Fronts:
         self._outboxes: dict[Channel, Outbox] = {}
         self._state = EngineState()
         self._responses = ResponseStore()
+        cluster.port.answer_peer = self._answer_peer
         self._ledger = Ledger(launch.keys.tenants)
         self._is_closing = False
         self._keepers = [asyncio.create_task(self._keep_alive(index)) for index in self._loading]
@@ -167,6 +169,13 @@ class Fronts:
         if tenant:
             self._ledger.admit(tenant, submission.prompt_tokens)
         self._publish()
+
+    def _answer_peer(self, query: ResponseQuery) -> FoundResponse:
+        client = self.launch.keys.client_of(query.tenant, query.key_digests)
+        found = "unknown" if client is None else self._responses.find(client, query.id, query.delete)
+        if isinstance(found, str):
+            return FoundResponse(expired=found == "expired")
+        return FoundResponse(body=found.body, conversation=found.conversation)
 
     def _in_flight(self) -> Counter[int]:
         """By client. Counted afresh, so that no way for a request or a front to end can leak a place."""

@@ -1,11 +1,11 @@
-"""The port at which ranks join, and the coordinator's end of each rank's stream."""
+"""The port at which ranks join and peers ask, and the coordinator's end of each rank's stream."""
 
 import asyncio
 import hmac
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 import grpc
@@ -18,7 +18,16 @@ from shardline.system.grpc_tls import RenewableCredentials
 from shardline.system.reloading import watch
 from shardline.system.tls import KeyPair
 from shardline.v1 import worker_pb2_grpc
-from shardline.v1.worker_pb2 import CoordinatorMessage, Dismiss, Hello, Prepared, Welcome, WorkerMessage
+from shardline.v1.worker_pb2 import (
+    CoordinatorMessage,
+    Dismiss,
+    FoundResponse,
+    Hello,
+    Prepared,
+    ResponseQuery,
+    Welcome,
+    WorkerMessage,
+)
 
 _Stream = grpc.aio.ServicerContext[WorkerMessage, CoordinatorMessage]
 _HELLO_SECONDS = 300  # A rank that is importing torch from a cold disk holds the GIL for minutes.
@@ -62,7 +71,7 @@ class Member:
         self.outbox.put_nowait(reason)
 
 
-class WorkerPort(worker_pb2_grpc.GangServicer):
+class WorkerPort(worker_pb2_grpc.GangServicer, worker_pb2_grpc.ResponsesServicer):
     def __init__(
         self,
         settings: Settings,
@@ -70,6 +79,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
         on_refusal: Callable[[str], None],
         on_bug: Callable[[Exception], None],
     ) -> None:
+        self.answer_peer: Callable[[ResponseQuery], FoundResponse] = lambda query: FoundResponse()
         self._settings = settings
         self._on_join, self._on_refusal, self._on_bug = on_join, on_refusal, on_bug
         self._members: set[Member] = set()
@@ -100,6 +110,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
         ]
         self._server = server = grpc.aio.server(options=options)
         worker_pb2_grpc.add_GangServicer_to_server(self, server)  # type: ignore[no-untyped-call]
+        worker_pb2_grpc.add_ResponsesServicer_to_server(self, server)  # type: ignore[no-untyped-call]
         wanted = ports.address(host, settings.worker_port)
         try:
             if tls:
@@ -139,6 +150,15 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
         if message is not None:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message[:_MAX_DETAILS])
 
+    async def Find(self, request: ResponseQuery, context: grpc.aio.ServicerContext[Any, Any]) -> FoundResponse:
+        if not self._is_join_token(dict(context.invocation_metadata() or ()).get(contract.TOKEN_HEADER, b"")):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Give all coordinators the same SHARDLINE_JOIN_TOKEN.")
+        return self.answer_peer(request)
+
+    def _is_join_token(self, token: str | bytes) -> bool:
+        expected = self._settings.join_token.encode(errors="surrogateescape")
+        return isinstance(token, bytes) and hmac.compare_digest(token, expected)
+
     def _reloading_credentials(self, tls: contract.MutualTls, files: Sequence[str | None]) -> grpc.ServerCredentials:
         def read() -> contract.MutualTls:
             return contract.read_mutual_tls(*files) or tls
@@ -153,8 +173,7 @@ class WorkerPort(worker_pb2_grpc.GangServicer):
     async def _greet(self, context: _Stream) -> Hello:
         headers = dict(context.invocation_metadata() or ())
         token = headers.get(contract.TOKEN_HEADER, b"")
-        expected = self._settings.join_token.encode(errors="surrogateescape")
-        if not isinstance(token, bytes) or not hmac.compare_digest(token, expected):
+        if not self._is_join_token(token):
             reason = (
                 f"The join token is {'wrong' if token else 'missing'}. "
                 "Give the coordinator and its workers the same SHARDLINE_JOIN_TOKEN."

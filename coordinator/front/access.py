@@ -1,6 +1,6 @@
 """Checking API keys, and what each may call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -44,6 +44,13 @@ class ApiKeys:
                 _check_role(tenant.role, route)
                 return Caller(self.clients[tenant.name], tenant)
         raise AuthenticationError("The API key is wrong, or has been withdrawn. Ask the server's operator for one.")
+
+    def client_of(self, name: str, key_digests: Iterable[bytes]) -> int | None:
+        """Of another coordinator's tenant. The name is not enough: in an upgrade, `key-1` may be two different keys."""
+        if not self.tenants:
+            return None if name else Caller().client
+        owners = filter(None, map(self._owners.get, key_digests))
+        return self.clients[name] if any(owner.name == name for owner in owners) else None
 
 
 def _check_role(role: Role, route: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import math
-import re
 import secrets
 import signal
 import socket
@@ -11,7 +10,8 @@ from pathlib import Path
 from typing import Annotated
 
 from shardline.config.flags import Flag
-from shardline.config.settings import WORKER_PORT, Device, JoinToken, LogFormat, MtlsCaCerts, MtlsCertfile, MtlsKeyfile
+from shardline.config.settings import Device, JoinToken, LogFormat, MtlsCaCerts, MtlsCertfile, MtlsKeyfile
+from shardline.config.values import parse_address
 from shardline.errors import ConfigError
 from shardline.system.logs import configure_logging
 
@@ -52,7 +52,7 @@ def worker(
 
         read_mutual_tls(mtls_certfile, mtls_keyfile, mtls_ca_certs)
         options = RankOptions(
-            coordinator=parse_address(coordinator),
+            coordinator=parse_address("--coordinator", coordinator),
             supervisor=secrets.token_hex(8),
             slots=ranks or (device != "cpu" and len(find_gpus())) or 1,
             join_token=join_token,
@@ -66,13 +66,6 @@ def worker(
             mtls_server_name=mtls_server_name,
         )
         run(options, ready_file, alive_file)
-
-
-def parse_address(text: str) -> str:
-    match = re.fullmatch(r"(?:grpc://)?([\w.-]+|\[[0-9a-fA-F:.]+\])(?::(\d{1,5}))?/?", text.strip())
-    if match is None or not 0 < int(match[2] or WORKER_PORT) < 2**16:
-        raise ConfigError(f"--coordinator is '{text}'; it must be HOST:PORT, such as 10.0.0.1:{WORKER_PORT}.")
-    return f"{match[1]}:{match[2] or WORKER_PORT}"
 
 
 def _parse_ip(text: str) -> str:

@@ -13,12 +13,12 @@ from shardline.config.flags import Flag, flags_of
 from shardline.config.kv_events import KV_EVENTS_EXAMPLE, KvEvents, parse_kv_events
 from shardline.config.speculation import Speculation, parse_speculation
 from shardline.config.syntax_names import REASONING_PARSERS, TOOL_PARSERS, check_name
+from shardline.config.values import WORKER_PORT
 from shardline.errors import ConfigError
 from shardline.system.keys import keys_from_environment
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 MAX_NUM_SEQS = 4096  # Attention kernels search a step's requests in one tile.
-WORKER_PORT = 50052
 
 Device = Literal["auto", "cuda", "cpu"]
 # vLLM's. Where it has several for one format, they choose among its kernels.
@@ -236,6 +236,15 @@ class Settings:
     mtls_certfile: MtlsCertfile = None
     mtls_keyfile: MtlsKeyfile = None
     mtls_ca_certs: MtlsCaCerts = None
+    peers: Annotated[
+        list[str],
+        _joining(
+            "Other coordinators' worker ports, to ask for stored responses. A name stands for all of its addresses.",
+            metavar="HOST:PORT",
+            parse=values.parse_addresses,
+        ),
+    ] = field(default_factory=list)
+    mtls_server_name: Annotated[str | None, _joining("The name in the peers' certificates. By default HOST.")] = None
 
     def __post_init__(self) -> None:
         for name, flag in flags_of(Settings).items():

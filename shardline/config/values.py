@@ -13,6 +13,8 @@ from shardline.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+WORKER_PORT = 50052
+
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
@@ -59,6 +61,18 @@ def parse_generation_overrides(flag: str, text: str) -> dict[str, Any]:
     if unused := [key for key in given if key not in _GENERATION_KEYS]:
         log.warning("As in vLLM, %s ignores %s. It sets only %s.", flag, ", ".join(unused), ", ".join(_GENERATION_KEYS))
     return {key: value for key, value in given.items() if key in _GENERATION_KEYS}
+
+
+def parse_address(flag: str, text: str) -> str:
+    """Of a worker port."""
+    match = re.fullmatch(r"(?:grpc://)?([\w.-]+|\[[0-9a-fA-F:.]+\])(?::(\d{1,5}))?/?", text.strip())
+    if match is None or not 0 < int(match[2] or WORKER_PORT) < 2**16:
+        raise ConfigError(f"{flag} is '{text}'; it must be HOST:PORT, such as 10.0.0.1:{WORKER_PORT}.")
+    return f"{match[1]}:{match[2] or WORKER_PORT}"
+
+
+def parse_addresses(flag: str, texts: list[str]) -> list[str]:
+    return [parse_address(flag, each) for text in texts for each in text.split(",")]
 
 
 def parse_origins(flag: str, texts: list[str]) -> list[str]:

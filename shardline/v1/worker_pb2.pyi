@@ -6,6 +6,28 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ResponseQuery(_message.Message):
+    __slots__ = ("id", "tenant", "key_digests", "delete")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    KEY_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    tenant: str
+    key_digests: _containers.RepeatedScalarFieldContainer[bytes]
+    delete: bool
+    def __init__(self, id: _Optional[str] = ..., tenant: _Optional[str] = ..., key_digests: _Optional[_Iterable[bytes]] = ..., delete: _Optional[bool] = ...) -> None: ...
+
+class FoundResponse(_message.Message):
+    __slots__ = ("body", "conversation", "expired")
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    CONVERSATION_FIELD_NUMBER: _ClassVar[int]
+    EXPIRED_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    conversation: bytes
+    expired: bool
+    def __init__(self, body: _Optional[bytes] = ..., conversation: _Optional[bytes] = ..., expired: _Optional[bool] = ...) -> None: ...
+
 class WorkerMessage(_message.Message):
     __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled", "pong")
     HELLO_FIELD_NUMBER: _ClassVar[int]

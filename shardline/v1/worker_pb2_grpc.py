@@ -96,3 +96,82 @@ class Gang:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class ResponsesStub:
+    """Between the coordinators of --peers. It takes the join token, but no protocol version: in a rolling upgrade two
+    releases ask each other, so these messages, and the JSON in them, must stay compatible.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Find = channel.unary_unary(
+                '/shardline.v1.Responses/Find',
+                request_serializer=shardline_dot_v1_dot_worker__pb2.ResponseQuery.SerializeToString,
+                response_deserializer=shardline_dot_v1_dot_worker__pb2.FoundResponse.FromString,
+                _registered_method=True)
+
+
+class ResponsesServicer:
+    """Between the coordinators of --peers. It takes the join token, but no protocol version: in a rolling upgrade two
+    releases ask each other, so these messages, and the JSON in them, must stay compatible.
+    """
+
+    def Find(self, request, context):
+        """Looks only in this coordinator's own store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ResponsesServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Find': grpc.unary_unary_rpc_method_handler(
+                    servicer.Find,
+                    request_deserializer=shardline_dot_v1_dot_worker__pb2.ResponseQuery.FromString,
+                    response_serializer=shardline_dot_v1_dot_worker__pb2.FoundResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'shardline.v1.Responses', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('shardline.v1.Responses', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Responses:
+    """Between the coordinators of --peers. It takes the join token, but no protocol version: in a rolling upgrade two
+    releases ask each other, so these messages, and the JSON in them, must stay compatible.
+    """
+
+    @staticmethod
+    def Find(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Responses/Find',
+            shardline_dot_v1_dot_worker__pb2.ResponseQuery.SerializeToString,
+            shardline_dot_v1_dot_worker__pb2.FoundResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -22,6 +22,8 @@ PROTO_DIGESTS = {
     5: "dd18919432024adb",
     6: "dff5d015e5bbc43a",
     7: "bb2fd8bb2df16daa",
+    8: "99c8a1e61a3b08b4",
+    9: "168f92ddfa53e622",
 }
 
 

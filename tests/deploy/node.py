@@ -254,6 +254,8 @@ class Container:
         return fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
 
     def _translate(self, text):
+        if text.startswith("--peers="):  # A headless Service, which stands for every replica.
+            return "--peers=" + ",".join(f"127.0.0.1:{ports[50052]}" for ports in self._node.ports)
         for service in self._services:
             for port in service["spec"]["ports"]:
                 name = service["metadata"]["name"]

@@ -5,7 +5,8 @@ import shutil
 import pytest
 import yaml
 
-from shardline.cli.command_line import parse_settings
+from shardline.cli.command_line import parse_command
+from shardline.cli.serve import coordinator
 from shardline.contracts.rpc import MAX_REQUEST_BYTES
 from tests.deploy.chart import CHART, EVERYTHING, EXAMPLES, ROOT, SHARED, expand, helm, pod_spec, render
 
@@ -24,13 +25,7 @@ def coordinator_workload(objects):
 
 def coordinator_settings(objects):
     args = pod_spec(coordinator_workload(objects))["containers"][-1]["args"]
-    return parse_settings(
-        [
-            expand(arg, {"HOME": "/tmp", "POD_IP": "10.0.0.7"})
-            for arg in args
-            if not arg.startswith(("--worker-port", "--mtls"))
-        ]
-    )
+    return parse_command(coordinator, [expand(arg, {"HOME": "/tmp", "POD_IP": "10.0.0.7"}) for arg in args])["settings"]
 
 
 def selects(selector, workload):
@@ -223,6 +218,7 @@ def test_each_replica_has_a_coordinator_that_its_other_hosts_find():
     assert address == f"--coordinator={first['metadata']['name']}-7.{first['spec']['serviceName']}:50052"
     settings = coordinator_settings(objects)
     assert pod_spec(second)["terminationGracePeriodSeconds"] > settings.drain_delay + settings.drain_timeout > 600
+    assert (settings.peers, settings.mtls_server_name) == ([f"{first['spec']['serviceName']}:50052"], "llm-join")
 
 
 def test_pod_settings_reach_their_pods():

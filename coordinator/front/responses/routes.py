@@ -16,6 +16,7 @@ from shardline.coordinator.front.openai.request import UnknownFieldLog
 from shardline.coordinator.front.request import GenerationRequest
 from shardline.coordinator.front.responses.events import ResponseEvents, overflow_stream
 from shardline.coordinator.front.responses.items import ITEMS, pack
+from shardline.coordinator.front.responses.peers import Peers
 from shardline.coordinator.front.responses.request import ResponseForm, read_generation, read_turn
 from shardline.coordinator.front.served_model import Job
 from shardline.coordinator.front.service import Service
@@ -24,12 +25,14 @@ from shardline.errors import ContextLengthError, InvalidRequestError
 _NOT_STORED = {
     "expired": "has expired: the store was full, and it was the least recently used.",
     "unknown": "is not stored for this API key. Was it deleted, or made with 'store' false or before a restart?",
+    "unanswered": "was not found, and a replica that may hold it did not answer.",
 }
 
 
 class ResponsesRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._peers = Peers(service.settings)
         self._unknown_fields = UnknownFieldLog()
         self._hosted_tools = UnknownFieldLog("Leaving out tools of type %s, which this server cannot run.")
 
@@ -60,7 +63,8 @@ class ResponsesRoutes:
             return await send_body(http, body)
 
     async def delete(self, http: web.Request) -> web.Response:
-        await self._find(response_id := http.match_info["id"], delete=True)
+        async with self._service.preparing(for_queue=False):
+            await self._find(response_id := http.match_info["id"], delete=True)
         return web.json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def _prepare(self, http: web.Request) -> tuple[GenerationRequest, list[Job], ResponseForm, bytes]:
@@ -85,7 +89,9 @@ class ResponsesRoutes:
 
     async def _find(self, response_id: str, delete: bool = False) -> StoredResponse:
         self._service.backend()
-        found = await self._service.engine.find_response(CURRENT_CALL.get().client, response_id, delete)
+        call = CURRENT_CALL.get()
+        own = await self._service.engine.find_response(call.client, response_id, delete)
+        found = await self._peers.find(call.tenant, response_id, delete) if own == "unknown" else own
         if isinstance(found, str):
             raise UnknownResponseError(f"The response {brief(response_id)} {_NOT_STORED[found]}")
         return found

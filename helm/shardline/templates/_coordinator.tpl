@@ -57,6 +57,10 @@ shardline/host: "0"
     - --drain-timeout={{ include "shardline.drainSeconds" . }}
     {{- if include "shardline.perReplica" . }}
     - --drain-delay={{ include "shardline.drainDelaySeconds" . }}
+    - --peers={{ include "shardline.name" . }}-worker:50052
+    {{- if .Values.tls.workerSecret }}
+    - --mtls-server-name={{ include "shardline.name" . }}-join
+    {{- end }}
     {{- end }}
     {{- if .Values.tls.secret }}
     - --ssl-certfile=/etc/shardline/tls/tls.crt

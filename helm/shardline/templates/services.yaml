@@ -24,7 +24,7 @@ metadata:
   {{- include "shardline.metadata" (list . (ternary "-join" "-worker" (empty $perReplica)) "join") | nindent 2 }}
 spec:
   {{- if $perReplica }}
-  # Gives each coordinator's pod a name, for its gang's other hosts.
+  # Gives each coordinator's pod a name, for its gang's other hosts. Its own name lists them all, for --peers.
   clusterIP: None
   {{- end }}
   # The coordinator is not ready until workers have joined through this.

@@ -58,6 +58,11 @@ async def test_metrics_count_what_clients_were_told(server, http):
     assert {name: found[name] for name in expected} == expected
 
 
+async def test_the_servers_prompt_tokens_count_for_each_choice_unlike_usage(http):
+    reply = await (await http.post("/v1/completions", json={"prompt": [5, 6], "n": 3})).json()
+    assert (reply["usage"]["prompt_tokens"], (await samples(http))["shardline_prompt_tokens_total"]) == (2, 6)
+
+
 async def test_tokens_that_come_together_share_the_gap_before_them(server, http, monkeypatch):
     monkeypatch.setattr(choice, "time", clock := SimpleNamespace(monotonic=count().__next__))  # A second a chunk.
     monkeypatch.setattr("shardline.coordinator.front.service.time", clock)
