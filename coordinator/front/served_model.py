@@ -98,11 +98,15 @@ class ServedModel:
         dialect = None if tokenizer is None else Dialect(tokenizer, template, spec, drawable_eos, settings)
         return cls(spec, tokenizer, template, drawable_eos, defaults, dialect)
 
-    def prepare(self, request: GenerationRequest, context: int) -> list[Job]:
-        """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together."""
+    def prepare(self, request: GenerationRequest, context: int, client: int | None = None) -> list[Job]:
+        """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together.
+
+        With a `client`, the token ids are cached for its later requests that have the same salt.
+        """
         request = self._without_early_stops(request)
         jobs: list[Job] = []
         plan, salt = None, request.cache_salt.encode()
+        owner = None if client is None else client.to_bytes(4) + salt
         allowed, bad_words = self._bans(request)
         tokens = characters = 0
         if len(request.prompts) > 1 and isinstance(request.prompts[0], TextPrompt):
@@ -110,7 +114,7 @@ class ServedModel:
             self._check_text_size(self._text(longest), "prompt", context)  # Before the others are tokenised in vain.
         for prompt in request.prompts:
             text, field = self._text(prompt), _field_of(prompt)
-            token_ids = self._check_prompt(self._encode(prompt, text, context), field, context)
+            token_ids = self._check_prompt(self._encode(prompt, text, context, owner), field, context)
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
             max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
             sampling = replace(
@@ -144,7 +148,8 @@ class ServedModel:
         return jobs
 
     def token_ids(self, prompt: Prompt, context: int) -> Sequence[int]:
-        return self._encode(prompt, self._text(prompt), context, MAX_TOKENS_PAST_CONTEXT)
+        """Never cached: these requests have no salt, so they would reveal a prompt that is later sent with one."""
+        return self._encode(prompt, self._text(prompt), context, None, MAX_TOKENS_PAST_CONTEXT)
 
     def text_of(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool = False) -> str:
         if self.tokenizer is None:
@@ -171,18 +176,22 @@ class ServedModel:
         variables = {**self.defaults.template_variables, **prompt.template_variables}
         return self.dialect.render(prompt.messages, variables, prompt.tool_use, prompt.continue_final_message)
 
-    def _encode(self, prompt: Prompt, text: str, context: int, past_context: int = 0) -> Sequence[int]:
+    def _encode(
+        self, prompt: Prompt, text: str, context: int, owner: bytes | None, past_context: int = 0
+    ) -> Sequence[int]:
         if isinstance(prompt, Sequence):
             return prompt
         assert self.tokenizer is not None
-        self._check_text_size(text, _field_of(prompt), context, past_context)
-        return self.tokenizer.encode(text, prompt.add_special_tokens)
+        self._check_text_size(text, _field_of(prompt), context, owner, past_context)
+        return self.tokenizer.encode(text, prompt.add_special_tokens, owner)
 
-    def _check_text_size(self, text: str, field: str, context: int, past_context: int = 0) -> None:
+    def _check_text_size(
+        self, text: str, field: str, context: int, owner: bytes | None = None, past_context: int = 0
+    ) -> None:
         """A megabyte of text takes seconds and 150 MB to tokenise, so rule out first what cannot fit."""
         assert self.tokenizer is not None
         most_characters = max(_LEAST_CHARACTER_LIMIT, context * _MOST_CHARACTERS_PER_TOKEN)
-        if len(text) > most_characters or self.tokenizer.surely_exceeds(text, context + past_context):
+        if len(text) > most_characters or self.tokenizer.surely_exceeds(text, context + past_context, owner):
             raise ContextLengthError(context, f"it has {len(text)} characters. Shorten it.", field)
 
     def _starts_text(self, request: GenerationRequest, prompt: Prompt, token_ids: Sequence[int]) -> bool:

@@ -193,7 +193,7 @@ class Service:
         if size_bytes <= _INLINE_BYTES:
             parsed = read()
             read, size_bytes = lambda: parsed, _INLINE_BYTES + 1 if parsed[0].is_laborious else 0
-        request, rest, jobs = await self.run_on_model(size_bytes, partial(_read_jobs, read, self.settings))
+        request, rest, jobs = await self.run_on_model(size_bytes, partial(_read_jobs, read, self.settings, client))
         if self._grammars and self._model and (source := jobs[0].grammar):
             eos = self._model.eos_token_ids
             samplings = [_ending_with_its_grammar(job.sampling, eos) for job in jobs]
@@ -267,7 +267,7 @@ def _on(work: Callable[[Backend], _Result], context: int, model: ServedModel) ->
 
 
 def _read_jobs(
-    read: Callable[[], tuple[GenerationRequest, _Result]], settings: Settings, backend: Backend
+    read: Callable[[], tuple[GenerationRequest, _Result]], settings: Settings, client: int, backend: Backend
 ) -> tuple[GenerationRequest, _Result, list[Job]]:
     request, rest = read()
     choices, limit = len(request.prompts) * request.n, settings.max_queued_requests
@@ -278,7 +278,8 @@ def _read_jobs(
     # These may be large, and the jobs have all that is needed of them.
     prompts = request.prompts if settings.enable_log_requests else []
     dropped = {"output_format": None, "allowed_token_ids": None, "prompts": prompts}
-    return request.model_copy(update=dropped), rest, backend.model.prepare(request, backend.context)
+    jobs = backend.model.prepare(request, backend.context, client if settings.enable_prefix_caching else None)
+    return request.model_copy(update=dropped), rest, jobs
 
 
 def _ending_with_its_grammar(sampling: Sampling, eos: frozenset[int]) -> Sampling:

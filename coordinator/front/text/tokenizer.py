@@ -11,7 +11,9 @@ import tokenizers
 
 from shardline.coordinator.front.text.control_tokens import ChatText
 from shardline.coordinator.front.text.conversion import converted_tokenizer
+from shardline.coordinator.front.text.cuts import Cuts
 from shardline.coordinator.front.text.tiktoken_files import BYTE_OF_CHARACTER, Loaded, read_tiktoken_file
+from shardline.coordinator.front.text.token_cache import TokenCache
 from shardline.errors import ConfigError
 from shardline.system.files import read_json_object, read_text
 
@@ -59,7 +61,8 @@ class Tokenizer:
             pieces = filter(_MARKER_PIECE.fullmatch, vocabulary.keys() - self.added_tokens)
             self.control_tokens |= {piece: vocabulary[piece] for piece in pieces if self._is_marker(piece)}
         self._backend, self._config = backend, config
-        self._chats = _ChatEncoder(backend, self.control_tokens, self.named_tokens.get("unk_token", "<unk>"))
+        self._cache = cache = TokenCache(Cuts(backend, vocabulary))
+        self._chats = _ChatEncoder(backend, cache, self.control_tokens, self.named_tokens.get("unk_token", "<unk>"))
         self._before, self._after = _tokens_around_text(backend)
         bos = self.added_tokens.get(self.named_tokens.get("bos_token", ""))
         self._configured_bos = [bos] if bos is not None and config.get("add_bos_token") and not self._before else []
@@ -89,15 +92,18 @@ class Tokenizer:
                 "Correct the file or download it again."
             ) from error
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """In a ChatText, only what the template wrote becomes a control token."""
-        token_ids = self._chats.encode(text) if isinstance(text, ChatText) else _encode(self._backend, text)
+    def encode(self, text: str, add_special_tokens: bool, owner: bytes | None = None) -> list[int]:
+        """In a ChatText, only what the template wrote becomes a control token. `owner` is the token cache's."""
+        if isinstance(text, ChatText):
+            token_ids = self._chats.encode(text, owner)
+        else:
+            token_ids = self._cache.encode(self._backend, text, owner)
         if not add_special_tokens:
             return token_ids
         bos = [] if token_ids[:1] == self._configured_bos else self._configured_bos
         return bos + self._before + token_ids + self._after
 
-    def surely_exceeds(self, text: str, limit: int) -> bool:
+    def surely_exceeds(self, text: str, limit: int, owner: bytes | None = None) -> bool:
         """Whether the text has over `limit` tokens, at a cost bounded by `limit`. False may also mean barely over."""
         if len(text) > limit * self.longest_token_length:
             return True
@@ -106,7 +112,7 @@ class Tokenizer:
         count = 0
         backend, text = self._chats.with_stand_ins(text) if isinstance(text, ChatText) else (self._backend, text)
         for start in range(0, len(text), _CHUNK_CHARACTERS):
-            count += len(_encode(backend, text[start : start + _CHUNK_CHARACTERS])) - _TOKENS_PER_CUT
+            count += len(self._cache.encode(backend, text[start : start + _CHUNK_CHARACTERS], owner)) - _TOKENS_PER_CUT
             if count > limit:
                 return True
         return False
@@ -158,8 +164,10 @@ class Tokenizer:
 class _ChatEncoder:
     """Has a second backend over the same vocabulary, which knows each control token only by a secret stand-in."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, controls: Mapping[str, int], unknown: str) -> None:
-        self._backend, self._controls = backend, controls
+    def __init__(
+        self, backend: tokenizers.Tokenizer, cache: TokenCache, controls: Mapping[str, int], unknown: str
+    ) -> None:
+        self._backend, self._cache, self._controls = backend, cache, controls
         self._control_ids = frozenset(controls.values())
         self._guarded = tokenizers.Tokenizer(backend.model)
         self._guarded.normalizer, self._guarded.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
@@ -176,13 +184,13 @@ class _ChatEncoder:
         self._real_ids = {self._guarded.token_to_id(token.content): token_id for token_id, token in known.items()}
         self._never_text = {token_id: token for token, token_id in controls.items() if token != unknown}
 
-    def encode(self, chat: ChatText) -> list[int]:
-        token_ids = _encode(self._backend, chat)
+    def encode(self, chat: ChatText, owner: bytes | None) -> list[int]:
+        token_ids = self._cache.encode(self._backend, chat, owner)
         written = [self._controls.get(token) for token in chat.pieces()[1::2]]
         if [token_id for token_id in token_ids if token_id in self._control_ids] == written:
             return token_ids  # As nearly always, and exactly as transformers has it.
         token_ids = []
-        for token_id in _encode(*self.with_stand_ins(chat)):
+        for token_id in self._cache.encode(*self.with_stand_ins(chat), owner):
             if token_id in self._real_ids:
                 token_ids.append(self._real_ids[token_id])
             elif token_id in self._never_text:  # SentencePiece holds control tokens as pieces, which text can reach.
@@ -197,13 +205,6 @@ class _ChatEncoder:
         pieces = chat.pieces()
         pieces[1::2] = [self._stand_ins.get(token, token) for token in pieces[1::2]]
         return self._guarded, "".join(pieces)
-
-
-def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
-    # Unlike encode(), the batch form releases the GIL.
-    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=False)
-    token_ids: list[int] = encoding.ids
-    return token_ids
 
 
 def _tokens_around_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

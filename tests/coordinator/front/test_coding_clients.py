@@ -162,5 +162,5 @@ async def test_what_open_responses_keep_beyond_their_prompts_has_a_limit(monkeyp
 def test_a_request_does_not_keep_its_list_of_allowed_ids():
     body = json.dumps({"prompt": "a", "allowed_token_ids": [300] * 1000}).encode()
     generation = read_openai_request(body, False, ["smol"]).generation
-    kept, _, [job] = service._read_jobs(lambda: (generation, None), settings(), service.Backend(smollm(), CONTEXT))
+    kept, _, [job] = service._read_jobs(lambda: (generation, None), settings(), 0, service.Backend(smollm(), CONTEXT))
     assert kept.allowed_token_ids is None and len(job.sampling.allowed_token_ids) == 4

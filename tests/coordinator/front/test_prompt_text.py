@@ -7,7 +7,7 @@ import pytest
 
 from shardline.coordinator.front.chat_prompt import read_chat_prompt
 from shardline.coordinator.front.served_model import ServedModel
-from shardline.coordinator.front.text import tokenizer as tokenizer_module
+from shardline.coordinator.front.text import token_cache
 from shardline.errors import InvalidRequestError
 from tests.coordinator.front.scripted import HELLO, settings, smollm
 from tests.coordinator.front.text.checkpoints import (
@@ -90,13 +90,13 @@ async def test_sentencepiece_offsets_are_those_of_transformers(http, pieces, pro
 @pytest.fixture
 def tokenised(monkeypatch):
     """The size in bytes of each text that reaches the library."""
-    sizes, encode = [], tokenizer_module._encode
+    sizes, encode = [], token_cache._encode
 
-    def counting(backend, text):
-        sizes.append(len(text.encode()))
-        return encode(backend, text)
+    def counting(backend, texts):
+        sizes.extend(len(text.encode()) for text in texts)
+        return encode(backend, texts)
 
-    monkeypatch.setattr(tokenizer_module, "_encode", counting)
+    monkeypatch.setattr(token_cache, "_encode", counting)
     return sizes
 
 
