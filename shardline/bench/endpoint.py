@@ -22,7 +22,7 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 _REJECTED = (400, 422)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 # So common that a tokenizer has one token for each, with the space before it.
-_WORDS = (  # noqa: SIM905  # A list would take a line for each.
+WORDS = (  # noqa: SIM905  # A list would take a line for each.
     "the of and to in is that for it as with on be at by this from or an are not but have all one they we you can will"
     " time year day way man world life hand part child eye place work week case point home water room book word side"
     " house night city name line end game car road tree food door light good new first last long great old big high"
@@ -172,7 +172,7 @@ class Endpoint(HttpClient):
         if dialect.token_ids:
             body["prompt"] = self._random.choices(range(10, 250), k=length)  # In any vocabulary.
         else:
-            text = " " + " ".join(self._random.choices(_WORDS, k=length))
+            text = " " + " ".join(self._random.choices(WORDS, k=length))
             body |= {"messages": [{"role": "user", "content": text}]} if dialect.route == _CHAT else {"prompt": text}
         if dialect.ignore_eos:
             body["ignore_eos"] = True

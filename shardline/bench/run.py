@@ -15,8 +15,8 @@ from shardline.bench.workloads import Figure, Load
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
-from shardline.planning.roofline import PeakRates, floor
-from shardline.planning.workloads import find_workload
+from shardline.planning.roofline import PeakRates, conversations_floor, floor
+from shardline.planning.workloads import Workload, find_workload
 from shardline.sdk.async_client import AsyncClient
 from shardline.system.child import Child
 from shardline.system.http_client import HttpClient
@@ -61,10 +61,19 @@ async def run_benchmark(
             if "start" in names:
                 starts.append(Figure("start, filled caches", seconds, "s"))
             for name, workload in workloads.items():
-                figures.append(await load.measure(name, workload))
-                log.info("%s: %.5g %s", name, figures[-1].value, workload.unit)
+                new = (
+                    [await load.measure(name, workload)]
+                    if isinstance(workload, Workload)
+                    else await load.converse(name, workload)
+                )
+                log.info("%s: %.5g %s", name, new[0].value, new[0].unit)
+                figures += new
     device, dtype, peak = await _measure_peak_rates(settings, spec)
-    figures = [replace(each, floor=floor(workloads[each.name], spec, peak)) for each in figures]
+    floors = {
+        name: floor(each, spec, peak) if isinstance(each, Workload) else conversations_floor(each, spec, peak)
+        for name, each in workloads.items()
+    }
+    figures = [replace(each, floor=floors.get(each.name)) for each in figures]
     hardware = (device, settings.tensor_parallel_size, dtype, peak.bytes_per_second, peak.flops)
     forced = settings.speculation.forced_acceptance if settings.speculation else None
     return Report(settings.model, *hardware, figures + starts, forced, json_schema)
@@ -119,10 +128,11 @@ async def _measure_peak_rates(settings: Settings, spec: ModelSpec) -> tuple[str,
 
 
 def format_table(report: Report) -> str:
+    width = max(22, *(len(figure.name) for figure in report.figures))
     lines = [
         f"{report.model}, {report.dtype}, on {report.ranks} x {report.device} "
         f"({report.bytes_per_second / 1e12:.3g} TB/s, {report.flops / 1e12:.3g} TFLOP/s)",
-        f"{'workload':<22}{'measured':>10}{'floor':>10}{'busy':>7}  unit",
+        f"{'workload':<{width}}{'measured':>10}{'floor':>10}{'busy':>7}  unit",
     ]
     for figure in report.figures:
         floor = "" if figure.floor is None else format_number(figure.floor)
@@ -132,7 +142,7 @@ def format_table(report: Report) -> str:
             unit = f"{unit:<10}{figure.distinct_experts:.1f} distinct experts a layer and step"
         if figure.draft_acceptance is not None:
             unit += f", {figure.draft_acceptance:.0%} of drafts accepted"
-        lines.append(f"{figure.name:<22}{format_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
+        lines.append(f"{figure.name:<{width}}{format_number(figure.value):>10}{floor:>10}{busy:>7}  {unit}")
     if report.json_schema:
         lines.append("Every reply was held to a JSON schema.")
     if report.forced_draft_acceptance is not None:

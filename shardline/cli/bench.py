@@ -50,7 +50,11 @@ def bench(
         list[str] | None, Flag("More flags for serve, after --.", positional=True, metavar="[-- SERVE_FLAGS]")
     ] = None,
     workloads: Annotated[
-        str, Flag("Which to run. Also chat=N, with N tokens in, and users=N, a closed loop of N clients.")
+        str,
+        Flag(
+            "Which to run. Also chat=N, with N tokens in; users=N, a closed loop of N clients; arrivals=R, "
+            "R requests a second; agents; and turn, which reads the model's tokenizer."
+        ),
     ] = "chat,long,prefill,batch64,mixed,start",
     draft_acceptance: Annotated[
         float | None, Flag("Force this share of a draft head's tokens to be kept, since random weights cannot draft.")
@@ -178,7 +182,7 @@ def _time_workloads(
     names = [name.strip() for name in workloads.split(",")]
     chosen = {name: find_workload(name) for name in names if name != "start"}
     fixed = ["--load-format", "dummy", "--port", "0", "--grpc-port", "0"]
-    fixed += [] if json_schema else ["--skip-tokenizer-init"]
+    fixed += [] if json_schema or "turn" in names else ["--skip-tokenizer-init"]
     args = [model, *fixed, *serve_flags]
     settings = parse_settings(args)
     if draft_acceptance is not None:

@@ -54,6 +54,46 @@ async def test_users_keep_one_request_each_in_flight(monkeypatch):
     assert len(set(tokens_out)) == 6 and found.value == pytest.approx(500)
 
 
+async def converse(monkeypatch, name):
+    """On a server with one clock, which takes 10 ms to a first token and 2 ms to each other. Pauses take no time."""
+    prompts, clock = [], [0.0]
+
+    async def stream(prompt, max_tokens, **_):
+        prompts.append(prompt)
+        for index in range(max_tokens):
+            clock[0] += 0.002 if index else 0.01
+            yield SimpleNamespace(token_ids=[0])
+
+    async def nothing(*_):
+        return [0] * 5
+
+    monkeypatch.setattr("shardline.bench.workloads.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("shardline.bench.workloads.asyncio", SimpleNamespace(gather=asyncio.gather, sleep=nothing))
+    monkeypatch.setattr(Load, "_counters", nothing)
+    monkeypatch.setattr(Load, "run", nothing)
+    figures = await Load(SimpleNamespace(stream=stream), None, 999, False).converse(name, find_workload(name))
+    return prompts, [figure.value for figure in figures]
+
+
+async def test_a_turn_adds_300_words_to_a_text(monkeypatch):
+    prompts, figures = await converse(monkeypatch, "turn")
+    assert [len(prompt.split()) for prompt in prompts] == list(range(24000, 25501, 300))
+    assert all(prompts[-1].startswith(prompt) for prompt in prompts) and figures == pytest.approx([10])
+
+
+async def test_agents_share_a_start_and_extend_their_own_prompts(monkeypatch):
+    prompts, figures = await converse(monkeypatch, "agents")
+    assert [len({tuple(prompt[:size]) for prompt in prompts}) for size in (4000, 20000, 28000)] == [1, 28, 112]
+    tokens = sum(turn.out for turns in find_workload("agents").clients for turn in turns)
+    assert figures == pytest.approx([112 * 0.008 + tokens * 0.002])
+
+
+async def test_arrivals_give_first_tokens_and_gaps(monkeypatch):
+    prompts, figures = await converse(monkeypatch, "arrivals=8")
+    assert len(prompts) == 160 and sorted(map(len, prompts))[80] == pytest.approx(1500, rel=0.2)
+    assert figures == pytest.approx([2, 10, 10, 2])
+
+
 @pytest.mark.full
 def test_forced_acceptance_is_measured_and_owned_up_to(bench, tmp_path):
     save_random_checkpoint(tmp_path, "glm4_moe_lite", draft=True, num_hidden_layers=2)
@@ -79,6 +119,8 @@ def test_replies_under_the_schema_last_as_long_as_the_workload_asks(bench, tmp_p
         (["--workloads", "chat,typo"], "'typo'"),
         (["--json-schema", "--draft-acceptance", "0.5"], "only one"),
         (["--workloads", "users=0"], "users=N"),
+        (["--workloads", "arrivals=0.0"], "arrivals=R"),
+        (["--workloads", "turn,agents"], "too short for turn and agents"),
         (["--workloads", "chat=256"], "too short for chat=256"),
         (["--workloads", "long"], "too short for long"),
         (["--", "--kv-cache-dtype", "int4"], "--kv-cache-dtype is 'int4'"),

@@ -3,11 +3,22 @@
 import pytest
 
 from shardline.models.families import parse_model_spec
-from shardline.planning.roofline import PeakRates, floor
-from shardline.planning.workloads import WORKLOADS
+from shardline.planning.roofline import PeakRates, conversations_floor, floor
+from shardline.planning.workloads import WORKLOADS, Conversations, Turn, find_workload
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 
 H100 = PeakRates(bytes_per_second=3.05e12, flops=798e12, value_bytes=2, cache_bytes=2)
+
+
+def test_a_conversation_prefills_each_token_once():
+    spec, layer = parse_model_spec(LLAMA), 576 * (576 + 192 + 192 + 576 + 3 * 1536)
+
+    def seconds(start, stop):
+        return 2 * (2 * (stop - start) * layer + (stop**2 - start**2) * 9 * 128) / H100.flops
+
+    assert conversations_floor(find_workload("turn"), spec, H100) == pytest.approx(1e3 * seconds(24600, 24900))
+    agents = Conversations("agents", 100, [[Turn(0, 500, 1), Turn(1, 300, 1)]] * 3)
+    assert conversations_floor(agents, spec, H100) == pytest.approx(seconds(0, 100) + 3 * seconds(100, 900))
 
 
 @pytest.mark.parametrize(("stored", "weight_bytes"), [({}, 2), (BLOCK_FP8, 1)])
