@@ -81,6 +81,13 @@ def classify(
     )  # fmt: skip
 
 
+def with_norm(matmul: Matmul, residual: Tensor | None, norm: Norm | None) -> Matmul:
+    """A GEMV's key, given the norm that it fuses."""
+    if matmul.role == "linear":
+        return matmul
+    return matmul._replace(norm_bytes=norm.weight.itemsize if norm else 0, adds_residual=residual is not None)
+
+
 def prepare_inputs(
     gpu: Launcher, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: Matrix | None = None,
     normed: Tensor | None = None,
@@ -115,7 +122,7 @@ def _norm_matmul(
         out = x.new_zeros(len(x), matmul.outputs)
         return Activations(out if matrix.bias is None or matmul.gated else out + matrix.bias), summed
     if matmul.is_gemv:  # A GEMV fuses the norm.
-        out, summed = gemv(gpu, matmul, x, residual, norm, matrix)
+        out, summed = gemv(gpu, with_norm(matmul, residual, norm), x, residual, norm, matrix)
         return Activations(out), summed
     inputs, summed = prepare_inputs(gpu, x, residual, norm, matrix)
     return multiply(gpu, matmul, inputs, matrix, then), summed

@@ -43,6 +43,9 @@ class Matmul(NamedTuple):
     ragged: bool = False  # With those: M is large, and no multiple of 4.
     scale_dtype: str = "float16"  # Of 4-bit weights; uint8 is FP4's.
     zero_points: bool = False
+    # Of a GEMV's fused norm. They change its registers, so `tune` must time the same variant.
+    norm_bytes: int = 2  # Of one of its weights; 0 for none.
+    adds_residual: bool = True
 
     @property
     def table_key(self) -> "Matmul":

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline.kernels.elementwise.rms_norm import add_rms_norm, load_sum, parts_options
 from shardline.kernels.layouts import Experts, Norm, Output, Router
 from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment, count_chosen
-from shardline.kernels.matmul.linear import classify, gemv, multiply, prepare_inputs
+from shardline.kernels.matmul.linear import classify, gemv, multiply, prepare_inputs, with_norm
 from shardline.kernels.quant.fp8 import Activations, takes_fp8_inputs
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
@@ -37,6 +37,7 @@ def fused_moe(
     first = classify(gpu, "experts_gate_up", x, gate_up, then=down, router=router, activation=activation)
     second = classify(gpu, "experts_down", x, down, router=router)
     if scoring.is_gemv:
+        scoring, first = with_norm(scoring, residual, router.norm or norm), with_norm(first, None, norm)
         logits, summed = gemv(gpu, scoring, x, residual, router.norm or norm, gate)
         places, weights, _ = route(gpu, logits, router, slots, listed=False, shared_gates=shared_gates)
         after_routing()

@@ -170,8 +170,9 @@ def _workload(gpu: Launcher, matmul: Matmul, real_size: bool) -> Callable[[], in
         then = then._replace(values=then.values.view(1, -1))
     x = Activations(random(matmul.tokens * (matmul.top_k if role == "experts_down" else 1), matmul.inputs))
     if matmul.is_gemv:
-        norm = Norm(random(matmul.inputs), 1e-6) if role != "linear" else None
-        residual = x.values if norm and not routed else None
+        norm_weight = random(matmul.inputs, dtype=torch.float32 if matmul.norm_bytes == 4 else dtype)
+        norm = Norm(norm_weight, 1e-6) if matmul.norm_bytes and role != "linear" else None
+        residual = x.values if norm and not routed and matmul.adds_residual else None
         router = _plain_router(matmul, device)
         routes = [_random_route(gpu, matmul)[:2] for _ in range(8)] if routed else [(None, None)] * len(matrices)
 

@@ -60,6 +60,14 @@ def test_a_wide_model_has_gemvs_for_one_token_alone():
     assert {matmul.tokens for matmul in matmuls} == {1, 16}
 
 
+@pytest.mark.parametrize(("family", "norm_bytes"), [("qwen3", 2), ("qwen3_5_text", 4), ("gemma3_text", 0)])
+def test_a_gemv_is_timed_with_the_norm_that_the_model_gives_it(family, norm_bytes):
+    spec = parse_model_spec(DENSE | {"model_type": family})
+    matmuls = matmuls_of(Settings("", max_num_batched_tokens=1), spec, TARGETS["sm_90"])
+    gemvs = [each for each in matmuls if each.role == "gate_up" and each.is_gemv]
+    assert {each.norm_bytes for each in gemvs} == {norm_bytes}
+
+
 def test_every_implementation_that_can_run_is_a_candidate():
     matmul = Matmul("gate_up", "16-bit", 12288, 4096, 256)
     names = [choice.implementation.name for choice in candidates(matmul, Dispatcher(TARGETS["sm_90"]))]
