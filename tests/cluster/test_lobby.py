@@ -30,7 +30,7 @@ PROTO_DIGESTS = {
 def test_a_change_to_the_messages_raises_the_protocol_version():
     code = "".join(re.sub("//.*", "", PROTO.read_text()).split())
     digest = hashlib.sha256(code.encode()).hexdigest()[:16]
-    assert PROTO_DIGESTS.get(PROTOCOL) == digest, f"raise worker_contract.PROTOCOL, and add {digest} for it above"
+    assert PROTO_DIGESTS.get(PROTOCOL) == digest, f"raise PROTOCOL, and add {digest} for it above"
 
 
 def open_lobby(gang_size, weights="w"):

@@ -38,7 +38,7 @@ def test_a_worker_needs_the_join_token(processes, coordinator, flags, reason):
 
 
 def test_another_protocol_version_is_refused(processes, coordinator, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("from shardline import worker_contract\nworker_contract.PROTOCOL = 1")
+    (tmp_path / "sitecustomize.py").write_text("from shardline.contracts import worker\nworker.PROTOCOL = 1")
     worker = processes.worker(coordinator.worker_address, env=TOKEN | {"PYTHONPATH": str(tmp_path)})
     assert_refused(worker, coordinator, f"protocol version is 1, and the coordinator's is {PROTOCOL}")
 

@@ -121,7 +121,7 @@ class TestBadRequests:
     def test_they_do_not_disturb_another(self, client):
         with self.endless(client) as bystander:
             tokens = next(bystander).token_ids
-            with pytest.raises(InvalidRequestError, match=f"at most {CONTEXT - 1}"):
+            with pytest.raises(InvalidRequestError, match=f"> {CONTEXT - 1} maximum"):
                 client.generate([1] * CONTEXT)
             with pytest.raises(GenerationError, match="NaN"):
                 client.generate([1] * 40 + [NAN_TOKEN], max_tokens=5)

@@ -33,7 +33,7 @@ async def test_exactly_the_excess_is_refused_at_once_and_the_rest_finish(cluster
         assert [task.result() for task in burst if task.done()] == [Outcome("refused")] * 9 * QUEUE
         assert running.cancel(), "it has ended"
         assert Counter(await asyncio.gather(*burst)) == {Outcome("refused"): 9 * QUEUE, Outcome("ok", 2): QUEUE}
-    grown = {name: value - before[name] for name, value in cluster.metrics().items()}
+    grown = {name: value - before.get(name, 0) for name, value in cluster.metrics().items()}
     outcomes = [grown[f'requests_total{{outcome="{outcome}"}}'] for outcome in ("queue_full", "length", "abort")]
     assert outcomes == [9 * QUEUE, QUEUE, 1]
     assert grown["requests_running"] == grown["requests_waiting"] == grown["kv_usage_ratio"] == 0

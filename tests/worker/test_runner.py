@@ -151,14 +151,14 @@ def test_a_long_step_finishes_the_last_layer_for_each_prompts_last_token_alone()
 def test_the_last_layer_is_warmed_up_for_all_tokens_too():
     """Prompt logprobs need them, and no other layer here has experts."""
     ops, sizes = Ops(), set()
-    ops.fused_moe = lambda *args: sizes.add(len(args[0])) or REFERENCE.fused_moe(*args)
+    ops.fused_moe = lambda *args, **_: sizes.add(len(args[0])) or REFERENCE.fused_moe(*args)
     warm_up(make_runner(ops, replace(LIMITS, max_step_tokens=1200)))
     assert {LIMITS.max_rows, 1024, 1200} <= sizes
 
 
 def test_a_long_steps_padding_chooses_no_experts():
     ops, live = Ops(), []
-    ops.fused_moe = lambda *args: live.append((args[-1] >= 0).tolist()) or REFERENCE.fused_moe(*args)
+    ops.fused_moe = lambda *args, **_: live.append((args[-1] >= 0).tolist()) or REFERENCE.fused_moe(*args)
     limits = replace(LIMITS, num_blocks=80, max_step_tokens=400)
     runner = make_runner(ops, limits)
     runner.token_buckets = [400]

@@ -165,7 +165,7 @@ def test_a_bad_field_is_refused_by_name(fields, field):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"prompt": [5] * CONTEXT}, "is 512 tokens.*has 512 tokens.*at most 511"),
+        ({"prompt": [5] * CONTEXT}, "is 512 tokens.*512 tokens > 511 maximum"),
         ({"prompt": [5] * 500, "max_tokens": 13}, "is 512 tokens.*has 500 tokens.*is 13.*at most 12"),
         ({"prompt": [5] * 100_000, "top_p": 0.5}, "100000 tokens"),
         ({"prompt": "word " * 1_000_000}, "is 512 tokens.*has 5000000 characters"),

@@ -80,8 +80,8 @@ def test_a_stop_string_that_spells_a_skipped_token_stops(stop, expected, marker_
 def cut_at_first_stop(text, stops):
     for end in range(len(text) + 1):
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
-            return text[: end - max(lengths)], True
-    return text, False
+            return text[: end - max(lengths)], text[end - max(lengths) : end]
+    return text, ""
 
 
 def test_stop_strings_cut_the_same_however_the_text_is_split_and_hold_back_no_more_than_needed():
