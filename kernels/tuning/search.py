@@ -71,7 +71,7 @@ def _gemv_candidates(matmul: Matmul) -> Iterator[MatmulTiles]:
         shapes += [(1, 1024, 4), (1, 1024, 8), (2, 1024, 8), (1, 2048, 8)]
         yield from (MatmulTiles(1, *shape) for shape in shapes)
         return
-    heights = (2, 4, 8) if matmul.tokens == 1 or matmul.experts > 1 else (4, 8, 16)
+    heights: tuple[int, ...] = (2, 4, 8) if matmul.tokens == 1 or matmul.experts > 1 else (4, 8, 16)
     spans = [(512, 2), (1024, 2), (2048, 4), (2048, 8), (4096, 8)]
     if matmul.fp8_group and matmul.tokens == matmul.experts == 1:  # Its inputs outweigh a few rows of weights.
         heights = (2, 4, 8, 16)

@@ -3,7 +3,7 @@ from tests.coordinator.fake_worker import expected_output
 from tests.coordinator.replicas import ManualGang, new_engine, submit
 
 
-async def test_a_long_backlog_comes_in_parts():
+async def test_a_long_backlog_comes_in_pieces():
     gang, sampling = ManualGang(engine := new_engine()), Sampling(600, seed=1, logprobs=1)
     stream = submit(engine, [1, 2, 3], sampling)
     await gang.finish()

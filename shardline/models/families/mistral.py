@@ -40,6 +40,8 @@ def _mistral3(config: Fields, index: int) -> LayerSpec:
     text = config.get("text_model_type", str, "mistral")
     if text not in ("mistral", "ministral3"):
         raise config.refuse("text_model_type", "the model_type in 'text_config' must be mistral or ministral3")
+    if text == "mistral" and "sliding_window" not in config.nulls:
+        config = Fields(_EARLY | config.values, config.where)
     return (_layer if text == "mistral" else _ministral3)(config, index)
 
 

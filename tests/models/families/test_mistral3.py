@@ -1,8 +1,9 @@
 import pytest
+from transformers import Mistral3Config
 
 from shardline.errors import ConfigError
-from shardline.models.families import load_model_spec
-from tests.checkpoints import YARN_ROPE, edit_config, save_random_checkpoint
+from shardline.models.families import load_model_spec, parse_model_spec
+from tests.checkpoints import TINY_SHAPE, YARN_ROPE, edit_config, save_random_checkpoint
 from tests.multimodal import save_multimodal_checkpoint
 from tests.worker.threaded_gang import assert_shardings_match
 
@@ -29,6 +30,13 @@ def test_mistral_3_with_a_mistral_text_model_and_no_other(tmp_path):
     assert_shardings_match(tmp_path, tmp_path, [(2, None)])
     with pytest.raises(ConfigError, match=r"mistral4.*must be mistral or ministral3"):
         load_model_spec(tmp_path, {"text_config": {"model_type": "mistral4"}})
+
+
+@pytest.mark.parametrize("text", [{}, {"sliding_window": None}, {"model_type": "ministral3"}])
+def test_mistral_3_has_the_default_window_of_its_text_model(text):
+    text = TINY_SHAPE | {"model_type": "mistral"} | text
+    spec = parse_model_spec({"model_type": "mistral3", "text_config": text})
+    assert spec.layers[0].mixer.window == Mistral3Config(text_config=dict(text)).text_config.sliding_window
 
 
 def test_ministral_3_has_its_own_default_rope(tmp_path):
