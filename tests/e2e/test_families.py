@@ -31,7 +31,8 @@ CHECKPOINTS = {
     "fewer-heads-than-ranks": ("llama", {"num_attention_heads": 2, "num_key_value_heads": 1}),
 }
 BY_DEFAULT = {
-    *((name, workers) for name in ("qwen2", "qwen3") for workers in (1, 2, 3, 4)),
+    *(("qwen2", workers) for workers in (1, 3)),
+    *(("qwen3", workers) for workers in (2, 4)),
     ("qwen3-yarn", 1),
     ("llama3", 2),
     ("fewer-heads-than-ranks", 3),

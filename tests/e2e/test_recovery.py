@@ -134,6 +134,7 @@ def test_sigterm_refuses_new_requests_and_drains(checkpoint, ending):
         assert server.wait_exit() == (ending == "failure") == ("Error" in server.log)
 
 
+@pytest.mark.full
 def test_a_short_run_of_the_chaos_script():
     flags = ["--requests", "12", "--strikes", "3", "-tp", "1", "--worker-timeout", "5"]
     run = subprocess.run([sys.executable, CHAOS, *flags], capture_output=True, text=True, check=False)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from shardline import Client
 from tests.checkpoints import SMOLLM2, load_reference, smollm2_folder
 from tests.e2e.reference import LOGPROB_TOLERANCE, assert_greedy, generate_together, reference_logprobs
-from tests.serving import serve
+from tests.serving import full, serve
 
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 MAX_TOKENS = 16
@@ -40,7 +40,7 @@ def chat(model, tokenizer) -> tuple[list[int], list[int]]:
     return prompt, tokens[0, len(prompt) :].tolist()
 
 
-@pytest.fixture(scope="module", params=[1, 2, pytest.param(3, marks=pytest.mark.full)], ids="{}-workers".format)
+@pytest.fixture(scope="module", params=[full(1), 2, full(3)], ids="{}-workers".format)
 def server(request):
     flags = ["--dtype", "float32", "--block-size", 16, "--num-gpu-blocks-override", 40, "--max-num-batched-tokens", 96]
     with serve(SMOLLM2, "-tp", request.param, *flags) as server:

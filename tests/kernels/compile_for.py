@@ -122,8 +122,7 @@ def launch_mla(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5, 
 def launch_gdn(ops, dtype, block_rows):
     ops.gated_delta_net(*gdn_step(QWEN_35B, [(0, 2)], dtype, rows=256, block_rows=block_rows)[0])
     call, table, entries = gdn_step(QWEN_35B, [(1, 2)], dtype, width=4, block_rows=block_rows)
-    if dtype != torch.bfloat16:  # Many decodes take the same kernels as verifying.
-        ops.gated_delta_net(*call)
+    ops.gated_delta_net(*call)
     every_layer = call.cache._replace(records=call.cache.records[None])
     ops.replay_gdn(call.shape, every_layer, 0, table, entries, entries.rows.new_zeros(1, 4))
 

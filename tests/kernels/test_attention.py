@@ -16,6 +16,7 @@ from tests.kernels.cases import (
     random_norm,
     spread_blocks,
 )
+from tests.serving import full
 
 # (tokens in the step, context) of each entry. Entry 2 is frozen in the tests.
 MIXED = [(1, 1), (37, 37), (1, 50), (1, 700), (2, 130), (1, 64), (70, 200), (1, 129)]
@@ -99,7 +100,7 @@ def test_unrotated_pairs_are_as_pairs_with_no_angle(fused, interleaved):
     [
         (MIXED, 6, 2, 64, 64, 16),
         (MIXED, 2, 2, 128, 128, 64),
-        (MIXED, 4, 1, 192, 128, 128),
+        full(MIXED, 4, 1, 192, 128, 128),
         (MIXED[:5], 20, 1, 8, 8, 8),
         on_gpu([(1, 30100)], 32, 8, 128, 128, 64),
         on_gpu(MIXED, 4, 2, 256, 256, 16),

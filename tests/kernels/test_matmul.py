@@ -18,6 +18,7 @@ from tests.kernels.cases import (
     random_norm,
     with_tiles,
 )
+from tests.serving import full
 
 
 def test_embed_zeroes_ids_of_other_ranks(fused):
@@ -120,7 +121,7 @@ def test_the_next_op_sums_split_k_partials(splits):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("tiles", [(16, 32, 32, 4, 2, 1), (32, 64, 32, 4, 3, 4), (64, 32, 64, 4, 2, 2)])
+@pytest.mark.parametrize("tiles", [full((16, 32, 32, 4, 2, 1)), (32, 64, 32, 4, 3, 4), full((64, 32, 64, 4, 2, 2))])
 def test_tuned_tiles_change_no_result(tiles, dtype):
     tiled = with_tiles(lambda matmul: MatmulTiles(*tiles[:-1], 1 if matmul.gated else tiles[-1]))
     matrices = [random_matrix(*shape, dtype=dtype, bias=True) for shape in ((2 * 200, 72), (72, 200))]

@@ -26,6 +26,7 @@ from shardline.worker.step.runner import Runner
 from shardline.worker.step.sampler import SampleShape
 from shardline.worker.step.warmup import capture_graphs, warm_up, warm_up_graphs
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_launcher, on_gpu
+from tests.serving import full
 
 SPEC = parse_model_spec(
     {
@@ -110,7 +111,7 @@ def own_stream(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize(("graphs", "few_tokens"), [(True, 4), (True, 1), on_gpu(False, 4), on_gpu(False, 1)])
+@pytest.mark.parametrize(("graphs", "few_tokens"), [full(True, 4), (True, 1), on_gpu(False, 4), on_gpu(False, 1)])
 def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs, few_tokens):
     launcher = make_launcher()
     launcher.gemv_tokens = few_tokens

@@ -187,7 +187,7 @@ async def test_json_mode_logs_one_line_a_request_and_none_for_probes_or_scrapes(
 @pytest.mark.parametrize("log_format", ["text", "json"])
 @pytest.mark.parametrize("enabled", [False, True])
 async def test_prompts_are_logged_only_if_asked_and_keys_and_replies_never(log_format, enabled, caplog, monkeypatch):
-    def crash(tokenizer, text, add_special_tokens):
+    def crash(tokenizer, text, *_):
         raise KeyError(text)
 
     def mentions(word):
