@@ -85,7 +85,8 @@ def gemm(
         STAGES=tiles.stages, RAGGED=matmul.inputs % tiles.inputs != 0,
         BLOCK_ROWS=matrix.block_rows if isinstance(matrix, Fp8Matrix) else 1, ROUND_UP=round_up,
         PREFETCH_LINES=row_bytes // 128 if prefetches else 0, W4_GROUP=matmul.group * matmul.is_w4,
-        PTX=gpu.platform.vendor == "nvidia",
+        # Triton cannot pipeline the dequantiser's inline PTX ahead of a tcgen05 MMA.
+        PTX=gpu.platform.vendor == "nvidia" and gpu.platform.capability not in range(100, 120),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
