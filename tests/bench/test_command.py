@@ -25,6 +25,7 @@ def bench(tmp_path):
     return lambda *args: subprocess.run([*SHARDLINE, "bench", tmp_path, *args], capture_output=True, text=True)
 
 
+@pytest.mark.full
 def test_a_figure_comes_with_its_floor_and_its_experts(bench):
     done = bench("--workloads", "chat", "--", "--device", "cpu", "--kv-cache-dtype", "fp8")
     assert done.returncode == 0, done.stderr

@@ -44,6 +44,7 @@ def one_workers_output(tiny_model, tmp_path_factory):
     return tokens
 
 
+@pytest.mark.full
 def test_two_hosts_match_one_worker_also_when_the_link_between_them_is_cut(
     network, processes, tiny_model, one_workers_output
 ):

@@ -47,6 +47,7 @@ def on_rank_start(tmp_path, code):
     return {"PYTHONPATH": str(tmp_path)}
 
 
+@pytest.mark.full
 def test_a_killed_coordinator_gets_the_same_ranks_back_though_they_had_different_steps(processes, tiny_model, tmp_path):
     port, ready, alive = free_port(), tmp_path / "ready", tmp_path / "alive"
     with closing(Relay(port)) as relay:

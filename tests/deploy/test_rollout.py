@@ -12,6 +12,7 @@ from tests.deploy.release import KEYS, VALUES
 from tests.serving import wait_until
 
 
+@pytest.mark.full
 def test_a_gang_on_two_hosts_serves_before_and_after_an_upgrade(release):
     release.deploy(gang={"hosts": 2})
     first, old = release.complete(), release.live_pods()

@@ -76,6 +76,7 @@ def test_a_truncated_file(copy):
     assert "Loading" not in assert_refused(copy, [], str(file), "truncated")
 
 
+@pytest.mark.full
 def test_a_worker_does_not_restart_on_weights_that_differ_in_one_value(copy):
     with serve(copy, NO_TOKENIZER) as server:
         edit_tensors(copy, lambda tensors: tensors["lm_head.weight"][501, 3].add_(1))
@@ -89,11 +90,13 @@ def test_a_missing_tensor(copy):
     assert_refused(copy, [], TENSOR)
 
 
+@pytest.mark.full
 def test_a_misshapen_tensor(copy):
     edit_tensors(copy, lambda tensors: tensors.update({TENSOR: tensors[TENSOR][:199]}))
     assert_refused(copy, [], TENSOR, "199", "200")
 
 
+@pytest.mark.full
 def test_a_pool_beyond_memory(checkpoint):
     assert_refused(checkpoint, ["--num-gpu-blocks-override", 10**12], "more than memory holds")
 

@@ -80,6 +80,7 @@ def test_a_hundred_sampled_replies_validate():
         assert_replies_validate(connect(server), 100)
 
 
+@pytest.mark.full
 def test_replies_validate_despite_drafts_and_preemption(server):
     client = connect(server)
     assert ask(client, 0, extra_body={"structured_outputs": {"regex": "7{12}"}}) == "7" * 12  # Sure to be drafted.

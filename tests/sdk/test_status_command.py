@@ -99,6 +99,7 @@ async def test_a_workers_text_cannot_drive_the_terminal(server):
     assert "[red]a[/red]\\x1b[2J" in shown and "[/bold]\\x9b" in shown
 
 
+@pytest.mark.full
 async def test_in_a_terminal_it_follows_the_server_and_outlasts_it(server):
     async def wait_for(text):
         seen = b""

@@ -39,10 +39,12 @@ def emulated_error(saved, **options) -> float:
 
 
 @pytest.mark.parametrize("name", [*FORMATS, WHILE_LOADING])
+@pytest.mark.full
 def test_rounding_stays_well_within_the_bound(tmp_path, name):
     assert emulated_error(save_fp8_checkpoint(tmp_path, name)) < RMS_BOUND / 1.5
 
 
+@pytest.mark.full
 def test_so_does_an_fp8_cache(tmp_path):
     saved = save_fp8_checkpoint(tmp_path, BLOCKS)
     add_cache_scales(saved.folder)
@@ -53,6 +55,7 @@ def test_so_does_an_fp8_cache(tmp_path):
     "projection", ["v_proj", "o_proj", "mlp.up_proj", "mlp.down_proj", "experts.*up_proj", "experts.*down_proj"]
 )
 @pytest.mark.parametrize("name", [BLOCKS, "compressed-tensors-channel-dynamic"])
+@pytest.mark.full
 def test_taking_a_neighbours_scale_breaks_the_bound(tmp_path, name, projection):
     def shift(tensors):
         for tensor in [tensor for tensor in tensors if re.search(f"{projection}.weight_scale", tensor)]:
