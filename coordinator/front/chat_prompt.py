@@ -17,10 +17,9 @@ from shardline.coordinator.front.fields import (
     up_to,
 )
 from shardline.coordinator.front.limits import MAX_ARGUMENT_MARKS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
-from shardline.coordinator.front.text.reply_options import NO_TOOLS, Tool, ToolUse
+from shardline.coordinator.front.text.reply_options import NO_TOOLS, Effort, Tool, ToolUse
 from shardline.errors import InvalidRequestError
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _ReasoningType = Literal["thinking", "reasoning", "reasoning_text", "redacted_thinking"]
 _REASONING_TYPES = get_args(_ReasoningType)
 _CONTENT = "a string or a list of text parts"

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from shardline.coordinator.front.chat_prompt import Effort, read_chat_prompt
+from shardline.coordinator.front.chat_prompt import read_chat_prompt
 from shardline.coordinator.front.fields import JsonObject, RequestModel, by_type, invalid, must_be, up_to
 from shardline.coordinator.front.json_text import to_json
 from shardline.coordinator.front.limits import MAX_TOOLS
@@ -18,6 +18,7 @@ from shardline.coordinator.front.output_format import FormatFields
 from shardline.coordinator.front.request import GenerationOptions, GenerationRequest, read_request
 from shardline.coordinator.front.responses.items import Input, MessageItem, pack, unpack
 from shardline.coordinator.front.responses.tools import AnyTool, Function, HostedTool, ToolChoice, as_chat_tools
+from shardline.coordinator.front.text.reply_options import Effort
 from shardline.errors import InvalidRequestError
 
 _Label = Annotated[str, Field(max_length=512)]

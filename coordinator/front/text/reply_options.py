@@ -1,8 +1,10 @@
-"""What a request may ask of its reply's form: calls of tools, or a format."""
+"""What a request may ask of its reply's form: calls of tools, a format, or a reasoning effort."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # From least to most.
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jinja2
 
@@ -13,6 +13,7 @@ from shardline.config.syntax_names import HARMONY
 from shardline.coordinator.front.text import harmony, history
 from shardline.coordinator.front.text.control_tokens import ChatText, ControlTokens, break_up, mark_all
 from shardline.coordinator.front.text.history import INSTRUCTING, Message
+from shardline.coordinator.front.text.reply_options import Effort
 from shardline.coordinator.front.text.sandbox import SandboxedTemplate, TemplateRefusal, to_json
 from shardline.coordinator.front.text.schemas import load_json
 from shardline.coordinator.front.text.syntaxes import STOP_TOKENS, guess_reasoning_syntax
@@ -21,7 +22,7 @@ from shardline.errors import ConfigError, InvalidRequestError
 from shardline.system.files import read_json_object, read_text
 
 _BUILT_IN = Path(__file__).with_name("templates")  # For models released without one, by their syntax for calls.
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORTS: tuple[str, ...] = get_args(Effort)
 _PROBE = "shardline_probe_7f3a"  # Put into a template's input to see where it comes out.
 _QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": "shardline_answer"}
