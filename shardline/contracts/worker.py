@@ -14,6 +14,11 @@ TOKEN_HEADER = "shardline-join-token-bin"  # Binary, so that any text will do.
 HEARTBEAT_SECONDS = 0.5
 HANG_UP_SECONDS = 15.0  # How long `shardline worker` waits for a coordinator that is paused or out of reach.
 PROFILING_SECONDS = 120.0  # What starting a profiler and writing its trace may add to any deadline.
+CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (  # For every channel to a coordinator's worker port.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # Or a coordinator that has come back would wait out gRPC's backoff.
+)
 
 _OPTIONS_VARIABLE = "SHARDLINE_RANK_OPTIONS"
 

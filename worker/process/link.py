@@ -290,11 +290,7 @@ def _restore_sigterm() -> None:
 
 
 def _open_channel(options: contract.RankOptions) -> grpc.Channel:
-    settings: list[tuple[str, int | str]] = [
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.enable_http_proxy", 0),
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
+    settings = list(contract.CHANNEL_OPTIONS)
     if not options.belongs_to_serve:  # Those die with it, and must sit out its Ctrl-Z.
         settings += contract.keepalive_options(_KEEPALIVE_SECONDS, contract.HANG_UP_SECONDS)
     if tls := contract.read_mutual_tls(*options.mtls_files):

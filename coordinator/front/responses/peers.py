@@ -12,7 +12,7 @@ import grpc
 
 from shardline.config.settings import Settings
 from shardline.config.tenants import Tenant
-from shardline.contracts.worker import TOKEN_HEADER, MutualTls, read_mutual_tls
+from shardline.contracts.worker import CHANNEL_OPTIONS, TOKEN_HEADER, MutualTls, read_mutual_tls
 from shardline.coordinator.engine.response_store import Found, StoredResponse
 from shardline.errors import ConfigError
 from shardline.system import ports
@@ -61,11 +61,7 @@ class Peers:
                 raise
 
     async def _ask(self, host: str, address: str, query: ResponseQuery) -> Answer:
-        options: list[tuple[str, int | str]] = [
-            ("grpc.max_receive_message_length", -1),
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.use_local_subchannel_pool", 1),  # Or a peer that has come back would wait out gRPC's backoff.
-        ]
+        options = list(CHANNEL_OPTIONS)
         if tls := self._tls:
             options.append(("grpc.ssl_target_name_override", self._settings.mtls_server_name or host))
             credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
