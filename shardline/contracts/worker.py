@@ -8,7 +8,7 @@ from typing import Literal, Self
 from shardline.errors import ConfigError
 from shardline.system.tls import read_certificates, read_key_pair
 
-PROTOCOL = 9
+PROTOCOL = 10
 PROTOCOL_HEADER = "shardline-protocol"
 TOKEN_HEADER = "shardline-join-token-bin"  # Binary, so that any text will do.
 HEARTBEAT_SECONDS = 0.5
