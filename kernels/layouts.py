@@ -4,6 +4,7 @@ Axis names: `rows` are the worker's request slots, `entries` the rows in one ste
 These are named tuples because Triton kernels take those whole.
 """
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -251,10 +252,27 @@ class Router(NamedTuple):
     norm: Norm | None = None  # Of the residual stream, if the router does not read the experts' input.
     # `weight`, then one more row. The sigmoid of that row's logit is then the shared experts' weight.
     with_shared_gate: Tensor | None = None
+    # Offloaded experts: called with the routed places before any expert is read. It replaces them by slots of the
+    # matrices, and returns what stands for `held` from then on.
+    fetch: Callable[[Tensor], Tensor] | None = None
 
     @property
     def matrix(self) -> DenseMatrix:
         return DenseMatrix(self.weight if self.with_shared_gate is None else self.with_shared_gate)
+
+
+class ExpertCache(NamedTuple):
+    """One layer's offloaded experts, and which of them are on the GPU. Each field is [places] unless noted."""
+
+    stacks: tuple[Tensor, ...]  # Each [places, words]: the tensors of both matrices, most in pinned host memory.
+    pools: tuple[Tensor, ...]  # Each [slots, words]: the same on the GPU. Layers share them.
+    experts: Tensor  # The expert at each place.
+    slots: Tensor  # Where it is cached, or -1.
+    last_used: Tensor  # int64: the number of the call that last chose it.
+    staging: int  # The first of the slots that hold, for one call, what the cache has no room for.
+    held: Tensor  # As Router.held, with slots for places. Right for the experts of the last call.
+    misses: Tensor  # [1 + 2 * places]: the number of the last call's, then each one's place and slot.
+    fetched: Tensor  # [1], int64: all misses so far.
 
 
 class Experts(NamedTuple):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from shardline.kernels import attention, drafts, elementwise, gdn, matmul, mla, moe, qk_norm, rows, sampling
+from shardline.kernels import attention, drafts, elementwise, gdn, matmul, mla, moe, offload, qk_norm, rows, sampling
 from shardline.kernels.attention import reference as attention_reference
 from shardline.kernels.dispatch import REFERENCE, Op
 from shardline.kernels.drafts import reference as drafts_reference
@@ -14,6 +14,7 @@ from shardline.kernels.gdn import reference as gdn_reference
 from shardline.kernels.matmul import reference as matmul_reference
 from shardline.kernels.mla import reference as mla_reference
 from shardline.kernels.moe import reference as moe_reference
+from shardline.kernels.offload import reference as offload_reference
 from shardline.kernels.qk_norm import reference as qk_norm_reference
 from shardline.kernels.rows import reference as rows_reference
 from shardline.kernels.sampling import reference as sampling_reference
@@ -37,6 +38,7 @@ class Ops:
     output_projection = staticmethod(matmul_reference.output_projection)
     gated_mlp = staticmethod(matmul_reference.gated_mlp)
     fused_moe = staticmethod(moe_reference.fused_moe)
+    fetch_experts = staticmethod(offload_reference.fetch_experts)
     rope_and_cache = staticmethod(attention_reference.rope_and_cache)
     qk_squares = staticmethod(qk_norm_reference.qk_squares)
     qk_norm = staticmethod(qk_norm_reference.qk_norm)
@@ -71,6 +73,7 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
     **dict.fromkeys((elementwise.ADD_RMS_NORM, *matmul.NORMED_OPS, moe.FUSED_MOE), _hidden_size),
     elementwise.SANDWICH_NORM: _hidden_size,
     elementwise.SOFT_CAP: lambda *args: None,
+    offload.FETCH_EXPERTS: lambda *args: None,
     attention.PAGED_ATTENTION: attention.AttentionShape.of,
     **dict.fromkeys(qk_norm.OPS, lambda *args: None),
     mla.MLA_ATTENTION: mla.MlaShape.of,

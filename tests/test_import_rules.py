@@ -24,7 +24,7 @@ LAYERS = [
     "kernels.dispatch kernels.layouts",
     "kernels.runtime",
     "kernels.elementwise kernels.sampling kernels.all_reduce",
-    "kernels.quant kernels.rows kernels.qk_norm",
+    "kernels.quant kernels.rows kernels.qk_norm kernels.offload",
     "kernels.attention kernels.matmul kernels.drafts kernels.gdn",
     "kernels.mla kernels.moe",
     "kernels.ops kernels.tuning",

@@ -64,7 +64,7 @@ def gemm(
     parts = tiles.splits if matmul.partials else 1
     out, input_scale, round_up = new_outputs(matmul, x, then, rows, parts)
     # Each expert may end in a partly filled tile.
-    token_tiles = ceil_div(rows, tiles.tokens) + min(rows, len(matrix.values) if assignment else 1) - 1
+    token_tiles = ceil_div(rows, tiles.tokens) + min(rows, experts, len(matrix.values)) - 1
     programs = token_tiles * ceil_div(matmul.outputs, tiles.outputs)
     partials = None
     if tiles.splits > parts:

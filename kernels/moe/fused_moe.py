@@ -87,6 +87,9 @@ def route(
         GROUP_SPAN=power_of_two(router.groups), MEMBER_SPAN=power_of_two(routed // router.groups),
         CHOICE_SPAN=power_of_two(router.top_k + shared), **parts_options(gpu, logits, 128), num_warps=1,
     )  # fmt: skip
+    if router.fetch:
+        held = router.fetch(places)
+        assignment = assignment._replace(held=held) if assignment else None
     return places, weights, assignment
 
 

@@ -27,6 +27,8 @@ def fused_moe(
     scored = add_rms_norm(summed, None, router.norm)[0] if router.norm else normed
     logits = F.linear(scored.float(), router.matrix.values.float())
     places, weights = route(logits, router, slots)
+    if router.fetch:
+        router.fetch(places)
     if shared_gates is not None:
         shared_gates.copy_(logits[:, -1:].sigmoid())
     after_routing()

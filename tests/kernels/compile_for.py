@@ -41,6 +41,7 @@ from tests.kernels.cases import (
     with_prompts,
 )
 from tests.kernels.gdn_cases import QWEN_35B, gdn_step
+from tests.kernels.offload_cases import random_expert_cache
 from tests.worker.all_reduce_ranks import launch_all_reduce
 
 TARGETS = {
@@ -199,6 +200,7 @@ def main(target, wide):
         launch_qk_norm(ops, torch.bfloat16)
         ops.copy_blocks(*(torch.zeros(shape, dtype=torch.int32, device=DEVICE) for shape in ((2, 20480), (1, 2))))
         launch_all_reduce(launcher)
+        ops.fetch_experts(random_expert_cache(129, 40), torch.zeros(1, 9, dtype=torch.int32, device=DEVICE))
     return launcher.compiled
 
 
