@@ -28,7 +28,7 @@ LAYERS = [
     "kernels.attention kernels.matmul kernels.drafts kernels.gdn",
     "kernels.mla kernels.moe",
     "kernels.ops kernels.tuning",
-    "worker.cuda_driver worker.device worker.failures planning",
+    "worker.cuda_driver worker.device worker.failures worker.pinning planning",
     "worker.collectives worker.loading bench",
     "worker.layers",
     "worker.assembly worker.step",

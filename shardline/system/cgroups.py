@@ -18,6 +18,14 @@ def cpu_quotas(root: Path = ROOT) -> Iterator[float]:
                     yield quota / period
 
 
+def memory_limits(root: Path = ROOT) -> Iterator[int]:
+    """In bytes, for each cgroup that sets one."""
+    for folder in _folders(root, "memory"):
+        for limit in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                yield int((folder / limit).read_text())
+
+
 def memory_headrooms(root: Path = ROOT) -> Iterator[int]:
     """The bytes left under each limit. Cached files can be dropped, so they count as free."""
     for folder in _folders(root, "memory"):

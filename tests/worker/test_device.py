@@ -13,10 +13,11 @@ from shardline.errors import ConfigError
 from shardline.kernels.platform import Platform
 from shardline.models.defaults import choose_dtype
 from shardline.system import cgroups
+from shardline.system.host_memory import GIB, free_host_bytes, total_host_bytes
 from shardline.system.process import child_environment
 from shardline.worker.device import check_triton_toolchain, count_gpus, usable_cores
 from shardline.worker.step import memory
-from shardline.worker.step.memory import GIB, Memory, free_host_bytes
+from shardline.worker.step.memory import Memory
 from tests.fake_nvml import install_fake_nvml
 
 
@@ -131,7 +132,7 @@ def test_free_memory_is_what_the_container_has_left(monkeypatch, tmp_path, files
     write(tmp_path, {"membership": "4:memory:/job\n0::/job/step"})
     assert free_host_bytes(tmp_path) > 5000
     write(tmp_path, files)
-    assert free_host_bytes(tmp_path) == 3800
+    assert (free_host_bytes(tmp_path), total_host_bytes(tmp_path)) == (3800, 5000)
 
 
 def test_an_override_lifts_the_cap_on_a_cpu_pool(monkeypatch):

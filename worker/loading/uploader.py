@@ -1,12 +1,9 @@
 """Copying slices of a checkpoint to the device, a batch at a time, through a few pinned buffers."""
 
-import mmap
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from ctypes import c_size_t, c_uint64, c_void_p, memmove
 from dataclasses import dataclass, field
 from io import FileIO
@@ -15,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.checkpoint.headers import ITEM_BYTES
 from shardline.errors import ConfigError
 from shardline.worker.cuda_driver import call_driver
 from shardline.worker.loading.reader import Slice
+from shardline.worker.pinning import map_memory, pin, unpin
 
 Copy = tuple[Tensor, Slice]  # The target and its source. Their shapes are the same, but perhaps not their dtypes.
 
@@ -80,7 +77,7 @@ class _Lane:
         self._stream, self._pinned = None, None
         if device.type == "cuda":
             torch.cuda.set_device(device)  # A new thread starts on GPU 0, and would open a context there.
-            self._stream, self._pinned = torch.cuda.Stream(), _pin(2 * BUFFER_BYTES)  # type: ignore[no-untyped-call]
+            self._stream, self._pinned = torch.cuda.Stream(), pin(map_memory(2 * BUFFER_BYTES))  # type: ignore[no-untyped-call]
             torch.cuda.set_stream(self._stream)
         buffers = (np.empty(2 * BUFFER_BYTES, np.uint8) if self._pinned is None else self._pinned).reshape(2, -1)
         self._turns = cycle([(buffer, buffer.ctypes.data) for buffer in buffers])
@@ -113,7 +110,7 @@ class _Lane:
         """Once the device has emptied the buffers."""
         self._close_file()
         if self._pinned is not None:
-            _call_cuda("cudaHostUnregister", self._pinned.ctypes.data)
+            unpin(self._pinned)
 
     def _close_file(self) -> None:
         if self._file:
@@ -132,22 +129,6 @@ class _Lane:
                 unfilled, offset = unfilled[count:], offset + count
         except OSError as error:
             raise ConfigError(f"Cannot read {file}: {error.strerror}.") from error
-
-
-def _pin(size: int) -> NDArray[np.uint8]:
-    """torch's pinned memory takes twice as long to get, and stays pinned after the load."""
-    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with suppress(OSError):  # A kernel without huge pages is only slower.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(mapping, np.uint8)
-    memory[:: mmap.PAGESIZE] = 0  # Or the driver would take the page faults, under its lock.
-    _call_cuda("cudaHostRegister", memory.ctypes.data, size, 0)
-    return memory
-
-
-def _call_cuda(function: str, *arguments: int) -> None:
-    torch.cuda.check_error(getattr(torch.cuda.cudart(), function)(*arguments))  # type: ignore[no-untyped-call]
 
 
 def _batch(copies: list[Copy]) -> Iterator[_Batch]:

@@ -3,17 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-import psutil
 import torch
 
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.defaults import GRAPH_BYTES, SCRATCH_SLACK
-from shardline.system import cgroups
+from shardline.system.host_memory import GIB, free_host_bytes
 
-GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
 
 
@@ -86,8 +83,3 @@ def explaining_out_of_memory() -> Iterator[None]:
             "The GPU ran out of memory while starting. Lower --max-num-seqs, --max-num-batched-tokens or "
             "--gpu-memory-utilization, or free the GPU of other programs."
         ) from error
-
-
-def free_host_bytes(cgroup: Path = cgroups.ROOT) -> int:
-    """The host's available memory, within the container's limit if there is one."""
-    return min([int(psutil.virtual_memory().available), *cgroups.memory_headrooms(cgroup)])

@@ -12,9 +12,9 @@ from shardline.kernels.elementwise import reference
 from shardline.kernels.layouts import Norm
 from shardline.kernels.platform import Platform
 from shardline.system.gpus import explain_unusable_gpus
+from shardline.system.host_memory import GIB, free_host_bytes
 from shardline.worker.device import check_triton_toolchain, describe_device, usable_cores
 from shardline.worker.failures import headline
-from shardline.worker.step.memory import GIB, free_host_bytes
 
 _WIDTH = 1024
 

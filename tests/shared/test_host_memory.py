@@ -1,0 +1,15 @@
+import pytest
+
+from shardline.errors import ConfigError
+from shardline.system.host_memory import GIB, HostBudget
+
+
+def test_ranks_share_a_host_and_leave_some_of_it():
+    assert [HostBudget(ranks, 200 * GIB).left // GIB for ranks in (1, 2, 8, 64)] == [177, 87, 19, 0]
+
+
+def test_what_one_use_takes_is_not_left_for_the_next():
+    budget = HostBudget(2, 200 * GIB)
+    budget.take(80 * GIB, "The experts", "")
+    with pytest.raises(ConfigError, match=r"The cache would pin 8.0 GiB .* only 7.0 GiB of the 200 GiB here. Less."):
+        budget.take(8 * GIB, "The cache", "Less.")
