@@ -5,11 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from shardline.kernels import attention, drafts, elementwise, gdn, matmul, mla, moe, offload, qk_norm, rows, sampling
+from shardline.kernels import (
+    attention,
+    drafts,
+    elementwise,
+    encoder,
+    gdn,
+    matmul,
+    mla,
+    moe,
+    offload,
+    qk_norm,
+    rows,
+    sampling,
+)
 from shardline.kernels.attention import reference as attention_reference
 from shardline.kernels.dispatch import REFERENCE, Op
 from shardline.kernels.drafts import reference as drafts_reference
 from shardline.kernels.elementwise import reference as elementwise_reference
+from shardline.kernels.encoder import reference as encoder_reference
 from shardline.kernels.gdn import reference as gdn_reference
 from shardline.kernels.matmul import reference as matmul_reference
 from shardline.kernels.mla import reference as mla_reference
@@ -47,6 +61,9 @@ class Ops:
     dsa_topk = staticmethod(mla_reference.dsa_topk)
     gated_delta_net = staticmethod(gdn_reference.gated_delta_net)
     replay_gdn = staticmethod(gdn_reference.replay_gdn)
+    add_layer_norm = staticmethod(encoder_reference.add_layer_norm)
+    packed_attention = staticmethod(encoder_reference.packed_attention)
+    pool_tokens = staticmethod(encoder_reference.pool_tokens)
     draw_candidates = staticmethod(sampling_reference.draw_candidates)
     top_logprobs = staticmethod(sampling_reference.top_logprobs)
     prepare_verification = staticmethod(drafts_reference.prepare_verification)
@@ -71,6 +88,7 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
         lambda *args: None,
     ),
     **dict.fromkeys((elementwise.ADD_RMS_NORM, *matmul.NORMED_OPS, moe.FUSED_MOE), _hidden_size),
+    **dict.fromkeys(encoder.OPS, _hidden_size),
     elementwise.SANDWICH_NORM: _hidden_size,
     elementwise.SOFT_CAP: lambda *args: None,
     offload.FETCH_EXPERTS: lambda *args: None,

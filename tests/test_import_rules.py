@@ -25,7 +25,7 @@ LAYERS = [
     "kernels.runtime",
     "kernels.elementwise kernels.sampling kernels.all_reduce",
     "kernels.quant kernels.rows kernels.qk_norm kernels.offload",
-    "kernels.attention kernels.matmul kernels.drafts kernels.gdn",
+    "kernels.attention kernels.matmul kernels.drafts kernels.encoder kernels.gdn",
     "kernels.mla kernels.moe",
     "kernels.ops kernels.tuning",
     "worker.cuda_driver worker.device worker.failures worker.pinning planning",

@@ -128,6 +128,12 @@ def launch_gdn(ops, dtype, block_rows):
     ops.replay_gdn(call.shape, every_layer, 0, table, entries, entries.rows.new_zeros(1, 4))
 
 
+def launch_encoder(ops, dtype, dim):
+    x, starts = randn(9, 12 * dim, dtype=dtype), torch.zeros(3, dtype=torch.int32, device=DEVICE)
+    ops.packed_attention(*randn(9, 3, 12, dim, dtype=dtype).unbind(1), starts, 1.0)
+    ops.pool_tokens(ops.add_layer_norm(x, x, random_norm(12 * dim, dtype), x[0]), starts, "mean")
+
+
 def launch_the_rest(launcher, dtype, fp8, token_counts, w4=()):
     ops = fused_ops(launcher)
     table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
@@ -185,6 +191,8 @@ def main(target, wide):
         launch_mla(ops, torch.float32, tokens=100)
         launch_gdn(ops, torch.float16, 2560)
         launch_gdn(ops, torch.float32, 200)
+        launch_encoder(ops, torch.float32, 128)
+        launch_encoder(ops, torch.bfloat16, 128)
         launch_the_rest(launcher, torch.bfloat16, fp8, (3, 100, 2000), ("awq", "nvfp4"))
         launch_the_rest(launcher, torch.float32, fp8, (2000,), ("mxfp4",))
         for dtype, width in [(torch.float16, 64), (torch.bfloat16, 256), (torch.float32, 128), (torch.float32, 256)]:
@@ -198,6 +206,7 @@ def main(target, wide):
         for tokens, name in ((1, "nvfp4"), (5, "awq")):
             ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))
         launch_qk_norm(ops, torch.bfloat16)
+        launch_encoder(ops, torch.float16, 64)
         ops.copy_blocks(*(torch.zeros(shape, dtype=torch.int32, device=DEVICE) for shape in ((2, 20480), (1, 2))))
         launch_all_reduce(launcher)
         ops.fetch_experts(random_expert_cache(129, 40), torch.zeros(1, 9, dtype=torch.int32, device=DEVICE))
