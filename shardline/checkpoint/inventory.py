@@ -85,8 +85,9 @@ class Inventory:
         """Let the checkpoint hold tensors that nothing reads."""
         self._unclaimed.difference_update(names)
 
-    def skip_module(self, name: str) -> None:
-        self.skip(*(tensor for tensor in self._unclaimed if tensor.startswith(f"{name}.")))
+    def skip_module(self, *names: str) -> None:
+        prefixes = tuple(f"{name}." for name in names)
+        self.skip(*(tensor for tensor in self._unclaimed if tensor.startswith(prefixes)))
 
     def skip_zero_points(self, *names: str) -> None:
         """For symmetric formats. Any that are stored must be zero."""

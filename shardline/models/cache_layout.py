@@ -13,6 +13,7 @@ from typing import NamedTuple
 from shardline.config.cache_groups import CacheGroups
 from shardline.models.attention import Attention
 from shardline.models.recurrent import Recurrent, StateShape
+from shardline.models.sharding import WHOLE_MODEL, Stage
 from shardline.models.spec import ModelSpec
 from shardline.models.sublayer import Scope, Sublayer
 
@@ -39,9 +40,13 @@ class CacheLayout:
 
 @lru_cache(256)
 def lay_out_cache(
-    spec: ModelSpec, ranks: int, drafts: bool, context: int, block_size: int, cache_bytes: int, value_bytes: int
-) -> CacheLayout:
-    """`cache_bytes` are those of a value in --kv-cache-dtype, and `value_bytes` in the model's dtype."""
+    spec: ModelSpec, ranks: int, drafts: bool, context: int, block_size: int, cache_bytes: int, value_bytes: int,
+    stage: Stage = WHOLE_MODEL,
+) -> CacheLayout:  # fmt: skip
+    """`cache_bytes` are those of a value in --kv-cache-dtype, and `value_bytes` in the model's dtype.
+
+    A pipeline stage has the whole model's groups, since one scheduler serves all stages, in smaller blocks.
+    """
     mixers: list[Sublayer] = [layer.mixer for layer in spec.built_layers(drafts)]
     scopes = [spec.scope(shard) for shard in spec.shards(ranks)]
     sizes = {
@@ -54,18 +59,32 @@ def lay_out_cache(
             window = mixer.window or 0 if isinstance(mixer, Attention) else 0
             by_window.setdefault(window if window < context else 0, []).append(index)
     tables = _fill_tables(dict(sorted(by_window.items())) or {0: []}, [max(sizes[mixer]) for mixer in mixers])
-    table_of = {index: table for table, (_, layers) in enumerate(tables) for index in layers}
     groups = CacheGroups(tuple(window for window, _ in tables))
-    recurrent = [mixer for mixer in mixers if isinstance(mixer, Recurrent)]
-    if len(tables) == 1 and not recurrent:
-        layouts = [RankLayout(sum(sizes[mixer][rank] for mixer in mixers), (), None) for rank in range(ranks)]
-    else:
-        layouts = [_place_pages(mixers, tables, scope, block_size * cache_bytes) for scope in scopes]
+    recurrent, column_bytes = [mixer for mixer in mixers if isinstance(mixer, Recurrent)], block_size * cache_bytes
     if recurrent:
-        alignment = _alignment(mixers, block_size * cache_bytes)
-        state_blocks, layouts = _place_states(recurrent, scopes, layouts, alignment)
-        groups = groups._replace(state_blocks=state_blocks)
-    return CacheLayout(groups, tuple(table_of.get(index, 0) for index in range(len(mixers))), tuple(layouts))
+        pages = max(_place_pages(mixers, tables, scope, column_bytes).block_bytes for scope in scopes)
+        groups = groups._replace(state_blocks=_count_state_blocks(recurrent, scopes, pages))
+    held = stage.indices(len(mixers))
+    if stage != WHOLE_MODEL:
+        tables = _deal_tables(groups.windows, by_window, held)
+    table_of = {index: table for table, (_, layers) in enumerate(tables) for index in layers}
+    if len(tables) == 1 and not recurrent:
+        layouts = [RankLayout(sum(sizes[mixers[index]][rank] for index in held), (), None) for rank in range(ranks)]
+    else:
+        layouts = [_place_pages(mixers, tables, scope, column_bytes) for scope in scopes]
+        layouts = [layout._replace(offsets=layout.offsets[stage.start : stage.stop]) for layout in layouts]
+    if recurrent := [mixer for mixer in mixers[stage.start : stage.stop] if isinstance(mixer, Recurrent)]:
+        layouts = _place_states(recurrent, scopes, layouts, groups.state_blocks, _alignment(mixers, column_bytes))
+    return CacheLayout(groups, tuple(table_of.get(index, 0) for index in held), tuple(layouts))
+
+
+def _deal_tables(windows: Sequence[int], by_window: dict[int, list[int]], held: range) -> list[tuple[int, list[int]]]:
+    """The same tables, with a stage's layers spread evenly over those of their window."""
+    own = {window: [index for index in by_window.get(window, ()) if index in held] for window in windows}
+    return [
+        (window, own[window][windows[:table].count(window) :: windows.count(window)])
+        for table, window in enumerate(windows)
+    ]
 
 
 def _fill_tables(by_window: dict[int, list[int]], sizes: Sequence[int]) -> list[tuple[int, list[int]]]:
@@ -117,16 +136,19 @@ def _place_pages(
     return RankLayout(_round_up(max(block_bytes, 1), _alignment(mixers, column_bytes)), tuple(offsets), None)
 
 
-def _place_states(
-    layers: Sequence[Recurrent], scopes: Sequence[Scope], layouts: Sequence[RankLayout], alignment: int
-) -> tuple[int, list[RankLayout]]:
-    """The blocks of a state. A rank that has more than its share of it for its pages gets larger blocks."""
+def _count_state_blocks(layers: Sequence[Recurrent], scopes: Sequence[Scope], page_bytes: int) -> int:
     assert all(len({layer.state_shape(scope) for layer in set(layers)}) == 1 for scope in scopes)
     shapes = [layers[0].state_shape(scope) for scope in scopes]
-    row_bytes, most_rows = 4 * shapes[0].width, len(layers) * max(shape.rows for shape in shapes)
-    blocks = -(-most_rows // max(1, max(layout.block_bytes for layout in layouts) // row_bytes))
-    needs = [_round_up(-(-len(layers) * shape.rows // blocks) * row_bytes, alignment) for shape in shapes]
-    return blocks, [
+    return -(-len(layers) * max(shape.rows for shape in shapes) // max(1, page_bytes // (4 * shapes[0].width)))
+
+
+def _place_states(
+    layers: Sequence[Recurrent], scopes: Sequence[Scope], layouts: Sequence[RankLayout], blocks: int, alignment: int
+) -> list[RankLayout]:
+    """A rank that has more than its share of a state's `blocks` for its pages gets larger ones."""
+    shapes = [layers[0].state_shape(scope) for scope in scopes]
+    needs = [_round_up(-(-len(layers) * shape.rows // blocks) * 4 * shape.width, alignment) for shape in shapes]
+    return [
         RankLayout(max(layout.block_bytes, need), layout.offsets, shape)
         for layout, need, shape in zip(layouts, needs, shapes, strict=True)
     ]

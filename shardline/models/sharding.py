@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from shardline.config.settings import ExpertPlacement
 
@@ -20,13 +21,35 @@ class ExpertShard:
     turns: int = 1
 
 
+class Stage(NamedTuple):
+    """A pipeline stage: a slice of the model's layers. By default, the whole model."""
+
+    start: int = 0
+    stop: int | None = None  # None for the last stage, which also has the output head and the MTP head.
+
+    @property
+    def is_first(self) -> bool:
+        return self.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop is None
+
+    def indices(self, layers: int) -> range:
+        return range(layers)[self.start : self.stop]
+
+
+WHOLE_MODEL = Stage()
+
+
 @dataclass(frozen=True)
 class Shard:
-    rank: int
+    rank: int  # Within its stage.
     ranks: int
     vocab: range
     placement: ExpertPlacement | None  # Of whole experts. Without one, a rank holds a slice of every expert's width.
     unit: int  # The finest cut that the weight format allows.
+    stage: Stage = WHOLE_MODEL
 
     def heads(self, heads: int, kv_heads: int = 1) -> tuple[range, range]:
         """Its query heads, which may be none, and the KV heads that they read, which other ranks may hold too."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -179,18 +179,20 @@ class ModelSpec:
         module = self.mtp and self.mtp.module
         return root.within(module) if module else self.layer_scope(root, len(self.layers))
 
-    def tensors(self, root: Scope) -> Tensors:
-        """Those outside the layers. There is no head if the embedding serves as one."""
-        names = self.stored_names(root.inventory.stored)
-        head = _head(root, names.head)
-        tensors: Tensors = {"embedding": _embedding(root, names.embedding), "norm": root.norm(names.norm)}
-        if not self.tied_embeddings or not root.inventory.tie_head(f"{names.embedding}.weight", head.matrices[0][0]):
-            return tensors | {"head": head}
-        only_head = root.first_stored(f"{names.head}.weight") and not root.first_stored(f"{names.embedding}.weight")
+    def tensors(self, root: Scope, drafts: bool = False) -> Tensors:
+        """Those outside the layers. There is no head if the embedding serves as one, or before the last stage."""
+        names, stage = self.stored_names(root.inventory.stored), root.shard.stage
+        head, name = _head(root, names.head), names.embedding
+        is_tied = self.tied_embeddings and root.inventory.tie_head(f"{name}.weight", head.matrices[0][0])
+        if is_tied and root.first_stored(f"{names.head}.weight") and not root.first_stored(f"{name}.weight"):
+            name = names.head
+        lends_it = is_tied or (drafts and not self.mtp_scope(root).first_stored("embed_tokens.weight"))
+        if not (stage.is_first or (stage.is_last and lends_it)):  # One row stands in: see Boundary.read.
+            root = root._replace(shard=replace(root.shard, vocab=range(1)))
         # As the head, random weights must give mild logits.
-        return tensors | {
-            "embedding": _embedding(root, names.head if only_head else names.embedding, self.hidden**-0.5)
-        }
+        embedding = _embedding(root, name, self.hidden**-0.5 if is_tied else 1.0)
+        tensors: Tensors = {"embedding": embedding, "norm": root.norm(names.norm)}
+        return tensors | {"head": head} if stage.is_last and not is_tied else tensors
 
 
 def _embedding(scope: Scope, name: str, dummy_deviation: float = 1.0) -> Plain:

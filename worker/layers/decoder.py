@@ -1,4 +1,4 @@
-"""A rank's model, of any family."""
+"""A rank's model, of any family: all layers, or those of one pipeline stage."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,10 @@ from torch import Tensor
 from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.layouts import Batch, Cache
 from shardline.models.moe import Moe
+from shardline.models.sharding import WHOLE_MODEL
+from shardline.models.spec import ModelSpec
+from shardline.models.sublayer import Scope
+from shardline.worker.layers.boundary import Boundary
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.embedding import Embedding, Head
 from shardline.worker.layers.layer import Ffn, Mixer, build_layer
@@ -23,13 +27,13 @@ class Decoder:
         has_experts = any(isinstance(layer.ffn, Moe) for layer in built)
         # Router.usage, which all layers share.
         self.expert_usage = torch.zeros(2, dtype=torch.int64, device=weights.device) if has_experts else None
-        tensors, post_norm = spec.tensors(root), None
+        tensors, post_norm, stage = spec.tensors(root, build.drafts), None, build.shard.stage
         self.embedding = Embedding(build, weights.declare({"weight": tensors.pop("embedding")})["weight"])
         self.attentions: list[Mixer] = []
         self.mlps: list[Ffn] = []
-        for index, layer in enumerate(spec.layers):
+        for index in stage.indices(len(spec.layers)):
             mixer, ffn, post_norm = build_layer(
-                build, layer, spec.layer_scope(root, index), post_norm, self.expert_usage
+                build, spec.layers[index], spec.layer_scope(root, index), post_norm, self.expert_usage
             )
             self.attentions.append(mixer)
             self.mlps.append(ffn)
@@ -38,7 +42,13 @@ class Decoder:
         held = weights.declare(tensors)
         matrix = held.get("head", DenseMatrix(self.embedding.weight))
         self.head = Head(build, AllReduceAddNorm(build, held["norm"], post_norm), matrix)
-        self.draft = MtpHead(build, root, self.embedding, self.head, self.expert_usage) if build.drafts else None
+        drafts = build.drafts and stage.is_last
+        self.draft = MtpHead(build, root, self.embedding, self.head, self.expert_usage) if drafts else None
+        # The cuts before and after a pipeline stage. Its runner sets them.
+        self.inlet: Boundary | None = None
+        self.outlet: Boundary | None = None
+        if stage != WHOLE_MODEL:
+            _skip_other_stages(spec, root, len(built))
         inventory.skip("model.rotary_emb.inv_freq")
         for module in spec.skipped:
             inventory.skip_module(module)
@@ -56,14 +66,29 @@ class Decoder:
 
         `tables` are the layers' block tables, if not all the first.
         """
-        states, whole = HiddenStates(x), batch._replace(logits_indices=None)
+        states, whole = self.inlet.read(x) if self.inlet else HiddenStates(x), batch._replace(logits_indices=None)
+        batch = whole if self.outlet else batch
         del x  # So that its memory is free after the first layer.
         for layer, (mixer, ffn, cache) in enumerate(zip(self.attentions, self.mlps, caches, strict=True), 1):
             # Later tokens need only the last layer's cache, so that layer can drop the tokens that need no logits.
             attended, fed = (batch, _after_selection(batch)) if layer == len(caches) else (whole, whole)
             states = mixer(states, attended.in_table(tables[layer - 1] if tables else 0), cache)
             states = ffn(states, fed)
-        return self.head.norm.complete(states)[0]
+        normed, stream = self.head.norm.complete(states)
+        if self.outlet:
+            self.outlet.write(stream, states)
+        return normed
+
+
+def _skip_other_stages(spec: ModelSpec, root: Scope, layers: int) -> None:
+    """Each stage accounts for its own tensors."""
+    stage, inventory = root.shard.stage, root.inventory
+    modules = [
+        spec.layer_scope(root, index).prefix[:-1] for index in range(layers) if index not in stage.indices(layers)
+    ]
+    if not stage.is_last:
+        modules += [spec.stored_names(inventory.stored).head, spec.mtp_scope(root).prefix[:-1]]
+    inventory.skip_module(*modules)
 
 
 def _after_selection(batch: Batch) -> Batch:
