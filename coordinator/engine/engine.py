@@ -63,7 +63,7 @@ class Engine:
         self.check_room(submission.client, len(submission.choices))
         for number, (prompt, sampling) in zip(numbers, submission.choices, strict=True):
             request = Request(prompt, sampling, submission.cache_salt, submission.request_id, submission.client)
-            request.weight = submission.weight
+            request.weight, request.is_streamed = submission.weight, submission.is_streamed
             self._feeds[request] = Feed(request, outbox, number)
             self._unplaced.append(request)
         self._place_all()

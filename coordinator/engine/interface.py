@@ -47,6 +47,7 @@ class Submission:
     request_id: str = ""  # For the log.
     cache_salt: bytes = b""  # A client's requests share cached prefixes only if this is the same.
     is_seeded: bool = True  # By its client. If not, --seed replaces its random seeds.
+    is_streamed: bool = False
     tenant: str | None = None  # Its name, unless the server has no keys.
     weight: float = 1.0
     prompt_tokens: int = 0  # As in `usage`, where a prompt counts once.

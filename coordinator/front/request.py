@@ -100,6 +100,7 @@ class GenerationOptions(Distribution):
 class GenerationRequest(GenerationOptions):
     prompts: SkipValidation[list[Prompt]]
     output_format: SkipValidation[OutputFormat | None] = None
+    stream: bool = False
     default_max_tokens: int | None = None  # Unlike max_tokens, this shrinks to fit. None is the whole context.
 
     @property

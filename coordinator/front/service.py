@@ -229,7 +229,9 @@ class Service:
     async def submit(self, request: GenerationRequest, jobs: list[Job], call: Call) -> Reply:
         """All of the jobs or none."""
         choices, client, began = [(job.prompt, job.sampling) for job in jobs], call.client, time.monotonic()
-        submission = Submission(choices, client, call.request_id, jobs[0].cache_salt, request.seed != -1)
+        submission = Submission(
+            choices, client, call.request_id, jobs[0].cache_salt, request.seed != -1, request.stream
+        )
         if tenant := call.tenant:
             prompt_tokens = sum(job.input_tokens for job in jobs)
             submission = replace(submission, tenant=tenant.name, weight=tenant.weight, prompt_tokens=prompt_tokens)

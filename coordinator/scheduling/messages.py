@@ -23,6 +23,9 @@ class StepPlan:
     copies: list[int] = field(default_factory=list)  # Flat pairs of blocks (from, to).
     snapshots: list[worker_pb2.Snapshot] = field(default_factory=list)
     scorings: dict[Request, worker_pb2.Scoring] = field(default_factory=dict)
+    # Its attention work, as in StepWork:
+    chunk_pairs: int = 0
+    decode_keys: int = 0
 
     @property
     def speculates(self) -> bool:

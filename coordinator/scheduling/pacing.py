@@ -19,7 +19,7 @@ class Pacer:
     """Estimates device time from recent results. Until there are some, every step counts as long."""
 
     def __init__(self) -> None:
-        self._decode_pass_seconds = math.inf
+        self.decode_pass_seconds = math.inf
         self._prefill_token_seconds = self._least_token_seconds = math.inf
 
     def observe(self, plan: StepPlan, busy_seconds: float) -> None:
@@ -28,12 +28,12 @@ class Pacer:
             self._prefill_token_seconds = _blend(self._prefill_token_seconds, seconds)
             self._least_token_seconds = min(self._least_token_seconds, seconds)
         else:
-            self._decode_pass_seconds = _blend(self._decode_pass_seconds, busy_seconds / plan.repeat)
+            self.decode_pass_seconds = _blend(self.decode_pass_seconds, busy_seconds / plan.repeat)
 
     def decode_repeat(self) -> int:
-        if self._decode_pass_seconds * MAX_REPEAT <= _STEP_SECONDS:
+        if self.decode_pass_seconds * MAX_REPEAT <= _STEP_SECONDS:
             return MAX_REPEAT
-        return max(1, round(_STEP_SECONDS / self._decode_pass_seconds))
+        return max(1, round(_STEP_SECONDS / self.decode_pass_seconds))
 
     def wants_step(self, in_flight: Sequence[StepPlan]) -> bool:
         if len(in_flight) < MIN_IN_FLIGHT:
@@ -48,8 +48,8 @@ class Pacer:
 
     def _estimate(self, plan: StepPlan) -> float:
         if plan.prefill_counts:
-            return max(self._decode_pass_seconds, self._prefill_token_seconds * plan.token_count)
-        return self._decode_pass_seconds * plan.repeat
+            return max(self.decode_pass_seconds, self._prefill_token_seconds * plan.token_count)
+        return self.decode_pass_seconds * plan.repeat
 
 
 def _blend(average: float, sample: float) -> float:

@@ -44,6 +44,7 @@ class Request:
         self.id = id
         self.client = client
         self.weight = 1.0  # Of its client's share.
+        self.is_streamed = False  # Whether its client sees the gaps between its tokens.
         self.sampling = sampling
         self.arrival = next(_arrivals)
         self.tokens = array("I", prompt)
@@ -60,6 +61,7 @@ class Request:
         self.cached_tokens: int | None = None  # Prompt tokens that the cache supplied at first admission.
         self.scheduled_at = 0.0  # Of the first admission, on time.monotonic(). Only metrics read it.
         self.losses = Losses()
+        self.queued_at = self.deadline = 0  # On the clock of prompt_order.py.
 
         # The serial of the plan that added the row. Results of earlier ones belong to a row that was dropped.
         self.added_in_step = NOT_RUNNING

@@ -15,10 +15,11 @@ from shardline.config.cache_groups import CacheGroups
 from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.coordinator.engine.interface import EngineStats
-from shardline.coordinator.scheduling import messages
+from shardline.coordinator.scheduling import messages, prompt_order
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.cache.index import CacheIndex
 from shardline.coordinator.scheduling.cache.manager import CacheManager, Hit
+from shardline.coordinator.scheduling.chunking import ChunkSizer, causal_pairs
 from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
 from shardline.coordinator.scheduling.matchers import MatcherPool
@@ -53,7 +54,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pool = BlockPool(limits.num_blocks)
-        self._pacer = Pacer()
+        self._pacer, self._chunks = Pacer(), ChunkSizer(limits.max_step_tokens)
         speculation = limits.speculation
         self._width = speculation.width if speculation else 1
         self._gate = speculation and SpeculationGate(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
@@ -68,7 +69,10 @@ class Scheduler:
         self._cache = CacheManager(
             self._pool, limits.groups, limits.block_size, lookahead, limits.prefix_caching, self._waiting.charge
         )
-        self._running: list[Request] = []  # Oldest first. Only the youngest can be inside its prompt.
+        self._running: list[Request] = []  # Oldest first.
+        # Those inside their prompts. Only the last advances, so it can count on the blocks that were free at its start.
+        self._prefilling: list[Request] = []
+        self._prompt_tokens = 0  # Planned so far.
         self._in_flight: deque[StepPlan] = deque()
         self._planned_steps = 0
         self._totals = EngineStats()
@@ -116,6 +120,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         most_blocks = self._limits.groups.blocks_for(request.max_length - 1, self._limits.block_size)
         assert most_blocks <= self._pool.size, "the request can never fit"
+        request.queued_at = self._prompt_tokens
         if request.sampling.grammar is None:
             self._waiting.add(request)
         else:
@@ -155,7 +160,9 @@ class Scheduler:
         # A row whose last token is already planned only awaits its result.
         decoding = [request for request in self._running if request.computed < request.max_length - 1]
         finishing = len(decoding) < len(self._running)
-        prefilling = decoding.pop() if decoding and _is_prefilling(decoding[-1]) else None
+        prefilling = bool(self._prefilling)
+        for request in self._prefilling:
+            decoding.remove(request)
         admission = self._next_admission() if decoding and not prefilling and not finishing else None
         if admission and admission.victims:
             for victim in admission.victims:
@@ -167,11 +174,8 @@ class Scheduler:
                 plan.width = self._width
             plan.repeat = self._choose_repeat(decoding, plan.width)
         had_room = self._plan_decodes(plan, decoding, may_preempt=not finishing)
-        budget = self._limits.max_step_tokens - len(plan.entries)
-        if prefilling and prefilling.added_in_step != NOT_RUNNING:
-            budget -= self._plan_chunk(plan, prefilling, budget)
-        if had_room and plan.repeat == plan.width == 1:
-            self._admit(plan, budget)
+        if plan.repeat == plan.width == 1 and (self._prefilling or self._waiting):
+            self._plan_prompts(plan, may_admit=had_room)
         if not plan.entries:
             return None
         self._planned_steps += 1
@@ -198,6 +202,7 @@ class Scheduler:
             self._settle_drafts(plan, tokens)
             self._gate.observe(plan, result.busy_seconds, len(tokens) - sum(map(tokens.count, _NO_DRAW)))
         self._pacer.observe(plan, result.busy_seconds)
+        self._chunks.observe(plan, result.busy_seconds)
         self._totals.steps += 1
         self._totals.busy_seconds += result.busy_seconds
         self._totals.experts_chosen, self._totals.expert_routings = result.experts_chosen, result.expert_routings
@@ -236,7 +241,7 @@ class Scheduler:
         self._cache.check(self._running)
         rows = [request.row for request in self._running]
         assert sorted(rows + self._free_rows) == list(range(self._limits.max_rows))
-        assert not any(_is_prefilling(request) for request in self._running[:-1])
+        assert self._prefilling == list(filter(_is_prefilling, self._running))
         assert not any(request.blocks or request.ended for request in self._waiting)
         self._waiting.check(self._running)
         self._matchers.check([*self._running, *self._waiting])
@@ -296,28 +301,59 @@ class Scheduler:
         self._waiting.add(request)
         self._totals.preemptions += 1
 
-    def _plan_chunk(self, plan: StepPlan, request: Request, budget: int) -> int:
-        # Every row took a token of the budget when it was admitted, so the rows never outnumber it.
-        assert budget > 0
-        tokens = self._cache.reserve_chunk(plan, request, min(budget, len(request.tokens) - request.computed))
-        if not tokens:
-            return 0
+    def _plan_prompts(self, plan: StepPlan, may_admit: bool) -> None:
+        """Fill the rest of the step with prompt chunks."""
+        decode_seconds = self._pacer.decode_pass_seconds
+        self._chunks.begin(plan, self._prefilling, len(self._waiting), decode_seconds, self._prompt_tokens)
+        while plan.token_count < self._limits.max_step_tokens:
+            admission = self._next_prompt() if may_admit and self._waiting else None
+            if admission:
+                request, start = admission.request, admission.hit.tokens
+            elif self._prefilling:
+                request, start = self._prefilling[-1], self._prefilling[-1].computed
+            else:
+                return
+            if not (tokens := self._chunks.fit(plan, start, len(request.tokens) - start)):
+                return
+            if admission:
+                self._place(plan, request, admission.hit)
+                self._prefilling.append(request)
+            self._plan_chunk(plan, request, tokens)
+            if _is_prefilling(request):
+                return
+            self._prefilling.pop()
+
+    def _plan_chunk(self, plan: StepPlan, request: Request, tokens: int) -> None:
+        if not (tokens := self._cache.reserve_chunk(plan, request, tokens)):
+            return
         messages.plan_scoring(plan, request, tokens)
+        plan.chunk_pairs += causal_pairs(request.computed, tokens)
+        self._prompt_tokens += tokens
         request.computed += tokens
         plan.entries.append(request)
         plan.prefill_counts.append(tokens)
-        return tokens
 
-    def _admit(self, plan: StepPlan, budget: int) -> None:
-        while self._waiting and budget and not (self._running and _is_prefilling(self._running[-1])):
-            # Each layer writes all of a step's KV before it attends, so even this step's blocks can be hit.
-            self._cache.publish_chunks()
-            admission = self._next_admission()
-            # Victims are in this step, so a later plan preempts them.
-            if admission is None or admission.victims or self._cache.is_unwritten(admission.hit):
-                return
-            self._place(plan, admission.request, admission.hit)
-            budget -= self._plan_chunk(plan, admission.request, budget)
+    def _next_prompt(self) -> _Admission | None:
+        """The request to start in the step that is being planned, ahead of any that is inside its prompt."""
+        # Each layer writes all of a step's KV before it attends, so even this step's blocks can be hit.
+        self._cache.publish_chunks()
+        if hits := self._hits_if_uncontended():
+            first = prompt_order.most_urgent(hits, self._prefilling, self._limits.block_size)
+            admission = _Admission(first, hits[first], []) if first else None
+        else:
+            admission = None if self._prefilling else self._next_admission()
+        # Victims are in this step, so a later plan preempts them.
+        return None if admission is None or admission.victims or self._cache.is_unwritten(admission.hit) else admission
+
+    def _hits_if_uncontended(self) -> dict[Request, Hit]:
+        """Those of all waiting requests, if none has a priority over another and none could take another's room."""
+        if len(self._waiting) > min(prompt_order.MOST_REORDERED, self._usable_rows - len(self._running)):
+            return {}
+        requests = [*self._prefilling, *self._waiting]
+        if len(requests) < 2 or len({request.sampling.priority for request in requests}) > 1:
+            return {}
+        hits = {request: self._cache.find(request) for request in self._waiting}
+        return hits if sum(hit.needed for hit in hits.values()) + self._watermark <= self._pool.free else {}
 
     def _next_admission(self) -> _Admission | None:
         for request in self._waiting.heads():
@@ -344,7 +380,7 @@ class Scheduler:
         self._running.append(request)
         request.row = self._free_rows.pop()
         request.added_in_step = plan.serial
-        request.computed = hit.tokens
+        request.computed, request.deadline = hit.tokens, prompt_order.deadline(request, hit)
         self._waiting.start(request, plan.id)
         plan.new_rows.append(messages.encode_new_row(request))
         self._cache.start(plan, request, hit)
@@ -362,6 +398,8 @@ class Scheduler:
         """Take back a running request's row and blocks. Results still in flight for it will be ignored."""
         self._waiting.stop(request, self._cache.release(request))
         self._running.remove(request)
+        if request in self._prefilling:
+            self._prefilling.remove(request)
         self._free_rows.append(request.row)
         request.added_in_step = NOT_RUNNING
         request.computed = 0

@@ -209,7 +209,7 @@ class ReplyOptions:
 def read_messages_request(body: bytes, model_names: Sequence[str]) -> tuple[GenerationRequest, ReplyOptions]:
     values = open_body(body, model_names)
     given = MessagesRequest.read(values)
-    options: Json = {"stop": given.stop_sequences, **given.distribution}
+    options: Json = {"stop": given.stop_sequences, "stream": given.stream, **given.distribution}
     options |= {"seed": given.seed, "priority": given.priority, "cache_salt": given.cache_salt}
     if format := given.output_config.format or given.output_format:
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": format.json_schema}}

@@ -198,7 +198,7 @@ def _read_generate(data: bytes) -> tuple[GenerationRequest, bytes]:
     fields, resume = option_fields(request.options), request.resume.SerializeToString()
     if resume:
         fields.setdefault("seed", secrets.randbits(64))  # Or --seed would replace the resumed replies' own.
-    return read_request([read_prompt(request.prompt)], fields), resume
+    return read_request([read_prompt(request.prompt)], fields | {"stream": True}), resume
 
 
 def _tokenize(data: bytes, backend: Backend) -> bytes:

@@ -135,7 +135,7 @@ def read_turn(body: bytes, model_names: Sequence[str], _: object) -> Turn:
     formats = FormatFields.read(values).model_dump(by_alias=True, exclude_unset=True)
     chat = options.model_dump(exclude_unset=True) | formats | tools.fields
     chat |= {"parallel_tool_calls": given.parallel_tool_calls, "reasoning_effort": given.reasoning.effort}
-    chat["chat_template_kwargs"] = given.chat_template_kwargs
+    chat |= {"chat_template_kwargs": given.chat_template_kwargs, "stream": given.stream}
     spellings = {}
     if given.max_output_tokens:
         chat["max_completion_tokens"] = given.max_output_tokens

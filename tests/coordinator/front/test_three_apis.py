@@ -24,6 +24,14 @@ async def test_an_agents_turns_give_the_same_prompts_and_each_extends_the_last()
     assert all(later[: len(earlier)] == earlier != later for earlier, later in pairwise(chat))
 
 
+async def test_the_engine_is_told_which_replies_stream():
+    async with serving(chat_template=TOOLS_TEMPLATE) as server, server.session() as http:
+        for path, body in BODIES.items():
+            for stream in (False, True):
+                await (await http.post(path, json=body(0) | {"stream": stream})).read()
+    assert [stream.is_streamed for stream in server.engine.streams] == [False, True] * len(BODIES)
+
+
 @pytest.mark.parametrize("url", BODIES)
 @pytest.mark.parametrize(
     ("script", "defaults", "expected"),

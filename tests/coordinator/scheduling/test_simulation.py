@@ -11,6 +11,7 @@ import pytest
 from shardline.config.cache_groups import CacheGroups
 from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import GrammarUse, Sampling
+from shardline.coordinator.scheduling import prompt_order
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.v1.worker_pb2 import Compiled
@@ -59,7 +60,8 @@ def random_groups(rng: random.Random) -> CacheGroups:
     return CacheGroups(windows, rng.choice([1, 3]) if windows == (0,) or rng.random() < 0.25 else 0)
 
 
-def simulate(seed: int, method: str | None, grouped: bool = False) -> Counter:
+def simulate(seed: int, method: str | None, grouped: bool = False, calm: bool = False) -> Counter:
+    """`calm` traffic has short queues and no priorities, so that prompts may pass each other."""
     rng = random.Random(seed)
     limits = Limits(
         num_blocks=rng.choice([1, 3, 8, 20, 120]),
@@ -78,6 +80,8 @@ def simulate(seed: int, method: str | None, grouped: bool = False) -> Counter:
         worker = GroupedWorker(limits := replace(limits, num_blocks=blocks, groups=groups), pass_seconds)
     context = limits.groups.longest_context(limits.num_blocks, limits.block_size, 96 if grouped else 64)
     at_once = rng.choice([2, 3, 6, REQUESTS]) if grouped else REQUESTS  # Behind a queue, few snapshots would last.
+    if calm:
+        at_once, limits = 4, replace(limits, max_rows=32, max_step_tokens=rng.choice([5, 8]))
     scheduler = Scheduler(limits)
     worker.right_drafts = (0.1, 0.7, 1)[seed % 3]
     requests, unfinished, results, compiles, seen = [], [], deque(), [], Counter()
@@ -91,6 +95,9 @@ def simulate(seed: int, method: str | None, grouped: bool = False) -> Counter:
             answered = [each for each in requests if each.finish_reason and len(each.tokens) < context - 3]
             if grouped and answered and rng.random() < 0.4:
                 requests[-1] = next_turn(rng, context, rng.choice(answered[-3:]))
+            if calm:
+                requests[-1].sampling = replace(requests[-1].sampling, priority=0)
+            requests[-1].is_streamed = seed % 3 > 0
             unfinished.append(requests[-1])
             scheduler.add(requests[-1])
         elif 0.1 <= event < 0.103 and unfinished:
@@ -116,6 +123,7 @@ def simulate(seed: int, method: str | None, grouped: bool = False) -> Counter:
                 width = limits.speculation.width if step.speculate else 1
                 assert sum(array("i", step.token_counts) or [len(step.rows) // 4 * width]) <= limits.max_step_tokens
                 results.append(worker.run(step))
+                seen["passed prompts"] += len(scheduler._prefilling) > 1
                 seen["runs"] += step.repeat > 1
                 seen += Counter(snapshots=len(step.snapshots), copies=len(step.copies))
                 seen += Counter("hits inside a block" for new in step.new_rows if new.computed % limits.block_size)
@@ -188,4 +196,12 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_block_returns(m
     of_drafts = {"accepted", "rejected"} if method else set()
     of_groups = {"snapshots", "copies", "hits inside a block"} if grouped else set()
     always = {"aborts", "runs", "stop", "length", "not finite", "preemptions", "hits", "invalid"}
-    assert set(seen) == always | of_drafts | of_groups
+    assert set(seen) - {"passed prompts"} == always | of_drafts | of_groups
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("seeds", [range(12), full(range(12, 100))], ids=str)
+def test_so_too_when_prompts_pass_each_other(monkeypatch, grouped, seeds):
+    monkeypatch.setattr(prompt_order, "_SHORT_TOKENS", 8)
+    seen = sum((simulate(seed, (None, None, "mtp")[seed % 3], grouped, calm=True) for seed in seeds), Counter())
+    assert seen["passed prompts"] and seen["preemptions"]
