@@ -19,6 +19,7 @@ def starts_of(lengths):
         on_gpu(torch.float16, [512] * 15 + [1, 63, 64, 65, 0, 0], 12, 32),
         on_gpu(torch.float16, [8192, 700], 16, 64),
         on_gpu(torch.bfloat16, [7] * 300, 5, 72),
+        on_gpu(torch.bfloat16, [8160, 4096, 260], 16, 72),
         on_gpu(torch.float32, [300, 129], 4, 128),
     ],
 )
