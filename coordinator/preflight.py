@@ -10,6 +10,7 @@ from shardline.config.settings import Settings
 from shardline.coordinator.cluster.capacity import check_context
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text.template import load_chat_template
+from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec
 from shardline.models.spec import ModelSpec
 
@@ -25,11 +26,25 @@ def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     check_context(settings, spec)
     if speculation := settings.speculation:
         speculation.check_model(spec.architecture, len(spec.draft_layers))
+        if speculation.model:
+            spec = with_draft(spec, settings, locate(speculation.model, speculation.revision).folder)
     if settings.load_format != "dummy":
         refuse_adapter(settings.model, _file_names(source))
         if source.repo is None:
             _name_unread_weights(source.folder)
     return source, spec
+
+
+def fetch_draft(settings: Settings, own_workers: bool) -> Settings:
+    """Download the draft model, unless the workers are elsewhere. Returns settings that name just those files."""
+    if not ((speculation := settings.speculation) and speculation.model):
+        return settings
+    source = locate(speculation.model, speculation.revision)
+    source.download(weights=settings.load_format != "dummy" and own_workers, tokenizer=False)
+    pinned = {"model": str(source.folder), "revision": None}
+    if source.repo is not None and not own_workers:
+        pinned = {"model": source.repo, "revision": source.folder.name}
+    return replace(settings, speculative_config=settings.speculative_config | {"method": speculation.method} | pinned)
 
 
 def check_present_files(settings: Settings, source: ModelSource, spec: ModelSpec) -> dict[str, StoredTensor]:

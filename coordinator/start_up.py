@@ -16,7 +16,7 @@ from shardline.coordinator.cluster.cluster import Cluster
 from shardline.coordinator.cluster.lobby import Offer
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.fronts import Fronts
-from shardline.coordinator.preflight import check_model
+from shardline.coordinator.preflight import check_model, fetch_draft
 from shardline.models.spec import ModelSpec
 from shardline.planning.advice import check_fit
 from shardline.system import background
@@ -33,6 +33,8 @@ async def start_up(settings: Settings, cluster: Cluster, fronts: Fronts) -> None
     """Returns once requests are being served."""
     launch = fronts.launch
     _warn_if_unreachable(launch.host)
+    if (speculation := settings.speculation) and (forced := speculation.forced_acceptance) is not None:
+        log.warning("Acceptance of drafts is forced to %.0f%%, right or not. This is only for timing.", 100 * forced)
     own_workers = cluster.supervisor is not None
     prepared = background.start(lambda: _prepare_model(settings, fronts, own_workers))
     spec, offer, vocabulary, setup = await asyncio.wrap_future(prepared)
@@ -65,7 +67,7 @@ def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tup
     vocabulary = Vocabulary(tokenizer_json=definition, size=spec.vocab, eos_token_ids=served.eos_token_ids)
     del served, definition  # They are large, and the download long.
     source.download(weights=has_weights and own_workers, tokenizer=False)
-    model = Model(model=str(folder), settings_json=settings.for_workers())
+    model = Model(model=str(folder), settings_json=fetch_draft(settings, own_workers).for_workers())
     if source.repo is not None and not own_workers:
         model.model, model.commit = source.repo, folder.name
     weights = None

@@ -69,6 +69,8 @@ class Ops:
     prepare_verification = staticmethod(drafts_reference.prepare_verification)
     take_last_drawn = staticmethod(drafts_reference.take_last_drawn)
     append_draft = staticmethod(drafts_reference.append_draft)
+    mask_drafts = staticmethod(drafts_reference.mask_drafts)
+    unmask_drafts = staticmethod(drafts_reference.unmask_drafts)
     look_up_drafts = staticmethod(drafts_reference.look_up_drafts)
 
     def __init__(self, gpu: "Launcher | None" = None) -> None:

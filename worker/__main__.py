@@ -50,7 +50,7 @@ def _start(link: CoordinatorLink) -> "Startup":
     gc.enable()  # The coordinator may be days away, and each attempt to reach it leaves garbage.
     model = link.receive().model
     gc.disable()
-    settings = joining.read_settings(options, model)
+    settings = joining.find_draft(link, joining.read_settings(options, model))
     candidate = joining.prepare(link, model, settings, "cuda" if count_gpus(settings.device, options.slots) else "cpu")
     link.send(WorkerMessage(prepared=candidate.prepared))
     if options.slots < settings.tensor_parallel_size:

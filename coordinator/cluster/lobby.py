@@ -27,6 +27,7 @@ class Offer:
     config_digest: str
     weights_digest: str | None  # None where the coordinator has no weights: the first rank's then stands.
     stamps: dict[str, str] = field(default_factory=dict)  # By supervisor, its first accepted files_stamp.
+    draft_digest: str | None = None  # The first rank's.
 
 
 class Lobby:
@@ -131,6 +132,10 @@ class Lobby:
             offer.weights_digest = prepared.weights_digest
         if prepared.weights_digest != offer.weights_digest:
             return f"It has another checkpoint: its weights differ from the cluster's. {fix}"
+        if offer.draft_digest is None:
+            offer.draft_digest = prepared.draft_digest
+        if prepared.draft_digest != offer.draft_digest:
+            return "It has another draft model than the cluster's. Give all workers the same files."
         if prepared.files_stamp != offer.stamps.setdefault(member.hello.supervisor, prepared.files_stamp):
             return "Its weight files were modified after it first read them. To serve them as they are now, restart."
         return None

@@ -51,6 +51,28 @@ def append_draft(candidates: Tensor, table: RowTable, entries: Entries, place: i
     return Batch.of(table, *inputs, (inputs[1] + 1) * live, entries, 0)
 
 
+def mask_drafts(table: RowTable, entries: Entries, width: int, mask_token: int) -> Tensor:
+    """Give each row as many drafts as it has room for, all `mask_token`.
+
+    Returns [entries * width]: at the places of a row's last token and its drafts, the position after them. Else 0.
+    """
+    ends = entries.rows.new_zeros(len(entries.rows), width)
+    for entry, row in drawing_entries(table, entries):
+        length = int(table.length[row])
+        count = min(width - 1, int(table.max_length[row]) - 1 - length)
+        table.token_ids[row, length : length + count], table.drafts[row] = mask_token, count
+        ends[entry, : 1 + count] = length + count
+    return ends.flatten()
+
+
+def unmask_drafts(candidates: Tensor, table: RowTable, entries: Entries) -> None:
+    """Replace each draft by the best candidate at its place. A row's drafts end before one that is not finite."""
+    scores, token_ids = (each.view(len(entries.rows), -1)[:, 1:] for each in unpack_candidates(candidates.amax(1)))
+    for entry, row in drawing_entries(table, entries):
+        length, count = int(table.length[row]), int(scores[entry, : table.drafts[row]].isfinite().cumprod(0).sum())
+        table.token_ids[row, length : length + count], table.drafts[row] = token_ids[entry, :count], count
+
+
 def look_up_drafts(table: RowTable, entries: Entries, lengths: range, most: int) -> None:
     """Draft what followed the row's last tokens before: the longest match in `lengths`, and of those the latest."""
     for _, row in drawing_entries(table, entries):

@@ -121,6 +121,59 @@ def _append_draft(
     tl.store(context_lens + entry, tl.where(live, at, 0))
 
 
+def mask_drafts(gpu: Launcher, table: RowTable, entries: Entries, width: int, mask_token: int) -> Tensor:
+    ends = entries.rows.new_empty(len(entries.rows) * width)
+    gpu.launch(
+        _mask_drafts, (len(entries.rows),), table, entries, ends, mask_token, table.token_ids.stride(0), WIDTH=width,
+        SPAN=power_of_two(width), num_warps=1,
+    )  # fmt: skip
+    return ends
+
+
+@triton.jit
+def _mask_drafts(
+    table: tl.tuple, entries: tl.tuple, ends: tl.tensor, mask_token: tl.tensor, ids_stride: tl.tensor,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """This kernel writes part of a Batch, so the next kernel must not use PDL."""
+    entry, place = tl.program_id(0), tl.arange(0, SPAN)
+    await_inputs(PDL)
+    row, _, draws = read_entry(table, entries, entry)
+    length = tl.load(table.length + row)
+    count = tl.minimum(WIDTH - 1, tl.load(table.max_length + row) - 1 - length)
+    tl.store(table.token_ids + row * ids_stride + length + place, mask_token, draws & (place < count))
+    tl.store(table.drafts + row, count, draws)
+    tl.store(ends + entry * WIDTH + place, tl.where(draws & (place <= count), length + count, 0), place < WIDTH)
+
+
+def unmask_drafts(gpu: Launcher, candidates: Tensor, table: RowTable, entries: Entries) -> None:
+    assert candidates.is_contiguous()
+    width = len(candidates) // len(entries.rows)
+    gpu.launch(
+        _unmask_drafts, (len(entries.rows),), candidates, table, entries, table.token_ids.stride(0), WIDTH=width,
+        PLACES=power_of_two(width), CANDIDATES=candidates.shape[1], SPAN=power_of_two(candidates.shape[1]),
+    )  # fmt: skip
+
+
+@triton.jit
+def _unmask_drafts(
+    candidates: tl.tensor, table: tl.tuple, entries: tl.tuple, ids_stride: tl.tensor, WIDTH: tl.constexpr,
+    PLACES: tl.constexpr, CANDIDATES: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    entry, draft, index = tl.program_id(0), tl.arange(0, PLACES), tl.arange(0, SPAN)[None, :]
+    await_inputs(PDL)
+    row, _, draws = read_entry(table, entries, entry)
+    masked = draws & (draft < tl.load(table.drafts + row))
+    at = (entry * WIDTH + 1 + draft)[:, None] * CANDIDATES + index
+    offered = tl.load(candidates + at, masked[:, None] & (index < CANDIDATES), other=NO_CANDIDATE)
+    score, token = unpack_candidates(tl.max(offered, 1))
+    count = tl.min(tl.where(masked & (tl.abs(score) < float("inf")), PLACES, draft))
+    tl.debug_barrier()  # Every thread has read the row before one rewrites it.
+
+    tl.store(table.token_ids + row * ids_stride + tl.load(table.length + row) + draft, token, draft < count)
+    tl.store(table.drafts + row, count, draws)
+
+
 def look_up_drafts(gpu: Launcher, table: RowTable, entries: Entries, lengths: range, most: int) -> None:
     gpu.launch(
         _look_up_drafts, (len(entries.rows),), table, entries, table.token_ids.stride(0), SHORTEST=lengths.start,

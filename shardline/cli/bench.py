@@ -188,8 +188,10 @@ def _time_workloads(
     if draft_acceptance is not None:
         if json_schema:
             raise ConfigError("--draft-acceptance would keep drafts that break --json-schema. Pass only one.")
-        if not (settings.speculation and settings.speculation.method == "mtp"):
-            raise ConfigError("--draft-acceptance needs a draft head. Add: -- --speculative-config.method mtp")
+        if not (settings.speculation and (settings.speculation.method == "mtp" or settings.speculation.model)):
+            raise ConfigError(
+                "--draft-acceptance needs a draft head or model, as in: -- --speculative-config.method mtp"
+            )
         if not 0 <= draft_acceptance <= 1:
             raise ConfigError(f"--draft-acceptance is {draft_acceptance}; it must be from 0 to 1, such as 0.7.")
         args += ["--speculative-config.forced_acceptance", str(draft_acceptance)]

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from shardline.config.speculation import MAX_DRAFTS
 
-_MOST_AHEAD = 2 * MAX_DRAFTS  # The positions that one pass writes: a token, its drafts, and a draft head's next.
+_MOST_AHEAD = 2 * (
+    1 + MAX_DRAFTS
+)  # The positions that one pass writes: a token and its drafts, then a draft model's next.
 
 
 class CacheGroups(NamedTuple):

@@ -127,7 +127,7 @@ class Settings:
     speculative_config: Annotated[
         dict[str, Any],
         _model(
-            "How to draft: method and num_speculative_tokens.",
+            "How to draft: method, num_speculative_tokens, and any draft model.",
             parse=values.object_like('{"method": "ngram"}'),
             workers=True,
         ),

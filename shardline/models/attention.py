@@ -42,6 +42,7 @@ class Attention(Sublayer):
     sinks: Sinks | None = None
     sink_logits: str | None = None  # One more score for each head, with no value.
     module: str = "self_attn"
+    inputs: int | None = None  # Of the QKV projection, if not the hidden size.
 
     def tensors(self, scope: Scope) -> Tensors:
         scope, (heads, kv_heads) = scope.within(self.module), scope.shard.heads(self.heads, self.kv_heads)
@@ -52,7 +53,7 @@ class Attention(Sublayer):
         }
         if self.k_eq_v:
             del rows["v_proj"]
-        qkv = scope.column_parallel(rows, self.qkv_bias)
+        qkv = scope._replace(hidden=self.inputs or scope.hidden).column_parallel(rows, self.qkv_bias)
         if self.fused_qkv:
             *firsts, total = accumulate((count for count, _ in rows.values()), initial=0)
             runs = (range(at + held.start, at + held.stop) for at, (_, held) in zip(firsts, rows.values(), strict=True))

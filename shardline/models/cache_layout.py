@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shardline.config.cache_groups import CacheGroups
 from shardline.models.attention import Attention
+from shardline.models.mla import Mla
 from shardline.models.recurrent import Recurrent, StateShape
 from shardline.models.sharding import WHOLE_MODEL, Stage
 from shardline.models.spec import ModelSpec
@@ -29,7 +30,7 @@ class RankLayout(NamedTuple):
 @dataclass(frozen=True)
 class CacheLayout:
     groups: CacheGroups
-    tables: tuple[int, ...]  # Each layer's block table, the MTP head's last. Recurrent layers have 0 and read none.
+    tables: tuple[int, ...]  # Each layer's block table, the drafting ones last. Recurrent layers have 0 and read none.
     ranks: tuple[RankLayout, ...]
 
     @property
@@ -47,7 +48,7 @@ def lay_out_cache(
 
     A pipeline stage has the whole model's groups, since one scheduler serves all stages, in smaller blocks.
     """
-    mixers: list[Sublayer] = [layer.mixer for layer in spec.built_layers(drafts)]
+    mixers: list[Sublayer] = [layer.mixer for layer in spec.cached_layers(drafts)]
     scopes = [spec.scope(shard) for shard in spec.shards(ranks)]
     sizes = {
         mixer: [int(block_size * mixer.cache(scope).bytes(cache_bytes, value_bytes)) for scope in scopes]
@@ -56,7 +57,8 @@ def lay_out_cache(
     by_window: dict[int, list[int]] = {}
     for index, mixer in enumerate(mixers):
         if not isinstance(mixer, Recurrent):
-            window = mixer.window or 0 if isinstance(mixer, Attention) else 0
+            # MLA's pages cannot share a pool, so a draft model's windows then keep their whole context.
+            window = mixer.window or 0 if isinstance(mixer, Attention) and not spec.has(Mla) else 0
             by_window.setdefault(window if window < context else 0, []).append(index)
     tables = _fill_tables(dict(sorted(by_window.items())) or {0: []}, [max(sizes[mixer]) for mixer in mixers])
     groups = CacheGroups(tuple(window for window, _ in tables))

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from shardline.checkpoint.formats import Format
+from shardline.checkpoint.headers import SINGLE_FILE
 from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain
+from shardline.models.draft import DraftSpec
 from shardline.models.sharding import Shard
 from shardline.models.spec import LayerSpec, ModelSpec
 from shardline.models.sublayer import Scope, Sublayer, Values
@@ -30,6 +32,17 @@ def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool) 
         layer = spec.built_layers(drafts)[index]
         declared += [(each, count) for each in _layer_tensors(layer, spec.layer_scope(root, index))]
     return sum(count * _bytes(each, root.inventory, value_bytes) for each, count in declared)
+
+
+@lru_cache(1024)
+def draft_bytes(draft: DraftSpec, rank: int, ranks: int, value_bytes: int, dummy: bool) -> int:
+    """From the stored tensors where they are at hand, since no config says whether it has its own embedding."""
+    model, stored = draft.model, not dummy and (draft.folder / SINGLE_FILE).exists()
+    root = model.scope(model.shards(ranks)[rank], Inventory(draft.folder if stored else None, model.quantization))
+    declared = list(draft.tensors(root).values())
+    for index, layer in enumerate(model.layers):
+        declared += (*_layer_tensors(layer, draft.layer_scope(root, index)), draft.kv_projection(root, index))
+    return sum(_bytes(each, root.inventory, value_bytes) for each in declared)
 
 
 def _root(spec: ModelSpec, shard: Shard | None) -> Scope:

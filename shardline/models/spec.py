@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardline.checkpoint.config_fields import Fields
 from shardline.checkpoint.formats import Quantization
@@ -18,6 +18,9 @@ from shardline.models.mlp import Mlp
 from shardline.models.moe import Moe
 from shardline.models.sharding import Shard, split
 from shardline.models.sublayer import Scope, Sublayer
+
+if TYPE_CHECKING:
+    from shardline.models.draft import DraftSpec
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
@@ -136,6 +139,7 @@ class ModelSpec:
     overflows_float16: bool
     mtp: Mtp | None
     tool_syntax: str | None
+    draft: "DraftSpec | None" = None  # A draft model from another checkpoint: see `with_draft`.
 
     @cached_property
     def sublayers(self) -> Counter[Sublayer]:
@@ -154,6 +158,10 @@ class ModelSpec:
 
     def built_layers(self, drafts: bool) -> tuple[LayerSpec, ...]:
         return self.layers + self.draft_layers[:drafts]
+
+    def cached_layers(self, drafts: bool) -> tuple[LayerSpec, ...]:
+        """All that share the pool of blocks."""
+        return self.built_layers(drafts) + (self.draft.model.layers if self.draft else ())
 
     def shards(self, ranks: int, placement: ExpertPlacement | None = None) -> list[Shard]:
         unit = max(each.shard_unit for each in self.quantization.formats) if self.quantization else 1

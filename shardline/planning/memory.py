@@ -7,7 +7,7 @@ from functools import cached_property
 from shardline.config.settings import Settings
 from shardline.contracts.sampling import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from shardline.models.cache_layout import lay_out_cache
-from shardline.models.costs import weight_bytes
+from shardline.models.costs import draft_bytes, weight_bytes
 from shardline.models.defaults import (
     GRAPH_BYTES,
     MOST_GRAPHED_FILTERS,
@@ -64,7 +64,7 @@ class Layout:
         self.context = context_length(settings, spec)
         self.step_tokens = settings.max_num_batched_tokens or default_step_tokens(self.card.memory_bytes)
         self.drafts = loads_mtp_head(settings)
-        self.layers = Counter(spec.built_layers(self.drafts))
+        self.layers = Counter(spec.cached_layers(self.drafts))
         self.shards = plan_shards(settings, spec)
         sizes = (self.context, settings.block_size, self.cache_bytes, self.value_bytes)
         self.cache = lay_out_cache(spec, len(self.shards), self.drafts, *sizes)
@@ -77,14 +77,14 @@ class Layout:
 
     @cached_property
     def ranks(self) -> list[RankMemory]:
-        spec, card, count = self.spec, self.card, len(self.shards)
+        card, count = self.card, len(self.shards)
         sharers = -(-count * self.settings.data_parallel_size // self.shared_cards) if self.shared_cards else 1
         free = max(0, card.memory_bytes - card.taken_bytes - CONTEXT_BYTES * sharers)
         allowance = min(int(card.memory_bytes * self.settings.gpu_memory_utilization), free) // sharers
         return [
             RankMemory(
                 allowance,
-                weight_bytes(spec, shard, self.value_bytes, self.drafts) + self.draft_copy_bytes(shard),
+                self._weight_bytes(shard),
                 self._table_bytes(),
                 self._working_bytes(shard),
                 self.block_bytes(shard) * self.groups.growing_tables // self.settings.block_size,
@@ -124,6 +124,12 @@ class Layout:
     def block_bytes(self, shard: Shard) -> int:
         return self.cache.ranks[shard.rank].block_bytes
 
+    def _weight_bytes(self, shard: Shard) -> int:
+        total = weight_bytes(self.spec, shard, self.value_bytes, self.drafts) + self.draft_copy_bytes(shard)
+        if draft := self.spec.draft:
+            total += draft_bytes(draft, shard.rank, shard.ranks, self.value_bytes, self.settings.load_format == "dummy")
+        return total
+
     def _table_bytes(self) -> int:
         """As worker/step/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self.context
@@ -139,7 +145,9 @@ class Layout:
             largest = max(largest_graph_tokens(self.spec, len(self.shards), self.card), settings.max_num_seqs)
             graphed = min(self.step_tokens, largest)
             total += self._scratch_bytes(shard, graphed, eager=False)
-        total += self.drafts * self.step_tokens * self.spec.hidden * self.value_bytes  # Kept for the head's cache.
+        draft = self.spec.draft  # Drafting keeps some hidden states of every token of a step.
+        kept = len(draft.taps) + (not draft.is_dflash) if draft else self.drafts
+        total += kept * self.step_tokens * self.spec.hidden * self.value_bytes
         if state := self.cache.ranks[shard.rank].state:
             layers = sum(count for layer, count in self.layers.items() if isinstance(layer.mixer, Recurrent))
             total += 4 * layers * self._verified_tokens() * state.record_width

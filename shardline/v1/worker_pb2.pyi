@@ -133,20 +133,22 @@ class Model(_message.Message):
     def __init__(self, model: _Optional[str] = ..., commit: _Optional[str] = ..., settings_json: _Optional[str] = ...) -> None: ...
 
 class Prepared(_message.Message):
-    __slots__ = ("config_digest", "weights_digest", "rendezvous", "host", "kind", "files_stamp")
+    __slots__ = ("config_digest", "weights_digest", "rendezvous", "host", "kind", "files_stamp", "draft_digest")
     CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FILES_STAMP_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     config_digest: str
     weights_digest: str
     rendezvous: str
     host: str
     kind: str
     files_stamp: str
-    def __init__(self, config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ..., rendezvous: _Optional[str] = ..., host: _Optional[str] = ..., kind: _Optional[str] = ..., files_stamp: _Optional[str] = ...) -> None: ...
+    draft_digest: str
+    def __init__(self, config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ..., rendezvous: _Optional[str] = ..., host: _Optional[str] = ..., kind: _Optional[str] = ..., files_stamp: _Optional[str] = ..., draft_digest: _Optional[str] = ...) -> None: ...
 
 class Ping(_message.Message):
     __slots__ = ()

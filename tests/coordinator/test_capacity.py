@@ -25,9 +25,9 @@ def test_the_tightest_rank_sets_the_pool_and_the_context_is_fitted_to_it():
 
 def test_a_state_takes_from_the_context_and_a_window_stops_taking():
     assert fit([30], state_blocks=20).max_model_len == 160
-    assert fit([30], windows=(0, 33, 33)).max_model_len == (30 - 2 * 4) * 16
+    assert fit([30], windows=(0, 33, 33)).max_model_len == (30 - 2 * 5) * 16
     assert fit([9], windows=(0, 33, 33)).max_model_len == 3 * 16
-    assert fit([4], windows=(33,)).max_model_len == 1000
+    assert fit([5], windows=(33,)).max_model_len == 1000
 
 
 @pytest.mark.parametrize(

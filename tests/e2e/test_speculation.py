@@ -1,10 +1,13 @@
 """Speculation through real servers."""
 
+import json
+
 import pytest
 from openai import OpenAI
 
 from shardline import Client
 from tests.checkpoints import SMOLLM2, load_reference, save_random_checkpoint
+from tests.draft_models import drafting, save_draft
 from tests.e2e.reference import assert_greedy
 from tests.fp8_checkpoints import BLOCKS, save_fp8_checkpoint
 from tests.serving import launch, serve
@@ -71,3 +74,34 @@ def test_mtp_on_a_model_without_a_head_is_refused_before_loading():
         assert server.wait_exit() != 0
         assert "no multi-token-prediction head" in server.log and '"method":"ngram"' in server.log
         assert "Loading" not in server.log and "Traceback" not in server.log
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("method", "options"), [("dflash", {}), ("eagle3", {"vocab": 300})])
+def test_two_ranks_with_a_draft_model_lose_one_and_still_reply_as_without(tmp_path, method, options):
+    target = save_random_checkpoint(tmp_path / "target", "qwen3", max_position_embeddings=4096)
+    draft = save_draft(tmp_path / method, target, method, taps=[1, 2], **options)
+    flags = ("--skip-tokenizer-init", "--dtype", "float32")
+    asked = {"max_tokens": 400, "temperature": 2, "seed": 0, "ignore_eos": True}
+    with serve(target, *flags) as server, Client(server.grpc_address) as client:
+        expected = client.generate([1, 2, 3], **asked).token_ids
+    config = json.dumps(drafting(draft.relative_to(tmp_path), 3))
+    with serve(target, *flags, "-tp", 2, "-sc", config, cwd=tmp_path) as server, Client(server.grpc_address) as client:
+        tokens = []
+        for chunk in client.stream([1, 2, 3], **asked):
+            if not tokens:
+                server.workers()[1].kill()
+            tokens += chunk.token_ids
+        assert tokens == list(expected)
+        assert_some_drafts_were_kept_and_some_not(server)
+
+
+@pytest.mark.full
+def test_forced_acceptance_is_labelled_by_serve(tmp_path):
+    target = save_random_checkpoint(tmp_path / "target", "qwen3")
+    config = drafting(save_draft(tmp_path / "draft", target, "dflash"), 15, "dflash") | {"forced_acceptance": 1}
+    flags = ("--skip-tokenizer-init", "--load-format", "dummy", "-sc", json.dumps(config))
+    with serve(target, *flags) as server, Client(server.grpc_address) as client:
+        client.generate([1, 2, 3], max_tokens=100, ignore_eos=True)
+        assert server.metric("accepted_draft_tokens_total") == server.metric("draft_tokens_total") > 0
+        assert "Acceptance of drafts is forced to 100%" in server.log

@@ -164,6 +164,8 @@ def launch_the_rest(launcher, dtype, fp8, token_counts, w4=()):
     ops.prepare_verification(table, entries, 3, 16, False)
     ops.take_last_drawn(randn(3, 6144, dtype=dtype), drawn.view(1, 3))
     ops.append_draft(candidates[:1], table, entries, 0, 16)
+    ops.mask_drafts(table, entries, 3, 7)
+    ops.unmask_drafts(candidates, table, entries)
     ops.look_up_drafts(table, entries, range(2, 5), 3)
     ops.prepare_batch(table._replace(tables=table.tables.repeat(11, 1, 1)), entries, 1, 16, 0)  # As for Gemma 4 31B.
 

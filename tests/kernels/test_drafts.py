@@ -153,3 +153,17 @@ def test_look_up_drafts(ops):
     table, entries = state_with(rows, [[]] * len(rows), padding=1)
     ops.look_up_drafts(table, entries, range(2, 4), 3)
     assert [drafts_of(table, row) for row in range(len(rows))] == [case[2] for case in cases]
+
+
+def test_a_block_of_masks_ends_with_its_row_and_becomes_drafts(ops):
+    lengths = [99, 7, 5, 99, 99]
+    rows = [decoding(row, range(4), max_length=length) for row, length in enumerate(lengths)]
+    table, entries = state_with(rows, [[]] * 5, padding=1)
+    table.frozen[3] = 1
+    assert ops.mask_drafts(table, entries, 4, 9).view(6, 4).tolist() == [
+        [7] * 4, [6, 6, 6, 0], [4, 0, 0, 0], [0] * 4, [7] * 4, [0] * 4,
+    ]  # fmt: skip
+    assert [drafts_of(table, row) for row in range(5)] == [[9] * 3, [9] * 2, [], [], [9] * 3]
+    ops.unmask_drafts(candidates_for([None, 11, 12, 13] * 4 + [10, 11, None, 13] * 2), table, entries)
+    assert [drafts_of(table, row) for row in range(5)] == [[11, 12, 13], [11, 12], [], [], [11]]
+    assert table.token_ids[:5, :4].tolist() == [[0, 1, 2, 3]] * 5

@@ -6,6 +6,7 @@ from shardline.config.speculation import Speculation
 from shardline.errors import ConfigError
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+DFLASH = {"method": "dflash", "model": "z/b16", "num_speculative_tokens": 15}
 
 
 @pytest.mark.parametrize(
@@ -14,6 +15,11 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
         ({}, None),
         ({"method": "mtp"}, Speculation("mtp", 1)),
         ({"method": "deepseek_mtp", "num_speculative_tokens": 5, "model": None}, Speculation("mtp", 5)),
+        (DFLASH | {"attention_backend": "flash_attn"}, Speculation("dflash", 15, model="z/b16")),
+        (
+            {"model": "r/8B-speculator.eagle3", "revision": "v1", "num_speculative_tokens": 3},
+            Speculation("eagle3", 3, model="r/8B-speculator.eagle3", revision="v1"),
+        ),
         (NGRAM, Speculation("ngram", 3, range(5, 6))),
         (NGRAM | {"prompt_lookup_max": 4}, Speculation("ngram", 3, range(4, 5))),
         (NGRAM | {"prompt_lookup_min": 2, "prompt_lookup_max": 4}, Speculation("ngram", 3, range(2, 5))),
@@ -36,7 +42,14 @@ def test_both_spellings_agree():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"method": "eagle3"}, '"eagle3". Use mtp'),
+        ({"method": "eagle"}, '"eagle". Use mtp'),
+        ({"method": "eagle3"}, 'lacks model, as in .*"num_speculative_tokens": 3'),
+        ({"model": "z/DFlash"}, 'lacks num_speculative_tokens, as in {"method": "dflash", "model": "z/DFlash"'),
+        (DFLASH | {"num_speculative_tokens": 16}, "from 1 to 15"),
+        (DFLASH | {"model": 7}, "model is 7; it must be text"),
+        (DFLASH | {"quantization": "awq"}, "it must be fp8"),
+        (DFLASH | {"parallel_drafting": True}, "Keep only method, num_speculative_tokens, model, revision"),
+        (DFLASH | {"forced_acceptance": 0.2}, "--load-format dummy"),
         ({"method": ["mtp"]}, "Use mtp"),
         ({"model": "small", "num_speculative_tokens": 2}, "names no method"),
         ({"method": "ngram"}, "lacks num_speculative_tokens"),

@@ -80,6 +80,12 @@ class AttentionLayer:
         cache = KVCache(keys, values, key_scale, value_scale, *self._sinks)
         return cache._replace(sink_logits=self._sink_logits, window=self._window)
 
+    def fill_cache(self, kv: Tensor, batch: Batch, cache: Cache) -> None:
+        """Cache tokens that do not attend. kv: their QKV projection, without the queries."""
+        assert isinstance(cache, KVCache)
+        if self._kv_heads:
+            self._ops.rope_and_cache(kv, batch, cache, self._rope, self._q_norm, self._k_norm, self._layout)
+
     def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         """Caches all tokens. Returns only those at the batch's logits indices, if it has any."""
         assert isinstance(cache, KVCache)

@@ -33,11 +33,12 @@ class CachePool:
         self.layout = lay_out_cache(build.spec, build.shard.ranks, build.drafts, *sizes, build.shard.stage)
         self._own, self._block_size, self._ops = self.layout.ranks[build.shard.rank], block_size, build.ops
         self._mixers = [*model.attentions, *([model.draft.attention] if model.draft else [])]
+        self._mixers += model.draft_model.attentions if model.draft_model else []
         self._recurrent = [mixer for mixer in self._mixers if isinstance(mixer, RecurrentLayer)]
         record_width = self._own.state.record_width if self._own.state else 0
         self._records = torch.zeros(len(self._recurrent), verified_tokens, record_width, device=self._device)
         self.block_bytes = self._own.block_bytes
-        self.caches: list[Cache] = []  # Each layer's, then the MTP head's.
+        self.caches: list[Cache] = []  # Each layer's, then the MTP head's or the draft model's.
 
     def allocate(self, blocks: int) -> None:
         self.caches.clear()

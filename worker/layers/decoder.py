@@ -1,6 +1,7 @@
 """A rank's model, of any family: all layers, or those of one pipeline stage."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +15,12 @@ from shardline.models.spec import ModelSpec
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.boundary import Boundary
 from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.draft import build_draft_model
 from shardline.worker.layers.embedding import Embedding, Head
 from shardline.worker.layers.layer import Ffn, Mixer, build_layer
 from shardline.worker.layers.mtp import MtpHead
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
+from shardline.worker.layers.taps import Taps
 
 
 class Decoder:
@@ -31,19 +34,20 @@ class Decoder:
         self.embedding = Embedding(build, weights.declare({"weight": tensors.pop("embedding")})["weight"])
         self.attentions: list[Mixer] = []
         self.mlps: list[Ffn] = []
+        taps = Taps(build)
         for index in stage.indices(len(spec.layers)):
-            mixer, ffn, post_norm = build_layer(
-                build, spec.layers[index], spec.layer_scope(root, index), post_norm, self.expert_usage
-            )
+            scope, tapped = spec.layer_scope(root, index), partial(taps.at, index)
+            mixer, ffn, post_norm = build_layer(build, spec.layers[index], scope, post_norm, self.expert_usage, tapped)
             self.attentions.append(mixer)
             self.mlps.append(ffn)
         # Whether each draft token is verified as a decode of its own.
         self.verifies_singly = any(mixer.verifies_singly for mixer in self.attentions)
         held = weights.declare(tensors)
         matrix = held.get("head", DenseMatrix(self.embedding.weight))
-        self.head = Head(build, AllReduceAddNorm(build, held["norm"], post_norm), matrix)
+        self.head = Head(build, taps.at(len(spec.layers), AllReduceAddNorm(build, held["norm"], post_norm)), matrix)
         drafts = build.drafts and stage.is_last
         self.draft = MtpHead(build, root, self.embedding, self.head, self.expert_usage) if drafts else None
+        self.draft_model = build_draft_model(build, taps, self.embedding, self.head) if spec.draft else None
         # The cuts before and after a pipeline stage. Its runner sets them.
         self.inlet: Boundary | None = None
         self.outlet: Boundary | None = None

@@ -26,15 +26,16 @@ _MIXERS: dict[Any, Callable[..., Mixer]] = {Attention: AttentionLayer, Mla: MlaL
 
 
 def build_layer(
-    build: BuildContext, spec: LayerSpec, scope: Scope, post_norm: PostNorm | None, expert_usage: Tensor | None
-) -> tuple[Mixer, Ffn, PostNorm | None]:
+    build: BuildContext, spec: LayerSpec, scope: Scope, post_norm: PostNorm | None, expert_usage: Tensor | None,
+    wrap_input: Callable[[AllReduceAddNorm], AllReduceAddNorm] = lambda norm: norm,
+) -> tuple[Mixer, Ffn, PostNorm | None]:  # fmt: skip
     """`post_norm` is the previous layer's. This layer's own is returned, for whatever follows it to apply."""
     scope.inventory.skip(f"{scope.prefix}{spec.mixer.module}.rotary_emb.inv_freq")
     norms = build.weights.declare(spec.norm_tensors(scope))
     post_mixer = PostNorm(norms["post_mixer"]) if "post_mixer" in norms else None
     branches = (norms["post_mlp"], norms["post_experts"]) if "post_mlp" in norms else None
     post_ffn = PostNorm(norms["post_ffn"], norms.get("output_scale"), branches) if "post_ffn" in norms else None
-    norm = AllReduceAddNorm(build, norms["pre_mixer"], post_norm)
+    norm = wrap_input(AllReduceAddNorm(build, norms["pre_mixer"], post_norm))
     mixer = _MIXERS[type(spec.mixer)](build, spec.mixer, scope, norm, _output_form(build, post_mixer))
     norm = AllReduceAddNorm(build, norms["pre_ffn"], post_mixer)
     if isinstance(spec.ffn, Moe):

@@ -81,10 +81,16 @@ class Weights:
         self._scales: list[Scale] = []
         self._widened: list[tuple[str, int]] = []  # Quantised matrices that no kernel could take, with their bytes.
         self._finishers: list[Callable[[], object]] = []
+        self._others: list[Weights] = []
 
     @property
     def bytes(self) -> int:
-        return sum(loader.bytes for loader in self._loaders)
+        return sum(loader.bytes for loader in self._loaders) + sum(other.bytes for other in self._others)
+
+    def beside(self, inventory: Inventory) -> "Weights":
+        """The parameters of another checkpoint, which are counted and filled with these."""
+        self._others.append(Weights(self.device, self.dtype, inventory, self._storage.fp8_dtype))
+        return self._others[-1]
 
     def declare(self, tensors: Tensors) -> dict[str, Any]:
         """Claim and allocate each. A Linear gives a Matrix, a norm's weight a Norm, and any other a Tensor."""
@@ -105,7 +111,9 @@ class Weights:
 
     def load(self, on_progress: Callable[[int, int], None]) -> None:
         self.inventory.check_all_claimed()
-        done, total = 0, self.bytes
+        done, total = sum(other.bytes for other in self._others), self.bytes
+        for other in self._others:
+            other.load(lambda *_: None)
         reader = Reader(self.inventory.stored)
         for scale in self._scales:
             assert scale.name
@@ -124,6 +132,8 @@ class Weights:
         self._finish()
 
     def fill_randomly(self, rank: int) -> None:
+        for other in self._others:
+            other.fill_randomly(rank)
         noise = Noise(self.device, rank)
         for loader, deviation in zip(self._loaders, self._dummy_deviations, strict=True):
             loader.fill_randomly(noise, deviation)

@@ -39,6 +39,18 @@ def read_settings(options: RankOptions, model: Model) -> Settings:
     return settings if options.device == "auto" else replace(settings, device=cast(Device, options.device))
 
 
+def find_draft(link: CoordinatorLink, settings: Settings) -> Settings:
+    """Returns settings that name the draft model, if there is one, by its folder on this machine."""
+    if not ((speculation := settings.speculation) and speculation.model):
+        return settings
+    if not speculation.revision:
+        if not Path(speculation.model, "config.json").exists():
+            raise ConfigError(f"The draft model is the folder {speculation.model}, which this machine lacks. Mount it.")
+        return settings
+    folder = _fetch(link, speculation.model, speculation.revision, settings.load_format != "dummy")
+    return replace(settings, speculative_config=settings.speculative_config | {"model": str(folder), "revision": None})
+
+
 def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
@@ -49,6 +61,7 @@ def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type
         config_digest=config_digest(folder),
         files_stamp=files_stamp(folder) if has_weights else "",
         weights_digest=weights_digest(folder, spec.skipped) if has_weights else "",
+        draft_digest=_draft_digest(settings, has_weights),
         rendezvous=ports.address(host, port),
         host=socket.gethostname(),
         kind=f"{device_type}, shardline {installed_version('shardline') or 'from source'}",
@@ -68,12 +81,23 @@ def _find_checkpoint(link: CoordinatorLink, model: Model, has_weights: bool) -> 
                 "Mount it there, or pass --model FOLDER to `shardline worker`."
             )
         return Path(model.model)
+    return _fetch(link, model.model, model.commit, has_weights)
+
+
+def _fetch(link: CoordinatorLink, repo: str, commit: str, has_weights: bool) -> Path:
     from shardline.checkpoint import hub  # Only now: importing the Hub's client takes a third of a second.
 
-    link.note(f"Fetching {model.model}, unless it is cached.")
-    source = hub.locate(model.model, model.commit)
+    link.note(f"Fetching {repo}, unless it is cached.")
+    source = hub.locate(repo, commit)
     source.download(weights=has_weights, tokenizer=False)
     return source.folder
+
+
+def _draft_digest(settings: Settings, has_weights: bool) -> str:
+    if not ((speculation := settings.speculation) and speculation.model):
+        return ""
+    folder = Path(speculation.model)
+    return config_digest(folder) + (weights_digest(folder) if has_weights else "")
 
 
 def _listen(options: RankOptions, gang_size: int) -> socket.socket:

@@ -13,6 +13,7 @@ from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.ops import Ops
 from shardline.kernels.tuning.tables import load_tables
 from shardline.models import defaults
+from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.assembly import assemble
@@ -37,7 +38,7 @@ class Startup:
     def __init__(self, settings: Settings, folder: Path, rank: int, slot: int, slots: int) -> None:
         """`rank` is its place in the gang, and `slot` among this host's ranks."""
         self._settings, self._folder, self._slots = settings, folder, slots
-        self._spec = spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
+        self._spec = spec = with_draft(load_model_spec(folder, settings.hf_overrides, settings.quantization), settings)
         self._context = defaults.context_length(settings, spec)
         with explaining_out_of_memory():  # A full GPU has no room even for a context.
             self.device = claim_device(settings.device, slot, slots)

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, RowTable
+from shardline.v1.worker_pb2 import Step
 from shardline.worker.step.sampler import SampleShape
 
 PrepareBatch = Callable[[RowTable], Batch]  # Lays out the current pass from the given rows.
@@ -14,14 +15,19 @@ PrepareBatch = Callable[[RowTable], Batch]  # Lays out the current pass from the
 class Drafter(Protocol):
     """The defaults suit a method without a draft model. All may be captured in CUDA graphs."""
 
-    taps: bool = False  # Whether it needs every token's hidden state, in the passes that verify no drafts too.
+    needs_all_tokens: bool = False  # From the last layer, which otherwise computes only those that draw.
+    fills_cache: bool = False  # Whether `fill_cache` does anything.
 
-    def tap(self, hidden: Tensor) -> None:
-        """Save the hidden states of a pass without drafts, before it samples."""
+    def apply(self, step: Step) -> None:
+        """Take in what the step says besides its rows. Never captured."""
+        return
+
+    def tap(self, hidden: Tensor, batch: Batch) -> None:
+        """Ends each forward pass, before it samples."""
         return
 
     def fill_cache(self, prepare_batch: PrepareBatch) -> None:
-        """Write the draft KV of that pass, after it has sampled."""
+        """Write the draft KV of a pass without drafts, after it has sampled."""
         return
 
     def propose(self, hidden: Tensor, shape: SampleShape, prepare_batch: PrepareBatch) -> tuple[Tensor, ...]:

@@ -17,8 +17,7 @@ from shardline.worker.layers.cache_pool import CachePool
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.speculation import Drafter
-from shardline.worker.speculation.mtp import MtpDrafter
-from shardline.worker.speculation.ngram import NgramDrafter
+from shardline.worker.speculation.methods import new_drafter
 from shardline.worker.step.graphs import Graphed, bucket_for
 from shardline.worker.step.masks import Masks
 from shardline.worker.step.matchers import Matchers
@@ -59,12 +58,11 @@ class Runner:
         self._masks = Masks(self._state.table, self.width, self.matchers)
         self.sampler = Sampler(build, model.head, self._state)
         self.drafter: Drafter | None = None
-        if speculation and model.draft:
-            all_hidden = embeddings.new_zeros(_aligned(max_step_tokens), build.spec.hidden)
-            self.drafter = MtpDrafter(model.draft, speculation, self._state, self.sampler, self.pool, all_hidden)
-        elif speculation:
-            self.drafter = NgramDrafter(build, speculation, self._state, self.sampler)
-        self.taps = bool(self.drafter and self.drafter.taps)
+        if speculation:
+            parts = (self._state, self.sampler, self.pool)
+            self.drafter = new_drafter(speculation, model, build, *parts, _aligned(max_step_tokens))
+        self.fills_draft_cache = bool(self.drafter and self.drafter.fills_cache)
+        self._needs_all_tokens = bool(self.drafter and self.drafter.needs_all_tokens)
         self.forward, self.sample = Graphed(self.run_forward), Graphed(self._run_sample)
         self.fill_draft_cache = Graphed(self._run_fill_draft_cache)
         # The sizes that steps are padded to. There are none without graphs.
@@ -84,6 +82,8 @@ class Runner:
         counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
         width, buckets = (self.width, self.speculating_buckets) if step.speculate else (1, self.row_buckets)
         self._state.apply(step, rows, counts, width)
+        if self.drafter:
+            self.drafter.apply(step)
         if step.copies:
             self.copy_blocks(step.copies)
         logprobs = bool(self._state.wants_logprobs[rows].any())
@@ -102,7 +102,7 @@ class Runner:
             if is_constrained:
                 result.grammar_failures |= self._masks.fill(rows, width)
             result.record(repeat, self.sample(sample))
-            if self.taps and width == 1:
+            if self.fills_draft_cache and width == 1:
                 self.fill_draft_cache(forward)
         result.close(self._model.expert_usage)
         return result
@@ -113,7 +113,7 @@ class Runner:
         return ForwardShape(tokens, min(tokens, self.max_entries), max(16, tokens // 128))
 
     def run_forward(self, shape: ForwardShape, all_tokens: bool = False) -> None:
-        self._run_model(shape, all_tokens or self.taps or shape.tokens <= SMALL_M_TOKENS)
+        self._run_model(shape, all_tokens or self._needs_all_tokens or shape.tokens <= SMALL_M_TOKENS)
 
     def _chunked_shape(self, rows: Ints, counts: Ints) -> ForwardShape:
         """The shape of a step with prompt chunks, padded to a graph's if there is one."""
@@ -142,8 +142,8 @@ class Runner:
             torch.index_select(hidden, 0, lasts, out=self.hidden[: shape.entries])
         else:
             self.hidden[: shape.entries * shape.width] = hidden[: shape.entries * shape.width]
-        if self.drafter and shape.width == 1:
-            self.drafter.tap(hidden)
+        if self.drafter:
+            self.drafter.tap(hidden, batch)
         return hidden
 
     def _run_fill_draft_cache(self, shape: ForwardShape) -> None:

@@ -58,7 +58,7 @@ def capture_graphs(runner: Runner) -> int:
     verifications = [decode_shape(rows, runner.width) for rows in runner.speculating_buckets[::-1]]
     plain = [*map(runner.padded_chunks, runner.token_buckets[::-1]), *decodes]
     samples = [each for shape in decodes + verifications for each in _sample_shapes(shape) if _has_graph(each)]
-    forwards, fills = plain + verifications, plain if runner.taps else []
+    forwards, fills = plain + verifications, plain if runner.fills_draft_cache else []
     pool = torch.cuda.graph_pool_handle()
     runner.sample.capture(samples, pool)
     runner.forward.capture(forwards, pool)

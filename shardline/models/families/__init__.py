@@ -18,6 +18,7 @@ from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
 from shardline.system.files import read_json_object
 
+DFLASH_MODEL_TYPE = "qwen3"  # A DFlash draft model has these layers, whatever its target and its config say.
 _MOST_LAYERS = 4096
 _LOGIT_CAP = "final_logit_softcapping"
 # What a multimodal config may say of its text model outside `text_config`.

@@ -107,7 +107,7 @@ def test_a_window_takes_the_same_few_blocks_at_any_length(caching):
     groups = CacheGroups((32,))
     rig = Rig(groups, blocks=groups.blocks_for(10**6, BLOCK), prefix_caching=caching)
     rig.run(text(500), max_tokens=100)
-    assert rig.most_held == 4 and not rig.scheduler.stats().preemptions
+    assert rig.most_held == 5 and not rig.scheduler.stats().preemptions
 
 
 def test_a_long_prompt_s_passed_windows_do_not_evict_other_conversations():
