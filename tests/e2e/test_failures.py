@@ -50,8 +50,8 @@ def assert_refused(model, flags: list, *words: str) -> str:
     ("flags", "words"),
     [
         (["--hf-overrides", '{"architectures": ["MambaForCausalLM"]}'], ["Mamba", "LlamaForCausalLM"]),
-        (["--hf-overrides", '{"rope_parameters": {"rope_type": "longrope"}}'], ["longrope", "yarn"]),
-        (["--max-model-len", "1M"], [f"--max-model-len {CONTEXT} or less"]),
+        full(["--hf-overrides", '{"rope_parameters": {"rope_type": "longrope"}}'], ["longrope", "yarn"]),
+        full(["--max-model-len", "1M"], [f"--max-model-len {CONTEXT} or less"]),
     ],
     ids=["architecture", "rope", "context"],
 )
@@ -202,12 +202,14 @@ def test_nothing_outlives_a_killed_coordinator(checkpoint):
     assert not [path for path in mapped | opened if path.startswith("/dev/shm/") and os.path.exists(path)]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
-@pytest.mark.parametrize("phase", ["spawning", "loading"])
-def test_a_signal_stops_start_up_quietly(checkpoint, number, phase):
+@pytest.mark.parametrize(
+    ("phase", "name"),
+    [("spawning", "SIGINT"), ("loading", "SIGTERM"), full("spawning", "SIGTERM"), full("loading", "SIGINT")],
+)
+def test_a_signal_stops_start_up_quietly(checkpoint, phase, name):
     with launch(checkpoint, NO_TOKENIZER) as server:
         wait_until(server.workers if phase == "spawning" else lambda: "Loading" in server.log, phase)
-        server.process.send_signal(number)
+        server.process.send_signal(signal.Signals[name])
         assert server.wait_exit() == 0
         assert "Error" not in server.log and "Traceback" not in server.log
 

@@ -30,13 +30,7 @@ CHECKPOINTS = {
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
     "fewer-heads-than-ranks": ("llama", {"num_attention_heads": 2, "num_key_value_heads": 1}),
 }
-BY_DEFAULT = {
-    *(("qwen2", workers) for workers in (1, 3)),
-    *(("qwen3", workers) for workers in (2, 4)),
-    ("qwen3-yarn", 1),
-    ("llama3", 2),
-    ("fewer-heads-than-ranks", 3),
-}
+BY_DEFAULT = {("qwen2", 3), ("qwen3", 2), ("qwen3-yarn", 1), ("llama3", 2), ("fewer-heads-than-ranks", 3)}
 WINDOWED = {family: (family, {}) for family in TINY_WINDOWED} | {"gemma4_moe": ("gemma4_text", GEMMA4_MOE)}
 EXPERT_FLAGS = {
     "sliced": [],
@@ -57,7 +51,7 @@ def test_greedy_replies_match_transformers(tmp_path, name, workers):
 
 @pytest.mark.parametrize(
     ("family", "workers", "experts"),
-    matrix({("qwen3_moe", 2, "sliced"), ("glm4_moe", 3, "round_robin")}, TINY_MOES, (1, 2, 3, 4), EXPERT_FLAGS),
+    matrix({("glm4_moe", 3, "round_robin")}, TINY_MOES, (1, 2, 3, 4), EXPERT_FLAGS),
 )
 def test_moe_models_match_transformers(tmp_path, family, workers, experts):
     assert_serves_like_transformers(save_random_checkpoint(tmp_path, family), "-tp", workers, *EXPERT_FLAGS[experts])
@@ -67,8 +61,7 @@ def test_moe_models_match_transformers(tmp_path, family, workers, experts):
     ("family", "workers", "experts"),
     [
         ("glm_moe_dsa", 2, "linear"),
-        (PANGU, 1, "sliced"),
-        *matrix(set(), TINY_LATENTS, [1], ["sliced"]),
+        *matrix(set(), [*TINY_LATENTS, PANGU], [1], ["sliced"]),
         *matrix(set(), ["deepseek_v3"], [2], ["sliced"]),
         *matrix(set(), ["deepseek_v32"], [4], ["round_robin"]),
         *matrix(set(), [PANGU], [3, 8], ["linear"]),

@@ -72,6 +72,7 @@ def test_the_openai_client_gets_the_answer_of_transformers(server, model, tokeni
     assert completion.choices[0].logprobs.token_logprobs == pytest.approx(logprobs, abs=LOGPROB_TOLERANCE)
 
 
+@pytest.mark.full
 def test_32_requests_at_once_match_despite_preemption(server, model, prose):
     prompts = [prose[50 * index :][: 3 + 13 * index % 45] for index in range(32)]
     # Every reply outgrows its prompt's blocks long before any ends, whatever the order of arrival.

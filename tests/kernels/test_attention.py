@@ -99,7 +99,8 @@ def test_unrotated_pairs_are_as_pairs_with_no_angle(fused, interleaved):
     ("sizes", "heads", "kv_heads", "key_width", "value_width", "block_size"),
     [
         (MIXED, 6, 2, 64, 64, 16),
-        (MIXED, 2, 2, 128, 128, 64),
+        (MIXED[:3], 2, 2, 128, 128, 64),
+        full(MIXED, 2, 2, 128, 128, 64),
         full(MIXED, 4, 1, 192, 128, 128),
         (MIXED[:5], 20, 1, 8, 8, 8),
         on_gpu([(1, 30100)], 32, 8, 128, 128, 64),

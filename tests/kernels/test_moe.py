@@ -20,6 +20,7 @@ from tests.kernels.cases import (
     random_experts,
     random_norm,
 )
+from tests.serving import full
 
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 GROUPED = {"sigmoid": True, "groups": 3, "top_groups": 2, "scale": 2.5}
@@ -60,7 +61,7 @@ def test_nan_logits_still_choose_distinct_experts():
 @pytest.mark.parametrize(
     ("dtype", "block", "entry", "options"),
     [
-        (torch.float32, None, "usual", {}),
+        full(torch.float32, None, "usual", {}),
         (torch.float32, None, "normed", GROUPED | {"shared": 1, "held": [0, 2, 3, 5, 6], "turns": 2}),
         (HALF, (32, 32), "usual", {"shared": 2}),
         (HALF, (1, None), "normed", {}),

@@ -9,6 +9,7 @@ import transformers
 
 from shardline.kernels.sampling.reference import unpack_candidates
 from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, make_state, new_row, on_gpu, randn
+from tests.serving import full
 
 
 def draw(ops, logits, rows, filtered=True, first_id=0, vocab=None):
@@ -42,8 +43,10 @@ def random_rows(logits, filters):
     return rows
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # The second is full of ties.
-@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize(
+    ("filtered", "dtype"),  # bfloat16 is full of ties.
+    [(False, torch.float32), (True, torch.bfloat16), full(False, torch.bfloat16), full(True, torch.float32)],
+)
 @pytest.mark.parametrize(("count", "vocab"), [(40, 4500), on_gpu(256, 151936)])
 def test_draws_match_the_reference(fused, count, vocab, filtered, dtype):
     logits = randn(count, vocab, dtype=dtype, scale=3)
@@ -59,8 +62,13 @@ def test_sharding_the_vocabulary_changes_no_draw(fused):
         assert tokens_of(torch.maximum(*runs)) == tokens_of(draw(REFERENCE, logits, rows))
 
 
-@pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 8, "top_p": 0.8}])
-@pytest.mark.parametrize("varying", ["seed", "position"])
+FILTERS = [{"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 8, "top_p": 0.8}]
+
+
+@pytest.mark.parametrize(
+    ("options", "varying"),
+    [({}, "seed"), *((each, "position") for each in [{}, *FILTERS]), *(full(each, "seed") for each in FILTERS)],
+)
 def test_draws_follow_the_distribution_of_transformers(fused, options, varying):
     logits, count = randn(1, 16), 1500
     scores = transformers.TemperatureLogitsWarper(0.8)(None, logits)

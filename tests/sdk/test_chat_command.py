@@ -6,6 +6,7 @@ from subprocess import PIPE
 import pytest
 
 from tests.coordinator.front.scripted import EOS, TOOLS_TEMPLATE, ids, serving, smollm
+from tests.serving import full
 
 # A test runner in the background passes SIGINT on as ignored, so put Python's handler back.
 PROGRAM = """
@@ -65,7 +66,7 @@ async def test_ctrl_c_cancels_the_reply_and_not_the_chat(server, over_http):
     assert await process.communicate(b"Two\n") == (b"\nAgain\n", b"[cancelled]\n")
 
 
-@over_both
+@pytest.mark.parametrize("over_http", [False, full(True)])
 async def test_no_server_is_explained_without_a_traceback(server, over_http):
     await server.front.stop()
     process = await start_chat(server, over_http=over_http)

@@ -30,6 +30,7 @@ from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1.inference_pb2 import GenerateOptions, GenerateRequest
 from tests.coordinator.front.scripted import CACHED_TOKENS, CONTEXT, EOS, HELLO, VOCAB, ids, serving
 from tests.sdk.calls import call
+from tests.serving import full
 
 
 async def next_chunk(stream):
@@ -275,7 +276,7 @@ async def test_an_async_client_outlives_its_event_loop(server):
     await client.close()
 
 
-@pytest.mark.parametrize("kind", [Client, AsyncClient])
+@pytest.mark.parametrize("kind", [Client, full(AsyncClient)])
 async def test_a_quiet_server_is_waited_for_and_a_vanished_one_is_not(server, kind, monkeypatch):
     quick = {"grpc.keepalive_time_ms": 100, "grpc.keepalive_timeout_ms": 2000, "grpc.http2.ping_timeout_ms": 2000}
     options = [(name, quick.get(name, value)) for name, value in CHANNEL_OPTIONS]

@@ -41,7 +41,7 @@ def explanation(checkpoint, *flags, env=None):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("missing", "peer access failed: worker 1 cannot open its peers' memory: not permitted"),
+        full("missing", "peer access failed: worker 1 cannot open its peers' memory: not permitted"),
         ("corrupting", "got a wrong sum"),
         ("hanging", "peer access failed: it hung for 2 s"),
         full("crashing", "peer access failed: the probe of worker 1 crashed"),

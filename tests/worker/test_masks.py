@@ -11,6 +11,7 @@ from shardline.coordinator.scheduling.request import Request
 from shardline.v1.worker_pb2 import Vocabulary
 from tests.checkpoints import TINY_SHAPE, save_random_checkpoint
 from tests.grammars import END, EOS, MARKER, TOO_COMPLEX, tiny_tokenizer
+from tests.serving import full
 from tests.worker.driver import Driver
 
 pytest.importorskip("llguidance")
@@ -67,7 +68,7 @@ def test_each_reply_matches_its_pattern_and_the_other_rows_are_as_without_them(d
     assert [output(first), output(last)] == list(map(output, alone))
 
 
-@pytest.mark.parametrize("drafts", [None, NGRAM, {"method": "mtp", "num_speculative_tokens": 2}], ids=str)
+@pytest.mark.parametrize("drafts", [full(None), NGRAM, {"method": "mtp", "num_speculative_tokens": 2}], ids=str)
 def test_preemption_and_speculation_change_no_reply(driver, plain, drafts):
     cramped = driver(blocks=11, step_tokens=24, drafts=drafts)
     assert list(map(output, cramped.run(mixed_requests()))) == list(map(output, plain))
@@ -76,7 +77,7 @@ def test_preemption_and_speculation_change_no_reply(driver, plain, drafts):
     assert stats.accepted_draft_tokens or drafts != NGRAM
 
 
-@pytest.mark.parametrize("drafts", [None, NGRAM], ids=str)
+@pytest.mark.parametrize("drafts", [full(None), NGRAM], ids=str)
 def test_choices_that_share_one_compile_answer_as_they_do_alone(driver, drafts):
     alone, gang = driver().run([request_for(PATTERNS[0], seed) for seed in range(8)]), driver(drafts=drafts)
     choices = gang.run([request_for(PATTERNS[0], seed, grammar_use=GrammarUse(7, 8)) for seed in range(8)])

@@ -16,6 +16,7 @@ from shardline.coordinator.front import limits
 from shardline.sdk.base import CHANNEL_OPTIONS
 from shardline.v1 import inference_pb2 as pb
 from tests.coordinator.front.scripted import CONTEXT, HELLO, events, ids, serving
+from tests.serving import full
 
 HELLO_TEXT = {"text": "Hello"}
 LONG_TOKEN = ids("-" * 64)[0]
@@ -47,7 +48,7 @@ async def test_a_cache_salt_has_a_limit_and_is_not_copied(server, http):
     ("data", "message"),
     [
         (pb.GenerateRequest(options={"stop": [""]}).SerializeToString() * 2**18, "over 262144 values"),
-        (pb.GenerateRequest(prompt={"chat": {"messages": [{}] * 2**18}}).SerializeToString(), "over 262144 values"),
+        full(pb.GenerateRequest(prompt={"chat": {"messages": [{}] * 2**18}}).SerializeToString(), "over 262144 values"),
         (b"\x0a\x05a", "not a valid GenerateRequest"),
         (b"\xff" * 2**19, "not a valid GenerateRequest"),
     ],

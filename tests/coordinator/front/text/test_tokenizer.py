@@ -119,6 +119,7 @@ def test_special_tokens_map_of_older_checkpoints_is_read(tmp_path):
     assert Tokenizer.load(tmp_path).eos_token_id == reference_tokenizer(tmp_path).eos_token_id == 0
 
 
+@pytest.mark.full
 def test_a_checkpoint_without_tokenizer_json_is_converted(tmp_path):
     model = json.loads((smollm_folder() / "tokenizer.json").read_text())["model"]
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
