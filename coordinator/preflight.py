@@ -10,8 +10,10 @@ from shardline.config.settings import Settings
 from shardline.coordinator.cluster.capacity import check_context
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text.template import load_chat_template
+from shardline.errors import ConfigError
 from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec
+from shardline.models.moe import Moe
 from shardline.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,10 @@ def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     source = locate(settings.model, settings.revision)
     spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization)
     check_context(settings, spec)
+    if settings.cpu_offload_gb and not spec.has(Moe):
+        raise ConfigError(
+            "--cpu-offload-gb offloads experts, and this model has none. Leave it out: `shardline plan` says what fits."
+        )
     if speculation := settings.speculation:
         speculation.check_model(spec.architecture, len(spec.draft_layers))
         if speculation.model:

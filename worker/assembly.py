@@ -1,5 +1,6 @@
 """One rank's model, wired but not yet filled."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -9,10 +10,12 @@ from shardline.config.settings import Settings
 from shardline.kernels.ops import Ops
 from shardline.kernels.platform import Platform
 from shardline.models.defaults import context_length, loads_mtp_head, model_dtype, plan_shards
+from shardline.models.offload import Offload
 from shardline.models.spec import ModelSpec
 from shardline.worker.collectives import Group
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
+from shardline.worker.layers.offload import ExpertPools
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.loading.weights import Weights
 
@@ -26,6 +29,7 @@ def assemble(
     platform: Platform,
     device: torch.device,
     inventory: Inventory,
+    offload: Offload | None = None,
 ) -> tuple[Decoder, BuildContext]:
     """On the meta device this takes no memory, which is how a model is sized and its matmuls are listed."""
     dtype = getattr(torch, model_dtype(settings, spec, platform))
@@ -35,4 +39,6 @@ def assemble(
     positions, place = (0, torch.device("cpu")) if device.type == "meta" else (context_length(settings, spec), device)
     rope = cache(partial(build_rope, positions=positions, device=place))
     build = BuildContext(spec, plan_shards(settings, spec)[index], group, ops, weights, rope, fp8_cache, drafts)
+    if offload and offload.pools:
+        build = replace(build, expert_pools=ExpertPools(offload, spec, ops, weights))
     return Decoder(build), build

@@ -32,12 +32,13 @@ def fused_moe(
     if shared_gates is not None:
         shared_gates.copy_(logits[:, -1:].sigmoid())
     after_routing()
-    out = torch.zeros_like(normed, dtype=torch.float32)
+    # Summed in the order of the choices: that of the places varies where experts are offloaded.
+    outputs = normed.new_zeros(*places.shape, normed.shape[1], dtype=torch.float32)
     for place in torch.unique(places[places >= 0]).tolist():
         tokens, choices = (places == place).nonzero(as_tuple=True)
         hidden = activate_and_multiply(linear(normed[tokens], experts.gate_up.expert(place)), experts.activation)
-        out[tokens] += linear(hidden, experts.down.expert(place)) * weights[tokens, choices, None]
-    return out.to(x.dtype), summed
+        outputs[tokens, choices] = linear(hidden, experts.down.expert(place)) * weights[tokens, choices, None]
+    return outputs.sum(1).to(x.dtype), summed
 
 
 def route(logits: Tensor, router: Router, slots: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Annotated
 from shardline.cli.serve import check_that_no_key_was_meant
 from shardline.config.flags import Flag
 from shardline.config.settings import COORDINATOR_ONLY, Settings
+from shardline.config.values import parse_bytes
 from shardline.errors import ConfigError
 
 
@@ -17,6 +18,10 @@ def plan(
         int | None, Flag("Workers a copy. By default, all the GPUs divided by -dp.", "-tp")
     ] = None,
     data_parallel_size: Annotated[int, Flag("How many copies of the model.", "-dp")] = 1,
+    host_memory: Annotated[
+        int | None,
+        Flag("Of a host, such as 1TB, for offloading. Without --gpus, this one's.", metavar="SIZE", parse=parse_bytes),
+    ] = None,
     as_json: Annotated[bool, Flag("Print JSON, not tables.", name="--json")] = False,
 ) -> None:
     """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
@@ -28,6 +33,7 @@ def plan(
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
     from shardline.system.gpus import find_gpus
+    from shardline.system.host_memory import total_host_bytes
 
     check_that_no_key_was_meant(settings)
     check_flags(settings)
@@ -45,7 +51,9 @@ def plan(
     names = spec.stored_names(stored)
     if spec.tied_embeddings and head_differs(stored, f"{names.embedding}.weight", f"{names.head}.weight"):
         spec = replace(spec, tied_embeddings=False)
-    layout = Layout(settings, spec, card, shared_cards)
+    if host_memory is None:
+        host_memory = total_host_bytes() if gpus is None else 0
+    layout = Layout(settings, spec, card, shared_cards, host_memory)
     result = make_plan(layout, len(cards))
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)
     if not result.fits:

@@ -86,9 +86,8 @@ _REFUSED = {
         "nnodes=1 node-rank=0 headless data-parallel-size-local= data-parallel-rank= data-parallel-start-rank=0 "
         "data-parallel-hybrid-lb data-parallel-external-lb"
     ),
-    "Weights and the KV cache stay on the GPUs. `shardline plan` says what would fit.": (
-        "cpu-offload-gb=0,0.0 kv-offloading-size=0,0.0 kv-offloading-backend=native kv-transfer-config= "
-        "enable-sleep-mode"
+    "The KV cache stays on the GPUs. `shardline plan` says what would fit.": (
+        "kv-offloading-size=0,0.0 kv-offloading-backend=native kv-transfer-config= enable-sleep-mode"
     ),
     "Size the KV cache with --gpu-memory-utilization or --num-gpu-blocks-override.": "kv-cache-memory-bytes=",
     "An FP8 KV cache takes no measured scales. Leave it out.": "calculate-kv-scales",

@@ -182,6 +182,10 @@ class Settings:
 
     enable_expert_parallel: Annotated[bool, _compute("Give each worker whole experts, not slices.", "-ep")] = False
     expert_placement_strategy: Annotated[ExpertPlacement, _compute("How whole experts are dealt out.")] = "linear"
+    cpu_offload_gb: Annotated[
+        float | None,
+        _compute("GiB of each worker's experts to keep off its GPU. By default, what does not fit.", least=0, most=1e6),
+    ] = None
     device: Annotated[Device, _compute("auto takes the GPUs, if there are any.")] = "auto"
     kernels: Annotated[Literal["auto", "reference"], _compute("reference is plain torch.")] = "auto"
     enforce_eager: Annotated[bool, _compute("Use no CUDA graphs.")] = False

@@ -47,6 +47,12 @@ def parse_token_count(flag: str, text: str) -> int:
     return int(count)
 
 
+def parse_bytes(flag: str, text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,7}(?:\.\d+)?) *([gt])(i?)b?", text.strip().lower())):
+        raise ConfigError(f"{flag} is '{text}'; it must be a size with its unit, such as 512GiB or 1TB.")
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** (3 + (match[2] == "t")))
+
+
 def parse_generation_config(flag: str, text: str) -> str:
     if text in ("auto", "vllm"):
         return text

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from shardline.checkpoint.formats import Format
+from shardline.checkpoint.formats import EncodedLinear, Format
 from shardline.checkpoint.headers import SINGLE_FILE
 from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain
@@ -24,7 +24,7 @@ def total(spec: ModelSpec, values: Callable[[Sublayer], Values]) -> Values:
 @lru_cache(1024)  # A search for remedies plans the same shards many times.
 def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool) -> int:
     """From the config alone, which does not say whether an MTP head has its own embedding and output head."""
-    root = _root(spec, shard)
+    root = sizing_root(spec, shard)
     declared = [(each, 1) for each in spec.tensors(root).values()]
     if drafts and spec.mtp:
         declared += [(each, 1) for each in spec.mtp.tensors(spec.mtp_scope(root)).values()]
@@ -45,7 +45,7 @@ def draft_bytes(draft: DraftSpec, rank: int, ranks: int, value_bytes: int, dummy
     return sum(_bytes(each, root.inventory, value_bytes) for each in declared)
 
 
-def _root(spec: ModelSpec, shard: Shard | None) -> Scope:
+def sizing_root(spec: ModelSpec, shard: Shard | None) -> Scope:
     """One routed expert stands for all, unless the quantisation config names some by their numbers."""
     rules = spec.quantization.rules if spec.quantization else ()
     numbered = any(rule.modules and rule.modules.names_single_experts for rule in rules)
@@ -53,11 +53,13 @@ def _root(spec: ModelSpec, shard: Shard | None) -> Scope:
 
 
 def _bytes(tensor: Plain | Linear, inventory: Inventory, value_bytes: int) -> int:
-    if isinstance(tensor, Plain):
-        return tensor.bytes(value_bytes)
-    # The distinct experts decide a stack's layout, and all of them its size.
-    distinct = tensor._replace(held=tensor.held and sorted(set(tensor.held)))
-    return inventory.claim_linear(distinct)._replace(linear=tensor).bytes(value_bytes)
+    return (tensor if isinstance(tensor, Plain) else encode(tensor, inventory)).bytes(value_bytes)
+
+
+def encode(linear: Linear, inventory: Inventory) -> EncodedLinear:
+    """The distinct experts decide a stack's layout, and all of them its size."""
+    distinct = linear._replace(held=linear.held and sorted(set(linear.held)))
+    return inventory.claim_linear(distinct)._replace(linear=linear)
 
 
 def weights_read(spec: ModelSpec, shard: Shard, tokens: int) -> dict[Format | None, float]:
@@ -102,10 +104,15 @@ def _layer_tensors(layer: LayerSpec, scope: Scope) -> list[Plain | Linear]:
     return [each for tensors in groups for each in tensors.values()]
 
 
-@lru_cache(8)
 def _distinct_layers(spec: ModelSpec, drafts: bool) -> Counter[int]:
-    """The index of the first of each set of layers that are alike, formats included, and the size of the set."""
-    root, firsts = _root(spec, None), dict[object, int]()
+    """The index of the first of each set of layers that are alike, and the size of the set."""
+    return Counter(first_alike(spec, drafts))
+
+
+@lru_cache(8)
+def first_alike(spec: ModelSpec, drafts: bool) -> tuple[int, ...]:
+    """For each layer, the index of the first that is like it, formats included."""
+    root, firsts = sizing_root(spec, None), dict[object, int]()
 
     def encodings(layer: LayerSpec, index: int) -> tuple[object, ...]:
         """Of a stack, only the first and the last expert's."""
@@ -113,7 +120,7 @@ def _distinct_layers(spec: ModelSpec, drafts: bool) -> Counter[int]:
         parts = ((part, each.quantisable) for each in linears for part in (*each.matrices[0], *each.matrices[-1]))
         return tuple((found := root.inventory.claim_projection(*each)) and found.scheme for each in parts)
 
-    return Counter(
+    return tuple(
         firsts.setdefault((layer, spec.quantization and encodings(layer, index)), index)
         for index, layer in enumerate(spec.built_layers(drafts))
     )

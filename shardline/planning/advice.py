@@ -1,5 +1,6 @@
 """Why a model does not fit, and what would. Every remedy has been planned again, and fits."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,12 +14,13 @@ from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.defaults import LARGE_GPU_STEP_TOKENS
+from shardline.models.moe import Moe
 from shardline.models.spec import ModelSpec
 from shardline.planning.cards import CATALOGUE, GIB, card_of
-from shardline.planning.memory import CONTEXT_BYTES, Layout
+from shardline.planning.memory import CONTEXT_BYTES, USEFUL_CONTEXT, Layout
 from shardline.system.gpus import find_gpus, installed_gpus, why_torch_cannot_use
+from shardline.system.host_memory import total_host_bytes
 
-_USEFUL_CONTEXT = 4096  # A remedy must leave this much, unless the user or the model wants less.
 _SHORTEST_CONTEXT = 1024
 RANK_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64)
 
@@ -40,7 +42,7 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
         return
     # The largest card, empty: CUDA may number mixed cards otherwise, and other programs may end during a download.
     card = replace(card_of(max(installed_gpus() or gpus, key=lambda gpu: gpu.memory_bytes)), taken_bytes=0)
-    layout = Layout(settings, spec, card, shared_cards=check_count(settings, len(gpus)))
+    layout = Layout(settings, spec, card, check_count(settings, len(gpus)), total_host_bytes())
     # The config does not say whether a checkpoint's head is quantised.
     least: float = layout.value_bytes
     if spec.quantization and not spec.quantization.while_loading and not spec.tied_embeddings:
@@ -66,8 +68,8 @@ def check_count(settings: Settings, gpus: int) -> int | None:
 
 def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
     model = layout.settings.model
-    if any(rank.weights > rank.allowance for rank in layout.ranks):
-        whole = replan(layout, {"tensor_parallel_size": 1, "speculative_config": {}}).ranks[0]
+    if any(rank.weights > rank.allowance for rank in layout.resident_ranks):
+        whole = replan(layout, {"tensor_parallel_size": 1, "speculative_config": {}}).resident_ranks[0]
         model += f" ({whole.weights / 1e9:,.0f} GB once loaded)"
     lines = [f"{model} does not fit {len(layout.ranks)} x {layout.card.name}: {shortfall(layout)}."]
     lines.append("Any one of these would fit:" if remedies else "Use larger GPUs or a smaller model.")
@@ -76,7 +78,25 @@ def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
         lines.append(f"  {' '.join(remedy.flags)}  ({more}a context of {remedy.longest_context:,} tokens)")
     if not layout.shared_cards and all(remedy.gpus > gpus for remedy in remedies) and (cards := _larger_cards(layout)):
         lines.append(f"With the same flags, it would fit these GPUs: {', '.join(cards)}.")
-    return "\n".join([*lines, *suggest_4_bits(layout)])
+    return "\n".join([*lines, *suggest_4_bits(layout), *suggest_host(layout)])
+
+
+def suggest_host(layout: Layout) -> list[str]:
+    """The host memory that offloading lacks."""
+    if not (least := layout.least_host_bytes) or least <= layout.host_bytes:
+        return []
+    roomy = replace(layout, host_bytes=least)  # Its steps are longer, and so take more memory.
+    if not (least := roomy.least_host_bytes):
+        return []
+    gb, has = math.ceil(least / 1e9), layout.host_bytes // 10**9
+    if not layout.host_bytes:
+        return [f"It would fit by offloading experts to {gb:,} GB of host memory. Plan that with --host-memory {gb}GB."]
+    return [f"Offloading experts takes {gb:,} GB of host memory, and there is {has:,}: {gb - has:,} GB too little."]
+
+
+def _resident(layout: Layout) -> Layout:
+    """Offloading is far slower, so no other remedy may rely on it unless the user asked for it."""
+    return layout if layout.settings.cpu_offload_gb else replace(layout, host_bytes=0)
 
 
 def suggest_4_bits(layout: Layout) -> list[str]:
@@ -84,7 +104,7 @@ def suggest_4_bits(layout: Layout) -> list[str]:
     if layout.spec.has_4_bits:
         return []
     spec = replace(layout.spec, quantization=Quantization((Fp4.read(Fields({}, "NVFP4")),)))
-    small = replace(layout, spec=spec)
+    small = replace(_resident(layout), spec=spec)
     if not small.fits or small.longest_context < _wanted_context(layout):
         return []
     return [
@@ -95,18 +115,21 @@ def suggest_4_bits(layout: Layout) -> list[str]:
 
 def _larger_cards(layout: Layout) -> list[str]:
     """The three smallest kinds of GPU that the model would fit."""
+    layout = _resident(layout)
     layouts = (replace(layout, card=card) for card in sorted(CATALOGUE, key=lambda card: card.memory_bytes))
     fitting = [each.card for each in layouts if each.fits and each.longest_context >= _wanted_context(layout)]
     return [f"{len(layout.ranks)} x {card.name}" for card in fitting[:3]]
 
 
 def _wanted_context(layout: Layout) -> int:
-    return layout.settings.max_model_len or min(layout.spec.max_context, _USEFUL_CONTEXT)
+    return layout.settings.max_model_len or min(layout.spec.max_context, USEFUL_CONTEXT)
 
 
 def shortfall(layout: Layout) -> str:
     rank, taken = min(layout.ranks, key=lambda rank: rank.left), layout.card.taken_bytes
     others = f" (other programs hold {taken / GIB:.1f} GiB of a GPU)" if taken > GIB else ""
+    if layout.blocks >= layout.needed_blocks:
+        return f"--cpu-offload-gb is {layout.settings.cpu_offload_gb:g}, but the host has no room for that"
     if layout.room_blocks:
         needed = layout.groups.kv_tokens(layout.needed_blocks, layout.settings.block_size)
         return f"the KV cache would hold {layout.kv_tokens:,} tokens, and {needed:,} are needed{others}"
@@ -118,6 +141,7 @@ def shortfall(layout: Layout) -> str:
 
 def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
     """Flags that make the model fit: more ranks, and each memory saving that suffices, or else several combined."""
+    offloading, layout = _offload_remedy(layout), _resident(layout)
     settings, spec = layout.settings, layout.spec
     wanted = _wanted_context(layout)
 
@@ -136,7 +160,7 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
         # A shorter context has smaller tables, so there may be room for one where there was none.
         changed = replan(layout, changes)
         room = changed.groups.longest_context(changed.blocks, settings.block_size, 2 * layout.context)
-        for context in (room, _USEFUL_CONTEXT, _SHORTEST_CONTEXT):
+        for context in (room, USEFUL_CONTEXT, _SHORTEST_CONTEXT):
             context = context * 19 // 20 // _SHORTEST_CONTEXT * _SHORTEST_CONTEXT or context  # The plan may be 5% off.
             useful = _SHORTEST_CONTEXT <= context < layout.context
             if useful and works(less := changes | {"max_model_len": context}):
@@ -153,7 +177,18 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
     if plain and quantised and plain["tensor_parallel_size"] <= quantised["tensor_parallel_size"]:
         quantised = None
     remedies = [_remedy(layout, changes) for changes in (plain, quantised, *found) if changes]
-    return sorted(remedies, key=lambda remedy: max(remedy.gpus, gpus))
+    return sorted(remedies + offloading, key=lambda remedy: max(remedy.gpus, gpus))
+
+
+def _offload_remedy(layout: Layout) -> list[Remedy]:
+    """For a --max-model-len that the KV cache cannot hold."""
+    if not (layout.spec.has(Moe) and layout.host.share and layout.settings.max_model_len):
+        return []
+    probe = replan(layout, {"cpu_offload_gb": 1})
+    ranks = zip(probe.resident_ranks, probe.shards, strict=True)
+    lacking = max(probe.needed_blocks * probe.block_bytes(shard) - rank.left for rank, shard in ranks)
+    changes = {"cpu_offload_gb": max(1, math.ceil(lacking / GIB + 0.5))}
+    return [_remedy(layout, changes)] if replan(layout, changes).fits else []
 
 
 def replan(layout: Layout, changes: Changes) -> Layout:

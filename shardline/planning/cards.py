@@ -43,6 +43,11 @@ class Card:
     def has_fp8(self) -> bool:
         return self.capability in (94, 95) if self.vendor == "amd" else self.capability >= 89
 
+    @property
+    def host_bytes_per_second(self) -> float:
+        """From pinned memory, over 16 lanes of its generation's PCIe. Only an H100's is measured."""
+        return 50e9 if self.capability >= 90 else 25e9 if self.capability >= 80 else 12e9
+
 
 def _card(
     name: str, capability: int, gib: float, gb_per_second: int, teraflops: int, link: Interconnect = PCIE

@@ -1,7 +1,7 @@
 """Where each rank's memory goes. worker/step/memory.py measures what this predicts."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardline.config.settings import Settings
@@ -10,6 +10,7 @@ from shardline.models.cache_layout import lay_out_cache
 from shardline.models.costs import draft_bytes, weight_bytes
 from shardline.models.defaults import (
     GRAPH_BYTES,
+    LARGE_GPU_STEP_TOKENS,
     MOST_GRAPHED_FILTERS,
     SCRATCH_SLACK,
     captures_graphs,
@@ -20,16 +21,22 @@ from shardline.models.defaults import (
     model_dtype,
     plan_shards,
 )
+from shardline.models.moe import Moe
+from shardline.models.offload import Offload, Stacks, asked_bytes, expert_stacks, fit_offload, least_host_bytes
 from shardline.models.recurrent import Recurrent
 from shardline.models.sharding import Shard
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.models.sublayer import StepSize
-from shardline.planning.cards import GIB, Card
+from shardline.planning.cards import GIB, GPUS_IN_A_HOST, Card
+from shardline.system.host_memory import HostBudget
 
 CONTEXT_BYTES = GIB // 2  # The CUDA context. It exists before a worker measures, so it reduces only free memory.
 _LIBRARY_BYTES = GIB // 4  # Loaded kernels, cuBLAS's workspace and the allocator's rounding.
 _COLLECTIVE_BYTES = GIB // 2  # NCCL's buffers and ours. An estimate.
 _MOST_SLOTS = 2**31 - 1
+USEFUL_CONTEXT = 4096  # Offload turns on without room for this much, and a remedy must leave it.
+_OFFLOAD_KV_SHARE = 0.2  # Of the memory that cached experts and the KV cache compete for.
+_OFFLOAD_MARGIN = 0.02  # Of the allowance, for the error of the estimates.
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,12 @@ class RankMemory:
     """In bytes. The KV cache gets what is left of the allowance."""
 
     allowance: int
-    weights: int
+    weights: int  # On the GPU.
     tables: int  # Each request's row, and the RoPE tables.
     working: int  # Scratch, graphs and libraries: the only part that is estimated.
     kv_per_token: int
+    offloaded: int = 0  # The experts that are not among `weights`.
+    pinned: int = 0  # The host memory that offloading them takes.
 
     @property
     def left(self) -> int:
@@ -55,6 +64,8 @@ class Layout:
     spec: ModelSpec
     card: Card
     shared_cards: int | None = None  # Under SHARDLINE_SHARE_GPUS, the number of GPUs that all ranks share.
+    host_bytes: int = 0  # All of a host's memory, for offloading experts. 0 if unknown.
+    allowance: int | None = None  # A rank's, where a worker has measured it.
 
     def __post_init__(self) -> None:
         settings, spec = self.settings, self.spec
@@ -69,6 +80,9 @@ class Layout:
         sizes = (self.context, settings.block_size, self.cache_bytes, self.value_bytes)
         self.cache = lay_out_cache(spec, len(self.shards), self.drafts, *sizes)
         self.groups = self.cache.groups
+        self.host = HostBudget(min(len(self.shards) * settings.data_parallel_size, GPUS_IN_A_HOST), self.host_bytes)
+        if self.host.share and not settings.max_num_batched_tokens and self._wants_offload():
+            self.step_tokens = LARGE_GPU_STEP_TOKENS  # A step of any length fetches all that is not cached.
 
     def draft_copy_bytes(self, shard: Shard) -> int:
         """The MTP head's own copies of the embedding and the LM head."""
@@ -77,13 +91,69 @@ class Layout:
 
     @cached_property
     def ranks(self) -> list[RankMemory]:
+        return [
+            replace(rank, weights=rank.weights - each.saved_bytes, offloaded=each.saved_bytes, pinned=each.host_bytes)
+            for rank, each in zip(self.resident_ranks, self.offloads, strict=True)
+        ]
+
+    @cached_property
+    def offloads(self) -> list[Offload]:
+        return [
+            fit_offload(self.stacks(shard), wanted, self.host.share) if wanted else Offload()
+            for shard, (_, wanted) in zip(self.shards, self.bytes_to_offload, strict=True)
+        ]
+
+    @cached_property
+    def bytes_to_offload(self) -> list[tuple[int, int]]:
+        """For each rank: the least that will do, and what is wanted, which leaves the KV cache its share."""
+        if not self._wants_offload():
+            return [(0, 0)] * len(self.shards)
+        settings, amounts = self.settings, []
+        one_context = self.groups.blocks_for(self.context, settings.block_size)
+        most_blocks = settings.num_gpu_blocks_override or settings.max_num_seqs * one_context
+        for rank, shard in zip(self.resident_ranks, self.shards, strict=True):
+            if settings.cpu_offload_gb:
+                amounts.append((asked_bytes(self.stacks(shard), settings.cpu_offload_gb),) * 2)
+                continue
+            experts, block = sum(stack.bytes for _, stack in self.stacks(shard)), self.block_bytes(shard)
+            least = self.needed_blocks * block - rank.left
+            kv_bytes = min(most_blocks * block, int(_OFFLOAD_KV_SHARE * (rank.left + experts)))
+            wanted = max(least, kv_bytes - rank.left) + int(_OFFLOAD_MARGIN * rank.allowance)
+            amounts.append((max(0, least), max(0, wanted)))
+        return amounts
+
+    @property
+    def least_host_bytes(self) -> int | None:
+        """The smallest host with which offloading does what it must. None if it cannot."""
+        needs = zip(self.shards, self.bytes_to_offload, strict=True)
+        shares = [least_host_bytes(self.stacks(shard), least) for shard, (least, _) in needs if least]
+        return None if None in shares or not shares else self.host.total_for(max(filter(None, shares)))
+
+    def stacks(self, shard: Shard) -> Stacks:
+        return expert_stacks(self.spec, shard, self.value_bytes, self.drafts)
+
+    def _wants_offload(self) -> bool:
+        """By itself, only where a shorter context is no remedy."""
+        if self.settings.cpu_offload_gb is not None or not self.spec.has(Moe):
+            return bool(self.settings.cpu_offload_gb)
+        blocks = self.groups.blocks_for(min(self.context, USEFUL_CONTEXT), self.settings.block_size)
+        blocks = min(blocks, self.settings.num_gpu_blocks_override or blocks)
+        ranks = zip(self._size_ranks(), self.shards, strict=True)
+        return any(rank.left < blocks * self.block_bytes(shard) for rank, shard in ranks)
+
+    @cached_property
+    def resident_ranks(self) -> list[RankMemory]:
+        """As if no expert were offloaded."""
+        return self._size_ranks()
+
+    def _size_ranks(self) -> list[RankMemory]:
         card, count = self.card, len(self.shards)
         sharers = -(-count * self.settings.data_parallel_size // self.shared_cards) if self.shared_cards else 1
         free = max(0, card.memory_bytes - card.taken_bytes - CONTEXT_BYTES * sharers)
         allowance = min(int(card.memory_bytes * self.settings.gpu_memory_utilization), free) // sharers
         return [
             RankMemory(
-                allowance,
+                allowance if self.allowance is None else self.allowance,
                 self._weight_bytes(shard),
                 self._table_bytes(),
                 self._working_bytes(shard),
@@ -115,7 +185,8 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        return self.blocks >= self.needed_blocks
+        needs = zip(self.ranks, self.bytes_to_offload, strict=True)
+        return self.blocks >= self.needed_blocks and all(rank.offloaded >= least for rank, (least, _) in needs)
 
     @property
     def longest_context(self) -> int:

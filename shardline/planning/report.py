@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from shardline.planning.advice import Remedy, find_remedies, shortfall, suggest_4_bits
+from shardline.planning.advice import Remedy, find_remedies, shortfall, suggest_4_bits, suggest_host
 from shardline.planning.cards import GIB, GPUS_IN_A_HOST
 from shardline.planning.kernels import predict_kernels
 from shardline.planning.memory import Layout, RankMemory
@@ -60,7 +60,7 @@ def make_plan(layout: Layout, gpus: int) -> Plan:
         kernels=kernels,
         collectives=_collectives(layout, any(not name.startswith("reference") for name in kernels.values())),
         speeds=speeds,
-        notes=_notes(layout, gpus, speeds) if fits else suggest_4_bits(layout),
+        notes=_notes(layout, gpus, speeds) if fits else [*suggest_4_bits(layout), *suggest_host(layout)],
     )
 
 
@@ -125,6 +125,8 @@ def _collectives(layout: Layout, has_kernels: bool) -> dict[str, str]:
 
 def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
     settings, ranks, notes = layout.settings, len(layout.shards), []
+    if (offload := max(layout.offloads, key=lambda each: each.saved_bytes)).pools:
+        notes.append(offload.describe(layout.card.host_bytes_per_second))
     if settings.max_model_len is None and layout.longest_context < layout.spec.max_context:
         notes.append(f"The KV cache cuts the context short of the model's {layout.spec.max_context:,} tokens.")
     if request := layout.groups.describe_request(settings.block_size):

@@ -1,6 +1,7 @@
 """How fast a layout could be: the roofline, and an estimate of what its collectives add."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from shardline.planning.advice import RANK_COUNTS, replan
@@ -51,9 +52,24 @@ def _speed(layout: Layout, name: str) -> Speed | None:
     peak = PeakRates(card.bytes_per_second, card.flops, layout.value_bytes, layout.cache_bytes, card.has_fp8)
     floors = [floor(workload, layout.spec, peak, shard) for shard in layout.shards]
     added = 0.0 if len(layout.shards) == 1 else _collective_figure(layout, workload)
+    fetching = _fetch_figure(layout, workload) if any(each.pools for each in layout.offloads) else 0.0
     if workload.unit == "tokens/s":  # The busiest rank sets the pace.
-        return Speed(name, workload.unit, min(floors), 1 / (1 / min(floors) + (added and 1 / added)))
-    return Speed(name, workload.unit, max(floors), max(floors) + added)
+        least = 1 / min(floors) + (fetching and 1 / fetching)
+        return Speed(name, workload.unit, 1 / least, 1 / (least + (added and 1 / added)))
+    return Speed(name, workload.unit, max(floors) + fetching, max(floors) + fetching + added)
+
+
+def _fetch_figure(layout: Layout, workload: Workload) -> float:
+    """The workload's figure if nothing but fetching offloaded experts took time."""
+
+    def seconds(shapes: Shapes) -> float:
+        full, rest = divmod(sum(tokens_in for tokens_in, _ in shapes), layout.step_tokens)
+        steps = Counter(sum(out > step for _, out in shapes) for step in range(1, max(out for _, out in shapes)))
+        steps.update([layout.step_tokens] * full + [rest])
+        missed = max(sum(n * each.missed_bytes(tokens) for tokens, n in steps.items()) for each in layout.offloads)
+        return missed / layout.card.host_bytes_per_second
+
+    return workload.figure(seconds(workload.shapes), seconds(workload.first_token_shapes))
 
 
 def _collective_figure(layout: Layout, workload: Workload) -> float:

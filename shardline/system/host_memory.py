@@ -32,6 +32,10 @@ class HostBudget:
         self.share = max(0, (self.total - self.spare) // ranks - _RANK_BYTES)
         self.taken = 0
 
+    def total_for(self, share: int) -> int:
+        """The host memory with which each rank could pin `share`."""
+        return int((share + _RANK_BYTES) * self.ranks / (1 - _SPARE_SHARE)) + 1
+
     @property
     def left(self) -> int:
         return self.share - self.taken

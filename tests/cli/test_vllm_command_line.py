@@ -90,7 +90,8 @@ def flags_of(command, line):
         ("m --allowed-origins http://[::1]:80 app://x", {"allowed_origins": ["http://[::1]:80", "app://x"]}),
         ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("m --load-format runai_streamer --guided-decoding-backend xgrammar", {"load_format": "safetensors"}),
-        ("m --tokenizer m/ -pp 1 --task generate --no-enable-lora --cpu-offload-gb 0 --kv-transfer-config {}", {}),
+        ("m --tokenizer m/ -pp 1 --task generate --no-enable-lora --kv-transfer-config {}", {}),
+        ("m --cpu-offload-gb 0", {"cpu_offload_gb": 0}),
         ("m -dp 2 -dpl 2 --revision r --tokenizer-revision r", {"data_parallel_size": 2, "revision": "r"}),
     ],
 )

@@ -1,8 +1,10 @@
 """A model's ranks as threads of the test's process: the real layers and loader, without a server's start-up."""
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,9 +15,11 @@ from shardline.config.cache_groups import CacheGroups
 from shardline.kernels.layouts import Batch, Entries, RowTable
 from shardline.kernels.ops import Ops
 from shardline.models.families import load_model_spec
+from shardline.models.offload import expert_stacks, fit_offload
 from shardline.worker.layers.cache_pool import CachePool
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
+from shardline.worker.layers.offload import ExpertPools
 from shardline.worker.layers.rope import build_rope
 from shardline.worker.loading.weights import Weights
 from tests.checkpoints import load_reference
@@ -55,10 +59,11 @@ class ThreadedGang:
         dummy: bool = False,
         drafts: bool = False,
         ops: Ops | None = None,
+        offloaded: float = 0,
     ):
         spec = load_model_spec(folder, {}, quantization)
         self._barrier, parts = threading.Barrier(ranks), [None] * ranks
-        self.models, self.weights, self._builds = [], [], {}
+        self.models, self.weights, self._builds, self.expert_pools = [], [], {}, []
         for rank, shard in enumerate(spec.shards(ranks, placement)):
             weights = Weights(CPU, dtype, Inventory(None if dummy else folder, spec.quantization), fp8_dtype)
             group, rope = (
@@ -66,6 +71,11 @@ class ThreadedGang:
                 cache(partial(build_rope, positions=spec.max_context, device=CPU)),
             )
             build = BuildContext(spec, shard, group, ops or Ops(), weights, rope, fp8_cache, drafts)
+            if offloaded:  # That share of the experts' bytes.
+                stacks = expert_stacks(spec, shard, dtype.itemsize, drafts, weights.inventory)
+                offload = fit_offload(stacks, int(offloaded * sum(stack.bytes for _, stack in stacks)), math.inf)
+                build = replace(build, expert_pools=ExpertPools(offload, spec, build.ops, weights))
+                self.expert_pools.append(build.expert_pools)
             self.models.append(Decoder(build))
             self._builds[self.models[-1]] = build
             self.weights.append(weights)

@@ -9,6 +9,7 @@ from shardline.models.rope import RopeSpec
 from shardline.models.sharding import Shard
 from shardline.models.spec import ModelSpec
 from shardline.worker.collectives import Group
+from shardline.worker.layers.offload import ExpertPools
 from shardline.worker.loading.weights import Weights
 
 
@@ -22,3 +23,4 @@ class BuildContext:
     rope: Callable[[RopeSpec], Rope]  # Layers with equal specs get the same table.
     fp8_cache: bool = False
     drafts: bool = False  # Build the checkpoint's multi-token-prediction head too.
+    expert_pools: ExpertPools | None = None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +18,10 @@ from shardline.worker.loading.formats import QuantisedLoader, Storage
 from shardline.worker.loading.formats.dense import DenseLoader
 from shardline.worker.loading.formats.fp8 import Fp8Loader
 from shardline.worker.loading.formats.w4 import W4Loader
+from shardline.worker.loading.host_stack import HostStack, Loader
 from shardline.worker.loading.noise import Noise
 from shardline.worker.loading.reader import Reader
-from shardline.worker.loading.uploader import Copy, Uploader
+from shardline.worker.loading.uploader import THREADS, Copy, Uploader
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Weights:
     ) -> None:
         self.device, self.dtype, self.inventory = device, dtype, inventory or Inventory()
         self._storage = Storage(device, dtype, fp8_dtype)
-        self._loaders: list[_RowsLoader | DenseLoader | QuantisedLoader] = []
+        self._loaders: list[_RowsLoader | Loader | HostStack] = []
         self._dummy_deviations: list[float] = []
         self._scales: list[Scale] = []
         self._widened: list[tuple[str, int]] = []  # Quantised matrices that no kernel could take, with their bytes.
@@ -92,10 +93,13 @@ class Weights:
         self._others.append(Weights(self.device, self.dtype, inventory, self._storage.fp8_dtype))
         return self._others[-1]
 
-    def declare(self, tensors: Tensors) -> dict[str, Any]:
-        """Claim and allocate each. A Linear gives a Matrix, a norm's weight a Norm, and any other a Tensor."""
+    def declare(self, tensors: Tensors, offloaded: bool = False) -> dict[str, Any]:
+        """Claim and allocate each. A Linear gives a Matrix, a norm's weight a Norm, and any other a Tensor.
+
+        If `offloaded`, a stack of experts gives a HostStack.
+        """
         return {
-            role: self._matrix(each) if isinstance(each, Linear) else self._tensor_or_norm(each)
+            role: self._matrix(each, offloaded) if isinstance(each, Linear) else self._tensor_or_norm(each)
             for role, each in tensors.items()
         }
 
@@ -118,10 +122,18 @@ class Weights:
         for scale in self._scales:
             assert scale.name
             scale.value = reader.largest_scale([scale.name])
+        self._allocate_on_host()
         with Uploader(self.device) as uploader, ExitStack() as stack:
+
+            def start(loader: _RowsLoader | Loader | HostStack) -> list[Future[None]]:
+                if not isinstance(loader, HostStack):
+                    return uploader.start(loader.load(reader))
+                loader.load(reader, uploader)  # To its end, so that only a few are on the device at once.
+                return []
+
             preparers = ThreadPoolExecutor(_PREPARERS)
             stack.callback(preparers.shutdown, cancel_futures=True)  # So that an error is reported at once.
-            started = preparers.map(lambda loader: uploader.start(loader.load(reader)), self._loaders)
+            started = preparers.map(start, self._loaders)
             for loader, pieces in zip(self._loaders, started, strict=True):
                 for piece in reversed(pieces):  # So that this thread seldom wakes to take the interpreter.
                     piece.result()
@@ -135,9 +147,14 @@ class Weights:
         for other in self._others:
             other.fill_randomly(rank)
         noise = Noise(self.device, rank)
+        self._allocate_on_host()
         for loader, deviation in zip(self._loaders, self._dummy_deviations, strict=True):
             loader.fill_randomly(noise, deviation)
         self._finish()
+
+    def _allocate_on_host(self) -> None:
+        with ThreadPoolExecutor(THREADS) as threads:
+            list(threads.map(HostStack.allocate, (each for each in self._loaders if isinstance(each, HostStack))))
 
     def _finish(self) -> None:
         if self._widened:
@@ -164,16 +181,24 @@ class Weights:
             self._dummy_deviations.append(plain.dummy_deviation)
         return whole
 
-    def _matrix(self, linear: Linear) -> Matrix:
+    def _matrix(self, linear: Linear, offloaded: bool) -> Matrix | HostStack:
         encoded = self.inventory.claim_linear(linear)
-        loader: DenseLoader | QuantisedLoader
-        if packing := encoded.packing():
-            loader = _LOADERS[packing.format](self._storage, encoded, packing)
-        else:
-            loader = DenseLoader(self._storage, encoded, _LOADERS)
-            if loader.bytes and not linear.dequantised and any(encoding for _, encoding in encoded.held):
-                self._widened.append((encoded.held[0][0].name, loader.bytes))
+        packing = encoded.packing()
+
+        def new_loader(device: torch.device) -> Loader:
+            storage = self._storage._replace(device=device)
+            if packing:
+                return _LOADERS[packing.format](storage, encoded, packing)
+            return DenseLoader(storage, encoded, _LOADERS)
+
+        loader = HostStack(new_loader, self.device) if offloaded and linear.held else new_loader(self.device)
+        if not packing and loader.bytes and not linear.dequantised and any(encoding for _, encoding in encoded.held):
+            self._widened.append((encoded.held[0][0].name, loader.bytes))
         self._loaders.append(loader)
         self._dummy_deviations.append(linear.dummy_gain * linear.matrices[0][0].shape[-1] ** -0.5)
-        bias = self._rows(linear.bias) if linear.bias else None
-        return loader.matrix._replace(bias=bias if bias is not None and bias.numel() else None)
+        rows = self._rows(linear.bias) if linear.bias else None
+        bias = rows if rows is not None and rows.numel() else None
+        if isinstance(loader, HostStack):
+            loader.bias = bias
+            return loader
+        return loader.matrix._replace(bias=bias)

@@ -15,6 +15,8 @@ from shardline.kernels.tuning.tables import load_tables
 from shardline.models import defaults
 from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec
+from shardline.models.offload import Offload
+from shardline.system.host_memory import HostBudget
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
@@ -24,6 +26,7 @@ from shardline.worker.device import check_triton_toolchain, claim_device, descri
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.process.agreement import RankConfig, agree
+from shardline.worker.process.offloading import find_offloading
 from shardline.worker.step import warmup
 from shardline.worker.step.memory import Memory, explaining_out_of_memory
 from shardline.worker.step.runner import Runner
@@ -58,6 +61,11 @@ class Startup:
         self.group = Group(rank, settings.tensor_parallel_size)
         gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
         self._step_tokens = settings.max_num_batched_tokens or defaults.default_step_tokens(gpu_bytes)
+        self.host_budget = HostBudget(slots)
+        sizes = (gpu_bytes, self._memory.allowance)
+        self._offloading = find_offloading(settings, spec, self._platform, *sizes, rank, self.host_budget)
+        if self._offloading and gpu_bytes:
+            self._step_tokens = self._offloading.step_tokens
         self._graph_tokens = defaults.largest_graph_tokens(spec, self.group.size, self._platform)
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
@@ -79,10 +87,13 @@ class Startup:
     def load(self, on_progress: Callable[[int, int], None]) -> Loaded:
         settings = self._settings
         inventory = Inventory(None if settings.load_format == "dummy" else self._folder, self._spec.quantization)
+        offload = self._offloading.choose(inventory) if self._offloading else Offload()
         # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
-        self._memory.check_weights_fit(self._build(torch.device("meta"), inventory)[1].weights.bytes)
+        weight_bytes = self._build(torch.device("meta"), inventory)[1].weights.bytes - offload.saved_bytes
+        self._memory.check_weights_fit(weight_bytes)
         with explaining_out_of_memory():
-            model, build = self._build(self.device, inventory)
+            model, build = self._build(self.device, inventory, offload)
+            self.expert_pools = build.expert_pools
             if settings.load_format == "dummy":
                 build.weights.fill_randomly(self.group.rank)
             else:
@@ -100,11 +111,11 @@ class Startup:
             block_bytes, groups = self.runner.pool.block_bytes, self.runner.pool.layout.groups
             one_context = groups.blocks_for(self._context, settings.block_size) * block_bytes
             warm_ups = [self._warm_up_eagerly, *[lambda: warmup.warm_up_graphs(self.runner)] * self._graphs]
-            pool = self._memory.pool_bytes(warm_ups, build.weights.bytes, one_context)
+            pool = self._memory.pool_bytes(warm_ups, weight_bytes, one_context)
         return Loaded(
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,
-            weight_bytes=build.weights.bytes,
+            weight_bytes=weight_bytes,
             device=self.device.type,
             device_name=self._platform.name,
             dtype=self._dtype,
@@ -119,12 +130,16 @@ class Startup:
             self.runner.allocate_cache(blocks)
             graphs = f"{warmup.capture_graphs(self.runner)} CUDA graphs" if self._graphs else "no graphs"
             self._memory.lay_out_scratch()
-        return f"{self._dispatcher.describe()}; {graphs}{' (--enforce-eager)' * self._settings.enforce_eager}"
+        summary = f"{self._dispatcher.describe()}; {graphs}{' (--enforce-eager)' * self._settings.enforce_eager}"
+        pools = self.expert_pools
+        return f"{summary}\n{pools.offload.describe(pools.link_bytes_per_second)}" if pools else summary
 
     def _warm_up_eagerly(self) -> None:
         self._memory.lay_out_scratch()
         warmup.warm_up(self.runner)
 
-    def _build(self, device: torch.device, inventory: Inventory) -> tuple[Decoder, BuildContext]:
+    def _build(
+        self, device: torch.device, inventory: Inventory, offload: Offload | None = None
+    ) -> tuple[Decoder, BuildContext]:
         rank = (self.group.rank, self.group, self._ops)
-        return assemble(self._settings, self._spec, *rank, self._platform, device, inventory)
+        return assemble(self._settings, self._spec, *rank, self._platform, device, inventory, offload)

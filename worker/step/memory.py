@@ -21,14 +21,14 @@ class Memory:
         self._device, self._ranks, self._scratch_bytes = device, host_ranks, 0
         self._sized_by_user = settings.num_gpu_blocks_override is not None
         if device.type == "cpu":
-            self._allowance = free_host_bytes() // self._ranks
+            self.allowance = free_host_bytes() // self._ranks
             return
         self._sharers = -(-self._ranks // torch.cuda.device_count())
         self._free_at_start, total = torch.cuda.mem_get_info(device)
-        self._allowance = min(int(total * settings.gpu_memory_utilization), self._free_at_start) // self._sharers
+        self.allowance = min(int(total * settings.gpu_memory_utilization), self._free_at_start) // self._sharers
 
     def check_weights_fit(self, weight_bytes: int) -> None:
-        if weight_bytes > self._allowance:
+        if weight_bytes > self.allowance:
             advice = (
                 "Pass --dtype bfloat16, or use a smaller model."
                 if self._device.type == "cpu"
@@ -36,7 +36,7 @@ class Memory:
             )
             raise ConfigError(
                 f"Each worker's weights take about {weight_bytes / GIB:.1f} GiB, "
-                f"but it may use only {self._allowance / GIB:.0f} GiB. {advice}"
+                f"but it may use only {self.allowance / GIB:.0f} GiB. {advice}"
             )
 
     @contextmanager
@@ -54,7 +54,7 @@ class Memory:
         """The KV pool's size. Each warm-up stands for steps with scratch memory of their own: eager, or graphs."""
         if self._device.type == "cpu":
             # The host has other work: half of what is free at most, and no more than is useful.
-            half = (self._allowance - weight_bytes) // 2
+            half = (self.allowance - weight_bytes) // 2
             return half if self._sized_by_user else min(half, max(_CPU_POOL_BYTES // self._ranks, one_context_bytes))
         torch.cuda.empty_cache()
         scratch_bytes = 0
@@ -67,7 +67,7 @@ class Memory:
         free = torch.cuda.mem_get_info(self._device)[0]
         # The driver's figure also counts NCCL and loaded kernels, but cannot tell sharers of one GPU apart.
         used = max(torch.cuda.memory_reserved(), (self._free_at_start - free) // self._sharers)
-        return max(0, self._allowance - used - scratch_bytes - GRAPH_BYTES)
+        return max(0, self.allowance - used - scratch_bytes - GRAPH_BYTES)
 
 
 @contextmanager
