@@ -161,7 +161,7 @@ class Fronts:
 
     def _submit(self, outbox: Outbox, submission: Submission, numbers: list[int]) -> None:
         if tenant := submission.tenant:
-            self._ledger.check(tenant, len(numbers), lambda: self._in_flight()[submission.client])
+            self._ledger.check(tenant, len(numbers), lambda: self._in_flight(submission.client))
         if (seeds := self._seeds) and not submission.is_seeded:  # --seed is one sequence for all fronts.
             choices = [(prompt, replace(each, seed=seeds.getrandbits(64))) for prompt, each in submission.choices]
             submission = replace(submission, choices=choices)
@@ -177,14 +177,13 @@ class Fronts:
             return FoundResponse(expired=found == "expired")
         return FoundResponse(body=found.body, conversation=found.conversation)
 
-    def _in_flight(self) -> Counter[int]:
-        """By client. Counted afresh, so that no way for a request or a front to end can leak a place."""
-        return Counter([request.client for outbox in self._outboxes.values() for request in outbox.requests.values()])
+    def _in_flight(self, client: int) -> int:
+        return sum(outbox.by_client[client] for outbox in self._outboxes.values())
 
     def _tenant_usage(self) -> dict[str, Counter[str]]:
-        totals, in_flight = self._ledger.totals(), self._in_flight()
+        totals = self._ledger.totals()
         for name, client in self.launch.keys.clients.items():
-            totals[name]["requests_in_flight"] = in_flight[client]
+            totals[name]["requests_in_flight"] = self._in_flight(client)
         return totals
 
     def _check_room(self, client: int) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from shardline.config.cache_groups import CacheGroups
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
-from shardline.models.attention import Attention
-from shardline.models.recurrent import Recurrent
+from shardline.models.cache_layout import lay_out_cache
+from shardline.models.defaults import context_length
 from shardline.models.spec import ModelSpec
 from shardline.v1 import worker_pb2
 
@@ -23,13 +23,12 @@ class Capacity:
 
 def check_context(settings: Settings, spec: ModelSpec) -> None:
     """Refuse a --max-model-len that is known not to fit before anything is loaded."""
-    blocks = settings.num_gpu_blocks_override
-    # Other cache groups depend on the dtype, which the workers choose.
-    is_plain = not any(
-        isinstance(each, Recurrent) or (isinstance(each, Attention) and each.window) for each in spec.sublayers
-    )
-    if blocks is not None and is_plain and blocks * settings.block_size < spec.max_context:
-        _check_pool(settings, blocks * settings.block_size, _MORE_BLOCKS)
+    blocks, size = settings.num_gpu_blocks_override, settings.block_size
+    if blocks is not None and blocks * size < spec.max_context:
+        # Any dtype shows whether there is one plain table. Other groups depend on the one that the workers choose.
+        layout = lay_out_cache(spec, 1, False, context_length(settings, spec), size, cache_bytes=2, value_bytes=2)
+        if layout.groups == CacheGroups():
+            _check_pool(settings, blocks * size, _MORE_BLOCKS)
     if settings.max_model_len is not None and settings.max_model_len > spec.max_context:
         raise ConfigError(
             f"--max-model-len is {settings.max_model_len}, but the model's context is {spec.max_context} "

@@ -170,7 +170,7 @@ class Engine:
 
     def abort(self, outbox: Outbox, number: int) -> None:
         """Harmless if the request has ended."""
-        if (request := outbox.requests.pop(number, None)) is None:
+        if (request := outbox.close(number)) is None:
             return
         del self._feeds[request]
         if home := self._homes.pop(request, None):

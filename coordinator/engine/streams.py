@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,8 +34,18 @@ class Outbox:
 
     def __init__(self, send: Callable[[Batch], None]) -> None:
         self.requests: dict[int, Request] = {}
+        self.by_client = Counter[int]()  # How many of them each has.
         self._send = send
         self._news: Batch = []
+
+    def open(self, number: int, request: Request) -> None:
+        self.requests[number] = request
+        self.by_client[request.client] += 1
+
+    def close(self, number: int) -> Request | None:
+        if request := self.requests.pop(number, None):
+            self.by_client[request.client] -= 1
+        return request
 
     def add(self, number: int, news: News) -> None:
         if not self._news:
@@ -52,7 +63,7 @@ class Feed:
     def __init__(self, request: Request, outbox: Outbox, number: int) -> None:
         self._request, self._outbox, self._number = request, outbox, number
         self._sent, self._is_plain = len(request.tokens), False
-        outbox.requests[number] = request
+        outbox.open(number, request)
 
     def notify(self) -> None:
         """The request has grown, and may have finished."""
@@ -71,13 +82,13 @@ class Feed:
         facts = request.finish_reason, cached, request.scheduled_at, request.sampling.seed
         self._outbox.add(self._number, _Update(tokens[start:].tolist(), drawn, prompt, *facts))
         if request.finish_reason:
-            del self._outbox.requests[self._number]
+            self._outbox.close(self._number)
 
     def fail(self, error: ShardlineError) -> None:
         if len(self._request.tokens) > self._sent:  # Drawn earlier in the same run of steps.
             self.notify()
         self._outbox.add(self._number, error)
-        del self._outbox.requests[self._number]
+        self._outbox.close(self._number)
 
 
 class RequestStream:

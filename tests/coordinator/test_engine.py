@@ -275,3 +275,18 @@ async def test_a_grammar_that_fails_on_the_workers_says_why(engine):
         with pytest.raises(InvalidRequestError, match=f"{reason}.*Simplify"):
             await stream.read()
     assert gang.replica.load == 0
+
+
+async def test_an_outbox_counts_each_clients_requests_however_they_end(engine):
+    gang, outbox = ManualGang(engine), Outbox(lambda news: None)
+    choices = [([1], Sampling(1, seed=0)), ([POISON], Sampling(9, seed=0)), ([2], Sampling(9, seed=0))]
+    engine.submit(Submission(choices, client=1), outbox, range(3))
+    engine.submit(Submission(choices[2:], client=2), outbox, [3])
+    assert outbox.by_client == {1: 3, 2: 1}
+    await gang.answer()
+    assert outbox.by_client == {1: 1, 2: 1}
+    for number in (0, 2, 2):
+        engine.abort(outbox, number)
+    assert outbox.by_client == {1: 0, 2: 1}
+    engine.close("stopped", "Stopped.")
+    assert outbox.by_client == {1: 0, 2: 0}
