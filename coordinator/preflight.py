@@ -15,6 +15,7 @@ from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec
 from shardline.models.moe import Moe
 from shardline.models.spec import ModelSpec
+from shardline.models.stages import check_stages
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
         raise ConfigError(
             "--cpu-offload-gb offloads experts, and this model has none. Leave it out: `shardline plan` says what fits."
         )
+    check_stages(spec, settings.pipeline_parallel_size)
     if speculation := settings.speculation:
         speculation.check_model(spec.architecture, len(spec.draft_layers))
         if speculation.model:

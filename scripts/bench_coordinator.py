@@ -195,6 +195,25 @@ def gang(options: argparse.Namespace) -> None:
         sys.exit("That misses the target: no wait.")
 
 
+def stages(options: argparse.Namespace) -> None:
+    """A pipeline with as many clients as rows. Exits with 1 unless its stages are 90% busy."""
+    seconds, flags = options.seconds or 10, ("--max-num-seqs", ROWS, "--pipeline-parallel-size", options.ranks)
+    with (
+        client_processes(options.processes) as pool,
+        simulated_cluster(options.model, *flags, step_seconds=options.step_seconds, ranks=options.ranks) as cluster,
+    ):
+        start = time.monotonic() + options.warm_up
+        stage = Stage(cluster.grpc_address, ROWS, REPLY_TOKENS, True, start, start + seconds)
+        if (rates := measure(cluster, pool, options.processes, stage)) is None:
+            sys.exit(f"Overloaded: a scrape took over {_LINGER_SECONDS} s.")
+    print(
+        f"{options.ranks} stages of {options.step_seconds * 1e3:g} ms steps, {ROWS} streams for {seconds:g} s: "
+        f"{rates.busy:.1%} busy, and {rates.tokens:,.0f} tokens/s."
+    )
+    if rates.busy < 0.9:
+        sys.exit("That misses the target: 90% busy.")
+
+
 def ceiling(options: argparse.Namespace) -> None:
     def print_line(name: str, target: str, clients: int, reply_tokens: range, streamed: bool) -> None:
         gangs = len(cluster.workers)
@@ -403,7 +422,7 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (streams, gang, ceiling, fronts, stall, overload, memory)}
+    parts = {part.__name__: part for part in (streams, gang, stages, ceiling, fronts, stall, overload, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help="whose config and tokenizer to use, in place of tiny ones")
@@ -411,8 +430,8 @@ def main() -> None:
         "--gangs", type=int, nargs="+", default=[1, 2, 4, 8], help="ceiling: the sizes to try; fronts: the largest"
     )
     parser.add_argument("--fronts", type=int, default=4, help="ceiling, fronts: --api-server-count")
-    parser.add_argument("--ranks", type=int, default=8, help="gang: its size")
-    parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="gang, ceiling: the length of a step")
+    parser.add_argument("--ranks", type=int, default=8, help="gang, stages: its size")
+    parser.add_argument("--step-seconds", type=float, default=STEP_SECONDS, help="of a step, where it is free")
     parser.add_argument(
         "--seconds", type=float, help="to measure: 20 for streams; a line, 10 for gang and 4 for ceiling"
     )

@@ -42,7 +42,7 @@ def write_tiny_model(folder: Path) -> Path:
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 32, "num_attention_heads": 1}
     config = {"architectures": ["LlamaForCausalLM"], "vocab_size": len(pieces), "max_position_embeddings": 8192}
     (folder / "config.json").write_text(json.dumps(config | sizes))
     return folder
@@ -51,7 +51,8 @@ def write_tiny_model(folder: Path) -> Path:
 class Cluster:
     def __init__(self, model: object, flags: tuple[object, ...], log: Path, cleanup: ExitStack, ranks: int) -> None:
         self.model, self._log, self._cleanup, self._ranks = model, log, cleanup, ranks
-        flags += ("--tensor-parallel-size", ranks)
+        self._has_stages = "--pipeline-parallel-size" in flags  # Of one rank each.
+        flags += () if self._has_stages else ("--tensor-parallel-size", ranks)
         self.workers: list[subprocess.Popen] = []
         ports = ("--port", 0, "--grpc-port", 0, "--worker-port", 0)
         self.coordinator = self._start("-m", "shardline", "coordinator", model, "--load-format=dummy", *ports, *flags)
@@ -64,9 +65,16 @@ class Cluster:
     def grow_to(self, gangs: int, step_seconds: float) -> None:
         flags = ("--coordinator", self._worker_address, "--step-seconds", step_seconds, "--ranks", self._ranks)
         for gang in range(len(self.workers) // self._ranks, gangs):
-            pipes = [os.pipe() for _ in range(self._ranks - 1)]
-            for slot, ends in enumerate([[reader for reader, _ in pipes], *([writer] for _, writer in pipes)]):
-                place = ("--supervisor", f"gang-{gang}", "--slot", slot, "--pipes", *ends)
+            for slot, ends in enumerate(self._pipe_ends()):
+                place = (
+                    "--supervisor",
+                    f"gang-{gang}",
+                    "--slot",
+                    slot,
+                    *["--stages"] * self._has_stages,
+                    "--pipes",
+                    *ends,
+                )
                 self.workers.append(self._start(_WORKER, *flags, *place, pass_fds=ends))
                 for end in ends:
                     os.close(end)
@@ -86,6 +94,13 @@ class Cluster:
         """The seconds of each wait of a worker for a step, between two times on time.monotonic()."""
         spans = [tuple(map(float, span)) for span in re.findall(r"Waited from ([\d.]+) to ([\d.]+)", self.log)]
         return [min(until, end) - max(since, start) for since, until in spans if since < end and until > start]
+
+    def _pipe_ends(self) -> list[list[int]]:
+        """Each rank's, in a ring of stages or else in a star around rank 0."""
+        pipes = [os.pipe() for _ in range(self._ranks - (not self._has_stages))]
+        if self._has_stages:
+            return [[pipes[slot - 1][0], pipes[slot][1]] for slot in range(self._ranks)]
+        return [[reader for reader, _ in pipes], *([writer] for _, writer in pipes)]
 
     def _start(self, *args: object, **options) -> subprocess.Popen:
         keyless = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}

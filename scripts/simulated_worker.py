@@ -2,6 +2,7 @@
 
 It speaks the real protocol, takes --step-seconds over each forward pass, and draws tokens from the request's seed.
 In a gang, rank 0 does that. As in a collective, it starts a step only when every rank has it, which they say by pipe.
+With --stages, each rank is a pipeline stage that takes that long, and passes its steps' ids round a ring of pipes.
 """
 
 import argparse
@@ -76,10 +77,24 @@ def follow(link: CoordinatorLink, pipe: int) -> None:
         link.finish_step(step.id, 0)
 
 
-def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int]) -> None:
+class Ring:
+    def __init__(self, link: CoordinatorLink, previous: int, following: int) -> None:
+        self._link, self._previous, self._following, self._heard = link, previous, following, 0
+
+    def next_step(self) -> pb.Step:
+        step = self._link.receive().step
+        while self._heard < (step.id if self._link.slot else step.awaited_step_id):
+            self._heard = int.from_bytes(os.read(self._previous, 8))
+        return step
+
+    def pass_on(self, step: pb.Step) -> None:
+        os.write(self._following, step.id.to_bytes(8))
+
+
+def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int], ring: Ring | None = None) -> None:
     rows: dict[int, Row] = {}
     while True:
-        step = next_step(link, pipes)
+        step = ring.next_step() if ring else next_step(link, pipes)
         busy_seconds = pass_seconds * step.repeat
         done_at = time.monotonic() + busy_seconds
         for new in step.new_rows:
@@ -89,7 +104,10 @@ def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int]) -> N
         tokens = [row.advance(count) for _ in range(step.repeat) for row, count in zip(entries, counts, strict=True)]
         time.sleep(max(0, done_at - time.monotonic()))
         result = pb.StepResult(step_id=step.id, tokens=array("i", tokens).tobytes(), busy_seconds=busy_seconds)
-        link.send(pb.WorkerMessage(result=result))
+        if ring:
+            ring.pass_on(step)
+        if not ring or link.slot == link.options.slots - 1:
+            link.send(pb.WorkerMessage(result=result))
         link.finish_step(step.id, busy_seconds)
 
 
@@ -102,12 +120,15 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--slot", type=int, default=0)
     parser.add_argument("--pipes", type=int, nargs="*", default=[], help="to slot 0, or there from all others")
+    parser.add_argument("--stages", action="store_true", help="--pipes are then from the last rank and to the next")
     args = parser.parse_args()
     token = os.environ.get("SHARDLINE_JOIN_TOKEN", "")
     options = RankOptions(args.coordinator, args.supervisor, args.ranks, token, name="simulated")
     link = CoordinatorLink(options, args.slot)
     join(link, args.blocks)
-    if args.slot:
+    if args.stages:
+        run_steps(link, args.step_seconds, [], Ring(link, *args.pipes))
+    elif args.slot:
         follow(link, *args.pipes)
     else:
         run_steps(link, args.step_seconds, args.pipes)

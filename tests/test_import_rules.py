@@ -34,7 +34,7 @@ LAYERS = [
     "worker.assembly worker.step",
     "worker.speculation",
     "worker.step.runner",  # It joins the parts of a step and the drafters.
-    "worker.step.warmup",
+    "worker.step.warmup worker.step.pipeline",
     "worker.process worker.tools",
     "worker.__main__",
     "coordinator.engine.interface coordinator.engine.quota",  # The types that the scheduler and the fronts share.

@@ -53,15 +53,15 @@ def _start(link: CoordinatorLink) -> "Startup":
     settings = joining.find_draft(link, joining.read_settings(options, model))
     candidate = joining.prepare(link, model, settings, "cuda" if count_gpus(settings.device, options.slots) else "cpu")
     link.send(WorkerMessage(prepared=candidate.prepared))
-    if options.slots < settings.tensor_parallel_size:
+    if options.slots < settings.gang_size:
         link.note(
-            f"A gang has {settings.tensor_parallel_size} ranks, and this worker has {options.slots}. "
+            f"A gang has {settings.gang_size} ranks, and this worker has {options.slots}. "
             "Waiting for others with the same --gang, kind of device and release."
         )
 
     setup = link.receive().setup
     link.note(f"Loading {model.model}.")
-    hosts_rendezvous = setup.rank == 0 and settings.tensor_parallel_size > 1
+    hosts_rendezvous = setup.rank == 0 and settings.gang_size > 1
     if not hosts_rendezvous:
         candidate.listener.detach()  # It stays open, for the other workers to watch.
     share_cores(max(options.slots, setup.host_ranks))
@@ -75,7 +75,7 @@ def _start(link: CoordinatorLink) -> "Startup":
     ready = Ready(summary=startup.finish(allocate.num_blocks))
     if group.size > 1:
         ready.summary += f"\n{group.start_serving()}"
-    if network := group.describe_network():
+    if network := startup.gang.describe_network():
         link.note(network)  # The coordinator logs only its first gang's summary.
         ready.summary += f"\n{network}"
     gc.freeze()
@@ -84,7 +84,7 @@ def _start(link: CoordinatorLink) -> "Startup":
         model=model, prepared=candidate.prepared, setup=setup, loaded=loaded, allocate=allocate, ready=ready
     )
     link.progress = group.progress
-    link.hold(holding, group.exchange)
+    link.hold(holding, startup.gang.exchange)
     link.send(WorkerMessage(ready=ready))
     return startup
 
@@ -95,14 +95,16 @@ def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
     from shardline.worker.step.tracing import Tracing
 
     pending: SimpleQueue[tuple[PendingResult, Callable[[], None]]] = SimpleQueue()
-    link.spawn(lambda: report_results(pending, link, startup.device, sends_tokens=startup.group.rank == 0))
+    link.spawn(lambda: report_results(pending, link, startup.device, startup.sends_tokens))
+    runner = startup.stage or startup.runner
+    receive = startup.stage.draining(link.receive) if startup.stage else link.receive
     tracing: Tracing | None = None
     while True:
         message = None
         with suppress(Empty):
-            message = link.receive(tracing.seconds_left if tracing else None)
+            message = receive(tracing.seconds_left if tracing else None)
         if message and message.HasField("step"):
-            pending.put((startup.runner.run(message.step), startup.group.watch()))
+            pending.put((runner.run(message.step), startup.group.watch()))
             if tracing:
                 tracing.passes += message.step.repeat
         elif message and message.HasField("compile"):

@@ -22,7 +22,9 @@ from shardline.coordinator.engine.interface import ClusterStatus, GangStatus
 from shardline.coordinator.engine.replica import Replica
 from shardline.coordinator.scheduling.scheduler import Limits
 from shardline.errors import ConfigError, InvalidRequestError, ShardlineError
+from shardline.models.defaults import plan_shards
 from shardline.models.spec import ModelSpec
+from shardline.models.stages import describe_stages
 from shardline.system.supervisor import Supervisor
 from shardline.v1.worker_pb2 import Vocabulary
 
@@ -54,13 +56,13 @@ class Cluster:
         self._settings = settings
         self._deadlines = deadlines or Deadlines(settings.worker_timeout)
         self._restarts = Restarts()
-        self._lobby = Lobby(settings.tensor_parallel_size, self._restarts, self._form_gangs, self._on_refusal)
+        self._lobby = Lobby(settings.gang_size, self._restarts, self._form_gangs, self._on_refusal)
         self.port = WorkerPort(settings, self._lobby.admit, self._warn_once, self.abandon)
         self._lives: dict[int, _Life] = {}
         self._last_loss: GangError | None = None
         self._last_left_on_purpose = False  # Of the gangs that have served.
         self._warnings: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
-        self._disbanded_pids: deque[int] = deque(maxlen=settings.tensor_parallel_size * settings.data_parallel_size)
+        self._disbanded_pids: deque[int] = deque(maxlen=settings.gang_size * settings.data_parallel_size)
         self._has_described_a_gang = False
         self._watcher = asyncio.create_task(self._watch())
 
@@ -82,8 +84,8 @@ class Cluster:
         index = serving[0] if gang is None and serving else gang
         if index is None or index not in serving:
             raise InvalidRequestError(f"'gang' must be one that serves: {serving or 'none does'}.", "gang")
-        if not 0 <= rank < self._settings.tensor_parallel_size:
-            raise InvalidRequestError(f"'rank' must be from 0 to {self._settings.tensor_parallel_size - 1}.", "rank")
+        if not 0 <= rank < self._settings.gang_size:
+            raise InvalidRequestError(f"'rank' must be from 0 to {self._settings.gang_size - 1}.", "rank")
         return await self._lives[index].gang.profile(rank, seconds)
 
     def note_exit(self, slot: int, pid: int, ending: str) -> None:
@@ -121,7 +123,9 @@ class Cluster:
     def _form_gangs(self) -> None:
         while not self._watcher.cancelling() and not self.failed.done() and (members := self._lobby.take_gang()):
             index = next(index for index in count() if index not in self._lives)
-            life = self._lives[index] = _Life(index, Gang(members, self._deadlines))
+            life = self._lives[index] = _Life(
+                index, Gang(members, self._deadlines, self._settings.pipeline_parallel_size)
+            )
             self._restarts.record_forming(self._restart_groups(life))
             life.task = asyncio.create_task(self._live(life))
 
@@ -150,6 +154,8 @@ class Cluster:
         is_first, self._has_described_a_gang = not self._has_described_a_gang, True
         if is_first:
             log.info("%s", describe_memory(settings, loaded, capacity))
+        if is_first and settings.pipeline_parallel_size > 1:
+            log.info("%s", describe_stages(self._spec, plan_shards(settings, self._spec)))
         if settings.max_model_len is None and capacity.max_model_len < self._spec.max_context:
             self._warn_once(
                 f"The context is fitted to the KV cache: {capacity.max_model_len:,} tokens, "
@@ -167,6 +173,7 @@ class Cluster:
             speculation=settings.speculation,
             global_priority=settings.scheduling_policy == "priority",
             groups=capacity.groups,
+            stages=settings.pipeline_parallel_size,
         )
         send_compile = partial(gang.send_compile, vocabulary=self._vocabulary)
         replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, send_compile, self.abandon)
@@ -263,7 +270,7 @@ class Cluster:
             return
         refusal = f"Refused the worker {member.hello.name or 'on this machine'}: {error}"
         self._warn_once(refusal)
-        was_lost = self._restarts.has_losses([restart_group_of(member.hello, self._settings.tensor_parallel_size)])
+        was_lost = self._restarts.has_losses([restart_group_of(member.hello, self._settings.gang_size)])
         if was_lost or (self._last_left_on_purpose and not self._lives):
             self._last_loss = GangError(refusal)  # Why no gang comes back.
 
@@ -275,7 +282,7 @@ class Cluster:
         return self.supervisor is not None and not self.started.done()
 
     def _restart_groups(self, life: _Life) -> set[RestartGroup]:
-        return {restart_group_of(member.hello, self._settings.tensor_parallel_size) for member in life.gang.members}
+        return {restart_group_of(member.hello, self._settings.gang_size) for member in life.gang.members}
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warnings:

@@ -54,14 +54,14 @@ class _Rank:
 class Gang:
     """Call `load`, `allocate` and `start_stepping` in turn, and `disband` or `close` in any case."""
 
-    def __init__(self, members: Sequence[Member], deadlines: Deadlines) -> None:
+    def __init__(self, members: Sequence[Member], deadlines: Deadlines, stages: int = 1) -> None:
         loop = asyncio.get_running_loop()
         self.members = members
         self.lost: asyncio.Future[GangError] = loop.create_future()
         self.leaving: asyncio.Future[None] = loop.create_future()  # One of its workers would like to exit.
         self.kept_weights = members[0].hello.HasField("holding")
         self._ranks = {member: _Rank(index, member) for index, member in enumerate(members)}
-        self._deadlines = deadlines
+        self._deadlines, self._stage_size = deadlines, len(members) // stages
         self._changed = asyncio.Event()
         self._faults: list[Fault] = []
         self._on_result: Callable[[worker_pb2.StepResult], None] | None = None
@@ -145,7 +145,8 @@ class Gang:
         if not self._has_vocabulary:
             message.compile.vocabulary.CopyFrom(vocabulary)
         self._has_vocabulary, self._compiles[order.slot] = True, {}
-        self._broadcast(message)
+        for member in self.members[-self._stage_size :]:  # Only the last stage samples.
+            member.send(message)
 
     async def profile(self, rank: int, seconds: float) -> bytes:
         if self._trace is not None:
@@ -217,7 +218,7 @@ class Gang:
     def _note_compiled(self, member: Member, compiled: worker_pb2.Compiled) -> None:
         errors = self._compiles[compiled.slot]
         errors[member] = compiled.error
-        if len(errors) == len(self.members) and self._on_compiled:
+        if len(errors) == self._stage_size and self._on_compiled:
             del self._compiles[compiled.slot]
             self._on_compiled(worker_pb2.Compiled(slot=compiled.slot, error=max(errors.values())))
 
@@ -260,6 +261,10 @@ class Gang:
         self.lost.set_result(root_cause(self._faults, [member.hello.name for member in self.members]))
         self._changed.set()
 
+    def _how_far(self, rank: _Rank) -> tuple[int, int, int]:
+        """Of stages that are at one step, the first holds up the others."""
+        return rank.heartbeat.finished_step_id, rank.index // self._stage_size, rank.heartbeat.progress
+
     def _note_stalls(self) -> None:
         limit = self._deadlines.stall if self._on_result else self._deadlines.silence_while_starting
         limit += PROFILING_SECONDS if self._trace else 0
@@ -271,9 +276,7 @@ class Gang:
             message = f"is frozen or cut off: it has sent nothing for {silence:.0f} s."
             self._faults.append(Fault(quietest.index, Evidence.STALLED, message))
         elif is_stuck:
-            slowest = min(
-                self._ranks.values(), key=lambda rank: (rank.heartbeat.finished_step_id, rank.heartbeat.progress)
-            )
+            slowest = min(self._ranks.values(), key=self._how_far)
             message = (
                 f"is stuck: step {self._answered_step_id + 1} has made no progress for {limit:.0f} s. "
                 "If steps can take that long here, raise --worker-timeout."

@@ -29,9 +29,10 @@ def causal_pairs(start: int, tokens: int) -> int:
 
 
 class ChunkSizer:
-    def __init__(self, max_step_tokens: int) -> None:
+    def __init__(self, max_step_tokens: int, stages: int = 1) -> None:
+        self._gap_seconds = GAP_SECONDS / stages  # A token passes through them all.
         self._sizes = step_sizes(max_step_tokens)
-        self._cost = StepCost()
+        self.cost = StepCost()
         self._in_backlog = False
         self._full_steps = _MOST_FULL_STEPS
         self._limit_seconds = math.inf  # Of the step that is being planned.
@@ -39,7 +40,7 @@ class ChunkSizer:
     def observe(self, plan: StepPlan, busy_seconds: float) -> None:
         self._full_steps = min(self._full_steps + 1 / _STEPS_PER_FULL_STEP, _MOST_FULL_STEPS)
         if plan.prefill_counts:
-            self._cost.observe(StepWork(plan.token_count, plan.chunk_pairs, plan.decode_keys), busy_seconds)
+            self.cost.observe(StepWork(plan.token_count, plan.chunk_pairs, plan.decode_keys), busy_seconds)
 
     def begin(
         self, plan: StepPlan, prefilling: Sequence[Request], waiting: int, decode_seconds: float, clock: int
@@ -56,9 +57,9 @@ class ChunkSizer:
             self._full_steps -= 1
             return
         # While every step has chunks, the measured time of a decode pass grows stale.
-        added = self._cost.seconds(StepWork(len(plan.entries), 0, plan.decode_keys))
-        added -= self._cost.seconds(StepWork(0, 0, 0))
-        self._limit_seconds = max(GAP_SECONDS, _DECODE_MULTIPLE * max(decode_seconds, added))
+        added = self.cost.seconds(StepWork(len(plan.entries), 0, plan.decode_keys))
+        added -= self.cost.seconds(StepWork(0, 0, 0))
+        self._limit_seconds = max(self._gap_seconds, _DECODE_MULTIPLE * max(decode_seconds, added))
 
     def fit(self, plan: StepPlan, start: int, wanted: int) -> int:
         """How many of a prompt's `wanted` tokens from position `start` the plan has room for, perhaps none."""
@@ -69,7 +70,7 @@ class ChunkSizer:
         for size in reversed(sizes[least : max(least, bisect_left(sizes, taken + wanted)) + 1]):
             tokens = max(0, min(wanted, size - taken))
             work = StepWork(taken + tokens, plan.chunk_pairs + causal_pairs(start, tokens), plan.decode_keys)
-            if self._cost.seconds(work) <= self._limit_seconds:
+            if self.cost.seconds(work) <= self._limit_seconds:
                 break
         return tokens
 
@@ -79,4 +80,4 @@ class ChunkSizer:
         if not left or 2 * sum(tokens for _, tokens in left) < self._sizes[-1]:
             return False
         tokens = clock - prefilling[0].queued_at + sum(tokens for _, tokens in left)
-        return self._cost.seconds(StepWork(tokens, sum(causal_pairs(*each) for each in left), 0)) > _LATE_SECONDS
+        return self.cost.seconds(StepWork(tokens, sum(causal_pairs(*each) for each in left), 0)) > _LATE_SECONDS

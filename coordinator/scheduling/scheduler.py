@@ -8,7 +8,7 @@ import time
 from array import array
 from collections import deque
 from dataclasses import dataclass, field, replace
-from itertools import count, cycle
+from itertools import count, cycle, islice
 from typing import NamedTuple
 
 from shardline.config.cache_groups import CacheGroups
@@ -24,6 +24,7 @@ from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
 from shardline.coordinator.scheduling.matchers import MatcherPool
 from shardline.coordinator.scheduling.messages import StepPlan
+from shardline.coordinator.scheduling.microbatches import Microbatches
 from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
 from shardline.v1 import worker_pb2
@@ -42,6 +43,7 @@ class Limits:
     speculation: Speculation | None = None
     global_priority: bool = False  # Whether a priority counts against other clients' requests too.
     groups: CacheGroups = field(default_factory=CacheGroups)
+    stages: int = 1
 
 
 class _Admission(NamedTuple):
@@ -54,7 +56,9 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pool = BlockPool(limits.num_blocks)
-        self._pacer, self._chunks = Pacer(), ChunkSizer(limits.max_step_tokens)
+        self._chunks = ChunkSizer(limits.max_step_tokens, limits.stages)
+        self._microbatches = Microbatches(limits.stages, self._chunks.cost) if limits.stages > 1 else None
+        self._pacer = self._microbatches or Pacer()
         speculation = limits.speculation
         self._width = speculation.width if speculation else 1
         self._gate = speculation and SpeculationGate(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
@@ -169,7 +173,10 @@ class Scheduler:
                 self._preempt(victim)
                 decoding.remove(victim)
             self._waiting.claimant = admission.request.client
-        if decoding and not prefilling and not admission and not (finishing and self._waiting):
+        has_prompts = bool(prefilling or admission or (finishing and self._waiting))
+        if self._microbatches:
+            decoding = self._microbatches.choose(plan, decoding, has_prompts)
+        if decoding and not has_prompts:
             if self._gate and self._gate.should_speculate(len(decoding)):
                 plan.width = self._width
             plan.repeat = self._choose_repeat(decoding, plan.width)
@@ -177,13 +184,18 @@ class Scheduler:
         if plan.repeat == plan.width == 1 and (self._prefilling or self._waiting):
             self._plan_prompts(plan, may_admit=had_room)
         if not plan.entries:
-            return None
+            # If a whole microbatch was preempted, it is the next one's turn.
+            was_preempted = any(request.added_in_step == NOT_RUNNING for request in decoding)
+            return self.plan() if self._microbatches and was_preempted else None
         self._planned_steps += 1
         self._in_flight.append(plan)
         if self._gate and not plan.prefill_counts:
             self._drafts_in_flight += plan.most_drafts
             self._gate.note_plan(plan)
-        return messages.encode_step(plan)
+        step = messages.encode_step(plan)
+        if self._microbatches:
+            step.awaited_step_id = self._microbatches.note_plan(plan)
+        return step
 
     def gathering_seconds(self) -> float:
         """How long to wait after the step just planned, so that a burst's first request does not decode alone."""
@@ -305,7 +317,10 @@ class Scheduler:
         """Fill the rest of the step with prompt chunks."""
         decode_seconds = self._pacer.decode_pass_seconds
         self._chunks.begin(plan, self._prefilling, len(self._waiting), decode_seconds, self._prompt_tokens)
-        while plan.token_count < self._limits.max_step_tokens:
+        most = self._limits.max_step_tokens
+        if self._microbatches:
+            most = min(most, plan.token_count + self._microbatches.prompt_tokens(plan, self._backlog()))
+        while plan.token_count < most:
             admission = self._next_prompt() if may_admit and self._waiting else None
             if admission:
                 request, start = admission.request, admission.hit.tokens
@@ -313,7 +328,7 @@ class Scheduler:
                 request, start = self._prefilling[-1], self._prefilling[-1].computed
             else:
                 return
-            if not (tokens := self._chunks.fit(plan, start, len(request.tokens) - start)):
+            if not (tokens := self._chunks.fit(plan, start, min(len(request.tokens) - start, most - plan.token_count))):
                 return
             if admission:
                 self._place(plan, request, admission.hit)
@@ -322,6 +337,12 @@ class Scheduler:
             if _is_prefilling(request):
                 return
             self._prefilling.pop()
+
+    def _backlog(self) -> int:
+        """About how many prompt tokens could run now."""
+        startable = sum(len(each.tokens) for each in islice(self._waiting, self._usable_rows - len(self._running)))
+        started = sum(len(each.tokens) - each.computed for each in self._prefilling)
+        return started + min(startable, self._pool.free * self._limits.block_size)
 
     def _plan_chunk(self, plan: StepPlan, request: Request, tokens: int) -> None:
         if not (tokens := self._cache.reserve_chunk(plan, request, tokens)):
@@ -400,6 +421,9 @@ class Scheduler:
         self._running.remove(request)
         if request in self._prefilling:
             self._prefilling.remove(request)
+        if self._microbatches:
+            replays = bool(self._gate and self._limits.groups.state_blocks) and not request.ended
+            self._microbatches.forget(request, replays)
         self._free_rows.append(request.row)
         request.added_in_step = NOT_RUNNING
         request.computed = 0

@@ -14,10 +14,12 @@ image:
 # Gangs, each of which holds one copy of the model. With autoscaling, the fewest.
 replicas: 1
 
-# A gang is `hosts` pods with one rank on each of their GPUs. The tensor-parallel size is the product.
+# A gang is `hosts` pods with one rank on each of their GPUs. The tensor-parallel size is the product,
+# divided by the pipeline `stages`. With a stage on each host, no all-reduce crosses the network.
 gang:
   hosts: 1
   ranksPerHost: 1
+  stages: 1
 
 # What each rank takes one of. Empty to run on CPUs.
 gpuResource: nvidia.com/gpu

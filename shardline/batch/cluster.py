@@ -217,17 +217,18 @@ def _plan(options: Options) -> tuple[str, list[list[int]]]:
         raise ConfigError(f"Ray reports no GPU. {problem} To run on the CPU instead, pass --device cpu.")
     resource = "GPU" if on_gpus else "CPU"
     sizes = [int(node.get(resource, 0)) for node in nodes]
-    ranks, replicas = settings.tensor_parallel_size, settings.data_parallel_size
+    ranks, replicas, stages = settings.gang_size, settings.data_parallel_size, settings.pipeline_parallel_size
     if sum(sizes) < ranks * replicas and options.placement_timeout is None:
         if sum(sizes) >= ranks:
             fix = f"Pass -dp {sum(sizes) // ranks}"
         else:
-            fix = f"Pass -tp {sum(sizes)} -dp 1" if sum(sizes) else "Pass --device cpu" if on_gpus else "Add a node"
+            fewer = f"Pass -tp {sum(sizes)}{' -pp 1' * (stages > 1)} -dp 1"
+            fix = fewer if sum(sizes) else "Pass --device cpu" if on_gpus else "Add a node"
         raise ConfigError(
-            f"-tp {ranks} with -dp {replicas} needs {ranks * replicas} {resource}(s), and the Ray cluster has "
-            f"{sum(sizes)}. {fix}, or --placement-timeout SECONDS if the cluster grows on demand."
+            f"{settings.gang_flags} with -dp {replicas} needs {ranks * replicas} {resource}(s), and the Ray cluster "
+            f"has {sum(sizes)}. {fix}, or --placement-timeout SECONDS if the cluster grows on demand."
         )
-    return resource, gang_shapes(sizes, ranks, replicas)
+    return resource, gang_shapes(sizes, ranks, replicas, stages)
 
 
 def _explain_missing_gpus() -> str | None:

@@ -74,7 +74,7 @@ async def run_benchmark(
         for name, each in workloads.items()
     }
     figures = [replace(each, floor=floors.get(each.name)) for each in figures]
-    hardware = (device, settings.tensor_parallel_size, dtype, peak.bytes_per_second, peak.flops)
+    hardware = (device, settings.gang_size, dtype, peak.bytes_per_second, peak.flops)
     forced = settings.speculation.forced_acceptance if settings.speculation else None
     return Report(settings.model, *hardware, figures + starts, forced, json_schema)
 

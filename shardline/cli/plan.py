@@ -41,10 +41,10 @@ def plan(
     if not cards:
         raise ConfigError("No GPU is visible here. Name the ones to plan for, such as --gpus 8xL40S or --gpus 2x48GB.")
     if tensor_parallel_size is None:
-        tensor_parallel_size = max(1, len(cards) // max(1, data_parallel_size))
+        tensor_parallel_size = max(1, len(cards) // max(1, data_parallel_size) // settings.pipeline_parallel_size)
     settings = replace(settings, tensor_parallel_size=tensor_parallel_size, data_parallel_size=data_parallel_size)
     shared_cards = check_count(settings, len(cards))
-    card = min(cards[: tensor_parallel_size * data_parallel_size], key=lambda c: c.memory_bytes - c.taken_bytes)
+    card = min(cards[: settings.gang_size * data_parallel_size], key=lambda c: c.memory_bytes - c.taken_bytes)
 
     source, spec = check_model(settings)
     stored = check_present_files(settings, source, spec)

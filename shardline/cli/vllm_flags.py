@@ -20,7 +20,6 @@ ALIASES = {
     "-O": "--optimization-level",
     "-cc": "--compilation-config",
     "-ac": "--attention-config",
-    "-pp": "--pipeline-parallel-size",
     "-dcp": "--decode-context-parallel-size",
     "-pcp": "--prefill-context-parallel-size",
     "-dpl": "--data-parallel-size-local",
@@ -80,7 +79,7 @@ _REFUSED = {
         "enable-prompt-embeds"
     ),
     "Use --tensor-parallel-size for all the GPUs of one copy: it need not divide the heads, and may span hosts.": (
-        "pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1"
+        "decode-context-parallel-size=1 prefill-context-parallel-size=1"
     ),
     "To span hosts, run `shardline coordinator` on one and `shardline worker` on each.": (
         "nnodes=1 node-rank=0 headless data-parallel-size-local= data-parallel-rank= data-parallel-start-rank=0 "

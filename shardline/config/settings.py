@@ -13,7 +13,7 @@ from shardline.config.flags import Flag, flags_of
 from shardline.config.kv_events import KV_EVENTS_EXAMPLE, KvEvents, parse_kv_events
 from shardline.config.speculation import Speculation, parse_speculation
 from shardline.config.syntax_names import REASONING_PARSERS, TOOL_PARSERS, check_name
-from shardline.config.values import WORKER_PORT
+from shardline.config.values import MAX_STAGES, WORKER_PORT
 from shardline.errors import ConfigError
 from shardline.system.keys import keys_from_environment
 
@@ -88,7 +88,12 @@ class Settings:
     served_model_name: Annotated[list[str], _common("The model's name in the APIs, then its aliases.")] = field(
         default_factory=list
     )
-    tensor_parallel_size: Annotated[int, _common("How many workers share the model.", "-tp", least=1, workers=True)] = 1
+    tensor_parallel_size: Annotated[
+        int, _common("How many workers share each layer.", "-tp", least=1, workers=True)
+    ] = 1
+    pipeline_parallel_size: Annotated[
+        int, _common("How many stages of that size share the layers.", "-pp", least=1, most=MAX_STAGES, workers=True)
+    ] = 1
     data_parallel_size: Annotated[int, _common("How many copies of the model to run.", "-dp", least=1)] = 1
     max_model_len: Annotated[
         int | None,
@@ -275,6 +280,16 @@ class Settings:
                 f"Drop --data-parallel-size, pass {one_gang}, and keep the rest of your command, as in: "
                 f"shardline serve {shlex.quote(self.model)} {one_gang} --enable-expert-parallel"
             )
+
+    @property
+    def gang_size(self) -> int:
+        """The ranks of one copy of the model."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def gang_flags(self) -> str:
+        stages = self.pipeline_parallel_size
+        return f"-tp {self.tensor_parallel_size}" + f" -pp {stages}" * (stages > 1)
 
     @property
     def speculation(self) -> Speculation | None:

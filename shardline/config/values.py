@@ -14,6 +14,7 @@ from shardline.errors import ConfigError
 log = logging.getLogger(__name__)
 
 WORKER_PORT = 50052
+MAX_STAGES = 32
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")

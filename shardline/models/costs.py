@@ -10,7 +10,7 @@ from shardline.checkpoint.headers import SINGLE_FILE
 from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain
 from shardline.models.draft import DraftSpec
-from shardline.models.sharding import Shard
+from shardline.models.sharding import Shard, Stage
 from shardline.models.spec import LayerSpec, ModelSpec
 from shardline.models.sublayer import Scope, Sublayer, Values
 
@@ -25,10 +25,10 @@ def total(spec: ModelSpec, values: Callable[[Sublayer], Values]) -> Values:
 def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool) -> int:
     """From the config alone, which does not say whether an MTP head has its own embedding and output head."""
     root = sizing_root(spec, shard)
-    declared = [(each, 1) for each in spec.tensors(root).values()]
-    if drafts and spec.mtp:
+    declared = [(each, 1) for each in spec.tensors(root, drafts).values()]
+    if drafts and spec.mtp and shard.stage.is_last:
         declared += [(each, 1) for each in spec.mtp.tensors(spec.mtp_scope(root)).values()]
-    for index, count in _distinct_layers(spec, drafts).items():
+    for index, count in _distinct_layers(spec, drafts, shard.stage).items():
         layer = spec.built_layers(drafts)[index]
         declared += [(each, count) for each in _layer_tensors(layer, spec.layer_scope(root, index))]
     return sum(count * _bytes(each, root.inventory, value_bytes) for each, count in declared)
@@ -84,7 +84,7 @@ def _sublayer_formats(
 ) -> Sequence[tuple[Sublayer, int, list[tuple[Format | None, int]], Format | None]]:
     """Each distinct sublayer and its count, the format and size of its dense matrices, and its experts' format."""
     root, found = spec.scope(shard), []
-    for index, count in _distinct_layers(spec, False).items():
+    for index, count in _distinct_layers(spec, False, shard.stage).items():
         for sublayer in (spec.layers[index].mixer, spec.layers[index].ffn):
             tensors = sublayer.tensors(spec.layer_scope(root, index)).values()
             linears = [each for each in tensors if isinstance(each, Linear)]
@@ -104,9 +104,9 @@ def _layer_tensors(layer: LayerSpec, scope: Scope) -> list[Plain | Linear]:
     return [each for tensors in groups for each in tensors.values()]
 
 
-def _distinct_layers(spec: ModelSpec, drafts: bool) -> Counter[int]:
-    """The index of the first of each set of layers that are alike, and the size of the set."""
-    return Counter(first_alike(spec, drafts))
+def _distinct_layers(spec: ModelSpec, drafts: bool, stage: Stage) -> Counter[int]:
+    """The index of one of each set of the stage's layers that are alike, and the size of the set."""
+    return Counter(first_alike(spec, drafts)[stage.start : stage.stop])
 
 
 @lru_cache(8)

@@ -1,5 +1,6 @@
 """The defaults that depend on the device or the model. Workers, `plan` and `tune` must agree on them."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from shardline.config.settings import Settings
@@ -9,6 +10,7 @@ from shardline.models.mla import Mla
 from shardline.models.moe import Moe
 from shardline.models.sharding import Shard
 from shardline.models.spec import ModelSpec
+from shardline.models.stages import cut_stages
 from shardline.models.sublayer import Values
 
 GRAPH_BYTES = 2**28  # The driver's own copies of the graphs, and library kernels that load on first use.
@@ -64,8 +66,11 @@ def captures_graphs(settings: Settings, graphable: bool) -> bool:
 
 
 def plan_shards(settings: Settings, spec: ModelSpec) -> list[Shard]:
+    """Those of a gang's ranks, stage by stage."""
     placement = settings.expert_placement_strategy if settings.enable_expert_parallel else None
-    return spec.shards(settings.tensor_parallel_size, placement)
+    shards = spec.shards(settings.tensor_parallel_size, placement)
+    stages = cut_stages(spec, settings.pipeline_parallel_size, loads_mtp_head(settings))
+    return [replace(shard, stage=stage) for stage in stages for shard in shards]
 
 
 def default_step_tokens(gpu_bytes: int | None) -> int:

@@ -194,7 +194,7 @@ class ModelSpec:
         is_tied = self.tied_embeddings and root.inventory.tie_head(f"{name}.weight", head.matrices[0][0])
         if is_tied and root.first_stored(f"{names.head}.weight") and not root.first_stored(f"{name}.weight"):
             name = names.head
-        lends_it = is_tied or (drafts and not self.mtp_scope(root).first_stored("embed_tokens.weight"))
+        lends_it = is_tied or self.draft or (drafts and not self.mtp_scope(root).first_stored("embed_tokens.weight"))
         if not (stage.is_first or (stage.is_last and lends_it)):  # One row stands in: see Boundary.read.
             root = root._replace(shard=replace(root.shard, vocab=range(1)))
         # As the head, random weights must give mild logits.

@@ -55,13 +55,16 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
 
 def check_count(settings: Settings, gpus: int) -> int | None:
     """Refuse more ranks than GPUs, unless they may share. Returns `Layout.shared_cards`."""
-    gang, replicas = settings.tensor_parallel_size, settings.data_parallel_size
+    gang, replicas, stages = settings.gang_size, settings.data_parallel_size, settings.pipeline_parallel_size
     if gang * replicas <= gpus:
         return None
     if os.environ.get("SHARDLINE_SHARE_GPUS") != "1":
-        wanted = f"--tensor-parallel-size is {gang}" + (f" and --data-parallel-size is {replicas}" * (replicas > 1))
+        wanted = f"--tensor-parallel-size is {settings.tensor_parallel_size}"
+        wanted += f" and --pipeline-parallel-size is {stages}" * (stages > 1)
+        wanted += f" and --data-parallel-size is {replicas}" * (replicas > 1)
         gang = min(gang, gpus)
         fix = f"--tensor-parallel-size {gang}" + (f" --data-parallel-size {gpus // gang}" * (replicas > 1))
+        fix += " --pipeline-parallel-size 1" * (stages > 1)
         raise ConfigError(f"{wanted}, but {gpus} GPU(s) are visible. Pass {fix}.")
     return gpus
 
@@ -69,7 +72,8 @@ def check_count(settings: Settings, gpus: int) -> int | None:
 def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
     model = layout.settings.model
     if any(rank.weights > rank.allowance for rank in layout.resident_ranks):
-        whole = replan(layout, {"tensor_parallel_size": 1, "speculative_config": {}}).resident_ranks[0]
+        one = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "speculative_config": {}}
+        whole = replan(layout, one).resident_ranks[0]
         model += f" ({whole.weights / 1e9:,.0f} GB once loaded)"
     lines = [f"{model} does not fit {len(layout.ranks)} x {layout.card.name}: {shortfall(layout)}."]
     lines.append("Any one of these would fit:" if remedies else "Use larger GPUs or a smaller model.")
@@ -151,7 +155,7 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
 
     def fewest_ranks(changes: Changes) -> Changes | None:
         for ranks in (count for count in RANK_COUNTS if count > settings.tensor_parallel_size):
-            replicas = max(1, min(settings.data_parallel_size, gpus // ranks))
+            replicas = max(1, min(settings.data_parallel_size, gpus // ranks // settings.pipeline_parallel_size))
             if works(more := changes | {"tensor_parallel_size": ranks, "data_parallel_size": replicas}):
                 return more
         return None
@@ -218,5 +222,5 @@ def _remedy(layout: Layout, changes: Changes) -> Remedy:
     changed = replan(layout, changes)
     differing = [name for name, value in changes.items() if value != getattr(layout.settings, name)]
     flags = [word for name in differing for word in (flag_of(name), str(changes[name]))]
-    gpus = changed.settings.tensor_parallel_size * changed.settings.data_parallel_size
+    gpus = changed.settings.gang_size * changed.settings.data_parallel_size
     return Remedy(flags, gpus, changed.kv_tokens, changed.longest_context)

@@ -24,8 +24,9 @@ from shardline.models.defaults import (
 from shardline.models.moe import Moe
 from shardline.models.offload import Offload, Stacks, asked_bytes, expert_stacks, fit_offload, least_host_bytes
 from shardline.models.recurrent import Recurrent
-from shardline.models.sharding import Shard
+from shardline.models.sharding import WHOLE_MODEL, Shard
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
+from shardline.models.stages import shared_top_k, taps_before
 from shardline.models.sublayer import StepSize
 from shardline.planning.cards import GIB, GPUS_IN_A_HOST, Card
 from shardline.system.host_memory import HostBudget
@@ -78,8 +79,10 @@ class Layout:
         self.layers = Counter(spec.cached_layers(self.drafts))
         self.shards = plan_shards(settings, spec)
         sizes = (self.context, settings.block_size, self.cache_bytes, self.value_bytes)
-        self.cache = lay_out_cache(spec, len(self.shards), self.drafts, *sizes)
-        self.groups = self.cache.groups
+        self._caches = {
+            each.stage: lay_out_cache(spec, each.ranks, self.drafts, *sizes, each.stage) for each in self.shards
+        }
+        self.groups = self._caches[self.shards[0].stage].groups
         self.host = HostBudget(min(len(self.shards) * settings.data_parallel_size, GPUS_IN_A_HOST), self.host_bytes)
         if self.host.share and not settings.max_num_batched_tokens and self._wants_offload():
             self.step_tokens = LARGE_GPU_STEP_TOKENS  # A step of any length fetches all that is not cached.
@@ -87,7 +90,9 @@ class Layout:
     def draft_copy_bytes(self, shard: Shard) -> int:
         """The MTP head's own copies of the embedding and the LM head."""
         stored = self.settings.load_format != "dummy" and bool(self.spec.mtp and self.spec.mtp.stores_vocab)
-        return (self.drafts and stored) * 2 * len(shard.vocab) * self.spec.hidden * self.value_bytes
+        # A last stage of several needs no embedding of the model's then, though one is counted.
+        copies = (2 if shard.stage.is_first or self.spec.tied_embeddings else 1) * shard.stage.is_last
+        return (self.drafts and stored) * copies * len(shard.vocab) * self.spec.hidden * self.value_bytes
 
     @cached_property
     def ranks(self) -> list[RankMemory]:
@@ -193,11 +198,11 @@ class Layout:
         return self.groups.longest_context(self.blocks, self.settings.block_size, self.context)
 
     def block_bytes(self, shard: Shard) -> int:
-        return self.cache.ranks[shard.rank].block_bytes
+        return self._caches[shard.stage].ranks[shard.rank].block_bytes
 
     def _weight_bytes(self, shard: Shard) -> int:
         total = weight_bytes(self.spec, shard, self.value_bytes, self.drafts) + self.draft_copy_bytes(shard)
-        if draft := self.spec.draft:
+        if (draft := self.spec.draft) and shard.stage.is_last:
             total += draft_bytes(draft, shard.rank, shard.ranks, self.value_bytes, self.settings.load_format == "dummy")
         return total
 
@@ -213,16 +218,22 @@ class Layout:
         settings = self.settings
         total = self._scratch_bytes(shard, self.step_tokens, eager=True) + _LIBRARY_BYTES + GRAPH_BYTES
         if captures_graphs(settings, graphable=settings.kernels == "auto"):
-            largest = max(largest_graph_tokens(self.spec, len(self.shards), self.card), settings.max_num_seqs)
+            largest = max(largest_graph_tokens(self.spec, shard.ranks, self.card), settings.max_num_seqs)
             graphed = min(self.step_tokens, largest)
             total += self._scratch_bytes(shard, graphed, eager=False)
+        stage = shard.stage
         draft = self.spec.draft  # Drafting keeps some hidden states of every token of a step.
-        kept = len(draft.taps) + (not draft.is_dflash) if draft else self.drafts
+        kept = len(draft.taps) + (not draft.is_dflash) if draft else self.drafts and stage.is_last
         total += kept * self.step_tokens * self.spec.hidden * self.value_bytes
-        if state := self.cache.ranks[shard.rank].state:
-            layers = sum(count for layer, count in self.layers.items() if isinstance(layer.mixer, Recurrent))
-            total += 4 * layers * self._verified_tokens() * state.record_width
-        return total + (len(self.shards) > 1) * _COLLECTIVE_BYTES
+        if state := self._caches[stage].ranks[shard.rank].state:
+            layers = sum(isinstance(layer.mixer, Recurrent) for layer in self.spec.layers[stage.start : stage.stop])
+            by_row = settings.max_num_seqs * settings.speculation.width if settings.speculation else 0
+            total += 4 * layers * (self._verified_tokens() + by_row * (not stage.is_last)) * state.record_width
+        for cut, buffers in ((stage.start, 1), (stage.stop, 2)):
+            width = self.spec.hidden * self.value_bytes // shard.ranks + 4 * shared_top_k(self.spec, cut)
+            width += len(taps_before(self.spec, cut)) * self.spec.hidden * self.value_bytes
+            total += bool(cut) * buffers * self.step_tokens * width
+        return total + ((shard.ranks > 1) + (stage != WHOLE_MODEL)) * _COLLECTIVE_BYTES
 
     def _verified_tokens(self) -> int:
         rows, speculation = self.settings.max_num_seqs, self.settings.speculation
@@ -232,7 +243,7 @@ class Layout:
         rows, verified, vocab = self.settings.max_num_seqs, self._verified_tokens(), self.spec.vocab
         draws = min(tokens, max(rows, verified))
         filtered = draws if eager else min(draws, max(MOST_GRAPHED_FILTERS, verified))
-        gathered = 2 * vocab * self.value_bytes if len(self.shards) > 1 else 0
+        gathered = 2 * vocab * self.value_bytes if shard.ranks > 1 else 0
         # Filtering makes two float32 copies of the logits, but one reuses freed memory.
         return draws * len(shard.vocab) * self.value_bytes + filtered * (gathered + 4 * vocab)
 
@@ -245,7 +256,7 @@ class Layout:
         stages = (
             max(layer.mixer.scratch_bytes(scope, step) for layer in self.layers),
             max(layer.ffn.scratch_bytes(scope, step) for layer in self.layers),
-            self._sampler_bytes(shard, tokens, eager),
+            self._sampler_bytes(shard, tokens, eager) * shard.stage.is_last,
         )
         if eager and self.settings.kernels == "auto":  # They take turns in one block.
             return int(SCRATCH_SLACK * (tokens * stream + max(stages)))

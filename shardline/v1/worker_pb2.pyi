@@ -247,7 +247,7 @@ class Ready(_message.Message):
     def __init__(self, summary: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate", "scorings", "copies", "snapshots")
+    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate", "scorings", "copies", "snapshots", "awaited_step_id")
     ID_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +258,7 @@ class Step(_message.Message):
     SCORINGS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_STEP_ID_FIELD_NUMBER: _ClassVar[int]
     id: int
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
     new_blocks: bytes
@@ -268,7 +269,8 @@ class Step(_message.Message):
     scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
     copies: bytes
     snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
-    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., copies: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+    awaited_step_id: int
+    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., copies: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., awaited_step_id: _Optional[int] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("row", "tokens", "blocks")

@@ -70,6 +70,14 @@ def test_gangs_span_few_nodes(nodes, ranks, replicas, shapes):
     assert gang_shapes(nodes, ranks, replicas) == shapes
 
 
+@pytest.mark.parametrize(
+    ("nodes", "shapes"),
+    [([6, 6], [[4, 4]]), ([8, 4], [[8]]), ([6, 2], [[6, 2]]), ([2] * 4, [[2] * 4]), ([6], [[4, 4]])],
+)
+def test_a_stage_stays_on_one_node_if_all_can(nodes, shapes):
+    assert gang_shapes(nodes, 8, 1, stages=2) == shapes
+
+
 def test_gangs_that_the_cluster_has_room_for_fit_its_nodes():
     def fits(bundles, free):
         return not bundles or any(

@@ -126,7 +126,7 @@ def test_generation_keys_that_vllm_drops_are_dropped_aloud(notes):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m -pp 2", "^--pipeline-parallel-size 2 is not supported. Use --tensor-parallel-size"),
+        ("m -pcp 2", "^--prefill-context-parallel-size 2 is not supported. Use --tensor-parallel-size"),
         ("m --enable-lora --lora-modules a=b c=d --task embed", "^--enable-lora, --lora-modules are .*\n--task embed"),
         ("m --tokenizer other", "^--tokenizer is not supported"),
         ("m --kv-transfer-config.kv_role kv_both", "^--kv-transfer-config is not supported"),
@@ -233,7 +233,7 @@ def test_the_command_line_wins_over_the_file():
     [
         ("version: 2\nnew-flag: 1", "version in c.yaml must be 1"),
         ("port: 1\nmax-model-lenn: 5", "c.yaml, line 2: .*Did you mean --max-model-len"),
-        ("pipeline-parallel-size: 2", "is not supported"),
+        ("prefill-context-parallel-size: 2", "is not supported"),
         ("config: c.yaml", "cannot name another"),
         ("port: [1, 2]", "line 1: --port takes one value"),
         ("enforce-eager: secret", "must be true or false"),

@@ -44,7 +44,13 @@ def test_an_example_has_valid_flags_and_a_gpu_for_each_rank(example):
     settings = coordinator_settings(objects)
     workers = [pod_spec(item)["containers"][0] for (kind, _), item in objects.items() if kind == "StatefulSet"]
     gpus = sum(worker["resources"].get("limits", {}).get("nvidia.com/gpu", 0) for worker in workers)
-    assert (settings.device, gpus) == (("cpu", 0) if example.stem == "cpu" else ("cuda", settings.tensor_parallel_size))
+    assert (settings.device, gpus) == (("cpu", 0) if example.stem == "cpu" else ("cuda", settings.gang_size))
+
+
+@pytest.mark.parametrize(("stages", "sizes"), [(1, (8, 1)), (2, (4, 2)), (4, (2, 4))])
+def test_the_stages_share_the_gangs_ranks(stages, sizes):
+    settings = coordinator_settings(render(model="m", gang={"hosts": 2, "ranksPerHost": 4, "stages": stages}))
+    assert (settings.tensor_parallel_size, settings.pipeline_parallel_size) == sizes
 
 
 def test_a_typo_is_refused_at_every_level():
@@ -63,6 +69,9 @@ def test_a_typo_is_refused_at_every_level():
         ({"args": ["--revision", 1234567]}, "want string"),
         ({"args": ["--max-model-len 32K"]}, "is one argument"),
         ({"args": ["-tp", "2"]}, "gang.ranksPerHost"),
+        ({"args": ["-pp", "2"]}, "gang.stages"),
+        ({"args": ["--pipeline_parallel_size=1"], "gang": {"hosts": 2, "stages": 2}}, "gang.stages"),
+        ({"gang": {"ranksPerHost": 8, "stages": 3}}, "must divide the gang's 8 ranks"),
         ({"args": ["--api-key=hunter2"]}, "secrets.apiKeys"),
         ({"args": ["--api-key hunter2"]}, "secrets.apiKeys"),
         ({"args": ["--api_key=hunter2"]}, "secrets.apiKeys"),

@@ -137,9 +137,9 @@ def random_request(rng: random.Random, earlier: list[Request]) -> Request:
     return ask(prompt, max_tokens, rng.randrange(100), temperature=rng.choice([0, 1]), **stops)
 
 
-def run_mixed_traffic(folder, drafts, seed, count, ops=REFERENCE) -> Counter:
+def run_mixed_traffic(folder, drafts, seed, count, ops=REFERENCE, make_gang=Gang) -> Counter:
     rng, requests, aborted = random.Random(seed), [], []
-    gang = Gang(folder, drafts, 2 + seed % 3, rng.choice([19, 48]), ops=ops)
+    gang = make_gang(folder, drafts, 2 + seed % 3, rng.choice([19, 48]), ops=ops)
     kill_at, abort_at = rng.randrange(count // 3, count - 3), rng.sample(range(2, count), 2)
     while gang.advance() | (len(requests) < count):
         unfinished = [each for each in requests if not each.ended and each not in aborted]

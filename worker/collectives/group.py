@@ -40,10 +40,11 @@ class Group:
         return self._sums + (self.gpu_progress.finished_marks if self.gpu_progress else 0)
 
     def open_store(
-        self, rendezvous: str, listener: socket.socket | None, device: torch.device, hidden: int, dtype: str
-    ) -> None:
+        self, rendezvous: str, listener: socket.socket | None, device: torch.device, hidden: int, dtype: str,
+        namespace: str = "",
+    ) -> None:  # fmt: skip
         """Connect to the gang's store, which is enough for `exchange`."""
-        self._info = RankInfo(self.rank, self.size, rendezvous, str(device), hidden, dtype)
+        self._info = RankInfo(self.rank, self.size, rendezvous, str(device), hidden, dtype, namespace)
         self._store = GangStore(self._info, "gang", listener.detach() if listener else None)
 
     def choose_collectives(self, launcher: "Launcher | None", backend_only: bool) -> None:
@@ -58,6 +59,13 @@ class Group:
             self._peers = open_peers(info, store, table.rows, launcher) if table.ours else None
         except PeerAccessError as error:
             self._table = replace(table, ours=[], reason=f"peer access failed: {error}")
+
+    def prepare_links(self) -> GangStore:
+        """In place of `choose_collectives`, for all ranks of a gang with stages: find what NCCL needs to reach them."""
+        assert self._store is not None
+        agree_on_table(self._info, self._store, disabled=True, has_kernels=False, only_links=True)
+        self._spans_hosts = len({*self.exchange(socket.gethostname())}) > 1
+        return self._store
 
     def start_serving(self) -> str:
         """From now on the ranks keep in step, so a long wait is a fault. Returns a line for the log."""

@@ -26,6 +26,7 @@ class RankInfo:
     device_name: str  # Such as "cuda:1".
     hidden: int
     dtype_name: str
+    namespace: str = ""  # Of the keys in the store, if these ranks are only one pipeline stage of a gang.
 
     @property
     def device(self) -> torch.device:
@@ -52,7 +53,7 @@ class GangStore:
         host, port = info.rendezvous.rsplit(":", 1)
         is_server = listening_fd is not None
         server = TCPStore(host.strip("[]"), int(port), None, is_server, DEADLINE, master_listen_fd=listening_fd)
-        self.raw: Store = dist.PrefixStore(prefix, server)  # type: ignore[attr-defined]
+        self.raw: Store = dist.PrefixStore(info.namespace + prefix, server)  # type: ignore[attr-defined]
         self._info, self._round = info, 0
 
     def exchange(self, value: object = None) -> list[Any]:
@@ -66,11 +67,15 @@ class GangStore:
         return next(filter(None, self.exchange(problem)), None)
 
 
-def start_backend(info: RankInfo, store: GangStore, workarounds: Sequence[str]) -> None:
-    """Call it once in a process: NCCL reads its variables only once."""
+def configure_backend(workarounds: Sequence[str]) -> None:
+    """Call it before the backend's first use: NCCL reads its variables only once."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     os.environ.update(dict(workaround.split("=") for workaround in workarounds))
+
+
+def start_backend(info: RankInfo, store: GangStore, workarounds: Sequence[str]) -> None:
+    configure_backend(workarounds)
     dist.init_process_group(
         info.backend.lower(),
         store=store.raw,

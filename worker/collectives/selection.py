@@ -16,7 +16,7 @@ import torch
 from shardline.errors import ConfigError
 from shardline.system.process import installed_version
 from shardline.worker.collectives import table as tables
-from shardline.worker.collectives.rendezvous import GangStore, RankInfo, start_backend
+from shardline.worker.collectives.rendezvous import GangStore, RankInfo, configure_backend, start_backend
 from shardline.worker.collectives.table import BACKEND, AllReduceTable, algorithms, sizes
 from shardline.worker.collectives.trial import Outcome, TrialPlan, run_trial
 from shardline.worker.device import usable_cores
@@ -29,12 +29,19 @@ NO_NVLS, NO_P2P, NO_SHM = "NCCL_NVLS_ENABLE=0", "NCCL_P2P_DISABLE=1", "NCCL_SHM_
 _TRIED = {"start": "starting the trial", "backend": "the trial", "sums": "peer access", "timing": "timing ours"}
 
 
-def agree_on_table(info: RankInfo, store: GangStore, disabled: bool, has_kernels: bool) -> AllReduceTable:
-    """All ranks get the same table. Also starts the backend, with the table's workarounds."""
+def agree_on_table(
+    info: RankInfo, store: GangStore, disabled: bool, has_kernels: bool, only_links: bool = False
+) -> AllReduceTable:
+    """All ranks get the same table. Also starts the backend, with the table's workarounds.
+
+    With `only_links`, the backend is just configured, for the links between pipeline stages.
+    """
+    start: Callable[[Sequence[str]], None]
+    start = configure_backend if only_links else partial(start_backend, info, store)
     gang = store.exchange(describe_rank(info))
     obstacle = store.first_error("--disable-custom-all-reduce" if disabled else find_obstacle(info, gang, has_kernels))
     if obstacle and not info.on_gpu:
-        start_backend(info, store, ())  # Unlike NCCL, gloo has no transports that need trying.
+        start(())  # Unlike NCCL, gloo has no transports that need trying.
         return AllReduceTable(obstacle)
     forced = any(store.exchange(os.environ.get(FORCE) == "1"))
     key = {"gang": gang, "obstacle": obstacle, "forced": forced}
@@ -42,7 +49,7 @@ def agree_on_table(info: RankInfo, store: GangStore, disabled: bool, has_kernels
     found = tables.load_table(info, key) if info.rank == 0 else None
     if cached := store.exchange(found and [found.reason, found.ours])[0]:
         try:
-            start_backend(info, store, ())
+            start(())
         except RuntimeError as error:  # NVLink SHARP can break within a boot, as when Fabric Manager restarts.
             with suppress(OSError, RuntimeError):
                 tables.table_path(key).unlink()
@@ -55,7 +62,7 @@ def agree_on_table(info: RankInfo, store: GangStore, disabled: bool, has_kernels
     # A failure may be a passing one, such as a busy machine, and must not slow every later start's serving.
     if clean and info.rank == 0:
         tables.save_table(key, table)
-    start_backend(info, store, table.workarounds)
+    start(table.workarounds)
     return table
 
 

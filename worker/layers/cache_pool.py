@@ -36,7 +36,7 @@ class CachePool:
         self._mixers += model.draft_model.attentions if model.draft_model else []
         self._recurrent = [mixer for mixer in self._mixers if isinstance(mixer, RecurrentLayer)]
         record_width = self._own.state.record_width if self._own.state else 0
-        self._records = torch.zeros(len(self._recurrent), verified_tokens, record_width, device=self._device)
+        self.records = torch.zeros(len(self._recurrent), verified_tokens, record_width, device=self._device)
         self.block_bytes = self._own.block_bytes
         self.caches: list[Cache] = []  # Each layer's, then the MTP head's or the draft model's.
 
@@ -60,12 +60,12 @@ class CachePool:
 
     def replay(self, table: RowTable, entries: Entries, drawn: Tensor) -> None:
         if self._recurrent:
-            self._recurrent[0].replay(self._state_cache(0)._replace(records=self._records), table, entries, drawn)
+            self._recurrent[0].replay(self._state_cache(0)._replace(records=self.records), table, entries, drawn)
 
     def _state_cache(self, layer: int) -> StateCache:
         state, memory = self._own.state, self.memory.view(torch.float32)
         assert state
-        return StateCache(memory, memory.shape[1] // state.width, layer * state.rows, self._records[layer])
+        return StateCache(memory, memory.shape[1] // state.width, layer * state.rows, self.records[layer])
 
     def _view(self, like: Tensor, offset: int) -> Tensor:
         """Its strides are the same in the one block of the warm-up, for which kernels are compiled."""

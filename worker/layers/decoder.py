@@ -34,7 +34,7 @@ class Decoder:
         self.embedding = Embedding(build, weights.declare({"weight": tensors.pop("embedding")})["weight"])
         self.attentions: list[Mixer] = []
         self.mlps: list[Ffn] = []
-        taps = Taps(build)
+        self.taps = taps = Taps(build)
         for index in stage.indices(len(spec.layers)):
             scope, tapped = spec.layer_scope(root, index), partial(taps.at, index)
             mixer, ffn, post_norm = build_layer(build, spec.layers[index], scope, post_norm, self.expert_usage, tapped)
@@ -47,7 +47,8 @@ class Decoder:
         self.head = Head(build, taps.at(len(spec.layers), AllReduceAddNorm(build, held["norm"], post_norm)), matrix)
         drafts = build.drafts and stage.is_last
         self.draft = MtpHead(build, root, self.embedding, self.head, self.expert_usage) if drafts else None
-        self.draft_model = build_draft_model(build, taps, self.embedding, self.head) if spec.draft else None
+        has_draft_model = spec.draft and stage.is_last
+        self.draft_model = build_draft_model(build, taps, self.embedding, self.head) if has_draft_model else None
         # The cuts before and after a pipeline stage. Its runner sets them.
         self.inlet: Boundary | None = None
         self.outlet: Boundary | None = None

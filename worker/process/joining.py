@@ -55,7 +55,7 @@ def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
     spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
-    listener = _listen(link.options, settings.tensor_parallel_size)
+    listener = _listen(link.options, settings.gang_size)
     host, port = listener.getsockname()[:2]
     prepared = Prepared(
         config_digest=config_digest(folder),

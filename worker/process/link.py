@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import grpc
 
+from shardline.config.values import MAX_STAGES
 from shardline.contracts import worker as contract
 from shardline.system import ports
 from shardline.v1 import worker_pb2 as pb
@@ -31,7 +32,7 @@ _KEEPALIVE_SECONDS = 2.0
 # Longer than the ranks can differ in noticing that the coordinator has gone; shorter than an all-reduce waits.
 _CATCH_UP_SECONDS = 20.0
 _PEER_SHARE = 0.6  # Of --worker-timeout, so that a cut link is named before the step is taken for stuck.
-_KEPT_STEPS = 8  # More than a coordinator has in flight.
+_KEPT_STEPS = 8 + MAX_STAGES  # More than a coordinator has in flight.
 _NOTE_CHARACTERS = 600  # Escaped, it must fit in the 4 KiB that a pipe writes whole.
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
 

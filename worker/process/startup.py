@@ -33,6 +33,7 @@ from shardline.worker.step.runner import Runner
 
 if TYPE_CHECKING:
     from shardline.kernels.runtime.launcher import Launcher
+    from shardline.worker.step.pipeline import PipelineStage
 
 
 class Startup:
@@ -58,7 +59,10 @@ class Startup:
             few_tokens = defaults.gemv_tokens(spec, settings.tensor_parallel_size)
             self._launcher = launcher.Launcher(self._dispatcher, self.device, few_tokens)
         self._ops, self._graphs = Ops(self._launcher), False
-        self.group = Group(rank, settings.tensor_parallel_size)
+        self.group = Group(rank % settings.tensor_parallel_size, settings.tensor_parallel_size)  # Of its stage.
+        self.gang = self.group if settings.pipeline_parallel_size == 1 else Group(rank, settings.gang_size)
+        self.sends_tokens = rank == settings.gang_size - self.group.size
+        self.stage: PipelineStage | None = None
         gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
         self._step_tokens = settings.max_num_batched_tokens or defaults.default_step_tokens(gpu_bytes)
         self.host_budget = HostBudget(slots)
@@ -72,16 +76,25 @@ class Startup:
             self.group.gpu_progress = GpuProgress(self.device)
 
     def connect(self, rendezvous: str, listener: socket.socket | None) -> Group:
-        group, card = self.group, self._platform
-        if group.size == 1:
+        group, gang, card = self.group, self.gang, self._platform
+        if gang.size == 1:
             return group
         own = RankConfig(
             card.name, card.vendor, self._dtype, bool(self._launcher), self._step_tokens, self._graph_tokens
         )
         with blaming_peers():
-            group.open_store(rendezvous, listener, self.device, self._spec.hidden, self._dtype)
-            self._step_tokens, self._graph_tokens = agree([RankConfig(*each) for each in group.exchange(own)])
-            group.choose_collectives(self._launcher, self._settings.disable_custom_all_reduce)
+            gang.open_store(rendezvous, listener, self.device, self._spec.hidden, self._dtype)
+            self._step_tokens, self._graph_tokens = agree([RankConfig(*each) for each in gang.exchange(own)])
+            stage, stages = gang.rank // group.size, gang.size // group.size
+            links = gang.prepare_links() if stages > 1 else None
+            if links and group.size > 1:
+                group.open_store(rendezvous, None, self.device, self._spec.hidden, self._dtype, f"stage {stage}/")
+            if group.size > 1:
+                group.choose_collectives(self._launcher, self._settings.disable_custom_all_reduce)
+            if links:
+                from shardline.worker.collectives.ring import Ring
+
+                self._ring = Ring(links, stage, stages, group.rank, self.device)
         return group
 
     def load(self, on_progress: Callable[[int, int], None]) -> Loaded:
@@ -100,6 +113,10 @@ class Startup:
                 build.weights.load(on_progress)
             cores = max(1, usable_cores() // self._slots)
             self.runner = Runner(model, build, settings, self._context, self._step_tokens, cores, self._graph_tokens)
+            if self.gang is not self.group:
+                from shardline.worker.step import pipeline
+
+                self.stage = pipeline.PipelineStage(self.runner, model, build, self._ring)
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
             if self._launcher:
@@ -141,5 +158,5 @@ class Startup:
     def _build(
         self, device: torch.device, inventory: Inventory, offload: Offload | None = None
     ) -> tuple[Decoder, BuildContext]:
-        rank = (self.group.rank, self.group, self._ops)
+        rank = (self.gang.rank, self.group, self._ops)
         return assemble(self._settings, self._spec, *rank, self._platform, device, inventory, offload)

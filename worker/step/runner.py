@@ -58,7 +58,7 @@ class Runner:
         self._masks = Masks(self._state.table, self.width, self.matchers)
         self.sampler = Sampler(build, model.head, self._state)
         self.drafter: Drafter | None = None
-        if speculation:
+        if speculation and build.shard.stage.is_last:
             parts = (self._state, self.sampler, self.pool)
             self.drafter = new_drafter(speculation, model, build, *parts, _aligned(max_step_tokens))
         self.fills_draft_cache = bool(self.drafter and self.drafter.fills_cache)
@@ -70,6 +70,10 @@ class Runner:
         self.token_buckets: list[int] = []
         self.speculating_buckets: list[int] = []
         self.allocate_cache(1)
+
+    @property
+    def state(self) -> RowState:
+        return self._state
 
     def allocate_cache(self, blocks: int) -> None:
         self.pool.allocate(blocks)

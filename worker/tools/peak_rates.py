@@ -17,7 +17,7 @@ def main(settings: Settings, checkpoint_dtype: str) -> None:
     platform = describe_device(device)
     dtype = choose_dtype(settings.dtype, checkpoint_dtype, platform)
     on_gpu = device.type == "cuda"
-    devices = min(settings.tensor_parallel_size, torch.cuda.device_count()) if on_gpu else 1
+    devices = min(settings.gang_size, torch.cuda.device_count()) if on_gpu else 1
     side = 8192 if on_gpu else 1024
     matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
     found = {

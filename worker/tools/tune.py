@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,7 @@ def tune_model(settings: Settings, spec: ModelSpec, folder: Path | None) -> Path
 
 def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[Matmul]:
     """The matmuls of all ranks, found by running the model on tensors that hold no data."""
+    settings = replace(settings, pipeline_parallel_size=1)  # Stages have the whole model's shapes.
     meta, dispatcher = torch.device("meta"), Dispatcher(platform)
     recorder = _Recorder(dispatcher, meta, gemv_tokens(spec, settings.tensor_parallel_size))
     ops = Ops(recorder)

@@ -52,7 +52,11 @@ shardline/host: "0"
     - --grpc-port=50051
     - --worker-port=50052
     - --device={{ ternary "cpu" "cuda" (empty .Values.gpuResource) }}
-    - --tensor-parallel-size={{ mul .Values.gang.hosts .Values.gang.ranksPerHost }}
+    {{- $stages := .Values.gang.stages | default 1 | int }}
+    - --tensor-parallel-size={{ div (mul .Values.gang.hosts .Values.gang.ranksPerHost) $stages }}
+    {{- if gt $stages 1 }}
+    - --pipeline-parallel-size={{ $stages }}
+    {{- end }}
     - --api-server-count={{ .Values.apiServerCount | default 1 | int }}
     - --drain-timeout={{ include "shardline.drainSeconds" . }}
     {{- if include "shardline.perReplica" . }}

@@ -37,6 +37,17 @@
   {{- end }}
 {{- end }}
 
+{{- $stages := .Values.gang.stages | default 1 | int }}
+{{- $ranks := mul .Values.gang.hosts .Values.gang.ranksPerHost }}
+{{- if mod $ranks $stages }}
+  {{- fail (printf "gang.stages is %d. It must divide the gang's %d ranks, as gang.hosts does." $stages $ranks) }}
+{{- end }}
+{{- with regexFind "(^| )(-pp|--pipe[a-z_-]*)[= ]?[0-9]+" (join " " .Values.args) }}
+  {{- if ne (regexFind "[0-9]+$" . | int) $stages }}
+    {{- fail "Remove --pipeline-parallel-size from args. Set gang.stages." }}
+  {{- end }}
+{{- end }}
+
 {{- $secrets := dict "SHARDLINE_API_KEY" "apiKeys" "VLLM_API_KEY" "apiKeys" "SHARDLINE_JOIN_TOKEN" "joinToken" "HF_TOKEN" "hubToken" }}
 {{- range .Values.env }}
   {{- if hasKey $secrets .name }}

@@ -10,7 +10,7 @@ import pytest
 
 from shardline.config.cache_groups import CacheGroups
 from shardline.config.speculation import Speculation
-from shardline.contracts.sampling import GrammarUse, Sampling
+from shardline.contracts.sampling import NO_TOKEN, GrammarUse, Sampling
 from shardline.coordinator.scheduling import prompt_order
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
@@ -60,7 +60,7 @@ def random_groups(rng: random.Random) -> CacheGroups:
     return CacheGroups(windows, rng.choice([1, 3]) if windows == (0,) or rng.random() < 0.25 else 0)
 
 
-def simulate(seed: int, method: str | None, grouped: bool = False, calm: bool = False) -> Counter:
+def simulate(seed: int, method: str | None, grouped: bool = False, calm: bool = False, stages: int = 1) -> Counter:
     """`calm` traffic has short queues and no priorities, so that prompts may pass each other."""
     rng = random.Random(seed)
     limits = Limits(
@@ -71,6 +71,7 @@ def simulate(seed: int, method: str | None, grouped: bool = False, calm: bool = 
         prefix_caching=rng.random() < 0.8,
         speculation=method and Speculation(method, rng.randint(1, 5)),
         global_priority=seed % 5 == 0,
+        stages=stages,
     )
     pass_seconds = rng.choice([0.0003, 0.0015, 0.02])
     worker = FakeWorker(limits.block_size, pass_seconds, limits.speculation)
@@ -85,6 +86,7 @@ def simulate(seed: int, method: str | None, grouped: bool = False, calm: bool = 
     scheduler = Scheduler(limits)
     worker.right_drafts = (0.1, 0.7, 1)[seed % 3]
     requests, unfinished, results, compiles, seen = [], [], deque(), [], Counter()
+    last_draws = {}
 
     for _ in range(100_000):
         if len(requests) == REQUESTS and not unfinished and not results:
@@ -123,6 +125,8 @@ def simulate(seed: int, method: str | None, grouped: bool = False, calm: bool = 
                 width = limits.speculation.width if step.speculate else 1
                 assert sum(array("i", step.token_counts) or [len(step.rows) // 4 * width]) <= limits.max_step_tokens
                 results.append(worker.run(step))
+                if stages > 1:
+                    check_awaited(step, results[-1], last_draws)
                 seen["passed prompts"] += len(scheduler._prefilling) > 1
                 seen["runs"] += step.repeat > 1
                 seen += Counter(snapshots=len(step.snapshots), copies=len(step.copies))
@@ -145,6 +149,15 @@ def simulate(seed: int, method: str | None, grouped: bool = False, calm: bool = 
         check_output(request)
     seen += Counter(accepted=stats.accepted_draft_tokens, rejected=stats.draft_tokens - stats.accepted_draft_tokens)
     return seen + Counter(preemptions=stats.preemptions, hits=stats.prefix_hit_tokens)
+
+
+def check_awaited(step, result, last_draws: dict[int, int]) -> None:
+    """The first stage must know what each of the step's rows has drawn. `last_draws` has the steps, by row."""
+    rows, tokens = array("i", step.rows), array("i", result.tokens)
+    last_draws |= {new.row: 0 for new in step.new_rows}
+    assert max(last_draws[row] for row in rows) <= step.awaited_step_id < step.id and step.repeat == 1
+    firsts = tokens[:: len(tokens) // len(rows)]
+    last_draws |= {row: step.id for row, token in zip(rows, firsts, strict=True) if token != NO_TOKEN}
 
 
 def check_output(request: Request) -> None:
@@ -205,3 +218,11 @@ def test_so_too_when_prompts_pass_each_other(monkeypatch, grouped, seeds):
     monkeypatch.setattr(prompt_order, "_SHORT_TOKENS", 8)
     seen = sum((simulate(seed, (None, None, "mtp")[seed % 3], grouped, calm=True) for seed in seeds), Counter())
     assert seen["passed prompts"] and seen["preemptions"]
+
+
+@pytest.mark.parametrize("seeds", [range(1, 7), full(range(7, 200))], ids=str)
+def test_so_it_does_through_pipeline_stages(seeds):
+    runs = (
+        simulate(seed, (None, "mtp", "ngram")[seed % 3], seed % 7 == 0, seed % 5 == 1, 2 + seed % 4) for seed in seeds
+    )
+    assert set(sum(runs, Counter())) >= {"aborts", "stop", "length", "preemptions", "hits", "accepted", "rejected"}
