@@ -6,11 +6,13 @@ from pathlib import Path
 
 from shardline.checkpoint.headers import StoredTensor, read_headers, refuse_adapter, weight_files
 from shardline.checkpoint.hub import ModelSource, locate
+from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.coordinator.cluster.capacity import check_context
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text.template import load_chat_template
 from shardline.errors import ConfigError
+from shardline.models.defaults import context_length
 from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec
 from shardline.models.moe import Moe
@@ -19,14 +21,18 @@ from shardline.models.stages import check_stages
 
 log = logging.getLogger(__name__)
 
+_NOT_FOR_POOLING: tuple[str, ...] = ("speculative_config", "pipeline_parallel_size")
+_NOT_FOR_ENCODERS = ("kv_events_config",)
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 
 
 def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     """From its config and the names of its files."""
     source = locate(settings.model, settings.revision)
-    spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization)
+    spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization, settings.pooling)
     check_context(settings, spec)
+    if spec.pooler:
+        _check_pooling(settings, spec)
     if settings.cpu_offload_gb and not spec.has(Moe):
         raise ConfigError(
             "--cpu-offload-gb offloads experts, and this model has none. Leave it out: `shardline plan` says what fits."
@@ -70,6 +76,21 @@ def check_present_files(settings: Settings, source: ModelSource, spec: ModelSpec
             weight_files(folder)  # It refuses pickles.
         return {}
     return read_headers(folder) if source.repo is None or _is_downloaded(folder) else {}
+
+
+def _check_pooling(settings: Settings, spec: ModelSpec) -> None:
+    for name in _NOT_FOR_POOLING + (_NOT_FOR_ENCODERS if spec.encoder else ()):
+        if getattr(settings, name) != getattr(Settings(settings.model), name):
+            kind = "an encoder" if name in _NOT_FOR_ENCODERS else "a pooling model"
+            raise ConfigError(f"{flag_of(name)} cannot be used with {kind}, as {settings.model} is. Leave it out.")
+    if spec.encoder and spec.quantization:
+        raise ConfigError("An encoder cannot be quantised. Serve its 16-bit or 32-bit weights, without --quantization.")
+    step_tokens, context = settings.max_num_batched_tokens, context_length(settings, spec)
+    if spec.encoder and step_tokens and step_tokens < context:
+        raise ConfigError(
+            f"--max-num-batched-tokens is {step_tokens}, but an encoder reads a whole input in one step. "
+            f"Pass at least {context}, or lower --max-model-len."
+        )
 
 
 def _file_names(source: ModelSource) -> set[str]:

@@ -65,9 +65,10 @@ def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tup
     fronts.load(pickle.dumps(served))
     definition = served.tokenizer.definition.decode() if served.tokenizer else ""  # For workers, to follow grammars.
     vocabulary = Vocabulary(tokenizer_json=definition, size=spec.vocab, eos_token_ids=served.eos_token_ids)
+    told = served.settings_for_workers(settings)
     del served, definition  # They are large, and the download long.
     source.download(weights=has_weights and own_workers, tokenizer=False)
-    model = Model(model=str(folder), settings_json=fetch_draft(settings, own_workers).for_workers())
+    model = Model(model=str(folder), settings_json=fetch_draft(told, own_workers).for_workers())
     if source.repo is not None and not own_workers:
         model.model, model.commit = source.repo, folder.name
     weights = None

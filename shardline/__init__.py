@@ -18,6 +18,7 @@ from shardline.errors import (
 if TYPE_CHECKING:
     from shardline.sdk.async_client import AsyncClient, AsyncStream
     from shardline.sdk.client import Client, Stream
+    from shardline.sdk.pooling import Embeddings, EmbedOptions, RankedDocument, ScoreOptions, Scores
     from shardline.sdk.requests import ChatOptions, Options
     from shardline.sdk.results import Chunk, Generation, Logprob, ModelInfo, ToolCall, Usage
 else:
@@ -37,6 +38,8 @@ __all__ = [
     "Chunk",
     "Client",
     "DeadlineExceededError",
+    "EmbedOptions",
+    "Embeddings",
     "Generation",
     "GenerationError",
     "InvalidRequestError",
@@ -45,7 +48,10 @@ __all__ = [
     "Options",
     "PermissionDeniedError",
     "QueueFullError",
+    "RankedDocument",
     "RateLimitError",
+    "ScoreOptions",
+    "Scores",
     "ShardlineError",
     "Stream",
     "ToolCall",

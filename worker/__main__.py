@@ -36,7 +36,7 @@ def _start(link: CoordinatorLink) -> "Startup":
 
     from shardline.worker.device import count_gpus, share_cores
     from shardline.worker.process import joining
-    from shardline.worker.process.startup import Startup
+    from shardline.worker.process.encoder_startup import startup_for
 
     def report_progress(loaded: int, total: int) -> None:
         link.send(WorkerMessage(load_progress=LoadProgress(loaded_bytes=loaded, total_bytes=total)))
@@ -65,7 +65,7 @@ def _start(link: CoordinatorLink) -> "Startup":
     if not hosts_rendezvous:
         candidate.listener.detach()  # It stays open, for the other workers to watch.
     share_cores(max(options.slots, setup.host_ranks))
-    startup = Startup(settings, candidate.folder, setup.rank, link.slot, options.slots)
+    startup = startup_for(candidate.spec)(settings, candidate.folder, setup.rank, link.slot, options.slots)
     group = startup.connect(setup.rendezvous, candidate.listener if hosts_rendezvous else None)
     loaded = startup.load(report_progress)
     candidate.check_unchanged()

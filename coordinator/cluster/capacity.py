@@ -32,9 +32,14 @@ def check_context(settings: Settings, spec: ModelSpec) -> None:
     if settings.max_model_len is not None and settings.max_model_len > spec.max_context:
         raise ConfigError(
             f"--max-model-len is {settings.max_model_len}, but the model's context is {spec.max_context} "
-            f"tokens. Use --max-model-len {spec.max_context} or less, or extend the context with rope "
-            "scaling in --hf-overrides."
+            f"tokens. Use --max-model-len {spec.max_context} or less{_how_to_extend(spec)}."
         )
+
+
+def _how_to_extend(spec: ModelSpec) -> str:
+    if spec.pooler and spec.pooler.max_length == spec.max_context:
+        return ", or raise the checkpoint's max_seq_length in --pooler-config"
+    return "" if spec.encoder else ", or extend the context with rope scaling in --hf-overrides"
 
 
 def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb2.Loaded]) -> Capacity:
@@ -69,6 +74,8 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
 def describe_memory(settings: Settings, loaded: Sequence[worker_pb2.Loaded], capacity: Capacity) -> str:
     weights, blocks = sum(rank.weight_bytes for rank in loaded), capacity.num_blocks
     groups, size = capacity.groups, settings.block_size
+    if not any(rank.block_bytes for rank in loaded):  # An encoder.
+        return f"Loaded {weights / 2**30:.2f} GiB of {loaded[0].dtype} weights on {loaded[0].device_name}."
     return (
         f"Loaded {weights / 2**30:.2f} GiB of {loaded[0].dtype} weights on {loaded[0].device_name}. "
         f"KV cache: {groups.kv_tokens(blocks, size):,} tokens in {plural(blocks, 'block')} "

@@ -176,7 +176,14 @@ class Cluster:
             stages=settings.pipeline_parallel_size,
         )
         send_compile = partial(gang.send_compile, vocabulary=self._vocabulary)
-        replica = Replica(limits, capacity.max_model_len, loaded[0].dtype, gang.send_step, send_compile, self.abandon)
+        replica = Replica(
+            limits.for_model(self._spec),
+            capacity.max_model_len,
+            loaded[0].dtype,
+            gang.send_step,
+            send_compile,
+            self.abandon,
+        )
         life.replica = replica
         life.serving_since = time.monotonic()
         gang.start_stepping(partial(self.engine.on_result, replica), partial(self.engine.on_compiled, replica))

@@ -212,7 +212,7 @@ class Engine:
                 self._trials[replica] = request
 
     def _place(self, request: Request, replica: Replica) -> bool:
-        if len(request.tokens) >= replica.context:
+        if len(request.tokens) >= replica.max_length:
             message = f"The request has {len(request.tokens)} tokens, and the context is now {replica.context}."
             self._fail(request, UnavailableError(f"{message} Set --max-model-len, so that every gang has the same."))
             return False
@@ -268,4 +268,4 @@ def _grammar_error(request: Request) -> InvalidRequestError:
 
 def _not_finite_error(dtype: str) -> GenerationError:
     advice = " float16 overflows easily: serve with --dtype bfloat16." if dtype == "float16" else ""
-    return GenerationError(f"The model's logits for this request held NaN or infinity.{advice}")
+    return GenerationError(f"The model's outputs for this request held NaN or infinity.{advice}")

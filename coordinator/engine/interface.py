@@ -36,6 +36,7 @@ class TokenChunk:
     # In the first chunk, if asked for: one for each token of the prompt after its first.
     prompt_logprobs: list[TokenLogprobs] | None = None
     seed: int = 0  # The one in use, which --seed may have replaced.
+    pooled: bytes = b""  # A pooling model's result, in float32. Its one token is then a placeholder.
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ class Replica:
     ) -> None:
         self.scheduler = Scheduler(limits)
         self.context, self.dtype = context, dtype
+        self.max_length = context + limits.pools  # A pooling request's one token takes no place in the context.
         self.kv_tokens = limits.groups.kv_tokens(limits.num_blocks, limits.block_size)
         self.draining = False
         self.has_finished_a_request = False
@@ -34,7 +35,7 @@ class Replica:
 
     def add(self, request: Request) -> None:
         # A context that was fitted to memory differs a little from gang to gang.
-        request.max_length = min(request.max_length, self.context)
+        request.max_length = min(request.max_length, self.max_length)
         self.scheduler.add(request)
         self._plan_soon()
 

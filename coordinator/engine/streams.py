@@ -23,6 +23,7 @@ class _Update(NamedTuple):
     cached_tokens: int
     scheduled_at: float
     seed: int
+    pooled: bytes = b""
 
 
 News = int | list[int] | _Update | ShardlineError  # Nearly always one token id, which is the cheapest to send.
@@ -79,7 +80,7 @@ class Feed:
             prompt = [_pack(scored[at : at + MAX_CHUNK_TOKENS]) for at in range(0, len(scored), MAX_CHUNK_TOKENS)]
         request.prompt_logprobs, self._is_plain = None, drawn is None
         cached = min(request.cached_tokens or 0, request.prompt_length)  # Resumed tokens may have been cached too.
-        facts = request.finish_reason, cached, request.scheduled_at, request.sampling.seed
+        facts = request.finish_reason, cached, request.scheduled_at, request.sampling.seed, request.pooled
         self._outbox.add(self._number, _Update(tokens[start:].tolist(), drawn, prompt, *facts))
         if request.finish_reason:
             self._outbox.close(self._number)
@@ -143,7 +144,14 @@ class RequestStream:
         latest, of_prompt, self._prompt_logprobs = self._latest, self._prompt_logprobs, None
         finish_reason = None if self._tokens else latest.finish_reason
         return TokenChunk(
-            tokens, logprobs, finish_reason, latest.cached_tokens, latest.scheduled_at, of_prompt, latest.seed
+            tokens,
+            logprobs,
+            finish_reason,
+            latest.cached_tokens,
+            latest.scheduled_at,
+            of_prompt,
+            latest.seed,
+            latest.pooled,
         )
 
     def close(self) -> None:

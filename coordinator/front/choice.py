@@ -25,6 +25,7 @@ class Delta:
     text: str = ""  # It may lag the tokens, and holds the stop string or token only on request.
     reasoning: str = ""
     calls: Sequence[parsed.ToolCall] = ()
+    pooled: bytes = b""
 
     @property
     def logprob_count(self) -> int:
@@ -91,6 +92,8 @@ class Choice:
         delta = Delta(self._index, chunk.token_ids, chunk.logprobs, chunk.finish_reason, chunk.prompt_logprobs)
         if self.job.drops_token:
             delta.token_ids, delta.logprobs, delta.finish_reason = [], delta.logprobs and [], "length"
+            if chunk.pooled:
+                delta.pooled, delta.finish_reason = chunk.pooled, "stop"
         elif self.job.detokenizer is not None:
             self._add_text(delta, self.job.detokenizer)
         self._count(chunk, len(delta.token_ids))

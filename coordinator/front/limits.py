@@ -20,6 +20,7 @@ MAX_CACHE_SALT_LENGTH = 1024
 MAX_FORMAT_CHOICES = 10_000
 MAX_PRIORITY = 2**63 - 1
 MAX_N = 128
+MAX_POOLED_INPUTS = 2048  # Texts to embed, or documents to score.
 
 # Sums over a request's choices.
 MAX_CHOICES = 1024  # Prompts times n.

@@ -19,6 +19,7 @@ from shardline.coordinator.front.defaults import Defaults
 from shardline.coordinator.front.fields import brief, invalid
 from shardline.coordinator.front.grammar.builder import GrammarSource
 from shardline.coordinator.front.parsing.parser import ReplyParser
+from shardline.coordinator.front.pooling.inputs import Inputs, load_inputs
 from shardline.coordinator.front.request import GenerationRequest, Prompt, TextPrompt
 from shardline.coordinator.front.text.detokenizer import Detokenizer
 from shardline.coordinator.front.text.dialect import Dialect, ReplyPlan
@@ -26,6 +27,7 @@ from shardline.coordinator.front.text.reply_options import GrammarFormat, RegexF
 from shardline.coordinator.front.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
+from shardline.models.pooler import ANSWERS_KEY
 from shardline.models.spec import ModelSpec
 
 MAX_TOKENS_PAST_CONTEXT = 2**18  # For /tokenize, which clients ask how far a prompt is over.
@@ -37,7 +39,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # Between a prompt's choices. With 1, neighbo
 _LEAST_TEMPERATURE = 1e-5  # Dividing logits by less could overflow float32.
 _LEAST_TOP_P = 1e-6  # The likeliest token alone has more than this.
 _LEAST_MIN_P = 1e-30  # Less excludes nothing that could be drawn, and nears float32's underflow.
-_NO_TOKENIZER = "this server runs with --skip-tokenizer-init"
+NO_TOKENIZER = "this server runs with --skip-tokenizer-init"
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,7 @@ class ServedModel:
     eos_token_ids: frozenset[int]
     defaults: Defaults
     dialect: Dialect | None
+    inputs: Inputs | None = None  # Of a pooling model that has a tokenizer.
 
     @classmethod
     def load(cls, folder: Path, spec: ModelSpec, settings: Settings) -> Self:
@@ -96,13 +99,23 @@ class ServedModel:
             marked = {name: template.controls.mark(value) for name, value in given.items() if isinstance(value, str)}
             defaults = replace(defaults, template_variables={**given, **marked})
         dialect = None if tokenizer is None else Dialect(tokenizer, template, spec, drawable_eos, settings)
-        return cls(spec, tokenizer, template, drawable_eos, defaults, dialect)
+        inputs = load_inputs(spec, tokenizer, template, settings.chat_template is not None)
+        return cls(spec, tokenizer, template, drawable_eos, defaults, dialect, inputs=inputs)
+
+    def settings_for_workers(self, settings: Settings) -> Settings:
+        """They have no tokenizer, so they are told the ids of the tokens that give a reranker's score."""
+        if not (self.inputs and self.spec.pooler and any(isinstance(each, str) for each in self.spec.pooler.answers)):
+            return settings
+        return replace(settings, hf_overrides=settings.hf_overrides | {ANSWERS_KEY: self.inputs.answer_ids})
 
     def prepare(self, request: GenerationRequest, context: int, client: int | None = None) -> list[Job]:
         """Each prompt's choices in turn. `context` is the most tokens that a prompt and its reply may have together.
 
         With a `client`, the token ids are cached for its later requests that have the same salt.
         """
+        if pooler := self.spec.pooler:
+            routes = "/v1/embeddings" if pooler.task == "embed" else "/v1/rerank or /v1/score"
+            raise InvalidRequestError(f"This is a pooling model, which generates no text. Use {routes}.", "model")
         request = self._without_early_stops(request)
         jobs: list[Job] = []
         plan, salt = None, request.cache_salt.encode()
@@ -114,7 +127,7 @@ class ServedModel:
             self._check_text_size(self._text(longest), "prompt", context)  # Before the others are tokenised in vain.
         for prompt in request.prompts:
             text, field = self._text(prompt), _field_of(prompt)
-            token_ids = self._check_prompt(self._encode(prompt, text, context, owner), field, context)
+            token_ids = self.check_prompt(self._encode(prompt, text, context, owner), field, context)
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
             max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
             sampling = replace(
@@ -153,7 +166,7 @@ class ServedModel:
 
     def text_of(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool = False) -> str:
         if self.tokenizer is None:
-            raise InvalidRequestError(f"'{field}' cannot be made text: {_NO_TOKENIZER}.", field)
+            raise InvalidRequestError(f"'{field}' cannot be made text: {NO_TOKENIZER}.", field)
         detokenizer = Detokenizer(self.tokenizer, (), skip_special_tokens=skip_special_tokens, starts_text=True)
         text, length = io.StringIO(), 0
         for token_id in token_ids:
@@ -170,7 +183,7 @@ class ServedModel:
         if isinstance(prompt, Sequence):
             return ""
         if self.dialect is None:
-            raise InvalidRequestError(f"Send the prompt as token ids: {_NO_TOKENIZER}.", _field_of(prompt))
+            raise InvalidRequestError(f"Send the prompt as token ids: {NO_TOKENIZER}.", _field_of(prompt))
         if isinstance(prompt, TextPrompt):
             return prompt.text
         variables = {**self.defaults.template_variables, **prompt.template_variables}
@@ -203,7 +216,7 @@ class ServedModel:
         skipped = self.tokenizer.special_ids if self.tokenizer and request.skip_special_tokens else frozenset()
         return all(token_id in skipped for token_id in token_ids)
 
-    def _check_prompt(self, token_ids: Sequence[int], field: str, context: int) -> "array[int]":
+    def check_prompt(self, token_ids: Sequence[int], field: str, context: int) -> "array[int]":
         """Returns it packed."""
         if not token_ids:
             raise InvalidRequestError("The prompt is empty; it needs at least one token.", field)
@@ -235,7 +248,7 @@ class ServedModel:
         format = request.output_format
         if self.dialect is None:
             if format is not None:
-                raise InvalidRequestError(f"'{format.field}' needs text, but {_NO_TOKENIZER}.", format.field)
+                raise InvalidRequestError(f"'{format.field}' needs text, but {NO_TOKENIZER}.", format.field)
             return ReplyPlan()
         if not isinstance(prompt, ChatPrompt):
             return self.dialect.plan(None, output_format=format)
@@ -283,7 +296,7 @@ class ServedModel:
         _check_total(len(allowed) * choices, limits.MAX_PROMPT_TOKENS, "tokens", "allowed_token_ids")
         for index, word in enumerate(request.bad_words):
             if self.tokenizer is None:
-                raise InvalidRequestError(f"'bad_words' needs text, but {_NO_TOKENIZER}.", "bad_words")
+                raise InvalidRequestError(f"'bad_words' needs text, but {NO_TOKENIZER}.", "bad_words")
             spellings = [tuple(self.tokenizer.encode(space + word.lstrip(), False)) for space in ("", " ")]
             if max(map(len, spellings)) > MAX_BAD_WORD_TOKENS:
                 raise invalid(f"bad_words[{index}]", word, f"at most {MAX_BAD_WORD_TOKENS} tokens")
@@ -304,7 +317,7 @@ class ServedModel:
                 keeps_stop=request.include_stop_str_in_output,
             )
         if request.stop_strings:
-            reason = _NO_TOKENIZER if self.tokenizer is None else "'detokenize' is false"
+            reason = NO_TOKENIZER if self.tokenizer is None else "'detokenize' is false"
             raise InvalidRequestError(f"'stop' needs text, but {reason}. Use 'stop_token_ids'.", "stop")
         return None
 

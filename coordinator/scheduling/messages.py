@@ -83,6 +83,7 @@ def encode_new_row(request: Request) -> worker_pb2.NewRow:
         bad_words=[array("i", word).tobytes() for word in sampling.bad_words],
         logprobs=sampling.logprobs,
         matcher=request.matcher,
+        second_segment=sampling.second_segment,
     )
 
 
@@ -113,6 +114,13 @@ def record_scorings(plan: StepPlan, result: worker_pb2.StepResult) -> list[Reque
         if not all(math.isfinite(each.logprob) for each in found):
             failed.append(request)
     return failed
+
+
+def record_pooled(plan: StepPlan, pooled: bytes) -> None:
+    """Only that of a request's last chunk means anything, and the request ends with it."""
+    size = len(pooled) // len(plan.entries)
+    for index, request in enumerate(plan.entries):
+        request.pooled = pooled[index * size : (index + 1) * size]
 
 
 class LogprobTable:

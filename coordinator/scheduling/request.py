@@ -58,6 +58,7 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.grammar_failure: str | None = None
         self.not_finite = False
+        self.pooled = b""  # A pooling model's result.
         self.cached_tokens: int | None = None  # Prompt tokens that the cache supplied at first admission.
         self.scheduled_at = 0.0  # Of the first admission, on time.monotonic(). Only metrics read it.
         self.losses = Losses()

@@ -27,6 +27,7 @@ from shardline.coordinator.scheduling.messages import StepPlan
 from shardline.coordinator.scheduling.microbatches import Microbatches
 from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
+from shardline.models.spec import ModelSpec
 from shardline.v1 import worker_pb2
 
 _NO_DRAW = frozenset({NO_TOKEN, REJECTED})
@@ -44,6 +45,12 @@ class Limits:
     global_priority: bool = False  # Whether a priority counts against other clients' requests too.
     groups: CacheGroups = field(default_factory=CacheGroups)
     stages: int = 1
+    pools: bool = False  # A request ends with its prompt.
+    whole_prompts: bool = False  # No prompt is chunked.
+
+    def for_model(self, spec: ModelSpec) -> "Limits":
+        limits = replace(self, pools=spec.pooler is not None)
+        return replace(limits, whole_prompts=True, prefix_caching=False) if spec.encoder else limits
 
 
 class _Admission(NamedTuple):
@@ -220,6 +227,8 @@ class Scheduler:
         self._totals.experts_chosen, self._totals.expert_routings = result.experts_chosen, result.expert_routings
         logprobs = messages.LogprobTable(result.logprob_ids, result.logprobs)
         changed = messages.record_scorings(plan, result) if plan.scorings else []
+        if self._limits.pools:
+            messages.record_pooled(plan, result.pooled)
         for request in changed:
             request.not_finite = True
             self._remove(request)
@@ -330,6 +339,8 @@ class Scheduler:
                 return
             if not (tokens := self._chunks.fit(plan, start, min(len(request.tokens) - start, most - plan.token_count))):
                 return
+            if self._limits.whole_prompts and tokens < len(request.tokens):
+                return
             if admission:
                 self._place(plan, request, admission.hit)
                 self._prefilling.append(request)
@@ -371,7 +382,7 @@ class Scheduler:
         if len(self._waiting) > min(prompt_order.MOST_REORDERED, self._usable_rows - len(self._running)):
             return {}
         requests = [*self._prefilling, *self._waiting]
-        if len(requests) < 2 or len({request.sampling.priority for request in requests}) > 1:
+        if self._limits.pools or len(requests) < 2 or len({request.sampling.priority for request in requests}) > 1:
             return {}
         hits = {request: self._cache.find(request) for request in self._waiting}
         return hits if sum(hit.needed for hit in hits.values()) + self._watermark <= self._pool.free else {}

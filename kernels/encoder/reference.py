@@ -24,8 +24,8 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: flo
     out = q.new_zeros(q.shape)
     for first, end in pairwise(starts.tolist()):
         if first < end:
-            own = (each[None, first:end].transpose(1, 2).float() for each in (q, k, v))
-            out[first:end] = F.scaled_dot_product_attention(*own, scale=scale)[0].transpose(0, 1)
+            queries, keys, values = (each[None, first:end].transpose(1, 2).float() for each in (q, k, v))
+            out[first:end] = F.scaled_dot_product_attention(queries, keys, values, scale=scale)[0].transpose(0, 1)
     return out
 
 

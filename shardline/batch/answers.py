@@ -1,5 +1,7 @@
 """What a job reads of a reply, in each API's shape."""
 
+from array import array
+from base64 import b64decode
 from typing import Any
 
 # No text can match these, since quotation marks in strings are escaped.
@@ -13,7 +15,11 @@ _FINISH_REASONS = {"tool_use": "tool_calls", "max_tokens": "length", "model_cont
 
 
 def is_answer(body: dict[str, Any]) -> bool:
-    return bool(body.get("choices")) or body.get("type") == "message" or body.get("object") == "response"
+    return (
+        any(map(body.get, ("choices", "data", "results")))
+        or body.get("type") == "message"
+        or body.get("object") == "response"
+    )
 
 
 def token_counts(body: dict[str, Any]) -> dict[str, int]:
@@ -21,9 +27,22 @@ def token_counts(body: dict[str, Any]) -> dict[str, int]:
     if not (usage := body.get("usage")):
         return {}
     if "prompt_tokens" in usage:
-        return {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
+        return {name: usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens")}
     inputs = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     return {"prompt_tokens": sum(usage.get(name) or 0 for name in inputs), "completion_tokens": usage["output_tokens"]}
+
+
+def pooled_columns(body: dict[str, Any]) -> dict[str, Any]:
+    """Scores are in the documents' order, and None for those outside `top_n`. Empty if the reply is a text."""
+    if "results" in body:
+        scores = {each["index"]: each["relevance_score"] for each in body["results"]}
+        return {"scores": [scores.get(index) for index in range(max(scores) + 1)]}
+    if not (data := body.get("data")):
+        return {}
+    if "score" in data[0]:
+        return {"scores": [each["score"] for each in data]}
+    vector = data[0]["embedding"]
+    return {"embedding": array("f", b64decode(vector)).tolist() if isinstance(vector, str) else vector}
 
 
 def text_and_finish_reason(body: dict[str, Any]) -> tuple[str | None, str]:

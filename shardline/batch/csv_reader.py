@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from shardline.batch.objects import Location
 from shardline.batch.records import NO_CONTENT, AmbiguousRows, Record, check_columns, has_undecoded_bytes
-from shardline.batch.rows import CONTENT_FIELDS, ID_FIELDS, KNOWN_FIELDS, BadRow, field_name, parse_json_or_keep
+from shardline.batch.rows import (
+    CONTENT_FIELDS,
+    ID_FIELDS,
+    KNOWN_FIELDS,
+    POOLING_CONTENT,
+    BadRow,
+    field_name,
+    parse_json_or_keep,
+)
 from shardline.errors import ConfigError
 from shardline.system.files import open_text
 
@@ -37,7 +45,7 @@ def read_csv(path: Location) -> Iterator[Record]:
     csv.field_size_limit(2**30)  # The default is less than a long prompt.
     with open_text(path, errors="surrogateescape") as file:
         top = list(islice(file, _HEADER_LINES))
-        if (header := _find_header(path, top)) is None:
+        if (header := _find_header(path, top, CONTENT_FIELDS) or _find_header(path, top, POOLING_CONTENT)) is None:
             if any(line.strip() for line in chain(top, file)):
                 raise ConfigError(f"{path} {NO_CONTENT} Name the columns in its first line.")
             return
@@ -81,13 +89,13 @@ def read_csv(path: Location) -> Iterator[Record]:
             yield record._replace(last_line=last, title_lines=title_lines)
 
 
-def _find_header(path: Location, lines: list[str]) -> _Header | None:
-    found = [header for number, line in enumerate(lines, 1) if (header := _as_header(number, line))]
+def _find_header(path: Location, lines: list[str], content: tuple[str, ...]) -> _Header | None:
+    found = [header for number, line in enumerate(lines, 1) if (header := _as_header(number, line, content))]
     if not found:
         return None
     header = found[0]
     # A title, or a cell of a row, may be a word such as "Prompt". Two known names together are no accident.
-    if _count_known(header.names) == 1:
+    if _count_known(header.names) <= 1:
         width = sum(map(bool, header.names))
         filled = (number for number, line in enumerate(lines, 1) if line.strip(f"{_DELIMITERS} \n"))
         following = next((number for number in filled if number > header.line), 0)
@@ -103,12 +111,12 @@ def _find_header(path: Location, lines: list[str]) -> _Header | None:
     return header
 
 
-def _as_header(number: int, line: str) -> _Header | None:
+def _as_header(number: int, line: str, content: tuple[str, ...]) -> _Header | None:
     """The line as a header, if it names a column of prompts. Only headers are sniffed: prompts are full of commas."""
-    if not any(name in line.lower() for name in CONTENT_FIELDS):
+    if not any(name in line.lower() for name in content):
         return None
     for delimiter, padded in chain([(_NO_DELIMITER, False)], _sniff(line[:_SNIFF_CHARACTERS])):
-        if not set(names := _names(line, delimiter)).isdisjoint(CONTENT_FIELDS):
+        if not set(names := _names(line, delimiter)).isdisjoint(content):
             return _Header(number, line, delimiter, padded, names)
     return None
 

@@ -9,7 +9,7 @@ from typing import Any
 from shardline.batch.csv_reader import read_csv
 from shardline.batch.objects import Location
 from shardline.batch.records import Record, check_columns, has_undecoded_bytes
-from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
+from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name, known_fields
 from shardline.errors import ConfigError
 from shardline.system.files import open_text, reading
 
@@ -65,7 +65,7 @@ def _read_parquet(path: Location) -> Iterator[Record]:
     try:
         with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
             check_columns(path, columns := file.schema_arrow.names)
-            wanted = [column for column in columns if field_name(column) in KNOWN_FIELDS]
+            wanted = _known_columns(columns)
             unread = dict.fromkeys(field_name(column) for column in columns if column not in wanted)
             batches = file.iter_batches(batch_size=256, columns=wanted, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in table_rows(batch)), 1):
@@ -74,9 +74,14 @@ def _read_parquet(path: Location) -> Iterator[Record]:
         raise ConfigError(f"{path} is not a whole Parquet file: {error}") from error
 
 
+def _known_columns(columns: list[str]) -> list[str]:
+    known = known_fields(list(map(field_name, columns)))
+    return [column for column in columns if field_name(column) in known]
+
+
 def table_rows(table: Any) -> list[dict[str, Any]]:
     """The known fields of each row of an Arrow table or batch."""
-    known = table.select([column for column in table.schema.names if field_name(column) in KNOWN_FIELDS])
+    known = table.select(_known_columns(table.schema.names))
     return [
         {field_name(column.name): _as_written(row[column.name], column.type) for column in known.schema}
         for row in known.to_pylist(maps_as_pydicts="lossy")

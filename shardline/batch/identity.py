@@ -4,19 +4,21 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from shardline.batch.inputs import Survey
 from shardline.batch.options import Options
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest
 from shardline.checkpoint.hub import locate
 from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.contracts.system_fingerprint import deciding_settings
+from shardline.errors import ConfigError
 from shardline.models.families import load_model_spec
 from shardline.system.files import read_text
 
 _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-def job_identity(options: Options, input_digest: str) -> dict[str, Any]:
+def job_identity(options: Options, input_digest: str, survey: Survey | None = None) -> dict[str, Any]:
     """The keys are the names that a mismatch is reported by. Raises ConfigError for a model that cannot be served."""
     settings = options.settings
     is_folder = not options.endpoint and Path(settings.model).expanduser().is_dir()  # Known by its contents.
@@ -28,16 +30,20 @@ def job_identity(options: Options, input_digest: str) -> dict[str, Any]:
         "server": "--endpoint" if options.endpoint else "its own",
     }
     if options.endpoint is None:
-        identity |= {"checkpoint": _checkpoint(settings), **deciding_settings(settings)}
+        identity |= {"checkpoint": _checkpoint(settings, survey), **deciding_settings(settings)}
         for name in ("served_model_name", "max_model_len"):
             if value := getattr(settings, name):
                 identity[flag_of(name)] = value
     return identity
 
 
-def _checkpoint(settings: Settings) -> str:
+def _checkpoint(settings: Settings, survey: Survey | None) -> str:
     source = locate(settings.model, settings.revision)
-    load_model_spec(source.folder, settings.hf_overrides, settings.quantization)
+    spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization, settings.pooling)
+    if survey and spec.pooler and not survey.pooling_rows:
+        raise ConfigError(f"{settings.model} is a pooling model. Give each row 'input', or 'query' and 'documents'.")
+    if survey and not spec.pooler and not survey.generating_rows:
+        raise ConfigError(f"{settings.model} generates text. Give each row 'prompt' or 'messages'.")
     if source.repo is not None:
         return source.folder.name  # The commit.
     digest = hashlib.sha256(config_digest(source.folder).encode())

@@ -14,7 +14,7 @@ from shardline.batch.formats import READERS, read_records
 from shardline.batch.objects import Location
 from shardline.batch.output import is_output
 from shardline.batch.records import AmbiguousRows, Record
-from shardline.batch.rows import KNOWN_FIELDS, BadRow, Outcome, Request, Row, read_id, read_request
+from shardline.batch.rows import POOLING_ROUTES, BadRow, Outcome, Request, Row, known_fields, read_id, read_request
 from shardline.errors import ConfigError
 from shardline.system.files import reading
 from shardline.system.progress import byte_progress
@@ -29,6 +29,8 @@ class Survey:
     rows: int
     digest: str
     models: list[str]  # Those that the rows name, commonest first.
+    pooling_rows: int = 0
+    generating_rows: int = 0
 
 
 class Input:
@@ -86,9 +88,9 @@ class Input:
                 lines = f"lines {record.line} to {record.last_line} of {file}"
                 remarks.setdefault("lines", f"Quoted cells hold line breaks: {lines} are the first such row.")
             if len(unused) < _MOST_NAMES:
-                unused.update(name[:50] for name in record.fields.keys() - KNOWN_FIELDS)
+                unused.update(name[:50] for name in record.fields.keys() - known_fields(record.fields))
 
-        rows, bad, first_bad = 0, 0, ""
+        rows, bad, pooling, first_bad = 0, 0, 0, ""
         digest = self._digest()
         for row in self.rows(note):
             rows += 1
@@ -97,6 +99,7 @@ class Input:
                 first_bad = first_bad or f"{row.file}, line {row.line}: {row.work.message}"
             elif row.work.model in models or len(models) < _MOST_NAMES:
                 models[row.work.model] += 1
+            pooling += isinstance(row.work, Request) and row.work.url in POOLING_ROUTES
         if not rows:
             raise ConfigError(f"{self._path} has no rows.")
         if bad == rows:
@@ -107,7 +110,7 @@ class Input:
             log.info("%s", remark)
         if unused:
             log.info("Ignoring the fields %s.", ", ".join(map(repr, sorted(unused)[:_MOST_NAMES])))
-        return Survey(rows, digest, [name for name, _ in models.most_common()])
+        return Survey(rows, digest, [name for name, _ in models.most_common()], pooling, rows - bad - pooling)
 
     def _digest(self) -> str:
         """A hash of the contents alone, so that the input may move between runs."""

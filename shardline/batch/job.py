@@ -37,7 +37,7 @@ def run_job(options: Options, input_path: Location, output_path: Location) -> No
     with output.claim():
         source.version_1 = output.resumes_version_1
         survey = source.survey()
-        identity = job_identity(options, survey.digest)
+        identity = job_identity(options, survey.digest, survey)
         part_rows = output.begin(identity, rows_in_a_part(survey.rows, source.size_bytes))
         parts = math.ceil(survey.rows / part_rows)
 

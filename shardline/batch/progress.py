@@ -36,6 +36,11 @@ class Tally:
             self.prompt_tokens += usage["prompt_tokens"]
             self.completion_tokens += usage["completion_tokens"]
 
+    @property
+    def timed_tokens(self) -> int:
+        """Those generated, or with a pooling model those read."""
+        return self.completion_tokens or self.prompt_tokens
+
     def __add__(self, other: Self) -> Self:
         return type(self)(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
@@ -65,7 +70,7 @@ class Progress:
         seconds = max(tally.seconds, 1e-3)
         return (
             f"Read {tally.prompt_tokens:,} tokens and generated {tally.completion_tokens:,} in {seconds:,.1f} s: "
-            f"{tally.completion_tokens / seconds:,.0f} tokens/s."
+            f"{tally.timed_tokens / seconds:,.0f} tokens/s."
         )
 
     def show(self, tally: Tally) -> None:
@@ -86,8 +91,8 @@ class Progress:
 
     def _pace(self, rows_left: int) -> str:
         (then, before), (now, tally) = self._recent[0], self._recent[-1]
-        if tally.completion_tokens == before.completion_tokens:
+        if tally.timed_tokens == before.timed_tokens:
             return ""
-        tokens_a_second = (tally.completion_tokens - before.completion_tokens) / (now - then)
+        tokens_a_second = (tally.timed_tokens - before.timed_tokens) / (now - then)
         left = timedelta(seconds=round(rows_left * (now - then) / (tally.rows - before.rows)))
         return f", {tokens_a_second:,.0f} tokens/s, {left} left"

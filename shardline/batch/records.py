@@ -4,10 +4,10 @@ import re
 from typing import Any, NamedTuple
 
 from shardline.batch.objects import Location
-from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name
+from shardline.batch.rows import CONTENT_FIELDS, POOLING_CONTENT, BadRow, field_name, known_fields
 from shardline.errors import ConfigError
 
-NO_CONTENT = "has no column named prompt, messages or body."
+NO_CONTENT = "has no column named prompt, messages or body, nor input or query."
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -31,8 +31,8 @@ def has_undecoded_bytes(text: str) -> bool:
 def check_columns(path: Location | str, columns: list[str]) -> None:
     """Refuse a table that has no column of prompts, or a known column twice."""
     names = list(map(field_name, columns))
-    if set(names).isdisjoint(CONTENT_FIELDS):
+    if set(names).isdisjoint(CONTENT_FIELDS + POOLING_CONTENT):
         raise ConfigError(f"{path} {NO_CONTENT} Rename one of {columns}.")
-    for name in KNOWN_FIELDS:
+    for name in known_fields(names):
         if names.count(name) > 1:
             raise ConfigError(f"{path} has two columns named {name}. Rename or remove one.")

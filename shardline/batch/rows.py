@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from shardline.contracts.rpc import MAX_REQUEST_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-_ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+EMBEDDINGS, RERANK, SCORE = POOLING_ROUTES = ("/v1/embeddings", "/v1/rerank", "/v1/score")
+_ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, *POOLING_ROUTES)
 ID_FIELDS = ("custom_id", "id")
 CONTENT_FIELDS = ("prompt", "messages", "body")
 _WHOLE_NUMBERS = ("max_tokens", "max_completion_tokens", "min_tokens", "n", "seed", "top_k", "top_logprobs")
@@ -40,6 +41,15 @@ OPTIONS = _OPTIONS_IN_VERSION_1 | {
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)[ '](?=\d{3}\b)")
 _STREAMING = ("stream", "stream_options")
 KNOWN_FIELDS = OPTIONS | {*ID_FIELDS, *CONTENT_FIELDS, "url", "method"}
+# These count only where no CONTENT_FIELDS are, so that a table of prompts may have such columns too.
+POOLING_CONTENT = ("input", "query")
+_POOLING_OPTIONS = frozenset(
+    (
+        *("dimensions", "encoding_format", "top_n", "return_documents", "truncate_prompt_tokens", "use_activation"),
+        *("add_special_tokens", "chat_template_kwargs"),
+    )
+)
+_POOLING_FIELDS = _POOLING_OPTIONS | {*POOLING_CONTENT, "documents", "instruction", "cache_salt"}
 
 SUCCESS_ENDING = b',"error":null}\n'
 
@@ -81,6 +91,11 @@ def field_name(written: str) -> str:
     return "_".join(written.lstrip("\ufeff").lower().replace("-", " ").split())
 
 
+def known_fields(names: Collection[str]) -> Set[str]:
+    """The fields that are read of a row or a table that has these."""
+    return KNOWN_FIELDS if any(name in names for name in CONTENT_FIELDS) else _POOLING_FIELDS | {*ID_FIELDS}
+
+
 def read_id(fields: Mapping[str, Any]) -> str | None:
     value = next((fields[name] for name in ID_FIELDS if not _absent(fields.get(name)) and fields[name] != ""), None)
     if isinstance(value, float) and value.is_integer():  # pandas stores a column of integers with gaps as floats.
@@ -106,15 +121,20 @@ def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any], version
     elif "body" in fields:
         beside = {name: value for name, value in fields.items() if name in OPTIONS and not version_1}
         body, url = beside | _read_body(fields), fields.get("url")
+    elif "input" in fields or "query" in fields:
+        body, url = _read_pooling(fields), EMBEDDINGS if "input" in fields else RERANK
     else:
-        raise BadRow("The row needs 'prompt', 'messages', or 'url' and 'body'.")
+        raise BadRow("The row needs 'prompt', 'messages', 'input', 'query' and 'documents', or 'url' and 'body'.")
     if url is None:
         if "prompt" in body and "messages" in body:
             raise BadRow("The row has both 'prompt' and 'messages'. Keep one.")
         url = CHAT if "messages" in body else COMPLETIONS
     if url not in _ROUTES:
         raise BadRow(f"'url' is {reprlib.repr(url)}; it must be one of {', '.join(_ROUTES)}.", "invalid_url")
-    body = {name: _read_option(name, value) if name in OPTIONS else value for name, value in body.items()}
+    options, defaults = (
+        (_POOLING_OPTIONS, {"model": defaults["model"]}) if url in POOLING_ROUTES else (OPTIONS, defaults)
+    )
+    body = {name: _read_option(name, value) if name in options else value for name, value in body.items()}
     body = {**defaults, **{name: value for name, value in body.items() if not _absent(value)}}
     if url == MESSAGES:
         body.setdefault("max_tokens", 2**31 - 1)  # Required, and shrinks to fit the context.
@@ -132,6 +152,16 @@ def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any], version
         raise BadRow(f"The request has {len(encoded):,} bytes; the limit is {MAX_REQUEST_BYTES:,}.")
     open_ended = url == COMPLETIONS and body.keys().isdisjoint(("max_tokens", "max_completion_tokens"))
     return Request(url, encoded, body["model"], open_ended and not version_1)
+
+
+def _read_pooling(fields: Mapping[str, Any]) -> dict[str, Any]:
+    if "input" in fields and "query" in fields:
+        raise BadRow("The row has both 'input' and 'query'. Keep one.")
+    body = {name: value for name, value in fields.items() if name in _POOLING_FIELDS}
+    # A cell holds one document, or a JSON list of them.
+    if isinstance(cell := body.get("documents"), str) and isinstance(listed := parse_json_or_keep(cell), list):
+        body["documents"] = listed
+    return body
 
 
 def _read_option(name: str, value: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, Self
 import aiohttp
 
 from shardline.batch.answers import is_answer
-from shardline.batch.rows import COMPLETIONS, Outcome, Request
+from shardline.batch.rows import COMPLETIONS, EMBEDDINGS, RERANK, SCORE, Outcome, Request
 from shardline.errors import ConfigError, UnavailableError
 from shardline.system import background
 from shardline.system.http_client import parse_url
@@ -26,6 +26,12 @@ _SERVER_ERROR_TRIES = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _PING_SECONDS = 10.0
 _ADDED_TOKENS = 4  # More than any tokenizer puts around a prompt.
+_PROBES: dict[str, dict[str, Any]] = {
+    COMPLETIONS: {"prompt": [0], "max_tokens": 1},
+    EMBEDDINGS: {"input": [0]},
+    RERANK: {"query": "a", "documents": ["a"]},
+    SCORE: {"text_1": "a", "text_2": "a"},
+}
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ class Sender:
                 if server_errors + 1 >= _SERVER_ERROR_TRIES:
                     return Outcome(status, body, "server_error", _message(status, body))
                 # The last try comes after the probe, so a server that has only just recovered gets the row again.
-                server_errors = server_errors + 1 if await self._serves_others() else 0
+                server_errors = server_errors + 1 if await self._serves_others(request.url) else 0
             elif status is not None and status not in _TRY_LATER:
                 raise self._refusal(status, body)
             now = time.monotonic()
@@ -163,9 +169,10 @@ class Sender:
             fields["max_tokens"] = context - longest
         return await self._ask(request.url, json.dumps(fields, separators=(",", ":")).encode())
 
-    async def _serves_others(self) -> bool:
-        probe = json.dumps({"model": self._server.model, "prompt": [0], "max_tokens": 1}).encode()
-        if serves := (await self._ask(COMPLETIONS, probe))[0] == 200:
+    async def _serves_others(self, url: str) -> bool:
+        url = url if url in _PROBES else COMPLETIONS
+        probe = json.dumps({"model": self._server.model, **_PROBES[url]}).encode()
+        if serves := (await self._ask(url, probe))[0] == 200:
             self._answered_at = time.monotonic()
         return serves
 

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shardline.checkpoint.headers import StoredTensor, read_headers, weight_files
-from shardline.system.files import read_json_object, reading
+from shardline.checkpoint.modules import embedding_files
+from shardline.system.files import read_json_object, read_text, reading
 
 _SAMPLES = 1024  # Shared among the tensors, each of which gets at least one.
 _SAMPLE_BYTES = 4096
@@ -20,8 +21,9 @@ _THREADS = 8  # On a cold disk, the time goes to waiting for each read.
 
 
 def config_digest(folder: Path) -> str:
-    """A hash of config.json that ignores its formatting."""
+    """A hash of config.json that ignores its formatting, and of what else decides an embedding model's vectors."""
     content = json.dumps(read_json_object(folder / "config.json"), sort_keys=True)
+    content += "".join("".join(read_text(file).split()) for file in embedding_files(folder))
     return hashlib.sha256(content.encode()).hexdigest()
 
 

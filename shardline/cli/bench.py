@@ -196,7 +196,11 @@ def _time_workloads(
             raise ConfigError(f"--draft-acceptance is {draft_acceptance}; it must be from 0 to 1, such as 0.7.")
         args += ["--speculative-config.forced_acceptance", str(draft_acceptance)]
         settings = parse_settings(args)
-    spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
+    spec = load_model_spec(
+        fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization, settings.pooling
+    )
+    if spec.pooler:
+        raise ConfigError(f"{model} is a pooling model, and these workloads generate text. Choose one that does.")
     context = settings.max_model_len or min(_CONTEXT, spec.max_context)
     if too_long := [name for name, workload in chosen.items() if workload.context > context]:
         fitting = [name for name, workload in WORKLOADS.items() if workload.context <= context]

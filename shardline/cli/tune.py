@@ -5,6 +5,7 @@ from typing import Annotated
 
 from shardline.cli.command_line import parse_settings
 from shardline.config.flags import Flag
+from shardline.errors import ConfigError
 
 
 def tune(
@@ -20,7 +21,11 @@ def tune(
     from shardline.checkpoint.hub import fetch_config
     from shardline.models.families import load_model_spec
 
-    spec = load_model_spec(fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization)
+    spec = load_model_spec(
+        fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization, settings.pooling
+    )
+    if spec.encoder:
+        raise ConfigError(f"{model} is an encoder, whose GEMMs are left to BLAS. It has nothing to tune.")
 
     from shardline.worker.tools.tune import tune_model
 

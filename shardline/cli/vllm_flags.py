@@ -15,6 +15,8 @@ ALIASES = {
     "--spec-model": "--speculative-config.model",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
+    "--task": "--convert",
+    "--override-pooler-config": "--pooler-config",
     "--shutdown-timeout": "--drain-timeout",
     "--guided-decoding-backend": "--structured-outputs-config.backend",
     "-O": "--optimization-level",
@@ -74,10 +76,7 @@ _IGNORED = {
 # After the =, the values that ask for nothing.
 _REFUSED = {
     "Merge the adapter into the checkpoint, and serve that.": "enable-lora lora-modules...",
-    "Only text generation is served.": (
-        "task=auto,generate runner=auto,generate convert=auto,none pooler-config= override-pooler-config= "
-        "enable-prompt-embeds"
-    ),
+    "Send prompts as text or token ids.": "enable-prompt-embeds",
     "Use --tensor-parallel-size for all the GPUs of one copy: it need not divide the heads, and may span hosts.": (
         "decode-context-parallel-size=1 prefill-context-parallel-size=1"
     ),

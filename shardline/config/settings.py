@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from shardline.config import values
 from shardline.config.flags import Flag, flags_of
 from shardline.config.kv_events import KV_EVENTS_EXAMPLE, KvEvents, parse_kv_events
+from shardline.config.pooling import POOLER_EXAMPLE, TASK_NAMES, Conversion, PoolingFlags, RunnerName, parse_pooling
 from shardline.config.speculation import Speculation, parse_speculation
 from shardline.config.syntax_names import REASONING_PARSERS, TOOL_PARSERS, check_name
 from shardline.config.values import MAX_STAGES, WORKER_PORT
@@ -128,6 +129,16 @@ class Settings:
         Literal["auto", "bfloat16", "float16", "float32"],
         _model("half is float16, and float is float32.", aliases={"half": "float16", "float": "float32"}, workers=True),
     ] = "auto"
+    runner: Annotated[
+        RunnerName, _model("pooling embeds or scores. By default, as the model's files say.", workers=True)
+    ] = "auto"
+    convert: Annotated[
+        Conversion, _model("A pooling model's task: classify gives scores.", aliases=TASK_NAMES, workers=True)
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any],
+        _model("pooling_type, use_activation, max_seq_length.", parse=values.object_like(POOLER_EXAMPLE), workers=True),
+    ] = field(default_factory=dict)
     skip_tokenizer_init: Annotated[bool, _model("Load no tokenizer: token ids in and out.")] = False
     speculative_config: Annotated[
         dict[str, Any],
@@ -294,6 +305,10 @@ class Settings:
     @property
     def speculation(self) -> Speculation | None:
         return parse_speculation(self.speculative_config, dummy_weights=self.load_format == "dummy")
+
+    @property
+    def pooling(self) -> PoolingFlags:
+        return parse_pooling(self.runner, self.convert, self.pooler_config)
 
     @property
     def kv_events(self) -> KvEvents | None:

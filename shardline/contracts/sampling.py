@@ -57,3 +57,4 @@ class Sampling:
     grammar_use: GrammarUse = GrammarUse()
     priority: int = 0  # Lower goes first.
     resumed_tokens: Sequence[int] = ()  # The start of the reply, which another server drew. Fewer than max_tokens.
+    second_segment: int = 0  # For a cross-encoder: where the prompt's tokens of type 1 start, if anywhere.

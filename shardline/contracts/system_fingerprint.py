@@ -15,6 +15,8 @@ from shardline.system.files import read_text
 # The others, such as -tp, change only the speed and the rounding, so a batch job may resume on other hardware.
 _DECIDING_SETTINGS = (
     "hf_overrides",
+    "convert",
+    "pooler_config",
     "load_format",
     "dtype",
     "quantization",

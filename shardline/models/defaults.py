@@ -56,6 +56,12 @@ def context_length(settings: Settings, spec: ModelSpec) -> int:
     return settings.max_model_len or spec.max_context
 
 
+def encoder_blocks(settings: Settings, spec: ModelSpec) -> int:
+    """An encoder's blocks take no memory, so the scheduler gets all that its rows could hold."""
+    every_row = (settings.max_num_seqs + 1) * -(-spec.max_context // settings.block_size)
+    return settings.num_gpu_blocks_override or every_row
+
+
 def loads_mtp_head(settings: Settings) -> bool:
     return bool(settings.speculation and settings.speculation.method == "mtp")
 

@@ -12,10 +12,12 @@ from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain, Tensors
 from shardline.config.settings import ExpertPlacement
 from shardline.models.attention import Attention
+from shardline.models.encoder import Encoder
 from shardline.models.gdn import GatedDeltaNet
 from shardline.models.mla import Mla
 from shardline.models.mlp import Mlp
 from shardline.models.moe import Moe
+from shardline.models.pooler import Pooler
 from shardline.models.sharding import Shard, split
 from shardline.models.sublayer import Scope, Sublayer
 
@@ -71,6 +73,7 @@ class Names(NamedTuple):
 # Where multimodal checkpoints keep their text model. Which one depends on the transformers version that saved them.
 INNER_TEXT_MODEL = Names.under("model.language_model")
 OUTER_TEXT_MODEL = Names.under("language_model.model", "language_model.lm_head")
+HEADLESS_MODEL = Names("embed_tokens", "layers", "norm")  # As embedding models are saved.
 
 
 class Mtp(NamedTuple):
@@ -115,6 +118,7 @@ class Family(NamedTuple):
     special_keys: tuple[str, ...] = ()  # Keys of the config that it reads, and that other families refuse or ignore.
     mtp: Mtp | None = None
     tool_syntax: str | None = None  # For a chat template that shows none.
+    encoder: Callable[[Fields], Encoder] | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,16 @@ class ModelSpec:
     mtp: Mtp | None
     tool_syntax: str | None
     draft: "DraftSpec | None" = None  # A draft model from another checkpoint: see `with_draft`.
+    encoder: Encoder | None = None
+    pooler: Pooler | None = None  # Of a model that embeds or scores, and so does not generate.
+
+    @property
+    def task(self) -> str:
+        return self.pooler.task if self.pooler else "generate"
+
+    @property
+    def pooled_width(self) -> int:
+        return {"embed": self.hidden, "score": 1}.get(self.task, 0)
 
     @cached_property
     def sublayers(self) -> Counter[Sublayer]:
@@ -174,7 +188,7 @@ class ModelSpec:
         return root._replace(zero_centred_norms=self.zero_centred_norms)
 
     def stored_names(self, stored: Container[str]) -> Names:
-        known = (self.names, Names(), INNER_TEXT_MODEL, OUTER_TEXT_MODEL)
+        known = (self.names, Names(), INNER_TEXT_MODEL, OUTER_TEXT_MODEL, HEADLESS_MODEL)
         return next((names for names in known if f"{names.norm}.weight" in stored), self.names)
 
     def layer_scope(self, root: Scope, index: int) -> Scope:
@@ -189,8 +203,14 @@ class ModelSpec:
 
     def tensors(self, root: Scope, drafts: bool = False) -> Tensors:
         """Those outside the layers. There is no head if the embedding serves as one, or before the last stage."""
+        if self.encoder:
+            return self.encoder.tensors(root, self.task == "score")
         names, stage = self.stored_names(root.inventory.stored), root.shard.stage
         head, name = _head(root, names.head), names.embedding
+        if self.pooler:
+            is_tied = self.tied_embeddings and not root.inventory.holds(head.matrices[0][0])
+            scorer = {"head": self.pooler.head(root, name if is_tied else names.head)} if self.task == "score" else {}
+            return {"embedding": _embedding(root, name), "norm": root.norm(names.norm), **scorer}
         is_tied = self.tied_embeddings and root.inventory.tie_head(f"{name}.weight", head.matrices[0][0])
         if is_tied and root.first_stored(f"{names.head}.weight") and not root.first_stored(f"{name}.weight"):
             name = names.head

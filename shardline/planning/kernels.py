@@ -1,6 +1,6 @@
 """The kernels that a worker would choose. Matmuls are left out: warm-up resolves each shape and size on its own."""
 
-from shardline.kernels import attention, elementwise, gdn, matmul, mla, moe, offload, qk_norm, rows, sampling
+from shardline.kernels import attention, elementwise, encoder, gdn, matmul, mla, moe, offload, qk_norm, rows, sampling
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.platform import Platform
 from shardline.models.attention import Attention
@@ -15,6 +15,11 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
     spec, card, settings = layout.spec, layout.card, layout.settings
     platform = Platform(card.vendor, card.name, card.capability)
     dispatcher = Dispatcher(platform, force_reference=settings.kernels == "reference")
+    if spec.encoder:
+        head_dim = max(each.head_dim for each in spec.sublayers if isinstance(each, Attention))
+        for op in encoder.OPS:
+            dispatcher.resolve(op, head_dim if op is encoder.PACKED_ATTENTION else spec.hidden)
+        return dispatcher.labels()
     itemsize, fp8_cache = 4 if layout.dtype == "float32" else 2, settings.kv_cache_dtype != "auto"
     for op in (*rows.OPS, elementwise.EMBED, elementwise.ADD_RMS_NORM, *matmul.PLAIN_OPS, *matmul.NORMED_OPS):
         dispatcher.resolve(op, spec.hidden)
@@ -42,7 +47,7 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
             for op in (attention.ROPE_AND_CACHE, *qk_norm.OPS * each.norms_span_heads):
                 dispatcher.resolve(op, None)
             dispatcher.resolve(attention.PAGED_ATTENTION, paged)
-    for op in (*([moe.FUSED_MOE] if spec.has(Moe) else []), *sampling.OPS):
+    for op in (*([moe.FUSED_MOE] if spec.has(Moe) else []), *(() if spec.pooler else sampling.OPS)):
         dispatcher.resolve(op, spec.hidden)
     if any(each.pools for each in layout.offloads):
         dispatcher.resolve(offload.FETCH_EXPERTS, None)

@@ -180,7 +180,7 @@ class Layout:
 
     @property
     def kv_tokens(self) -> int:
-        return self.groups.kv_tokens(self.blocks, self.settings.block_size)
+        return 0 if self.spec.encoder else self.groups.kv_tokens(self.blocks, self.settings.block_size)
 
     @property
     def needed_blocks(self) -> int:
@@ -209,6 +209,8 @@ class Layout:
     def _table_bytes(self) -> int:
         """As worker/step/row_state.py and worker/layers/rope.py allocate them, in 32 bits."""
         settings, spec, context = self.settings, self.spec, self.context
+        if spec.encoder:
+            return 0
         row = 2 * spec.vocab + context + len(self.groups.windows) * -(-context // settings.block_size)
         row += MAX_BAD_WORDS * MAX_BAD_WORD_TOKENS
         ropes = {layer.mixer.rope for layer in self.layers if not isinstance(layer.mixer, Recurrent)}
@@ -241,7 +243,7 @@ class Layout:
 
     def _sampler_bytes(self, shard: Shard, tokens: int, eager: bool) -> int:
         rows, verified, vocab = self.settings.max_num_seqs, self._verified_tokens(), self.spec.vocab
-        draws = min(tokens, max(rows, verified))
+        draws = 0 if self.spec.pooler else min(tokens, max(rows, verified))
         filtered = draws if eager else min(draws, max(MOST_GRAPHED_FILTERS, verified))
         gathered = 2 * vocab * self.value_bytes if shard.ranks > 1 else 0
         # Filtering makes two float32 copies of the logits, but one reuses freed memory.

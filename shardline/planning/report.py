@@ -71,7 +71,8 @@ def format_plan(plan: Plan) -> str:
     sections = [[f"{plan.model} on {plan.gpus} x {plan.gpu}, {flags}, {weights}"], _memory_table(plan)]
     if plan.fits:
         each = " in each replica" * (plan.data_parallel_size > 1)
-        sections[-1].append(f"KV cache: {plan.kv_tokens:,} tokens{each}. Longest context: {plan.longest_context:,}.")
+        cache = f"KV cache: {plan.kv_tokens:,} tokens{each}" if plan.kv_tokens else "An encoder has no KV cache"
+        sections[-1].append(f"{cache}. Longest context: {plan.longest_context:,}.")
         versions = {name: [op for op in plan.kernels if plan.kernels[op] == name] for name in plan.kernels.values()}
         sections.append(["Kernels", *(f"  {name}: {', '.join(ops)}" for name, ops in versions.items())])
         if plan.collectives:
@@ -114,6 +115,7 @@ def _collectives(layout: Layout, has_kernels: bool) -> dict[str, str]:
     library = "RCCL" if is_amd else "NCCL"
     obstacles = {
         "--disable-custom-all-reduce": layout.settings.disable_custom_all_reduce,
+        "ours has no LayerNorm": bool(layout.spec.encoder),
         "ours needs NVIDIA GPUs": is_amd,
         f"ours serves at most {GPUS_IN_A_HOST} GPUs": ranks > GPUS_IN_A_HOST,
         "ours needs the Triton kernels": not has_kernels,

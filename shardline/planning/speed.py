@@ -44,6 +44,8 @@ def find_as_fast(layout: Layout) -> tuple[Layout, Speed] | None:
 
 
 def _speed(layout: Layout, name: str) -> Speed | None:
+    if layout.spec.encoder or (layout.spec.pooler and name != "prefill"):
+        return None
     workload, card = WORKLOADS[name], layout.card
     blocks = sum(layout.groups.blocks_for(sum(shape), layout.settings.block_size) for shape in workload.shapes)
     has_room = workload.context <= layout.longest_context and blocks <= layout.blocks

@@ -8,6 +8,18 @@ import grpc
 
 from shardline.errors import ShardlineError
 from shardline.sdk.base import BaseClient, BaseStream, as_error
+from shardline.sdk.pooling import (
+    Embeddings,
+    EmbedOptions,
+    Inputs,
+    RankedDocument,
+    ScoreOptions,
+    Scores,
+    Texts,
+    embed_request,
+    rank,
+    score_request,
+)
 from shardline.sdk.requests import ChatOptions, Messages, Options, TokenizeOptions, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.v1 import inference_pb2 as pb
@@ -76,6 +88,19 @@ class AsyncClient(BaseClient[AsyncStream]):
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         await self._let_earlier_leave()
         return await _join(self.stream_chat(messages, **options))
+
+    async def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Embeddings:
+        request = embed_request(inputs, options)
+        return Embeddings.from_proto(await self._ask(self._stub.Embed, request, options.get("timeout")))
+
+    async def score(self, queries: Texts, documents: Texts, **options: Unpack[ScoreOptions]) -> Scores:
+        request = score_request(queries, documents, options)
+        return Scores.from_proto(await self._ask(self._stub.Score, request, options.get("timeout")))
+
+    async def rerank(
+        self, query: str, documents: Texts, top_n: int | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[RankedDocument]:
+        return rank(await self.score(query, documents, **options), documents, top_n)
 
     async def tokenize(self, prompt: str | Messages, **options: Unpack[TokenizeOptions]) -> list[int]:
         return list(

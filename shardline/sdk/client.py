@@ -8,6 +8,18 @@ import grpc
 
 from shardline.sdk.base import BaseClient, BaseStream, as_error
 from shardline.sdk.interrupts import ReadAhead, start_in_background, uninterrupted
+from shardline.sdk.pooling import (
+    Embeddings,
+    EmbedOptions,
+    Inputs,
+    RankedDocument,
+    ScoreOptions,
+    Scores,
+    Texts,
+    embed_request,
+    rank,
+    score_request,
+)
 from shardline.sdk.requests import ChatOptions, Messages, Options, TokenizeOptions, detokenize_request, tokenize_request
 from shardline.sdk.results import Chunk, Generation, ModelInfo
 from shardline.sdk.resuming import ResumableCall
@@ -64,6 +76,20 @@ class Client(BaseClient[Stream]):
         """Answer messages such as [{"role": "user", "content": "Hello"}]."""
         with self.stream_chat(messages, **options) as stream:
             return Generation.from_chunks(list(stream))
+
+    def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """Embed a text, or each of a list of texts or of lists of token ids."""
+        return Embeddings.from_proto(self._ask("Embed", embed_request(inputs, options), options.get("timeout")))
+
+    def score(self, queries: Texts, documents: Texts, **options: Unpack[ScoreOptions]) -> Scores:
+        """Score each document against one query, or against a query of its own."""
+        return Scores.from_proto(self._ask("Score", score_request(queries, documents, options), options.get("timeout")))
+
+    def rerank(
+        self, query: str, documents: Texts, top_n: int | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[RankedDocument]:
+        """The documents, or the `top_n`, best first."""
+        return rank(self.score(query, documents, **options), documents, top_n)
 
     def tokenize(self, prompt: str | Messages, **options: Unpack[TokenizeOptions]) -> list[int]:
         """The token ids that the model would be given for a text or a chat."""

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict, TypeVar
 
+from google.protobuf.message import Message
+
 from shardline.contracts.rpc import MAX_REQUEST_BYTES
 from shardline.errors import InvalidRequestError
 from shardline.v1 import inference_pb2 as pb
@@ -13,7 +15,7 @@ from shardline.v1 import inference_pb2 as pb
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
-_Request = TypeVar("_Request", pb.GenerateRequest, pb.TokenizeRequest, pb.DetokenizeRequest)
+_Request = TypeVar("_Request", bound=Message)
 
 
 class Options(TypedDict, total=False):
@@ -67,7 +69,7 @@ class TokenizeOptions(TypedDict, total=False):
 
 
 def plain_prompt(prompt: str | Sequence[int]) -> pb.Prompt:
-    with _blaming("prompt", prompt):
+    with blaming("prompt", prompt):
         if isinstance(prompt, str):
             return pb.Prompt(text=prompt)
         if isinstance(prompt, bytes | bytearray):  # These would pass for token ids.
@@ -76,7 +78,7 @@ def plain_prompt(prompt: str | Sequence[int]) -> pb.Prompt:
 
 
 def chat_prompt(messages: Messages, options: Mapping[str, Any]) -> pb.Prompt:
-    with _blaming("messages", messages):
+    with blaming("messages", messages):
         if not all(isinstance(message, Mapping) for message in messages):
             raise TypeError('it must be a list such as [{"role": "user", "content": "Hello"}]')
         prompt = pb.Prompt(chat=pb.Chat(messages=[_message(message) for message in messages]))
@@ -84,7 +86,7 @@ def chat_prompt(messages: Messages, options: Mapping[str, Any]) -> pb.Prompt:
     for name, value in options.items():
         if value is None or name in Options.__annotations__ or name not in ChatOptions.__annotations__:
             continue
-        with _blaming(name, value):
+        with blaming(name, value):
             if name == "chat_template_kwargs":
                 chat.template_kwargs_json = json.dumps(dict(value))
             elif name == "tools":
@@ -123,8 +125,8 @@ def _function_of(holder: object) -> Mapping[str, Any]:
 def generate_request(prompt: pb.Prompt, options: Options) -> pb.GenerateRequest:
     request = pb.GenerateRequest()
     request.prompt.CopyFrom(prompt)  # The constructor would encode and parse it.
-    for name, value in _given(options, ChatOptions if prompt.HasField("chat") else Options):
-        with _blaming(name, value):
+    for name, value in given_options(options, ChatOptions if prompt.HasField("chat") else Options):
+        with blaming(name, value):
             if name == "add_special_tokens":
                 request.prompt.add_special_tokens = value
             elif name == "structured_outputs":
@@ -132,7 +134,7 @@ def generate_request(prompt: pb.Prompt, options: Options) -> pb.GenerateRequest:
             elif name in pb.GenerateOptions.DESCRIPTOR.fields_by_name:
                 given: Any = [value] if name == "stop" and isinstance(value, str) else value
                 request.options.MergeFrom(pb.GenerateOptions(**{name: given}))
-    return _within_limit(request)
+    return within_limit(request)
 
 
 def _structured_outputs(**given: Any) -> pb.StructuredOutputs:
@@ -144,35 +146,35 @@ def _structured_outputs(**given: Any) -> pb.StructuredOutputs:
 
 
 def tokenize_request(prompt: str | Messages, options: TokenizeOptions) -> pb.TokenizeRequest:
-    given = dict(_given(options, TokenizeOptions))
+    given = dict(given_options(options, TokenizeOptions))
     message = plain_prompt(prompt) if isinstance(prompt, str) else chat_prompt(prompt, given)
     if (name := "add_special_tokens") in given:
-        with _blaming(name, given[name]):
+        with blaming(name, given[name]):
             message.add_special_tokens = given[name]
-    return _within_limit(pb.TokenizeRequest(prompt=message))
+    return within_limit(pb.TokenizeRequest(prompt=message))
 
 
 def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
-    with _blaming("token_ids", token_ids):
-        return _within_limit(pb.DetokenizeRequest(token_ids=list(token_ids)))
+    with blaming("token_ids", token_ids):
+        return within_limit(pb.DetokenizeRequest(token_ids=list(token_ids)))
 
 
-def _given(options: Mapping[str, Any], known: type) -> list[tuple[str, Any]]:
+def given_options(options: Mapping[str, Any], known: type) -> list[tuple[str, Any]]:
     """The options that are not None. `known` is the TypedDict that they must belong to."""
     if unknown := [name for name in options if name not in known.__annotations__]:
         raise TypeError(f"Unknown option {unknown[0]!r}; the options are {', '.join(known.__annotations__)}.")
     return [(name, value) for name, value in options.items() if value is not None]
 
 
-def _within_limit(request: _Request) -> _Request:
+def within_limit(request: _Request, field: str = "prompt") -> _Request:
     # gRPC would refuse it with the status that also means "the queue is full", which invites retries.
     if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
-        raise InvalidRequestError(f"The request has {size} bytes; the limit is {MAX_REQUEST_BYTES}.", "prompt")
+        raise InvalidRequestError(f"The request has {size} bytes; the limit is {MAX_REQUEST_BYTES}.", field)
     return request
 
 
 @contextmanager
-def _blaming(name: str, value: object) -> Iterator[None]:
+def blaming(name: str, value: object) -> Iterator[None]:
     """Turn a type error into an InvalidRequestError that names the argument, as protobuf's errors do not."""
     try:
         yield

@@ -140,6 +140,7 @@ class ModelInfo:
     eos_token_ids: list[int]
     has_tokenizer: bool
     has_chat_template: bool
+    task: str = "generate"  # Or "embed" or "score".
 
     @classmethod
     def from_proto(cls, response: pb.ModelInfoResponse) -> Self:
@@ -151,4 +152,5 @@ class ModelInfo:
             list(response.eos_token_ids),
             response.has_tokenizer,
             response.has_chat_template,
+            response.task or "generate",
         )

@@ -39,6 +39,16 @@ class InferenceStub:
                 request_serializer=shardline_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=shardline_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/shardline.v1.Inference/Embed',
+                request_serializer=shardline_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=shardline_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/shardline.v1.Inference/Score',
+                request_serializer=shardline_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=shardline_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/shardline.v1.Inference/Tokenize',
                 request_serializer=shardline_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -62,6 +72,20 @@ class InferenceServicer:
     def Generate(self, request, context):
         """Streams the reply to one prompt, or its n replies interleaved.
         Cancelling the call, or passing its deadline, aborts the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """For a model whose task is embed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """A reranker's scores, or the cosine similarities of an embedding model's vectors.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,6 +117,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=shardline_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=shardline_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=shardline_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=shardline_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=shardline_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=shardline_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -137,6 +171,60 @@ class Inference:
             '/shardline.v1.Inference/Generate',
             shardline_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             shardline_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Inference/Embed',
+            shardline_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            shardline_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Inference/Score',
+            shardline_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            shardline_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -325,7 +325,7 @@ class Compiled(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher", "state_blocks", "allowed_token_ids", "bad_words")
+    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher", "state_blocks", "allowed_token_ids", "bad_words", "second_segment")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -354,6 +354,7 @@ class NewRow(_message.Message):
     STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
     row: int
     tokens: bytes
     prompt_length: int
@@ -375,10 +376,11 @@ class NewRow(_message.Message):
     state_blocks: bytes
     allowed_token_ids: bytes
     bad_words: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ..., state_blocks: _Optional[bytes] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    second_segment: int
+    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ..., state_blocks: _Optional[bytes] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[bytes]] = ..., second_segment: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("step_id", "tokens", "logprob_ids", "logprobs", "busy_seconds", "experts_chosen", "expert_routings", "prompt_logprob_ids", "prompt_logprobs", "grammar_failures")
+    __slots__ = ("step_id", "tokens", "logprob_ids", "logprobs", "busy_seconds", "experts_chosen", "expert_routings", "prompt_logprob_ids", "prompt_logprobs", "grammar_failures", "pooled")
     class GrammarFailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -396,6 +398,7 @@ class StepResult(_message.Message):
     PROMPT_LOGPROB_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     tokens: bytes
     logprob_ids: bytes
@@ -406,7 +409,8 @@ class StepResult(_message.Message):
     prompt_logprob_ids: bytes
     prompt_logprobs: bytes
     grammar_failures: _containers.ScalarMap[int, str]
-    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprob_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., busy_seconds: _Optional[float] = ..., experts_chosen: _Optional[int] = ..., expert_routings: _Optional[int] = ..., prompt_logprob_ids: _Optional[bytes] = ..., prompt_logprobs: _Optional[bytes] = ..., grammar_failures: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprob_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., busy_seconds: _Optional[float] = ..., experts_chosen: _Optional[int] = ..., expert_routings: _Optional[int] = ..., prompt_logprob_ids: _Optional[bytes] = ..., prompt_logprobs: _Optional[bytes] = ..., grammar_failures: _Optional[_Mapping[int, str]] = ..., pooled: _Optional[bytes] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("finished_step_id", "busy_seconds", "progress")

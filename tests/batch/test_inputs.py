@@ -99,7 +99,7 @@ def test_bad_json_rows_give_their_lines_and_the_rest_go_on(tmp_path):
         "",
         "[1]",
         {"id": "c"},
-        {"id": "d", "url": "/v1/embeddings", "body": {}},
+        {"id": "d", "url": "/v1/moderations", "body": {}},
         {"id": "e", "prompt": "1", "messages": HELLO},
         {"id": "a", "prompt": "2"},
         {"id": ["f"], "prompt": "1"},
@@ -238,3 +238,21 @@ def test_the_url_decides_between_a_body_and_a_prompt(tmp_path):
 def test_a_binary_id_is_not_turned_into_its_repr(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"id": [b"a"], "prompt": ["Hi"]}), tmp_path / "in.parquet")
     assert read(tmp_path / "in.parquet") == [(None, "invalid_row", 1)]
+
+
+def test_rows_to_embed_or_rerank(tmp_path):
+    text = "Export\nID,Input,dimensions,truncate_prompt_tokens\na,007,64,-1\n"
+    body = {"model": "m", "input": "007", "dimensions": 64, "truncate_prompt_tokens": -1}
+    assert read(write(tmp_path / "in.csv", text), max_tokens=5) == [("a", "/v1/embeddings", body)]
+    text = 'query,documents,instruction\n1,"[""a"", ""b""]",2\n1,[draft] 12,\n'
+    assert [row[1:] for row in read(write(tmp_path / "in.csv", text))] == [
+        ("/v1/rerank", {"model": "m", "query": "1", "documents": ["a", "b"], "instruction": "2"}),
+        ("/v1/rerank", {"model": "m", "query": "1", "documents": "[draft] 12"}),
+    ]
+    pyarrow.parquet.write_table(pyarrow.table({"input": [[5, 6]], "seed": [1]}), tmp_path / "in.parquet")
+    assert read(tmp_path / "in.parquet") == [("row-1", "/v1/embeddings", {"model": "m", "input": [5, 6]})]
+
+
+def test_a_table_of_prompts_ignores_the_columns_of_pooling(tmp_path):
+    text = "Input\nprompt,input,input,query,dimensions\nHi,a,b,c,3\n"
+    assert read(write(tmp_path / "in.csv", text)) == [("row-1", COMPLETIONS, {"model": "m", "prompt": "Hi"})]

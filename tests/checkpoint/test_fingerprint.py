@@ -52,7 +52,7 @@ def test_a_write_between_joining_and_loading_is_noticed(tmp_path):
     (save(tmp_path) / "config.json").write_text("{}")
     os.utime(tmp_path / "model.safetensors", (0, 0))
     prepared = Prepared(config_digest=config_digest(tmp_path), files_stamp=files_stamp(tmp_path))
-    candidate = Candidate(tmp_path, None, prepared)
+    candidate = Candidate(tmp_path, None, prepared, None)
     candidate.check_unchanged()
     with (tmp_path / "model.safetensors").open("r+b") as file:
         file.seek(100_001)

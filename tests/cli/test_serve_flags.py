@@ -152,6 +152,7 @@ def test_workers_are_told_exactly_the_settings_that_they_read():
         file.read_text() for file in [*root.glob("worker/**/*.py"), *root.glob("shardline/*/defaults.py")]
     )
     sources = sources.replace("settings.speculation", "settings.speculative_config")  # Its parsed form.
+    sources = sources.replace("settings.pooling", "settings.runner settings.convert settings.pooler_config")
     read = set(re.findall(r"settings\.(\w+)", sources)) & {field.name for field in fields(Settings)}
     assert read - {"model"} == json.loads(Settings("org/model").for_workers()).keys()
 

@@ -90,7 +90,7 @@ def flags_of(command, line):
         ("m --allowed-origins http://[::1]:80 app://x", {"allowed_origins": ["http://[::1]:80", "app://x"]}),
         ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("m --load-format runai_streamer --guided-decoding-backend xgrammar", {"load_format": "safetensors"}),
-        ("m --tokenizer m/ -pp 1 --task generate --no-enable-lora --kv-transfer-config {}", {}),
+        ("m --tokenizer m/ -pp 1 --task auto --no-enable-lora --kv-transfer-config {}", {}),
         ("m --cpu-offload-gb 0", {"cpu_offload_gb": 0}),
         ("m -dp 2 -dpl 2 --revision r --tokenizer-revision r", {"data_parallel_size": 2, "revision": "r"}),
     ],
@@ -127,7 +127,7 @@ def test_generation_keys_that_vllm_drops_are_dropped_aloud(notes):
     ("line", "message"),
     [
         ("m -pcp 2", "^--prefill-context-parallel-size 2 is not supported. Use --tensor-parallel-size"),
-        ("m --enable-lora --lora-modules a=b c=d --task embed", "^--enable-lora, --lora-modules are .*\n--task embed"),
+        ("m --enable-lora --lora-modules a=b c=d --uds x", "^--enable-lora, --lora-modules are .*\n--uds is"),
         ("m --tokenizer other", "^--tokenizer is not supported"),
         ("m --kv-transfer-config.kv_role kv_both", "^--kv-transfer-config is not supported"),
         ("m --structured-outputs-config.disable_any_whitespace true", "^--structured-outputs-config is not"),

@@ -93,7 +93,9 @@ class Group:
         """Call after queueing a step. The check that it returns must pass before the step's tokens are sent."""
         return self._peers.watch() if self._peers else lambda: None
 
-    def all_reduce(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Norm | None]:
+    def all_reduce(
+        self, x: Tensor, residual: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None, Norm | None]:
         """All-reduce x, perhaps in place. Returns x, the residual, and the norm if it is still to be applied.
 
         Our own kernel also adds the residual and applies the norm. After NCCL or gloo, the next op fuses them.
@@ -101,7 +103,7 @@ class Group:
         self._sums += 1
         if self.gpu_progress:
             self.gpu_progress.note_all_reduce(x)
-        if self._peers and (algorithm := self._table.algorithm(len(x))):
+        if norm and self._peers and (algorithm := self._table.algorithm(len(x))):
             assert x.shape[1] == self._info.hidden and x.dtype == self._info.dtype
             return *self._peers.reduce_add_norm(x, residual, norm, algorithm), None
         if self.size > 1:

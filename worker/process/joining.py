@@ -13,6 +13,7 @@ from shardline.config.settings import Device, Settings
 from shardline.contracts.worker import RankOptions
 from shardline.errors import ConfigError
 from shardline.models.families import load_model_spec
+from shardline.models.spec import ModelSpec
 from shardline.system import ports
 from shardline.system.process import installed_version
 from shardline.v1.worker_pb2 import Model, Prepared
@@ -26,6 +27,7 @@ class Candidate:
     folder: Path
     listener: socket.socket
     prepared: Prepared
+    spec: ModelSpec
 
     def check_unchanged(self) -> None:
         """Call it after loading. A rank may have waited long for its gang since its checkpoint was accepted."""
@@ -54,7 +56,7 @@ def find_draft(link: CoordinatorLink, settings: Settings) -> Settings:
 def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
-    spec = load_model_spec(folder, settings.hf_overrides, settings.quantization)
+    spec = load_model_spec(folder, settings.hf_overrides, settings.quantization, settings.pooling)
     listener = _listen(link.options, settings.gang_size)
     host, port = listener.getsockname()[:2]
     prepared = Prepared(
@@ -66,7 +68,7 @@ def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type
         host=socket.gethostname(),
         kind=f"{device_type}, shardline {installed_version('shardline') or 'from source'}",
     )
-    return Candidate(folder, listener, prepared)
+    return Candidate(folder, listener, prepared, spec)
 
 
 def _find_checkpoint(link: CoordinatorLink, model: Model, has_weights: bool) -> Path:

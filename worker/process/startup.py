@@ -42,7 +42,9 @@ class Startup:
     def __init__(self, settings: Settings, folder: Path, rank: int, slot: int, slots: int) -> None:
         """`rank` is its place in the gang, and `slot` among this host's ranks."""
         self._settings, self._folder, self._slots = settings, folder, slots
-        self._spec = spec = with_draft(load_model_spec(folder, settings.hf_overrides, settings.quantization), settings)
+        self._spec = spec = with_draft(
+            load_model_spec(folder, settings.hf_overrides, settings.quantization, settings.pooling), settings
+        )
         self._context = defaults.context_length(settings, spec)
         with explaining_out_of_memory():  # A full GPU has no room even for a context.
             self.device = claim_device(settings.device, slot, slots)

@@ -13,12 +13,15 @@ from shardline.v1.worker_pb2 import Step, StepResult
 class PendingResult:
     """A step's outputs, on their way to pinned host memory."""
 
-    def __init__(self, step: Step, draws: int, logprobs: bool, on_gpu: bool) -> None:
+    def __init__(self, step: Step, draws: int, logprobs: bool, on_gpu: bool, pooled_width: int = 0) -> None:
         self._step_id, self._draws, self._on_gpu = step.id, draws, on_gpu
         shape = (step.repeat, draws)
         self._drawn = [torch.empty(shape, dtype=torch.int32, pin_memory=on_gpu)]
         for dtype in (torch.int32, torch.float32) if logprobs else ():
             self._drawn.append(torch.empty(*shape, 1 + MAX_TOP_LOGPROBS, dtype=dtype, pin_memory=on_gpu))
+        self._names = ("tokens", "pooled") if pooled_width else ("tokens", "logprob_ids", "logprobs")
+        if pooled_width:
+            self._drawn.append(torch.empty(*shape, pooled_width, dtype=torch.float32, pin_memory=on_gpu))
         self._scores: list[Tensor] = []
         self.grammar_failures: dict[int, str] = {}
         self._expert_usage: Tensor | None = None
@@ -44,7 +47,7 @@ class PendingResult:
             self._end.synchronize()
             seconds = self._start.elapsed_time(self._end) / 1000
         arrays = [
-            *zip(("tokens", "logprob_ids", "logprobs"), self._drawn, strict=False),
+            *zip(self._names, self._drawn, strict=False),
             *zip(("prompt_logprob_ids", "prompt_logprobs"), self._scores, strict=False),
         ]
         packed = {name: buffer.numpy().tobytes() for name, buffer in arrays}

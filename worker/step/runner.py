@@ -21,6 +21,7 @@ from shardline.worker.speculation.methods import new_drafter
 from shardline.worker.step.graphs import Graphed, bucket_for
 from shardline.worker.step.masks import Masks
 from shardline.worker.step.matchers import Matchers
+from shardline.worker.step.pooling import LastTokenPooler
 from shardline.worker.step.results import PendingResult
 from shardline.worker.step.row_state import Ints, RowState
 from shardline.worker.step.sampler import Sampler, SampleShape
@@ -57,6 +58,8 @@ class Runner:
         self.matchers = Matchers(threads=max(1, cores * 3 // 4))  # The coordinator may be on this host too.
         self._masks = Masks(self._state.table, self.width, self.matchers)
         self.sampler = Sampler(build, model.head, self._state)
+        pooler, self._pooled_width = build.spec.pooler, build.spec.pooled_width
+        self.pooler = LastTokenPooler(pooler, model.head, self._state) if pooler else None
         self.drafter: Drafter | None = None
         if speculation and build.shard.stage.is_last:
             parts = (self._state, self.sampler, self.pool)
@@ -91,7 +94,7 @@ class Runner:
         if step.copies:
             self.copy_blocks(step.copies)
         logprobs = bool(self._state.wants_logprobs[rows].any())
-        result = PendingResult(step, len(rows) * width, logprobs, self.hidden.is_cuda)
+        result = PendingResult(step, len(rows) * width, logprobs, self.hidden.is_cuda, self._pooled_width)
         entries = bucket_for(len(rows), buckets) or len(rows)
         forward = self._chunked_shape(rows, counts) if step.token_counts else decode_shape(entries, width)
         sample = SampleShape(entries, bool(self._state.wants_whole_vocabulary[rows].any()), width)
@@ -114,7 +117,7 @@ class Runner:
     def padded_chunks(self, tokens: int) -> ForwardShape:
         """The shape of the graph for steps with prompt chunks, at one of the token buckets."""
         # Each chunk that is allowed for adds idle programs to the prefill kernel's grid.
-        return ForwardShape(tokens, min(tokens, self.max_entries), max(16, tokens // 128))
+        return ForwardShape(tokens, min(tokens, self.max_entries), max(16, tokens // (8 if self.pooler else 128)))
 
     def run_forward(self, shape: ForwardShape, all_tokens: bool = False) -> None:
         self._run_model(shape, all_tokens or self._needs_all_tokens or shape.tokens <= SMALL_M_TOKENS)
@@ -156,6 +159,8 @@ class Runner:
 
     def _run_sample(self, shape: SampleShape) -> tuple[Tensor, ...]:
         hidden = self.hidden[: shape.entries * shape.width]
+        if self.pooler:
+            return self.pooler.pool(hidden)
         if self.drafter is None or shape.width == 1:
             return self.sampler.sample(hidden, shape)
         verified = decode_shape(shape.entries, shape.width)

@@ -28,6 +28,8 @@ def warm_up(runner: Runner) -> None:
         _forward(runner, shape, all_tokens=True)  # As for prompt logprobs: the last layer may be unlike the rest.
         for each in _sample_shapes(shape):
             runner.sample(each)
+        if runner.pooler:
+            continue
         padding = Scoring(next_tokens=np.full(min(tokens, SCORED_AT_ONCE), NO_TOKEN, np.int32).tobytes())
         runner.sampler.prompt_logprobs(runner.hidden.new_zeros(tokens, runner.hidden.shape[1]), [padding])
     for rows in sorted({min(size, runner.max_speculating) for size in (8, *sizes)} - {0}, reverse=True):

@@ -77,7 +77,9 @@ def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[
 class NoCollectives(Group):
     """One rank of a gang, run alone. Its own shard stands in for every all-reduce and all-gather."""
 
-    def all_reduce(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None, Norm | None]:
+    def all_reduce(
+        self, x: Tensor, residual: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None, Norm | None]:
         return x, residual, norm
 
     def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:

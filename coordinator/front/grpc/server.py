@@ -27,7 +27,9 @@ from shardline.coordinator.front.grpc.messages import (
     read_prompt,
     write_response,
 )
+from shardline.coordinator.front.grpc.pooling import read_embed, read_score, write_pooled
 from shardline.coordinator.front.grpc.resume import resume_jobs
+from shardline.coordinator.front.pooling.answer import pool, prepare
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest, read_request
 from shardline.coordinator.front.service import BYTES_PER_LOGPROB, Backend, Service
@@ -61,6 +63,8 @@ def create_server(service: Service) -> grpc.aio.Server:
     )
     methods: dict[str, _Method] = {
         "Generate": _generate,
+        "Embed": partial(_pool, read_embed),
+        "Score": partial(_pool, read_score),
         "Tokenize": partial(_answer_aside, _tokenize),
         "Detokenize": partial(_answer_aside, _detokenize),
         "ModelInfo": _model_info,
@@ -167,6 +171,15 @@ async def _submit(service: Service, call: Call, data: bytes) -> tuple[Reply, lis
     return await service.submit(generation, list(unfinished.values()), call), list(unfinished)
 
 
+async def _pool(read: Callable[[bytes], Any], service: Service, call: Call, context: "Context[Any, Any]") -> None:
+    data = await _read(context)
+    async with service.preparing() as hold:
+        hold(len(data))
+        prepared = await prepare(service, len(data), partial(read, data))
+    pooled = await pool(service, call, prepared)
+    await _write(context, await service.run_aside(pooled.values.size // 8, partial(write_pooled, pooled)))
+
+
 async def _answer_aside(
     answer: Callable[[bytes, Backend], bytes], service: Service, call: Call, context: "Context[Any, Any]"
 ) -> None:
@@ -188,6 +201,7 @@ async def _model_info(service: Service, call: Call, context: "Context[Any, Any]"
         eos_token_ids=sorted(backend.model.eos_token_ids),
         has_tokenizer=backend.model.tokenizer is not None,
         has_chat_template=backend.model.template is not None,
+        task=backend.model.spec.task,
     )
     await _write(context, info)
 

@@ -2,17 +2,11 @@
 
 from shardline.errors import InvalidRequestError
 
-_ONLY_TEXT = "This server only generates text."
-
 # What each group is, what to do instead, and its paths. A path covers those below it.
 MISSING_ROUTES = (
-    ("embeddings and classification", _ONLY_TEXT, ("/v1/embeddings", "/v2/embed", "/pooling", "/classify")),
-    (
-        "scoring and reranking",
-        "To score a text, use 'echo' and 'logprobs' on /v1/completions.",
-        ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/generative_scoring"),
-    ),
-    ("audio", _ONLY_TEXT, ("/v1/audio", "/v1/realtime")),
+    ("other kinds of pooling", "Use /v1/embeddings or /v1/score.", ("/v2/embed", "/pooling", "/classify")),
+    ("generative scoring", "To score a text, use 'echo' and 'logprobs' on /v1/completions.", ("/generative_scoring",)),
+    ("audio", "Send text instead.", ("/v1/audio", "/v1/realtime")),
     ("stored conversations", "Use 'previous_response_id' on /v1/responses.", ("/v1/conversations",)),
     ("SageMaker's routes", "Use /v1/chat/completions and /health.", ("/invocations", "/ping")),
     (

@@ -12,6 +12,8 @@ from shardline.coordinator.front.anthropic import request as anthropic
 from shardline.coordinator.front.chat_prompt import ChatFields
 from shardline.coordinator.front.http.operator_routes import ProfileQuery
 from shardline.coordinator.front.openai import request
+from shardline.coordinator.front.pooling.request import EmbeddingRequest, RerankRequest, ScoreRequest
+from shardline.coordinator.front.pooling.routes import RERANK_PATHS, SCORE_PATHS
 from shardline.coordinator.front.responses.request import ECHOED, RESPONSES_MODELS, ResponsesFields
 from shardline.system.process import installed_version
 
@@ -103,6 +105,22 @@ def _reply_models() -> list[Any]:
     ]
 
 
+def _pooling_reply_models() -> list[Any]:
+    details = _model("PromptTokensDetails", {"cached_tokens": int})
+    usage = _model("PoolingUsage", {"prompt_tokens": int, "total_tokens": int, "prompt_tokens_details": details})
+    vector = _model("Embedding", {"object": Literal["embedding"], "index": int, "embedding": list[float] | str})
+    score = _model("Score", {"object": Literal["score"], "index": int, "score": float})
+    text = _model("RankedText", {"text": str})
+    ranked = _model("RankedDocument", {"index": int, "relevance_score": float}, document=text)
+    bodies: dict[str, Schema] = {
+        "Embeddings": {"object": Literal["list"], "data": _list(vector)},
+        "Scores": {"object": Literal["list"], "data": _list(score)},
+        "Ranking": {"results": _list(ranked)},
+    }
+    common = {"id": str, "created": int, "model": str, "usage": usage}
+    return [_model(title, common | body, system_fingerprint=str) for title, body in bodies.items()]
+
+
 def _anthropic_reply_models() -> list[Any]:
     thinking = _model("ThinkingReplyBlock", {"type": Literal["thinking"], "thinking": str, "signature": str})
     counts = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
@@ -132,12 +150,15 @@ def _schemas(model_names: tuple[str, ...]) -> Schema:
         "ResponsesRequest": RESPONSES_MODELS,
         "MessagesRequest": anthropic.MessagesRequest,
         "CountTokensRequest": anthropic.CountTokensRequest,
+        "EmbeddingsRequest": EmbeddingRequest,
+        "RankingRequest": RerankRequest,
+        "ScoresRequest": ScoreRequest,
         "TokenizeTextRequest": request.TokenizeText,
         "TokenizeChatRequest": (request.TokenizeChat, ChatFields),
         "DetokenizeRequest": request.DetokenizeRequest,
     }
     models = [create_model(name, __base__=bases) for name, bases in bodies.items()] + _reply_models()
-    models += _anthropic_reply_models()
+    models += _anthropic_reply_models() + _pooling_reply_models()
     schemas: Schema = models_json_schema(
         [(model, "validation") for model in models], ref_template=_REFERENCE, schema_generator=_NullMeansAbsent
     )[1]["$defs"]
@@ -198,6 +219,9 @@ def document(model_names: Sequence[str]) -> Schema:
         "/v1/messages/count_tokens": _operation(
             "The length of such a prompt.", _json(_named("TokenCount")), "CountTokensRequest", "MessagesError"
         ),
+        "/v1/embeddings": _operation("Embeddings of texts.", _json(_named("Embeddings")), "EmbeddingsRequest"),
+        **dict.fromkeys(RERANK_PATHS, _operation("Documents, best first.", _json(_named("Ranking")), "RankingRequest")),
+        **dict.fromkeys(SCORE_PATHS, _operation("Scores of pairs of texts.", _json(_named("Scores")), "ScoresRequest")),
         "/tokenize": _operation("The token ids of a prompt or a chat.", _json(_named("Tokens")), "TokenizeRequest"),
         "/detokenize": _operation("The text of token ids.", _json(_named("Text")), "DetokenizeRequest"),
         "/profile": _operation("A Chrome trace of one rank.", {"application/gzip": {}}, parameters=trace),

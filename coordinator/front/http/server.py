@@ -15,6 +15,7 @@ from shardline.coordinator.front.http.errors import ShortProtocolErrors, error_r
 from shardline.coordinator.front.http.operator_routes import OperatorRoutes
 from shardline.coordinator.front.metrics import CLIENT_CLOSED
 from shardline.coordinator.front.openai.routes import OpenAIRoutes
+from shardline.coordinator.front.pooling.routes import pooling_routes
 from shardline.coordinator.front.responses.routes import ResponsesRoutes
 from shardline.coordinator.front.service import Service
 
@@ -43,6 +44,7 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
             web.delete("/v1/responses/{id}", responses.delete),
             web.post("/v1/messages", anthropic.messages),
             web.post("/v1/messages/count_tokens", anthropic.count_tokens),
+            *pooling_routes(service),
             web.post("/tokenize", routes.tokenize),
             web.post("/detokenize", routes.detokenize),
             web.get("/v1/models", routes.models),

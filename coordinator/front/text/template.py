@@ -79,6 +79,10 @@ class ChatTemplate:
                 refusals.append(str(refusal))
         raise InvalidRequestError(refusals[0], "messages")
 
+    def render_as_given(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> ChatText:
+        """For messages that are no chat, such as a reranker's query and document."""
+        return ChatText.from_marked(self._render(messages, variables))
+
     def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{_PROBE} "}]
         text, found, rest = self._render(messages, {**variables, "add_generation_prompt": False}).rpartition(_PROBE)

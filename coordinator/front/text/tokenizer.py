@@ -103,6 +103,28 @@ class Tokenizer:
         bos = [] if token_ids[:1] == self._configured_bos else self._configured_bos
         return bos + self._before + token_ids + self._after
 
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """As `encode` without special tokens or the cache, on all cores."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [
+            self._chats.guard(text, each.ids, None) if isinstance(text, ChatText) else each.ids
+            for text, each in zip(texts, encodings, strict=True)
+        ]
+
+    @cached_property
+    def around_text(self) -> tuple[list[int], list[int]]:
+        """The special tokens before and after a text to embed."""
+        adds_eos = self._config.get("add_eos_token") and self.eos_token_id is not None and not self._after
+        return self._configured_bos + self._before, [self.eos_token_id or 0] if adds_eos else self._after
+
+    @cached_property
+    def around_pair(self) -> tuple[list[int], list[int], list[int], bool]:
+        """The special tokens before, between and after two texts, and whether the second has token type 1."""
+        pair = self._backend.encode("a", "a")
+        first, second = ([at for at, each in enumerate(pair.sequence_ids) if each == text] for text in (0, 1))
+        ids, is_typed = pair.ids, bool(pair.type_ids[second[0]])
+        return ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :], is_typed
+
     def surely_exceeds(self, text: str, limit: int, owner: bytes | None = None) -> bool:
         """Whether the text has over `limit` tokens, at a cost bounded by `limit`. False may also mean barely over."""
         if len(text) > limit * self.longest_token_length:
@@ -185,7 +207,10 @@ class _ChatEncoder:
         self._never_text = {token_id: token for token, token_id in controls.items() if token != unknown}
 
     def encode(self, chat: ChatText, owner: bytes | None) -> list[int]:
-        token_ids = self._cache.encode(self._backend, chat, owner)
+        return self.guard(chat, self._cache.encode(self._backend, chat, owner), owner)
+
+    def guard(self, chat: ChatText, token_ids: list[int], owner: bytes | None) -> list[int]:
+        """The chat's plain `token_ids`, unless its text spells a control token."""
         written = [self._controls.get(token) for token in chat.pieces()[1::2]]
         if [token_id for token_id in token_ids if token_id in self._control_ids] == written:
             return token_ids  # As nearly always, and exactly as transformers has it.

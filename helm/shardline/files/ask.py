@@ -1,4 +1,4 @@
-"""`helm test`: get a completion through the Service, and check that keys, if there are any, are enforced."""
+"""`helm test`: get an answer through the Service, and check that keys, if there are any, are enforced."""
 
 import asyncio
 import os
@@ -25,11 +25,19 @@ async def main() -> None:
                     sys.exit(f"A request with no key got {reply.status}, not 401. Is the key's Secret empty?")
         # A token id, which works without a tokenizer too.
         request = {"prompt": [1], "max_tokens": 8, "temperature": 0}
-        async with session.post("/v1/completions", json=request, headers=headers, **options) as reply:
-            text = await reply.text()
-            if reply.status != 200:
-                sys.exit(f"The completion failed with {reply.status}: {text}")
-            print(text)
+        asked = {
+            "/v1/completions": request,
+            "/v1/embeddings": {"input": [1], "dimensions": 8},
+            "/v1/score": {"queries": "Hello", "documents": "Hi"},
+        }
+        for route, body in asked.items():
+            async with session.post(route, json=body, headers=headers, **options) as reply:
+                text = await reply.text()
+            if reply.status != 400 or '"param": "model"' not in text:  # Or else the model has another task.
+                break
+        if reply.status != 200:
+            sys.exit(f"The request to {route} failed with {reply.status}: {text}")
+        print(text)
 
 
 try:

@@ -12,7 +12,10 @@ from typing import Any
 from shardline.checkpoint.config_fields import Fields, parse_token_ids
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
 from shardline.checkpoint.quantization import apply_quantization_flag, read_quantization
+from shardline.config.pooling import AUTO_POOLING, PoolingFlags
 from shardline.errors import ConfigError
+from shardline.models.encoder import Encoder
+from shardline.models.pooler import SCORE_MODULE, Pooler, pooling_architectures, read_pooler
 from shardline.models.recurrent import Recurrent
 from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
@@ -33,7 +36,9 @@ def all_families() -> list[Family]:
     return [family for file in iter_modules(__path__) for family in import_module(f"{__name__}.{file.name}").FAMILIES]
 
 
-def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: str | None = None) -> ModelSpec:
+def load_model_spec(
+    folder: Path, overrides: Mapping[str, Any], quantization: str | None = None, pooling: PoolingFlags = AUTO_POOLING
+) -> ModelSpec:
     path = folder / "config.json"
     where = f"{path} (with --hf-overrides)" if overrides else str(path)
     stored = _text_model(read_json_object(path), str(path))
@@ -44,11 +49,16 @@ def load_model_spec(folder: Path, overrides: Mapping[str, Any], quantization: st
     if "architectures" in overrides:  # The user has chosen the family.
         stored.pop("model_type", None)
     rope = rope_overrides(Fields(stored, str(path)), Fields(overrides, "--hf-overrides"))
-    spec = parse_model_spec(_merged(stored, overrides) | rope, where, folder)
+    spec = parse_model_spec(_merged(stored, overrides) | rope, where, folder, pooling)
     return replace(spec, quantization=apply_quantization_flag(quantization, spec.quantization))
 
 
-def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", folder: Path | None = None) -> ModelSpec:
+def parse_model_spec(
+    values: Mapping[str, Any],
+    where: str = "config.json",
+    folder: Path | None = None,
+    pooling: PoolingFlags = AUTO_POOLING,
+) -> ModelSpec:
     values = _text_model(values, where)
     family = _find_family(Fields(values, where))
     config = Fields({**family.defaults, **values}, where)
@@ -69,7 +79,7 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
             f"'quant_method' in {where} is 'mxfp4', a layout of experts that {family.architecture} does not have. "
             "Use a release in compressed-tensors' MXFP4, or in another format."
         )
-    return ModelSpec(
+    spec = ModelSpec(
         architecture=family.architecture,
         layers=layers[: config.layers],
         draft_layers=layers[config.layers :],
@@ -90,6 +100,18 @@ def parse_model_spec(values: Mapping[str, Any], where: str = "config.json", fold
         mtp=family.mtp,
         tool_syntax=family.tool_syntax,
     )
+    pooler = read_pooler(config, family.encoder is not None, folder, pooling)
+    return _pooled(spec, pooler, family.encoder(config) if family.encoder else None, config) if pooler else spec
+
+
+def _pooled(spec: ModelSpec, pooler: Pooler, encoder: Encoder | None, config: Fields) -> ModelSpec:
+    if encoder:
+        # Most are stored in float32, which has no tensor cores. They were trained to run in float16.
+        dtype = "bfloat16" if config.values.get(config.spelling("dtype", "torch_dtype")) == "bfloat16" else "float16"
+        spec = replace(spec, encoder=encoder, max_context=encoder.max_context, norm_eps=encoder.norm_eps, dtype=dtype)
+    unread = [spec.names.head] * (not pooler.answers) + [SCORE_MODULE] * (pooler.task == "embed")
+    context = min(spec.max_context, pooler.max_length or spec.max_context)
+    return replace(spec, pooler=pooler, max_context=context, skipped=(*spec.skipped, *unread))
 
 
 def _text_model(values: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -122,7 +144,8 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 def _find_family(config: Fields) -> Family:
     named, model_type = config.values.get("architectures"), config.values.get("model_type")
     for family in all_families():
-        is_named = any(named in ([each], each) for each in (family.architecture, *family.aliases))
+        spellings = (family.architecture, *family.aliases, *pooling_architectures(family.architecture))
+        is_named = any(named in ([each], each) for each in spellings)
         if is_named or (not named and model_type == family.model_types[0]):
             if model_type not in (None, *family.model_types):  # transformers goes by this one.
                 raise config.refuse(

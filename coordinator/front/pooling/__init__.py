@@ -1,0 +1,1 @@
+"""Embeddings, reranking and scores: the requests of models that generate nothing."""
