@@ -14,7 +14,7 @@ from shardline.coordinator.front.text.template import load_chat_template
 from shardline.errors import ConfigError
 from shardline.models.defaults import context_length
 from shardline.models.draft import with_draft
-from shardline.models.families import load_model_spec
+from shardline.models.families import load_model_spec, with_tower
 from shardline.models.moe import Moe
 from shardline.models.spec import ModelSpec
 from shardline.models.stages import check_stages
@@ -30,6 +30,7 @@ def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     """From its config and the names of its files."""
     source = locate(settings.model, settings.revision)
     spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization, settings.pooling)
+    spec = with_tower(spec, source.folder, settings)
     check_context(settings, spec)
     if spec.pooler:
         _check_pooling(settings, spec)

@@ -31,6 +31,7 @@ class RowTable(NamedTuple):
     constrained: Tensor  # 1 if the row draws only the tokens in its `masks`.
     stop_count: Tensor
     prompt_length: Tensor
+    rope_shift: Tensor  # M-RoPE: added to the positions after the row's last image, which has fewer than tokens.
     bad_word_count: Tensor  # Of several tokens. Words of one are banned in `bias`.
     # A pass that takes a row's recurrent state to exactly this many tokens, at an entry's end or on the way, also
     # writes it to `snapshot_blocks`. A multiple of the block size, or 0 for none. No pass with drafts gets there.
@@ -68,6 +69,18 @@ class Prompts(NamedTuple):
     keys: int  # At least the sum of those entries' contexts.
 
 
+class ImageInputs(NamedTuple):
+    """A step's images, as runs of its tokens."""
+
+    # Each run's first token, and [count, outputs, hidden]: this rank's partial sums of its embeddings, and then of
+    # what DeepStack adds after each of the first layers.
+    runs: list[tuple[int, Tensor]]
+    next_runs: list[tuple[int, Tensor]]  # For a draft head: [count, hidden], the embeddings of the tokens that follow.
+    bidirectional: Tensor | None  # The `runs` of `attend_within_images`.
+    longest: int  # Of the runs.
+    cos_sin: Tensor | None = None  # M-RoPE: replaces Rope.cos_sin.
+
+
 class Batch(NamedTuple):
     """A step as the model sees it. Padding and the tokens of frozen rows have id 0, position 0, slot -1."""
 
@@ -89,17 +102,19 @@ class Batch(NamedTuple):
     state_blocks: Tensor | None = None
     snapshot_blocks: Tensor | None = None
     snapshot_at: Tensor | None = None
+    rope_positions: Tensor | None = None  # [tokens]: M-RoPE's, if they may differ from `positions`.
+    images: ImageInputs | None = None  # Never in a graph.
 
     @staticmethod
     def of(
         table: RowTable, token_ids: Tensor, positions: Tensor, slots: Tensor, context_lens: Tensor, entries: Entries,
-        max_chunks: int, width: int = 1,
+        max_chunks: int, width: int = 1, rope_positions: Tensor | None = None,
     ) -> "Batch":  # fmt: skip
         """slots: [block tables, tokens]"""
         tables = tuple(zip(table.tables.unbind(), slots.unbind(), strict=True))
         return Batch(
             token_ids, positions, tables[0][1], context_lens, entries, table.blocks, max_chunks, None, None, width,
-            tables, table.state_blocks, table.snapshot_blocks, table.snapshot_at,
+            tables, table.state_blocks, table.snapshot_blocks, table.snapshot_at, rope_positions=rope_positions,
         )  # fmt: skip
 
     def in_table(self, table: int) -> "Batch":
@@ -168,6 +183,14 @@ class Rope(NamedTuple):
     interleaved: bool  # Pair dimensions (2i, 2i + 1), not (i, i + pairs).
     query_scales: Tensor | None = None  # [positions], float32. Each multiplies the paired dimensions of queries.
     unrotated_pairs: int = 0  # Proportional RoPE: they follow those in the table. MLA's kernels take none.
+    multimodal: bool = False  # M-RoPE.
+
+    def angles(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A table as `cos_sin`, and each token's row of it."""
+        if not self.multimodal or batch.rope_positions is None:
+            return self.cos_sin, batch.positions
+        own = batch.images.cos_sin if batch.images else None
+        return self.cos_sin if own is None else own, batch.rope_positions
 
     @property
     def pairs(self) -> int:

@@ -18,6 +18,7 @@ from shardline.kernels import (
     qk_norm,
     rows,
     sampling,
+    vision,
 )
 from shardline.kernels.attention import reference as attention_reference
 from shardline.kernels.dispatch import REFERENCE, Op
@@ -32,6 +33,7 @@ from shardline.kernels.offload import reference as offload_reference
 from shardline.kernels.qk_norm import reference as qk_norm_reference
 from shardline.kernels.rows import reference as rows_reference
 from shardline.kernels.sampling import reference as sampling_reference
+from shardline.kernels.vision import reference as vision_reference
 
 if TYPE_CHECKING:
     from shardline.kernels.runtime.launcher import Launcher
@@ -64,6 +66,8 @@ class Ops:
     add_layer_norm = staticmethod(encoder_reference.add_layer_norm)
     packed_attention = staticmethod(encoder_reference.packed_attention)
     pool_tokens = staticmethod(encoder_reference.pool_tokens)
+    rotate_patches = staticmethod(vision_reference.rotate_patches)
+    attend_within_images = staticmethod(vision_reference.attend_within_images)
     draw_candidates = staticmethod(sampling_reference.draw_candidates)
     top_logprobs = staticmethod(sampling_reference.top_logprobs)
     prepare_verification = staticmethod(drafts_reference.prepare_verification)
@@ -91,6 +95,7 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
     ),
     **dict.fromkeys((elementwise.ADD_RMS_NORM, *matmul.NORMED_OPS, moe.FUSED_MOE), _hidden_size),
     **dict.fromkeys(encoder.OPS, _hidden_size),
+    **dict.fromkeys(vision.OPS, _hidden_size),
     elementwise.SANDWICH_NORM: _hidden_size,
     elementwise.SOFT_CAP: lambda *args: None,
     offload.FETCH_EXPERTS: lambda *args: None,

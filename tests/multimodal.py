@@ -17,6 +17,7 @@ def save_multimodal_checkpoint(folder, family, text_family, fused_experts=False,
     """`config` overrides the text model's tiny shape. With `fused_experts`, tensors keep transformers' own names."""
     text = copy.deepcopy(tiny_shape(text_family) | config | {"model_type": text_family})
     tower = dict(_QWEN_TOWER if family.startswith("qwen") else _TOWER)
+    tower |= {"out_hidden_size": text["hidden_size"]} if family.startswith("qwen") else {}
     outer = {"text_config": text, "vision_config": tower, "tie_word_embeddings": text["tie_word_embeddings"]}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)

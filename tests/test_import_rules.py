@@ -26,7 +26,7 @@ LAYERS = [
     "kernels.elementwise kernels.sampling kernels.all_reduce",
     "kernels.quant kernels.rows kernels.qk_norm kernels.offload",
     "kernels.attention kernels.matmul kernels.drafts kernels.encoder kernels.gdn",
-    "kernels.mla kernels.moe",
+    "kernels.mla kernels.moe kernels.vision",
     "kernels.ops kernels.tuning",
     "worker.cuda_driver worker.device worker.failures worker.pinning planning",
     "worker.collectives worker.loading bench",

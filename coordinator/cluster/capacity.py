@@ -66,7 +66,10 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
             f"--num-gpu-blocks-override is {num_blocks}, but the shortest request of this model takes {fewest} blocks. "
             f"Use {fewest} or more."
         )
-    fitted = groups.longest_context(num_blocks, settings.block_size, spec.max_context)
+    # A chunk must hold a whole image that attends in both directions, besides the window before it.
+    image = spec.tower.most_tokens if spec.tower and spec.tower.bidirectional else 0
+    widened = groups._replace(windows=tuple(window and window + image for window in groups.windows))
+    fitted = widened.longest_context(num_blocks, settings.block_size, spec.max_context)
     _check_pool(settings, fitted, more_memory if num_blocks == tightest.capacity_blocks else _MORE_BLOCKS)
     return Capacity(num_blocks, settings.max_model_len or fitted, groups)
 

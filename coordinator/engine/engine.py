@@ -19,6 +19,8 @@ from shardline.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
 
+MAX_HELD_PIXEL_BYTES = 8 * 2**30  # A request keeps its images, since it may have to be computed again.
+
 
 class Engine:
     def __init__(self, max_queued_requests: int) -> None:
@@ -61,9 +63,12 @@ class Engine:
     def submit(self, submission: Submission, outbox: Outbox, numbers: Iterable[int]) -> None:
         """Each choice's tokens go to `outbox` under its number. Raises QueueFullError or UnavailableError."""
         self.check_room(submission.client, len(submission.choices))
+        if submission.images:
+            self._check_room_for_pixels(submission)
         for number, (prompt, sampling) in zip(numbers, submission.choices, strict=True):
             request = Request(prompt, sampling, submission.cache_salt, submission.request_id, submission.client)
             request.weight, request.is_streamed = submission.weight, submission.is_streamed
+            request.set_images(submission.images)
             self._feeds[request] = Feed(request, outbox, number)
             self._unplaced.append(request)
         self._place_all()
@@ -246,6 +251,13 @@ class Engine:
     def _fit_context(self) -> None:
         self.max_model_len = min((replica.context for replica in self._replicas), default=self.max_model_len)
         self.changed.set()
+
+    def _check_room_for_pixels(self, submission: Submission) -> None:
+        held = Counter[int]()
+        for request in {id(each.images): each for each in self._feeds}.values():  # Choices share theirs.
+            held[request.client] += sum(len(image.pixels) for image in request.images)
+        if not has_room(MAX_HELD_PIXEL_BYTES, held, submission.client, sum(len(i.pixels) for i in submission.images)):
+            raise QueueFullError("Too many images are waiting or being answered. Retry later.")
 
     def _count_waiting(self) -> int:
         return len(self._unplaced) + len(self._suspects) + sum(each.scheduler.waiting for each in self._replicas)

@@ -1,7 +1,7 @@
 """What passes between a front and the engine: token ids in, token ids out, and the engine's state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardline.contracts.sampling import Sampling
@@ -40,6 +40,25 @@ class TokenChunk:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """A frame that the tower sees alone, and its run of a prompt's tokens. A client's image may make several."""
+
+    start: int
+    tokens: int
+    columns: int  # Of tokens.
+    positions: int  # How far it advances RoPE. Under M-RoPE, less than its tokens.
+    bidirectional: bool  # Its tokens attend to each other, so no prompt chunk may end inside it.
+    height: int
+    width: int
+    digest: bytes
+    pixels: bytes = field(repr=False)  # As in worker.proto.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Submission:
     """A client's validated request."""
 
@@ -52,6 +71,7 @@ class Submission:
     tenant: str | None = None  # Its name, unless the server has no keys.
     weight: float = 1.0
     prompt_tokens: int = 0  # As in `usage`, where a prompt counts once.
+    images: tuple[Image, ...] = ()  # Those of a chat, which is all choices' prompt.
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ from shardline.contracts.rpc import REQUEST_ID
 from shardline.coordinator.front.chat_prompt import ChatPrompt
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import Prompt, TextPrompt
+from shardline.coordinator.front.text.image_marks import with_images_as_text
 from shardline.errors import InvalidRequestError, ShardlineError
 
 log = logging.getLogger(__name__)
@@ -86,5 +87,5 @@ CURRENT_CALL: ContextVar[Call] = ContextVar("call")  # Of an HTTP route.
 
 def _as_sent(prompt: Prompt) -> object:
     if isinstance(prompt, ChatPrompt):
-        return prompt.messages
+        return with_images_as_text(prompt.messages, lambda _: "[image]")
     return prompt.text if isinstance(prompt, TextPrompt) else list(prompt)

@@ -1,11 +1,12 @@
 """Reading a chat: its messages, its tools, and its variables for the template."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter
 
+from shardline.coordinator.engine.interface import Image
 from shardline.coordinator.front.fields import (
     FREE_FORM,
     JsonObject,
@@ -17,12 +18,32 @@ from shardline.coordinator.front.fields import (
     up_to,
 )
 from shardline.coordinator.front.limits import MAX_ARGUMENT_MARKS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
+from shardline.coordinator.front.text.image_marks import image_mark
 from shardline.coordinator.front.text.reply_options import NO_TOOLS, Effort, Tool, ToolUse
 from shardline.errors import InvalidRequestError
 
 _ReasoningType = Literal["thinking", "reasoning", "reasoning_text", "redacted_thinking"]
 _REASONING_TYPES = get_args(_ReasoningType)
-_CONTENT = "a string or a list of text parts"
+_CONTENT = "a string or a list of parts"
+
+
+class ImageSource(NamedTuple):
+    url: str
+    note: str = ""  # Stands for it if the model reads only text. Without one, such a model refuses it.
+
+
+class Picture(NamedTuple):
+    """An image that has been read."""
+
+    text: str  # Replaces the template's placeholder. Its control tokens are marked.
+    frames: tuple[Image, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(frame.pixels) for frame in self.frames)
+
+    def without_pixels(self) -> "Picture":
+        return self._replace(frames=tuple(replace(frame, pixels=b"") for frame in self.frames))
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +53,37 @@ class ChatPrompt:
     add_special_tokens: bool
     tool_use: ToolUse
     continue_final_message: bool
+    # Those that the messages' marks refer to: first as they were sent, and then as they have been read.
+    image_sources: tuple[ImageSource, ...] = ()
+    pictures: tuple[Picture, ...] = ()
 
 
 class TextPart(RequestModel):
     type: Annotated[
-        Literal["text", "input_text", "output_text"], must_be("'text': images, audio and files are not supported")
+        Literal["text", "input_text", "output_text"],
+        must_be("that of text or an image: video, audio and files are not supported"),
     ]
     text: str
+
+
+class ImageUrl(RequestModel):
+    url: str
+
+
+class ImagePart(RequestModel):
+    type: Literal["image_url", "input_image"]
+    image_url: Annotated[str | ImageUrl, must_be("a URL, or an object with a 'url'")]
+    text_fallback: str = ""  # ImageSource.note, which the other APIs give to an image in a tool's result.
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
+def image_part(url: str, in_result_as: str | None = None) -> dict[str, str]:
+    """For the other APIs. `in_result_as` is the client's type for it, if it comes with a tool's result."""
+    note = UnreadablePart(type=in_result_as).text if in_result_as else ""
+    return {"type": "image_url", "image_url": url, "text_fallback": note}
 
 
 class RefusalPart(RequestModel):
@@ -78,10 +123,14 @@ def _choose_part(part: Any) -> Validate | None:
         return None
     if (kind := part.get("type")) in _REASONING_TYPES:
         return lambda part: ReasoningPart.model_validate({name: value for name, value in part.items() if value})
+    if kind in ("image_url", "input_image"):
+        return ImagePart.model_validate
     return (RefusalPart if kind == "refusal" else TextPart).model_validate
 
 
-_Part = Annotated[str | TextPart | RefusalPart | ReasoningPart, must_be("a string or an object", _choose_part)]
+_Part = Annotated[
+    str | TextPart | ImagePart | RefusalPart | ReasoningPart, must_be("a string or an object", _choose_part)
+]
 _PARTS = TypeAdapter[list[_Part]](Annotated[list[_Part], Field(fail_fast=True)], config=RequestModel.model_config)
 
 
@@ -155,6 +204,8 @@ class Message(RequestModel):
 
 
 class ChatFields(RequestModel):
+    unsupported: ClassVar = {"mm_processor_kwargs": ({},)}
+
     messages: Annotated[list[Message], up_to(MAX_MESSAGES)] = Field(min_length=1)
     tools: Annotated[list[Annotated[ToolDefinition, FREE_FORM]], up_to(MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Annotated[
@@ -176,17 +227,25 @@ def read_chat_prompt(values: Mapping[str, Any]) -> ChatPrompt:
     if sum(text.count(mark) for text in texts if isinstance(text, str) for mark in ",[{") > MAX_ARGUMENT_MARKS:
         marks = f"over {MAX_ARGUMENT_MARKS} commas and opening brackets in their arguments"
         raise InvalidRequestError(f"The calls in 'messages' have {marks}. Leave out the oldest.", "messages")
-    messages = [_for_template(index, message) for index, message in enumerate(chat.messages)]
+    images: list[ImageSource] = []
+    messages = [_for_template(index, message, images) for index, message in enumerate(chat.messages)]
     tool_use = _tool_use(chat, values.get("tools") or [])
-    return ChatPrompt(messages, _variables(chat), chat.add_special_tokens, tool_use, chat.continue_final_message)
+    options = (chat.add_special_tokens, tool_use, chat.continue_final_message)
+    return ChatPrompt(messages, _variables(chat), *options, tuple(images))
 
 
-def _for_template(index: int, message: Message) -> dict[str, Any]:
+def _for_template(index: int, message: Message, images: list[ImageSource]) -> dict[str, Any]:
+    """Its images are added to `images`."""
     content, thoughts = message.content, list[str]()
     if isinstance(content, list):
         texts: list[str] = []
         for part in content:
-            if not isinstance(part, ReasoningPart):
+            if isinstance(part, ImagePart):
+                if message.role not in ("user", "tool"):
+                    raise invalid(f"messages[{index}].role", message.role, "'user' or 'tool', since it has an image")
+                texts.append(image_mark(len(images)))
+                images.append(ImageSource(part.url, part.text_fallback))
+            elif not isinstance(part, ReasoningPart):
                 texts.append(part if isinstance(part, str) else part.text)
             elif part.thinking:  # Templates print only an assistant's reasoning.
                 (thoughts if message.role == "assistant" else texts).append(part.text)

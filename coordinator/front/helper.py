@@ -26,6 +26,11 @@ class Helper:
         self._model = model
         self._process: subprocess.Popen[bytes] | None = None
 
+    def start(self) -> None:
+        """As `run`, ahead of the first request."""
+        with suppress(UnavailableError):
+            self.run(bool)
+
     def run(self, work: Callable[[ServedModel], _Result]) -> _Result:
         """Blocks, and is for one thread at a time. `work` and its result are pickled."""
         messages: list[object] = [work]

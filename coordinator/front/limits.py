@@ -22,6 +22,12 @@ MAX_PRIORITY = 2**63 - 1
 MAX_N = 128
 MAX_POOLED_INPUTS = 2048  # Texts to embed, or documents to score.
 
+# Images.
+MAX_IMAGE_FILE_BYTES = 32 * 2**20  # Of one that is fetched or read from a folder.
+MAX_IMAGE_PIXELS = 2**26
+MAX_PIXEL_BYTES = 2**30  # Of a request's images together, once resized.
+IMAGE_FETCH_SECONDS = 10
+
 # Sums over a request's choices.
 MAX_CHOICES = 1024  # Prompts times n.
 MAX_PROMPT_TOKENS = 2**23

@@ -1,18 +1,20 @@
 """What the checkpoint adds to a request: its token ids, its defaults and its limits."""
 
 import io
+import logging
 import secrets
 from array import array
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from shardline.config.settings import Settings
 from shardline.contracts.sampling import MAX_BAD_WORD_TOKENS, MAX_STOP_TOKENS, Sampling
+from shardline.coordinator.engine.interface import Image
 from shardline.coordinator.front import limits
 from shardline.coordinator.front.chat_prompt import ChatPrompt
 from shardline.coordinator.front.defaults import Defaults
@@ -21,14 +23,21 @@ from shardline.coordinator.front.grammar.builder import GrammarSource
 from shardline.coordinator.front.parsing.parser import ReplyParser
 from shardline.coordinator.front.pooling.inputs import Inputs, load_inputs
 from shardline.coordinator.front.request import GenerationRequest, Prompt, TextPrompt
+from shardline.coordinator.front.text.control_tokens import ChatText
 from shardline.coordinator.front.text.detokenizer import Detokenizer
 from shardline.coordinator.front.text.dialect import Dialect, ReplyPlan
+from shardline.coordinator.front.text.image_marks import with_images_as_text
 from shardline.coordinator.front.text.reply_options import GrammarFormat, RegexFormat
 from shardline.coordinator.front.text.template import ChatTemplate, load_chat_template
 from shardline.coordinator.front.text.tokenizer import Tokenizer
 from shardline.errors import ConfigError, ContextLengthError, InvalidRequestError
 from shardline.models.pooler import ANSWERS_KEY
 from shardline.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from shardline.coordinator.front.images.reader import ImageReader
+
+log = logging.getLogger(__name__)
 
 MAX_TOKENS_PAST_CONTEXT = 2**18  # For /tokenize, which clients ask how far a prompt is over.
 
@@ -40,6 +49,7 @@ _LEAST_TEMPERATURE = 1e-5  # Dividing logits by less could overflow float32.
 _LEAST_TOP_P = 1e-6  # The likeliest token alone has more than this.
 _LEAST_MIN_P = 1e-30  # Less excludes nothing that could be drawn, and nears float32's underflow.
 NO_TOKENIZER = "this server runs with --skip-tokenizer-init"
+_NO_TOWER = "reads only text: its model has no supported vision tower, or its flags turn images off"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +66,7 @@ class Job:
     drops_token: bool  # No token was asked for, but the engine always draws one.
     is_first_of_prompt: bool
     grammar: GrammarSource | None  # `sampling` gets the grammar once this has passed its check.
+    images: tuple[Image, ...] = ()
 
     @property
     def input_tokens(self) -> int:
@@ -74,6 +85,7 @@ class ServedModel:
     defaults: Defaults
     dialect: Dialect | None
     inputs: Inputs | None = None  # Of a pooling model that has a tokenizer.
+    images: "ImageReader | None" = None
 
     @classmethod
     def load(cls, folder: Path, spec: ModelSpec, settings: Settings) -> Self:
@@ -100,7 +112,8 @@ class ServedModel:
             defaults = replace(defaults, template_variables={**given, **marked})
         dialect = None if tokenizer is None else Dialect(tokenizer, template, spec, drawable_eos, settings)
         inputs = load_inputs(spec, tokenizer, template, settings.chat_template is not None)
-        return cls(spec, tokenizer, template, drawable_eos, defaults, dialect, inputs=inputs)
+        images = _image_reader(spec, tokenizer, template, settings) if spec.tower and tokenizer and template else None
+        return cls(spec, tokenizer, template, drawable_eos, defaults, dialect, inputs=inputs, images=images)
 
     def settings_for_workers(self, settings: Settings) -> Settings:
         """They have no tokenizer, so they are told the ids of the tokens that give a reranker's score."""
@@ -127,7 +140,8 @@ class ServedModel:
             self._check_text_size(self._text(longest), "prompt", context)  # Before the others are tokenised in vain.
         for prompt in request.prompts:
             text, field = self._text(prompt), _field_of(prompt)
-            token_ids = self.check_prompt(self._encode(prompt, text, context, owner), field, context)
+            encoded, images = self._with_images(prompt, text, self._encode(prompt, text, context, owner))
+            token_ids = self.check_prompt(encoded, field, context)
             plan = plan or self._plan(request, prompt, text)  # Only a chat's depends on its text, and it comes alone.
             max_tokens = _max_tokens(request, len(token_ids), context, self.defaults.longest_reply)
             sampling = replace(
@@ -156,13 +170,18 @@ class ServedModel:
                     drops_token=max_tokens == 0,
                     is_first_of_prompt=n == 0,
                     grammar=plan.grammar,
+                    images=images,
                 )
                 jobs.append(job)
         return jobs
 
     def token_ids(self, prompt: Prompt, context: int) -> Sequence[int]:
         """Never cached: these requests have no salt, so they would reveal a prompt that is later sent with one."""
-        return self._encode(prompt, self._text(prompt), context, None, MAX_TOKENS_PAST_CONTEXT)
+        if isinstance(prompt, ChatPrompt) and prompt.image_sources and self.images:
+            pictures = self.images.read_all(prompt.image_sources, context + MAX_TOKENS_PAST_CONTEXT)
+            prompt = replace(prompt, image_sources=(), pictures=tuple(pictures))
+        text = self._text(prompt)
+        return self._with_images(prompt, text, self._encode(prompt, text, context, None, MAX_TOKENS_PAST_CONTEXT))[0]
 
     def text_of(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool = False) -> str:
         if self.tokenizer is None:
@@ -187,7 +206,20 @@ class ServedModel:
         if isinstance(prompt, TextPrompt):
             return prompt.text
         variables = {**self.defaults.template_variables, **prompt.template_variables}
-        return self.dialect.render(prompt.messages, variables, prompt.tool_use, prompt.continue_final_message)
+        messages = self._without_images(prompt) if prompt.image_sources else prompt.messages
+        text = self.dialect.render(messages, variables, prompt.tool_use, prompt.continue_final_message)
+        return self.images.expand(text, prompt.pictures) if self.images and text.images else text
+
+    def _without_images(self, prompt: ChatPrompt) -> list[dict[str, Any]]:
+        if not all(source.note for source in prompt.image_sources):
+            reason = "has a tokenizer or chat template without image tokens" if self.spec.tower else _NO_TOWER
+            raise InvalidRequestError(f"'messages' has an image, but this server {reason}. Leave it out.", "messages")
+        return with_images_as_text(prompt.messages, lambda index: prompt.image_sources[index].note)
+
+    def _with_images(self, prompt: Prompt, text: str, ids: Sequence[int]) -> tuple[Sequence[int], tuple[Image, ...]]:
+        if self.images and isinstance(prompt, ChatPrompt) and isinstance(text, ChatText) and text.images:
+            return self.images.place(list(ids), text, prompt.pictures)
+        return ids, ()
 
     def _encode(
         self, prompt: Prompt, text: str, context: int, owner: bytes | None, past_context: int = 0
@@ -329,6 +361,21 @@ class ServedModel:
     def _unknown_id(self, field: str, token_id: int) -> InvalidRequestError:
         message = f"'{field}' holds token id {brief(token_id)}; this model's ids run from 0 to {self.spec.vocab - 1}."
         return InvalidRequestError(message, field)
+
+
+def _image_reader(
+    spec: ModelSpec, tokenizer: Tokenizer, template: ChatTemplate, settings: Settings
+) -> "ImageReader | None":
+    from shardline.coordinator.front.images.reader import ImageReader  # It loads Pillow.
+
+    try:
+        reader = ImageReader(spec, tokenizer, template, settings)
+    except LookupError as error:
+        log.warning("Images are refused: the tokenizer has no special token %s. Pass --language-model-only.", error)
+        return None
+    for each in (template, template.for_tools or template):
+        each.image_token = reader.placeholder
+    return reader
 
 
 def _field_of(prompt: Prompt) -> str:

@@ -19,6 +19,7 @@ from shardline.coordinator.engine.ledger import Usage
 from shardline.coordinator.engine.quota import has_room
 from shardline.coordinator.engine.remote import RemoteEngine
 from shardline.coordinator.front.call import Call
+from shardline.coordinator.front.chat_prompt import ChatPrompt
 from shardline.coordinator.front.choice import Choice
 from shardline.coordinator.front.grammar.pool import GrammarPool
 from shardline.coordinator.front.helper import Helper
@@ -34,6 +35,7 @@ from shardline.errors import AuthenticationError, InvalidRequestError, QueueFull
 from shardline.system.ports import is_loopback
 
 if TYPE_CHECKING:
+    from shardline.coordinator.front.images.loader import ImageLoader
     from shardline.coordinator.front.tracing import Tracer
 
 _Result = TypeVar("_Result")
@@ -71,6 +73,7 @@ class Service:
         self._open_choices: Counter[int] = Counter()  # By client, from admission until the reply has been read.
         self._model: ServedModel | None = None
         self._grammars: GrammarPool | None = None
+        self._images: ImageLoader | None = None
         self._stopping = False
         self._preparing, self._preparing_bytes = Counter[int](), Counter[int]()  # By client.
         self._kept_bytes = Counter[int]()
@@ -80,6 +83,12 @@ class Service:
     def start(self, model: ServedModel, engine: RemoteEngine) -> None:
         self._model, self.engine, self._helper = model, engine, Helper(model)
         self._grammars = GrammarPool(model.dialect.grammars) if model.dialect else None
+        if model.images:
+            from shardline.coordinator.front.images.loader import ImageLoader  # It loads Pillow.
+
+            self._images = ImageLoader(model.images, self.settings.enable_prefix_caching)
+            # Most images make a body heavy, and the first should not wait for the helper to start.
+            self._helper_start = asyncio.ensure_future(self._heavy_thread.run(0, self._helper.start))
 
     def stop(self) -> None:
         self._stopping = True
@@ -186,7 +195,7 @@ class Service:
         self, size_bytes: int, read: Callable[[], tuple[GenerationRequest, _Result]]
     ) -> tuple[GenerationRequest, _Result, list[Job]]:
         """Read a request, tokenise it and check its grammar. `read` must pickle, and may return more of its own."""
-        client = _CLIENT.get()
+        client, sent_bytes = _CLIENT.get(), size_bytes
         if size_bytes <= _INLINE_BYTES:  # A few in each turn of the loop, or a burst would hold up the streams.
             asyncio.get_running_loop().call_soon((await self._inline_turns.acquire(client)).close)
         await self.engine.check_room(client)  # The queue may have filled since the request came.
@@ -194,6 +203,8 @@ class Service:
             parsed = read()
             read, size_bytes = lambda: parsed, _INLINE_BYTES + 1 if parsed[0].is_laborious else 0
         request, rest, jobs = await self.run_on_model(size_bytes, partial(_read_jobs, read, self.settings, client))
+        if not jobs:
+            request, jobs = await self._prepare_with_images(request, sent_bytes)
         if self._grammars and self._model and (source := jobs[0].grammar):
             eos = self._model.eos_token_ids
             samplings = [_ending_with_its_grammar(job.sampling, eos) for job in jobs]
@@ -201,6 +212,25 @@ class Service:
             samplings = [replace(sampling, grammar=grammar, grammar_use=use) for sampling in samplings]
             jobs = [replace(job, sampling=each, grammar=None) for job, each in zip(jobs, samplings, strict=True)]
         return request, rest, jobs
+
+    async def _prepare_with_images(
+        self, request: GenerationRequest, size_bytes: int
+    ) -> tuple[GenerationRequest, list[Job]]:
+        """Images are decoded side by side in this process, and their pixels never go to the helper."""
+        client, (prompt,) = _CLIENT.get(), request.prompts
+        assert self._images and isinstance(prompt, ChatPrompt)
+        pictures = await self._images.load(prompt.image_sources, client, request.cache_salt, self.backend().context)
+        text_bytes = max(_INLINE_BYTES + 1, size_bytes - sum(len(source.url) for source in prompt.image_sources))
+        prompt = replace(prompt, image_sources=(), pictures=tuple(picture.without_pixels() for picture in pictures))
+        read = partial(_as_read, request.model_copy(update={"prompts": [prompt]}))
+        request, _, jobs = await self.run_on_model(text_bytes, partial(_read_jobs, read, self.settings, client))
+        pixels = {frame.digest: frame.pixels for picture in pictures for frame in picture.frames}
+        images = tuple(replace(image, pixels=pixels[image.digest]) for image in jobs[0].images)
+        return request, [replace(job, images=images) for job in jobs]
+
+    async def answer_aside(self, size_bytes: int, work: Callable[[Backend], _Result]) -> _Result:
+        """As `run_on_model`, for work that reads a chat's images itself: a short body may name or hold a large one."""
+        return await self.run_on_model(max(size_bytes, _INLINE_BYTES + 1) if self._images else size_bytes, work)
 
     async def run_on_model(self, size_bytes: int, work: Callable[[Backend], _Result]) -> _Result:
         """As `run_aside`, for reading a request. The largest go to the helper process, so `work` must pickle."""
@@ -232,6 +262,8 @@ class Service:
         submission = Submission(
             choices, client, call.request_id, jobs[0].cache_salt, request.seed != -1, request.stream
         )
+        if jobs[0].images:
+            submission = replace(submission, images=jobs[0].images)
         if tenant := call.tenant:
             prompt_tokens = sum(job.input_tokens for job in jobs)
             submission = replace(submission, tenant=tenant.name, weight=tenant.weight, prompt_tokens=prompt_tokens)
@@ -268,15 +300,22 @@ def _on(work: Callable[[Backend], _Result], context: int, model: ServedModel) ->
     return work(Backend(model, context))
 
 
+def _as_read(request: GenerationRequest) -> tuple[GenerationRequest, None]:
+    return request, None
+
+
 def _read_jobs(
     read: Callable[[], tuple[GenerationRequest, _Result]], settings: Settings, client: int, backend: Backend
 ) -> tuple[GenerationRequest, _Result, list[Job]]:
+    """There are no jobs yet if the request has images to load."""
     request, rest = read()
     choices, limit = len(request.prompts) * request.n, settings.max_queued_requests
     if choices > limit:
         field = "n" if request.n > 1 else "prompt"
         message = f"With this '{field}' the request has {choices} choices, but the queue holds only {limit}."
         raise InvalidRequestError(f"{message} Ask for fewer, or raise --max-queued-requests.", field)
+    if backend.model.images and isinstance(chat := request.prompts[0], ChatPrompt) and chat.image_sources:
+        return request, rest, []
     # These may be large, and the jobs have all that is needed of them.
     prompts = request.prompts if settings.enable_log_requests else []
     dropped = {"output_format": None, "allowed_token_ids": None, "prompts": prompts}

@@ -23,6 +23,7 @@ class StepPlan:
     copies: list[int] = field(default_factory=list)  # Flat pairs of blocks (from, to).
     snapshots: list[worker_pb2.Snapshot] = field(default_factory=list)
     scorings: dict[Request, worker_pb2.Scoring] = field(default_factory=dict)
+    images: worker_pb2.Images | None = None
     # Its attention work, as in StepWork:
     chunk_pairs: int = 0
     decode_keys: int = 0
@@ -57,6 +58,7 @@ def encode_step(plan: StepPlan) -> worker_pb2.Step:
         scorings=list(plan.scorings.values()),
         copies=array("i", plan.copies).tobytes() if plan.copies else None,
         snapshots=plan.snapshots or None,
+        images=plan.images,
     )
 
 
@@ -84,6 +86,7 @@ def encode_new_row(request: Request) -> worker_pb2.NewRow:
         logprobs=sampling.logprobs,
         matcher=request.matcher,
         second_segment=sampling.second_segment,
+        rope_shift=request.rope_shift,
     )
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -9,7 +10,7 @@ from itertools import count
 from typing import NamedTuple
 
 from shardline.contracts.sampling import Sampling
-from shardline.coordinator.engine.interface import FinishReason, TokenLogprobs
+from shardline.coordinator.engine.interface import FinishReason, Image, TokenLogprobs
 
 NOT_RUNNING = sys.maxsize
 ALL_SCORED = sys.maxsize
@@ -50,6 +51,8 @@ class Request:
         self.tokens = array("I", prompt)
         self.tokens.extend(sampling.resumed_tokens)
         self.prompt_length = len(prompt)
+        self.images: tuple[Image, ...] = ()
+        self.rope_shift = 0  # As in worker.proto.
         self.max_length = len(prompt) + sampling.max_tokens
         self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
         self.prompt_logprobs: list[TokenLogprobs] | None = None if sampling.prompt_logprobs is None else []
@@ -88,13 +91,41 @@ class Request:
     def blocks(self) -> list[int]:
         return [block for held in self.holdings.values() for block in held.blocks]
 
+    @property
+    def longest_whole_run(self) -> int:
+        """The most tokens that must be in one chunk."""
+        return max((image.tokens for image in self.images if image.bidirectional), default=0) if self.images else 0
+
+    def set_images(self, images: tuple[Image, ...]) -> None:
+        self.images, self.rope_shift = images, sum(image.positions - image.tokens for image in images)
+
+    def images_within(self, start: int, stop: int) -> Sequence[Image]:
+        first = bisect_right(self.images, start, key=lambda image: image.end)
+        return self.images[first : bisect_left(self.images, stop, key=lambda image: image.start)]
+
+    def image_cut_at(self, end: int) -> Image | None:
+        """The image that forbids a chunk to end there, if any."""
+        return next((image for image in self.images_within(end, end) if image.bidirectional), None)
+
+    def without_cut_image(self, start: int, tokens: int) -> int:
+        """How many tokens a chunk keeps."""
+        cut = self.image_cut_at(start + tokens)
+        return max(0, cut.start - start) if cut else tokens
+
+    def content(self, start: int, stop: int) -> bytes:
+        """What tells a run of tokens from others after the same prefix. All images have the same token id."""
+        content = self.tokens[start:stop].tobytes()
+        for image in self.images_within(start, stop) if self.images else ():
+            content += image.start.to_bytes(4) + image.digest
+        return content
+
     def block_keys(self, start: int, stop: int, block_size: int, lookahead: int) -> Iterator[bytes]:
         """The keys of these full blocks, hashed on demand. Each covers all tokens up to `lookahead` past its end."""
         keys = self._block_keys
         yield from keys[start:stop]
         key = keys[-1] if keys else self.root_key
         for index in range(len(keys), stop):
-            content = self.tokens[index * block_size : (index + 1) * block_size + lookahead].tobytes()
+            content = self.content(index * block_size, (index + 1) * block_size + lookahead)
             keys.append(key := sha256(key + content).digest())
             if index >= start:
                 yield key

@@ -22,12 +22,14 @@ from shardline.coordinator.scheduling.cache.manager import CacheManager, Hit
 from shardline.coordinator.scheduling.chunking import ChunkSizer, causal_pairs
 from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
+from shardline.coordinator.scheduling.images import EncoderCache
 from shardline.coordinator.scheduling.matchers import MatcherPool
 from shardline.coordinator.scheduling.messages import StepPlan
 from shardline.coordinator.scheduling.microbatches import Microbatches
 from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
 from shardline.models.spec import ModelSpec
+from shardline.models.towers import EncoderLimits
 from shardline.v1 import worker_pb2
 
 _NO_DRAW = frozenset({NO_TOKEN, REJECTED})
@@ -47,9 +49,11 @@ class Limits:
     stages: int = 1
     pools: bool = False  # A request ends with its prompt.
     whole_prompts: bool = False  # No prompt is chunked.
+    tower: EncoderLimits = field(default_factory=EncoderLimits)
 
     def for_model(self, spec: ModelSpec) -> "Limits":
         limits = replace(self, pools=spec.pooler is not None)
+        limits = replace(limits, tower=spec.tower.limits(self.max_step_tokens)) if spec.tower else limits
         return replace(limits, whole_prompts=True, prefix_caching=False) if spec.encoder else limits
 
 
@@ -84,6 +88,7 @@ class Scheduler:
         # Those inside their prompts. Only the last advances, so it can count on the blocks that were free at its start.
         self._prefilling: list[Request] = []
         self._prompt_tokens = 0  # Planned so far.
+        self._images = EncoderCache(limits.tower)
         self._in_flight: deque[StepPlan] = deque()
         self._planned_steps = 0
         self._totals = EngineStats()
@@ -337,7 +342,10 @@ class Scheduler:
                 request, start = self._prefilling[-1], self._prefilling[-1].computed
             else:
                 return
-            if not (tokens := self._chunks.fit(plan, start, min(len(request.tokens) - start, most - plan.token_count))):
+            tokens = self._chunks.fit(plan, start, min(len(request.tokens) - start, most - plan.token_count))
+            if tokens and request.images:
+                tokens = self._images.fit(plan, request, start, tokens, self._limits.max_step_tokens - plan.token_count)
+            if not tokens:
                 return
             if self._limits.whole_prompts and tokens < len(request.tokens):
                 return
@@ -359,6 +367,8 @@ class Scheduler:
         if not (tokens := self._cache.reserve_chunk(plan, request, tokens)):
             return
         messages.plan_scoring(plan, request, tokens)
+        if request.images:
+            self._images.add(plan, request, tokens)
         plan.chunk_pairs += causal_pairs(request.computed, tokens)
         self._prompt_tokens += tokens
         request.computed += tokens

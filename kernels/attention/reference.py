@@ -28,8 +28,9 @@ def rope_and_cache(
     v = torch.unflatten(k if layout.k_eq_v else v, 1, (-1, value_width))
     if layout.v_norm_eps is not None:
         v = rms_norm(v, Norm(v.new_ones(value_width), layout.v_norm_eps)).to(qkv.dtype)
+    cos_sin, positions = rope.angles(batch)
     q, k = (
-        rotate(x.float() if norm is None else rms_norm(x, norm), batch.positions, rope)
+        rotate(x.float() if norm is None else rms_norm(x, norm), positions, rope._replace(cos_sin=cos_sin))
         for x, norm in ((q, q_norm), (torch.unflatten(k, 1, (-1, key_width)), k_norm))
     )
     if rope.query_scales is not None:

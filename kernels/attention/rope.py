@@ -27,12 +27,12 @@ def rope_and_cache(
     value_width, pairs = cache.values.shape[-1], rope.pairs
     query_width = key_width * (1 + layout.gated)
     heads = (qkv.shape[-1] - kv_heads * (key_width + value_width * (not layout.k_eq_v))) // query_width
-    q = qkv.new_empty(len(qkv), heads, query_width)
+    q, (cos_sin, positions) = qkv.new_empty(len(qkv), heads, query_width), rope.angles(batch)
     span = max(1, min(_HEADS_A_PROGRAM, _VALUES_A_PROGRAM // power_of_two(key_width)))
     gpu.launch(
         _rope_and_cache, (len(qkv) * (ceil_div(heads, span) + ceil_div(kv_heads, span)),),
         qkv, q, gpu.loadable(cache.keys), gpu.loadable(cache.values), 1 / cache.key_scale, 1 / cache.value_scale,
-        batch.positions, batch.slots, rope.cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
+        positions, batch.slots, cos_sin, *(q_norm or (None, 0.0)), *(k_norm or (None, 0.0)),
         rope.query_scales, layout.v_norm_eps, ROTATED=rope.cos_sin.shape[-1],
         HEADS=heads, KV_HEADS=kv_heads, BLOCK=block_size, KEY=key_width, VALUE=value_width,
         PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=span, PAIR_SPAN=power_of_two(pairs),

@@ -22,6 +22,7 @@ def prepare_verification(table: RowTable, entries: Entries, width: int, block_si
     rows = entries.rows[:, None]
     counts = (entries.starts.diff()[:, None] * (1 - table.frozen[rows])) * (1 + table.drafts[rows])
     token_ids, positions, slots = _lay_out(table, rows, table.computed[rows] + place, place < counts, 0, block_size)
+    shifted = (positions + table.rope_shift[entries.rows].repeat_interleave(width)).clamp(min=0)
     edges = torch.arange(len(rows) * width + 1, dtype=torch.int32, device=rows.device)
     if singly:
         own, context_lens = Entries(entries.rows.repeat_interleave(width), edges), (positions + 1) * (slots[0] >= 0)
@@ -30,7 +31,7 @@ def prepare_verification(table: RowTable, entries: Entries, width: int, block_si
         starts = torch.cat([torch.cat([firsts, firsts + counts], 1).flatten(), edges[-1:]])
         own = Entries(entries.rows.repeat_interleave(2), starts)
         context_lens = torch.cat([(table.computed[rows] + counts) * (counts > 0), 0 * counts], 1).flatten()
-    return Batch.of(table, token_ids, positions, slots, context_lens, own, 0 if singly else len(rows), width)
+    return Batch.of(table, token_ids, positions, slots, context_lens, own, 0 if singly else len(rows), width, shifted)
 
 
 def take_last_drawn(x: Tensor, drawn: Tensor) -> Tensor:
@@ -48,7 +49,8 @@ def append_draft(candidates: Tensor, table: RowTable, entries: Entries, place: i
         if table.drafts[row] == place and position + 1 < table.max_length[row] and scores[entry].isfinite():
             table.token_ids[row, position], table.drafts[row], live[entry] = token_ids[entry], place + 1, True
     inputs = _lay_out(table, entries.rows, table.computed[entries.rows] + place, live, 1, block_size)
-    return Batch.of(table, *inputs, (inputs[1] + 1) * live, entries, 0)
+    shifted = (inputs[1] + table.rope_shift[entries.rows]).clamp(min=0)
+    return Batch.of(table, *inputs, (inputs[1] + 1) * live, entries, 0, 1, shifted)
 
 
 def mask_drafts(table: RowTable, entries: Entries, width: int, mask_token: int) -> Tensor:

@@ -16,24 +16,24 @@ def prepare_verification(
 ) -> Batch:
     count = len(entries.rows)
     parts = count * (width if singly else 2)
-    sizes = (count * width, count * width, parts, parts, parts + 1)
-    token_ids, positions, context_lens, rows, starts = (entries.rows.new_empty(size) for size in sizes)
+    sizes = (count * width, count * width, count * width, parts, parts, parts + 1)
+    token_ids, positions, shifted, context_lens, rows, starts = (entries.rows.new_empty(size) for size in sizes)
     slots, tables = new_slots(table, count * width)
     gpu.launch(
-        _prepare_verification, (count,), table, entries, token_ids, positions, slots, context_lens, rows, starts,
-        table.token_ids.stride(0), table.blocks.stride(0), **tables, WIDTH=width, SPAN=power_of_two(width),
+        _prepare_verification, (count,), table, entries, token_ids, positions, shifted, slots, context_lens, rows,
+        starts, table.token_ids.stride(0), table.blocks.stride(0), **tables, WIDTH=width, SPAN=power_of_two(width),
         BLOCK=block_size, SINGLY=singly, num_warps=1,
     )  # fmt: skip
     own = Entries(rows, starts)
-    return Batch.of(table, token_ids, positions, slots, context_lens, own, 0 if singly else count, width)
+    return Batch.of(table, token_ids, positions, slots, context_lens, own, 0 if singly else count, width, shifted)
 
 
 @triton.jit
 def _prepare_verification(
-    table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    context_lens: tl.tensor, rows: tl.tensor, starts: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
-    tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK: tl.constexpr, SINGLY: tl.constexpr,
+    table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor, rope_positions: tl.tensor,
+    slots: tl.tensor, context_lens: tl.tensor, rows: tl.tensor, starts: tl.tensor, ids_stride: tl.tensor,
+    blocks_stride: tl.tensor, tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, SINGLY: tl.constexpr,
 ) -> None:  # fmt: skip
     entry, place = tl.program_id(0), tl.arange(0, SPAN)
     row, count, _ = read_entry(table, entries, entry)
@@ -45,6 +45,7 @@ def _prepare_verification(
     store_slots(slots + token, owned, blocks, position, live, tables_stride, slots_stride, TABLES, BLOCK)
     tl.store(token_ids + token, tl.load(table.token_ids + row * ids_stride + position, live, other=0), owned)
     tl.store(positions + token, position, owned)
+    tl.store(rope_positions + token, tl.maximum(position + tl.load(table.rope_shift + row), 0), owned)
     if SINGLY:
         part, end, context = token, token + 1, tl.where(live, position + 1, 0)
     else:
@@ -84,22 +85,22 @@ def append_draft(
     gpu: Launcher, candidates: Tensor, table: RowTable, entries: Entries, place: int, block_size: int
 ) -> Batch:
     assert candidates.is_contiguous()
-    token_ids, positions, context_lens = (torch.empty_like(entries.rows) for _ in range(3))
+    token_ids, positions, shifted, context_lens = (torch.empty_like(entries.rows) for _ in range(4))
     slots, tables = new_slots(table, len(positions))
     gpu.launch(
-        _append_draft, (len(positions),), candidates, table, entries, token_ids, positions, slots, context_lens, place,
-        table.token_ids.stride(0), table.blocks.stride(0), **tables, CANDIDATES=candidates.shape[1],
-        SPAN=power_of_two(candidates.shape[1]), BLOCK=block_size, num_warps=1,
+        _append_draft, (len(positions),), candidates, table, entries, token_ids, positions, shifted, slots,
+        context_lens, place, table.token_ids.stride(0), table.blocks.stride(0), **tables,
+        CANDIDATES=candidates.shape[1], SPAN=power_of_two(candidates.shape[1]), BLOCK=block_size, num_warps=1,
     )  # fmt: skip
-    return Batch.of(table, token_ids, positions, slots, context_lens, entries, 0)
+    return Batch.of(table, token_ids, positions, slots, context_lens, entries, 0, 1, shifted)
 
 
 @triton.jit(do_not_specialize=["place"])
 def _append_draft(
     candidates: tl.tensor, table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, context_lens: tl.tensor, place: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
-    tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr, CANDIDATES: tl.constexpr,
-    SPAN: tl.constexpr, BLOCK: tl.constexpr,
+    rope_positions: tl.tensor, slots: tl.tensor, context_lens: tl.tensor, place: tl.tensor, ids_stride: tl.tensor,
+    blocks_stride: tl.tensor, tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr,
+    CANDIDATES: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """This kernel writes a Batch, so the next kernel must not use PDL."""
     entry, index = tl.program_id(0), tl.arange(0, SPAN)
@@ -118,6 +119,7 @@ def _append_draft(
     tl.store(table.drafts + row, place + 1, live)
     tl.store(token_ids + entry, tl.where(live, token, 0))
     tl.store(positions + entry, position)
+    tl.store(rope_positions + entry, tl.maximum(position + tl.load(table.rope_shift + row), 0))
     tl.store(context_lens + entry, tl.where(live, at, 0))
 
 

@@ -18,13 +18,13 @@ _REJECTED = tl.constexpr(sampling.REJECTED)
 def prepare_batch(
     gpu: Launcher, table: RowTable, entries: Entries, tokens: int, block_size: int, max_chunks: int
 ) -> Batch:
-    token_ids, positions = (entries.rows.new_empty(tokens) for _ in range(2))
+    token_ids, positions, rope_positions = (entries.rows.new_empty(tokens) for _ in range(3))
     context_lens, (slots, tables) = torch.empty_like(entries.rows), new_slots(table, tokens)
     gpu.launch(
-        _prepare, (len(entries.rows),), table, entries, token_ids, positions, slots, context_lens, tokens,
-        table.token_ids.stride(0), table.blocks.stride(0), **tables, BLOCK=block_size, SPAN=512,
+        _prepare, (len(entries.rows),), table, entries, token_ids, positions, rope_positions, slots, context_lens,
+        tokens, table.token_ids.stride(0), table.blocks.stride(0), **tables, BLOCK=block_size, SPAN=512,
     )  # fmt: skip
-    return Batch.of(table, token_ids, positions, slots, context_lens, entries, max_chunks)
+    return Batch.of(table, token_ids, positions, slots, context_lens, entries, max_chunks, 1, rope_positions)
 
 
 def new_slots(table: RowTable, tokens: int) -> tuple[Tensor, dict[str, int]]:
@@ -36,13 +36,13 @@ def new_slots(table: RowTable, tokens: int) -> tuple[Tensor, dict[str, int]]:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _prepare(
-    table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    context_lens: tl.tensor, tokens: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
+    table: tl.tuple, entries: tl.tuple, token_ids: tl.tensor, positions: tl.tensor, rope_positions: tl.tensor,
+    slots: tl.tensor, context_lens: tl.tensor, tokens: tl.tensor, ids_stride: tl.tensor, blocks_stride: tl.tensor,
     tables_stride: tl.tensor, slots_stride: tl.tensor, TABLES: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     entry = tl.program_id(0)
     row, count, _ = read_entry(table, entries, entry)
-    computed = tl.load(table.computed + row)
+    computed, shift = tl.load(table.computed + row), tl.load(table.rope_shift + row)
     tl.store(context_lens + entry, tl.where(count > 0, computed + count, 0))
     begin = tl.load(entries.starts + entry)
     # The last entry also fills the padding.
@@ -55,6 +55,7 @@ def _prepare(
         store_slots(slots + token, token < end, blocks, position, live, tables_stride, slots_stride, TABLES, BLOCK)
         tl.store(token_ids + token, tl.load(table.token_ids + row * ids_stride + position, live, other=0), token < end)
         tl.store(positions + token, position, token < end)
+        tl.store(rope_positions + token, tl.maximum(position + shift, 0), token < end)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from shardline.kernels.sampling.reference import drawing_entries, mix, unpack_ca
 
 def prepare_batch(table: RowTable, entries: Entries, tokens: int, block_size: int, max_chunks: int) -> Batch:
     """Lay out each entry's next tokens, padded to `tokens`."""
-    token_ids, positions = entries.rows.new_zeros(2, tokens)
+    token_ids, positions, rope_positions = entries.rows.new_zeros(3, tokens)
     slots = entries.rows.new_full((len(table.tables), tokens), -1)
     counts = entries.starts.diff() * (1 - table.frozen[entries.rows])
     computed = table.computed[entries.rows]
@@ -19,10 +19,10 @@ def prepare_batch(table: RowTable, entries: Entries, tokens: int, block_size: in
     offset -= (counts.cumsum(0, dtype=torch.int32) - counts)[owner]
     row, position, token = entries.rows[owner], computed[owner] + offset, entries.starts[owner] + offset
     token_ids[token] = table.token_ids[row, position]
-    positions[token] = position
+    positions[token], rope_positions[token] = position, (position + table.rope_shift[row]).clamp(min=0)
     slots[:, token] = table.tables[:, row, position // block_size] * block_size + position % block_size
     context_lens = (computed + counts) * (counts > 0)
-    return Batch.of(table, token_ids, positions, slots, context_lens, entries, max_chunks)
+    return Batch.of(table, token_ids, positions, slots, context_lens, entries, max_chunks, 1, rope_positions)
 
 
 def copy_blocks(memory: Tensor, pairs: Tensor) -> None:

@@ -16,6 +16,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cac
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_index, refuse_adapter
+from shardline.checkpoint.image_processor import PROCESSOR_FILES
 from shardline.checkpoint.modules import module_files
 from shardline.checkpoint.quantization import QUANTIZATION_FILES
 from shardline.errors import ConfigError
@@ -150,6 +151,8 @@ def _locate_on_hub(repo: str, revision: str | None, use_cached: bool = True) -> 
     folder = _download(repo, _CONFIG_FILE, revision).parent
     source = ModelSource(folder, repo, folder.name, files)
     for name in (*QUANTIZATION_FILES, *module_files(files)):
+        source._fetch(name)
+    for name in PROCESSOR_FILES:
         source._fetch(name)
     return source
 

@@ -57,9 +57,8 @@ _IGNORED = {
         "safetensors-load-strategy= model-loader-extra-config= max-parallel-loading-workers= ignore-patterns... "
         "use-tqdm-on-load enable-ep-weight-filter"
     ),
-    "only text is served": (
-        "limit-mm-per-prompt= mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-encoder-tp-mode= "
-        "media-io-kwargs= allowed-local-media-path= allowed-media-domains... language-model-only skip-mm-profiling"
+    "images need no such setting, and video and audio are refused": (
+        "mm-processor-cache-gb= mm-processor-cache-type= mm-encoder-tp-mode= media-io-kwargs= skip-mm-profiling"
     ),
     "logs and metrics have no such setting": (
         "disable-log-requests disable-log-stats uvicorn-log-level= disable-uvicorn-access-log log-level= max-log-len= "

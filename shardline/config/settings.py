@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from shardline.config import values
 from shardline.config.flags import Flag, flags_of
+from shardline.config.images import parse_image_limit, read_limits
 from shardline.config.kv_events import KV_EVENTS_EXAMPLE, KvEvents, parse_kv_events
 from shardline.config.pooling import POOLER_EXAMPLE, TASK_NAMES, Conversion, PoolingFlags, RunnerName, parse_pooling
 from shardline.config.speculation import Speculation, parse_speculation
@@ -46,6 +47,7 @@ ExpertPlacement = Literal["linear", "round_robin"]
 _common = partial(Flag, group="Common")
 _model = partial(Flag, group="Model")
 _chat = partial(Flag, group="Chat and sampling")
+_images = partial(Flag, group="Images")
 _network = partial(Flag, group="Network")
 _compute = partial(Flag, group="Parallelism and kernels", workers=True)
 _scheduling = partial(Flag, group="Scheduling and the KV cache")
@@ -139,7 +141,7 @@ class Settings:
         dict[str, Any],
         _model("pooling_type, use_activation, max_seq_length.", parse=values.object_like(POOLER_EXAMPLE), workers=True),
     ] = field(default_factory=dict)
-    skip_tokenizer_init: Annotated[bool, _model("Load no tokenizer: token ids in and out.")] = False
+    skip_tokenizer_init: Annotated[bool, _model("Load no tokenizer: token ids in and out.", workers=True)] = False
     speculative_config: Annotated[
         dict[str, Any],
         _model(
@@ -184,6 +186,21 @@ class Settings:
         ),
     ] = None
     exclude_tools_when_tool_choice_none: Annotated[bool, _chat("Leave the tools out of such a prompt.")] = False
+
+    language_model_only: Annotated[bool, _images("Load no vision tower, and refuse images.", workers=True)] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any], _images("The most images in a request.", parse=read_limits, workers=True)
+    ] = field(default_factory=dict)
+    mm_processor_kwargs: Annotated[
+        dict[str, Any],
+        _images("How images are resized.", parse=values.object_like('{"max_pixels": 2073600}'), workers=True),
+    ] = field(default_factory=dict)
+    allowed_media_domains: Annotated[
+        list[str], _images("The hosts from which images may be fetched. By default none.", metavar="HOST")
+    ] = field(default_factory=list)
+    allowed_local_media_path: Annotated[
+        str | None, _images("The folder from which file: URLs may be read.", metavar="PATH", parse=values.parse_folder)
+    ] = None
 
     grpc_port: Annotated[int, _network("The gRPC port; 0 picks a free one.", **_PORT)] = 50051
     allowed_origins: Annotated[
@@ -276,6 +293,7 @@ class Settings:
             )
         if self.kv_events and not self.enable_prefix_caching:
             raise ConfigError("--kv-events-config reports on the prefix cache. Leave out --no-enable-prefix-caching.")
+        parse_image_limit(self.limit_mm_per_prompt)
         if self.block_size not in BLOCK_SIZES:
             raise ConfigError(f"--block-size is {self.block_size}; it must be one of {BLOCK_SIZES}.")
         if (speculation := self.speculation) and (self.max_num_batched_tokens or math.inf) < speculation.width:
@@ -309,6 +327,12 @@ class Settings:
     @property
     def pooling(self) -> PoolingFlags:
         return parse_pooling(self.runner, self.convert, self.pooler_config)
+
+    @property
+    def image_limit(self) -> int:
+        """Images come only in chats, which need a tokenizer."""
+        is_text_only = self.language_model_only or self.skip_tokenizer_init
+        return 0 if is_text_only else parse_image_limit(self.limit_mm_per_prompt)
 
     @property
     def kv_events(self) -> KvEvents | None:

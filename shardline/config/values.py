@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from shardline.errors import ConfigError
@@ -37,6 +38,11 @@ def parse_object(flag: str, text: str, example: str = '{"key": "value"}') -> dic
 
 def object_like(example: str) -> Callable[[str, str], dict[str, Any]]:
     return partial(parse_object, example=example)
+
+
+def parse_folder(flag: str, text: str) -> str | None:
+    """Absolute, since a batch job's coordinator starts elsewhere."""
+    return str(Path(text).expanduser().absolute()) if text else None
 
 
 def parse_token_count(flag: str, text: str) -> int:

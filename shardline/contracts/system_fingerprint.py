@@ -29,10 +29,11 @@ _DECIDING_SETTINGS = (
     "tool_call_parser",
     "reasoning_parser",
     "exclude_tools_when_tool_choice_none",
+    "mm_processor_kwargs",
 )
 _TEXT_FILES = (
     *("generation_config.json", "tokenizer*", "vocab.json", "merges.txt", "*_tokens.json", "special_tokens_map.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json"),
 )
 
 

@@ -11,7 +11,7 @@ from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.tensors import Linear, Plain
 from shardline.models.draft import DraftSpec
 from shardline.models.sharding import Shard, Stage
-from shardline.models.spec import LayerSpec, ModelSpec
+from shardline.models.spec import DTYPE_BYTES, LayerSpec, ModelSpec
 from shardline.models.sublayer import Scope, Sublayer, Values
 
 
@@ -31,6 +31,9 @@ def weight_bytes(spec: ModelSpec, shard: Shard, value_bytes: int, drafts: bool) 
     for index, count in _distinct_layers(spec, drafts, shard.stage).items():
         layer = spec.built_layers(drafts)[index]
         declared += [(each, count) for each in _layer_tensors(layer, spec.layer_scope(root, index))]
+    if (tower := spec.tower) and shard.stage.is_first:
+        declared += [(each, 1) for each in tower.tensors(root).values()]
+        declared += [(each, tower.layers) for each in tower.layer_tensors(root, 0).values()]
     return sum(count * _bytes(each, root.inventory, value_bytes) for each, count in declared)
 
 
@@ -43,6 +46,12 @@ def draft_bytes(draft: DraftSpec, rank: int, ranks: int, value_bytes: int, dummy
     for index, layer in enumerate(model.layers):
         declared += (*_layer_tensors(layer, draft.layer_scope(root, index)), draft.kv_projection(root, index))
     return sum(_bytes(each, root.inventory, value_bytes) for each in declared)
+
+
+def tower_working_bytes(spec: ModelSpec, shard: Shard, step_tokens: int, context: int, dtype: str) -> int:
+    if spec.tower is None or not shard.stage.is_first:
+        return 0
+    return spec.tower.working_bytes(spec.scope(shard), step_tokens, context, DTYPE_BYTES[dtype])
 
 
 def sizing_root(spec: ModelSpec, shard: Shard | None) -> Scope:

@@ -1,7 +1,7 @@
 """Rotary position embeddings and their long-context scalings, from `config.json`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardline.checkpoint.config_fields import Fields
@@ -28,6 +28,7 @@ class RopeSpec:
     # Llama 4's query scaling: queries grow by this times ln(1 + the original contexts that precede them).
     query_growth: float = 0.0
     rotated_share: float = 1.0  # Proportional RoPE: only this share of the pairs, the fastest, are rotated.
+    mrope_axes: tuple[int, ...] = ()  # M-RoPE: whether each pair turns with an image's time (0), row (1) or column (2).
 
     @property
     def rotated_pairs(self) -> int:
@@ -130,6 +131,15 @@ def read_rope(config: Fields, rope: Fields, width: int, interleaved: bool = Fals
         truncate=rope.get("truncate", bool, True),
         amplitude=rope.get("attention_factor", float, amplitude),
     )
+
+
+def with_mrope(spec: RopeSpec, config: Fields, sections: list[int]) -> RopeSpec:
+    """Interleaved M-RoPE. Text has one position on all axes. `sections` is the default count of each axis's pairs."""
+    rope = rope_settings(config)
+    if len(sections := rope.counts("mrope_section") or sections) != 3:
+        raise rope.refuse("mrope_section", "it must have three numbers")
+    axes = (pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(spec.rotated_pairs))
+    return replace(spec, mrope_axes=tuple(axes))
 
 
 def yarn_head_scale(rope: Fields) -> float:

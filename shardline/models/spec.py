@@ -18,8 +18,10 @@ from shardline.models.mla import Mla
 from shardline.models.mlp import Mlp
 from shardline.models.moe import Moe
 from shardline.models.pooler import Pooler
+from shardline.models.rope import RopeSpec
 from shardline.models.sharding import Shard, split
 from shardline.models.sublayer import Scope, Sublayer
+from shardline.models.towers import Tower
 
 if TYPE_CHECKING:
     from shardline.models.draft import DraftSpec
@@ -110,7 +112,7 @@ class Family(NamedTuple):
     defaults: Mapping[str, Any] = {}  # transformers' values for keys that are left out.
     aliases: tuple[str, ...] = ()  # Other spellings of the architecture.
     names: Names = Names()  # As released. Stored tensors may show one of the other usual prefixes.
-    skipped: tuple[str, ...] = ()  # Modules that are never read, such as vision towers. Also under `model.`.
+    skipped: tuple[str, ...] = ()  # Modules that text does not need, such as vision towers. Also under `model.`.
     zero_centred_norms: bool = False  # RMSNorms multiply by 1 + w.
     overflows_float16: bool = False
     scales_embedding: bool = False  # By the square root of the hidden size.
@@ -119,6 +121,7 @@ class Family(NamedTuple):
     mtp: Mtp | None = None
     tool_syntax: str | None = None  # For a chat template that shows none.
     encoder: Callable[[Fields], Encoder] | None = None
+    tower: Callable[[Fields, Fields], Tower] | None = None  # Reads the whole config, and the image processor's.
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,7 @@ class ModelSpec:
     draft: "DraftSpec | None" = None  # A draft model from another checkpoint: see `with_draft`.
     encoder: Encoder | None = None
     pooler: Pooler | None = None  # Of a model that embeds or scores, and so does not generate.
+    tower: Tower | None = None  # Set by `with_tower`, if images are served.
 
     @property
     def task(self) -> str:
@@ -154,6 +158,12 @@ class ModelSpec:
     @property
     def pooled_width(self) -> int:
         return {"embed": self.hidden, "score": 1}.get(self.task, 0)
+
+    @property
+    def mrope(self) -> RopeSpec | None:
+        """The layers' RoPE, if it is M-RoPE."""
+        ropes = (each.rope for each in self.sublayers if isinstance(each, Attention))
+        return next((rope for rope in ropes if rope.mrope_axes), None)
 
     @cached_property
     def sublayers(self) -> Counter[Sublayer]:

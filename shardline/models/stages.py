@@ -17,6 +17,16 @@ _TOKENS = 64
 def check_stages(spec: ModelSpec, count: int) -> None:
     if count > (layers := len(spec.layers)):
         raise ConfigError(f"--pipeline-parallel-size is {count}, but the model has {layers} layers. Use at most that.")
+    if count > (most := max(1, layers + 1 - _least_first_layers(spec))):
+        raise ConfigError(
+            f"--pipeline-parallel-size is {count}, but the first stage must hold all layers that the vision tower "
+            f"adds to. Use at most {most}, or pass --language-model-only."
+        )
+
+
+def _least_first_layers(spec: ModelSpec) -> int:
+    """The first stage has the vision tower, and so the layers that DeepStack adds to."""
+    return max(1, spec.tower.outputs - 1) if spec.tower else 1
 
 
 @lru_cache(64)
@@ -36,7 +46,7 @@ def cut_stages(spec: ModelSpec, count: int, drafts: bool) -> tuple[Stage, ...]:
                 for start, (costs, edges) in best.items()
                 if start < stop
             )
-            for stop in range(stage + 1, layers + 1)
+            for stop in range(stage + _least_first_layers(spec), layers + 1)
         }
     return tuple(Stage(start, stop if stop < layers else None) for start, stop in pairwise(best[layers][1]))
 

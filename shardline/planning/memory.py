@@ -7,7 +7,7 @@ from functools import cached_property
 from shardline.config.settings import Settings
 from shardline.contracts.sampling import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from shardline.models.cache_layout import lay_out_cache
-from shardline.models.costs import draft_bytes, weight_bytes
+from shardline.models.costs import draft_bytes, tower_working_bytes, weight_bytes
 from shardline.models.defaults import (
     GRAPH_BYTES,
     LARGE_GPU_STEP_TOKENS,
@@ -227,6 +227,7 @@ class Layout:
         draft = self.spec.draft  # Drafting keeps some hidden states of every token of a step.
         kept = len(draft.taps) + (not draft.is_dflash) if draft else self.drafts and stage.is_last
         total += kept * self.step_tokens * self.spec.hidden * self.value_bytes
+        total += tower_working_bytes(self.spec, shard, self.step_tokens, self.context, self.dtype)
         if state := self._caches[stage].ranks[shard.rank].state:
             layers = sum(isinstance(layer.mixer, Recurrent) for layer in self.spec.layers[stage.start : stage.stop])
             by_row = settings.max_num_seqs * settings.speculation.width if settings.speculation else 0

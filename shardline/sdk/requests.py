@@ -101,9 +101,11 @@ def chat_prompt(messages: Messages, options: Mapping[str, Any]) -> pb.Prompt:
 def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
     values = {name: value for name, value in message.items() if value is not None and name != "annotations"}
     if isinstance(parts := values.get("content"), list):
-        if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
-            raise TypeError('each part of a content must be as in {"type": "text", "text": "..."}')
-        values["content"] = "\n".join(part.get("text") for part in parts)
+        given = list(map(_part, parts))
+        if all(part.HasField("text") for part in given):
+            values["content"] = "\n".join(part.text for part in given)
+        else:
+            values |= {"content": "", "parts": given}
     if "reasoning_content" in values:
         values["reasoning"] = values.pop("reasoning_content")
     calls = []
@@ -113,6 +115,20 @@ def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)
         calls.append(pb.ToolCall(id=call.get("id"), name=function["name"], arguments=text))
     return pb.ChatMessage(**values, tool_calls=calls)
+
+
+def _part(part: object) -> pb.ContentPart:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return pb.ContentPart(text=text)
+        case {"type": "image", "image": bytes(image)}:
+            return pb.ContentPart(image=image)
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return pb.ContentPart(image_url=url)
+    raise TypeError(
+        'each part of a content must be as in {"type": "text", "text": "..."}, {"type": "image", "image": b"..."} '
+        'or {"type": "image_url", "image_url": {"url": "..."}}: video and audio are not supported'
+    )
 
 
 def _function_of(holder: object) -> Mapping[str, Any]:

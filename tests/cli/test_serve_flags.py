@@ -149,10 +149,17 @@ def test_workers_are_told_no_secret():
 def test_workers_are_told_exactly_the_settings_that_they_read():
     root = Path(__file__).parents[2]
     sources = "".join(
-        file.read_text() for file in [*root.glob("worker/**/*.py"), *root.glob("shardline/*/defaults.py")]
+        file.read_text()
+        for file in [
+            *root.glob("worker/**/*.py"),
+            *root.glob("shardline/*/defaults.py"),
+            root / "shardline/models/families/__init__.py",
+        ]
     )
     sources = sources.replace("settings.speculation", "settings.speculative_config")  # Its parsed form.
     sources = sources.replace("settings.pooling", "settings.runner settings.convert settings.pooler_config")
+    limits = "settings.limit_mm_per_prompt settings.language_model_only settings.skip_tokenizer_init"
+    sources = sources.replace("settings.image_limit", limits)
     read = set(re.findall(r"settings\.(\w+)", sources)) & {field.name for field in fields(Settings)}
     assert read - {"model"} == json.loads(Settings("org/model").for_workers()).keys()
 

@@ -134,6 +134,15 @@ def launch_encoder(ops, dtype, dim):
     ops.pool_tokens(ops.add_layer_norm(x, x, random_norm(12 * dim, dtype), x[0]), starts, "mean")
 
 
+def launch_images(ops, dtype, width):
+    """A tower's, and the text model's with heads of `width`."""
+    qkv, (batch, blocks) = randn(9, 3, 16, 72, dtype=dtype), make_batch([(5, 9)], 64)
+    ops.rotate_patches(qkv, randn(9, 1, 2, 36))
+    ops.packed_attention(*qkv.unbind(1), batch.entries.starts, 1.0)
+    q, cache = randn(5, 4, width, dtype=dtype), random_cache(blocks, 2, 64, width, width, dtype)
+    ops.attend_within_images(q, q, batch, cache._replace(window=1024), 1.0, batch.blocks.new_zeros(1, 4), 5)
+
+
 def launch_the_rest(launcher, dtype, fp8, token_counts, w4=()):
     ops = fused_ops(launcher)
     table, entries, _ = make_state([new_row(0, [1])], [1], vocab=151936)
@@ -194,6 +203,8 @@ def main(target, wide):
         launch_gdn(ops, torch.float16, 2560)
         launch_gdn(ops, torch.float32, 200)
         launch_encoder(ops, torch.float32, 128)
+        launch_images(ops, torch.float32, 256)
+        launch_images(ops, torch.bfloat16, 128)
         launch_encoder(ops, torch.bfloat16, 128)
         launch_the_rest(launcher, torch.bfloat16, fp8, (3, 100, 2000), ("awq", "nvfp4"))
         launch_the_rest(launcher, torch.float32, fp8, (2000,), ("mxfp4",))
@@ -208,6 +219,7 @@ def main(target, wide):
         for tokens, name in ((1, "nvfp4"), (5, "awq")):
             ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))
         launch_qk_norm(ops, torch.bfloat16)
+        launch_images(ops, torch.bfloat16, 256)
         launch_encoder(ops, torch.float16, 64)
         ops.copy_blocks(*(torch.zeros(shape, dtype=torch.int32, device=DEVICE) for shape in ((2, 20480), (1, 2))))
         launch_all_reduce(launcher)

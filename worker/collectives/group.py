@@ -121,6 +121,16 @@ class Group:
                 dist.all_reduce(x)
         return x
 
+    def sum_any(self, x: Tensor) -> Tensor:
+        """All-reduce x of any width in place, outside graphs."""
+        self._sums += 1
+        if self.gpu_progress:
+            self.gpu_progress.note_all_reduce(x)
+        if self.size > 1:
+            with blaming_peers():
+                dist.all_reduce(x)
+        return x
+
     def gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
         """Join each rank's [rows, widths[rank]] side by side."""
         if self.size == 1:

@@ -62,6 +62,8 @@ class AttentionLayer:
         held, kv_heads = build.weights.declare(spec.tensors(scope)), scope.shard.heads(spec.heads, spec.kv_heads)[1]
         self._kv_heads, self._widths = len(kv_heads), (spec.head_dim, spec.value_dim)
         self._scale, self._window = spec.scale or spec.head_dim**-0.5, spec.window
+        tower = build.spec.tower
+        self._is_bidirectional = tower and (tower.bidirectional_windows if spec.window else tower.bidirectional_full)
         self._layout = QkvLayout(spec.gated, spec.k_eq_v, scope.norm_eps if spec.v_norm else None)
         self._qkv, self._output = held["qkv"], held["output"]
         self._qk_norm = QkNorm(build, spec, held.pop("q_norm"), held.pop("k_norm")) if spec.norms_span_heads else None
@@ -99,7 +101,12 @@ class AttentionLayer:
             batch = _as_decodes(batch)
             x, residual = select_logits_tokens(batch, x, residual)
         if self._kv_heads:
-            x = self._ops.paged_attention(x, batch, cache, self._scale).flatten(1)
+            q, x = x, self._ops.paged_attention(x, batch, cache, self._scale)
+            images = batch.images if self._is_bidirectional and batch.logits_indices is None else None
+            if images and images.bidirectional is not None:
+                self._ops.attend_within_images(q, x, batch, cache, self._scale, images.bidirectional, images.longest)
+            x = x.flatten(1)
+            del q
         return HiddenStates(*self._ops.output_projection(x, residual, self._output, self._form), states.top_k_slots)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,9 @@ from shardline.worker.layers.layer import Ffn, Mixer, build_layer
 from shardline.worker.layers.mtp import MtpHead
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 from shardline.worker.layers.taps import Taps
+
+if TYPE_CHECKING:
+    from shardline.worker.layers.towers import Encoder
 
 
 class Decoder:
@@ -55,6 +59,7 @@ class Decoder:
         if stage != WHOLE_MODEL:
             _skip_other_stages(spec, root, len(built))
         inventory.skip("model.rotary_emb.inv_freq")
+        self.tower = _build_tower(build) if spec.tower and stage.is_first else None
         for module in spec.skipped:
             inventory.skip_module(module)
         if spec.mtp and spec.mtp.module and not build.drafts:
@@ -71,6 +76,9 @@ class Decoder:
 
         `tables` are the layers' block tables, if not all the first.
         """
+        runs = batch.images.runs if batch.images else ()
+        for first, run in runs:
+            x[first : first + len(run)] = run[:, 0]
         states, whole = self.inlet.read(x) if self.inlet else HiddenStates(x), batch._replace(logits_indices=None)
         batch = whole if self.outlet else batch
         del x  # So that its memory is free after the first layer.
@@ -79,6 +87,8 @@ class Decoder:
             attended, fed = (batch, _after_selection(batch)) if layer == len(caches) else (whole, whole)
             states = mixer(states, attended.in_table(tables[layer - 1] if tables else 0), cache)
             states = ffn(states, fed)
+            if runs and layer < runs[0][1].shape[1] and attended.logits_indices is None:
+                _add_deepstack(states.x, runs, layer)
         normed, stream = self.head.norm.complete(states)
         if self.outlet:
             self.outlet.write(stream, states)
@@ -93,7 +103,21 @@ def _skip_other_stages(spec: ModelSpec, root: Scope, layers: int) -> None:
     ]
     if not stage.is_last:
         modules += [spec.stored_names(inventory.stored).head, spec.mtp_scope(root).prefix[:-1]]
+    if spec.tower and not stage.is_first:
+        modules += [prefix + module for module in spec.tower.modules for prefix in ("", "model.")]
     inventory.skip_module(*modules)
+
+
+def _build_tower(build: BuildContext) -> "Encoder":
+    from shardline.worker.layers.towers import build_encoder  # Only for a model that takes images.
+
+    return build_encoder(build)
+
+
+def _add_deepstack(x: Tensor, runs: Sequence[tuple[int, Tensor]], layers_done: int) -> None:
+    """x is a sublayer's output, in any of the forms of Output."""
+    for first, run in runs:
+        (x[:, 0] if x.dim() == 3 else x)[first : first + len(run)] += run[:, layers_done]
 
 
 def _after_selection(batch: Batch) -> Batch:

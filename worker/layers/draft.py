@@ -148,7 +148,7 @@ class Eagle3(DraftModel):
 
     def attend(self, next_token_ids: Tensor, hidden: Tensor, batch: Batch, cache: Cache) -> None:
         """Only fills the KV cache."""
-        joined = self._joined(HiddenStates(self._embedding(next_token_ids), hidden))[0]
+        joined = self._joined(HiddenStates(self._embedding.of_next(next_token_ids, batch), hidden))[0]
         self.attentions[0].fill_cache(self.ops.linear(joined, self._kv[0], Output.PARTIALS), batch, cache)
 
     def _input_norm(self, norm: AllReduceAddNorm) -> AllReduceAddNorm:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from shardline.kernels.formats import Matrix
+from shardline.kernels.layouts import Batch
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.residual import AllReduceAddNorm
 
@@ -16,6 +17,13 @@ class Embedding:
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(token_ids, self.weight, self._first_id, self._scale)
+
+    def of_next(self, next_token_ids: Tensor, batch: Batch) -> Tensor:
+        """For a draft head, which sees images' embeddings as the model does."""
+        embedded = self(next_token_ids)
+        for first, run in batch.images.next_runs if batch.images else ():
+            embedded[first : first + len(run)] = run
+        return embedded
 
 
 class Head:

@@ -52,7 +52,7 @@ class MtpHead:
         """The first half of `forward`, which is enough to fill the KV cache."""
         if self._masks_first_token:  # As in vLLM. No rank holds id -1, so it embeds as zeros.
             next_token_ids = torch.where(batch.positions == 0, -1, next_token_ids)
-        embedded = self._embedding(next_token_ids)
+        embedded = self._embedding.of_next(next_token_ids, batch)
         token = self._token_norm.complete(HiddenStates(embedded))[0]
         state = self.ops.add_rms_norm(hidden, None, self._hidden_norm)[0]
         x = self.ops.linear(torch.cat([token[:, self._held[0]], state[:, self._held[1]]], 1), self._join)

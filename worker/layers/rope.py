@@ -18,7 +18,7 @@ def build_rope(spec: RopeSpec, positions: int, device: torch.device) -> Rope:
     angles = position[:, None] * frequencies[: spec.rotated_pairs].to(device)
     query_scales = 1 + spec.query_growth * (position // spec.original_context).log1p() if spec.query_growth else None
     cos_sin = torch.stack([angles.cos(), angles.sin()], 1) * spec.amplitude
-    return Rope(cos_sin, spec.interleaved, query_scales, spec.dim // 2 - spec.rotated_pairs)
+    return Rope(cos_sin, spec.interleaved, query_scales, spec.dim // 2 - spec.rotated_pairs, bool(spec.mrope_axes))
 
 
 def _slowed_share(spec: RopeSpec, frequencies: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.ops import Ops
 from shardline.kernels.tuning.tables import load_tables
 from shardline.models import defaults
+from shardline.models.costs import tower_working_bytes
 from shardline.models.draft import with_draft
-from shardline.models.families import load_model_spec
+from shardline.models.families import load_model_spec, with_tower
 from shardline.models.offload import Offload
 from shardline.system.host_memory import HostBudget
 from shardline.v1.worker_pb2 import Loaded
@@ -42,9 +43,8 @@ class Startup:
     def __init__(self, settings: Settings, folder: Path, rank: int, slot: int, slots: int) -> None:
         """`rank` is its place in the gang, and `slot` among this host's ranks."""
         self._settings, self._folder, self._slots = settings, folder, slots
-        self._spec = spec = with_draft(
-            load_model_spec(folder, settings.hf_overrides, settings.quantization, settings.pooling), settings
-        )
+        spec = load_model_spec(folder, settings.hf_overrides, settings.quantization, settings.pooling)
+        self._spec = spec = with_draft(with_tower(spec, folder, settings), settings)
         self._context = defaults.context_length(settings, spec)
         with explaining_out_of_memory():  # A full GPU has no room even for a context.
             self.device = claim_device(settings.device, slot, slots)
@@ -72,6 +72,8 @@ class Startup:
         self._offloading = find_offloading(settings, spec, self._platform, *sizes, rank, self.host_budget)
         if self._offloading and gpu_bytes:
             self._step_tokens = self._offloading.step_tokens
+        if spec.tower and spec.tower.bidirectional:  # A step must hold a whole image.
+            self._step_tokens = max(self._step_tokens, spec.tower.most_tokens)
         self._graph_tokens = defaults.largest_graph_tokens(spec, self.group.size, self._platform)
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
@@ -131,6 +133,9 @@ class Startup:
             one_context = groups.blocks_for(self._context, settings.block_size) * block_bytes
             warm_ups = [self._warm_up_eagerly, *[lambda: warmup.warm_up_graphs(self.runner)] * self._graphs]
             pool = self._memory.pool_bytes(warm_ups, weight_bytes, one_context)
+        if self.device.type == "cuda":
+            sizes = (self._step_tokens, self._context, self._dtype)
+            pool = max(0, pool - tower_working_bytes(self._spec, build.shard, *sizes))
         return Loaded(
             capacity_blocks=min(pool // max(1, block_bytes), (2**31 - 1) // settings.block_size),  # Slots are int32.
             block_bytes=block_bytes,

@@ -125,6 +125,7 @@ class RowState:
             "constrained": new.HasField("matcher"),
             "stop_count": len(new.stop_token_ids),
             "prompt_length": new.prompt_length,
+            "rope_shift": new.rope_shift,
             "bad_word_count": bad_word_count,
             "snapshot_at": snapshot_at,
         }

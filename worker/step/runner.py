@@ -1,7 +1,8 @@
 """Running steps: apply the changes, run the model, sample, draft. Only grammars wait for the GPU."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,9 @@ from shardline.worker.step.results import PendingResult
 from shardline.worker.step.row_state import Ints, RowState
 from shardline.worker.step.sampler import Sampler, SampleShape
 
+if TYPE_CHECKING:
+    from shardline.worker.step.images import EncoderCache
+
 
 class ForwardShape(NamedTuple):
     tokens: int
@@ -33,6 +37,7 @@ class ForwardShape(NamedTuple):
     max_chunks: int  # 0 for pure decode.
     prompts: Prompts | None = None  # Only in eager steps.
     width: int = 1  # Above 1, the step speculates, and each entry has this many of the tokens.
+    eager: bool = False  # Tells it from a graph's shape of the same sizes.
 
 
 class Runner:
@@ -68,6 +73,8 @@ class Runner:
         self._needs_all_tokens = bool(self.drafter and self.drafter.needs_all_tokens)
         self.forward, self.sample = Graphed(self.run_forward), Graphed(self._run_sample)
         self.fill_draft_cache = Graphed(self._run_fill_draft_cache)
+        self.images = _encoder_cache(build, model) if build.spec.tower else None
+        self.add_images: Callable[[Batch], Batch] | None = None  # Set during a step with images, which runs eagerly.
         # The sizes that steps are padded to. There are none without graphs.
         self.row_buckets: list[int] = []
         self.token_buckets: list[int] = []
@@ -97,6 +104,8 @@ class Runner:
         result = PendingResult(step, len(rows) * width, logprobs, self.hidden.is_cuda, self._pooled_width)
         entries = bucket_for(len(rows), buckets) or len(rows)
         forward = self._chunked_shape(rows, counts) if step.token_counts else decode_shape(entries, width)
+        if self.images and step.HasField("images"):
+            self.add_images, forward = self.images.run(step.images), self._eager_shape(rows, counts)
         sample = SampleShape(entries, bool(self._state.wants_whole_vocabulary[rows].any()), width)
         is_constrained = self._masks.apply(step, rows)
         for repeat in range(step.repeat):
@@ -111,6 +120,7 @@ class Runner:
             result.record(repeat, self.sample(sample))
             if self.fills_draft_cache and width == 1:
                 self.fill_draft_cache(forward)
+        self.add_images = None
         result.close(self._model.expert_usage)
         return result
 
@@ -128,14 +138,19 @@ class Runner:
         padded = bucket_for(tokens, self.token_buckets)
         if padded and chunks <= (shape := self.padded_chunks(padded)).max_chunks:
             return shape
-        return ForwardShape(tokens, len(rows), chunks, self._state.prompts(rows, counts) if chunks else None)
+        return self._eager_shape(rows, counts)
+
+    def _eager_shape(self, rows: Ints, counts: Ints) -> ForwardShape:
+        chunks = int((counts > 1).sum())
+        prompts = self._state.prompts(rows, counts) if chunks else None
+        return ForwardShape(int(counts.sum()), len(rows), chunks, prompts, eager=True)
 
     def _prepare_batch(self, shape: ForwardShape, table: RowTable) -> Batch:
         entries, block_size = self._state.entries(shape.entries), self._state.block_size
         if shape.width > 1:
             return self._ops.prepare_verification(table, entries, shape.width, block_size, self._model.verifies_singly)
         batch = self._ops.prepare_batch(table, entries, _aligned(shape.tokens), block_size, shape.max_chunks)
-        return batch._replace(prompts=shape.prompts)
+        return (self.add_images(batch) if self.add_images else batch)._replace(prompts=shape.prompts)
 
     def _run_model(self, shape: ForwardShape, all_tokens: bool = True) -> Tensor:
         """Keeps the hidden states that the sampler needs. Returns those alone, or those of `all_tokens`."""
@@ -167,6 +182,12 @@ class Runner:
         outputs = self.drafter.propose(hidden, shape, partial(self._prepare_batch, verified))
         self.pool.replay(self._state.table, self._state.entries(shape.entries), outputs[0].view(-1, shape.width))
         return outputs
+
+
+def _encoder_cache(build: BuildContext, model: Decoder) -> "EncoderCache":
+    from shardline.worker.step.images import EncoderCache  # Only for a model that takes images.
+
+    return EncoderCache(build, model.tower)
 
 
 def decode_shape(rows: int, width: int = 1) -> ForwardShape:

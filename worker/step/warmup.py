@@ -17,6 +17,10 @@ def warm_up(runner: Runner) -> None:
     """Launch every kernel that a step can, largest step first."""
     if runner.pool.layout.groups.state_blocks:
         runner.copy_blocks(bytes(8))
+    if runner.images:
+        runner.add_images = runner.images.run(runner.images.blank_step())
+        _forward(runner, ForwardShape(1, 1, 0))
+        runner.add_images = None
     # Every bucket: a few tokens may take another all-reduce than many, and so other kernels after it.
     sizes, most = TOKEN_BUCKETS[::-1], runner.max_step_tokens
     for tokens in (most, *(size for size in sizes if size < most)):

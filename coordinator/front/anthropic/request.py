@@ -7,12 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal, Union, get_args
 from pydantic import Field
 
 from shardline.coordinator.front import limits
-from shardline.coordinator.front.chat_prompt import ChatPrompt, UnreadablePart, read_chat_prompt
+from shardline.coordinator.front.chat_prompt import ChatPrompt, UnreadablePart, image_part, read_chat_prompt
 from shardline.coordinator.front.fields import (
     JsonObject,
     RequestModel,
     Validate,
     brief,
+    by_type,
     invalid,
     must_be,
     text_or_list,
@@ -40,8 +41,8 @@ def _content(*blocks: type[RequestModel], other: type[RequestModel] | None = Non
         if (model := by_type.get(str(block.get("type")), other)) is None:
             kinds = ", ".join(map(repr, by_type))
             raise ValueError(f"is {brief(block.get('type'))}; this server reads only {kinds} here.", "type")
-        if other and model is DocumentBlock and isinstance(source := block.get("source"), dict):
-            model = model if source.get("type") == "text" else other
+        if other and model in (DocumentBlock, ImageBlock) and isinstance(source := block.get("source"), dict):
+            model = model if source.get("type") in (("base64", "url") if model is ImageBlock else ("text",)) else other
         return model.model_validate
 
     members: Any = (*blocks, other) if other else blocks
@@ -68,6 +69,33 @@ class DocumentBlock(RequestModel):
     @property
     def text(self) -> str:
         return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+
+
+class Base64Source(RequestModel):
+    type: Annotated[Literal["base64"], must_be("'base64' or 'url': files are not supported")]
+    data: str
+
+
+class UrlSource(RequestModel):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(RequestModel):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, by_type({"url": UrlSource}, Base64Source)]
+
+    @property
+    def url(self) -> str:
+        return self.source.url if isinstance(self.source, UrlSource) else f"data:;base64,{self.source.data}"
+
+
+def _parts(blocks: Any, with_result: bool) -> list[Any]:
+    """Text stays a string."""
+    if isinstance(blocks, str):
+        return [blocks]
+    kind = "image" if with_result else None
+    return [image_part(block.url, kind) if isinstance(block, ImageBlock) else block.text for block in blocks]
 
 
 class ToolReferenceBlock(RequestModel):
@@ -99,7 +127,7 @@ class ToolUseBlock(RequestModel):
 
 
 _Text = _content(TextBlock)
-_Result = _content(TextBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock, other=UnreadablePart)
+_Result = _content(TextBlock, DocumentBlock, ImageBlock, SearchResultBlock, ToolReferenceBlock, other=UnreadablePart)
 
 
 class ToolResultBlock(RequestModel):
@@ -109,15 +137,16 @@ class ToolResultBlock(RequestModel):
     is_error: bool = False
 
     @property
-    def text(self) -> str:
+    def parts(self) -> list[Any]:
         """No template has a field for a failure, and the content alone may not tell of it."""
-        text = "\n".join(texts_of(self.content))
-        return f"Error: {text}" if self.is_error and text[:5].lower() != "error" else text
+        parts = _parts(self.content, with_result=True) or [""]
+        text, rest = (parts[0], parts[1:]) if isinstance(parts[0], str) else ("", parts)
+        return [f"Error: {text}", *rest] if self.is_error and text[:5].lower() != "error" else parts
 
 
 _PROSE = (TextBlock, DocumentBlock, SearchResultBlock)
-_Content = _content(*_PROSE, ThinkingBlock, ToolUseBlock, ToolResultBlock)
-_BesideResults = _content(*_PROSE, ThinkingBlock, ToolUseBlock, ToolResultBlock, other=UnreadablePart)
+_Content = _content(*_PROSE, ImageBlock, ThinkingBlock, ToolUseBlock, ToolResultBlock)
+_BesideResults = _content(*_PROSE, ImageBlock, ThinkingBlock, ToolUseBlock, ToolResultBlock, other=UnreadablePart)
 
 
 class InputMessage(RequestModel):
@@ -253,21 +282,22 @@ def _chat_messages(index: int, message: InputMessage) -> Iterator[Json]:
     role, content = message.role, message.content
     blocks: list[Any] = [TextBlock(type="text", text=content)] if isinstance(content, str) else content
     for place, block in enumerate(blocks):
-        owner = "user" if isinstance(block, ToolResultBlock) else "assistant"
+        owner = "user" if isinstance(block, ToolResultBlock | ImageBlock) else "assistant"
         if not isinstance(block, (*_PROSE, UnreadablePart)) and role != owner:
             raise invalid(f"messages[{index}].role", role, f"{owner!r}, since content[{place}] is a {block.type} block")
-    texts = [block for block in blocks if isinstance(block, (*_PROSE, UnreadablePart))]
+    texts: list[Any] = [block for block in blocks if isinstance(block, (*_PROSE, ImageBlock, UnreadablePart))]
     if role == "system":
         yield from _system(texts)
     elif role == "user":
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-        answers = [{"role": "tool", "tool_call_id": each.tool_use_id, "content": each.text} for each in results]
-        if results and all(block.text.lstrip().startswith(_REMINDER) for block in texts):
+        answers: list[Json] = [{"role": "tool", "tool_call_id": r.tool_use_id, "content": r.parts} for r in results]
+        parts = _parts(texts, with_result=bool(results))
+        if results and all(isinstance(part, str) and part.lstrip().startswith(_REMINDER) for part in parts):
             # At a new user turn, templates drop all earlier reasoning, and with it the cached prefix.
-            answers[-1]["content"], texts = "\n\n".join([answers[-1]["content"], *texts_of(texts)]), []
+            answers[-1]["content"], parts = [*answers[-1]["content"], *(f"\n{part}" for part in parts)], []
         yield from answers
-        if texts or not results:
-            yield {"role": "user", "content": "\n".join(texts_of(texts))}
+        if parts or not results:
+            yield {"role": "user", "content": parts}
     else:
         thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock) and block.thinking]
         uses = (block for block in blocks if isinstance(block, ToolUseBlock))

@@ -1,6 +1,7 @@
 """Between gRPC's messages and ours. Fields get the names that they have over HTTP, so one reader validates both."""
 
 from array import array
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.message import DecodeError, Message
 
 from shardline.coordinator.engine.interface import TokenLogprobs
-from shardline.coordinator.front.chat_prompt import read_chat_prompt
+from shardline.coordinator.front.chat_prompt import image_part, read_chat_prompt
 from shardline.coordinator.front.choice import Delta, new_call_id
 from shardline.coordinator.front.json_text import parse_json
 from shardline.coordinator.front.limits import MAX_LISTED_INTEGERS, MAX_OTHER_VALUES
@@ -105,7 +106,17 @@ def _chat_values(chat: pb.Chat) -> dict[str, Any]:
 def _message_values(message: pb.ChatMessage) -> dict[str, Any]:
     values = {field.name: value for field, value in message.ListFields()}
     calls = [{"id": c.id, "function": {"name": c.name, "arguments": c.arguments}} for c in message.tool_calls]
-    return values | {"role": message.role, "content": message.content, "tool_calls": calls}
+    content = [*filter(None, [message.content]), *map(_part, message.parts)] if message.parts else message.content
+    return values | {"role": message.role, "content": content, "tool_calls": calls}
+
+
+def _part(part: pb.ContentPart) -> str | dict[str, str]:
+    match part.WhichOneof("kind"):
+        case "image":
+            return image_part(f"data:;base64,{b64encode(part.image).decode()}")
+        case "image_url":
+            return image_part(part.image_url)
+    return part.text
 
 
 def option_fields(options: pb.GenerateOptions) -> dict[str, Any]:

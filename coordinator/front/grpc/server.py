@@ -186,7 +186,7 @@ async def _answer_aside(
     data = await _read(context)
     async with service.preparing(for_queue=False) as hold:
         hold(len(data))
-        response = await service.run_on_model(len(data), partial(answer, data))
+        response = await service.answer_aside(len(data), partial(answer, data))
         hold(len(response))  # Until it has been read.
         await _write(context, response)
 

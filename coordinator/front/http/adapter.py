@@ -77,7 +77,7 @@ async def answer_aside(
     service.backend()
     async with service.preparing(for_queue=False) as hold:
         body = await read_body(http, hold)
-        answered = await service.run_on_model(len(body), partial(_answer, answer, body, service.model_names))
+        answered = await service.answer_aside(len(body), partial(_answer, answer, body, service.model_names))
         hold(len(answered))  # Until it has been read.
         return await send_body(http, answered)
 

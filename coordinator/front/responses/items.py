@@ -6,18 +6,48 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from shardline.coordinator.front.chat_prompt import ReasoningText, RefusalPart, TextPart, UnreadablePart
-from shardline.coordinator.front.fields import RequestModel, by_type, must_be, text_or_list, texts_of, up_to
+from shardline.coordinator.front.chat_prompt import (
+    ImagePart,
+    ReasoningText,
+    RefusalPart,
+    TextPart,
+    UnreadablePart,
+    image_part,
+)
+from shardline.coordinator.front.fields import RequestModel, Validate, by_type, must_be, text_or_list, up_to
 from shardline.coordinator.front.json_text import to_json
 from shardline.coordinator.front.limits import MAX_MESSAGES
 from shardline.coordinator.front.openai.logprobs import Json
 from shardline.coordinator.front.responses.tools import CUSTOM_ARGUMENT, ToolName
 
 _Content = text_or_list(
-    Annotated[TextPart | RefusalPart, by_type({"refusal": RefusalPart}, TextPart)], "a list of text parts"
+    Annotated[
+        TextPart | ImagePart | RefusalPart, by_type({"refusal": RefusalPart, "input_image": ImagePart}, TextPart)
+    ],
+    "a list of parts",
 )
 _TEXT_TYPES = dict.fromkeys(("text", "input_text", "output_text"), TextPart)
-_Output = text_or_list(Annotated[TextPart | UnreadablePart, by_type(_TEXT_TYPES, UnreadablePart)], "a list of parts")
+
+
+def _choose_output(part: Any) -> Validate:
+    """An image without a URL is one of OpenAI's files."""
+    kind = str(part.get("type")) if isinstance(part, dict) else ""
+    is_image = kind == "input_image" and part.get("image_url")
+    return (ImagePart if is_image else _TEXT_TYPES.get(kind, UnreadablePart)).model_validate
+
+
+def _parts(content: Any, is_output: bool = False) -> list[str | dict[str, str]]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        image_part(part.url, part.type if is_output else None) if isinstance(part, ImagePart) else part.text
+        for part in content
+    ]
+
+
+_Output = text_or_list(
+    Annotated[TextPart | ImagePart | UnreadablePart, must_be("an object", _choose_output)], "a list of parts"
+)
 _Thoughts = Annotated[list[ReasoningText], Field(fail_fast=True)]
 
 
@@ -30,7 +60,7 @@ class MessageItem(RequestModel):
     content: _Content  # type: ignore[valid-type]
 
     def message(self) -> Json:
-        return {"role": self.role, "content": texts_of(self.content)}
+        return {"role": self.role, "content": _parts(self.content)}
 
 
 class ReasoningItem(RequestModel):
@@ -75,7 +105,7 @@ class CallOutputItem(RequestModel):
     output: _Output = ""  # type: ignore[valid-type]
 
     def message(self) -> Json:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": texts_of(self.output)}
+        return {"role": "tool", "tool_call_id": self.call_id, "content": _parts(self.output, is_output=True)}
 
 
 _KINDS: dict[str, type[RequestModel]] = {

@@ -5,7 +5,7 @@ surrogates, which no request may hold, so whatever the template makes of a clien
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from shardline.coordinator.front.text.syntaxes import REASONING_SYNTAXES, TOOL_SYNTAXES
@@ -22,11 +22,22 @@ class ChatText(str):
     """A rendered chat, which knows where its control tokens are."""
 
     _marked: str
+    images: Sequence[int] = ()  # Which of the chat's images each of its placeholders stands for.
 
     @classmethod
     def from_marked(cls, marked: str) -> Self:
         text = cls(_unmarked(marked))
         text._marked = marked
+        return text
+
+    def count_token(self, token: str) -> int:
+        return self._marked.count(f"{_OPEN}{token}{_CLOSE}")
+
+    def replacing(self, token: str, marked: Sequence[str]) -> "ChatText":
+        """With one of these texts in each place of a control token."""
+        first, *rest = self._marked.split(f"{_OPEN}{token}{_CLOSE}")
+        text = ChatText.from_marked(first + "".join(new + old for new, old in zip(marked, rest, strict=True)))
+        text.images = self.images
         return text
 
     def pieces(self) -> list[str]:

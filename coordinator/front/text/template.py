@@ -13,6 +13,7 @@ from shardline.config.syntax_names import HARMONY
 from shardline.coordinator.front.text import harmony, history
 from shardline.coordinator.front.text.control_tokens import ChatText, ControlTokens, break_up, mark_all
 from shardline.coordinator.front.text.history import INSTRUCTING, Message
+from shardline.coordinator.front.text.image_marks import images_in, with_parts
 from shardline.coordinator.front.text.reply_options import Effort
 from shardline.coordinator.front.text.sandbox import SandboxedTemplate, TemplateRefusal, to_json
 from shardline.coordinator.front.text.schemas import load_json
@@ -34,6 +35,7 @@ _PROBE_TOOL = {
 
 class ChatTemplate:
     for_tools: "ChatTemplate | None" = None  # Some checkpoints have a second template for requests with tools.
+    image_token: str | None = None  # What it writes for an image, if the model takes them.
 
     def __init__(
         self, source: str, origin: str, named_tokens: Mapping[str, str], control_tokens: Collection[str] = ()
@@ -74,7 +76,14 @@ class ChatTemplate:
         refusals = []
         for attempt in _ever_plainer(adapted, variables, continue_final_message):
             try:
-                return ChatText.from_marked(mark_all(render(*attempt), self._assembled_tokens))
+                text = ChatText.from_marked(mark_all(render(*attempt), self._assembled_tokens))
+                if self.image_token and (images := images_in(attempt[0])):
+                    text.images = images
+                    if text.count_token(self.image_token) != len(images):
+                        raise TemplateRefusal(
+                            f"The chat template does not write one {self.image_token} for each image."
+                        )
+                return text
             except TemplateRefusal as refusal:
                 refusals.append(str(refusal))
         raise InvalidRequestError(refusals[0], "messages")
@@ -204,7 +213,21 @@ class ChatTemplate:
             return None
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if self.image_token or self._takes_only_parts:
+            messages = [with_parts(message, self._takes_only_parts) for message in messages]
         return self._template.render({**self._defaults, **variables, "messages": messages})
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some multimodal models' templates drop a content that is a string, or fail on it."""
+
+        def prints(content: object) -> bool:
+            with suppress(InvalidRequestError):
+                chat = [{"role": "user", "content": content}]
+                return _PROBE in self._template.render({**self._defaults, "messages": chat})
+            return False
+
+        return "image" in self.source and not prints(_PROBE) and prints([{"type": "text", "text": _PROBE}])
 
 
 def _ever_plainer(

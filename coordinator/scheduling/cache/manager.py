@@ -103,7 +103,8 @@ class CacheManager:
         if request.computed + tokens > request.reserved:
             columns = self._pool.free // sum(len(group.tables) for group in self._windowed)
             tokens = min(tokens, request.reserved + columns * self._block_size - request.computed)
-            self.reserve(plan, request, request.computed + tokens)
+            tokens = request.without_cut_image(request.computed, tokens) if request.images else tokens
+            self.reserve(plan, request, max(request.reserved, request.computed + tokens))
         if snapshot := self._recurrent.plan_snapshot(plan, request, tokens) if self._recurrent else None:
             self._lent += snapshot.copied
             self._unwritten.update(snapshot.copied)

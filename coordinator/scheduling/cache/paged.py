@@ -122,7 +122,8 @@ class Windowed(Paged):
     def needs_to_start(self, request: Request, found: Found) -> int:
         """Chunks may take more, but shrink to what the pool has."""
         columns = self._columns(len(request.tokens)) - self._first_kept(found.tokens)
-        return min(columns, window_blocks(self.window, self.block_size)) * len(self.tables) - len(found.shared)
+        most = window_blocks(self.window + request.longest_whole_run, self.block_size)
+        return min(columns, most) * len(self.tables) - len(found.shared)
 
     def slide(self, request: Request) -> None:
         """Release what no later step reads. The step that is being planned must not list the request yet."""

@@ -21,15 +21,15 @@ class Recurrent(Group):
 
     state_blocks: int
     paged: Sequence[Paged]
-    _tails: dict[int, "array[int]"] = field(default_factory=dict)  # By such a snapshot's first block: its last tokens.
+    # By such a snapshot's first block: its length, and the content of its last tokens.
+    _tails: dict[int, tuple[int, bytes]] = field(default_factory=dict)
 
     def find(self, request: Request, most: int) -> Found:
         for column in reversed(range(most // self.block_size + 1) if most else ()):
             edge = column * self.block_size
             if blocks := self._find(request, column, _INSIDE):
-                tail = self._tails[blocks[0]]
-                tokens = edge + len(tail) - self.lookahead
-                if tokens <= most and request.tokens[edge : edge + len(tail)] == tail:
+                tokens, tail = self._tails[blocks[0]]
+                if tokens <= most and request.content(edge, tokens + self.lookahead) == tail:
                     return Found(tokens, copied=blocks)
             if blocks := self._find(request, column, _AT_EDGE):
                 return Found(edge, copied=blocks)
@@ -69,7 +69,7 @@ class Recurrent(Group):
         for block, key in zip(blocks, keys, strict=True):
             self.pool.cache(block, key)
         if past_edge:
-            self._tails[blocks[0]] = request.tokens[tokens - past_edge : tokens + self.lookahead]
+            self._tails[blocks[0]] = tokens, request.content(tokens - past_edge, tokens + self.lookahead)
 
     def release(self, request: Request) -> None:
         """Before the paged groups."""

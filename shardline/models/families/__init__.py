@@ -1,5 +1,6 @@
 """From `config.json` to a ModelSpec. Each other file here is found by itself, and lists its `FAMILIES`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -11,8 +12,10 @@ from typing import Any
 
 from shardline.checkpoint.config_fields import Fields, parse_token_ids
 from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE
+from shardline.checkpoint.image_processor import read_image_processor
 from shardline.checkpoint.quantization import apply_quantization_flag, read_quantization
 from shardline.config.pooling import AUTO_POOLING, PoolingFlags
+from shardline.config.settings import Settings
 from shardline.errors import ConfigError
 from shardline.models.encoder import Encoder
 from shardline.models.pooler import SCORE_MODULE, Pooler, pooling_architectures, read_pooler
@@ -23,6 +26,7 @@ from shardline.system.files import read_json_object
 
 DFLASH_MODEL_TYPE = "qwen3"  # A DFlash draft model has these layers, whatever its target and its config say.
 _MOST_LAYERS = 4096
+_VIDEO_OPTIONS = ("fps", "num_frames", "do_sample_frames")  # Video is refused, so they change nothing.
 _LOGIT_CAP = "final_logit_softcapping"
 # What a multimodal config may say of its text model outside `text_config`.
 _OUTER_KEYS = (
@@ -51,6 +55,31 @@ def load_model_spec(
     rope = rope_overrides(Fields(stored, str(path)), Fields(overrides, "--hf-overrides"))
     spec = parse_model_spec(_merged(stored, overrides) | rope, where, folder, pooling)
     return replace(spec, quantization=apply_quantization_flag(quantization, spec.quantization))
+
+
+def with_tower(spec: ModelSpec, folder: Path, settings: Settings) -> ModelSpec:
+    """The spec with its vision tower, if the model has one that is supported and the settings let images in."""
+    read = next((family.tower for family in all_families() if family.architecture == spec.architecture), None)
+    if read is None or spec.pooler or not settings.image_limit:
+        return spec
+    config = Fields(_merged(read_json_object(path := folder / "config.json"), settings.hf_overrides), str(path))
+    if "vision_config" not in config.values:
+        return spec
+    given = {key: value for key, value in settings.mm_processor_kwargs.items() if key not in _VIDEO_OPTIONS}
+    where = f"the image processor's config{' (with --mm-processor-kwargs)' * bool(given)}"
+    try:
+        tower = read(config, Fields(_merged(read_image_processor(folder), given), where))
+    except ConfigError as error:
+        raise ConfigError(f"{error} To serve only text, pass --language-model-only.") from None
+    if unknown := given.keys() - tower.options:
+        raise ConfigError(f"--mm-processor-kwargs has '{min(unknown)}'; this model takes {', '.join(tower.options)}.")
+    if tower.bidirectional and (settings.max_num_batched_tokens or math.inf) < tower.most_tokens:
+        raise ConfigError(
+            f"--max-num-batched-tokens is {settings.max_num_batched_tokens}, but a step must hold a whole image. "
+            f"Use at least {tower.most_tokens}, or pass --language-model-only."
+        )
+    skipped = tuple(module for module in spec.skipped if module.removeprefix("model.") not in tower.modules)
+    return replace(spec, tower=tower, skipped=skipped)
 
 
 def parse_model_spec(

@@ -11,6 +11,8 @@ from shardline.models.moe import Moe, read_top_k
 from shardline.models.rope import layer_type_rope_settings, read_rope
 from shardline.models.spec import INNER_TEXT_MODEL, OUTER_TEXT_MODEL, Family, LayerSpec, Norms
 from shardline.models.sublayer import Scope, StepSize, Values
+from shardline.models.towers.gemma4 import read_gemma4_tower
+from shardline.models.towers.siglip import read_gemma3_tower
 
 _SANDWICH = Norms(
     pre_ffn="pre_feedforward_layernorm", post_mixer="post_attention_layernorm", post_ffn="post_feedforward_layernorm"
@@ -136,7 +138,17 @@ _GEMMA4 = Family(
 )
 FAMILIES = [
     _GEMMA3,
-    _GEMMA3._replace(architecture="Gemma3ForConditionalGeneration", model_types=("gemma3",), names=OUTER_TEXT_MODEL),
+    _GEMMA3._replace(
+        architecture="Gemma3ForConditionalGeneration",
+        model_types=("gemma3",),
+        names=OUTER_TEXT_MODEL,
+        tower=read_gemma3_tower,
+    ),
     _GEMMA4,
-    _GEMMA4._replace(architecture="Gemma4ForConditionalGeneration", model_types=("gemma4",), names=INNER_TEXT_MODEL),
+    _GEMMA4._replace(
+        architecture="Gemma4ForConditionalGeneration",
+        model_types=("gemma4",),
+        names=INNER_TEXT_MODEL,
+        tower=read_gemma4_tower,
+    ),
 ]

@@ -19,14 +19,14 @@ def _qwen2(config: Fields, index: int) -> LayerSpec:
     return LayerSpec(replace(_attention(config, index), qkv_bias=True), Mlp(config.get("intermediate_size", int)))
 
 
-def _qwen3(config: Fields, index: int) -> LayerSpec:
+def qwen3_layer(config: Fields, index: int) -> LayerSpec:
     bias = config.get("attention_bias", bool, False)
     attention = replace(_attention(config, index), qkv_bias=bias, output_bias=bias, q_norm="q_norm", k_norm="k_norm")
     return LayerSpec(attention, Mlp(config.get("intermediate_size", int)))
 
 
-def _qwen3_moe(config: Fields, index: int) -> LayerSpec:
-    dense = _qwen3(config, index)
+def qwen3_moe_layer(config: Fields, index: int) -> LayerSpec:
+    dense = qwen3_layer(config, index)
     if index in config.counts("mlp_only_layers") or (index + 1) % config.get("decoder_sparse_step", int, 1):
         return dense
     routed = config.get(config.spelling("num_experts", "num_local_experts"), int)
@@ -40,10 +40,10 @@ FAMILIES = [
     Family(
         "Qwen3ForCausalLM",
         ("qwen3",),
-        _qwen3,
+        qwen3_layer,
         _WINDOW | {"head_dim": 128},
         special_keys=_WINDOW_KEYS,
         tool_syntax="hermes",
     ),
-    Family("Qwen3MoeForCausalLM", ("qwen3_moe",), _qwen3_moe, tool_syntax="hermes"),
+    Family("Qwen3MoeForCausalLM", ("qwen3_moe",), qwen3_moe_layer, tool_syntax="hermes"),
 ]

@@ -1,13 +1,16 @@
 """Qwen3-Next and Qwen3.5 (also released as 3.6 and 3.8): Gated DeltaNet, with gated attention in every fourth layer."""
 
 from dataclasses import replace
+from functools import partial
 
 from shardline.checkpoint.config_fields import Fields
 from shardline.models.attention import Attention, read_attention
 from shardline.models.gdn import GatedDeltaNet, read_gdn
 from shardline.models.mlp import Mlp
 from shardline.models.moe import Moe, read_top_k
+from shardline.models.rope import with_mrope
 from shardline.models.spec import INNER_TEXT_MODEL, Family, LayerSpec, Mtp
+from shardline.models.towers.qwen import read_qwen_tower
 
 
 def _mixer(config: Fields, index: int, grouped: bool = False) -> Attention | GatedDeltaNet:
@@ -20,8 +23,9 @@ def _mixer(config: Fields, index: int, grouped: bool = False) -> Attention | Gat
         is_linear = (index + 1) % config.get("full_attention_interval", int, 4) > 0
     if is_linear:
         return read_gdn(config, grouped)
-    # For text, the three axes of their multimodal RoPE have the same position, which makes it plain RoPE.
     attention, bias = read_attention(config, partial_rope=True), config.get("attention_bias", bool, False)
+    if not grouped:  # Qwen3-Next takes no images.
+        attention = replace(attention, rope=with_mrope(attention.rope, config, [11, 11, 10]))
     return replace(attention, qkv_bias=bias, output_bias=bias, q_norm="q_norm", k_norm="k_norm", gated=True)
 
 
@@ -68,14 +72,20 @@ _DENSE = Family(
     skipped=("visual",), zero_centred_norms=True, mtp=_MTP, tool_syntax="qwen3_coder",
 )  # fmt: skip
 _MOE = _DENSE._replace(architecture="Qwen3_5MoeForCausalLM", model_types=("qwen3_5_moe_text",), layer=_moe)
+_TOWER = partial(read_qwen_tower, token_id=248056, deepstack=False)
 FAMILIES = [
     _DENSE._replace(
         architecture="Qwen3NextForCausalLM", model_types=("qwen3_next",), layer=_next, tool_syntax="hermes"
     ),
     _DENSE,
-    _DENSE._replace(architecture="Qwen3_5ForConditionalGeneration", model_types=("qwen3_5",), names=INNER_TEXT_MODEL),
+    _DENSE._replace(
+        architecture="Qwen3_5ForConditionalGeneration", model_types=("qwen3_5",), names=INNER_TEXT_MODEL, tower=_TOWER
+    ),
     _MOE,
     _MOE._replace(
-        architecture="Qwen3_5MoeForConditionalGeneration", model_types=("qwen3_5_moe",), names=INNER_TEXT_MODEL
+        architecture="Qwen3_5MoeForConditionalGeneration",
+        model_types=("qwen3_5_moe",),
+        names=INNER_TEXT_MODEL,
+        tower=_TOWER,
     ),
 ]

@@ -57,6 +57,7 @@ class ScriptedStream:
         self.prompt, self.sampling = list(prompt), sampling
         self.client, self.request_id, self.cache_salt = of.client, of.request_id, of.cache_salt
         self.is_streamed = of.is_streamed
+        self.images = of.images
         self.closed = asyncio.Event()
         self._engine = engine
         self._script = list(engine.next_scripts.pop(0) if engine.next_scripts else engine.script)

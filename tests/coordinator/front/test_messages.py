@@ -194,7 +194,7 @@ async def test_a_hosted_tool_is_left_out_with_one_log_line(server, client, caplo
     ("options", "words"),
     [
         ({"max_tokens": None}, "'max_tokens' is missing"),
-        ({"messages": user(IMAGE)}, "'messages[0].content[0].type' is 'image'"),
+        ({"messages": user(IMAGE)}, "'messages' has an image, but this server reads only text"),
         ({"messages": user({"type": "text"})}, "'messages[0].content[0].text' is missing"),
         ({"messages": user({"type": "tool_use", "id": "a", "name": "f"})}, "'messages[0].role' is 'user'"),
         ({"messages": [{"role": "system", "content": ""}]}, "'messages'"),

@@ -151,7 +151,7 @@ def test_a_bad_generation_config_is_refused_at_start(tmp_path, config):
         ({"messages": [*HELLO, {"role": "user"}]}, "messages[1].content"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
         ({"messages": [{"role": "user", "content": "\udc00"}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "messages[0].content[0].type"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

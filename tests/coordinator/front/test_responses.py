@@ -231,7 +231,7 @@ async def test_an_error_names_the_field_as_the_client_spelled_it(http):
         ({"input": [5]}, "input[0]"),
         ({"input": [{"type": "reasoning"}]}, "input"),
         ({"input": "a " * CONTEXT}, "input"),
-        ({"input": [image]}, "input[0].content[0].type"),
+        ({"input": [image]}, "input"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
         ({"max_output_tokens": CONTEXT}, "max_output_tokens"),
