@@ -5,13 +5,15 @@ import logging
 import socket
 import subprocess
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from random import Random
+from typing import TYPE_CHECKING
 
 from shardline.config.tenants import Tenant, read_tenants
+from shardline.contracts.sampling import Adapter
 from shardline.coordinator.cluster.cluster import Cluster
 from shardline.coordinator.engine.channel import Channel
 from shardline.coordinator.engine.interface import EngineState, Submission
@@ -27,6 +29,9 @@ from shardline.system.supervisor import describe_exit, is_stopped
 from shardline.system.tls import KeyPair
 from shardline.v1.worker_pb2 import FoundResponse, ResponseQuery
 
+if TYPE_CHECKING:
+    from shardline.coordinator.adapters import AdapterRegistry
+
 log = logging.getLogger(__name__)
 
 _MOST_FALSE_STARTS = 5
@@ -40,6 +45,7 @@ class Fronts:
         self.launch = launch
         self.loaded = asyncio.Event()  # By every front. Until then none takes requests, so that all probes agree.
         self.fingerprint: Callable[[], str | None] = lambda: None
+        self.adapters: AdapterRegistry | None = None  # Set before `load`, if any are served or may be.
         self._cluster, self._engine = cluster, cluster.engine
         self._seeds = None if launch.settings.seed is None else Random(launch.settings.seed)
         self._model: asyncio.Future[bytes] = asyncio.Future()
@@ -153,6 +159,9 @@ class Fronts:
                 "store_response": self._responses.put,
                 "find_response": self._responses.find,
                 "profile": self._cluster.profile,
+                "load_adapter": lambda *args: self.adapters and self.adapters.load(self._serve_adapters, *args),
+                "unload_adapter": lambda name: self.adapters and self.adapters.unload(self._serve_adapters, name),
+                "adapter_usage": lambda: self.adapters and (self.adapters.slots, *self._engine.adapters_in_use()),
             }
         )
         del self._outboxes[channel]
@@ -169,6 +178,10 @@ class Fronts:
         if tenant:
             self._ledger.admit(tenant, submission.prompt_tokens)
         self._publish()
+
+    def _serve_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        self._engine.serve_adapters(adapters)
+        self._publish()  # Before the answer, so that the operator's next request finds the change.
 
     def _answer_peer(self, query: ResponseQuery) -> FoundResponse:
         client = self.launch.keys.client_of(query.tenant, query.key_digests)

@@ -11,6 +11,7 @@ from shardline.checkpoint.fingerprint import config_digest, weights_digest
 from shardline.config.settings import Settings
 from shardline.contracts.notify import has_listener
 from shardline.contracts.system_fingerprint import setup_digest, system_fingerprint
+from shardline.coordinator.adapters import complete_settings
 from shardline.coordinator.cluster.capacity import plural
 from shardline.coordinator.cluster.cluster import Cluster
 from shardline.coordinator.cluster.lobby import Offer
@@ -40,6 +41,9 @@ async def start_up(settings: Settings, cluster: Cluster, fronts: Fronts) -> None
     spec, offer, vocabulary, setup = await asyncio.wrap_future(prepared)
     workers = plural(settings.gang_size * settings.data_parallel_size, "worker")
     log.info("Loading %s on %s" if own_workers else "Waiting to load %s on a gang of %s", spec.architecture, workers)
+    if fronts.adapters:
+        log.info("%s", fronts.adapters.describe())
+        cluster.engine.serve_adapters(fronts.adapters.served)
     cluster.offer(offer, spec, vocabulary)
     fronts.fingerprint = lambda: system_fingerprint(setup, offer.weights_digest)
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
@@ -57,6 +61,7 @@ async def start_up(settings: Settings, cluster: Cluster, fronts: Fronts) -> None
 def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tuple[ModelSpec, Offer, Vocabulary, str]:
     """Also returns the `setup_digest`. Workers elsewhere fetch the weights themselves."""
     source, spec = check_model(settings)
+    settings, fronts.adapters = complete_settings(settings, spec)
     folder, has_weights = source.folder, settings.load_format != "dummy"
     if own_workers:
         check_fit(settings, spec)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shardline.kernels.formats import DenseMatrix, Matrix
+from shardline.kernels.lora_layouts import LoraBatch
 from shardline.models.activations import Activation
 
 
@@ -104,6 +105,7 @@ class Batch(NamedTuple):
     snapshot_at: Tensor | None = None
     rope_positions: Tensor | None = None  # [tokens]: M-RoPE's, if they may differ from `positions`.
     images: ImageInputs | None = None  # Never in a graph.
+    lora: LoraBatch | None = None  # Only if a token has an adapter. There are no logits indices then.
 
     @staticmethod
     def of(

@@ -11,6 +11,7 @@ from shardline.kernels import (
     elementwise,
     encoder,
     gdn,
+    lora,
     matmul,
     mla,
     moe,
@@ -26,6 +27,7 @@ from shardline.kernels.drafts import reference as drafts_reference
 from shardline.kernels.elementwise import reference as elementwise_reference
 from shardline.kernels.encoder import reference as encoder_reference
 from shardline.kernels.gdn import reference as gdn_reference
+from shardline.kernels.lora import reference as lora_reference
 from shardline.kernels.matmul import reference as matmul_reference
 from shardline.kernels.mla import reference as mla_reference
 from shardline.kernels.moe import reference as moe_reference
@@ -55,6 +57,9 @@ class Ops:
     gated_mlp = staticmethod(matmul_reference.gated_mlp)
     fused_moe = staticmethod(moe_reference.fused_moe)
     fetch_experts = staticmethod(offload_reference.fetch_experts)
+    lora_shrink = staticmethod(lora_reference.lora_shrink)
+    lora_expand = staticmethod(lora_reference.lora_expand)
+    lora_moe = staticmethod(lora_reference.lora_moe)
     rope_and_cache = staticmethod(attention_reference.rope_and_cache)
     qk_squares = staticmethod(qk_norm_reference.qk_squares)
     qk_norm = staticmethod(qk_norm_reference.qk_norm)
@@ -96,6 +101,9 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
     **dict.fromkeys((elementwise.ADD_RMS_NORM, *matmul.NORMED_OPS, moe.FUSED_MOE), _hidden_size),
     **dict.fromkeys(encoder.OPS, _hidden_size),
     **dict.fromkeys(vision.OPS, _hidden_size),
+    lora.SHRINK: lambda x, residual, norm, *rest: x.shape[-1] if norm else 0,
+    lora.EXPAND: lambda *args: None,
+    lora.MOE: _hidden_size,
     elementwise.SANDWICH_NORM: _hidden_size,
     elementwise.SOFT_CAP: lambda *args: None,
     offload.FETCH_EXPERTS: lambda *args: None,

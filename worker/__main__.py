@@ -109,6 +109,8 @@ def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
                 tracing.passes += message.step.repeat
         elif message and message.HasField("compile"):
             startup.runner.matchers.compile(message.compile, lambda done: link.send(WorkerMessage(compiled=done)))
+        elif message and message.HasField("load_adapter") and (adapters := startup.runner.adapters):
+            adapters.host.load(message.load_adapter, lambda done: link.send(WorkerMessage(adapter_loaded=done)))
         elif message and not tracing:
             link.profiling = True
             tracing = Tracing(message.profile.seconds, startup.device)

@@ -173,6 +173,8 @@ class Cluster:
             speculation=settings.speculation,
             global_priority=settings.scheduling_policy == "priority",
             groups=capacity.groups,
+            adapter_slots=loaded[0].adapter_slots,
+            host_adapters=loaded[0].host_adapters,
             stages=settings.pipeline_parallel_size,
         )
         send_compile = partial(gang.send_compile, vocabulary=self._vocabulary)
@@ -183,10 +185,12 @@ class Cluster:
             gang.send_step,
             send_compile,
             self.abandon,
+            gang.send_load if limits.adapter_slots else None,
         )
         life.replica = replica
         life.serving_since = time.monotonic()
         gang.start_stepping(partial(self.engine.on_result, replica), partial(self.engine.on_compiled, replica))
+        gang.on_adapter_loaded = partial(self.engine.on_adapter_loaded, replica)
         self.engine.add_replica(replica)
         if self.started.done() or not self.supervisor:
             hosts = ", ".join(dict.fromkeys(member.hello.name or "this machine" for member in gang.members))

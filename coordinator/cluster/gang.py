@@ -67,6 +67,8 @@ class Gang:
         self._on_result: Callable[[worker_pb2.StepResult], None] | None = None
         self._on_compiled: Callable[[worker_pb2.Compiled], None] | None = None
         self._compiles: dict[int, dict[Member, str]] = {}  # By slot: the error, or "", of each rank that has answered.
+        self.on_adapter_loaded: Callable[[worker_pb2.AdapterLoaded], None] | None = None
+        self._adapter_loads: dict[bytes, dict[Member, str]] = {}  # Likewise, by digest.
         self._has_vocabulary = False
         self._trace: asyncio.Future[worker_pb2.Trace] | None = None
         self._sent_step_id = self._answered_step_id = 0
@@ -148,6 +150,11 @@ class Gang:
         for member in self.members[-self._stage_size :]:  # Only the last stage samples.
             member.send(message)
 
+    def send_load(self, order: worker_pb2.LoadAdapter) -> None:
+        """`on_adapter_loaded` gets one answer for all ranks."""
+        self._adapter_loads[order.digest] = {}
+        self._broadcast(CoordinatorMessage(load_adapter=order))
+
     async def profile(self, rank: int, seconds: float) -> bytes:
         if self._trace is not None:
             raise UnavailableError("This gang is being profiled already. Try again when that has finished.")
@@ -169,7 +176,7 @@ class Gang:
     def close(self) -> None:
         """Stop watching and listening. The ranks are told nothing."""
         self._watchdog.cancel()
-        self._on_result = self._on_compiled = None
+        self._on_result = self._on_compiled = self.on_adapter_loaded = None
         self._end_trace(worker_pb2.Trace(error="the gang is gone."))
 
     def disband(self, refusal: str | None = None) -> None:
@@ -213,6 +220,8 @@ class Gang:
                 self._end_trace(message.trace)
             case "compiled" if message.compiled.slot in self._compiles:  # Or else it answers an earlier coordinator.
                 self._note_compiled(member, message.compiled)
+            case "adapter_loaded" if message.adapter_loaded.digest in self._adapter_loads:
+                self._note_adapter_loaded(member, message.adapter_loaded)
         self._changed.set()
 
     def _note_compiled(self, member: Member, compiled: worker_pb2.Compiled) -> None:
@@ -221,6 +230,13 @@ class Gang:
         if len(errors) == self._stage_size and self._on_compiled:
             del self._compiles[compiled.slot]
             self._on_compiled(worker_pb2.Compiled(slot=compiled.slot, error=max(errors.values())))
+
+    def _note_adapter_loaded(self, member: Member, loaded: worker_pb2.AdapterLoaded) -> None:
+        errors = self._adapter_loads[loaded.digest]
+        errors[member] = loaded.error
+        if len(errors) == len(self.members) and self.on_adapter_loaded:
+            del self._adapter_loads[loaded.digest]
+            self.on_adapter_loaded(worker_pb2.AdapterLoaded(digest=loaded.digest, error=max(errors.values())))
 
     def _end_trace(self, trace: worker_pb2.Trace) -> None:
         if self._trace is not None:

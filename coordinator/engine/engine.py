@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 
-from shardline.contracts.sampling import Sampling
+from shardline.contracts.sampling import Adapter, Sampling
 from shardline.coordinator.engine import quarantine, routing
 from shardline.coordinator.engine.interface import EngineState, EngineStats, Phase, Submission
 from shardline.coordinator.engine.quota import has_room
@@ -29,6 +29,7 @@ class Engine:
         self.refusal = EngineState().refusal
         self.is_leaving = False
         self.cache_index: CacheIndex | None = None  # For KV events. Set before the first replica.
+        self._adapters: Mapping[str, Adapter] = {}
         self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
         self._max_queued_requests = max_queued_requests
         self._replicas: list[Replica] = []
@@ -49,7 +50,8 @@ class Engine:
 
     def state(self, fingerprint: str | None) -> EngineState:
         is_full = self._count_waiting() >= self._max_queued_requests
-        return EngineState(self.phase, self.refusal, self.max_model_len, len(self._replicas), is_full, fingerprint)
+        replicas = len(self._replicas)
+        return EngineState(self.phase, self.refusal, self.max_model_len, replicas, is_full, fingerprint, self._adapters)
 
     def check_room(self, client: int, choices: int = 1) -> None:
         if self.refusal is not None:
@@ -103,9 +105,28 @@ class Engine:
             self._fail(request, _grammar_error(request))
             self._place_all()
 
+    def serve_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        self._adapters = adapters
+        self.changed.set()
+        for replica in self._replicas:
+            replica.preload(adapters.values())
+
+    def adapters_in_use(self) -> tuple[list[str], list[str]]:
+        """The names of those that have a running request, and of those that have a waiting one."""
+        uses = {(a.name, each.added_in_step == NOT_RUNNING) for each in self._feeds if (a := each.sampling.adapter)}
+        return sorted(name for name, waits in uses if not waits), sorted(name for name, waits in uses if waits)
+
+    def on_adapter_loaded(self, replica: Replica, loaded: worker_pb2.AdapterLoaded) -> None:
+        if loaded.error:
+            log.warning("A worker cannot load an adapter, so the requests for it fail. %s", loaded.error)
+        for request in replica.record_loaded(loaded):
+            self._fail(request, GenerationError("A worker cannot load this adapter. The server's log has the reason."))
+        self._place_all()
+
     def add_replica(self, replica: Replica) -> None:
         self._replicas.append(replica)
         replica.scheduler.report_cache_to(self.cache_index)
+        replica.preload(self._adapters.values())
         self._fit_context()
         if self.phase in ("starting", "vacant"):
             self.refusal = None

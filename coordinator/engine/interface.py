@@ -1,10 +1,10 @@
 """What passes between a front and the engine: token ids in, token ids out, and the engine's state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from shardline.contracts.sampling import Sampling
+from shardline.contracts.sampling import Adapter, Sampling
 
 FinishReason = Literal["stop", "length"]
 # starting: no gang has served yet. recovering: none serves now, and requests wait for one.
@@ -131,3 +131,4 @@ class EngineState(NamedTuple):
     replicas: int = 0
     queue_is_full: bool = False  # A hint: some clients may still have room.
     fingerprint: str | None = None
+    adapters: Mapping[str, Adapter] = {}  # By name.

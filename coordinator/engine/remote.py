@@ -53,6 +53,17 @@ class RemoteEngine:
         trace: bytes = await self._channel.ask("profile", gang, rank, seconds)
         return trace
 
+    async def load_adapter(self, name: str, source: str, replaces: bool) -> None:
+        await self._channel.ask("load_adapter", name, source, replaces)
+
+    async def unload_adapter(self, name: str) -> bool:
+        return bool(await self._channel.ask("unload_adapter", name))
+
+    async def adapter_usage(self) -> tuple[int, list[str], list[str]] | None:
+        """The slots of a replica, the adapters that run and those that wait. None if there are no slots."""
+        usage: tuple[int, list[str], list[str]] | None = await self._channel.ask("adapter_usage")
+        return usage
+
     async def store_response(self, client: int, response_id: str, response: StoredResponse) -> None:
         await self._channel.ask("store_response", client, response_id, response)
 

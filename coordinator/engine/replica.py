@@ -1,8 +1,9 @@
 """A gang that serves, with its scheduler: the loop of planning steps and recording their results."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from shardline.contracts.sampling import Adapter
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.v1 import worker_pb2
@@ -17,6 +18,7 @@ class Replica:
         send_step: Callable[[worker_pb2.Step], None],
         send_compile: Callable[[worker_pb2.Compile], None],
         on_bug: Callable[[Exception], None],
+        send_load: Callable[[worker_pb2.LoadAdapter], None] | None = None,
     ) -> None:
         self.scheduler = Scheduler(limits)
         self.context, self.dtype = context, dtype
@@ -25,6 +27,7 @@ class Replica:
         self.draining = False
         self.has_finished_a_request = False
         self._send_step, self._send_compile, self._on_bug = send_step, send_compile, on_bug
+        self._send_load = send_load
         self._loop = asyncio.get_running_loop()
         self._due_plan: asyncio.Handle | None = None
         self._is_settling = False
@@ -58,6 +61,16 @@ class Replica:
         self._plan_soon()
         return self.scheduler.record_compiled(compiled)
 
+    def preload(self, adapters: Iterable[Adapter]) -> None:
+        for adapter in adapters:
+            self.scheduler.adapters.preload(adapter)
+            self._plan_soon()
+
+    def record_loaded(self, loaded: worker_pb2.AdapterLoaded) -> list[Request]:
+        """Returns the requests that have ended by it."""
+        self._plan_soon()
+        return self.scheduler.adapters.note_loaded(loaded.digest, failed=bool(loaded.error))
+
     def _plan(self) -> None:
         if self._due_plan:
             self._due_plan.cancel()
@@ -66,6 +79,9 @@ class Replica:
             return
         self._is_settling = False
         try:
+            if self._send_load:
+                for load in self.scheduler.plan_loads():
+                    self._send_load(load)
             for order in self.scheduler.plan_compiles():
                 self._send_compile(order)
             step = self.scheduler.plan()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardline.config.tenants import Role, Tenant, key_digest
 from shardline.errors import AuthenticationError, PermissionDeniedError
 
-_OPERATOR_ROUTES = ("/metrics", "/status", "/profile")
+_OPERATOR_ROUTES = ("/metrics", "/status", "/profile", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
 class Caller(NamedTuple):

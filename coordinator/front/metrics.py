@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, product
@@ -166,6 +167,13 @@ class Metrics:
             }
             labels = {name: str(value) for name, value in config.items()}
             yield "cache_config_info", "gauge", "The KV cache of all serving gangs.", [("", labels, 1)]
+
+
+def render_adapters(slots: int, running: list[str], waiting: list[str]) -> bytes:
+    """As gateways read it from vLLM: all in the labels, with the time as the value."""
+    labels = {"max_lora": str(slots), "running_lora_adapters": ",".join(running)}
+    samples: list[_Sample] = [("", labels | {"waiting_lora_adapters": ",".join(waiting)}, time.time())]
+    return _text("vllm:lora_requests_info", "gauge", "The adapters that have requests.", samples, []).encode()
 
 
 def _counts(cells: np.ndarray) -> Counts:

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Self
 
+from shardline.contracts.sampling import Adapter
 from shardline.coordinator.front import limits
 from shardline.coordinator.front.choice import Choice, Delta, join
 from shardline.errors import InvalidRequestError
@@ -56,6 +57,10 @@ class Reply:
     def outcome(self) -> str:
         """The worst of the choices'."""
         return min((choice.outcome for choice in self.choices), key=_OUTCOMES.index)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.choices[0].job.sampling.adapter
 
     async def read(self) -> Delta:
         """Wait for more of any choice. To be called only while some are `unfinished`. One's failure fails them all."""

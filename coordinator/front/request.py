@@ -99,6 +99,7 @@ class GenerationOptions(Distribution):
 
 class GenerationRequest(GenerationOptions):
     prompts: SkipValidation[list[Prompt]]
+    model: str = ""  # A served name, which may be an adapter's. Empty for the base model.
     output_format: SkipValidation[OutputFormat | None] = None
     stream: bool = False
     default_max_tokens: int | None = None  # Unlike max_tokens, this shrinks to fit. None is the whole context.

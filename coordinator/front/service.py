@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from shardline.config.settings import Settings
 from shardline.contracts.rpc import REQUEST_ID_HEADER
-from shardline.contracts.sampling import Sampling
+from shardline.contracts.sampling import Adapter, Sampling
+from shardline.contracts.system_fingerprint import adapter_fingerprint
 from shardline.coordinator.engine.interface import ClusterStatus, EngineStats, Phase, Submission
 from shardline.coordinator.engine.ledger import Usage
 from shardline.coordinator.engine.quota import has_room
@@ -26,6 +27,7 @@ from shardline.coordinator.front.helper import Helper
 from shardline.coordinator.front.json_text import json_pieces, to_json
 from shardline.coordinator.front.launch import Launch
 from shardline.coordinator.front.metrics import Metrics
+from shardline.coordinator.front.openai.request import check_model
 from shardline.coordinator.front.reply import Reply
 from shardline.coordinator.front.request import GenerationRequest
 from shardline.coordinator.front.served_model import Job, ServedModel
@@ -60,7 +62,7 @@ class Backend:
 class Service:
     def __init__(self, launch: Launch, front: int) -> None:
         self.settings = settings = launch.settings
-        self.model_names = settings.served_model_name or [settings.model]
+        self._model: ServedModel | None = None
         self.started_at, self.on_loopback = launch.started_at, is_loopback(launch.host)
         self.metrics = Metrics(self.model_names[0], settings, launch.counts_fd, front)
         self.counts = self.metrics.own
@@ -71,7 +73,6 @@ class Service:
         self._helper: Helper
         self.open_calls = 0
         self._open_choices: Counter[int] = Counter()  # By client, from admission until the reply has been read.
-        self._model: ServedModel | None = None
         self._grammars: GrammarPool | None = None
         self._images: ImageLoader | None = None
         self._stopping = False
@@ -96,6 +97,26 @@ class Service:
             self._helper.close()
         if self._grammars:
             self._grammars.close()
+
+    @property
+    def adapters(self) -> Mapping[str, Adapter]:
+        return self.engine.state.adapters if self._model else {}
+
+    @property
+    def model_names(self) -> list[str]:
+        """The base model's, then the adapters'."""
+        return [*self.settings.model_names, *self.adapters]
+
+    def adapter_named(self, model: str) -> Adapter | None:
+        """None for the base model. Raises UnknownModelError."""
+        if model and model not in self.adapters:
+            check_model(model, self.model_names)
+        return self.adapters.get(model)
+
+    def fingerprint(self, adapter: Adapter | None) -> str | None:
+        """The `system_fingerprint` of an adapter, or of the base model."""
+        base = self.engine.state.fingerprint
+        return adapter_fingerprint(base, adapter.digest) if base and adapter else base
 
     @property
     def phase(self) -> Phase:
@@ -211,6 +232,8 @@ class Service:
             grammar, use = await self._grammars.check(source, client, len(jobs))
             samplings = [replace(sampling, grammar=grammar, grammar_use=use) for sampling in samplings]
             jobs = [replace(job, sampling=each, grammar=None) for job, each in zip(jobs, samplings, strict=True)]
+        if adapter := self.adapter_named(request.model):
+            jobs = [replace(job, sampling=replace(job.sampling, adapter=adapter)) for job in jobs]
         return request, rest, jobs
 
     async def _prepare_with_images(

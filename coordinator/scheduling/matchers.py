@@ -7,6 +7,7 @@ same grammar takes it without asking the workers.
 
 from bisect import insort
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from shardline.contracts.grammar_tokens import QUICK_COMPILE_SECONDS, SLOW_COMPILES
@@ -51,6 +52,9 @@ class MatcherPool:
     def __len__(self) -> int:
         """How many requests wait here."""
         return len(self._held)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._held)
 
     def __contains__(self, request: Request) -> bool:
         return request in self._held
@@ -124,12 +128,6 @@ class MatcherPool:
             matcher.is_reusable &= request.finish_reason is not None or request.cached_tokens is None
             if not matcher.users:
                 self._put_back(slot)
-
-    def take_all(self) -> list[Request]:
-        taken = sorted(self._held, key=queue_order)
-        for request in taken:
-            self.release(request)
-        return taken
 
     def check(self, others: list[Request]) -> None:
         """Assert that every slot is accounted for, given the scheduler's other requests."""

@@ -85,6 +85,8 @@ def encode_new_row(request: Request) -> worker_pb2.NewRow:
         bad_words=[array("i", word).tobytes() for word in sampling.bad_words],
         logprobs=sampling.logprobs,
         matcher=request.matcher,
+        adapter_digest=sampling.adapter.digest if sampling.adapter else None,
+        adapter_slot=request.adapter_slot,
         second_segment=sampling.second_segment,
         rope_shift=request.rope_shift,
     )

@@ -72,6 +72,7 @@ class Request:
         self.row = -1
         self.slice_end = 0  # The length from which it gives way to a client with nothing running.
         self.matcher: int | None = None  # Its slot in the scheduler's MatcherPool, kept through a preemption.
+        self.adapter_slot: int | None = None  # Likewise, in its AdapterPool.
         self.holdings: dict[object, Holding] = {}  # By cache group.
         self.reserved = 0  # The positions for which every block table has blocks.
         self.computed = 0  # The positions with KV after the steps in flight, if these keep no draft and draw no stop.
@@ -81,6 +82,8 @@ class Request:
         # Were prefixes shared between clients, one could tell from `cached_tokens` what another had sent.
         self.root_key = sha256(client.to_bytes(4, "big") + cache_salt).digest()
         self.is_salted = bool(cache_salt)
+        if sampling.adapter:  # Its KV is its own, and a router that took it for the base model's would be misled.
+            self.root_key, self.is_salted = sha256(b"lora" + sampling.adapter.digest + self.root_key).digest(), True
         self._block_keys: list[bytes] = []
 
     @property

@@ -16,6 +16,7 @@ from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.coordinator.engine.interface import EngineStats
 from shardline.coordinator.scheduling import messages, prompt_order
+from shardline.coordinator.scheduling.adapters import AdapterPool
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.cache.index import CacheIndex
 from shardline.coordinator.scheduling.cache.manager import CacheManager, Hit
@@ -46,6 +47,8 @@ class Limits:
     speculation: Speculation | None = None
     global_priority: bool = False  # Whether a priority counts against other clients' requests too.
     groups: CacheGroups = field(default_factory=CacheGroups)
+    adapter_slots: int = 0
+    host_adapters: int = 0
     stages: int = 1
     pools: bool = False  # A request ends with its prompt.
     whole_prompts: bool = False  # No prompt is chunked.
@@ -79,6 +82,7 @@ class Scheduler:
         self._watermark = limits.num_blocks // 100
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._matchers = MatcherPool(2 * limits.max_rows)  # So that a row's next request need not wait for a compile.
+        self.adapters = AdapterPool(limits.adapter_slots, limits.host_adapters)
         self._usable_rows = min(limits.max_rows, limits.max_step_tokens)  # Each takes a token of every step.
         self._waiting = FairQueue(self._pool, self._usable_rows, limits.max_step_tokens, limits.global_priority)
         self._cache = CacheManager(
@@ -95,7 +99,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting) + len(self._matchers)
+        return len(self._waiting) + len(self._matchers) + len(self.adapters)
 
     @property
     def running(self) -> int:
@@ -121,10 +125,10 @@ class Scheduler:
         return {request for plan in self._in_flight for request in plan.entries}
 
     def take_waiting(self) -> list[Request]:
-        taken = list(self._waiting)
+        taken = [*self._waiting, *self._matchers]
         for request in taken:
             self.abort(request)
-        return sorted(taken + self._matchers.take_all(), key=queue_order)
+        return sorted(taken + self.adapters.take_all(), key=queue_order)
 
     def take_all(self) -> list[Request]:
         """Give up every request, oldest first. Any scheduler can go on with them."""
@@ -137,6 +141,12 @@ class Scheduler:
         most_blocks = self._limits.groups.blocks_for(request.max_length - 1, self._limits.block_size)
         assert most_blocks <= self._pool.size, "the request can never fit"
         request.queued_at = self._prompt_tokens
+        if request.sampling.adapter:
+            self.adapters.add(request)
+        else:
+            self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
         if request.sampling.grammar is None:
             self._waiting.add(request)
         else:
@@ -146,9 +156,17 @@ class Scheduler:
         """Remove a request that has not ended."""
         if request.added_in_step != NOT_RUNNING:
             self._drop(request)
-        elif request not in self._matchers:
+        elif request not in self.adapters and request not in self._matchers:
             self._waiting.remove(request)
         self._matchers.release(request)
+        self.adapters.release(request)
+
+    def plan_loads(self) -> list[worker_pb2.LoadAdapter]:
+        """The adapters that the workers must load. Call it before each `plan_compiles`."""
+        ready, orders = self.adapters.assign()
+        for request in ready:
+            self._enqueue(request)
+        return orders
 
     def plan_compiles(self) -> list[worker_pb2.Compile]:
         """The grammars that the workers must compile. Call it before each `plan`, and send both in that order."""
@@ -162,6 +180,7 @@ class Scheduler:
         request = self._matchers.note_compiled(compiled.slot, failed=bool(compiled.error))
         if request and compiled.error:
             request.grammar_failure = compiled.error
+            self.adapters.release(request)
             return request
         if request:
             self._waiting.add(request)
@@ -270,6 +289,7 @@ class Scheduler:
         assert self._prefilling == list(filter(_is_prefilling, self._running))
         assert not any(request.blocks or request.ended for request in self._waiting)
         self._waiting.check(self._running)
+        self.adapters.check([*self._running, *self._waiting, *self._matchers])
         self._matchers.check([*self._running, *self._waiting])
 
     def _settle_drafts(self, plan: StepPlan, tokens: "array[int]") -> None:
@@ -435,6 +455,7 @@ class Scheduler:
     def _remove(self, request: Request) -> None:
         self._drop(request)
         self._matchers.release(request)
+        self.adapters.release(request)
 
     def _drop(self, request: Request) -> None:
         """Take back a running request's row and blocks. Results still in flight for it will be ignored."""

@@ -4,6 +4,10 @@ model: ""
 # More flags for `shardline coordinator`, which hands the workers theirs. For example: [--max-model-len=32K]
 args: []
 
+lora:
+  modules: {} # NAME: a Hub name, or a folder that the coordinator and all workers have, such as in one of `volumes`.
+  allowRuntimeUpdating: false # Let operators load and unload adapters. Each coordinator must be told, at every start.
+
 # No image is published. Build deploy/Dockerfile, and push it where the cluster can pull it.
 image:
   repository: shardline

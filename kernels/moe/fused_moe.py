@@ -55,13 +55,19 @@ def fused_moe(
     places, weights, assignment = route(gpu, logits, router, slots, listed=True, shared_gates=shared_gates)
     after_routing()
     outputs = multiply(gpu, second, multiply(gpu, first, inputs, gate_up, down, assignment), down, None, assignment)
-    out = x.new_empty(shape)
+    return sum_choices(gpu, outputs.values, places, weights, router), summed
+
+
+def sum_choices(gpu: Launcher, outputs: Tensor, places: Tensor, weights: Tensor, router: Router) -> Tensor:
+    """Each token's weighted sum of the grouped GEMMs' outputs."""
+    (tokens, choices), hidden = places.shape, outputs.shape[1]
+    out = outputs.new_empty(tokens, hidden)
     gpu.launch(
-        _sum_choices, (len(x) + 1, ceil_div(shape[1], 512)), outputs.values, places, weights, out, gpu.expert_counts,
-        router.usage, HIDDEN=shape[1], SPAN=512, CHOICES=second.top_k, ROUTED=len(router.weight),
+        _sum_choices, (tokens + 1, ceil_div(hidden, 512)), outputs, places, weights, out, gpu.expert_counts,
+        router.usage, HIDDEN=hidden, SPAN=512, CHOICES=choices, ROUTED=len(router.weight),
         EXPERT_SPAN=power_of_two(len(router.held)), num_warps=2,
     )  # fmt: skip
-    return out, summed
+    return out
 
 
 def route(

@@ -68,7 +68,9 @@ class _AnswerTable(Answerer):
         if isinstance(fields.get("input"), list) and not all(type(each) is int for each in fields["input"]):
             return Outcome(code="invalid_row", message="'input' must be one text, or a list of token ids.")
         try:
-            return read_request(fields, self.options.request_defaults)
+            return read_request(
+                fields, self.options.request_defaults, has_adapters=bool(self.options.settings.lora_modules)
+            )
         except BadRow as bad:
             return Outcome(code=bad.code, message=str(bad))
 

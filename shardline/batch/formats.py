@@ -75,7 +75,7 @@ def _read_parquet(path: Location) -> Iterator[Record]:
 
 
 def _known_columns(columns: list[str]) -> list[str]:
-    known = known_fields(list(map(field_name, columns)))
+    known = known_fields(list(map(field_name, columns))) | {"model"}
     return [column for column in columns if field_name(column) in known]
 
 

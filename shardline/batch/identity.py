@@ -7,7 +7,8 @@ from typing import Any
 from shardline.batch.inputs import Survey
 from shardline.batch.options import Options
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest
-from shardline.checkpoint.hub import locate
+from shardline.checkpoint.hub import fetch_adapter, locate
+from shardline.checkpoint.peft import adapter_digest
 from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.contracts.system_fingerprint import deciding_settings
@@ -34,6 +35,8 @@ def job_identity(options: Options, input_digest: str, survey: Survey | None = No
         for name in ("served_model_name", "max_model_len"):
             if value := getattr(settings, name):
                 identity[flag_of(name)] = value
+        for name, source in settings.adapter_sources.items():
+            identity[f"--lora-modules {name}"] = f"sha256:{adapter_digest(fetch_adapter(source)).hex()}"
     return identity
 
 

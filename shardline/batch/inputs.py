@@ -34,8 +34,8 @@ class Survey:
 
 
 class Input:
-    def __init__(self, path: Location, defaults: Mapping[str, Any]) -> None:
-        self._path, self._defaults = path, defaults
+    def __init__(self, path: Location, defaults: Mapping[str, Any], has_adapters: bool = False) -> None:
+        self._path, self._defaults, self._has_adapters = path, defaults, has_adapters
         self.version_1 = False  # Whether the job resumes from a version 1 record. See `read_request`.
         with reading(path):
             self._files = {file: _stamp(file) for file in _list_files(path)}
@@ -59,7 +59,7 @@ class Input:
                         if fault is not None:
                             raise fault
                         custom_id = custom_id or f"row-{number}"
-                        work = read_request(fields, self._defaults, self.version_1)
+                        work = read_request(fields, self._defaults, self.version_1, self._has_adapters)
                         _claim_id(seen, custom_id, f"{name}, line {line}")
                     except BadRow as bad:
                         work = Outcome(code=bad.code, message=str(bad))
@@ -108,7 +108,7 @@ class Input:
             log.warning("%d of %d rows cannot be sent and will be error rows. The first is %s", bad, rows, first_bad)
         for remark in remarks.values():
             log.info("%s", remark)
-        if unused:
+        if unused := unused - {"model"} if self._has_adapters else unused:
             log.info("Ignoring the fields %s.", ", ".join(map(repr, sorted(unused)[:_MOST_NAMES])))
         return Survey(rows, digest, [name for name, _ in models.most_common()], pooling, rows - bad - pooling)
 

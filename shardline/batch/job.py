@@ -33,7 +33,10 @@ _OLD_DEFAULTS = (
 
 def run_job(options: Options, input_path: Location, output_path: Location) -> None:
     began = time.monotonic()
-    source, output = Input(input_path, options.request_defaults), Output(output_path)
+    source, output = (
+        Input(input_path, options.request_defaults, bool(options.settings.lora_modules)),
+        Output(output_path),
+    )
     with output.claim():
         source.version_1 = output.resumes_version_1
         survey = source.survey()
@@ -58,7 +61,8 @@ def run_job(options: Options, input_path: Location, output_path: Location) -> No
                 if options.endpoint is not None and not was_pinned:
                     log.warning("The saved rows have no system_fingerprint, so a changed checkpoint cannot be noticed.")
             try:
-                _answer(options, source, output, part_rows, Progress(survey.rows, saved, options.shows_bar))
+                progress = Progress(survey.rows, saved, options.shows_bar)
+                _answer(options, source, survey, output, part_rows, progress)
             except BaseException:
                 with suppress(ConfigError):  # An object store that is out of reach.
                     saved = saved_rows()
@@ -70,10 +74,10 @@ def run_job(options: Options, input_path: Location, output_path: Location) -> No
 
 def _check_models(survey: Survey, options: Options, output: Output) -> None:
     """Refuse an input in which no row names a served model, such as one written for another service."""
-    served: Collection[str] = options.model_names
+    served: Collection[str] = [*options.model_names, *options.settings.adapter_sources]
     if options.endpoint is not None:
         models = served_models(options.server(), options.max_tokens)
-        output.pin_server(models.fingerprint)
+        output.pin_server(models.joint_fingerprint(options.model_names[0], survey.models))
         served = models.contexts
     if set(served).isdisjoint(survey.models):
         name = survey.models[0]
@@ -97,7 +101,9 @@ def _check_saved_rows(source: Input, output: Output, part_rows: int) -> None:
         raise output.mismatch("more rows, as an earlier release read the input")
 
 
-def _answer(options: Options, source: Input, output: Output, part_rows: int, progress: Progress) -> None:
+def _answer(
+    options: Options, source: Input, survey: Survey, output: Output, part_rows: int, progress: Progress
+) -> None:
     with ray_session(options), progress:
         from shardline.batch.parts import answer_parts
         from shardline.batch.pipeline import execute
@@ -106,7 +112,7 @@ def _answer(options: Options, source: Input, output: Output, part_rows: int, pro
             options,
             lambda board: answer_parts(board, options, source, part_rows, output.folder),
             progress,
-            lambda served: output.pin_server(served.fingerprint),
+            lambda served: output.pin_server(served.joint_fingerprint(options.model_names[0], survey.models)),
         )
     log.info("%s", progress.summary())
 

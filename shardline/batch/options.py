@@ -32,7 +32,7 @@ class Options:
                 raise ConfigError(f"{flag_of(name)} is {value}; it must be at least {least}.")
         if self.temperature is not None and not 0 <= self.temperature <= 1000:
             raise ConfigError(f"--temperature is {self.temperature}; it must be from 0 to 1000.")
-        for name in ("served_model_name", "api_key"):
+        for name in ("served_model_name", "api_key", "lora_modules", "lora_target_modules"):
             if isinstance(getattr(self.settings, name), str):
                 raise ConfigError(f"{name} must be a list of strings.")
         if not all(key.isascii() and key.isprintable() for key in self.settings.api_key):
@@ -45,7 +45,7 @@ class Options:
 
     @property
     def model_names(self) -> list[str]:
-        return self.settings.served_model_name or [self.settings.model]
+        return self.settings.model_names
 
     @property
     def request_defaults(self) -> dict[str, Any]:

@@ -105,16 +105,21 @@ def read_id(fields: Mapping[str, Any]) -> str | None:
     return None if value is None else str(value)
 
 
-def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any], version_1: bool = False) -> Request:
+def read_request(
+    fields: Mapping[str, Any], defaults: Mapping[str, Any], version_1: bool = False, has_adapters: bool = False
+) -> Request:
     """`defaults` has the model's name, and any options for rows that do not set them.
 
     A job with a `version_1` record goes on as it began: fewer fields are sent, and the API's `max_tokens` stands.
+    Only in one that `has_adapters` does a plain row's `model` count: data sets often have a column of that name.
     """
     fields = {name: value for name, value in fields.items() if not _absent(value)}
     is_openai_form = "body" in fields and fields.get("url") in _ROUTES
     if ("prompt" in fields or "messages" in fields) and not is_openai_form:
         sent = _OPTIONS_IN_VERSION_1 if version_1 else OPTIONS
         body = {name: value for name, value in fields.items() if name in sent or name in ("prompt", "messages")}
+        if has_adapters and fields.get("model"):
+            body["model"] = fields["model"]
         if isinstance(body.get("messages"), str):
             body["messages"] = _parse_cell("messages", body["messages"])
         url = None

@@ -48,7 +48,13 @@ class Models:
     """What /v1/models says."""
 
     contexts: dict[str, int | None]  # By served name.
-    fingerprint: str | None = None  # Of the job's model. Other servers, and earlier releases, give none.
+    # Likewise. An adapter has its own. Other servers, and earlier releases, give none.
+    fingerprints: dict[str, str | None] = field(default_factory=dict)
+
+    def joint_fingerprint(self, model: str, others: list[str]) -> str | None:
+        """That of the job's model, then any others that its rows ask for."""
+        own = self.fingerprints.get(model)
+        return own and "+".join([own, *sorted({*filter(None, map(self.fingerprints.get, others))} - {own})])
 
 
 def base_url(endpoint: str) -> str:
@@ -102,7 +108,7 @@ class Sender:
             raise self._refusal(status, body)
         cards = {card["id"]: card for card in body["data"]}
         contexts = {name: card.get("max_model_len") for name, card in cards.items()}
-        return Models(contexts, cards.get(self._server.model, {}).get("system_fingerprint"))
+        return Models(contexts, {name: card.get("system_fingerprint") for name, card in cards.items()})
 
     async def send(self, request: Request, served: Models) -> Outcome:
         if request.model not in served.contexts:
@@ -113,7 +119,8 @@ class Sender:
         while True:
             status, body = await self._generate(request, served.contexts[request.model])
             if status == 200 and is_answer(body):
-                if served.fingerprint and body.get("system_fingerprint", served.fingerprint) != served.fingerprint:
+                pinned = served.fingerprints.get(request.model)
+                if pinned and body.get("system_fingerprint", pinned) != pinned:
                     raise ConfigError(
                         f"{self._server.url} now answers with another checkpoint or other settings than when the job "
                         "began. None of those answers is saved. Serve the model as it was, and run the job again."

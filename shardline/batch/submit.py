@@ -63,6 +63,8 @@ def entrypoint(options: Options, input_path: Location, output_path: Location) ->
     if options.endpoint is None and os.path.isdir(settings.model) and not os.path.isabs(settings.model):
         # Rows may name the model as it was given.
         settings = replace(settings, model=os.path.abspath(settings.model), served_model_name=options.model_names)
+    sources = {name: os.path.abspath(at) if os.path.isdir(at) else at for name, at in settings.adapter_sources.items()}
+    settings = replace(settings, lora_modules=[f"{name}={source}" for name, source in sources.items()])
     paths = f"--input={as_argument(input_path)}", f"--output={as_argument(output_path)}"
     flags = [*paths, *replace(options, settings=settings).flags()]
     command = shlex.join(["shardline", "batch", *flags, "--", settings.model])

@@ -105,7 +105,7 @@ async def _serving(
             AsyncClient(found.grpc, api_key=key, resume_timeout=0) as client,
             HttpClient(found.http, key) as http,
         ):
-            load = Load(client, http, spec.vocab, json_schema)
+            load = Load(client, http, spec.vocab, json_schema, (await client.model_info()).adapters)
             await load.run([[(128, 8)]])
             yield load, time.perf_counter() - launched
     finally:

@@ -4,8 +4,9 @@ import asyncio
 import random
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -52,7 +53,12 @@ class Figure:
 class Load:
     """Sends fresh random prompts, so that only a conversation's later turns hit the prefix cache."""
 
-    def __init__(self, client: AsyncClient, http: HttpClient, vocab: int, structured: bool) -> None:
+    def __init__(
+        self, client: AsyncClient, http: HttpClient, vocab: int, structured: bool, adapters: Sequence[str] = ()
+    ) -> None:
+        """Requests take the `adapters` in turn."""
+        self._adapters: Sequence[str | None] = adapters or [None]
+        self._models = cycle(self._adapters)
         self._client, self._http = client, http
         self._options: dict[str, Any] = {**_SAMPLING, "ignore_eos": True, "detokenize": False}
         self._options["structured_outputs"] = {"json": CONTACTS_SCHEMA} if structured else None
@@ -77,16 +83,17 @@ class Load:
             return self._random.choices(self._vocab, k=size)
 
         async def client(turns: list[Turn], additions: list[Any]) -> None:
-            prompt = shared
+            prompt, model = shared, next(self._models)
             for turn, addition in zip(turns, additions, strict=True):
                 await asyncio.sleep(turn.pause)
-                replies.append((turn.out, await self._chunk_times(prompt := prompt + addition, turn.out)))
+                replies.append((turn.out, await self._chunk_times(prompt := prompt + addition, turn.out, model)))
 
         shared, replies = fresh(workload.shared), list[tuple[int, list[float]]]()
         additions = [[fresh(turn.new) for turn in turns] for turns in workload.clients]
         await self.run([[(min(turns[0].new, 8192), 8)] for turns in workload.clients[:8]])  # Warm-up.
         if as_text:
-            await self._chunk_times(shared, 1)  # The conversation so far.
+            for model in self._adapters:
+                await self._chunk_times(shared, 1, model)  # The conversation so far.
         before, start = await self._counters(), time.perf_counter()
         await asyncio.gather(*map(client, workload.clients, additions))
         seconds = time.perf_counter() - start
@@ -131,13 +138,13 @@ class Load:
         return [await self.run(clients) for _ in range(runs)]
 
     async def _request(self, prompt: list[int], tokens_out: int) -> None:
-        reply = await self._client.generate(prompt, max_tokens=tokens_out, **self._options)
+        reply = await self._client.generate(prompt, model=next(self._models), max_tokens=tokens_out, **self._options)
         _check_length(len(reply.token_ids), tokens_out)
 
-    async def _chunk_times(self, prompt: str | list[int], tokens_out: int) -> list[float]:
+    async def _chunk_times(self, prompt: str | list[int], tokens_out: int, model: str | None) -> list[float]:
         """In seconds since the request was sent."""
         start, times, tokens = time.perf_counter(), [], 0
-        async for chunk in self._client.stream(prompt, max_tokens=tokens_out, **self._options):
+        async for chunk in self._client.stream(prompt, model=model, max_tokens=tokens_out, **self._options):
             if chunk.token_ids:
                 times.append(time.perf_counter() - start)
                 tokens += len(chunk.token_ids)

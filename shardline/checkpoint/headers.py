@@ -13,8 +13,8 @@ from shardline.system.files import read_json_object
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ITEM_BYTES = {"F64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
-_ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 class StoredTensor(NamedTuple):
@@ -28,7 +28,7 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """List every tensor by name. Fails on a missing, truncated or corrupt file."""
     tensors: dict[str, StoredTensor] = {}
     for file in weight_files(folder):
-        held = _read_header(file)
+        held = read_header(file)
         if name := min(held.keys() & tensors.keys(), default=None):
             raise ConfigError(f"Tensor {name} is in both {tensors[name].file} and {file.name}. Remove the stale file.")
         tensors |= held
@@ -46,11 +46,10 @@ def read_index(folder: Path) -> list[str]:
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:
     """Refuse a model whose file `names` include an adapter: transformers would apply it, and we would not."""
-    if _ADAPTER_CONFIG in names and any(name in names for name in _ADAPTER_WEIGHTS):
+    if ADAPTER_CONFIG in names and (ADAPTER_WEIGHTS in names or "adapter_model.bin" in names):
         raise ConfigError(
-            f"{model} holds a PEFT adapter ({_ADAPTER_CONFIG}), and adapters such as LoRA are not supported. "
-            "Merge it with PEFT's merge_and_unload() and serve the result. To serve the weights beside it as they "
-            "are, give a folder without the adapter_* files."
+            f"{model} holds a PEFT adapter ({ADAPTER_CONFIG}). Give its base model, in a folder without the "
+            f"adapter_* files, and pass --lora-modules NAME={model}. Or merge it with PEFT's merge_and_unload()."
         )
 
 
@@ -69,7 +68,7 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
-def _read_header(file: Path) -> dict[str, StoredTensor]:
+def read_header(file: Path) -> dict[str, StoredTensor]:
     try:
         with safe_open(file, framework="numpy"), file.open("rb") as raw:  # It checks the header, but gives no offsets.
             start = 8 + int.from_bytes(raw.read(8), "little")

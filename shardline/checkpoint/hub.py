@@ -15,7 +15,14 @@ from typing import Any, TypeVar
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
-from shardline.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_index, refuse_adapter
+from shardline.checkpoint.headers import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX_FILE,
+    SINGLE_FILE,
+    read_index,
+    refuse_adapter,
+)
 from shardline.checkpoint.image_processor import PROCESSOR_FILES
 from shardline.checkpoint.modules import module_files
 from shardline.checkpoint.quantization import QUANTIZATION_FILES
@@ -130,6 +137,21 @@ def locate(model: str, revision: str | None = None) -> ModelSource:
     except errors.HFValidationError:
         raise ConfigError(f"There is no folder {path}, and it is not a Hub name such as Qwen/Qwen3-0.6B.") from None
     return _locate_on_hub(model, revision)
+
+
+def is_folder(source: str) -> bool:
+    return Path(source).expanduser().is_dir()
+
+
+def fetch_adapter(source: str, commit: str | None = None) -> Path:
+    """The folder of a PEFT adapter. One from the Hub is named by its commit."""
+    if commit is None and is_folder(source):
+        return Path(source).expanduser().absolute()
+    try:
+        validate_repo_id(source)
+    except errors.HFValidationError:
+        raise ConfigError(f"The adapter {source!r} is neither a folder nor a Hub name.") from None
+    return _download(source, ADAPTER_WEIGHTS, _download(source, ADAPTER_CONFIG, commit).parent.name).parent
 
 
 def _locate_on_hub(repo: str, revision: str | None, use_cached: bool = True) -> ModelSource:

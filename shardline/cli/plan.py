@@ -26,6 +26,7 @@ def plan(
 ) -> None:
     """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
     from shardline.checkpoint.tied_head import head_differs
+    from shardline.coordinator.adapters import complete_settings
     from shardline.coordinator.front.launch import check_flags
     from shardline.coordinator.preflight import check_model, check_present_files
     from shardline.planning.advice import check_count, explain_misfit
@@ -47,6 +48,7 @@ def plan(
     card = min(cards[: settings.gang_size * data_parallel_size], key=lambda c: c.memory_bytes - c.taken_bytes)
 
     source, spec = check_model(settings)
+    settings, _ = complete_settings(settings, spec)
     stored = check_present_files(settings, source, spec)
     names = spec.stored_names(stored)
     if spec.tied_embeddings and head_differs(stored, f"{names.embedding}.weight", f"{names.head}.weight"):

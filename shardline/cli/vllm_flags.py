@@ -69,12 +69,11 @@ _IGNORED = {
         "enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-request-id-headers "
         "disable-fastapi-docs allow-credentials"
     ),
-    "there are no adapters": "max-loras= max-lora-rank= max-cpu-loras= lora-dtype= fully-sharded-loras",
+    "adapters have the model's dtype, and are split as its weights are": "lora-dtype= fully-sharded-loras",
 }
 
 # After the =, the values that ask for nothing.
 _REFUSED = {
-    "Merge the adapter into the checkpoint, and serve that.": "enable-lora lora-modules...",
     "Send prompts as text or token ids.": "enable-prompt-embeds",
     "Use --tensor-parallel-size for all the GPUs of one copy: it need not divide the heads, and may span hosts.": (
         "decode-context-parallel-size=1 prefill-context-parallel-size=1"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from shardline.config import values
+from shardline.config import lora, values
 from shardline.config.flags import Flag, flags_of
 from shardline.config.images import parse_image_limit, read_limits
 from shardline.config.kv_events import KV_EVENTS_EXAMPLE, KvEvents, parse_kv_events
@@ -48,6 +48,7 @@ _common = partial(Flag, group="Common")
 _model = partial(Flag, group="Model")
 _chat = partial(Flag, group="Chat and sampling")
 _images = partial(Flag, group="Images")
+_lora = partial(Flag, group="LoRA")
 _network = partial(Flag, group="Network")
 _compute = partial(Flag, group="Parallelism and kernels", workers=True)
 _scheduling = partial(Flag, group="Scheduling and the KV cache")
@@ -202,6 +203,33 @@ class Settings:
         str | None, _images("The folder from which file: URLs may be read.", metavar="PATH", parse=values.parse_folder)
     ] = None
 
+    lora_modules: Annotated[
+        list[str],
+        _lora("PEFT adapters to serve: folders or Hub names.", metavar="NAME=PATH", parse=lora.parse_lora_modules),
+    ] = field(default_factory=list)
+    enable_lora: Annotated[bool, _lora("Serve adapters. --lora-modules implies it.")] = False
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        _lora(
+            "Let operators load and unload adapters. Else VLLM_ALLOW_RUNTIME_LORA_UPDATING.",
+            fallback=lora.updating_from_environment,
+        ),
+    ] = False
+    max_loras: Annotated[
+        int | None,
+        _lora("The most adapters in a step. By default all, up to 8.", least=1, most=lora.MAX_LORAS, workers=True),
+    ] = None
+    max_cpu_loras: Annotated[
+        int | None, _lora("The most in host memory, those included. By default all, up to 32.", least=1, workers=True)
+    ] = None
+    max_lora_rank: Annotated[
+        int | None,
+        _lora("By default the adapters' highest, and at least 16.", least=1, most=lora.MAX_LORA_RANK, workers=True),
+    ] = None
+    lora_target_modules: Annotated[
+        list[str], _lora("The modules that adapters may change. By default those that they do.", workers=True)
+    ] = field(default_factory=list)
+
     grpc_port: Annotated[int, _network("The gRPC port; 0 picks a free one.", **_PORT)] = 50051
     allowed_origins: Annotated[
         list[str], _network("The web origins whose pages may call the API, or * for all.", parse=values.parse_origins)
@@ -294,6 +322,9 @@ class Settings:
         if self.kv_events and not self.enable_prefix_caching:
             raise ConfigError("--kv-events-config reports on the prefix cache. Leave out --no-enable-prefix-caching.")
         parse_image_limit(self.limit_mm_per_prompt)
+        lora.adapter_sources(self.lora_modules, self.model_names)
+        if (self.max_cpu_loras or math.inf) < (self.max_loras or 0):
+            raise ConfigError(f"--max-cpu-loras is {self.max_cpu_loras}; it must be at least --max-loras.")
         if self.block_size not in BLOCK_SIZES:
             raise ConfigError(f"--block-size is {self.block_size}; it must be one of {BLOCK_SIZES}.")
         if (speculation := self.speculation) and (self.max_num_batched_tokens or math.inf) < speculation.width:
@@ -333,6 +364,15 @@ class Settings:
         """Images come only in chats, which need a tokenizer."""
         is_text_only = self.language_model_only or self.skip_tokenizer_init
         return 0 if is_text_only else parse_image_limit(self.limit_mm_per_prompt)
+
+    @property
+    def model_names(self) -> list[str]:
+        """The base model's."""
+        return self.served_model_name or [self.model]
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        return lora.adapter_sources(self.lora_modules, self.model_names)
 
     @property
     def kv_events(self) -> KvEvents | None:

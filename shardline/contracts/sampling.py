@@ -34,6 +34,16 @@ class GrammarUse:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter that has been checked against the model."""
+
+    name: str
+    source: str  # A folder, or a Hub name.
+    commit: str  # Empty for a folder.
+    digest: bytes  # Of its files.
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     """Already validated: token ids are in the vocabulary, and prompt + max_tokens fits the context."""
 
@@ -55,6 +65,7 @@ class Sampling:
     prompt_logprobs: int | None = None  # The same for the prompt's tokens after its first.
     grammar: str | None = None  # An llguidance grammar that the whole output must follow, reasoning included.
     grammar_use: GrammarUse = GrammarUse()
+    adapter: Adapter | None = None
     priority: int = 0  # Lower goes first.
     resumed_tokens: Sequence[int] = ()  # The start of the reply, which another server drew. Fewer than max_tokens.
     second_segment: int = 0  # For a cross-encoder: where the prompt's tokens of type 1 start, if anywhere.

@@ -64,5 +64,9 @@ def system_fingerprint(setup: str, weights_digest: str | None) -> str:
     return f"fp_{hashlib.sha256(f'{setup}{weights_digest}'.encode()).hexdigest()[:16]}"
 
 
+def adapter_fingerprint(base: str, digest: bytes) -> str:
+    return system_fingerprint(base, digest.hex())
+
+
 def _digest(text: str) -> str:
     return f"sha256:{hashlib.sha256(text.encode(errors='replace')).hexdigest()}"

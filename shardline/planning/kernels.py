@@ -1,6 +1,19 @@
 """The kernels that a worker would choose. Matmuls are left out: warm-up resolves each shape and size on its own."""
 
-from shardline.kernels import attention, elementwise, encoder, gdn, matmul, mla, moe, offload, qk_norm, rows, sampling
+from shardline.kernels import (
+    attention,
+    elementwise,
+    encoder,
+    gdn,
+    lora,
+    matmul,
+    mla,
+    moe,
+    offload,
+    qk_norm,
+    rows,
+    sampling,
+)
 from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.platform import Platform
 from shardline.models.attention import Attention
@@ -51,6 +64,8 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
         dispatcher.resolve(op, spec.hidden)
     if any(each.pools for each in layout.offloads):
         dispatcher.resolve(offload.FETCH_EXPERTS, None)
+    for op in (lora.SHRINK, lora.EXPAND) if settings.max_loras else ():
+        dispatcher.resolve(op, spec.hidden)
     labels = dispatcher.labels()
     if spec.has_format("fp8") and not platform.has_fp8 and not dispatcher.reference_reason:
         labels["matmul"] = f"Triton W8A16 ({card.name} has no FP8 tensor cores)"

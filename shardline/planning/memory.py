@@ -21,6 +21,7 @@ from shardline.models.defaults import (
     model_dtype,
     plan_shards,
 )
+from shardline.models.lora import slot_values
 from shardline.models.moe import Moe
 from shardline.models.offload import Offload, Stacks, asked_bytes, expert_stacks, fit_offload, least_host_bytes
 from shardline.models.recurrent import Recurrent
@@ -93,6 +94,13 @@ class Layout:
         # A last stage of several needs no embedding of the model's then, though one is counted.
         copies = (2 if shard.stage.is_first or self.spec.tied_embeddings else 1) * shard.stage.is_last
         return (self.drafts and stored) * copies * len(shard.vocab) * self.spec.hidden * self.value_bytes
+
+    def adapter_bytes(self, shard: Shard) -> int:
+        """Of the slots for LoRA adapters."""
+        slots, rank = self.settings.max_loras, self.settings.max_lora_rank
+        if not (slots and rank):
+            return 0
+        return slots * slot_values(self.spec, shard, self.settings.lora_target_modules, rank) * self.value_bytes
 
     @cached_property
     def ranks(self) -> list[RankMemory]:
@@ -201,7 +209,11 @@ class Layout:
         return self._caches[shard.stage].ranks[shard.rank].block_bytes
 
     def _weight_bytes(self, shard: Shard) -> int:
-        total = weight_bytes(self.spec, shard, self.value_bytes, self.drafts) + self.draft_copy_bytes(shard)
+        total = (
+            weight_bytes(self.spec, shard, self.value_bytes, self.drafts)
+            + self.draft_copy_bytes(shard)
+            + self.adapter_bytes(shard)
+        )
         if (draft := self.spec.draft) and shard.stage.is_last:
             total += draft_bytes(draft, shard.rank, shard.ranks, self.value_bytes, self.settings.load_format == "dummy")
         return total

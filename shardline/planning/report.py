@@ -133,6 +133,9 @@ def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
         notes.append(f"The KV cache cuts the context short of the model's {layout.spec.max_context:,} tokens.")
     if request := layout.groups.describe_request(settings.block_size):
         notes.append(f"Requests share the KV cache's {layout.kv_tokens:,} tokens. {request}")
+    if size := max(map(layout.adapter_bytes, layout.shards)):
+        slots = f"{size / GIB:.2f} GiB a rank for --max-loras {settings.max_loras}"
+        notes.append(f"The weights include {slots}. The speeds are those of steps without adapters.")
     if found := find_as_fast(layout):
         fewer, chat = len(found[0].shards), found[1]
         replicas = ranks * settings.data_parallel_size // fewer

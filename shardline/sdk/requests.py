@@ -21,6 +21,7 @@ _Request = TypeVar("_Request", bound=Message)
 class Options(TypedDict, total=False):
     """The keyword arguments of every call that generates. None is the same as leaving one out."""
 
+    model: str | None  # The name of a LoRA adapter.
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None

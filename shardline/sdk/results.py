@@ -141,6 +141,7 @@ class ModelInfo:
     has_tokenizer: bool
     has_chat_template: bool
     task: str = "generate"  # Or "embed" or "score".
+    adapters: list[str] = field(default_factory=list)  # The names of its LoRA adapters.
 
     @classmethod
     def from_proto(cls, response: pb.ModelInfoResponse) -> Self:
@@ -153,4 +154,5 @@ class ModelInfo:
             response.has_tokenizer,
             response.has_chat_template,
             response.task or "generate",
+            list(response.adapters),
         )

@@ -29,7 +29,7 @@ class FoundResponse(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., conversation: _Optional[bytes] = ..., expired: _Optional[bool] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled", "pong")
+    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled", "pong", "adapter_loaded")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class WorkerMessage(_message.Message):
     TRACE_FIELD_NUMBER: _ClassVar[int]
     COMPILED_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LOADED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load_progress: LoadProgress
     loaded: Loaded
@@ -54,10 +55,11 @@ class WorkerMessage(_message.Message):
     trace: Trace
     compiled: Compiled
     pong: Pong
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ...) -> None: ...
+    adapter_loaded: AdapterLoaded
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ..., adapter_loaded: _Optional[_Union[AdapterLoaded, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer", "compile", "ping")
+    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer", "compile", "ping", "load_adapter")
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +71,7 @@ class CoordinatorMessage(_message.Message):
     PEER_FIELD_NUMBER: _ClassVar[int]
     COMPILE_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ADAPTER_FIELD_NUMBER: _ClassVar[int]
     setup: Setup
     allocate: Allocate
     step: Step
@@ -80,7 +83,8 @@ class CoordinatorMessage(_message.Message):
     peer: Peer
     compile: Compile
     ping: Ping
-    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ...) -> None: ...
+    load_adapter: LoadAdapter
+    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., load_adapter: _Optional[_Union[LoadAdapter, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "supervisor", "slot", "slots", "pid", "label", "holding")
@@ -213,7 +217,7 @@ class LoadProgress(_message.Message):
     def __init__(self, loaded_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Loaded(_message.Message):
-    __slots__ = ("capacity_blocks", "block_bytes", "weight_bytes", "device", "device_name", "dtype", "max_step_tokens", "windows", "state_blocks")
+    __slots__ = ("capacity_blocks", "block_bytes", "weight_bytes", "device", "device_name", "dtype", "max_step_tokens", "windows", "state_blocks", "adapter_slots", "host_adapters")
     CAPACITY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +227,8 @@ class Loaded(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WINDOWS_FIELD_NUMBER: _ClassVar[int]
     STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     capacity_blocks: int
     block_bytes: int
     weight_bytes: int
@@ -232,7 +238,9 @@ class Loaded(_message.Message):
     max_step_tokens: int
     windows: _containers.RepeatedScalarFieldContainer[int]
     state_blocks: int
-    def __init__(self, capacity_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., windows: _Optional[_Iterable[int]] = ..., state_blocks: _Optional[int] = ...) -> None: ...
+    adapter_slots: int
+    host_adapters: int
+    def __init__(self, capacity_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., windows: _Optional[_Iterable[int]] = ..., state_blocks: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., host_adapters: _Optional[int] = ...) -> None: ...
 
 class Allocate(_message.Message):
     __slots__ = ("num_blocks",)
@@ -370,8 +378,28 @@ class Compiled(_message.Message):
     error: str
     def __init__(self, slot: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
+class LoadAdapter(_message.Message):
+    __slots__ = ("source", "commit", "digest", "kept_digests")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    KEPT_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    commit: str
+    digest: bytes
+    kept_digests: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, source: _Optional[str] = ..., commit: _Optional[str] = ..., digest: _Optional[bytes] = ..., kept_digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class AdapterLoaded(_message.Message):
+    __slots__ = ("digest", "error")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    error: str
+    def __init__(self, digest: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
+
 class NewRow(_message.Message):
-    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher", "state_blocks", "allowed_token_ids", "bad_words", "second_segment", "rope_shift")
+    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher", "state_blocks", "allowed_token_ids", "bad_words", "second_segment", "adapter_digest", "adapter_slot", "rope_shift")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -401,6 +429,8 @@ class NewRow(_message.Message):
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
     ROPE_SHIFT_FIELD_NUMBER: _ClassVar[int]
     row: int
     tokens: bytes
@@ -424,8 +454,10 @@ class NewRow(_message.Message):
     allowed_token_ids: bytes
     bad_words: _containers.RepeatedScalarFieldContainer[bytes]
     second_segment: int
+    adapter_digest: bytes
+    adapter_slot: int
     rope_shift: int
-    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ..., state_blocks: _Optional[bytes] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[bytes]] = ..., second_segment: _Optional[int] = ..., rope_shift: _Optional[int] = ...) -> None: ...
+    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ..., state_blocks: _Optional[bytes] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[bytes]] = ..., second_segment: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., adapter_slot: _Optional[int] = ..., rope_shift: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("step_id", "tokens", "logprob_ids", "logprobs", "busy_seconds", "experts_chosen", "expert_routings", "prompt_logprob_ids", "prompt_logprobs", "grammar_failures", "pooled")

@@ -92,6 +92,10 @@ def flags_of(command, line):
         ("m --load-format runai_streamer --guided-decoding-backend xgrammar", {"load_format": "safetensors"}),
         ("m --tokenizer m/ -pp 1 --task auto --no-enable-lora --kv-transfer-config {}", {}),
         ("m --cpu-offload-gb 0", {"cpu_offload_gb": 0}),
+        (
+            """m --enable-lora --lora-modules a=b '{"name": "c", "path": "d=e"}' --max-loras 2 --lora-dtype auto""",
+            {"enable_lora": True, "lora_modules": ["a=b", "c=d=e"], "max_loras": 2},
+        ),
         ("m -dp 2 -dpl 2 --revision r --tokenizer-revision r", {"data_parallel_size": 2, "revision": "r"}),
     ],
 )
@@ -127,7 +131,7 @@ def test_generation_keys_that_vllm_drops_are_dropped_aloud(notes):
     ("line", "message"),
     [
         ("m -pcp 2", "^--prefill-context-parallel-size 2 is not supported. Use --tensor-parallel-size"),
-        ("m --enable-lora --lora-modules a=b c=d --uds x", "^--enable-lora, --lora-modules are .*\n--uds is"),
+        ("m --headless --nnodes 2 --uds x", "^--headless, --nnodes 2 are .*\n--uds is"),
         ("m --tokenizer other", "^--tokenizer is not supported"),
         ("m --kv-transfer-config.kv_role kv_both", "^--kv-transfer-config is not supported"),
         ("m --structured-outputs-config.disable_any_whitespace true", "^--structured-outputs-config is not"),
@@ -275,10 +279,10 @@ def test_one_file_suits_every_command():
 
 
 def test_the_files_log_format_holds_for_the_error_about_it():
-    Path("c.yaml").write_text("log_format: json\nenable-lora: true")
+    Path("c.yaml").write_text("log_format: json\nheadless: true")
     ended = subprocess.run([*SHARDLINE, "serve", "m", "--config=c.yaml"], capture_output=True, text=True)
     assert ended.returncode == 1
-    assert json.loads(ended.stderr)["message"].startswith("--enable-lora is not supported")
+    assert json.loads(ended.stderr)["message"].startswith("--headless is not supported")
 
 
 @pytest.mark.parametrize(

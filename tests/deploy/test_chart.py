@@ -53,6 +53,13 @@ def test_the_stages_share_the_gangs_ranks(stages, sizes):
     assert (settings.tensor_parallel_size, settings.pipeline_parallel_size) == sizes
 
 
+def test_adapters_reach_the_coordinator():
+    modules = {"sql": "org/sql-lora", "$(HOME)": "/cache/my adapter"}
+    settings = coordinator_settings(render(model="a/b", lora={"modules": modules, "allowRuntimeUpdating": True}))
+    assert settings.adapter_sources == modules and settings.enable_lora and settings.allow_runtime_lora_updating
+    assert "a=b" in refusal(lora={"modules": {"a=b": "c"}})
+
+
 def test_a_typo_is_refused_at_every_level():
     defaults = yaml.safe_load((CHART / "values.yaml").read_text())
     sections = [name for name, value in defaults.items() if isinstance(value, dict)]

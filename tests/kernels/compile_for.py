@@ -41,6 +41,7 @@ from tests.kernels.cases import (
     with_prompts,
 )
 from tests.kernels.gdn_cases import QWEN_35B, gdn_step
+from tests.kernels.lora_cases import launch_lora
 from tests.kernels.offload_cases import random_expert_cache
 from tests.worker.all_reduce_ranks import launch_all_reduce
 
@@ -200,6 +201,7 @@ def main(target, wide):
         launch_sinks(ops, torch.bfloat16, FP8)
         launch_mla(ops, torch.bfloat16, (16, 512, 128, 64, 128), FP8, tokens=100)
         launch_mla(ops, torch.float32, tokens=100)
+        launch_lora(ops, torch.float32, (64,))
         launch_gdn(ops, torch.float16, 2560)
         launch_gdn(ops, torch.float32, 200)
         launch_encoder(ops, torch.float32, 128)
@@ -218,6 +220,7 @@ def main(target, wide):
         launch_the_rest(launcher, torch.bfloat16, fp8, (1, 5))
         for tokens, name in ((1, "nvfp4"), (5, "awq")):
             ops.linear(randn(tokens, 1024, dtype=torch.bfloat16), random_matrix(256, 1024, dtype=None, block=name))
+        launch_lora(ops, torch.bfloat16)
         launch_qk_norm(ops, torch.bfloat16)
         launch_images(ops, torch.bfloat16, 256)
         launch_encoder(ops, torch.float16, 64)

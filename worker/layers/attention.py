@@ -8,6 +8,7 @@ from shardline.kernels.layouts import Batch, Cache, Entries, KVCache, Norm, Outp
 from shardline.models.attention import Attention
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.lora import with_adapters
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates, select_logits_tokens
 
 
@@ -91,7 +92,8 @@ class AttentionLayer:
     def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         """Caches all tokens. Returns only those at the batch's logits indices, if it has any."""
         assert isinstance(cache, KVCache)
-        x, residual = self._ops.norm_linear(*self._norm(states), self._qkv, Output.PARTIALS)
+        ops = with_adapters(self._ops, batch)
+        x, residual = ops.norm_linear(*self._norm(states), self._qkv, Output.PARTIALS)
         if self._qk_norm:
             x = self._qk_norm(x)
         if self._kv_heads:
@@ -107,7 +109,7 @@ class AttentionLayer:
                 self._ops.attend_within_images(q, x, batch, cache, self._scale, images.bidirectional, images.longest)
             x = x.flatten(1)
             del q
-        return HiddenStates(*self._ops.output_projection(x, residual, self._output, self._form), states.top_k_slots)
+        return HiddenStates(*ops.output_projection(x, residual, self._output, self._form), states.top_k_slots)
 
 
 def _as_decodes(batch: Batch) -> Batch:

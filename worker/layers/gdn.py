@@ -8,6 +8,7 @@ from shardline.kernels.layouts import Batch, Cache, Entries, GdnWeights, Output,
 from shardline.models.gdn import GatedDeltaNet
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.lora import project_gdn_gates, with_adapters
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates, select_logits_tokens
 
 
@@ -29,14 +30,15 @@ class GdnLayer:
     def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         """Takes in all tokens. Returns only those at the batch's logits indices, if it has any."""
         assert isinstance(cache, StateCache)
-        inputs, residual, norm = self._norm(states)
-        x, residual = self._ops.norm_linear(inputs, residual, norm, self._qkvz)
+        ops, (inputs, residual, norm) = with_adapters(self._ops, batch), self._norm(states)
+        x, residual = ops.norm_linear(inputs, residual, norm, self._qkvz)
         if self._shape.key_heads:
-            x = self._ops.gated_delta_net(
-                self._shape, x, residual if norm else inputs, norm, batch, cache, self._weights
+            inputs, norm, weights = project_gdn_gates(
+                self._ops, batch, residual if norm else inputs, norm, self._weights
             )
+            x = self._ops.gated_delta_net(self._shape, x, inputs, norm, batch, cache, weights)
         x, residual = select_logits_tokens(batch, x, residual)
-        return HiddenStates(*self._ops.output_projection(x, residual, self._output, self._form), states.top_k_slots)
+        return HiddenStates(*ops.output_projection(x, residual, self._output, self._form), states.top_k_slots)
 
     def replay(self, cache: StateCache, table: RowTable, entries: Entries, drawn: Tensor) -> None:
         if self._shape.key_heads:

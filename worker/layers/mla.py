@@ -7,6 +7,7 @@ from shardline.models.mla import Mla
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.attention import CacheFormat
 from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.lora import with_adapters
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates, select_logits_tokens
 
 
@@ -34,7 +35,8 @@ class MlaLayer:
 
     def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         assert isinstance(cache, MlaCache)
-        ops, spec, inputs, slots = self._ops, self._spec, self._norm(states), states.top_k_slots
+        ops = with_adapters(self._ops, batch)
+        spec, inputs, slots = self._spec, self._norm(states), states.top_k_slots
         projected, residual = ops.norm_linear(*inputs, self._down)  # Q, the indexer's key, then the cache's row.
         if not self._q_width:
             return HiddenStates(*select_logits_tokens(batch, torch.zeros_like(residual), residual))

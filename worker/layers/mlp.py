@@ -4,6 +4,7 @@ from shardline.kernels.layouts import Batch, Output
 from shardline.models.mlp import Mlp
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.lora import with_adapters
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
 
@@ -14,6 +15,7 @@ class MlpLayer:
         self._activation = spec.activation
 
     def __call__(self, states: HiddenStates, batch: Batch) -> HiddenStates:
+        ops = with_adapters(self._ops, batch)
         return HiddenStates(
-            *self._ops.gated_mlp(*self._norm(states), *self._matrices, self._activation, self._form), states.top_k_slots
+            *ops.gated_mlp(*self._norm(states), *self._matrices, self._activation, self._form), states.top_k_slots
         )

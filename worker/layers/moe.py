@@ -9,6 +9,7 @@ from shardline.kernels.layouts import Batch, Experts, Output, Router
 from shardline.models.moe import Moe
 from shardline.models.sublayer import Scope
 from shardline.worker.layers.context import BuildContext
+from shardline.worker.layers.lora import with_adapters
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 
 
@@ -57,12 +58,12 @@ class MoeLayer:
     def _run(self, states: HiddenStates, batch: Batch, experts: Experts) -> HiddenStates:
         if self._parallel_mlp:
             return self._beside_mlp(states, batch, experts, *self._parallel_mlp)
-        inputs = self._norm(states)
+        ops, inputs = with_adapters(self._ops, batch), self._norm(states)
         is_gated_apart = self._shared_mlp and experts.router.with_shared_gate is not None
         gates = states.x.new_empty(len(states.x), 1) if is_gated_apart else None
-        out, residual = self._ops.fused_moe(*inputs, experts, batch.slots, shared_gates=gates)
+        out, residual = ops.fused_moe(*inputs, experts, batch.slots, shared_gates=gates)
         if self._shared_mlp:
-            shared = self._ops.gated_mlp(*inputs, *self._shared_mlp)[0]
+            shared = ops.gated_mlp(*inputs, *self._shared_mlp)[0]
             out = out.add_(shared) if gates is None else out.addcmul_(shared, gates)
         return HiddenStates(out, residual, states.top_k_slots)
 
@@ -70,7 +71,7 @@ class MoeLayer:
         self, states: HiddenStates, batch: Batch, experts: Experts, gate_up: Matrix, down: Matrix
     ) -> HiddenStates:
         """The two outputs stay apart, since each has a post-norm. The layer's pre-norm is the MLP's alone."""
-        ops, (normed, summed), dense = self._ops, self._norm.complete(states), []
+        ops, (normed, summed), dense = with_adapters(self._ops, batch), self._norm.complete(states), []
 
         def run_mlp() -> None:
             dense.append(ops.gated_mlp(normed, summed, None, gate_up, down, experts.activation, self._form)[0])

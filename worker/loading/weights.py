@@ -78,6 +78,7 @@ class Weights:
         self.device, self.dtype, self.inventory = device, dtype, inventory or Inventory()
         self._storage = Storage(device, dtype, fp8_dtype)
         self._loaders: list[_RowsLoader | Loader | HostStack] = []
+        self.declared: list[tuple[Tensors, dict[str, Any]]] = []  # Each call of `declare`, with its result.
         self._dummy_deviations: list[float] = []
         self._scales: list[Scale] = []
         self._widened: list[tuple[str, int]] = []  # Quantised matrices that no kernel could take, with their bytes.
@@ -98,10 +99,12 @@ class Weights:
 
         If `offloaded`, a stack of experts gives a HostStack.
         """
-        return {
+        held = {
             role: self._matrix(each, offloaded) if isinstance(each, Linear) else self._tensor_or_norm(each)
             for role, each in tensors.items()
         }
+        self.declared.append((tensors, held))
+        return held
 
     def after_loading(self, finish: Callable[[], object]) -> None:
         self._finishers.append(finish)

@@ -117,6 +117,9 @@ class Startup:
                 build.weights.load(on_progress)
             cores = max(1, usable_cores() // self._slots)
             self.runner = Runner(model, build, settings, self._context, self._step_tokens, cores, self._graph_tokens)
+            if self.runner.adapters and self.device.type == "cuda":
+                fix = "Lower --max-cpu-loras or --max-lora-rank."
+                self.host_budget.take(self.runner.adapters.most_host_bytes, "The LoRA adapters", fix)
             if self.gang is not self.group:
                 from shardline.worker.step import pipeline
 
@@ -146,6 +149,8 @@ class Startup:
             max_step_tokens=self._step_tokens,
             windows=groups.windows,
             state_blocks=groups.state_blocks,
+            adapter_slots=settings.max_loras,
+            host_adapters=settings.max_cpu_loras,
         )
 
     def finish(self, blocks: int) -> str:

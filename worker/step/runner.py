@@ -17,6 +17,7 @@ from shardline.v1.worker_pb2 import Step
 from shardline.worker.layers.cache_pool import CachePool
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
+from shardline.worker.lora.slots import AdapterSlots
 from shardline.worker.speculation import Drafter
 from shardline.worker.speculation.methods import new_drafter
 from shardline.worker.step.graphs import Graphed, bucket_for
@@ -38,6 +39,7 @@ class ForwardShape(NamedTuple):
     prompts: Prompts | None = None  # Only in eager steps.
     width: int = 1  # Above 1, the step speculates, and each entry has this many of the tokens.
     eager: bool = False  # Tells it from a graph's shape of the same sizes.
+    adapted: bool = False  # A token has a LoRA adapter.
 
 
 class Runner:
@@ -62,6 +64,9 @@ class Runner:
         self.hidden = embeddings.new_zeros(most_draws, build.spec.hidden)
         self.matchers = Matchers(threads=max(1, cores * 3 // 4))  # The coordinator may be on this host too.
         self._masks = Masks(self._state.table, self.width, self.matchers)
+        self.adapters: AdapterSlots | None = None
+        if settings.max_loras:
+            self.adapters = AdapterSlots(build, settings, _aligned(max_step_tokens), self._state.upload)
         self.sampler = Sampler(build, model.head, self._state)
         pooler, self._pooled_width = build.spec.pooler, build.spec.pooled_width
         self.pooler = LastTokenPooler(pooler, model.head, self._state) if pooler else None
@@ -106,15 +111,17 @@ class Runner:
         forward = self._chunked_shape(rows, counts) if step.token_counts else decode_shape(entries, width)
         if self.images and step.HasField("images"):
             self.add_images, forward = self.images.run(step.images), self._eager_shape(rows, counts)
+        is_adapted = self.adapters and self.adapters.apply(step, rows, counts * width)
+        model_shape = forward._replace(adapted=True) if is_adapted else forward
         sample = SampleShape(entries, bool(self._state.wants_whole_vocabulary[rows].any()), width)
         is_constrained = self._masks.apply(step, rows)
         for repeat in range(step.repeat):
             if is_constrained:
                 self._masks.read_rows()
             if step.scorings:  # Eagerly, since a graph keeps only each entry's last hidden state.
-                result.record_scores(self.sampler.prompt_logprobs(self._run_model(forward), step.scorings))
+                result.record_scores(self.sampler.prompt_logprobs(self._run_model(model_shape), step.scorings))
             else:
-                self.forward(forward)
+                self.forward(model_shape)
             if is_constrained:
                 result.grammar_failures |= self._masks.fill(rows, width)
             result.record(repeat, self.sample(sample))
@@ -129,7 +136,12 @@ class Runner:
         # Each chunk that is allowed for adds idle programs to the prefill kernel's grid.
         return ForwardShape(tokens, min(tokens, self.max_entries), max(16, tokens // (8 if self.pooler else 128)))
 
+    def with_adapters(self, shape: ForwardShape) -> list[ForwardShape]:
+        """A forward pass's shapes, the larger first. A step without adapters has kernels and graphs of its own."""
+        return [shape._replace(adapted=True), shape] if self.adapters else [shape]
+
     def run_forward(self, shape: ForwardShape, all_tokens: bool = False) -> None:
+        all_tokens |= shape.adapted
         self._run_model(shape, all_tokens or self._needs_all_tokens or shape.tokens <= SMALL_M_TOKENS)
 
     def _chunked_shape(self, rows: Ints, counts: Ints) -> ForwardShape:
@@ -155,6 +167,8 @@ class Runner:
     def _run_model(self, shape: ForwardShape, all_tokens: bool = True) -> Tensor:
         """Keeps the hidden states that the sampler needs. Returns those alone, or those of `all_tokens`."""
         batch = self._prepare_batch(shape, self._state.table)
+        if self.adapters and shape.adapted:
+            batch = batch._replace(lora=self.adapters.batch(len(batch.token_ids)))
         lasts = (batch.entries.starts[1:] - 1).clamp_(min=0) if shape.max_chunks else None
         if lasts is not None and not all_tokens:
             batch = batch._replace(logits_indices=F.pad(lasts, (0, _aligned(len(lasts)) - len(lasts))))

@@ -37,7 +37,7 @@ def warm_up(runner: Runner) -> None:
         padding = Scoring(next_tokens=np.full(min(tokens, SCORED_AT_ONCE), NO_TOKEN, np.int32).tobytes())
         runner.sampler.prompt_logprobs(runner.hidden.new_zeros(tokens, runner.hidden.shape[1]), [padding])
     for rows in sorted({min(size, runner.max_speculating) for size in (8, *sizes)} - {0}, reverse=True):
-        runner.forward(shape := decode_shape(rows, runner.width))
+        _run_forwards(runner, shape := decode_shape(rows, runner.width))
         for each in _sample_shapes(shape):
             runner.sample(each)
 
@@ -53,7 +53,7 @@ def warm_up_graphs(runner: Runner) -> None:
     _forward(runner, runner.padded_chunks(runner.max_graph_tokens))
     _forward(runner, decode_shape(rows))
     if speculating:
-        runner.forward(decode_shape(speculating, runner.width))
+        _run_forwards(runner, decode_shape(speculating, runner.width))
 
 
 def capture_graphs(runner: Runner) -> int:
@@ -65,6 +65,7 @@ def capture_graphs(runner: Runner) -> int:
     plain = [*map(runner.padded_chunks, runner.token_buckets[::-1]), *decodes]
     samples = [each for shape in decodes + verifications for each in _sample_shapes(shape) if _has_graph(each)]
     forwards, fills = plain + verifications, plain if runner.fills_draft_cache else []
+    forwards = [each for shape in forwards for each in runner.with_adapters(shape)]
     pool = torch.cuda.graph_pool_handle()
     runner.sample.capture(samples, pool)
     runner.forward.capture(forwards, pool)
@@ -73,8 +74,13 @@ def capture_graphs(runner: Runner) -> int:
 
 
 def _forward(runner: Runner, shape: ForwardShape, all_tokens: bool = False) -> None:
-    runner.run_forward(shape, all_tokens)
+    _run_forwards(runner, shape, all_tokens)
     runner.fill_draft_cache(shape)
+
+
+def _run_forwards(runner: Runner, shape: ForwardShape, all_tokens: bool = False) -> None:
+    for each in runner.with_adapters(shape):
+        runner.run_forward(each, all_tokens)
 
 
 def _sample_shapes(shape: ForwardShape) -> list[SampleShape]:

@@ -240,6 +240,7 @@ def read_messages_request(body: bytes, model_names: Sequence[str]) -> tuple[Gene
     given = MessagesRequest.read(values)
     options: Json = {"stop": given.stop_sequences, "stream": given.stream, **given.distribution}
     options |= {"seed": given.seed, "priority": given.priority, "cache_salt": given.cache_salt}
+    options["model"] = given.model
     if format := given.output_config.format or given.output_format:
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": format.json_schema}}
     # Agents ask for the same large max_tokens however full the context is, so it shrinks to fit, as at Anthropic.

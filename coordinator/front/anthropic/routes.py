@@ -30,7 +30,7 @@ class AnthropicRoutes:
             if options.stream:
                 return await send_events(http, reply, writer)
             (delta,) = await reply.read_all()
-        system = {"system_fingerprint": self._service.engine.state.fingerprint}
+        system = {"system_fingerprint": self._service.fingerprint(reply.adapter)}
         return await send_json(http, self._service, len(delta.token_ids), lambda: writer.whole(delta) | system)
 
     async def count_tokens(self, http: web.Request) -> web.StreamResponse:

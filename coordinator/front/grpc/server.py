@@ -149,7 +149,7 @@ async def _generate(service: Service, call: Call, context: "Context[Any, Any]") 
             if delta.index in unannounced:
                 unannounced.remove(delta.index)
                 response.seed = reply.choices[delta.index].seed
-                response.system_fingerprint = service.engine.state.fingerprint or ""
+                response.system_fingerprint = service.fingerprint(reply.adapter) or ""
             del delta
             if reply.unfinished:
                 await _write(context, response)
@@ -164,7 +164,7 @@ async def _submit(service: Service, call: Call, data: bytes) -> tuple[Reply, lis
         generation, resume, jobs = await service.prepare(0 if is_cheap else size, partial(_read_generate, data))
         unfinished = dict(enumerate(jobs))
         if resume:
-            served = service.engine.state.fingerprint, service.backend().model.spec.vocab
+            served = service.fingerprint(jobs[0].sampling.adapter), service.backend().model.spec.vocab
             replay = partial(resume_jobs, pb.Resumption.FromString(resume), jobs, *served)
             unfinished = await service.run_aside(len(resume), replay)
     call.log_prompts(generation.prompts)
@@ -201,6 +201,7 @@ async def _model_info(service: Service, call: Call, context: "Context[Any, Any]"
         eos_token_ids=sorted(backend.model.eos_token_ids),
         has_tokenizer=backend.model.tokenizer is not None,
         has_chat_template=backend.model.template is not None,
+        adapters=list(service.adapters),
         task=backend.model.spec.task,
     )
     await _write(context, info)

@@ -34,6 +34,10 @@ class UnknownResponseError(InvalidRequestError):
     """No response of that id is stored for the request's API key."""
 
 
+class LoraUpdatesOffError(InvalidRequestError):
+    """An adapter was to be loaded or unloaded, and the operator has not allowed that."""
+
+
 class PreviousResponseError(InvalidRequestError):
     """The same, for the response that a request continues."""
 
@@ -45,6 +49,7 @@ _ERROR_SHAPES: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (UnknownResponseError, 404, "invalid_request_error", "response_not_found"),
     (PreviousResponseError, 400, "invalid_request_error", "previous_response_not_found"),
     (ProfilerOffError, 403, "invalid_request_error", "profiler_off"),
+    (LoraUpdatesOffError, 403, "invalid_request_error", "lora_updates_off"),
     (ForeignPageError, 403, "invalid_request_error", "origin_not_allowed"),
     (ContextLengthError, 400, "invalid_request_error", "context_length_exceeded"),
     (InvalidRequestError, 400, "invalid_request_error", None),

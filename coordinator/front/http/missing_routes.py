@@ -19,7 +19,6 @@ MISSING_ROUTES = (
         "Use /tokenize, and send its token ids to /v1/completions.",
         ("/v1/chat/completions/render", "/v1/completions/render", "/inference"),
     ),
-    ("LoRA adapters", "Merge the adapter into the model.", ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")),
     (
         "vLLM's routes for information",
         "See /status, /version, /v1/models and /openapi.json.",

@@ -1,7 +1,7 @@
 """The OpenAPI document, generated from the models that read requests and from those here, which describe replies."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from types import GenericAlias
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from shardline.coordinator.front.anthropic import request as anthropic
 from shardline.coordinator.front.chat_prompt import ChatFields
+from shardline.coordinator.front.http.lora_routes import LoadAdapterRequest, UnloadAdapterRequest
 from shardline.coordinator.front.http.operator_routes import ProfileQuery
 from shardline.coordinator.front.openai import request
 from shardline.coordinator.front.pooling.request import EmbeddingRequest, RerankRequest, ScoreRequest
@@ -89,7 +90,7 @@ def _reply_models() -> list[Any]:
     call_delta = _model("CallDelta", {"index": int, **call})
     delta = _model("Delta", {}, role=Literal["assistant"], tool_calls=_list(call_delta), **texts)
     about_model = {"id": str, "object": Literal["model"], "created": int, "owned_by": str, "max_model_len": int}
-    card = _model("Model", about_model, system_fingerprint=str)
+    card = _model("Model", about_model, system_fingerprint=str, parent=str)
     return [
         reply("Chat", Literal["chat.completion"], {"message": message}, chat_logprobs, {}, about_prompt),
         reply("ChatChunk", Literal["chat.completion.chunk"], {"delta": delta}, chat_logprobs, {}, about_prompt),
@@ -142,7 +143,7 @@ def _anthropic_reply_models() -> list[Any]:
     ]
 
 
-@cache
+@lru_cache(1)  # The names change as adapters are loaded.
 def _schemas(model_names: tuple[str, ...]) -> Schema:
     bodies: dict[str, Any] = {
         "ChatRequest": request.CHAT_MODELS,
@@ -158,7 +159,7 @@ def _schemas(model_names: tuple[str, ...]) -> Schema:
         "DetokenizeRequest": request.DetokenizeRequest,
     }
     models = [create_model(name, __base__=bases) for name, bases in bodies.items()] + _reply_models()
-    models += _anthropic_reply_models() + _pooling_reply_models()
+    models += _anthropic_reply_models() + _pooling_reply_models() + [LoadAdapterRequest, UnloadAdapterRequest]
     schemas: Schema = models_json_schema(
         [(model, "validation") for model in models], ref_template=_REFERENCE, schema_generator=_NullMeansAbsent
     )[1]["$defs"]
@@ -224,6 +225,8 @@ def document(model_names: Sequence[str]) -> Schema:
         **dict.fromkeys(SCORE_PATHS, _operation("Scores of pairs of texts.", _json(_named("Scores")), "ScoresRequest")),
         "/tokenize": _operation("The token ids of a prompt or a chat.", _json(_named("Tokens")), "TokenizeRequest"),
         "/detokenize": _operation("The text of token ids.", _json(_named("Text")), "DetokenizeRequest"),
+        "/v1/load_lora_adapter": _operation("The adapter is served.", {"text/plain": {}}, "LoadAdapterRequest"),
+        "/v1/unload_lora_adapter": _operation("It no longer is.", {"text/plain": {}}, "UnloadAdapterRequest"),
         "/profile": _operation("A Chrome trace of one rank.", {"application/gzip": {}}, parameters=trace),
     }
     gets = {

@@ -9,6 +9,7 @@ from pydantic import Field
 from shardline.coordinator.engine.interface import ClusterStatus
 from shardline.coordinator.front.call import CURRENT_CALL
 from shardline.coordinator.front.fields import RequestModel, brief
+from shardline.coordinator.front.metrics import render_adapters
 from shardline.coordinator.front.service import Service
 from shardline.errors import InvalidRequestError, UnavailableError
 from shardline.system.process import installed_version
@@ -48,6 +49,8 @@ class OperatorRoutes:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         usage = await self._service.tenant_usage() if CURRENT_CALL.get().tenant else {}  # Not under --public-metrics.
         body = self._service.metrics.render(self._service.phase == "serving", await self._service.report(), usage)
+        if self._service.adapters and (adapters := await self._service.engine.adapter_usage()):
+            body += render_adapters(*adapters)
         return web.Response(body=body, headers=headers)
 
     async def status(self, http: web.Request) -> web.Response:

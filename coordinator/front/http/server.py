@@ -12,6 +12,7 @@ from shardline.coordinator.front.anthropic.routes import AnthropicRoutes, add_re
 from shardline.coordinator.front.call import CURRENT_CALL
 from shardline.coordinator.front.http.cors import allow_origins, check_page
 from shardline.coordinator.front.http.errors import ShortProtocolErrors, error_response
+from shardline.coordinator.front.http.lora_routes import LoraRoutes
 from shardline.coordinator.front.http.operator_routes import OperatorRoutes
 from shardline.coordinator.front.metrics import CLIENT_CLOSED
 from shardline.coordinator.front.openai.routes import OpenAIRoutes
@@ -30,6 +31,7 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
     routes, operator = OpenAIRoutes(service), OperatorRoutes(service)
     responses = ResponsesRoutes(service)
     anthropic = AnthropicRoutes(service)
+    lora = LoraRoutes(service)
     app = web.Application(middlewares=[_around_routes(service)])
     allow_origins(app, service.settings.allowed_origins)
     app.on_response_prepare.append(add_request_id)
@@ -49,6 +51,8 @@ def create_runner(service: Service, grace_seconds: float) -> web.AppRunner:
             web.post("/detokenize", routes.detokenize),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
+            web.post("/v1/load_lora_adapter", lora.load),
+            web.post("/v1/unload_lora_adapter", lora.unload),
             web.get("/openapi.json", routes.openapi),
             web.get("/health", operator.health),
             web.get("/ready", operator.ready),

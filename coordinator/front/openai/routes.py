@@ -60,13 +60,15 @@ class OpenAIRoutes:
         return web.json_response(document(self._service.model_names))
 
     def _model_card(self, name: str) -> Json:
+        adapter = self._service.adapter_named(name)
         return {
             "id": name,
             "object": "model",
             "created": int(self._service.started_at),
             "owned_by": "shardline",
             "max_model_len": self._service.backend().context,
-            "system_fingerprint": self._service.engine.state.fingerprint,
+            "system_fingerprint": self._service.fingerprint(adapter),
+            **({"parent": self._service.model_names[0]} if adapter else {}),
         }
 
     async def _generate(self, http: web.Request, chat: bool) -> web.StreamResponse:
@@ -81,7 +83,7 @@ class OpenAIRoutes:
             if request.reply.stream:
                 return await self._stream(http, reply, format, request.reply.stream_options.include_usage)
             deltas = await reply.read_all()
-        system = {"system_fingerprint": service.engine.state.fingerprint}
+        system = {"system_fingerprint": service.fingerprint(reply.adapter)}
         size_bytes = sum(map(format.weigh, deltas)) * BYTES_PER_LOGPROB
         return await send_json(http, service, size_bytes, lambda: format.whole(deltas) | system)
 

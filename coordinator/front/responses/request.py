@@ -136,6 +136,7 @@ def read_turn(body: bytes, model_names: Sequence[str], _: object) -> Turn:
     chat = options.model_dump(exclude_unset=True) | formats | tools.fields
     chat |= {"parallel_tool_calls": given.parallel_tool_calls, "reasoning_effort": given.reasoning.effort}
     chat |= {"chat_template_kwargs": given.chat_template_kwargs, "stream": given.stream}
+    chat["model"] = given.model
     spellings = {}
     if given.max_output_tokens:
         chat["max_completion_tokens"] = given.max_output_tokens

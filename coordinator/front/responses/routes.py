@@ -48,7 +48,7 @@ class ResponsesRoutes:
         with service.keeping(len(form.echo) + len(conversation), len(jobs[0].prompt)):
             with await service.submit(generation, jobs, call) as reply:
                 keep = partial(self._keep, conversation)
-                writer = ResponseEvents(form, reply, service.engine.state.fingerprint, keep)
+                writer = ResponseEvents(form, reply, service.fingerprint(reply.adapter), keep)
                 if form.stream:
                     return await send_events(http, reply, writer)
                 await writer.events((await reply.read_all())[0])

@@ -82,6 +82,13 @@ shardline/host: "0"
     {{- $_ := set $events "publish_keyed_tokens" .Values.kvEvents.publishKeyedTokens }}
     - {{ print "--kv-events-config=" (toJson $events) | toJson }}
     {{- end }}
+    {{- range $name, $source := (.Values.lora).modules }}
+    - {{ include "shardline.literal" (print "--lora-modules=" $name "=" $source) }}
+    {{- end }}
+    {{- if (.Values.lora).allowRuntimeUpdating }}
+    - --enable-lora
+    - --allow-runtime-lora-updating
+    {{- end }}
     {{- with .Values.otlpTracesEndpoint }}
     - {{ include "shardline.literal" (print "--otlp-traces-endpoint=" .) }}
     {{- end }}
