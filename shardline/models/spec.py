@@ -220,17 +220,23 @@ class ModelSpec:
         if self.pooler:
             is_tied = self.tied_embeddings and not root.inventory.holds(head.matrices[0][0])
             scorer = {"head": self.pooler.head(root, name if is_tied else names.head)} if self.task == "score" else {}
-            return {"embedding": _embedding(root, name), "norm": root.norm(names.norm), **scorer}
+            holder = root if stage.is_first else _with_one_row(root)
+            return {"embedding": _embedding(holder, name), "norm": root.norm(names.norm), **scorer}
         is_tied = self.tied_embeddings and root.inventory.tie_head(f"{name}.weight", head.matrices[0][0])
         if is_tied and root.first_stored(f"{names.head}.weight") and not root.first_stored(f"{name}.weight"):
             name = names.head
         lends_it = is_tied or self.draft or (drafts and not self.mtp_scope(root).first_stored("embed_tokens.weight"))
-        if not (stage.is_first or (stage.is_last and lends_it)):  # One row stands in: see Boundary.read.
-            root = root._replace(shard=replace(root.shard, vocab=range(1)))
+        if not (stage.is_first or (stage.is_last and lends_it)):
+            root = _with_one_row(root)
         # As the head, random weights must give mild logits.
         embedding = _embedding(root, name, self.hidden**-0.5 if is_tied else 1.0)
         tensors: Tensors = {"embedding": embedding, "norm": root.norm(names.norm)}
         return tensors | {"head": head} if stage.is_last and not is_tied else tensors
+
+
+def _with_one_row(root: Scope) -> Scope:
+    """For a stage that needs no embedding: see Boundary.read."""
+    return root._replace(shard=replace(root.shard, vocab=range(1)))
 
 
 def _embedding(scope: Scope, name: str, dummy_deviation: float = 1.0) -> Plain:

@@ -103,6 +103,7 @@ def test_a_cross_encoder_on_a_gpu(tmp_path):
 
 DECODER_FLAGS = [
     pytest.param(("-tp", 2), marks=pytest.mark.full, id="two ranks"),
+    pytest.param(("-pp", 2), marks=pytest.mark.full, id="two stages"),
     pytest.param((*ON_GPU, "--dtype", "float32"), marks=pytest.mark.gpu, id="gpu"),
 ]
 

@@ -67,6 +67,7 @@ def test_task_pooling_and_context(tmp_path, config, mode, line, expected):
         (BERT, None, ["--pooler-config", '{"logit_bias": 1}'], "'logit_bias' in --pooler-config"),
         (BERT, None, ["--pooler-config", '{"pooling_type": "ALL"}'], "CLS, MEAN or LAST"),
         (BERT, None, ["--max-num-batched-tokens", "511"], "at least 512"),
+        (BERT, None, ["-pp", "2"], "--pipeline-parallel-size cannot be used with an encoder"),
         (BERT, None, ["-q", "fp8"], "quantised"),
         (BERT | {"position_embedding_type": "rotary"}, None, [], "'position_embedding_type'"),
         (BERT | {"hidden_act": "relu"}, None, [], "'hidden_act'"),

@@ -19,14 +19,14 @@ class LastTokenPooler:
     """A decoder's. It takes the sampler's place."""
 
     def __init__(self, pooler: Pooler, head: Head, state: RowState) -> None:
-        self._state, self._scorer = state, head.matrix.values.float() if pooler.task == "score" else None
-        if self._scorer is not None and len(self._scorer) == 2:
-            self._scorer = self._scorer.diff(dim=0)
+        self._state, self._scorer = state, head.matrix.values if pooler.task == "score" else None
 
     def pool(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Advance the rows past this step. hidden: [entries, hidden]. Returns their tokens and their results."""
         table, (rows, starts) = self._state.table, self._state.entries(len(hidden))
-        pooled = hidden.float() if self._scorer is None else F.linear(hidden.float(), self._scorer)
+        pooled = hidden.float() if self._scorer is None else F.linear(hidden.float(), self._scorer.float())
+        if self._scorer is not None and len(self._scorer) == 2:  # Yes, less no.
+            pooled = pooled.diff()
         table.computed.index_add_(0, rows, starts.diff())
         has_ended = table.computed.index_select(0, rows) == table.length.index_select(0, rows)
         return torch.where(has_ended, placeholders(pooled), NO_TOKEN), pooled

@@ -134,7 +134,8 @@ class Runner:
     def padded_chunks(self, tokens: int) -> ForwardShape:
         """The shape of the graph for steps with prompt chunks, at one of the token buckets."""
         # Each chunk that is allowed for adds idle programs to the prefill kernel's grid.
-        return ForwardShape(tokens, min(tokens, self.max_entries), max(16, tokens // (8 if self.pooler else 128)))
+        chunks = max(16, min(tokens // 4, self.max_entries) if self.pooler else tokens // 128)
+        return ForwardShape(tokens, min(tokens, self.max_entries), chunks)
 
     def with_adapters(self, shape: ForwardShape) -> list[ForwardShape]:
         """A forward pass's shapes, the larger first. A step without adapters has kernels and graphs of its own."""
