@@ -181,7 +181,8 @@ class ServedModel:
             pictures = self.images.read_all(prompt.image_sources, context + MAX_TOKENS_PAST_CONTEXT)
             prompt = replace(prompt, image_sources=(), pictures=tuple(pictures))
         text = self._text(prompt)
-        return self._with_images(prompt, text, self._encode(prompt, text, context, None, MAX_TOKENS_PAST_CONTEXT))[0]
+        token_ids = self._encode(prompt, text, context, None, MAX_TOKENS_PAST_CONTEXT)
+        return list(self._with_images(prompt, text, token_ids)[0])
 
     def text_of(self, token_ids: Sequence[int], field: str, skip_special_tokens: bool = False) -> str:
         if self.tokenizer is None:
@@ -228,7 +229,7 @@ class ServedModel:
             return prompt
         assert self.tokenizer is not None
         self._check_text_size(text, _field_of(prompt), context, owner, past_context)
-        return self.tokenizer.encode(text, prompt.add_special_tokens, owner)
+        return self.tokenizer.encode_packed(text, prompt.add_special_tokens, owner)
 
     def _check_text_size(
         self, text: str, field: str, context: int, owner: bytes | None = None, past_context: int = 0

@@ -27,10 +27,10 @@ class TokenCache:
         self._parts: OrderedDict[_Key, array[int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def encode(self, backend: tokenizers.Tokenizer, text: str, owner: bytes | None) -> list[int]:
+    def encode(self, backend: tokenizers.Tokenizer, text: str, owner: bytes | None) -> "array[int]":
         """Only texts of one `owner` share parts, or timing would reveal another's prompts. None keeps nothing."""
         if owner is None or len(text) <= PART_CHARACTERS:
-            return _encode(backend, [text])[0]
+            return array("I", _encode(backend, [text])[0])
         parts = self._cuts.split(text, PART_CHARACTERS)
         keys = [(owner, id(backend), index == 0, part) for index, part in enumerate(parts)]
         with self._lock:
@@ -46,7 +46,7 @@ class TokenCache:
         token_ids = array("I")
         for key in keys:
             token_ids += found[key]
-        return token_ids.tolist()
+        return token_ids
 
     def _keep(self, parts: "dict[_Key, array[int]]") -> None:
         with self._lock:

@@ -2,11 +2,13 @@
 
 import re
 import secrets
+from array import array
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import tokenizers
 
 from shardline.coordinator.front.text.control_tokens import ChatText
@@ -93,6 +95,9 @@ class Tokenizer:
             ) from error
 
     def encode(self, text: str, add_special_tokens: bool, owner: bytes | None = None) -> list[int]:
+        return self.encode_packed(text, add_special_tokens, owner).tolist()
+
+    def encode_packed(self, text: str, add_special_tokens: bool, owner: bytes | None = None) -> "array[int]":
         """In a ChatText, only what the template wrote becomes a control token. `owner` is the token cache's."""
         if isinstance(text, ChatText):
             token_ids = self._chats.encode(text, owner)
@@ -100,14 +105,14 @@ class Tokenizer:
             token_ids = self._cache.encode(self._backend, text, owner)
         if not add_special_tokens:
             return token_ids
-        bos = [] if token_ids[:1] == self._configured_bos else self._configured_bos
-        return bos + self._before + token_ids + self._after
+        bos = [] if token_ids[:1].tolist() == self._configured_bos else self._configured_bos
+        return array("I", bos + self._before) + token_ids + array("I", self._after)
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         """As `encode` without special tokens or the cache, on all cores."""
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [
-            self._chats.guard(text, each.ids, None) if isinstance(text, ChatText) else each.ids
+            self._chats.guard(text, array("I", each.ids), None).tolist() if isinstance(text, ChatText) else each.ids
             for text, each in zip(texts, encodings, strict=True)
         ]
 
@@ -190,7 +195,8 @@ class _ChatEncoder:
         self, backend: tokenizers.Tokenizer, cache: TokenCache, controls: Mapping[str, int], unknown: str
     ) -> None:
         self._backend, self._cache, self._controls = backend, cache, controls
-        self._control_ids = frozenset(controls.values())
+        self._is_control = np.zeros(max(controls.values(), default=0) + 2, bool)  # The last stands for all higher ids.
+        self._is_control[list(controls.values())] = True
         self._guarded = tokenizers.Tokenizer(backend.model)
         self._guarded.normalizer, self._guarded.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         secret = secrets.token_urlsafe(9)
@@ -206,21 +212,22 @@ class _ChatEncoder:
         self._real_ids = {self._guarded.token_to_id(token.content): token_id for token_id, token in known.items()}
         self._never_text = {token_id: token for token, token_id in controls.items() if token != unknown}
 
-    def encode(self, chat: ChatText, owner: bytes | None) -> list[int]:
+    def encode(self, chat: ChatText, owner: bytes | None) -> "array[int]":
         return self.guard(chat, self._cache.encode(self._backend, chat, owner), owner)
 
-    def guard(self, chat: ChatText, token_ids: list[int], owner: bytes | None) -> list[int]:
+    def guard(self, chat: ChatText, token_ids: "array[int]", owner: bytes | None) -> "array[int]":
         """The chat's plain `token_ids`, unless its text spells a control token."""
         written = [self._controls.get(token) for token in chat.pieces()[1::2]]
-        if [token_id for token_id in token_ids if token_id in self._control_ids] == written:
+        found = np.frombuffer(token_ids, np.uint32)
+        if found[self._is_control.take(found, mode="clip")].tolist() == written:
             return token_ids  # As nearly always, and exactly as transformers has it.
-        token_ids = []
+        token_ids = array("I")
         for token_id in self._cache.encode(*self.with_stand_ins(chat), owner):
             if token_id in self._real_ids:
                 token_ids.append(self._real_ids[token_id])
             elif token_id in self._never_text:  # SentencePiece holds control tokens as pieces, which text can reach.
                 tokenize = self._backend.model.tokenize
-                token_ids += [piece.id for character in self._never_text[token_id] for piece in tokenize(character)]
+                token_ids.extend(piece.id for character in self._never_text[token_id] for piece in tokenize(character))
             else:
                 token_ids.append(token_id)
         return token_ids

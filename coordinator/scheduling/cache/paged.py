@@ -39,9 +39,11 @@ class Paged(Group):
         columns = found.tokens // self.block_size
         first = columns - len(found.shared) // len(self.tables)
         request.holdings[self] = Holding(list(found.shared), first, columns)
-        for place, block in enumerate(found.shared):
-            column, table = divmod(place, len(self.tables))
-            plan.new_blocks += (request.row, (first + column) * self.all_tables + self.tables[table], block)
+        triples, step = [request.row] * (3 * len(found.shared)), self.all_tables
+        for place, table in enumerate(self.tables):
+            triples[3 * place + 1 :: 3 * len(self.tables)] = range(first * step + table, columns * step + table, step)
+        triples[2::3] = found.shared
+        plan.new_blocks += triples
 
     def needs(self, request: Request, tokens: int) -> int:
         return max(0, self._columns(tokens) - self._end(request)) * len(self.tables)

@@ -196,7 +196,7 @@ async def test_a_long_prompt_does_not_hold_up_others(http, monkeypatch):
         started.set()
         return [5] if released.wait(20) else []
 
-    monkeypatch.setattr(Tokenizer, "encode", slow_encode)
+    monkeypatch.setattr(Tokenizer, "encode_packed", slow_encode)
     long = asyncio.ensure_future(http.post("/v1/completions", json={"prompt": "word " * 1000}))
     await asyncio.to_thread(started.wait, 20)
     assert (await http.post("/v1/completions", json={"prompt": [5]})).status == 200
