@@ -12,6 +12,7 @@ from shardline.coordinator.cluster.capacity import check_context
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text.template import load_chat_template
 from shardline.errors import ConfigError
+from shardline.models.context_parallel import cache_ranks
 from shardline.models.defaults import context_length
 from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec, with_tower
@@ -35,6 +36,7 @@ def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization, settings.pooling)
     spec = with_tower(spec, source.folder, settings)
     check_context(settings, spec)
+    cache_ranks(settings, spec)
     if spec.pooler:
         _check_pooling(settings, spec)
     if settings.cpu_offload_gb and not spec.has(Moe):

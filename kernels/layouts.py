@@ -106,6 +106,7 @@ class Batch(NamedTuple):
     rope_positions: Tensor | None = None  # [tokens]: M-RoPE's, if they may differ from `positions`.
     images: ImageInputs | None = None  # Never in a graph.
     lora: LoraBatch | None = None  # Only if a token has an adapter. There are no logits indices then.
+    most_entries: int = 0  # What kernels are compiled for, if not the rows of `blocks`.
 
     @staticmethod
     def of(

@@ -30,6 +30,7 @@ from shardline.kernels.gdn import reference as gdn_reference
 from shardline.kernels.lora import reference as lora_reference
 from shardline.kernels.matmul import reference as matmul_reference
 from shardline.kernels.mla import reference as mla_reference
+from shardline.kernels.mla import split_reference
 from shardline.kernels.moe import reference as moe_reference
 from shardline.kernels.offload import reference as offload_reference
 from shardline.kernels.qk_norm import reference as qk_norm_reference
@@ -66,6 +67,12 @@ class Ops:
     paged_attention = staticmethod(attention_reference.paged_attention)
     mla_attention = staticmethod(mla_reference.mla_attention)
     dsa_topk = staticmethod(mla_reference.dsa_topk)
+    mla_absorb = staticmethod(split_reference.mla_absorb)
+    mla_attend_part = staticmethod(split_reference.mla_attend_part)
+    mla_join_parts = staticmethod(split_reference.mla_join_parts)
+    dsa_index = staticmethod(split_reference.dsa_index)
+    dsa_candidates = staticmethod(split_reference.dsa_candidates)
+    dsa_keep = staticmethod(split_reference.dsa_keep)
     gated_delta_net = staticmethod(gdn_reference.gated_delta_net)
     replay_gdn = staticmethod(gdn_reference.replay_gdn)
     add_layer_norm = staticmethod(encoder_reference.add_layer_norm)
@@ -111,6 +118,7 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
     **dict.fromkeys(qk_norm.OPS, lambda *args: None),
     mla.MLA_ATTENTION: mla.MlaShape.of,
     mla.DSA_TOPK: mla.IndexerShape.of,
+    **dict.fromkeys((*mla.SPLIT_MLA_OPS, *mla.SPLIT_DSA_OPS), lambda shape, *rest: shape),
     **dict.fromkeys((gdn.GATED_DELTA_NET, gdn.REPLAY_GDN), lambda shape, *rest: shape),
 }
 

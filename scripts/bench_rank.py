@@ -22,6 +22,7 @@ from shardline.models.families import load_model_spec
 from shardline.models.moe import Moe
 from shardline.models.spec import DTYPE_BYTES
 from shardline.planning.workloads import WORKLOADS
+from shardline.worker import assembly
 from shardline.worker.process import startup
 from shardline.worker.tools import peak_rates
 from shardline.worker.tools.tune import NoCollectives
@@ -30,10 +31,23 @@ CHAT = WORKLOADS["chat"]
 ((TOKENS_IN, TOKENS_OUT),) = CHAT.shapes
 
 
+class NoSubgroup:
+    """Its own tensor stands in for every rank's."""
+
+    def __init__(self, size: int):
+        self._size = size
+
+    def gather_parts(self, x: torch.Tensor) -> torch.Tensor:
+        return x.expand(self._size, *x.shape).contiguous()
+
+    def swap_parts(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+
 class LoneRank:
     """The real scheduler and runner, with random weights."""
 
-    def __init__(self, folder: Path, ranks: int):
+    def __init__(self, folder: Path, ranks: int, cache_ranks: int = 1):
         torch.set_grad_enabled(False)
         self._spec, self._random = load_model_spec(folder, {}), random.Random(0)
         self._shard = self._spec.shards(ranks)[0]
@@ -41,13 +55,15 @@ class LoneRank:
             str(folder),
             load_format="dummy",
             tensor_parallel_size=ranks,
+            decode_context_parallel_size=cache_ranks,
             max_model_len=min(32768, self._spec.max_context),
             max_num_seqs=1,
             max_num_batched_tokens=TOKENS_IN,
         )
         with mock.patch.object(startup, "Group", NoCollectives):
             started = startup.Startup(settings, folder, 0, 0, 1)
-        self._loaded = started.load(lambda *_: None)
+        with mock.patch.object(assembly, "Subgroup", NoSubgroup):
+            self._loaded = started.load(lambda *_: None)
         groups, size = started.runner.pool.layout.groups, settings.block_size
         blocks = groups.state_blocks + len(groups.windows) * -(-CHAT.context // size)
         self.summary = started.finish(blocks)
@@ -91,10 +107,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--cache-ranks", type=int, default=1, help="as -dcp")
     parser.add_argument("--bandwidth", type=float, help="in TB/s; measured if not given")
     options = parser.parse_args()
     gc.disable()  # As while a worker starts.
-    rank = LoneRank(options.model, options.ranks)
+    rank = LoneRank(options.model, options.ranks, options.cache_ranks)
     taken = rank.chat_milliseconds()
     bandwidth = options.bandwidth or peak_rates.bytes_per_second(rank.device) / 1e12
     floor = rank.bytes_a_token / bandwidth / 1e9

@@ -13,10 +13,12 @@ from shardline.models.defaults import context_length, loads_mtp_head, model_dtyp
 from shardline.models.offload import Offload
 from shardline.models.spec import ModelSpec
 from shardline.worker.collectives import Group
+from shardline.worker.collectives.subgroup import Subgroup
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.layers.offload import ExpertPools
 from shardline.worker.layers.rope import build_rope
+from shardline.worker.layers.split_cache import SplitCache
 from shardline.worker.loading.weights import Weights
 
 
@@ -41,4 +43,6 @@ def assemble(
     build = BuildContext(spec, plan_shards(settings, spec)[index], group, ops, weights, rope, fp8_cache, drafts)
     if offload and offload.pools:
         build = replace(build, expert_pools=ExpertPools(offload, spec, ops, weights))
+    if (shard := build.shard).cache_ranks > 1:
+        build = replace(build, split_cache=SplitCache(ops, Subgroup(shard.cache_ranks), shard))
     return Decoder(build), build

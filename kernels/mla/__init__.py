@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from shardline.kernels.dispatch import Implementation, Op, first_over_limit
+from shardline.kernels.dispatch import Implementation, Op, first_over_limit, triton_op
 from shardline.kernels.platform import Platform
 
 if TYPE_CHECKING:
@@ -77,13 +77,20 @@ MLA_ABSORBED = Op("mla_absorbed", (ABSORBED_SM90, Implementation("Triton", ABSOR
 EXPANDED_SM90 = Implementation("CUDA", "mla.expanded:attend_expanded", _sm90_expands)
 MLA_EXPANDED = Op("mla_expanded", (EXPANDED_SM90, Implementation("Triton", EXPANDED_SM90.entry_point)))
 
+TOPK_SM90 = Implementation("CUDA", "mla.indexer:dsa_topk_sm90", _sm90_selects)
 DSA_TOPK = Op[IndexerShape](
     "dsa_topk",
-    (
-        Implementation("CUDA", "mla.indexer:dsa_topk_sm90", _sm90_selects),
-        Implementation("Triton", "mla.indexer:dsa_topk"),
-    ),
+    (TOPK_SM90, Implementation("Triton", "mla.indexer:dsa_topk")),
     lambda shape: first_over_limit(
         index_n_heads=(shape.heads, 64), index_head_dim=(shape.head_dim, 128), index_topk=(shape.top_k, 2048)
     ),
+)
+
+# For a cache that ranks split by position. Each takes its shape first.
+SPLIT_MLA_OPS = tuple(
+    triton_op("mla.split", name, MLA_ATTENTION.over_limit)
+    for name in ("mla_absorb", "mla_attend_part", "mla_join_parts")
+)
+SPLIT_DSA_OPS = tuple(
+    triton_op("mla.split", name, DSA_TOPK.over_limit) for name in ("dsa_index", "dsa_candidates", "dsa_keep")
 )

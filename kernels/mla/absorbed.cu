@@ -108,7 +108,7 @@ INLINE void gather(Shared& shared, const Step& step, const half_t* cached, const
 extern "C" __global__ __launch_bounds__(384, 1) void absorbed(
     const half_t* cached, const half_t* absorbed, const half_t* rotated, const int* chosen, half_t* out,
     half_t* partials, float* log_weights, int* cuts, const int* rows, const int* starts, const int* context_lens,
-    const int* blocks, int blocks_stride, int entries, float scale) {
+    const int* blocks, int blocks_stride, int entries, float scale, float* lse) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
   static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -155,6 +155,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void absorbed(
       const float total = fmaxf(row_sum(softmax.total[half]), 1e-30f);
       if (query >= 0 && group == 0 && threadIdx.x % 4 == 0) {
         log_weights[part] = softmax.peak[half] + __log2f(total);
+        if (lse && parts == 1) lse[query] = softmax.peak[half] + __log2f(total);
         if (!run.begin) cuts[query] = (first_split * TILE + member + 8 * half) * MOST_PARTS + parts;
       }
       half_t* target = (parts > 1 ? partials + part * RANK : out + u64(query) * RANK) + 256 * group;

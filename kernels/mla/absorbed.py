@@ -25,9 +25,12 @@ _SM90_TILES = AttentionTiles(64, 64, 12, 2)
 
 def attend_absorbed(
     gpu: Launcher, mla: MlaShape, absorbed: Tensor, rotated: Tensor, batch: Batch, entries: int, cache: MlaCache,
-    scale: float, chosen: Tensor | None,
+    scale: float, chosen: Tensor | None, lse: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """Attend for the first `entries`; `scale` is in base 2. Returns latents by head, shaped as `absorbed`."""
+    """Attend for the first `entries`; `scale` is in base 2. Returns latents by head, shaped as `absorbed`.
+
+    `lse`, [tokens, heads], receives each query's log-sum-exp in base 2, or -inf for a token with no slot.
+    """
     tokens, heads, rank = absorbed.shape
     rope, on_sm90 = mla.rope_dim, gpu.dispatcher.resolve(MLA_ABSORBED, mla).implementation is ABSORBED_SM90
     tiles = _SM90_TILES if on_sm90 else absorbed_tiles(gpu.platform, heads, absorbed.itemsize)
@@ -38,7 +41,7 @@ def attend_absorbed(
     log_weights = absorbed.new_empty((2 * splits, tiles.queries), dtype=torch.float32)
     args = (
         gpu.loadable(cache.rows), absorbed, rotated, chosen, acc, partials, log_weights, cuts, *batch.entries,
-        batch.context_lens, batch.blocks, batch.blocks.stride(0), entries, scale * cache.scale,
+        batch.context_lens, batch.blocks, batch.blocks.stride(0), entries, scale * cache.scale, lse,
     )  # fmt: skip
     shape = {
         "HEADS": heads, "PLACES": heads if chosen is None else heads + -heads % tiles.queries,
@@ -51,7 +54,7 @@ def attend_absorbed(
         gpu.launch(
             _absorbed, (splits,), *args, float(cache.scale), **shape, RANK=rank, ROPE=rope,
             RANK_SPAN=max(16, power_of_two(rank)), ROPE_SPAN=max(16, power_of_two(rope)),
-            ENTRY_SPAN=power_of_two(len(batch.blocks)), QUERIES=tiles.queries, KEYS=tiles.keys,
+            ENTRY_SPAN=power_of_two(batch.most_entries or len(batch.blocks)), QUERIES=tiles.queries, KEYS=tiles.keys,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
     # Few queries have many partial results each to merge, and many queries few.
@@ -59,8 +62,8 @@ def attend_absorbed(
     together = 1 if len(rotated) <= 256 else 8
     gpu.launch(
         _merge, (ceil_div(tokens * heads, together), ceil_div(rank, columns)), acc, partials, log_weights, cuts,
-        batch.slots, tokens * heads, HEADS=heads, RANK=rank, QUERIES=tiles.queries, TOGETHER=together, PARTS=parts,
-        COLUMNS=columns, num_warps=warps, num_stages=1,
+        lse, batch.slots, tokens * heads, HEADS=heads, RANK=rank, QUERIES=tiles.queries, TOGETHER=together,
+        PARTS=parts, COLUMNS=columns, num_warps=warps, num_stages=1,
     )  # fmt: skip
     return acc
 
@@ -69,7 +72,8 @@ def attend_absorbed(
 def _absorbed(
     cached: tl.tensor, absorbed: tl.tensor, rotated: tl.tensor, chosen: tl.tensor, out: tl.tensor, partials: tl.tensor,
     log_weights: tl.tensor, cuts: tl.tensor, rows: tl.tensor, starts: tl.tensor, context_lens: tl.tensor,
-    blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor, value_scale: tl.tensor,
+    blocks: tl.tensor, blocks_stride: tl.tensor, entries: tl.tensor, scale: tl.tensor, lse: tl.tensor,
+    value_scale: tl.tensor,
     HEADS: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr, MOST_KEYS: tl.constexpr, RANK: tl.constexpr,
     ROPE: tl.constexpr, RANK_SPAN: tl.constexpr, ROPE_SPAN: tl.constexpr, ENTRY_SPAN: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
@@ -135,6 +139,8 @@ def _absorbed(
             tl.store(cuts + at, (first_split * QUERIES + member) * _MOST_PARTS + parts, real & (begin == 0))
             part_at = (2 * split + (begin == 0)) * QUERIES + member
             tl.store(log_weights + part_at, peak + tl.log2(total), parts > 1)
+            if lse is not None:
+                tl.store(lse + at, peak + tl.log2(total), real & (parts == 1))
             acc *= (value_scale / total)[:, None]
             store_heads(tl.where(parts > 1, partials, out), tl.where(parts > 1, part_at, at), real, acc, RANK)
         turn += tile_turns - begin
@@ -142,15 +148,17 @@ def _absorbed(
 
 @triton.jit(do_not_specialize=["queries"])
 def _merge(
-    out: tl.tensor, partials: tl.tensor, log_weights: tl.tensor, cuts: tl.tensor, slots: tl.tensor, queries: tl.tensor,
-    HEADS: tl.constexpr, RANK: tl.constexpr, QUERIES: tl.constexpr, TOGETHER: tl.constexpr, PARTS: tl.constexpr,
-    COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    out: tl.tensor, partials: tl.tensor, log_weights: tl.tensor, cuts: tl.tensor, lse: tl.tensor, slots: tl.tensor,
+    queries: tl.tensor, HEADS: tl.constexpr, RANK: tl.constexpr, QUERIES: tl.constexpr, TOGETHER: tl.constexpr,
+    PARTS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     own, column = tl.arange(0, TOGETHER), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     first_query = tl.program_id(0) * TOGETHER
     live = tl.load(slots + (first_query + own) // HEADS, first_query + own < queries, other=-1) >= 0
     await_inputs(PDL)
     own_cuts = tl.load(cuts + first_query + own, live, other=1)
+    if lse is not None:
+        tl.store(lse + first_query + own, -float("inf"), ~live & (first_query + own < queries))
     for index in range(TOGETHER):
         cut = tl.sum(tl.where(own == index, own_cuts, 0))
         parts, first_split, member = cut % _MOST_PARTS, cut // _MOST_PARTS // QUERIES, cut // _MOST_PARTS % QUERIES
@@ -166,3 +174,5 @@ def _merge(
                 total, peak = total * decay + tl.sum(weights), new_peak
                 acc = acc * decay + tl.sum(results.to(tl.float32) * weights, 0)
             tl.store(out + (first_query + index).to(tl.int64) * RANK + column, acc / total, column < RANK)
+            if lse is not None:
+                tl.store(lse + first_query + index, peak + tl.log2(total), tl.program_id(1) == 0)

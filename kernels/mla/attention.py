@@ -15,7 +15,7 @@ from shardline.kernels.layouts import Batch, MlaCache, MlaWeights, Rope
 from shardline.kernels.mla import MlaShape
 from shardline.kernels.mla.absorbed import attend_absorbed
 from shardline.kernels.mla.expanded import attend_expanded, expansion_pays
-from shardline.kernels.mla.tiles import projection_tiles
+from shardline.kernels.mla.tiles import ProjectionTiles, projection_tiles
 from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div, power_of_two
 
 
@@ -23,40 +23,54 @@ def mla_attention(
     gpu: Launcher, q: Tensor, kv: Tensor, batch: Batch, cache: MlaCache, latent: MlaWeights, rope: Rope,
     chosen: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    assert q.stride(1) == kv.stride(1) == 1 and latent.up.is_contiguous()
-    tokens, (heads, up_rows, rank), pairs = len(q), latent.up.shape, rope.cos_sin.shape[2]
-    nope_dim, value = latent.nope_dim, up_rows - latent.nope_dim
     mla = MlaShape.of(q, kv, batch, cache, latent)
     prompts = batch.prompts if chosen is None and expansion_pays(batch, latent, q) else None
-    absorbing = prompts.first_token if prompts else tokens
-    entering, leaving = (projection_tiles(gpu.platform, tokens, inputs, q.itemsize) for inputs in (nope_dim, rank))
-    shape = {
-        "HEADS": heads, "NOPE": nope_dim, "VALUE": value, "RANK": rank, "TOKENS": entering.tokens,
-        "COLUMNS": entering.outputs, "num_stages": entering.stages,
-    }  # fmt: skip
-    tiles, columns = ceil_div(absorbing, entering.tokens) * heads, entering.outputs
+    absorbed, rotated = absorb(gpu, q, kv, batch, cache, latent, rope, prompts.first_token if prompts else len(q))
+    out, scale = q.new_empty(len(q), len(latent.up) * mla.value_dim), latent.scale * math.log2(math.e)
+    if len(absorbed):
+        entries = prompts.first_entry if prompts else len(batch.context_lens)
+        mixed = attend_absorbed(gpu, mla, absorbed, rotated, batch, entries, cache, scale, chosen)
+        project_values(gpu, mixed, latent, out)
+    if prompts:
+        attend_expanded(gpu, mla, q, rotated, out, batch, prompts, cache, latent, scale)
+    return out
 
+
+def absorb(
+    gpu: Launcher, q: Tensor, kv: Tensor, batch: Batch, cache: MlaCache, latent: MlaWeights, rope: Rope, absorbing: int
+) -> tuple[Tensor, Tensor]:
+    """Cache the rows. Returns the first `absorbing` tokens' absorbed queries, and every token's rotated ones."""
+    assert q.stride(1) == kv.stride(1) == 1 and latent.up.is_contiguous()
+    tokens, (heads, _, rank), pairs = len(q), latent.up.shape, rope.cos_sin.shape[2]
+    tiles = projection_tiles(gpu.platform, tokens, latent.nope_dim, q.itemsize)
+    programs = ceil_div(absorbing, tiles.tokens) * heads * ceil_div(rank, tiles.outputs)
     absorbed, rotated = q.new_empty(absorbing, heads, rank), q.new_empty(tokens, heads, 2 * pairs)
     # In a large step the two jobs run apart, or the tiles' registers would leave room for few of the rows' programs.
     for caches, absorbs in [(True, True)] if tokens <= 256 else [(True, False), (False, True)][: 1 + bool(absorbing)]:
         gpu.launch(
-            _enter, (caches * tokens + absorbs * tiles * ceil_div(rank, columns),), q, kv, latent.up, *latent.norm,
-            rope.cos_sin, batch.positions, batch.slots, gpu.loadable(cache.rows), 1 / cache.scale,
-            absorbed if absorbs else None, rotated, q.stride(0), kv.stride(0), caches * tokens, absorbing, **shape,
-            DEPTH=entering.inputs, PAIRS=pairs, INTERLEAVED=rope.interleaved, HEAD_SPAN=power_of_two(heads),
-            PAIR_SPAN=power_of_two(pairs), RANK_SPAN=power_of_two(rank),
+            _enter, (caches * tokens + absorbs * programs,), q, kv, latent.up, *latent.norm, rope.cos_sin,
+            batch.positions, batch.slots, gpu.loadable(cache.rows), 1 / cache.scale, absorbed if absorbs else None,
+            rotated, q.stride(0), kv.stride(0), caches * tokens, absorbing, **_constants(latent, tiles), PAIRS=pairs,
+            INTERLEAVED=rope.interleaved, HEAD_SPAN=power_of_two(heads), PAIR_SPAN=power_of_two(pairs),
+            RANK_SPAN=power_of_two(rank),
         )  # fmt: skip
+    return absorbed, rotated
 
-    out, scale = q.new_empty(tokens, heads * value), latent.scale * math.log2(math.e)
-    if absorbing:
-        entries = prompts.first_entry if prompts else len(batch.context_lens)
-        mixed = attend_absorbed(gpu, mla, absorbed, rotated, batch, entries, cache, scale, chosen)
-        gpu.launch(
-            _leave, (tiles * ceil_div(value, columns),), mixed, latent.up, out, absorbing, **shape, DEPTH=leaving.inputs
-        )
-    if prompts:
-        attend_expanded(gpu, mla, q, rotated, out, batch, prompts, cache, latent, scale)
-    return out
+
+def project_values(gpu: Launcher, mixed: Tensor, latent: MlaWeights, out: Tensor) -> None:
+    """Fill the first tokens of `out` from their latents."""
+    tokens, heads, rank = mixed.shape
+    tiles = projection_tiles(gpu.platform, len(out), rank, out.itemsize)
+    programs = ceil_div(tokens, tiles.tokens) * heads * ceil_div(out.shape[1] // heads, tiles.outputs)
+    gpu.launch(_leave, (programs,), mixed, latent.up, out, tokens, **_constants(latent, tiles))
+
+
+def _constants(latent: MlaWeights, tiles: ProjectionTiles) -> dict[str, int]:
+    heads, up_rows, rank = latent.up.shape
+    return {
+        "HEADS": heads, "NOPE": latent.nope_dim, "VALUE": up_rows - latent.nope_dim, "RANK": rank,
+        "TOKENS": tiles.tokens, "COLUMNS": tiles.outputs, "DEPTH": tiles.inputs, "num_stages": tiles.stages,
+    }  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens", "absorbing"])

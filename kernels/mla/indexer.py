@@ -18,7 +18,7 @@ from shardline.kernels.runtime.launcher import Launcher, await_inputs, ceil_div,
 from shardline.kernels.runtime.nvrtc import CudaKernel
 
 SCORES_BYTES = 512 << 20  # A step with more scores is taken in chunks.
-_ABSENT = tl.constexpr(-(2**31))  # Scores are held as integers of the same order, all above this.
+ABSENT = tl.constexpr(-(2**31))  # Scores are held as integers of the same order, all above this.
 _LARGEST_GROUP = 16
 _BINS = 2048  # Of topk.cu's radix selection.
 
@@ -27,30 +27,51 @@ def dsa_topk(
     gpu: Launcher, q: Tensor, key: Tensor, weights: Tensor, batch: Batch, cache: MlaCache, indexer: Indexer,
     rope: Rope, on_sm90: bool = False,
 ) -> Tensor:  # fmt: skip
-    assert q.stride(1) == key.stride(1) == weights.stride(1) == 1
-    (tokens, heads), (_, block_size, width), pairs = weights.shape, cache.index_keys.shape, rope.cos_sin.shape[2]
-    head_span, width_span = max(16, power_of_two(heads)), max(16, power_of_two(width))
-    shape = {"HEADS": heads, "WIDTH": width, "HEAD_SPAN": head_span, "WIDTH_SPAN": width_span}
-    rotated = q.new_empty(tokens, heads, width)
+    rotated = index_keys(gpu, q, key, batch, cache, indexer, rope)
+    return best_slots(gpu, rotated, weights, batch, cache, indexer.top_k, on_sm90)
+
+
+def index_keys(
+    gpu: Launcher, q: Tensor, key: Tensor, batch: Batch, cache: MlaCache, indexer: Indexer, rope: Rope
+) -> Tensor:
+    """Cache the keys, and return the rotated queries."""
+    assert q.stride(1) == key.stride(1) == 1
+    (tokens, width), pairs = key.shape, rope.cos_sin.shape[2]
+    rotated = q.new_empty(tokens, q.shape[1] // width, width)
     gpu.launch(
         _index, (tokens,), q, key, *indexer.norm, indexer.bias, rope.cos_sin, batch.positions, batch.slots, rotated,
-        cache.index_keys, q.stride(0), key.stride(0), **shape, PAIRS=pairs, INTERLEAVED=rope.interleaved,
-        PAIR_SPAN=power_of_two(pairs),
+        cache.index_keys, q.stride(0), key.stride(0), **_head_constants(rotated), PAIRS=pairs,
+        INTERLEAVED=rope.interleaved, PAIR_SPAN=power_of_two(pairs),
     )  # fmt: skip
+    return rotated
 
+
+def _head_constants(rotated: Tensor) -> dict[str, int]:
+    _, heads, width = rotated.shape
+    head_span, width_span = max(16, power_of_two(heads)), max(16, power_of_two(width))
+    return {"HEADS": heads, "WIDTH": width, "HEAD_SPAN": head_span, "WIDTH_SPAN": width_span}
+
+
+def best_slots(
+    gpu: Launcher, q: Tensor, weights: Tensor, batch: Batch, cache: MlaCache, top_k: int, on_sm90: bool
+) -> Tensor:
+    """For rotated queries."""
+    assert weights.stride(1) == 1
+    tokens, block_size, shape = len(q), cache.index_keys.shape[1], _head_constants(q)
+    head_span = shape["HEAD_SPAN"]
     roomy = gpu.platform.shared_memory_bytes >= 160 * 1024 and q.itemsize == 2
     key_tile, token_tile = 128 if roomy else 32, 1 if tokens <= 16 else max(1, (128 if roomy else 64) // head_span)
     span = ceil_div(batch.blocks.shape[1] * block_size, 256) * 256
-    group = min(_LARGEST_GROUP, power_of_two(math.ceil((span / indexer.top_k) ** 0.5)))
+    group = min(_LARGEST_GROUP, power_of_two(math.ceil((span / top_k) ** 0.5)))
     at_once = min(tokens, max(1, SCORES_BYTES // (4 * (span + span // group))))
     scores, peaks = (batch.slots.new_empty(at_once, size) for size in (span, span // group))
-    chosen, entries = batch.slots.new_empty(tokens, indexer.top_k), len(batch.context_lens)
+    chosen, entries = batch.slots.new_empty(tokens, top_k), len(batch.context_lens)
     places = (*batch.entries, batch.context_lens, batch.blocks, batch.blocks.stride(0), entries)
     sizes = {
-        "BLOCK": block_size, "SPAN": span, "GROUP": group, "TOP_K": indexer.top_k,
-        "ENTRY_SPAN": power_of_two(len(batch.blocks)),
+        "BLOCK": block_size, "SPAN": span, "GROUP": group, "TOP_K": top_k,
+        "ENTRY_SPAN": power_of_two(batch.most_entries or len(batch.blocks)),
     }  # fmt: skip
-    top_span, group_span = power_of_two(indexer.top_k), power_of_two(span // group)
+    top_span, group_span = power_of_two(top_k), power_of_two(span // group)
     most_warps = 16 if gpu.platform.vendor == "amd" else 32
     for first in range(0, tokens, at_once):
         count = min(at_once, tokens - first)
@@ -58,12 +79,12 @@ def dsa_topk(
         # Enough programs for a long context among short ones.
         splits = min(span // key_tile, max(8, 2 * gpu.platform.sms // units))
         gpu.launch(
-            _score_keys, (units, splits), rotated, weights, cache.index_keys, scores, peaks, weights.stride(0), *places,
+            _score_keys, (units, splits), q, weights, cache.index_keys, scores, peaks, weights.stride(0), *places,
             first, first + count, **shape, **sizes, TOKENS=token_tile, KEYS=key_tile, num_stages=3 if roomy else 2,
         )  # fmt: skip
         args = (scores, peaks, chosen, batch.positions, batch.slots, *places, first)
         if on_sm90:
-            shared_bytes = 4 * (max(indexer.top_k * group, span // group) + _BINS + indexer.top_k) + 1024
+            shared_bytes = 4 * (max(top_k * group, span // group) + _BINS + top_k) + 1024
             gpu.launch_cuda(CudaKernel("mla/topk", q.dtype, tuple(sizes.items()), 1024, shared_bytes), *args, count)
             continue
         gpu.launch(
@@ -144,9 +165,7 @@ def _score_keys(
         slot = tl.load(table + known // BLOCK).to(tl.int64) * BLOCK + known % BLOCK
         products = tl.dot(load_heads(cached, slot, None, WIDTH, WIDTH_SPAN), queries.T, input_precision="ieee")
         summed = tl.sum(tl.reshape(tl.maximum(products, 0.0) * head_weights[None, :], (KEYS, TOKENS, HEAD_SPAN)), 2)
-        bits = (summed + 0.0).to(tl.int32, bitcast=True)  # The sum makes -0 equal to 0.
-        ordered = tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _ABSENT + 1)
-        ordered = tl.where(position[:, None] < length_of_token_0 + token, ordered, _ABSENT)
+        ordered = tl.where(position[:, None] < length_of_token_0 + token, ordered_bits(summed), ABSENT)
         tl.store(scores + (token - first) * SPAN + position[:, None], ordered, token <= last_token)
         at = (token - first) * (SPAN // GROUP) + start // GROUP + tl.arange(0, KEYS // GROUP)[:, None]
         tl.store(peaks + at, tl.max(tl.reshape(ordered, (KEYS // GROUP, GROUP, TOKENS)), 1), token <= last_token)
@@ -173,7 +192,7 @@ def _choose(
         groups = tl.cdiv(length, GROUP)
         if groups > TOP_K:
             group = tl.arange(0, GROUP_SPAN)
-            best = tl.load(peaks + tl.program_id(0) * (SPAN // GROUP) + group, group < groups, other=_ABSENT)
+            best = tl.load(peaks + tl.program_id(0) * (SPAN // GROUP) + group, group < groups, other=ABSENT)
             _list_best(listed, best, TOP_K, TOP_SPAN)
         else:
             tl.store(listed + place, place, place < TOP_K)
@@ -182,7 +201,7 @@ def _choose(
         real = index // GROUP < tl.minimum(groups, TOP_K)
         candidates = tl.load(listed + index // GROUP, real, other=0) * GROUP + index % GROUP
         own_scores = scores + tl.program_id(0) * SPAN
-        _list_best(own_scores, tl.load(own_scores + candidates, real, other=_ABSENT), TOP_K, TOP_SPAN)
+        _list_best(own_scores, tl.load(own_scores + candidates, real, other=ABSENT), TOP_K, TOP_SPAN)
         tl.debug_barrier()
         winner = tl.load(own_scores + place, place < TOP_K, other=0)
         position = tl.load(listed + winner // GROUP) * GROUP + winner % GROUP
@@ -192,14 +211,27 @@ def _choose(
 
 
 @triton.jit
-def _list_best(listed: tl.tensor, values: tl.tensor, COUNT: tl.constexpr, SPAN: tl.constexpr) -> None:
-    """Write the indices of the highest values, in order. More than COUNT must be present."""
-    low, high = tl.min(tl.where(values == _ABSENT, 2**31 - 1, values)), tl.max(values)
+def ordered_bits(scores: tl.tensor) -> tl.tensor:
+    bits = (scores + 0.0).to(tl.int32, bitcast=True)  # The sum makes -0 equal to 0.
+    return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), ABSENT + 1)
+
+
+@triton.jit
+def find_cut(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """A number that at least COUNT values reach, and at most COUNT pass. More than COUNT must be present."""
+    low, high = tl.min(tl.where(values == ABSENT, 2**31 - 1, values)), tl.max(values)
     while low < high:
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
         reached = tl.sum((values >= middle).to(tl.int32))
         high = tl.where(reached > COUNT, high, tl.where(reached == COUNT, middle, middle - 1))
         low = tl.where(reached >= COUNT, middle, low)
+    return low
+
+
+@triton.jit
+def _list_best(listed: tl.tensor, values: tl.tensor, COUNT: tl.constexpr, SPAN: tl.constexpr) -> None:
+    """Write the indices of the highest values, in order."""
+    low = find_cut(values, COUNT)
     room = COUNT - tl.sum((values > low).to(tl.int32))  # For values that tie at the cut.
     both = tl.cumsum(tl.where(values == low, 2 * SPAN, (values > low).to(tl.int32)), 0)
     higher, ties = both & (2 * SPAN - 1), both // (2 * SPAN)

@@ -23,8 +23,15 @@ def mla_attention(
     q: [tokens, heads * (nope_dim + rope)], and kv: [tokens, rank + rope], both as projected; their rows may be strided.
     Returns [tokens, heads * value width], undefined at skipped tokens.
     """
-    heads, _, rank = latent.up.shape
-    key_up, value_up = latent.up[:, : latent.nope_dim].float(), latent.up[:, latent.nope_dim :].float()
+    mixed, _ = attend(*absorb(q, kv, batch, cache, latent, rope), batch, cache, latent.scale, chosen)
+    return project_values(mixed, latent).to(kv.dtype)
+
+
+def absorb(
+    q: Tensor, kv: Tensor, batch: Batch, cache: MlaCache, latent: MlaWeights, rope: Rope
+) -> tuple[Tensor, Tensor]:
+    """Cache the rows. Returns the queries' absorbed and rotated parts, [tokens, heads, rank or rope], in float32."""
+    (heads, _, rank), key_up = latent.up.shape, latent.up[:, : latent.nope_dim].float()
     rows, live = cache.rows.flatten(0, 1), batch.slots >= 0
     rotated = rotate(kv[:, None, rank:].float(), batch.positions, rope)[:, 0]
     new_rows = torch.cat([rms_norm(kv[:, :rank], latent.norm), rotated], 1)[live]
@@ -34,9 +41,16 @@ def mla_attention(
 
     q = torch.unflatten(q.float(), 1, (heads, -1))
     absorbed = torch.einsum("thp,hpr->thr", q[..., : latent.nope_dim], key_up)
-    q = torch.cat([absorbed, rotate(q[..., latent.nope_dim :], batch.positions, rope)], 2) * latent.scale
-    mixed = torch.zeros_like(absorbed)
-    for span, slots, visible in _query_runs(batch, cache):
+    return absorbed, rotate(q[..., latent.nope_dim :], batch.positions, rope)
+
+
+def attend(
+    absorbed: Tensor, rotated: Tensor, batch: Batch, cache: MlaCache, scale: float, chosen: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns each query's weighted sum of latents, and the log-sum-exp of its scores."""
+    q, rows, rank = torch.cat([absorbed, rotated], 2) * scale, cache.rows.flatten(0, 1), absorbed.shape[2]
+    mixed, lse = torch.zeros_like(absorbed), absorbed.new_full(absorbed.shape[:2], -math.inf)
+    for span, slots, visible in _query_runs(batch, cache.rows.shape[1]):
         if chosen is None:
             keys = rows[slots].float()[None]
         else:
@@ -44,9 +58,13 @@ def mla_attention(
             places = chosen[span, : visible.shape[1]]
             keys = rows[torch.where(visible, places, places[:, :1])].float()
         keys = keys * cache.scale
-        weights = (q[span] @ keys.mT).masked_fill(~visible[:, None], -math.inf).softmax(2)
-        mixed[span] = weights @ keys[..., :rank]
-    return torch.einsum("thr,hvr->thv", mixed, value_up).flatten(1).to(kv.dtype)
+        scores = (q[span] @ keys.mT).masked_fill(~visible[:, None], -math.inf)
+        mixed[span], lse[span] = scores.softmax(2) @ keys[..., :rank], scores.logsumexp(2)
+    return mixed, lse
+
+
+def project_values(mixed: Tensor, latent: MlaWeights) -> Tensor:
+    return torch.einsum("thr,hvr->thv", mixed, latent.up[:, latent.nope_dim :].float()).flatten(1)
 
 
 def dsa_topk(
@@ -58,24 +76,32 @@ def dsa_topk(
     strided. The scores are not scaled, which would not change their order.
     Returns cache slots, [tokens, top_k], in the order of their positions. A token has min(top_k, position + 1).
     """
+    return best_slots(index_keys(q, key, batch, cache, indexer, rope), weights, batch, cache, indexer.top_k)[0]
+
+
+def index_keys(q: Tensor, key: Tensor, batch: Batch, cache: MlaCache, indexer: Indexer, rope: Rope) -> Tensor:
+    """Cache the keys, and return the rotated queries."""
     width, live = key.shape[1], batch.slots >= 0
     normed = F.layer_norm(key.float(), (width,), indexer.norm.weight.float(), indexer.bias.float(), indexer.norm.eps)
     keys = cache.index_keys.flatten(0, 1)
     keys[batch.slots[live]] = rotate(normed[:, None], batch.positions, rope)[live, 0].to(keys.dtype)
-    q = rotate(torch.unflatten(q.float(), 1, (-1, width)), batch.positions, rope).to(q.dtype).float()
+    return rotate(torch.unflatten(q.float(), 1, (-1, width)), batch.positions, rope).to(q.dtype)
 
-    chosen = batch.slots.new_zeros(len(q), indexer.top_k)
-    for span, slots, visible in _query_runs(batch, cache):
+
+def best_slots(q: Tensor, weights: Tensor, batch: Batch, cache: MlaCache, top_k: int) -> tuple[Tensor, Tensor]:
+    """For rotated queries. Also returns the slots' scores, which are -inf past a token's last."""
+    q, keys = q.float(), cache.index_keys.flatten(0, 1)
+    chosen, chosen_scores = batch.slots.new_zeros(len(q), top_k), q.new_full((len(q), top_k), -math.inf)
+    for span, slots, visible in _query_runs(batch, cache.index_keys.shape[1]):
         scores = ((q[span] @ keys[slots].float().T).relu() * weights[span, :, None].float()).sum(1)
-        ranked = scores.masked_fill(~visible, -math.inf).sort(descending=True, stable=True).indices
-        best = ranked[:, : indexer.top_k].sort().values
-        chosen[span, : best.shape[1]] = slots[best]
-    return chosen
+        scores = scores.masked_fill(~visible, -math.inf)
+        best = scores.sort(descending=True, stable=True).indices[:, :top_k].sort().values
+        chosen[span, : best.shape[1]], chosen_scores[span, : best.shape[1]] = slots[best], scores.gather(1, best)
+    return chosen, chosen_scores
 
 
-def _query_runs(batch: Batch, cache: MlaCache) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _query_runs(batch: Batch, block_size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """A few tokens of one entry at a time, with its context's slots and which of those each token sees."""
-    block_size = cache.rows.shape[1]
     rows, starts = batch.entries.rows.tolist(), batch.entries.starts.tolist()
     for entry, context in enumerate(batch.context_lens.tolist()):
         if context == 0:

@@ -22,7 +22,6 @@ ALIASES = {
     "-O": "--optimization-level",
     "-cc": "--compilation-config",
     "-ac": "--attention-config",
-    "-dcp": "--decode-context-parallel-size",
     "-pcp": "--prefill-context-parallel-size",
     "-dpl": "--data-parallel-size-local",
     "-dpa": "--data-parallel-address",
@@ -76,7 +75,7 @@ _IGNORED = {
 _REFUSED = {
     "Send prompts as text or token ids.": "enable-prompt-embeds",
     "Use --tensor-parallel-size for all the GPUs of one copy: it need not divide the heads, and may span hosts.": (
-        "decode-context-parallel-size=1 prefill-context-parallel-size=1"
+        "prefill-context-parallel-size=1"
     ),
     "To span hosts, run `shardline coordinator` on one and `shardline worker` on each.": (
         "nnodes=1 node-rank=0 headless data-parallel-size-local= data-parallel-rank= data-parallel-start-rank=0 "

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shlex
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -243,6 +242,10 @@ class Settings:
 
     enable_expert_parallel: Annotated[bool, _compute("Give each worker whole experts, not slices.", "-ep")] = False
     expert_placement_strategy: Annotated[ExpertPlacement, _compute("How whole experts are dealt out.")] = "linear"
+    decode_context_parallel_size: Annotated[
+        int,
+        _compute("How many workers split an MLA cache; auto for all that can.", "-dcp", least=0, aliases={"auto": 0}),
+    ] = 1
     cpu_offload_gb: Annotated[
         float | None,
         _compute("GiB of each worker's experts to keep off its GPU. By default, what does not fit.", least=0, most=1e6),
@@ -333,13 +336,10 @@ class Settings:
                 f"it must be at least {speculation.width}."
             )
         if self.data_parallel_size > 1 and self.enable_expert_parallel:
-            one_gang = f"--tensor-parallel-size {self.tensor_parallel_size * self.data_parallel_size}"
-            raise ConfigError(
-                "In vLLM, --data-parallel-size with --enable-expert-parallel spreads one copy of the experts over all "
-                "GPUs. Here every replica holds a whole model, so the pair is refused. "
-                f"Drop --data-parallel-size, pass {one_gang}, and keep the rest of your command, as in: "
-                f"shardline serve {shlex.quote(self.model)} {one_gang} --enable-expert-parallel"
-            )
+            # In vLLM, the pair spreads one copy of the experts over all GPUs, and no two cache the same tokens.
+            object.__setattr__(self, "tensor_parallel_size", self.tensor_parallel_size * self.data_parallel_size)
+            object.__setattr__(self, "data_parallel_size", 1)
+            object.__setattr__(self, "decode_context_parallel_size", 0)
 
     @property
     def gang_size(self) -> int:

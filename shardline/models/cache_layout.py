@@ -14,7 +14,7 @@ from shardline.config.cache_groups import CacheGroups
 from shardline.models.attention import Attention
 from shardline.models.mla import Mla
 from shardline.models.recurrent import Recurrent, StateShape
-from shardline.models.sharding import WHOLE_MODEL, Stage
+from shardline.models.sharding import WHOLE_MODEL, Stage, cache_offsets
 from shardline.models.spec import ModelSpec
 from shardline.models.sublayer import Scope, Sublayer
 
@@ -42,7 +42,7 @@ class CacheLayout:
 @lru_cache(256)
 def lay_out_cache(
     spec: ModelSpec, ranks: int, drafts: bool, context: int, block_size: int, cache_bytes: int, value_bytes: int,
-    stage: Stage = WHOLE_MODEL,
+    stage: Stage = WHOLE_MODEL, cache_ranks: int = 1,
 ) -> CacheLayout:  # fmt: skip
     """`cache_bytes` are those of a value in --kv-cache-dtype, and `value_bytes` in the model's dtype.
 
@@ -50,10 +50,12 @@ def lay_out_cache(
     """
     mixers: list[Sublayer] = [layer.mixer for layer in spec.cached_layers(drafts)]
     scopes = [spec.scope(shard) for shard in spec.shards(ranks)]
-    sizes = {
-        mixer: [int(block_size * mixer.cache(scope).bytes(cache_bytes, value_bytes)) for scope in scopes]
-        for mixer in set(mixers)
-    }
+
+    def page_bytes(mixer: Sublayer, scope: Scope) -> int:
+        tokens = len(cache_offsets(scope.shard.rank, cache_ranks, block_size)) if isinstance(mixer, Mla) else block_size
+        return int(tokens * mixer.cache(scope).bytes(cache_bytes, value_bytes))
+
+    sizes = {mixer: [page_bytes(mixer, scope) for scope in scopes] for mixer in set(mixers)}
     by_window: dict[int, list[int]] = {}
     for index, mixer in enumerate(mixers):
         if not isinstance(mixer, Recurrent):

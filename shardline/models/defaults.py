@@ -5,8 +5,9 @@ from typing import Protocol
 
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.models.context_parallel import cache_ranks
 from shardline.models.costs import total
-from shardline.models.mla import Mla
+from shardline.models.mla import MOST_UNGATHERED_TOKENS, Mla
 from shardline.models.moe import Moe
 from shardline.models.sharding import Shard
 from shardline.models.spec import ModelSpec
@@ -76,7 +77,8 @@ def plan_shards(settings: Settings, spec: ModelSpec) -> list[Shard]:
     placement = settings.expert_placement_strategy if settings.enable_expert_parallel else None
     shards = spec.shards(settings.tensor_parallel_size, placement)
     stages = cut_stages(spec, settings.pipeline_parallel_size, loads_mtp_head(settings))
-    return [replace(shard, stage=stage) for stage in stages for shard in shards]
+    split = cache_ranks(settings, spec)
+    return [replace(shard, stage=stage, cache_ranks=split) for stage in stages for shard in shards]
 
 
 def default_step_tokens(gpu_bytes: int | None) -> int:
@@ -86,8 +88,10 @@ def default_step_tokens(gpu_bytes: int | None) -> int:
     return LARGE_GPU_STEP_TOKENS if gpu_bytes > 60 * 2**30 else 2048
 
 
-def largest_graph_tokens(spec: ModelSpec, ranks: int, device: Device) -> int:
+def largest_graph_tokens(spec: ModelSpec, ranks: int, device: Device, splits_cache: bool = False) -> int:
     """Past this, the GPU takes longer over a step than Python does to launch it."""
+    if splits_cache:  # Only an eager step can gather a prompt's keys, which are far fewer bytes than its queries.
+        return MOST_UNGATHERED_TOKENS
     # An MoE's scratch would take too much from the KV pool, and MLA has a faster form outside graphs.
     # Most other GPUs are slower than an H100, so padding a step would cost them more than its launches do.
     if spec.has(Moe, Mla) or not 90 <= device.capability < 120:

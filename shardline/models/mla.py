@@ -1,6 +1,7 @@
 """Multi-head latent attention (MLA), and the indexer of DeepSeek sparse attention (DSA).
 
-Ranks split the heads. Each holds the whole cache, the projections into the latents, and the indexer.
+Ranks split the heads. Each holds the projections into the latents, the indexer, and the whole cache unless they split
+that by position.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ from shardline.models.sublayer import Scope, StepSize, Sublayer, Values
 
 _INDEXER_EPS = 1e-6  # Its LayerNorm does not take `rms_norm_eps`.
 _MOST_SCRATCH_BYTES = 2**29  # For a prompt's expanded keys and values, or for an indexer's scores.
+MOST_UNGATHERED_TOKENS = 256  # With a split cache, a step with more prompt tokens may gather their keys.
+SPLIT_TOKENS_AT_ONCE = 512  # With a split cache, the tokens whose queries ranks exchange in one collective.
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,8 @@ class Mla(Sublayer):
         return Values(self.row_width, self.index_dim)
 
     def cache_read(self, scope: Scope, context: float) -> Values:
-        return Values(min(context, self.top_k or context) * self.row_width, context * self.index_dim)
+        rows, parts = min(context, self.top_k or context), scope.shard.cache_ranks
+        return Values(rows * self.row_width / parts, context * self.index_dim / parts)
 
     def attention_flops(self, scope: Scope, prompt: int) -> float:
         heads, skipped = len(scope.shard.heads(self.heads)[0]), max(0, prompt - (self.top_k or prompt))
@@ -97,7 +101,13 @@ class Mla(Sublayer):
             extra = 4 * tokens * step.context
         elif step.eager and not self.top_k:
             extra = (tokens + step.context) * heads * (self.nope_dim + self.value_dim) * step.value_bytes
-        return tokens * (values * step.value_bytes + 4 * self.top_k) + min(_MOST_SCRATCH_BYTES, extra)
+        own = tokens * (values * step.value_bytes + 4 * self.top_k) + min(_MOST_SCRATCH_BYTES, extra)
+        if (parts := scope.shard.cache_ranks) == 1:
+            return own
+        # All the ranks' queries and results, or a prompt's whole context, as they arrive and as kernels take them.
+        queries = min(tokens, SPLIT_TOKENS_AT_ONCE) * parts * heads * (2 * self.row_width + 3 * self.kv_rank)
+        keys = 2 * (tokens + step.context) * self.row_width * step.eager
+        return own + (queries + keys) * step.value_bytes
 
 
 def read_mla(config: Fields) -> Mla:

@@ -50,6 +50,7 @@ class Shard:
     placement: ExpertPlacement | None  # Of whole experts. Without one, a rank holds a slice of every expert's width.
     unit: int  # The finest cut that the weight format allows.
     stage: Stage = WHOLE_MODEL
+    cache_ranks: int = 1  # Each run of this many ranks splits an MLA cache by position.
 
     def heads(self, heads: int, kv_heads: int = 1) -> tuple[range, range]:
         """Its query heads, which may be none, and the KV heads that they read, which other ranks may hold too."""
@@ -80,6 +81,11 @@ def split(total: int, parts: int, unit: int = _ALIGNMENT, finest: int = 1) -> li
     each, extra = divmod(-(-total // unit), parts)
     edges = [min(total, (part * each + min(part, extra)) * unit) for part in range(parts + 1)]
     return [range(edges[part], edges[part + 1]) for part in range(parts)]
+
+
+def cache_offsets(rank: int, cache_ranks: int, block_size: int) -> range:
+    """The positions within each block whose rows of an MLA cache a rank holds."""
+    return range(rank % cache_ranks, block_size, cache_ranks)
 
 
 def head_rows(heads: int, held: range, width: int) -> tuple[int, range]:

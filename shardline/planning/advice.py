@@ -13,6 +13,7 @@ from shardline.checkpoint.quantization import QUANTISE_WHILE_LOADING
 from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.models.context_parallel import most_cache_ranks
 from shardline.models.defaults import LARGE_GPU_STEP_TOKENS
 from shardline.models.moe import Moe
 from shardline.models.spec import ModelSpec
@@ -197,7 +198,14 @@ def _offload_remedy(layout: Layout) -> list[Remedy]:
 
 def replan(layout: Layout, changes: Changes) -> Layout:
     spec = replace(layout.spec, quantization=QUANTISE_WHILE_LOADING) if "quantization" in changes else layout.spec
-    return replace(layout, settings=replace(layout.settings, **changes), spec=spec)
+    return replace(layout, settings=replace(layout.settings, **_consistent(layout, changes)), spec=spec)
+
+
+def _consistent(layout: Layout, changes: Changes) -> Changes:
+    """The ranks that split a cache must divide all the ranks."""
+    if changes.get("tensor_parallel_size", 0) % layout.cache_ranks:
+        return changes | {"decode_context_parallel_size": 0}
+    return changes
 
 
 def _savings(layout: Layout) -> Iterator[Changes]:
@@ -208,6 +216,8 @@ def _savings(layout: Layout) -> Iterator[Changes]:
         yield {"quantization": "fp8"}
     if settings.kv_cache_dtype == "auto":
         yield {"kv_cache_dtype": "fp8"}
+    if (most := most_cache_ranks(settings, spec)) > layout.cache_ranks:
+        yield {"decode_context_parallel_size": most}
     if settings.gpu_memory_utilization < 0.95:
         yield {"gpu_memory_utilization": 0.95}
     if settings.max_num_seqs > 32:
@@ -219,7 +229,7 @@ def _savings(layout: Layout) -> Iterator[Changes]:
 
 
 def _remedy(layout: Layout, changes: Changes) -> Remedy:
-    changed = replan(layout, changes)
+    changed, changes = replan(layout, changes), _consistent(layout, changes)
     differing = [name for name, value in changes.items() if value != getattr(layout.settings, name)]
     flags = [word for name in differing for word in (flag_of(name), str(changes[name]))]
     gpus = changed.settings.gang_size * changed.settings.data_parallel_size

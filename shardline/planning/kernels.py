@@ -47,9 +47,12 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
                 dispatcher.resolve(mla.MLA_ABSORBED, shape)
                 if not each.top_k:
                     dispatcher.resolve(mla.MLA_EXPANDED, shape)
+            for op in mla.SPLIT_MLA_OPS * (layout.cache_ranks > 1):
+                dispatcher.resolve(op, shape)
             if each.indexer:
                 sizes = (each.indexer.heads, each.index_dim, each.top_k, layout.context)
-                dispatcher.resolve(mla.DSA_TOPK, mla.IndexerShape(itemsize, *sizes))
+                for op in (mla.DSA_TOPK, *mla.SPLIT_DSA_OPS * (layout.cache_ranks > 1)):
+                    dispatcher.resolve(op, mla.IndexerShape(itemsize, *sizes))
         elif isinstance(each, GatedDeltaNet):
             sizes = (each.key_heads, each.value_heads, each.key_dim, each.value_dim)
             dispatcher.resolve(gdn.GATED_DELTA_NET, gdn.GdnShape(*sizes, each.taps))

@@ -79,9 +79,11 @@ class Layout:
         self.drafts = loads_mtp_head(settings)
         self.layers = Counter(spec.cached_layers(self.drafts))
         self.shards = plan_shards(settings, spec)
+        self.cache_ranks = self.shards[0].cache_ranks
         sizes = (self.context, settings.block_size, self.cache_bytes, self.value_bytes)
         self._caches = {
-            each.stage: lay_out_cache(spec, each.ranks, self.drafts, *sizes, each.stage) for each in self.shards
+            each.stage: lay_out_cache(spec, each.ranks, self.drafts, *sizes, each.stage, each.cache_ranks)
+            for each in self.shards
         }
         self.groups = self._caches[self.shards[0].stage].groups
         self.host = HostBudget(min(len(self.shards) * settings.data_parallel_size, GPUS_IN_A_HOST), self.host_bytes)
@@ -232,8 +234,8 @@ class Layout:
         settings = self.settings
         total = self._scratch_bytes(shard, self.step_tokens, eager=True) + _LIBRARY_BYTES + GRAPH_BYTES
         if captures_graphs(settings, graphable=settings.kernels == "auto"):
-            largest = max(largest_graph_tokens(self.spec, shard.ranks, self.card), settings.max_num_seqs)
-            graphed = min(self.step_tokens, largest)
+            largest = largest_graph_tokens(self.spec, shard.ranks, self.card, shard.cache_ranks > 1)
+            graphed = min(self.step_tokens, max(largest, settings.max_num_seqs))
             total += self._scratch_bytes(shard, graphed, eager=False)
         stage = shard.stage
         draft = self.spec.draft  # Drafting keeps some hidden states of every token of a step.

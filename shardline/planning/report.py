@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from shardline.planning.advice import Remedy, find_remedies, shortfall, suggest_4_bits, suggest_host
+from shardline.models.context_parallel import most_cache_ranks
+from shardline.planning.advice import Remedy, find_remedies, replan, shortfall, suggest_4_bits, suggest_host
 from shardline.planning.cards import GIB, GPUS_IN_A_HOST
 from shardline.planning.kernels import predict_kernels
 from shardline.planning.memory import Layout, RankMemory
@@ -131,6 +132,9 @@ def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
         notes.append(offload.describe(layout.card.host_bytes_per_second))
     if settings.max_model_len is None and layout.longest_context < layout.spec.max_context:
         notes.append(f"The KV cache cuts the context short of the model's {layout.spec.max_context:,} tokens.")
+    if (most := most_cache_ranks(settings, layout.spec)) > layout.cache_ranks == 1:
+        tokens = replan(layout, {"decode_context_parallel_size": most}).kv_tokens
+        notes.append(f"Every rank holds the whole MLA cache. Split by -dcp {most}, it holds {tokens:,} tokens.")
     if request := layout.groups.describe_request(settings.block_size):
         notes.append(f"Requests share the KV cache's {layout.kv_tokens:,} tokens. {request}")
     if size := max(map(layout.adapter_bytes, layout.shards)):

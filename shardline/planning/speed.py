@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from shardline.models.mla import Mla
 from shardline.planning.advice import RANK_COUNTS, replan
 from shardline.planning.cards import GPUS_IN_A_HOST, NETWORK, Interconnect
 from shardline.planning.memory import Layout
@@ -84,6 +85,20 @@ def _collective_figure(layout: Layout, workload: Workload) -> float:
         steps = math.ceil(prompts / layout.step_tokens) + max(out for _, out in shapes) - 1
         tokens = prompts + sum(out - 1 for _, out in shapes)
         sent_bytes = 2 * (ranks - 1) / ranks * tokens * layout.spec.hidden * layout.value_bytes
-        return steps * (sums + 1) * link.hop_seconds * math.log2(ranks) + sums * sent_bytes / link.bytes_per_second
+        taken = steps * (sums + 1) * link.hop_seconds * math.log2(ranks) + sums * sent_bytes / link.bytes_per_second
+        return taken + _split_cache_seconds(layout, link, steps, prompts, tokens - prompts)
 
     return workload.figure(seconds(workload.shapes), seconds(workload.first_token_shapes))
+
+
+def _split_cache_seconds(layout: Layout, link: Interconnect, steps: int, prompt_tokens: int, decodes: int) -> float:
+    """A decode sends its queries, its results and an indexer's scores. A prompt sends its keys."""
+    parts, seconds = layout.cache_ranks, 0.0
+    for mla, layers in layout.spec.sublayers.items():
+        if isinstance(mla, Mla):
+            heads = mla.heads * parts / layout.shards[0].ranks
+            values = decodes * heads * (mla.row_width + mla.kv_rank) + prompt_tokens * (mla.row_width + mla.index_dim)
+            sent = values * layout.value_bytes + bool(mla.indexer) * decodes * parts * 4 * mla.top_k
+            hops = steps * (2 + bool(mla.indexer)) * math.log2(parts)
+            seconds += layers * (hops * link.hop_seconds + (parts - 1) / parts * sent / link.bytes_per_second)
+    return seconds

@@ -113,13 +113,8 @@ def test_a_bad_value_names_its_flag_and_what_would_do(parse, flags):
         parse(flags)
 
 
-def test_replicas_with_expert_parallelism_are_refused_with_a_command_that_works(parse):
-    with pytest.raises(ConfigError) as refusal:
-        parse("-tp 2 -dp 4 -ep")
-    equivalent = parse(str(refusal.value).partition("shardline serve org/model")[2])
-    assert equivalent == Settings("org/model", tensor_parallel_size=8, enable_expert_parallel=True)
-    # `coordinator`, `plan` and `batch` print it too, and the example leaves out flags such as --api-key.
-    assert "pass --tensor-parallel-size 8, and keep the rest of your command" in str(refusal.value)
+def test_replicas_with_expert_parallelism_are_one_gang_that_splits_its_cache(parse):
+    assert parse("-tp 2 -dp 4 -ep") == parse("-tp 8 -ep -dcp auto")
 
 
 @pytest.mark.parametrize("variable", ["SHARDLINE_API_KEY", "VLLM_API_KEY"])
@@ -154,6 +149,7 @@ def test_workers_are_told_exactly_the_settings_that_they_read():
             *root.glob("worker/**/*.py"),
             *root.glob("shardline/*/defaults.py"),
             root / "shardline/models/families/__init__.py",
+            root / "shardline/models/context_parallel.py",
         ]
     )
     sources = sources.replace("settings.speculation", "settings.speculative_config")  # Its parsed form.

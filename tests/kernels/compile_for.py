@@ -19,6 +19,7 @@ from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.gemm import Assignment
 from shardline.kernels.matmul.shapes import Matmul
 from shardline.kernels.matmul.sorting import sort_by_expert
+from shardline.kernels.mla import IndexerShape, MlaShape
 from shardline.kernels.platform import Platform
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.tuning.search import compile_candidates
@@ -121,6 +122,19 @@ def launch_mla(ops, dtype, shape=(20, 512, 192, 64, 256), pages=None, tokens=5, 
         ops.mla_attention(q, kv, step, cache, random_mla(*shape, dtype), rope, keys)
 
 
+def launch_split_mla(ops, dtype):
+    """One of GLM-5's eight ranks."""
+    batch, blocks = make_batch([(1, 9)], 8, rows=256)
+    cache = MlaCache(randn(blocks, 8, 576, dtype=dtype), randn(blocks, 8, 128, dtype=dtype))
+    shape, indexer = MlaShape(2, 512, 64, 192, 256), IndexerShape(2, 32, 128, 2048, 25344)
+    queries, weights = randn(1, 32, 128, dtype=dtype), randn(1, 32, dtype=dtype)
+    slots, scores = ops.dsa_candidates(indexer, queries, weights, batch, cache)
+    slots, _ = ops.dsa_keep(indexer, scores.repeat(8, 1, 1), 0, slots)
+    queries = (randn(1, 64, width, dtype=dtype) for width in (512, 64))
+    mixed, lse = ops.mla_attend_part(shape, *queries, batch, cache, 1.0, slots)
+    ops.mla_join_parts(shape, mixed.view(8, 1, 8, 512), lse.view(8, 1, 8), random_mla(8, 512, 192, 64, 256, dtype))
+
+
 def launch_gdn(ops, dtype, block_rows):
     ops.gated_delta_net(*gdn_step(QWEN_35B, [(0, 2)], dtype, rows=256, block_rows=block_rows)[0])
     call, table, entries = gdn_step(QWEN_35B, [(1, 2)], dtype, width=4, block_rows=block_rows)
@@ -216,6 +230,7 @@ def main(target, wide):
     else:
         launch_attention(ops, torch.bfloat16, 128, 64)
         launch_mla(ops, torch.bfloat16)
+        launch_split_mla(ops, torch.bfloat16)
         launch_gdn(ops, torch.bfloat16, 2560)
         launch_the_rest(launcher, torch.bfloat16, fp8, (1, 5))
         for tokens, name in ((1, "nvfp4"), (5, "awq")):

@@ -28,7 +28,7 @@ class MemoryWatch:
         self._views = [_View(each) for each in _tensors((*args, *self.also_reachable)) if each.numel()]
         self._is_overlapped, self._waited = is_overlapped, set()
         if not is_overlapped:
-            self._unsettled.clear()
+            self.settle()
         load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
         accesses = {
             "create_masked_load": lambda at, mask, *rest, **more: load(self._read(at, mask), mask, *rest, **more),
@@ -42,6 +42,10 @@ class MemoryWatch:
         ):
             yield
         assert self._waited or not is_overlapped, "no program waits, so the kernel may end before those before it"
+
+    def settle(self):
+        """A kernel without PDL, such as NCCL's, starts when all before it have ended."""
+        self._unsettled.clear()
 
     def _wait(self):
         self._waited.add(builder.grid_idx)

@@ -149,6 +149,18 @@ def test_glm_5_is_told_which_cards_would_hold_it(run, plan):
     assert plan(GLM_5 | BLOCK_FP8, "--gpus", "8xH200")["longest_context"] == 202752
 
 
+def test_a_split_cache_grows_with_the_ranks(run, plan):
+    def eight_h200(*flags):
+        return plan(GLM_5 | BLOCK_FP8, "--gpus", "8xH200", *flags)
+
+    whole, split = eight_h200(), eight_h200("-dcp", 8)
+    assert 6 * whole["kv_tokens"] < split["kv_tokens"] < 8 * whole["kv_tokens"]
+    assert f"-dcp 8, it holds {split['kv_tokens']:,}" in str(whole["notes"])
+    assert split["speeds"][0]["with_collectives"] > whole["speeds"][0]["with_collectives"]
+    assert eight_h200("-dp", 8, "-ep")["ranks"][0]["kv_per_token"] == 78 * 704 * 2 // 8
+    assert "Use 8." in str(run(GLM_5, "--gpus", "8xH200", "-dcp", 3).exception)
+
+
 def test_a_head_is_not_planned_for_a_model_that_has_none(run):
     refusal = run(LLAMA, "--gpus", "8xH200", "--speculative-config.method", "mtp").exception
     assert isinstance(refusal, ConfigError) and "no multi-token-prediction head" in str(refusal)
@@ -209,7 +221,7 @@ def test_the_collective(plan, flags, choice):
         (["-dp", 3], "Pass --tensor-parallel-size 1 --data-parallel-size 2"),
         (["-dp", 0], "--data-parallel-size is 0"),
         (["-tp", 0], "--tensor-parallel-size is 0"),
-        (["-dp", 2, "-ep"], "--tensor-parallel-size 2 --enable-expert-parallel"),
+        (["-dcp", 2], "splits an MLA cache, and this model has none"),
         (["--max-model-len", "1m"], "context is 8192"),
     ],
 )

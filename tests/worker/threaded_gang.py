@@ -21,6 +21,7 @@ from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
 from shardline.worker.layers.offload import ExpertPools
 from shardline.worker.layers.rope import build_rope
+from shardline.worker.layers.split_cache import SplitCache
 from shardline.worker.loading.weights import Weights
 from tests.checkpoints import load_reference
 from tests.e2e.reference import LOGPROB_TOLERANCE
@@ -45,6 +46,24 @@ class _ThreadGroup:
         return total
 
 
+class _ThreadSubgroup:
+    def __init__(self, group: _ThreadGroup, size: int):
+        self._group, self._own = group, group.rank % size
+        self._ranks = slice(group.rank - self._own, group.rank - self._own + size)
+
+    def gather_parts(self, x):
+        assert x.is_contiguous()
+        group = self._group
+        group._parts[group.rank] = x
+        group._barrier.wait()
+        gathered = torch.stack(group._parts[self._ranks])
+        group._barrier.wait()
+        return gathered
+
+    def swap_parts(self, x):
+        return self.gather_parts(x)[:, self._own].contiguous()
+
+
 class ThreadedGang:
     def __init__(
         self,
@@ -60,6 +79,7 @@ class ThreadedGang:
         drafts: bool = False,
         ops: Ops | None = None,
         offloaded: float = 0,
+        cache_ranks: int = 1,
     ):
         spec = load_model_spec(folder, {}, quantization)
         self._barrier, parts = threading.Barrier(ranks), [None] * ranks
@@ -71,6 +91,10 @@ class ThreadedGang:
                 cache(partial(build_rope, positions=spec.max_context, device=CPU)),
             )
             build = BuildContext(spec, shard, group, ops or Ops(), weights, rope, fp8_cache, drafts)
+            if cache_ranks > 1:
+                shard = replace(shard, cache_ranks=cache_ranks)
+                split = SplitCache(build.ops, _ThreadSubgroup(group, cache_ranks), shard)
+                build = replace(build, shard=shard, split_cache=split)
             if offloaded:  # That share of the experts' bytes.
                 stacks = expert_stacks(spec, shard, dtype.itemsize, drafts, weights.inventory)
                 offload = fit_offload(stacks, int(offloaded * sum(stack.bytes for _, stack in stacks)), math.inf)

@@ -30,7 +30,8 @@ class CachePool:
         """It has no blocks until `allocate`. No pass verifies more than `verified_tokens`."""
         value_bytes, self._device = build.weights.dtype.itemsize, build.weights.device
         sizes = (context, block_size, 1 if build.fp8_cache else value_bytes, value_bytes)
-        self.layout = lay_out_cache(build.spec, build.shard.ranks, build.drafts, *sizes, build.shard.stage)
+        shard = build.shard
+        self.layout = lay_out_cache(build.spec, shard.ranks, build.drafts, *sizes, shard.stage, shard.cache_ranks)
         self._own, self._block_size, self._ops = self.layout.ranks[build.shard.rank], block_size, build.ops
         self._mixers = [*model.attentions, *([model.draft.attention] if model.draft else [])]
         self._mixers += model.draft_model.attentions if model.draft_model else []

@@ -10,6 +10,7 @@ from shardline.models.sharding import Shard
 from shardline.models.spec import ModelSpec
 from shardline.worker.collectives import Group
 from shardline.worker.layers.offload import ExpertPools
+from shardline.worker.layers.split_cache import SplitCache
 from shardline.worker.loading.weights import Weights
 
 
@@ -24,3 +25,4 @@ class BuildContext:
     fp8_cache: bool = False
     drafts: bool = False  # Build the checkpoint's multi-token-prediction head too.
     expert_pools: ExpertPools | None = None
+    split_cache: SplitCache | None = None  # If the shard's `cache_ranks` are several.

@@ -18,6 +18,7 @@ class MlaLayer:
         self._ops, self._spec, self._norm, self._form, self._rope = build.ops, spec, norm, form, build.rope(spec.rope)
         module, heads = scope.within(spec.module), len(scope.shard.heads(spec.heads)[0])
         self._format, held = CacheFormat(build, module, "k"), build.weights.declare(spec.tensors(scope))
+        self._split = build.split_cache
         self._down, self._output = held["down"], held["output"]
         self._q_norm, self._q_up, self._q_width = held.get("q_norm"), held.get("q_up"), heads * spec.head_dim
         kv_up = held["kv_up"].values.view(heads, spec.nope_dim + spec.value_dim, spec.kv_rank)
@@ -30,13 +31,16 @@ class MlaLayer:
             scope.inventory.skip_module(f"{module.prefix}indexer")
 
     def new_cache(self, blocks: int, block_size: int) -> MlaCache:
+        block_size = self._split.page_rows(block_size) if self._split else block_size
         rows = self._format.pages(blocks, block_size, self._spec.row_width)
         return MlaCache(rows, self._kv.up.new_empty(blocks, block_size, self._spec.index_dim), *self._format.scales)
 
     def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         assert isinstance(cache, MlaCache)
+        if split := self._split:
+            split.begin(batch, self._spec)
         ops = with_adapters(self._ops, batch)
-        spec, inputs, slots = self._spec, self._norm(states), states.top_k_slots
+        spec, inputs, slots, counts = self._spec, self._norm(states), states.top_k_slots, None
         projected, residual = ops.norm_linear(*inputs, self._down)  # Q, the indexer's key, then the cache's row.
         if not self._q_width:
             return HiddenStates(*select_logits_tokens(batch, torch.zeros_like(residual), residual))
@@ -46,11 +50,17 @@ class MlaLayer:
             q = ops.norm_linear(q, None, self._q_norm, self._q_up)[0]  # Q, then the indexer's.
         if spec.indexer:
             key, weights = projected[:, q_end:row_start], ops.norm_linear(*inputs, self._index_weights)[0]
-            slots = ops.dsa_topk(q[:, self._q_width :], key, weights, batch, cache, self._indexer, self._index_rope)
+            asked, indexer = (q[:, self._q_width :], key, weights), (self._indexer, self._index_rope)
+            if split:
+                slots, counts = split.choose(*asked, cache, *indexer)
+            else:
+                slots = ops.dsa_topk(*asked, batch, cache, *indexer)
         kv = projected[:, row_start : row_start + spec.row_width]
-        x = ops.mla_attention(
-            q[:, : self._q_width], kv, batch, cache, self._kv, self._rope, slots if spec.top_k else None
-        )
+        q, chosen = q[:, : self._q_width], slots if spec.top_k else None
+        if split:
+            x = split.attend(q, kv, cache, self._kv, self._rope, spec.heads, chosen, counts)
+        else:
+            x = ops.mla_attention(q, kv, batch, cache, self._kv, self._rope, chosen)
         return HiddenStates(
             *ops.output_projection(*select_logits_tokens(batch, x, residual), self._output, self._form), slots
         )

@@ -13,6 +13,7 @@ from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.ops import Ops
 from shardline.kernels.tuning.tables import load_tables
 from shardline.models import defaults
+from shardline.models.context_parallel import cache_ranks
 from shardline.models.costs import tower_working_bytes
 from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec, with_tower
@@ -74,7 +75,8 @@ class Startup:
             self._step_tokens = self._offloading.step_tokens
         if spec.tower and spec.tower.bidirectional:  # A step must hold a whole image.
             self._step_tokens = max(self._step_tokens, spec.tower.most_tokens)
-        self._graph_tokens = defaults.largest_graph_tokens(spec, self.group.size, self._platform)
+        self._cache_ranks = split = cache_ranks(settings, spec)
+        self._graph_tokens = defaults.largest_graph_tokens(spec, self.group.size, self._platform, split > 1)
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]  # Graphs need their own.
             self.group.gpu_progress = GpuProgress(self.device)
@@ -160,6 +162,7 @@ class Startup:
             graphs = f"{warmup.capture_graphs(self.runner)} CUDA graphs" if self._graphs else "no graphs"
             self._memory.lay_out_scratch()
         summary = f"{self._dispatcher.describe()}; {graphs}{' (--enforce-eager)' * self._settings.enforce_eager}"
+        summary += f"\nThe MLA cache is split by position across {self._cache_ranks} ranks." * (self._cache_ranks > 1)
         pools = self.expert_pools
         return f"{summary}\n{pools.offload.describe(pools.link_bytes_per_second)}" if pools else summary
 

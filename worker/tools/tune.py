@@ -65,7 +65,7 @@ def matmuls_of(settings: Settings, spec: ModelSpec, platform: Platform) -> list[
     settings = replace(settings, pipeline_parallel_size=1)  # Stages have the whole model's shapes.
     meta, dispatcher = torch.device("meta"), Dispatcher(platform)
     recorder = _Recorder(dispatcher, meta, gemv_tokens(spec, settings.tensor_parallel_size))
-    ops = Ops(recorder)
+    ops, settings = Ops(recorder), replace(settings, decode_context_parallel_size=1)  # It changes no matmul.
     step_tokens = settings.max_num_batched_tokens or LARGE_GPU_STEP_TOKENS
     for index in range(settings.tensor_parallel_size):
         group = NoCollectives(index, settings.tensor_parallel_size)  # Its size decides the sublayers' Output.
