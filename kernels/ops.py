@@ -88,6 +88,7 @@ class Ops:
     mask_drafts = staticmethod(drafts_reference.mask_drafts)
     unmask_drafts = staticmethod(drafts_reference.unmask_drafts)
     look_up_drafts = staticmethod(drafts_reference.look_up_drafts)
+    look_up_suffixes = staticmethod(drafts_reference.look_up_suffixes)
 
     def __init__(self, gpu: "Launcher | None" = None) -> None:
         if gpu is not None:

@@ -28,6 +28,7 @@ from shardline.coordinator.scheduling.matchers import MatcherPool
 from shardline.coordinator.scheduling.messages import StepPlan
 from shardline.coordinator.scheduling.microbatches import Microbatches
 from shardline.coordinator.scheduling.pacing import Pacer
+from shardline.coordinator.scheduling.replies import ReplyLog
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
 from shardline.models.spec import ModelSpec
 from shardline.models.towers import EncoderLimits
@@ -78,6 +79,7 @@ class Scheduler:
         self._gate = speculation and SpeculationGate(speculation.most_rows(limits.max_rows, limits.max_step_tokens))
         lookahead, self._draft_slots = (speculation.lookahead, speculation.draft_slots) if speculation else (0, 0)
         self._drafts_in_flight = 0  # The most by which any row can be ahead of its `computed`.
+        self._replies = ReplyLog() if speculation and speculation.most_replies else None
         # Admission leaves this many blocks for running requests to grow into.
         self._watermark = limits.num_blocks // 100
         self._free_rows = list(reversed(range(limits.max_rows)))
@@ -155,8 +157,9 @@ class Scheduler:
     def abort(self, request: Request) -> None:
         """Remove a request that has not ended."""
         if request.added_in_step != NOT_RUNNING:
-            self._drop(request)
-        elif request not in self.adapters and request not in self._matchers:
+            self._remove(request)
+            return
+        if request not in self.adapters and request not in self._matchers:
             self._waiting.remove(request)
         self._matchers.release(request)
         self.adapters.release(request)
@@ -226,6 +229,8 @@ class Scheduler:
         step = messages.encode_step(plan)
         if self._microbatches:
             step.awaited_step_id = self._microbatches.note_plan(plan)
+        if self._replies:
+            self._replies.attach(step, self._running)
         return step
 
     def gathering_seconds(self) -> float:
@@ -453,6 +458,8 @@ class Scheduler:
                 self._totals.prefix_hit_tokens += request.computed
 
     def _remove(self, request: Request) -> None:
+        if self._replies:
+            self._replies.add(request)
         self._drop(request)
         self._matchers.release(request)
         self.adapters.release(request)

@@ -5,11 +5,23 @@ would follow it. In a step that verifies, the coordinator's entries have one tok
 one for its last token, and one for each draft that it could have.
 """
 
+from itertools import takewhile
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from shardline.kernels.layouts import Batch, Entries, RowTable
 from shardline.kernels.sampling.reference import drawing_entries, unpack_candidates
+
+
+class Replies(NamedTuple):
+    """Earlier replies, in a ring whose size is a power of two. A row sees only those of its own scope."""
+
+    tokens: Tensor  # [ring]: -1 after each reply, and wherever there is none.
+    scopes: Tensor  # [ring], int64
+    row_scopes: Tensor  # [rows], int64
+    oldest: Tensor  # [1]: where the next reply will go.
 
 
 def prepare_verification(table: RowTable, entries: Entries, width: int, block_size: int, singly: bool) -> Batch:
@@ -88,6 +100,24 @@ def look_up_drafts(table: RowTable, entries: Entries, lengths: range, most: int)
                     table.token_ids[row, length + place] = table.token_ids[row, source + place]
                 table.drafts[row] = count
                 break
+
+
+def look_up_suffixes(table: RowTable, entries: Entries, replies: Replies, depth: int, factor: float, most: int) -> None:
+    """As `look_up_drafts`, with the replies as if they preceded the row. A match of n gives n * factor drafts."""
+    ring = replies.tokens.roll(-int(replies.oldest))
+    for _, row in drawing_entries(table, entries):
+        length, in_scope = (
+            int(table.length[row]),
+            (replies.scopes == replies.row_scopes[row]).roll(-int(replies.oldest)),
+        )
+        text = torch.cat([ring.new_full((1,), -1), ring[in_scope], table.token_ids[row, :length]])
+        sources, size = (text >= 0).nonzero()[:, 0], 0
+        while size < min(depth, length) and len(longer := sources[text[sources - size - 1] == text[-size - 1]]):
+            sources, size = longer, size + 1
+        count = min(most, int(size * factor), int(table.max_length[row]) - 1 - length)
+        following = text[int(sources[-1]) :][:most].tolist() * most  # A short cycle goes on into its own drafts.
+        drafts = ring.new_tensor([*takewhile(lambda token: token >= 0, following[:count])])
+        table.token_ids[row, length : length + len(drafts)], table.drafts[row] = drafts, len(drafts)
 
 
 def _lay_out(

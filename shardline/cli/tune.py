@@ -19,6 +19,7 @@ def tune(
     settings = parse_settings([model, *(serve_flags or [])])  # First, since it may say where the Hub's cache is.
 
     from shardline.checkpoint.hub import fetch_config
+    from shardline.models.draft import with_draft
     from shardline.models.families import load_model_spec
 
     spec = load_model_spec(
@@ -26,6 +27,8 @@ def tune(
     )
     if spec.encoder:
         raise ConfigError(f"{model} is an encoder, whose GEMMs are left to BLAS. It has nothing to tune.")
+    if (speculation := settings.speculation) and speculation.model:
+        spec = with_draft(spec, settings, fetch_config(speculation.model, speculation.revision))
 
     from shardline.worker.tools.tune import tune_model
 

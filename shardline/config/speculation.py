@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from shardline.errors import ConfigError
 
-Method = Literal["mtp", "ngram", "dflash", "eagle3"]
+Method = Literal["mtp", "ngram", "suffix", "dflash", "eagle3"]
 
 MAX_DRAFTS = 15
 _FEW_DRAFTS = 5  # The most for an MTP head and n-grams, which are seldom right for longer.
+REPLY_TOKENS = 2**20  # Of the earlier replies that suffix lookup keeps. A power of two.
 _MAX_LOOKUP = 64
 _DEFAULT_LOOKUP = 5
 _MOST_VERIFIED_TOKENS = 256  # A larger step is bound by arithmetic, so drafts no longer come cheap.
@@ -18,12 +19,18 @@ _MODEL_KEYS = ("model", "revision", "quantization")
 _KEYS: dict[Method, tuple[str, ...]] = {
     "mtp": (),
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "suffix": tuple(f"suffix_decoding_max_{name}" for name in ("tree_depth", "cached_requests", "spec_factor")),
     "dflash": _MODEL_KEYS,
     "eagle3": _MODEL_KEYS,
 }
 # Taken, but never advised: one is for benchmarks, and the others are vLLM's and have no effect here.
 _QUIET_MODEL_KEYS = ("forced_acceptance", "draft_tensor_parallel_size", "max_model_len", "attention_backend")
-_QUIET_KEYS = {"mtp": ("forced_acceptance",), "dflash": _QUIET_MODEL_KEYS, "eagle3": _QUIET_MODEL_KEYS}
+_QUIET_KEYS = {
+    "mtp": ("forced_acceptance",),
+    "suffix": ("suffix_decoding_min_token_prob",),
+    "dflash": _QUIET_MODEL_KEYS,
+    "eagle3": _QUIET_MODEL_KEYS,
+}
 _USUAL_DRAFTS = {"dflash": 15, "eagle3": 3}
 NGRAM_EXAMPLE = """--speculative-config '{"method":"ngram","num_speculative_tokens":3}'"""
 
@@ -38,6 +45,9 @@ class Speculation:
     model: str | None = None
     revision: str | None = None
     quantization: str | None = None
+    # Of suffix lookup.
+    most_replies: int = 0
+    spec_factor: float = 1.0  # The most drafts for each token of a match.
 
     @property
     def lookahead(self) -> int:
@@ -97,6 +107,8 @@ def parse_speculation(config: dict[str, Any], dummy_weights: bool) -> Speculatio
         if (drafts := _take_count(given, _DRAFTS_KEY, _FEW_DRAFTS)) is None:
             raise ConfigError(f"--speculative-config lacks {_DRAFTS_KEY}, as in {NGRAM_EXAMPLE}")
         return Speculation("ngram", drafts, range(least, most + 1))
+    if method == "suffix":
+        return _parse_suffix(given)
     forced = _take_acceptance(given, dummy_weights)
     if method == "mtp":
         return Speculation("mtp", _take_count(given, _DRAFTS_KEY, _FEW_DRAFTS) or 1, forced_acceptance=forced)
@@ -115,6 +127,20 @@ def parse_speculation(config: dict[str, Any], dummy_weights: bool) -> Speculatio
     return Speculation(method, drafts, range(0), forced, model, revision, quantization)
 
 
+def _parse_suffix(given: dict[str, Any]) -> Speculation:
+    """With vLLM's defaults, except for the drafts: here a pass pays for all that it could have."""
+    depth_key, replies_key, factor_key = _KEYS["suffix"]
+    drafts, depth = _take_count(given, _DRAFTS_KEY, _MAX_LOOKUP) or 7, _take_count(given, depth_key, _MAX_LOOKUP) or 24
+    replies = _take_count(given, replies_key, 10**9, least=0)
+    if type(factor := given.get(factor_key, 1)) not in (int, float) or not 0 < factor <= _MAX_LOOKUP:
+        raise ConfigError(
+            f"In --speculative-config, {factor_key} is {json.dumps(factor)}; "
+            f"it must be above 0 and at most {_MAX_LOOKUP}."
+        )
+    replies = 10_000 if replies is None else replies
+    return Speculation("suffix", min(drafts, MAX_DRAFTS), range(1, depth + 1), most_replies=replies, spec_factor=factor)
+
+
 def _take_method(given: dict[str, Any]) -> Method:
     """Without one, the draft model's name may give it, as in vLLM."""
     named = [each for each in _USUAL_DRAFTS if each in str(given.get("model")).lower()]
@@ -127,7 +153,7 @@ def _take_method(given: dict[str, Any]) -> Method:
     found = "names no method" if method is None else f"has the method {json.dumps(method)}"
     raise ConfigError(
         f"--speculative-config {found}. Use mtp, for a checkpoint with its own draft head; dflash or eagle3, with a "
-        f"draft model; or ngram, for any model: {NGRAM_EXAMPLE}"
+        f"draft model; or suffix or ngram, for any model: {NGRAM_EXAMPLE}"
     )
 
 
@@ -138,12 +164,12 @@ def _take_text(given: dict[str, Any], key: str) -> str | None:
     raise ConfigError(f"In --speculative-config, {key} is {json.dumps(value)}; it must be text, and not empty.")
 
 
-def _take_count(given: dict[str, Any], key: str, most: int) -> int | None:
+def _take_count(given: dict[str, Any], key: str, most: int, least: int = 1) -> int | None:
     value = given.pop(key, None)
-    if value is None or (type(value) is int and 1 <= value <= most):
+    if value is None or (type(value) is int and least <= value <= most):
         return value
     raise ConfigError(
-        f"In --speculative-config, {key} is {json.dumps(value)}; it must be a whole number from 1 to {most}."
+        f"In --speculative-config, {key} is {json.dumps(value)}; it must be a whole number from {least} to {most}."
     )
 
 

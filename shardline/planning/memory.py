@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardline.config.settings import Settings
+from shardline.config.speculation import REPLY_TOKENS
 from shardline.contracts.sampling import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS
 from shardline.models.cache_layout import lay_out_cache
 from shardline.models.costs import draft_bytes, tower_working_bytes, weight_bytes
@@ -240,6 +241,7 @@ class Layout:
         stage = shard.stage
         draft = self.spec.draft  # Drafting keeps some hidden states of every token of a step.
         kept = len(draft.taps) + (not draft.is_dflash) if draft else self.drafts and stage.is_last
+        total += 12 * REPLY_TOKENS * bool(settings.speculation and settings.speculation.most_replies)
         total += kept * self.step_tokens * self.spec.hidden * self.value_bytes
         total += tower_working_bytes(self.spec, shard, self.step_tokens, self.context, self.dtype)
         if state := self._caches[stage].ranks[shard.rank].state:

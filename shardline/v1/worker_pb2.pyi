@@ -255,7 +255,7 @@ class Ready(_message.Message):
     def __init__(self, summary: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate", "scorings", "copies", "snapshots", "awaited_step_id", "images")
+    __slots__ = ("id", "new_rows", "new_blocks", "rows", "token_counts", "repeat", "speculate", "scorings", "copies", "snapshots", "awaited_step_id", "images", "replies")
     ID_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +268,7 @@ class Step(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     AWAITED_STEP_ID_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
     id: int
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
     new_blocks: bytes
@@ -280,7 +281,16 @@ class Step(_message.Message):
     snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
     awaited_step_id: int
     images: Images
-    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., copies: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., awaited_step_id: _Optional[int] = ..., images: _Optional[_Union[Images, _Mapping]] = ...) -> None: ...
+    replies: _containers.RepeatedCompositeFieldContainer[Reply]
+    def __init__(self, id: _Optional[int] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_blocks: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., token_counts: _Optional[bytes] = ..., repeat: _Optional[int] = ..., speculate: _Optional[bool] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., copies: _Optional[bytes] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., awaited_step_id: _Optional[int] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("scope", "tokens")
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    scope: int
+    tokens: bytes
+    def __init__(self, scope: _Optional[int] = ..., tokens: _Optional[bytes] = ...) -> None: ...
 
 class Images(_message.Message):
     __slots__ = ("kept", "new_images", "runs")
@@ -399,7 +409,7 @@ class AdapterLoaded(_message.Message):
     def __init__(self, digest: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher", "state_blocks", "allowed_token_ids", "bad_words", "second_segment", "adapter_digest", "adapter_slot", "rope_shift")
+    __slots__ = ("row", "tokens", "prompt_length", "computed", "min_length", "max_length", "stop_token_ids", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "matcher", "state_blocks", "allowed_token_ids", "bad_words", "second_segment", "adapter_digest", "adapter_slot", "rope_shift", "scope")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -432,6 +442,7 @@ class NewRow(_message.Message):
     ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
     ROPE_SHIFT_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
     row: int
     tokens: bytes
     prompt_length: int
@@ -457,7 +468,8 @@ class NewRow(_message.Message):
     adapter_digest: bytes
     adapter_slot: int
     rope_shift: int
-    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ..., state_blocks: _Optional[bytes] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[bytes]] = ..., second_segment: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., adapter_slot: _Optional[int] = ..., rope_shift: _Optional[int] = ...) -> None: ...
+    scope: int
+    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., min_length: _Optional[int] = ..., max_length: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., matcher: _Optional[int] = ..., state_blocks: _Optional[bytes] = ..., allowed_token_ids: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[bytes]] = ..., second_segment: _Optional[int] = ..., adapter_digest: _Optional[bytes] = ..., adapter_slot: _Optional[int] = ..., rope_shift: _Optional[int] = ..., scope: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("step_id", "tokens", "logprob_ids", "logprobs", "busy_seconds", "experts_chosen", "expert_routings", "prompt_logprob_ids", "prompt_logprobs", "grammar_failures", "pooled")

@@ -6,15 +6,19 @@ import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
 from shardline.checkpoint import hub
+from shardline.config.settings import Settings
+from shardline.coordinator.preflight import fetch_draft
 from shardline.coordinator.start_up import start_up
 from shardline.errors import ConfigError
 from shardline.models.families import load_model_spec
+from shardline.worker.process.joining import find_draft
 from tests.configs import LLAMA
 from tests.coordinator.front.scripted import settings
 
@@ -228,3 +232,20 @@ def test_a_partly_cached_model_says_what_it_lacks_and_why(monkeypatch, removed, 
         (online.folder / name).unlink()
     with pytest.raises(ConfigError, match=rf"cached copy of org/model lacks {lacking}\. .*offline"):
         hub.locate("org/model").download(weights=True, tokenizer=True)
+
+
+@pytest.mark.parametrize("own_workers", [True, False])
+def test_workers_load_the_commit_of_the_draft_model_that_the_coordinator_checked(own_workers):
+    config = {"model": "org/model-eagle3", "num_speculative_tokens": 3}
+    told = fetch_draft(Settings("m", speculative_config=config), own_workers)
+    assert told.speculation.revision == (None if own_workers else COMMIT)
+    assert (hub.fetch_config(config["model"]) / "part-1.safetensors").exists() == own_workers
+    found = find_draft(SimpleNamespace(note=print), Settings.from_coordinator("m", told.for_workers())).speculation
+    assert found.method == "eagle3" and Path(found.model).name == COMMIT
+    assert Path(found.model, "part-1.safetensors").exists()
+
+
+def test_a_worker_that_lacks_the_draft_models_folder_says_so(tmp_path):
+    config = {"method": "dflash", "model": str(tmp_path / "gone"), "num_speculative_tokens": 3}
+    with pytest.raises(ConfigError, match="gone, which this machine lacks"):
+        find_draft(None, Settings("m", speculative_config=config))

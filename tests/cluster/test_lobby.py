@@ -124,6 +124,13 @@ def test_a_restarted_rank_is_refused_if_its_own_hosts_files_were_modified():
     assert "were modified" in mail(join(lobby, "a", files_stamp="2")[0])[-1]
 
 
+def test_all_workers_must_have_the_first_ones_draft_model():
+    lobby = open_lobby(1)
+    first = join(lobby, "a", draft_digest="x")
+    assert "another draft model" in mail(join(lobby, "b", draft_digest="y")[0])[-1]
+    assert take_gang(lobby) == first
+
+
 def test_without_weights_at_the_coordinator_the_first_workers_stand():
     lobby = open_lobby(1, weights=None)
     first = join(lobby, "a", weights_digest="x")

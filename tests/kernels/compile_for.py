@@ -14,6 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from shardline.kernels.dispatch import Dispatcher, KernelChoice
+from shardline.kernels.drafts.reference import Replies
 from shardline.kernels.layouts import Experts, Indexer, MlaCache, Output, PostNorm, QkvLayout, Rope
 from shardline.kernels.matmul import MATMUL
 from shardline.kernels.matmul.gemm import Assignment
@@ -188,6 +189,7 @@ def launch_the_rest(launcher, dtype, fp8, token_counts, w4=()):
     ops.prepare_verification(table, entries, 3, 16, False)
     ops.take_last_drawn(randn(3, 6144, dtype=dtype), drawn.view(1, 3))
     ops.append_draft(candidates[:1], table, entries, 0, 16)
+    ops.look_up_suffixes(table, entries, Replies(drawn.new_zeros(2**20), *candidates[:2], drawn), 24, 1.0, 7)
     ops.mask_drafts(table, entries, 3, 7)
     ops.unmask_drafts(candidates, table, entries)
     ops.look_up_drafts(table, entries, range(2, 5), 3)

@@ -6,6 +6,7 @@ import torch
 
 from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
+from shardline.kernels.drafts.reference import Replies
 from shardline.kernels.sampling.reference import pack_candidates
 from tests.kernels.cases import DEVICE, REFERENCE, make_state, new_row, randn
 
@@ -167,3 +168,45 @@ def test_a_block_of_masks_ends_with_its_row_and_becomes_drafts(ops):
     ops.unmask_drafts(candidates_for([None, 11, 12, 13] * 4 + [10, 11, None, 13] * 2), table, entries)
     assert [drafts_of(table, row) for row in range(5)] == [[11, 12, 13], [11, 12], [], [], [11]]
     assert table.token_ids[:5, :4].tolist() == [[0, 1, 2, 3]] * 5
+
+
+def replies_of(replies, row_scopes, size, oldest):
+    """Each reply is its scope and its tokens. The last ends at `oldest`."""
+    pairs = [(token, scope) for scope, tokens in replies for token in (*tokens, -1)]
+    tokens, scopes = torch.tensor(([(-1, 0)] * size + pairs)[-size:], device=DEVICE).roll(oldest, 0).T
+    return Replies(
+        tokens.int().contiguous(), scopes.contiguous(), scopes.new_tensor(row_scopes), tokens.int().new_tensor([oldest])
+    )
+
+
+def test_suffix_lookup_takes_the_longest_match_in_its_scope_and_then_the_latest(ops):
+    other = 1 + 2**32  # Equal to 1 in its low half.
+    earlier = [(1, [1, 2, 3, 10, 11, 12, 13]), (1, [2, 3, 20, 21]), (other, [7, 1, 2, 3, 30, 31]), (1, [4, 5, 40])]
+    cases = [
+        (1, [7, 1, 2, 3], [10, 11, 12]),  # A match of three gives three drafts.
+        (1, [9, 2, 3], [20, 21]),
+        (other, [7, 1, 2, 3], [30, 31]),
+        (2, [7, 1, 2, 3], []),
+        (1, [2, 3, 50, 2, 3], [50, 2]),
+        (1, [4, 5], [40]),
+        (1, [5, 40], []),  # Nothing followed.
+        (2, [8] * 6, [8] * 4),
+    ]
+    table, entries = state_with([decoding(row, case[1]) for row, case in enumerate(cases)], [[]] * 8, padding=1)
+    scopes = [case[0] for case in cases] + [0] * (len(table.length) - len(cases))
+    ops.look_up_suffixes(table, entries, replies_of(earlier, scopes, 32, 20), 24, 1.0, 4)
+    assert [drafts_of(table, row) for row in range(8)] == [case[2] for case in cases]
+
+
+@pytest.mark.parametrize("ring", [1, 8192])
+def test_fused_suffix_lookup_matches_the_reference_on_random_text(fused, ring):
+    rng, found = random.Random(0), []
+    earlier = [(rng.randint(1, 2), rng.choices(range(4), k=rng.randint(2, 90))) for _ in range(200)]
+    texts = [rng.choices(range(4), k=length) for length in (1, 2, 30, 30, 4200)]
+    for ops in (fused, REFERENCE):
+        rows = [decoding(row, text, max_length=len(text) + (3 if row == 3 else 8)) for row, text in enumerate(texts)]
+        table, entries = state_with(rows, [[]] * 5)
+        scopes = [1 + row % 2 for row in range(len(table.length))]
+        ops.look_up_suffixes(table, entries, replies_of(earlier, scopes, ring, 5000 % ring), 6, 1.5, 7)
+        found.append([drafts_of(table, row) for row in range(5)])
+    assert found[0] == found[1] and len(found[0][3]) == 2 and len(found[0][4]) == 7

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from shardline.cli.command_line import parse_settings
@@ -19,6 +21,11 @@ DFLASH = {"method": "dflash", "model": "z/b16", "num_speculative_tokens": 15}
         (
             {"model": "r/8B-speculator.eagle3", "revision": "v1", "num_speculative_tokens": 3},
             Speculation("eagle3", 3, model="r/8B-speculator.eagle3", revision="v1"),
+        ),
+        ({"method": "suffix"}, Speculation("suffix", 7, range(1, 25), most_replies=10_000)),
+        (
+            {"method": "suffix", "num_speculative_tokens": 32, "suffix_decoding_max_cached_requests": 0},
+            Speculation("suffix", 15, range(1, 25)),
         ),
         (NGRAM, Speculation("ngram", 3, range(5, 6))),
         (NGRAM | {"prompt_lookup_max": 4}, Speculation("ngram", 3, range(4, 5))),
@@ -52,6 +59,8 @@ def test_both_spellings_agree():
         (DFLASH | {"forced_acceptance": 0.2}, "--load-format dummy"),
         ({"method": ["mtp"]}, "Use mtp"),
         ({"model": "small", "num_speculative_tokens": 2}, "names no method"),
+        ({"method": "suffix", "suffix_decoding_max_cached_requests": -1}, "from 0 to"),
+        *(({"method": "suffix", "suffix_decoding_max_spec_factor": bad}, "above 0") for bad in (0, "2", math.nan)),
         ({"method": "ngram"}, "lacks num_speculative_tokens"),
         *((NGRAM | {"num_speculative_tokens": bad}, "from 1 to 5") for bad in (0, 6, 1.5, "two", True)),
         (NGRAM | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "prompt_lookup_min is 4; it must be at most 2"),

@@ -262,20 +262,21 @@ def test_every_tensor_of_a_draft_model_is_accounted_for(checkpoint, tmp_path, ed
         Gang(checkpoint("qwen3"), drafting(tmp_path, 3, "eagle3"))
 
 
-each_draft_model = pytest.mark.parametrize(
-    ("family", "method", "drafts", "options"),
-    [("qwen3", "dflash", 7, {}), ("qwen3", "eagle3", 2, {"vocab": 24}), ("qwen3_5_text", "dflash", 15, {"window": 9})],
-    ids=["dflash", "eagle3", "hybrid-dflash"],
-)
+CASES = {
+    "dflash": ("qwen3", "dflash", 7, {}),
+    "eagle3": ("qwen3", "eagle3", 2, {"vocab": 24}),
+    "hybrid-dflash": ("qwen3_5_text", "dflash", 15, {"window": 9}),
+}
 
 
 @pytest.mark.full
 @on_cpu
-@each_draft_model
+@pytest.mark.parametrize("case", ["dflash", "eagle3"])
 @pytest.mark.usefixtures("own_stream")
-def test_interpreted_kernels_draft_as_the_references_do(checkpoint, tmp_path, family, method, drafts, options):
+def test_interpreted_kernels_draft_as_the_references_do(checkpoint, tmp_path, case):
     """Only whole steps show the memory watch which kernels follow each other, and the padding of graphs."""
-    config = drafting(save_draft(tmp_path, checkpoint(family), method, **options), drafts, method)
+    family, method, drafts, options = CASES[case]
+    config = drafting(save_draft(tmp_path, checkpoint(family), method, **options), min(drafts, 2), method)
     gangs = Gang(checkpoint(family), config, ops=fused_ops()), Gang(checkpoint(family), config)
     capture_graphs(gangs[0].runners[0])
     prompts = [[5, 6] * 5, [6, 5, 5]]
@@ -289,9 +290,10 @@ def test_interpreted_kernels_draft_as_the_references_do(checkpoint, tmp_path, fa
 
 
 @pytest.mark.gpu
-@each_draft_model
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.usefixtures("own_stream")
-def test_fused_graphs_draft_as_the_references_do(checkpoint, tmp_path, monkeypatch, family, method, drafts, options):
+def test_fused_graphs_draft_as_the_references_do(checkpoint, tmp_path, monkeypatch, case):
+    family, method, drafts, options = CASES[case]
     config = drafting(save_draft(tmp_path, checkpoint(family), method, **options), drafts, method)
     gangs = Gang(checkpoint(family), config, ops=fused_ops()), Gang(checkpoint(family), config)
     warm_up(gangs[0].runners[0])

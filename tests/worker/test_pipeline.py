@@ -28,7 +28,7 @@ from tests.worker.test_cache_groups import (
     run_mixed_traffic,
     text,
 )
-from tests.worker.test_speculation import VOCAB, mtp, ngram
+from tests.worker.test_speculation import VOCAB, mtp, ngram, suffix
 
 CHECKPOINTS = {
     "dense": ("qwen3", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
@@ -95,6 +95,7 @@ class Stages(Gang):
     [
         ("hybrid", 3, mtp(2), [0]),
         full("hybrid", 2, ngram(3), range(1, 4)),
+        full("dense", 2, suffix(7), range(2)),
         full("hybrid", 4, mtp(4), range(4, 7)),
         *(full("dense", stages, drafts, range(2)) for stages, drafts in ((2, None), (3, ngram(3)))),
         *(full(name, stages, mtp(stages), range(2)) for name in ("moe", "sparse") for stages in (2, 3)),

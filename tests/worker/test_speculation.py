@@ -41,6 +41,10 @@ def mtp(drafts):
     return {"method": "mtp", "num_speculative_tokens": drafts}
 
 
+def suffix(drafts, **options):
+    return {"method": "suffix", "num_speculative_tokens": drafts} | options
+
+
 def ngram(drafts):
     return {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
@@ -105,6 +109,7 @@ def assert_same_replies(actual, expected):
         ("glm4_moe", [ngram(3)]),
         full("glm4_moe_lite", [mtp(1), mtp(5), ngram(1), ngram(5)]),
         full(PANGU, [mtp(3)]),
+        full("glm4_moe", [suffix(drafts, suffix_decoding_max_spec_factor=4) for drafts in (3, 7)]),
     ],
 )
 def test_drafts_change_no_output(checkpoint, family, configs):
@@ -184,16 +189,23 @@ def test_the_running_head_gives_the_logits_of_a_plain_recomputation(checkpoint, 
 
 each_kind_of_draft = pytest.mark.parametrize(
     ("family", "config"),
-    [("glm4_moe_lite", mtp(1)), ("glm_moe_dsa", mtp(3)), ("glm4_moe", ngram(5)), (PANGU, mtp(2))],
-    ids=["latent-mtp", "sparse-mtp", "ngram", "pangu-mtp"],
+    [
+        ("glm4_moe_lite", mtp(1)),
+        ("glm_moe_dsa", mtp(3)),
+        ("glm4_moe", ngram(5)),
+        (PANGU, mtp(2)),
+        ("glm4_moe", suffix(7)),
+    ],
+    ids=["latent-mtp", "sparse-mtp", "ngram", "pangu-mtp", "suffix"],
 )
 
 
 @pytest.mark.full
 @pytest.mark.skipif(ON_GPU, reason="the next test does this on a GPU")
 @each_kind_of_draft
-def test_interpreted_kernels_speculate_as_the_references_do(own_stream, checkpoint, family, config):  # noqa: F811
+def test_interpreted_kernels_speculate_as_the_references_do(own_stream, checkpoint, monkeypatch, family, config):  # noqa: F811
     """Only whole steps show the memory watch which kernels follow each other, and the padding of graphs."""
+    monkeypatch.setattr("shardline.worker.speculation.suffix.REPLY_TOKENS", 64)  # The interpreter is slow.
     loops = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
     capture_graphs(loops[0].runner)
     prompts = [[5, 6] * 10, [5], [6, 5, 5]]

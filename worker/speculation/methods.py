@@ -9,6 +9,7 @@ from shardline.worker.speculation import Drafter
 from shardline.worker.speculation.dflash import DFlashDrafter
 from shardline.worker.speculation.mtp import MtpDrafter
 from shardline.worker.speculation.ngram import NgramDrafter
+from shardline.worker.speculation.suffix import SuffixDrafter
 from shardline.worker.step.row_state import RowState
 from shardline.worker.step.sampler import Sampler
 
@@ -26,5 +27,7 @@ def new_drafter(
     if head:
         hidden = model.embedding.weight.new_zeros(step_tokens, build.spec.hidden)
         return MtpDrafter(head, config, state, sampler, pool, hidden)
+    if config.method == "suffix":
+        return SuffixDrafter(build, config, state, sampler)
     assert config.method == "ngram", "the spec lacks its draft model"
     return NgramDrafter(build, config, state, sampler)

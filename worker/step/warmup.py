@@ -36,7 +36,9 @@ def warm_up(runner: Runner) -> None:
             continue
         padding = Scoring(next_tokens=np.full(min(tokens, SCORED_AT_ONCE), NO_TOKEN, np.int32).tobytes())
         runner.sampler.prompt_logprobs(runner.hidden.new_zeros(tokens, runner.hidden.shape[1]), [padding])
-    for rows in sorted({min(size, runner.max_speculating) for size in (8, *sizes)} - {0}, reverse=True):
+    # A draft model's matmuls meet every bucket too, whether it takes one token a row or all of them.
+    counts = (8, *sizes, *(size // runner.width for size in sizes))
+    for rows in sorted({min(count, runner.max_speculating) for count in counts} - {0}, reverse=True):
         _run_forwards(runner, shape := decode_shape(rows, runner.width))
         for each in _sample_shapes(shape):
             runner.sample(each)
