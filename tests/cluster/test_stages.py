@@ -42,6 +42,20 @@ def test_stages_match_transformers(tmp_path, name, flags):
     assert_serves_like_transformers(save(tmp_path, name), *flags)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "config", "flags"),
+    [
+        ("glm_moe_dsa", {"num_hidden_layers": 6, "indexer_types": ["full", *["shared"] * 5]}, ("-tp", 2, "-dcp", 2)),
+        ("qwen3_5_moe_text", {}, ()),
+    ],
+)
+def test_stages_with_offloaded_experts_and_a_split_cache(tmp_path, family, config, flags):
+    folder = save_random_checkpoint(tmp_path, family, draft=True, **config)
+    layout = ("-pp", 2, "--cpu-offload-gb", 1, "--max-num-batched-tokens", 512, "--worker-timeout", 60, *flags, *MTP)
+    assert_serves_like_transformers(folder, *layout)
+
+
 def test_a_grammar_holds_and_a_killed_stage_is_named_and_its_stream_resumes(tmp_path):
     folder = save(tmp_path, "dense", tokenizer=True, max_position_embeddings=CONTEXT)
     ngram = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2}')

@@ -100,7 +100,7 @@ class OffloadedExperts:
         )
         gate_up, down = map(with_tensors, matrices, memory)
         self._on_demand = Experts(router._replace(fetch=self._fetch), gate_up, down, self._activation)
-        self._prefetched = self._on_demand._replace(router=router._replace(held=self.cache.held))
+        self._prefetched = self._on_demand._replace(router=router._replace(fetch=self._await_prefetch))
 
     @contextmanager
     def running(self, tokens: int) -> Iterator[Experts]:
@@ -110,14 +110,20 @@ class OffloadedExperts:
         for layer in self.starts * is_long:
             layer._prefetch()
         is_prefetched, self._is_prefetched = self._is_prefetched, False
-        if is_prefetched and self._stream:
-            torch.cuda.current_stream().wait_event(self._arrival)
         yield self._prefetched if is_prefetched else self._on_demand
         for layer in self.frees * is_prefetched:
             layer._prefetch()
 
     def _fetch(self, places: Tensor) -> Tensor:
         self._ops.fetch_experts(self.cache, places)
+        return self.cache.held
+
+    def _await_prefetch(self, places: Tensor) -> Tensor:
+        if self._stream:
+            torch.cuda.current_stream().wait_event(self._arrival)
+        slots = self.cache.held[self.cache.experts]
+        # While kernels compile, places hold anything.
+        places.copy_(torch.where(places < 0, places, slots[places % len(slots)]))
         return self.cache.held
 
     def _prefetch(self) -> None:

@@ -7,10 +7,12 @@ from shardline.errors import ConfigError
 from shardline.worker.layers import offload
 from shardline.worker.loading import host_stack
 from tests import fp8_checkpoints, w4_checkpoints
+from tests.adapters import save_adapter
 from tests.checkpoints import GEMMA4_MOE, save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.kernels.cases import DEVICE, fused_ops
 from tests.serving import full
+from tests.worker import test_lora
 from tests.worker.threaded_gang import TOKENS, ThreadedGang, expected_logprobs
 
 NINE_LAYERS = {"num_hidden_layers": 9, "mlp_only_layers": [], "num_experts": 16}  # So it has two staging buffers.
@@ -86,6 +88,14 @@ def test_layers_of_different_formats_and_random_weights(tmp_path):
 def test_through_the_interpreted_kernels(tmp_path):
     folder = save_random_checkpoint(tmp_path, "gpt_oss", num_hidden_layers=2)
     assert_same_bits(folder, tokens=TOKENS[:13], chunks=[12], ops=fused_ops())
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_adapters_of_experts_and_a_split_cache(tmp_path):
+    base = save_random_checkpoint(tmp_path / "base", "deepseek_v32", num_hidden_layers=4)
+    peft = save_adapter(tmp_path / "lora", base, r=4, target_modules=test_lora.MLA, **test_lora.EXPERTS)
+    test_lora.assert_matches_peft(base, tmp_path / "lora", peft, [(2, None)], offloaded=0.4, cache_ranks=2)
 
 
 def test_pinning_stops_before_the_host_is_full(tmp_path, monkeypatch):
