@@ -39,7 +39,7 @@ class ChunkSizer:
 
     def observe(self, plan: StepPlan, busy_seconds: float) -> None:
         self._full_steps = min(self._full_steps + 1 / _STEPS_PER_FULL_STEP, _MOST_FULL_STEPS)
-        if plan.prefill_counts:
+        if plan.prefill_counts and not (plan.images and plan.images.new_images):  # The tower's time is not a chunk's.
             self.cost.observe(StepWork(plan.token_count, plan.chunk_pairs, plan.decode_keys), busy_seconds)
 
     def begin(

@@ -38,6 +38,8 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
         dispatcher.resolve(op, spec.hidden)
     if spec.layers[0].norms.post_mixer:
         dispatcher.resolve(elementwise.SANDWICH_NORM, spec.hidden)
+    if spec.tower:
+        dispatcher.resolve(encoder.PACKED_ATTENTION, spec.tower.head_dim)
     if spec.logit_cap:
         dispatcher.resolve(elementwise.SOFT_CAP, None)
     for each in spec.sublayers:

@@ -38,6 +38,7 @@ class Tower(ABC):
 
     options: ClassVar[tuple[str, ...]] = ()  # The keys of --mm-processor-kwargs that it honours.
     modules: ClassVar[tuple[str, ...]]  # Hold all of its tensors. They may be under `model.`.
+    inner_copies: ClassVar[int] = 1  # How many tensors as wide as its MLP a layer holds at once.
 
     layers: int
     hidden: int
@@ -85,9 +86,10 @@ class Tower(ABC):
         """An upper bound on a rank's cached outputs and scratch memory. Warm-up would take seconds to measure it."""
         limits, ranks = self.limits(step_tokens), root.shard.ranks
         tokens = max(limits.step_tokens, min(self.most_tokens, context))
-        inner = math.ceil(max(3 * self.width, 6 * self.heads * self.head_dim) / ranks)
+        inner = math.ceil(self.inner_copies * max(self.width, 4 * self.heads * self.head_dim) / ranks)
         scratch = tokens * self.merge**2 * (inner + 4 * self.hidden + 6 * self.patch**2)
-        return (scratch + (limits.cache_tokens + tokens) * self.outputs * root.hidden) * value_bytes
+        outputs = max(limits.cache_tokens, tokens) + limits.step_tokens  # Several images' outputs are copied apart.
+        return (scratch + outputs * self.outputs * root.hidden) * value_bytes
 
     def scope(self, root: Scope, module: str) -> Scope:
         """Of one of its `modules`."""

@@ -16,6 +16,7 @@ _BUDGETS = (70, 140, 280, 560, 1120)
 class Gemma4Tower(Tower):
     options = ("max_soft_tokens",)
     modules = ("vision_tower", "embed_vision")
+    inner_copies = 3
 
     start_id: int
     end_id: int

@@ -36,7 +36,7 @@ class Vit:
         qkv = self._split_heads(linear(layer_norm(x, held, "pre_attention"), held["qkv"]))
         x += self._attend(qkv, held, patches, cos_sin, self._head_dim**-0.5)
         del qkv
-        inner = F.gelu(linear(layer_norm(x, held, "pre_mlp"), held["up"]), approximate="tanh")
+        inner = torch.ops.aten.gelu_(linear(layer_norm(x, held, "pre_mlp"), held["up"]), approximate="tanh")
         return x.add_(self._group.sum_any(linear(inner, held["down"])))
 
     def _split_heads(self, qkv: Tensor) -> Tensor:
