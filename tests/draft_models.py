@@ -17,6 +17,7 @@ HEADS, KV_HEADS, HEAD_DIM, WIDTH, EPS, THETA, MASK = 6, 2, 32, 136, 1e-5, 500.0,
 def save_draft(folder: Path, target: Path, method: str, *, speculators=False, vocab=None, **options) -> Path:
     """`vocab` is that of a head of its own. `options` go to the config."""
     of = json.loads((target / "config.json").read_text())
+    of = of.get("text_config", of)
     hidden, layers, whole = of["hidden_size"], of["num_hidden_layers"], of["vocab_size"]
     is_dflash, taps = method == "dflash", options.pop("taps", [1, layers - 1])
     layer = {

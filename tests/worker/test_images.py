@@ -22,6 +22,7 @@ from shardline.models.towers import EncoderLimits
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.process.startup import Startup
 from tests.checkpoints import edit_tensors
+from tests.draft_models import drafting, save_draft
 from tests.e2e.reference import LOGPROB_TOLERANCE, TIE
 from tests.images import FAMILIES, IMAGE_IDS, chat, picture, reference_inputs, reference_logprobs, save_image_model
 from tests.serving import full
@@ -165,6 +166,15 @@ def test_drafts(tmp_path, family, method):
     text = {"vocab_size": 320}  # So that some tokens repeat.
     served = Served(tmp_path, family, 20, add_mtp_head if method == "mtp" else None, text, drafts=drafts)
     served.check(["Compare", WIDE, "with", TALL], tokens=12 if method == "mtp" else 40)
+    assert served.driver.scheduler.stats().draft_tokens
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "method"), [("qwen3_vl", "dflash"), ("qwen3_5", "eagle3"), ("gemma3", "dflash")])
+def test_draft_models(tmp_path, family, method):
+    drafts = drafting(tmp_path / method, 3, method)
+    served = Served(tmp_path, family, edit=lambda folder: save_draft(folder / method, folder, method), drafts=drafts)
+    served.check(["Compare", WIDE, "with", TALL], tokens=12)
     assert served.driver.scheduler.stats().draft_tokens
 
 

@@ -18,6 +18,7 @@ from shardline.v1.worker_pb2 import LoadAdapter, NewRow, Step
 from shardline.worker.lora.slots import AdapterSlots
 from tests.adapters import ATTENTION, FOUR, MLP, AdapterDriver, edit_adapter, save_adapter
 from tests.checkpoints import GEMMA4_MOE, load_reference, save_random_checkpoint
+from tests.draft_models import drafting, save_draft
 from tests.e2e.reference import LOGPROB_TOLERANCE, TIE, reference_logprobs
 from tests.fp8_checkpoints import BLOCKS, save_fp8_checkpoint
 from tests.kernels.cases import DEVICE, fused_ops
@@ -159,6 +160,13 @@ def test_a_batch_of_adapters_and_the_base_shares_only_its_own_prefixes(four, fla
         for model, request in zip(models.values(), requests, strict=True):
             assert_greedy(lambda *args, model=model: reference_logprobs(model, *args), request)
             assert request.cached_tokens == cached or (cached and "blocks" in flags)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["dflash", "eagle3"])
+def test_adapters_with_a_draft_model(four, tmp_path, method):
+    config = drafting(save_draft(tmp_path, four[0], method), 3, method)
+    test_a_batch_of_adapters_and_the_base_shares_only_its_own_prefixes(four, {"speculative_config": config})
 
 
 def test_a_worker_refuses_files_that_have_changed_or_gone(four, tmp_path):
