@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from shardline.cli import run
 from shardline.config.settings import Settings
 from shardline.coordinator.adapters import complete_settings
 from shardline.errors import ConfigError
@@ -129,3 +130,18 @@ def test_pickled_and_truncated_weights_are_refused(complete, adapter):
     weights.rename(adapter / "adapter_model.bin")
     with pytest.raises(ConfigError, match="never loaded"):
         complete()
+
+
+def test_a_pooling_model_takes_no_adapters(saved, adapter):
+    settings = Settings("m", runner="pooling", convert="embed", lora_modules=[f"a={adapter}"])
+    with pytest.raises(ConfigError, match="pooling model"):
+        complete_settings(settings, load_model_spec(saved / "base", {}, None, settings.pooling))
+
+
+def test_plan_counts_the_slots(saved, adapter, capsys):
+    def weights(*flags):
+        run(["plan", str(saved / "base"), "--gpus", "1xH100", "--skip-tokenizer-init", "--json", *flags])
+        return json.loads(capsys.readouterr().out)["ranks"][0]["weights"]
+
+    a, b = 320, 384 + 2 * 128  # Of QKV. A has 3 x 96 values, and is padded.
+    assert weights(f"--lora-modules=a={adapter}", "--max-loras=5") - weights() == 5 * 32 * 3 * (a + b) * 4

@@ -12,7 +12,8 @@ import openai
 import pytest
 
 from shardline import AsyncClient, Client, GenerationError, InvalidRequestError
-from tests.adapters import FOUR, edit_adapter, modules_of, save_adapter
+from tests import images
+from tests.adapters import ATTENTION, FOUR, MLP, edit_adapter, modules_of, save_adapter
 from tests.batch.running import batch, private_home, results, write_rows
 from tests.checkpoints import load_reference, save_random_checkpoint
 from tests.e2e.reference import LOGPROB_TOLERANCE, assert_greedy, reference_logprobs
@@ -38,6 +39,15 @@ def serving(base, folders, *flags):
     return serve(base, "--served-model-name", "base", "--dtype", "float32", *modules, *flags)
 
 
+def generate_together(server, names):
+    async def generate():
+        async with AsyncClient(server.grpc_address) as client:
+            calls = (client.generate(PROMPT, model=name, max_tokens=24, **GREEDY) for name in names)
+            return await asyncio.gather(*calls)
+
+    return asyncio.run(generate())
+
+
 def call(server, path, body=None, key=""):
     data, headers = body and json.dumps(body).encode(), {"Authorization": f"Bearer {key}"}
     try:
@@ -50,16 +60,9 @@ def call(server, path, body=None, key=""):
 @pytest.mark.parametrize("ranks", [1, full(2), full(3)])
 def test_four_adapters_and_the_base_in_one_batch_and_through_every_api(saved, ranks):
     base, folders, models = saved
-
-    async def generate(address):
-        async with AsyncClient(address) as client:
-            return await asyncio.gather(
-                *(client.generate(PROMPT, model=each, max_tokens=24, **GREEDY) for each in models)
-            )
-
     with serving(base, folders, "--enable-lora", "-tp", ranks) as server, Client(server.grpc_address) as client:
         steps = server.metric("steps_total")
-        for model, reply in zip(models.values(), asyncio.run(generate(server.grpc_address)), strict=True):
+        for model, reply in zip(models.values(), generate_together(server, models), strict=True):
             assert_greedy(model, PROMPT, reply)
         assert server.metric("steps_total") - steps < 2 * 24
         assert client.model_info().adapters == [*FOUR]
@@ -161,3 +164,28 @@ def test_a_batch_job_names_adapters_by_row_and_does_not_resume_on_other_files(sa
             assert logprobs == pytest.approx([expected], abs=LOGPROB_TOLERANCE)
         edit_adapter(folders["qv"], lambda tensors: {name: 2 * each for name, each in tensors.items()})
         assert "--lora-modules qv" in batch(environment, *job).ends(1)
+
+
+@pytest.mark.full
+def test_pipeline_stages_offloaded_experts_and_drafts_with_one_slot(tmp_path):
+    base = save_random_checkpoint(tmp_path / "base", "glm4_moe", num_hidden_layers=6, draft=True)
+    configs = {"experts": {"target_modules": ATTENTION + MLP}, "qv": FOUR["qv"]}
+    models = {name: save_adapter(tmp_path / name, base, **config) for name, config in configs.items()}
+    flags = "-pp", 2, "--cpu-offload-gb", 0.001, "--speculative-config.method", "mtp", "--max-loras", 1
+    with serving(base, {name: tmp_path / name for name in models}, "--skip-tokenizer-init", *flags) as server:
+        models["base"] = load_reference(base)
+        for model, reply in zip(models.values(), generate_together(server, models), strict=True):
+            assert_greedy(model, PROMPT, reply)
+        assert "Expert offload" in server.log and server.metric("draft_tokens_total")
+
+
+@pytest.mark.full
+def test_images(tmp_path):
+    _, processor = images.save_image_model(base := tmp_path / "base", "qwen3_vl")
+    model = save_adapter(tmp_path / "lora", base, target_modules=ATTENTION + MLP)
+    parts, options = ["What is", images.picture(61, 37)], GREEDY | {"logit_bias": dict.fromkeys(images.IMAGE_IDS, -100)}
+    with serving(base, {"lora": tmp_path / "lora"}) as server, Client(server.grpc_address) as client:
+        reply = client.chat(images.chat(*parts), model="lora", max_tokens=8, **options)
+    expected = images.reference_logprobs(model, images.reference_inputs(processor, *parts), reply.token_ids)
+    drawn = expected[range(8), reply.token_ids].tolist()
+    assert [each.logprob for each in reply.logprobs] == pytest.approx(drawn, abs=LOGPROB_TOLERANCE)
