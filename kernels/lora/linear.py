@@ -105,7 +105,7 @@ def _shrink_gemv(
     wide = add_residual(x + row * gap, residual, at, inside, PARTS, INPUTS)
     if residual is not None:
         tl.store(summed + at, wide, inside & is_first)
-    weighted = wide if norm_weight is None else wide * norm_weights.to(tl.float32)
+    weighted = wide if norm_weights is None else wide * norm_weights.to(tl.float32)
     products: tl.tuple = ()
     for index in tl.static_range(TOGETHER):
         products += (weighted * weights[index].to(tl.float32),)
@@ -208,7 +208,8 @@ def _expand_gemm(
     y, kept = y + row[:, None] * y_stride + column[None, :], real[:, None] & inside[None, :]
     shrunk, b = shrunk + (row * SEGMENTS + segment) * MOST, b + column
     base = tl.load(y, kept, other=0.0)
-    up = None if ACTIVATION is None else tl.load(y + END, kept, other=0.0)
+    if ACTIVATION is not None:
+        up = tl.load(y + END, kept, other=0.0)
     total = _expand_tile(shrunk, real, b, rank_stride, rank, inside, MOST) + base.to(tl.float32)
     if ACTIVATION is not None:
         change = _expand_tile(shrunk + MOST, real, b + END, rank_stride, rank, inside, MOST)

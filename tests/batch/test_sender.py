@@ -31,6 +31,12 @@ async def send(server, model=MODEL, **options):
         )
 
 
+def test_a_job_is_pinned_to_the_adapters_that_its_rows_ask_for():
+    served = Models({}, {"base": "fp_1", "alias": "fp_1", "sql": "fp_2", "unused": "fp_3"})
+    assert served.joint_fingerprint("base", ["alias", "unknown"]) == "fp_1"
+    assert served.joint_fingerprint("base", ["sql", "base"]) == "fp_1+fp_2"
+
+
 def script(server, *responses):
     """The row's first answers. A function is called for its answer, for ever."""
     waiting = list(responses)
