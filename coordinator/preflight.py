@@ -23,10 +23,7 @@ from shardline.models.stages import check_stages
 log = logging.getLogger(__name__)
 
 _NOT_FOR_POOLING: tuple[str, ...] = ("speculative_config",)
-_NOT_FOR_ENCODERS = (
-    "pipeline_parallel_size",
-    "kv_events_config",
-)
+_NOT_FOR_ENCODERS = ("pipeline_parallel_size", "kv_events_config")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 
 

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 from shardline.coordinator.cluster.capacity import fit_capacity
@@ -26,6 +27,7 @@ def _replica(given, model: ServedModel, folder, engine: Engine) -> Replica:
     capacity = fit_capacity(given, model.spec, [loaded])
     startup.finish(capacity.num_blocks)
     limits = Limits(capacity.num_blocks, given.block_size, given.max_num_seqs, loaded.max_step_tokens)
+    limits = replace(limits, groups=capacity.groups)
 
     def run(step):
         asyncio.get_running_loop().call_soon(engine.on_result, replica, startup.runner.run(step).wait())

@@ -171,6 +171,18 @@ async def test_a_causal_reranker_that_sentence_transformers_saved(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss", "deepseek_v3"])
+async def test_other_caches_and_mixers_pool_too(tmp_path, family):
+    model = load_reference(save_random_checkpoint(tmp_path, family)).model
+    inputs = [list(range(5, 5 + length)) for length in (150, 1, 97, 65, 150)]
+    expected = [model(torch.tensor([each])).last_hidden_state[0, -1].tolist() for each in inputs]
+    flags = {"convert": "embed", "skip_tokenizer_init": True, "max_num_batched_tokens": 64, "block_size": 16}
+    async with pooling(tmp_path, **flags, num_gpu_blocks_override=400) as server:
+        for _ in range(2):
+            assert_near(await embed(server, inputs, use_activation=False), expected, 1e-3)
+
+
+@pytest.mark.full
 async def test_a_causal_model_with_a_score_head(tmp_path):
     save_random_checkpoint(tmp_path, "qwen3", tokenizer=True)
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=1)
