@@ -23,7 +23,7 @@ class Replica:
         self.scheduler = Scheduler(limits)
         self.context, self.dtype = context, dtype
         self.max_length = context + limits.pools  # A pooling request's one token takes no place in the context.
-        self.kv_tokens = limits.groups.kv_tokens(limits.num_blocks, limits.block_size)
+        self.kv_tokens = 0 if limits.whole_prompts else limits.groups.kv_tokens(limits.num_blocks, limits.block_size)
         self.draining = False
         self.has_finished_a_request = False
         self._send_step, self._send_compile, self._on_bug = send_step, send_compile, on_bug

@@ -42,7 +42,10 @@ _TOKENIZER_FILES = (
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-_UNCONVERTED_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "tekken.json", "tiktoken.model")
+_UNCONVERTED_TOKENIZER_FILES = (
+    *("vocab.json", "merges.txt", "tokenizer.model", "tekken.json", "tiktoken.model"),
+    *("vocab.txt", "sentencepiece.bpe.model"),  # BERT's and XLM-RoBERTa's.
+)
 _TIMEOUT_SECONDS = 10
 _PATIENCE_SECONDS = 360.0  # The Hub's rate limits reset every five minutes.
 _PATIENCE_WITH_A_COPY_SECONDS = 5.0

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -96,17 +97,7 @@ def _prepare(read: Callable[[], Request], settings: Settings, backend: Backend) 
         sequences = _embedded(model, request, limit)
         request = request.model_copy(update={"input": ""})  # It may be large, and the wait long.
     else:
-        sides: tuple[list[str], list[str]] = request.sides()
-        queries, documents = sides
-        given = [*queries, *documents]
-        _check_count(len(given if pooler.task == "embed" else documents), settings, field)
-        if pooler.task == "embed":
-            refuse_template_options(request)
-            sequences = _inputs(model, field).singles(queries, request, limit._replace(field="query"))
-            sequences += _inputs(model, field).singles(documents, request, limit)
-        else:
-            _check_total(sum(map(len, queries)) * len(documents) // len(queries), field)
-            sequences = _inputs(model, field).pairs(queries, documents, request, limit)
+        given, sequences = list(chain(*request.sides())), _paired(model, request, limit, settings)
     if (tokens := sum(len(each.token_ids) for each in sequences)) > limits.MAX_PROMPT_TOKENS:
         message = f"'{field}' has {tokens} tokens in all; the limit is {limits.MAX_PROMPT_TOKENS}."
         raise InvalidRequestError(f"{message} Split the request.", field)
@@ -129,6 +120,20 @@ def _embedded(model: ServedModel, request: EmbeddingRequest, limit: Limit) -> li
         encoded[index] if isinstance(each, str) else Sequenced(each[: limit.room(index, len(each), 0)])
         for index, each in enumerate(inputs)
     ]
+
+
+def _paired(
+    model: ServedModel, request: ScoreRequest | RerankRequest, limit: Limit, settings: Settings
+) -> list[Sequenced]:
+    """A reranker reads each pair. An embedding model reads the queries, and then the documents."""
+    (queries, documents), inputs = request.sides(), _inputs(model, limit.field)
+    if model.spec.task == "score":
+        _check_count(len(documents), settings, limit.field)
+        _check_total(sum(map(len, queries)) * len(documents) // len(queries), limit.field)
+        return inputs.pairs(queries, documents, request, limit)
+    _check_count(len(queries) + len(documents), settings, limit.field)
+    refuse_template_options(request)
+    return inputs.singles(queries, request, limit._replace(field="query")) + inputs.singles(documents, request, limit)
 
 
 def _inputs(model: ServedModel, field: str) -> Inputs:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardline.errors import ConfigError
 
-_OLDER_FILES = ("tokenizer.model", "vocab.json")
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
 _TIMEOUT_SECONDS = 300
 _FIX = "Add a tokenizer.json, or pass --skip-tokenizer-init to serve token ids only."
 

@@ -73,6 +73,7 @@ async def test_a_released_embedder_matches_through_the_openai_client():
         assert (await client.models.retrieve("m")).max_model_len == 256
 
 
+@pytest.mark.full
 async def test_a_released_cross_encoder_matches():
     documents = [*DOCUMENTS, LONG_TEXT]
     expected = reference_scores(released(RERANKER), QUERY, documents)
@@ -99,6 +100,23 @@ async def test_encoders_pool_as_their_files_say(tmp_path, model_type, mode, norm
         assert_near(await embed(server, texts, **TRUNCATE), reference_embeddings(tmp_path, texts))
 
 
+@pytest.mark.full
+async def test_an_early_bert_with_only_a_vocabulary_and_tensorflows_names(tmp_path):
+    expected = reference_embeddings(add_modules(save_encoder(tmp_path, "bert"), "mean_tokens"), DOCUMENTS)
+    (tmp_path / "tokenizer.json").unlink()
+    vocabulary = AutoTokenizer.from_pretrained(released(RERANKER, weights=False)).get_vocab()
+    (tmp_path / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)))
+
+    def rename(tensors):
+        for name in list(tensors):
+            older = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            tensors[f"bert.{older}"] = tensors.pop(name)
+
+    edit_tensors(tmp_path, rename)
+    async with pooling(tmp_path) as server:
+        assert_near(await embed(server, DOCUMENTS), expected)
+
+
 async def test_robertas_positions_pass_over_its_padding_token(tmp_path):
     inputs = [[5, 1, 7, 1, 1, 9], [1, 4], [6]]
     model = AutoModel.from_pretrained(save_encoder(tmp_path, "xlm-roberta"))
@@ -108,7 +126,7 @@ async def test_robertas_positions_pass_over_its_padding_token(tmp_path):
         assert server.engine.max_model_len == 128
 
 
-@pytest.mark.parametrize("model_type", ["xlm-roberta", full("bert")])
+@pytest.mark.parametrize("model_type", ["bert", full("xlm-roberta")])
 async def test_pairs_are_truncated_longest_first(tmp_path, model_type):
     save_encoder(tmp_path, model_type, labels=1)
     documents = ["", "cats " * 9, "dogs " * 20, "mice " * 21, "a " * 60]
