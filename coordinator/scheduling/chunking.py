@@ -10,6 +10,7 @@ from shardline.coordinator.scheduling.step_cost import StepCost, StepWork
 
 GAP_SECONDS = 0.042
 _DECODE_MULTIPLE = 2.5  # A step may take this many decode passes, so that prompts get over half of a slow device.
+_FIXED_MULTIPLE = 1.25  # Of the time that a chunk of any size takes, as when it fetches all offloaded experts.
 _SHORT_QUEUE = 4
 _LEAST_SHARE = 16  # Under this fraction of a full step, GEMMs are inefficient.
 # Prompts whose first token would come later than this take full steps, from an allowance that keeps those rare.
@@ -57,9 +58,9 @@ class ChunkSizer:
             self._full_steps -= 1
             return
         # While every step has chunks, the measured time of a decode pass grows stale.
-        added = self.cost.seconds(StepWork(len(plan.entries), 0, plan.decode_keys))
-        added -= self.cost.seconds(StepWork(0, 0, 0))
-        self._limit_seconds = max(self._gap_seconds, _DECODE_MULTIPLE * max(decode_seconds, added))
+        fixed = self.cost.seconds(StepWork(0, 0, 0))
+        decodes = max(decode_seconds, self.cost.seconds(StepWork(len(plan.entries), 0, plan.decode_keys)) - fixed)
+        self._limit_seconds = max(self._gap_seconds, _DECODE_MULTIPLE * decodes, _FIXED_MULTIPLE * fixed)
 
     def fit(self, plan: StepPlan, start: int, wanted: int) -> int:
         """How many of a prompt's `wanted` tokens from position `start` the plan has room for, perhaps none."""

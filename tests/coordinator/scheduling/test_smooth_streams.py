@@ -118,3 +118,11 @@ def test_a_prompt_waits_for_the_prefix_that_another_is_computing():
     shared = prompt(20_000)
     (_, second), sizes = serve([[(0, shared + prompt(9000), 1)], [(0, shared + prompt(10), 1)]])
     assert second.request.cached_tokens == 20_000 // 64 * 64 and sum(sizes) < 29_100
+
+
+def test_chunks_stay_large_where_any_chunk_fetches_all_offloaded_experts():
+    def seconds(decode_keys, chunks, tokens):
+        return 0.34 + 1.2e-5 * tokens if chunks else 0.024
+
+    (_, long), _ = serve_warm([[(0, prompt(100), 600)], [(1, prompt(200_000), 1)]], seconds=seconds)
+    assert long.first < 1.5 * 200_000 / 8192 * seconds(0, [0], 8192)
