@@ -135,7 +135,7 @@ class OffloadedExperts:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             self._ops.fetch_experts(self.cache, None)
-        self._arrival = self._stream.record_event()  # type: ignore[no-untyped-call]
+        self._arrival = self._stream.record_event()
 
 
 def _as_words(stack: Tensor) -> Tensor:

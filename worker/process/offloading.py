@@ -52,8 +52,8 @@ def find_offloading(
         weights = total(spec, lambda each: each.weights_read(scope, 2**20)).bytes(value_bytes, value_bytes)
         if not gpu_bytes or weights < allowance / 2:  # Then it needs no plan.
             return None
-    vendor = "amd" if platform.vendor == "amd" else "nvidia"
-    card = Card(platform.name, platform.capability, gpu_bytes or 0, vendor=vendor)
+    is_amd = platform.vendor == "amd"
+    card = Card(platform.name, platform.capability, gpu_bytes or 0, vendor="amd" if is_amd else "nvidia")
     layout = Layout(settings, spec, card, host_bytes=host.total, allowance=allowance)
     is_wanted = settings.cpu_offload_gb or any(wanted for _, wanted in layout.bytes_to_offload)
     return Offloading(layout, rank, host) if is_wanted else None
