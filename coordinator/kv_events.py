@@ -20,7 +20,7 @@ import zmq
 import zmq.asyncio
 
 from shardline.config.kv_events import KvEvents
-from shardline.coordinator.scheduling.cache.index import CacheIndex
+from shardline.coordinator.scheduling.cache.index import GPU, HOST, CacheIndex, Entry, Medium
 from shardline.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class EventSource:
 
     def __init__(self, index: CacheIndex, block_size: int) -> None:
         self._index, self._block_size = index, block_size
-        self._told: set[bytes] = set()
+        self._told: set[tuple[bytes, Medium]] = set()
         self._secret = secrets.token_bytes(16)  # Or a subscriber could test its guesses at a private prompt.
 
     def hash_of(self, key: bytes) -> int:
@@ -48,7 +48,10 @@ class EventSource:
         return int.from_bytes(blake2b(key, digest_size=8, key=self._secret).digest()) | 1 << 63
 
     def start_over(self) -> list[Event]:
-        self._told, self._index.changed = set(), deque(self._index.entries)
+        self._told = set()
+        self._index.changed = deque(
+            (key, each) for key, entry in self._index.entries.items() for each in entry.replicas
+        )
         return [{"type": "AllBlocksCleared"}]
 
     def take(self) -> list[Event]:
@@ -58,37 +61,45 @@ class EventSource:
         for _ in range(min(_BATCH_BLOCKS, _BATCH_TOKENS // self._block_size)):
             if not changed:
                 break
-            entry = entries.get(key := changed.popleft())
-            if entry is None and key in told:
-                told.remove(key)
-                self._add_removed(events, key)
-            elif entry is not None and key not in told:
-                if entry.parent in entries and entry.parent not in told:  # llm-d drops a block that comes too early.
-                    changed.extendleft((key, entry.parent))
+            key, medium = change = changed.popleft()
+            entry = entries.get(key)
+            if entry is None or medium not in entry.replicas:
+                if change in told:
+                    told.remove(change)
+                    self._add_removed(events, key, medium)
+            elif change not in told:
+                parent = entry.parent
+                # llm-d drops a block that comes before its parent.
+                if parent and parent in entries and (parent, GPU) not in told and (parent, HOST) not in told:
+                    changed.extendleft((change, (parent, next(iter(entries[parent].replicas)))))
                 else:
-                    told.add(key)
-                    self._add_stored(events, key, entry.parent, entry.tokens.tolist() if entry.tokens else [])
+                    told.add(change)
+                    self._add_stored(events, key, medium, entry)
         return events
 
-    def _add_removed(self, events: list[Event], key: bytes) -> None:
-        if not events or events[-1]["type"] != "BlockRemoved":
-            events.append({"type": "BlockRemoved", "block_hashes": [], "medium": self._index.medium})
+    def _add_removed(self, events: list[Event], key: bytes, medium: Medium) -> None:
+        if not _ends_with(events, "BlockRemoved", medium):
+            events.append({"type": "BlockRemoved", "block_hashes": [], "medium": medium})
         events[-1]["block_hashes"].append(self.hash_of(key))
 
-    def _add_stored(self, events: list[Event], key: bytes, parent_key: bytes | None, tokens: list[int]) -> None:
-        parent = self.hash_of(parent_key) if parent_key else None
-        if not events or events[-1]["type"] != "BlockStored" or events[-1]["block_hashes"][-1] != parent:
+    def _add_stored(self, events: list[Event], key: bytes, medium: Medium, entry: Entry) -> None:
+        parent = self.hash_of(entry.parent) if entry.parent else None
+        if not _ends_with(events, "BlockStored", medium) or events[-1]["block_hashes"][-1] != parent:
             event: Event = {"type": "BlockStored", "block_hashes": [], "parent_block_hash": parent, "token_ids": []}
-            shape = {"block_size": self._block_size, "lora_id": None, "medium": self._index.medium, "lora_name": None}
+            shape = {"block_size": self._block_size, "lora_id": None, "medium": medium, "lora_name": None}
             events.append(event | shape)
         events[-1]["block_hashes"].append(self.hash_of(key))
-        events[-1]["token_ids"] += tokens
+        events[-1]["token_ids"] += entry.tokens or ()
+
+
+def _ends_with(events: list[Event], kind: str, medium: Medium) -> bool:
+    return bool(events) and events[-1]["type"] == kind and events[-1]["medium"] == medium
 
 
 class Publisher:
     def __init__(self, config: KvEvents, block_size: int) -> None:
         self._has_changed = asyncio.Event()
-        self.index = CacheIndex("GPU", config.publish_keyed_tokens, self._has_changed.set)
+        self.index = CacheIndex(config.publish_keyed_tokens, self._has_changed.set)
         self.source = EventSource(self.index, block_size)
         self._config, self._topic = config, config.topic.encode(errors="replace")
         self._sent: deque[list[bytes]] = deque(maxlen=config.buffer_steps if config.replay_endpoint else 0)

@@ -9,22 +9,27 @@ import zmq
 class Index:
     def __init__(self):
         self.prefixes = {}  # By hash: all tokens up to the block's end, or None if they or its parent are unknown.
+        self.media = {"GPU": set(), "CPU": set()}
 
     def apply(self, events):
         for event in events:
             if event["type"] == "AllBlocksCleared":
-                self.prefixes.clear()
+                self.prefixes, self.media = {}, {medium: set() for medium in self.media}
                 continue
-            assert event["medium"] == "GPU" and all(2**63 <= each < 2**64 for each in event["block_hashes"])
+            tier = self.media[event["medium"]]
+            assert all(2**63 <= each < 2**64 for each in event["block_hashes"])
             if event["type"] == "BlockRemoved":
                 for each in event["block_hashes"]:
-                    del self.prefixes[each]
+                    tier.remove(each)
+                    if not any(each in other for other in self.media.values()):
+                        del self.prefixes[each]
                 continue
             size, tokens, parent = event["block_size"], event["token_ids"], event["parent_block_hash"]
             assert event["type"] == "BlockStored" and len(tokens) in (0, size * len(event["block_hashes"]))
             before = () if parent is None else self.prefixes.get(parent)
             for count, each in enumerate(event["block_hashes"], 1):
-                assert each not in self.prefixes, "llm-d counts stores, so it would need a second removal"
+                assert each not in tier, "llm-d counts stores, so it would need a second removal"
+                tier.add(each)
                 self.prefixes[each] = (*before, *tokens[: count * size]) if tokens and before is not None else None
 
     def cached_length(self, prompt, block_size):

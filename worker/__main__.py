@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from shardline.contracts.worker import RankOptions
 from shardline.system.process import die_with_parent
-from shardline.v1.worker_pb2 import Holding, LoadProgress, Ready, WorkerMessage
+from shardline.v1.worker_pb2 import Holding, LoadProgress, Ready, Transferred, WorkerMessage
 from shardline.worker.process.link import CoordinatorLink
 
 if TYPE_CHECKING:
     from shardline.worker.process.startup import Startup
+    from shardline.worker.step.host_cache import HostCache
 
 
 def main() -> None:
@@ -34,6 +35,7 @@ def _start(link: CoordinatorLink) -> "Startup":
     # Imported after joining, so that a broken install is reported once, by the coordinator.
     import torch
 
+    from shardline.models.host_cache import default_bytes
     from shardline.worker.device import count_gpus, share_cores
     from shardline.worker.process import joining
     from shardline.worker.process.encoder_startup import startup_for
@@ -69,6 +71,11 @@ def _start(link: CoordinatorLink) -> "Startup":
     group = startup.connect(setup.rendezvous, candidate.listener if hosts_rendezvous else None)
     loaded = startup.load(report_progress)
     candidate.check_unchanged()
+    if loaded.block_bytes:
+        loaded.most_host_bytes = startup.host_budget.left
+        loaded.default_host_bytes = (
+            default_bytes(startup.host_budget, setup.host_ranks) if loaded.device == "cuda" else 0
+        )
     link.send(WorkerMessage(loaded=loaded))
 
     allocate = link.receive().allocate
@@ -99,14 +106,24 @@ def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
     runner = startup.stage or startup.runner
     receive = startup.stage.draining(link.receive) if startup.stage else link.receive
     tracing: Tracing | None = None
+    host: HostCache | None = None
     while True:
         message = None
         with suppress(Empty):
             message = receive(tracing.seconds_left if tracing else None)
         if message and message.HasField("step"):
             pending.put((runner.run(message.step), startup.group.watch()))
+            if host:
+                host.note_step(message.step.id)
             if tracing:
                 tracing.passes += message.step.repeat
+        elif message and message.transfer.host_blocks:
+            host = host or _start_host_cache(link, startup, message.transfer.host_blocks)
+        elif message and message.HasField("transfer") and host:
+            host.submit(message.transfer, after_all=bool(startup.stage and startup.stage.replay(message.transfer)))
+        elif message and message.HasField("resume"):
+            if host:
+                host.drain()
         elif message and message.HasField("compile"):
             startup.runner.matchers.compile(message.compile, lambda done: link.send(WorkerMessage(compiled=done)))
         elif message and message.HasField("load_adapter") and (adapters := startup.runner.adapters):
@@ -117,6 +134,18 @@ def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
         if tracing and not tracing.seconds_left:
             link.send(WorkerMessage(trace=tracing.finish()))
             tracing, link.profiling = None, False
+
+
+def _start_host_cache(link: CoordinatorLink, startup: "Startup", blocks: int) -> "HostCache":
+    from shardline.worker.step.host_cache import HostCache
+
+    def answer(transfer_id: int) -> None:
+        link.send(WorkerMessage(transferred=Transferred(id=transfer_id)))
+
+    host = HostCache(startup.runner.pool.planes, blocks, startup.device, link.spawn, answer)
+    link.host_blocks = lambda: host.pinned_slots
+    link.spawn(lambda: host.grow(startup.host_budget.spare, link.note))
+    return host
 
 
 if __name__ == "__main__":

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 from shardline.config.cache_groups import CacheGroups
 from shardline.config.settings import Settings
+from shardline.coordinator.scheduling.cache.host import HostLimits
 from shardline.errors import ConfigError
 from shardline.models.cache_layout import lay_out_cache
 from shardline.models.defaults import context_length
+from shardline.models.host_cache import HostRoom, count_host_blocks
 from shardline.models.spec import ModelSpec
 from shardline.v1 import worker_pb2
 
@@ -19,6 +21,7 @@ class Capacity:
     num_blocks: int
     max_model_len: int
     groups: CacheGroups = field(default_factory=CacheGroups)
+    host: HostLimits | None = None
 
 
 def check_context(settings: Settings, spec: ModelSpec) -> None:
@@ -71,19 +74,25 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
     widened = groups._replace(windows=tuple(window and window + image for window in groups.windows))
     fitted = widened.longest_context(num_blocks, settings.block_size, spec.max_context)
     _check_pool(settings, fitted, more_memory if num_blocks == tightest.capacity_blocks else _MORE_BLOCKS)
-    return Capacity(num_blocks, settings.max_model_len or fitted, groups)
+    rooms = [HostRoom(rank.block_bytes, rank.most_host_bytes, rank.default_host_bytes) for rank in loaded]
+    host_blocks, block_bytes = count_host_blocks(settings, rooms, num_blocks), sum(rank.block_bytes for rank in loaded)
+    host = HostLimits(host_blocks, block_bytes, settings.kv_offloading_size is not None) if host_blocks else None
+    return Capacity(num_blocks, settings.max_model_len or fitted, groups, host)
 
 
 def describe_memory(settings: Settings, loaded: Sequence[worker_pb2.Loaded], capacity: Capacity) -> str:
     weights, blocks = sum(rank.weight_bytes for rank in loaded), capacity.num_blocks
-    groups, size = capacity.groups, settings.block_size
+    groups, size, on_host = capacity.groups, settings.block_size, ""
+    if host := capacity.host:
+        tokens, gib = groups.kv_tokens(host.blocks, size), host.blocks * host.block_bytes / 2**30
+        on_host = f" Host KV cache: up to {tokens:,} tokens ({gib:.2f} GiB)."
     if not any(rank.block_bytes for rank in loaded):  # An encoder.
         return f"Loaded {weights / 2**30:.2f} GiB of {loaded[0].dtype} weights on {loaded[0].device_name}."
     return (
         f"Loaded {weights / 2**30:.2f} GiB of {loaded[0].dtype} weights on {loaded[0].device_name}. "
         f"KV cache: {groups.kv_tokens(blocks, size):,} tokens in {plural(blocks, 'block')} "
         f"({blocks * sum(rank.block_bytes for rank in loaded) / 2**30:.2f} GiB). {groups.describe_request(size)}"
-    ).rstrip()
+    ).rstrip() + on_host
 
 
 def plural(number: int, noun: str) -> str:

@@ -175,6 +175,7 @@ class Cluster:
             groups=capacity.groups,
             adapter_slots=loaded[0].adapter_slots,
             host_adapters=loaded[0].host_adapters,
+            host=capacity.host,
             stages=settings.pipeline_parallel_size,
         )
         send_compile = partial(gang.send_compile, vocabulary=self._vocabulary)
@@ -187,7 +188,8 @@ class Cluster:
             self.abandon,
             gang.send_load if limits.adapter_slots else None,
         )
-        life.replica = replica
+        life.replica, replica.send_transfer = replica, gang.send_transfer
+        gang.watch_host_cache(replica.record_transfer, replica.record_pinned)
         life.serving_since = time.monotonic()
         gang.start_stepping(partial(self.engine.on_result, replica), partial(self.engine.on_compiled, replica))
         gang.on_adapter_loaded = partial(self.engine.on_adapter_loaded, replica)
@@ -329,7 +331,7 @@ def _describe(life: _Life) -> GangStatus:
     status = GangStatus(life.index, "loading", life.gang.rank_statuses(), done / max(1, total))
     if (replica := life.replica) is None:
         return status
-    stats = replica.scheduler.stats()
+    stats, (host_tokens, host_usage) = replica.scheduler.stats(), replica.host_kv
     return replace(
         status,
         state="draining" if replica.draining else "serving",
@@ -338,4 +340,6 @@ def _describe(life: _Life) -> GangStatus:
         waiting=stats.waiting,
         kv_usage=stats.kv_usage,
         kv_tokens=replica.kv_tokens,
+        host_kv_tokens=host_tokens,
+        host_kv_usage=host_usage,
     )

@@ -18,6 +18,7 @@ from shardline.v1.worker_pb2 import CoordinatorMessage
 
 _TICK_SECONDS = 0.1
 _LONGEST_TICK_SECONDS = 0.5
+_TRANSFER_PATIENCE = 6  # In --worker-timeouts: a load may be as large as the pool, on a link that ranks share.
 _WAKING_SECONDS = 3.0  # After a pause of this process, to read of the streams that ended during it.
 
 
@@ -70,6 +71,12 @@ class Gang:
         self.on_adapter_loaded: Callable[[worker_pb2.AdapterLoaded], None] | None = None
         self._adapter_loads: dict[bytes, dict[Member, str]] = {}  # Likewise, by digest.
         self._has_vocabulary = False
+        self._on_transferred: Callable[[int], None] | None = None
+        self._on_pinned: Callable[[int], None] | None = None
+        self._transfers: dict[
+            int, tuple[int, set[Member]]
+        ] = {}  # By id: the last step before it, and who is to answer.
+        self._transferred_at = 0.0
         self._trace: asyncio.Future[worker_pb2.Trace] | None = None
         self._sent_step_id = self._answered_step_id = 0
         # Leaves out the times when this process stalls, so that no worker is blamed for them.
@@ -135,6 +142,15 @@ class Gang:
         for rank in self._ranks.values():
             rank.heard_at = self._clock
 
+    def watch_host_cache(self, on_transferred: Callable[[int], None], on_pinned: Callable[[int], None]) -> None:
+        """They get the id of a transfer that has ended on all ranks, and the slots that all have pinned."""
+        self._on_transferred, self._on_pinned = on_transferred, on_pinned
+
+    def send_transfer(self, transfer: worker_pb2.Transfer) -> None:
+        if not transfer.host_blocks:
+            self._transfers[transfer.id] = self._sent_step_id, set(self.members)
+        self._broadcast(CoordinatorMessage(transfer=transfer))
+
     def send_step(self, step: worker_pb2.Step) -> None:
         if self._sent_step_id == self._answered_step_id:
             self._progressed_at = self._clock
@@ -176,7 +192,7 @@ class Gang:
     def close(self) -> None:
         """Stop watching and listening. The ranks are told nothing."""
         self._watchdog.cancel()
-        self._on_result = self._on_compiled = self.on_adapter_loaded = None
+        self._on_result = self._on_compiled = self.on_adapter_loaded = self._on_transferred = self._on_pinned = None
         self._end_trace(worker_pb2.Trace(error="the gang is gone."))
 
     def disband(self, refusal: str | None = None) -> None:
@@ -203,6 +219,11 @@ class Gang:
                 if message.heartbeat.progress != rank.heartbeat.progress:
                     self._progressed_at = self._clock
                 rank.heartbeat = message.heartbeat
+                if self._on_pinned:
+                    self._on_pinned(min(each.heartbeat.host_blocks for each in self._ranks.values()))
+                return
+            case "transferred" if message.transferred.id in self._transfers:  # Or it answers an earlier coordinator.
+                self._note_transferred(member, message.transferred.id)
                 return
             case "failure":
                 failure = message.failure
@@ -237,6 +258,22 @@ class Gang:
         if len(errors) == len(self.members) and self.on_adapter_loaded:
             del self._adapter_loads[loaded.digest]
             self.on_adapter_loaded(worker_pb2.AdapterLoaded(digest=loaded.digest, error=max(errors.values())))
+
+    def _note_transferred(self, member: Member, transfer_id: int) -> None:
+        late, self._transferred_at = self._transfers[transfer_id][1], self._clock
+        late.discard(member)
+        if not late and self._on_transferred:
+            del self._transfers[transfer_id]
+            self._on_transferred(transfer_id)
+
+    def _note_stuck_transfer(self) -> None:
+        step_id, late = next(iter(self._transfers.values()), (math.inf, set()))
+        limit = _TRANSFER_PATIENCE * self._deadlines.noticing
+        if step_id > self._answered_step_id or self._trace:
+            self._transferred_at = self._clock
+        elif self._clock - self._transferred_at > limit:
+            message = f"is stuck: a copy of KV blocks to or from host memory has not ended in {limit:.0f} s."
+            self._faults.append(Fault(min(self._ranks[member].index for member in late), Evidence.STALLED, message))
 
     def _end_trace(self, trace: worker_pb2.Trace) -> None:
         if self._trace is not None:
@@ -273,6 +310,7 @@ class Gang:
             if elapsed > self._deadlines.hang_up:
                 self._woke_at = self._clock
             self._note_stalls()
+            self._note_stuck_transfer()
         await asyncio.sleep(self._deadlines.other_faults)
         self.lost.set_result(root_cause(self._faults, [member.hello.name for member in self.members]))
         self._changed.set()

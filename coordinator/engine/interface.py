@@ -83,6 +83,9 @@ class EngineStats:
     preemptions: int = 0
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
+    host_hit_tokens: int = 0  # Those of them that were loaded from the host KV cache.
+    host_stored_bytes: int = 0
+    host_loaded_bytes: int = 0
     steps: int = 0
     busy_seconds: float = 0
     experts_chosen: int = 0  # Distinct ones in each routing, summed.
@@ -112,6 +115,8 @@ class GangStatus:
     waiting: int = 0
     kv_usage: float = 0.0
     kv_tokens: int = 0
+    host_kv_tokens: int = 0  # Of the host KV cache, as far as it has been pinned.
+    host_kv_usage: float = 0.0  # The fraction of that which holds blocks.
 
 
 @dataclass(frozen=True, slots=True)

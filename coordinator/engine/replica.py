@@ -10,6 +10,8 @@ from shardline.v1 import worker_pb2
 
 
 class Replica:
+    send_transfer: Callable[[worker_pb2.Transfer], None]  # To be set at once, if there is a host KV cache.
+
     def __init__(
         self,
         limits: Limits,
@@ -28,13 +30,24 @@ class Replica:
         self.has_finished_a_request = False
         self._send_step, self._send_compile, self._on_bug = send_step, send_compile, on_bug
         self._send_load = send_load
+        self._limits = limits
         self._loop = asyncio.get_running_loop()
         self._due_plan: asyncio.Handle | None = None
         self._is_settling = False
+        if limits.host:
+            self._plan_soon()  # Pinning may start before any request.
 
     @property
     def load(self) -> int:
         return self.scheduler.running + self.scheduler.waiting
+
+    @property
+    def host_kv(self) -> tuple[int, float]:
+        """The tokens that the host KV cache can hold by now, and the fraction of them that it does."""
+        if not (host := self.scheduler.host):
+            return 0, 0.0
+        slots = host.pool.host
+        return self._limits.groups.kv_tokens(slots.size, self._limits.block_size), slots.used / max(1, slots.size)
 
     def add(self, request: Request) -> None:
         # A context that was fitted to memory differs a little from gang to gang.
@@ -71,6 +84,16 @@ class Replica:
         self._plan_soon()
         return self.scheduler.adapters.note_loaded(loaded.digest, failed=bool(loaded.error))
 
+    def record_transfer(self, transfer_id: int) -> None:
+        assert self.scheduler.host
+        self.scheduler.host.record(transfer_id)
+        self._plan_soon()
+
+    def record_pinned(self, blocks: int) -> None:
+        if self.scheduler.host and blocks > self.scheduler.host.pool.host.size:
+            self.scheduler.host.grow(blocks)
+            self._plan_soon()
+
     def _plan(self) -> None:
         if self._due_plan:
             self._due_plan.cancel()
@@ -85,12 +108,15 @@ class Replica:
             for order in self.scheduler.plan_compiles():
                 self._send_compile(order)
             step = self.scheduler.plan()
+            transfers = self.scheduler.host.plan_transfers() if self.scheduler.host else ()
         except Exception as error:  # The loop would only log it, and every request would hang.
             self._on_bug(error)
             return
         if step is not None:
             self._send_step(step)
             self._plan_soon(self.scheduler.gathering_seconds())  # Never now: this step should leave first.
+        for transfer in transfers:
+            self.send_transfer(transfer)
 
     def _plan_soon(self, seconds: float = 0) -> None:
         """Plan on the loop's next turn at the earliest, so that requests which arrive together share a step."""

@@ -235,6 +235,10 @@ def _engine_families(stats: EngineStats) -> Iterator[_Family]:
         ("resumed_requests", "Requests that moved on from a lost or drained gang.", stats.resumed_requests),
     ):
         yield _single(name, "counter", meaning, value)
+    hits = ("gpu", stats.prefix_hit_tokens - stats.host_hit_tokens), ("host", stats.host_hit_tokens)
+    yield _by("tier", "tier_hit_tokens", "counter", "Tokens found in the prefix cache, by where.", hits)
+    copied = ("gpu", stats.host_loaded_bytes), ("host", stats.host_stored_bytes)
+    yield _by("tier", "tier_received_bytes", "counter", "KV copied to a tier from the other.", copied)
 
 
 def _cluster_families(cluster: ClusterStatus) -> Iterator[_Family]:
@@ -247,6 +251,12 @@ def _cluster_families(cluster: ClusterStatus) -> Iterator[_Family]:
         ("gang_requests_waiting", "Requests in a gang's queue.", [(gang.index, gang.waiting) for gang in gangs]),
         ("gang_kv_usage_ratio", "Share of a gang's KV in use.", [(gang.index, gang.kv_usage) for gang in gangs]),
         ("gang_kv_tokens", "The size of a gang's KV cache.", [(gang.index, gang.kv_tokens) for gang in gangs]),
+        ("gang_host_kv_usage_ratio", "How full its host's is.", [(gang.index, gang.host_kv_usage) for gang in gangs]),
+        (
+            "gang_host_kv_tokens",
+            "The size of its host's so far.",
+            [(gang.index, gang.host_kv_tokens) for gang in gangs],
+        ),
         ("gang_loaded_ratio", "Share of its weights loaded.", [(gang.index, gang.loaded_fraction) for gang in gangs]),
     ):
         yield _by("gang", name, "gauge", meaning, values)

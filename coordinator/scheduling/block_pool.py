@@ -15,13 +15,33 @@ class BlockPool:
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
         self.on_uncached: Callable[[bytes], None] | None = None  # Told of each key that can no longer be found.
+        self.notes: dict[int, tuple[int, bytes]] = {}  # By block: what its cache group knows of it besides its key.
 
     def __contains__(self, key: bytes) -> bool:
+        return key in self._block_by_key
+
+    def has_own(self, key: bytes) -> bool:
+        """As `in`, but leaving out any tier behind this one."""
         return key in self._block_by_key
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    @property
+    def unclaimed(self) -> int:
+        """The blocks that count against no client's share."""
+        return self.free
+
+    @property
+    def used(self) -> int:
+        """The blocks that are held or cached."""
+        return self.size - len(self._blank)
+
+    def grow(self, size: int) -> None:
+        self._ref_counts += [0] * (size - self.size)
+        self._blank += reversed(range(self.size, size))
+        self.size = size
 
     def allocate(self) -> int:
         """Hold a free block, evicting a cached one only when no blank one is left."""
@@ -54,7 +74,7 @@ class BlockPool:
         released.update(blocks)
         return sum(released[block] == self._ref_counts[block] for block in blocks)
 
-    def share(self, blocks: Iterable[int]) -> None:
+    def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
             self._ref_counts[block] += 1

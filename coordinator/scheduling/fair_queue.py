@@ -8,7 +8,7 @@ never undone by the next one. Where that cannot be, as with more clients than ro
 import heapq
 from bisect import insort
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -43,7 +43,12 @@ class Victim(NamedTuple):
 class FairQueue:
     """Iterates over the waiting requests. With `global_priority`, priorities outrank shares."""
 
-    def __init__(self, pool: BlockPool, rows: int, step_tokens: int, global_priority: bool) -> None:
+    def __init__(
+        self, pool: BlockPool, rows: int, step_tokens: int, global_priority: bool,
+        choose: Callable[[deque[Request]], Request],
+    ) -> None:  # fmt: skip
+        """`choose` picks the next of one client's waiting requests."""
+        self._choose = choose
         self._pool, self._rows, self._step_tokens, self._global_priority = pool, rows, step_tokens, global_priority
         self._accounts: defaultdict[int, _Account] = defaultdict(_Account)  # Of the clients that have requests here.
         self._length = 0
@@ -69,6 +74,7 @@ class FairQueue:
 
     def remove(self, request: Request) -> None:
         self._accounts[request.client].waiting.remove(request)
+        request.load_id, request.loads, request.loaded_tokens = None, 0, 0
         self._length -= 1
         if self.claimant == request.client:
             self.claimant = None
@@ -81,6 +87,9 @@ class FairQueue:
         self._started_at[request] = length
         self._due[client] = min(max(self._due[client], step), step + _MAX_DEBT_STEPS) + steps
         request.slice_end = length + SLICE_TOKENS + length // _RECOMPUTED_PER_SLICE_TOKEN
+        for earlier in takewhile(lambda each: each is not request, self._accounts[client].waiting):
+            earlier.passed += 1
+        request.passed = 0
         self._accounts[client].running.append(request)
         self.remove(request)
 
@@ -96,17 +105,9 @@ class FairQueue:
         self._forget_if_idle(request.client)
 
     def heads(self) -> list[Request]:
-        """Each client's next request, in the order in which to try them."""
-        heads = [account.waiting[0] for account in self._accounts.values() if account.waiting]
-        if len(heads) < 2:
-            return heads
-        if self._global_priority:
-            most_urgent = min(map(_priority, heads))
-            heads = [head for head in heads if _priority(head) == most_urgent]
-        heads.sort(key=partial(self._rank, self._fair_share()))
-        # Nobody passes a client with nothing running, or small requests could keep its large one out for good.
-        last = next((index for index, head in enumerate(heads) if not self._accounts[head.client].running), len(heads))
-        return heads[: last + 1]
+        """Each client's next request, in the order in which to try them, unless its blocks are being loaded."""
+        heads = [self._choose(account.waiting) for account in self._accounts.values() if account.waiting]
+        return [head for head in (self._order(heads) if len(heads) > 1 else heads) if head.load_id is None]
 
     def victims(self) -> Iterator[Victim]:
         """All running requests, in the order in which to preempt them. Preempt none while iterating."""
@@ -146,6 +147,18 @@ class FairQueue:
             assert account.running == [request for request in running if request.client == client]
             assert account.blocks == len({block for request in account.running for block in request.blocks})
         assert self.claimant is None or self._accounts[self.claimant].waiting
+
+    def _order(self, heads: list[Request]) -> list[Request]:
+        if self._global_priority:
+            most_urgent = min(map(_priority, heads))
+            heads = [head for head in heads if _priority(head) == most_urgent]
+        heads.sort(key=partial(self._rank, self._fair_share()))
+        # Nobody passes a client with nothing running, or small requests could keep its large one out for good.
+        # They may during its load, for which room is kept, unless it has lost that room once already.
+        for index, head in enumerate(heads):
+            if not self._accounts[head.client].running and (head.load_id is None or head.loads > 1):
+                return heads[: index + 1]
+        return heads
 
     def _rank(self, fair_share: float, head: Request) -> tuple[bool, tuple[int, float], float, int]:
         """Sort key: clients within the fair share by their prompt tokens so far, then the rest by their share."""

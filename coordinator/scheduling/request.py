@@ -65,6 +65,10 @@ class Request:
         self.cached_tokens: int | None = None  # Prompt tokens that the cache supplied at first admission.
         self.scheduled_at = 0.0  # Of the first admission, on time.monotonic(). Only metrics read it.
         self.losses = Losses()
+        # While it waits:
+        self.passed = 0  # The later requests of its client that have started.
+        self.load_id: int | None = None  # Of the transfer that is bringing its prefix from the host KV cache.
+        self.loads = self.loaded_tokens = 0
         self.queued_at = self.deadline = 0  # On the clock of prompt_order.py.
 
         # The serial of the plan that added the row. Results of earlier ones belong to a row that was dropped.

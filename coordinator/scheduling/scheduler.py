@@ -18,8 +18,10 @@ from shardline.coordinator.engine.interface import EngineStats
 from shardline.coordinator.scheduling import messages, prompt_order
 from shardline.coordinator.scheduling.adapters import AdapterPool
 from shardline.coordinator.scheduling.block_pool import BlockPool
+from shardline.coordinator.scheduling.cache.host import HostCache, HostLimits
 from shardline.coordinator.scheduling.cache.index import CacheIndex
 from shardline.coordinator.scheduling.cache.manager import CacheManager, Hit
+from shardline.coordinator.scheduling.cache_order import MOST_PASSED, choose_next
 from shardline.coordinator.scheduling.chunking import ChunkSizer, causal_pairs
 from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
@@ -30,6 +32,7 @@ from shardline.coordinator.scheduling.microbatches import Microbatches
 from shardline.coordinator.scheduling.pacing import Pacer
 from shardline.coordinator.scheduling.replies import ReplyLog
 from shardline.coordinator.scheduling.request import NOT_RUNNING, Request, queue_order
+from shardline.coordinator.scheduling.tiered_pool import TieredPool
 from shardline.models.spec import ModelSpec
 from shardline.models.towers import EncoderLimits
 from shardline.v1 import worker_pb2
@@ -50,6 +53,7 @@ class Limits:
     groups: CacheGroups = field(default_factory=CacheGroups)
     adapter_slots: int = 0
     host_adapters: int = 0
+    host: HostLimits | None = None
     stages: int = 1
     pools: bool = False  # A request ends with its prompt.
     whole_prompts: bool = False  # No prompt is chunked.
@@ -58,7 +62,7 @@ class Limits:
     def for_model(self, spec: ModelSpec) -> "Limits":
         limits = replace(self, pools=spec.pooler is not None)
         limits = replace(limits, tower=spec.tower.limits(self.max_step_tokens)) if spec.tower else limits
-        return replace(limits, whole_prompts=True, prefix_caching=False) if spec.encoder else limits
+        return replace(limits, whole_prompts=True, prefix_caching=False, host=None) if spec.encoder else limits
 
 
 class _Admission(NamedTuple):
@@ -70,7 +74,7 @@ class _Admission(NamedTuple):
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._pool = BlockPool(limits.num_blocks)
+        self._pool = (TieredPool if limits.host else BlockPool)(limits.num_blocks)
         self._chunks = ChunkSizer(limits.max_step_tokens, limits.stages)
         self._microbatches = Microbatches(limits.stages, self._chunks.cost) if limits.stages > 1 else None
         self._pacer = self._microbatches or Pacer()
@@ -86,7 +90,9 @@ class Scheduler:
         self._matchers = MatcherPool(2 * limits.max_rows)  # So that a row's next request need not wait for a compile.
         self.adapters = AdapterPool(limits.adapter_slots, limits.host_adapters)
         self._usable_rows = min(limits.max_rows, limits.max_step_tokens)  # Each takes a token of every step.
-        self._waiting = FairQueue(self._pool, self._usable_rows, limits.max_step_tokens, limits.global_priority)
+        self._waiting = FairQueue(
+            self._pool, self._usable_rows, limits.max_step_tokens, limits.global_priority, self._choose_next
+        )
         self._cache = CacheManager(
             self._pool, limits.groups, limits.block_size, lookahead, limits.prefix_caching, self._waiting.charge
         )
@@ -98,6 +104,9 @@ class Scheduler:
         self._in_flight: deque[StepPlan] = deque()
         self._planned_steps = 0
         self._totals = EngineStats()
+        self.host: HostCache | None = None  # Its transfers are sent after each `plan`'s step.
+        if limits.host and isinstance(self._pool, TieredPool):
+            self.host = HostCache(self._pool, self._cache, limits.host, self._totals)
 
     @property
     def waiting(self) -> int:
@@ -223,6 +232,8 @@ class Scheduler:
             return self.plan() if self._microbatches and was_preempted else None
         self._planned_steps += 1
         self._in_flight.append(plan)
+        if self.host:
+            self.host.pool.step = plan.id
         if self._gate and not plan.prefill_counts:
             self._drafts_in_flight += plan.most_drafts
             self._gate.note_plan(plan)
@@ -288,7 +299,7 @@ class Scheduler:
 
     def check(self) -> None:
         """Assert that every row and block is accounted for."""
-        self._cache.check(self._running)
+        self._cache.check(self._running, self.host.check(list(self._waiting)) if self.host else ())
         rows = [request.row for request in self._running]
         assert sorted(rows + self._free_rows) == list(range(self._limits.max_rows))
         assert self._prefilling == list(filter(_is_prefilling, self._running))
@@ -351,6 +362,8 @@ class Scheduler:
         self._drop(request)
         self._waiting.add(request)
         self._totals.preemptions += 1
+        if self.host:
+            self.host.note_preemption()
 
     def _plan_prompts(self, plan: StepPlan, may_admit: bool) -> None:
         """Fill the rest of the step with prompt chunks."""
@@ -361,6 +374,9 @@ class Scheduler:
             most = min(most, plan.token_count + self._microbatches.prompt_tokens(plan, self._backlog()))
         while plan.token_count < most:
             admission = self._next_prompt() if may_admit and self._waiting else None
+            if admission and self.host and self.host.must_load(admission.hit):
+                self.host.load(admission.request, admission.hit)
+                continue
             if admission:
                 request, start = admission.request, admission.hit.tokens
             elif self._prefilling:
@@ -406,7 +422,7 @@ class Scheduler:
         self._cache.publish_chunks()
         if hits := self._hits_if_uncontended():
             first = prompt_order.most_urgent(hits, self._prefilling, self._limits.block_size)
-            admission = _Admission(first, hits[first], []) if first else None
+            admission = _Admission(first, hits[first], []) if first and not self._must_wait(hits[first]) else None
         else:
             admission = None if self._prefilling else self._next_admission()
         # Victims are in this step, so a later plan preempts them.
@@ -414,29 +430,44 @@ class Scheduler:
 
     def _hits_if_uncontended(self) -> dict[Request, Hit]:
         """Those of all waiting requests, if none has a priority over another and none could take another's room."""
-        if len(self._waiting) > min(prompt_order.MOST_REORDERED, self._usable_rows - len(self._running)):
+        running, free = self._room()
+        if len(self._waiting) > min(prompt_order.MOST_REORDERED, self._usable_rows - running):
             return {}
         requests = [*self._prefilling, *self._waiting]
         if self._limits.pools or len(requests) < 2 or len({request.sampling.priority for request in requests}) > 1:
             return {}
-        hits = {request: self._cache.find(request) for request in self._waiting}
-        return hits if sum(hit.needed for hit in hits.values()) + self._watermark <= self._pool.free else {}
+        if any(request.passed >= MOST_PASSED for request in requests):
+            return {}
+        hits = {request: self._cache.find(request) for request in self._waiting if request.load_id is None}
+        return hits if sum(hit.needed for hit in hits.values()) + self._watermark <= free else {}
 
     def _next_admission(self) -> _Admission | None:
         for request in self._waiting.heads():
             if admission := self._find_room(request, self._waiting.may_claim(request)):
-                return admission
+                return admission if admission.victims or not self._must_wait(admission.hit) else None
         return None
+
+    def _choose_next(self, waiting: deque[Request]) -> Request:
+        return choose_next(self._cache, waiting)
+
+    def _room(self) -> tuple[int, int]:
+        """The rows that are taken and the blocks that are free, once the requests that await loads have started."""
+        rows, blocks = self.host.reserved() if self.host else (0, 0)
+        return len(self._running) + rows, self._pool.free - blocks
+
+    def _must_wait(self, hit: Hit) -> bool:
+        """Whether the blocks that starting would evict are still on their way to the host."""
+        return bool(self.host and self.host.must_wait(hit))
 
     def _find_room(self, request: Request, may_preempt: bool = False) -> _Admission | None:
         """How the request could start, or None if it has to wait."""
-        running, free = len(self._running), self._pool.free
-        if running == self._usable_rows and not may_preempt:
+        running, free = self._room()
+        if running >= self._usable_rows and not may_preempt:
             return None
         hit = self._cache.find(request)
         victims: list[Request] = []
         candidates = self._waiting.victims_for(request, hit.needed) if may_preempt else iter(())
-        while running == self._usable_rows or hit.needed + (self._watermark if running else 0) > free:
+        while running >= self._usable_rows or hit.needed + (self._watermark if running else 0) > free:
             if (victim := next(candidates, None)) is None:
                 return None
             victims.append(victim.request)
@@ -448,6 +479,8 @@ class Scheduler:
         request.row = self._free_rows.pop()
         request.added_in_step = plan.serial
         request.computed, request.deadline = hit.tokens, prompt_order.deadline(request, hit)
+        if self.host:
+            self.host.note_start(request)
         self._waiting.start(request, plan.id)
         plan.new_rows.append(messages.encode_new_row(request))
         self._cache.start(plan, request, hit)

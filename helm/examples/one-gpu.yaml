@@ -4,4 +4,4 @@ cache:
   size: 50Gi
 worker:
   resources:
-    requests: {cpu: 4, memory: 16Gi}
+    requests: {cpu: 4, memory: 16Gi} # More memory gives a larger host KV cache.

@@ -89,6 +89,7 @@ coordinator:
   priorityClassName: ""
 
 worker:
+  # The host KV cache takes under half of the memory requested here. Without a request or a limit, there is none.
   resources: {} # The GPUs are added to these. Name any other device here, such as rdma/hca.
   securityContext: {}
   labels: {}

@@ -81,9 +81,10 @@ _REFUSED = {
         "nnodes=1 node-rank=0 headless data-parallel-size-local= data-parallel-rank= data-parallel-start-rank=0 "
         "data-parallel-hybrid-lb data-parallel-external-lb"
     ),
-    "The KV cache stays on the GPUs. `shardline plan` says what would fit.": (
-        "kv-offloading-size=0,0.0 kv-offloading-backend=native kv-transfer-config= enable-sleep-mode"
+    "KV goes only to the workers' own host memory, which --kv-offloading-size sizes.": (
+        "kv-offloading-backend=native kv-transfer-config="
     ),
+    "Workers keep their GPUs for as long as they run. Leave it out.": "enable-sleep-mode",
     "Size the KV cache with --gpu-memory-utilization or --num-gpu-blocks-override.": "kv-cache-memory-bytes=",
     "An FP8 KV cache takes no measured scales. Leave it out.": "calculate-kv-scales",
     "Put the tokenizer and config.json in the model's folder, in the Hugging Face format.": (

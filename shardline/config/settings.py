@@ -275,6 +275,17 @@ class Settings:
         int | None, _scheduling("KV blocks to allocate, in place of all that fit.", least=1, workers=True)
     ] = None
     enable_prefix_caching: Annotated[bool, _scheduling("Reuse the KV of prompts that start alike.")] = True
+    kv_offloading_size: Annotated[
+        float | None,
+        _scheduling(
+            "GiB of host memory for a replica's evicted KV, over all its workers; 0 for none. "
+            "By default on GPUs, up to half of what the host can spare.",
+            metavar="GIB",
+            least=0,
+            most=2**20,
+            workers=True,
+        ),
+    ] = None
     kv_events_config: Annotated[
         dict[str, Any],
         _scheduling("Tell a gateway which prefixes are cached.", parse=values.object_like(KV_EVENTS_EXAMPLE)),
@@ -328,6 +339,8 @@ class Settings:
         lora.adapter_sources(self.lora_modules, self.model_names)
         if (self.max_cpu_loras or math.inf) < (self.max_loras or 0):
             raise ConfigError(f"--max-cpu-loras is {self.max_cpu_loras}; it must be at least --max-loras.")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ConfigError("--kv-offloading-size extends the prefix cache. Leave out --no-enable-prefix-caching.")
         if self.block_size not in BLOCK_SIZES:
             raise ConfigError(f"--block-size is {self.block_size}; it must be one of {BLOCK_SIZES}.")
         if (speculation := self.speculation) and (self.max_num_batched_tokens or math.inf) < speculation.width:

@@ -1,14 +1,17 @@
 """A whole plan, as data and as text."""
 
+import sys
 from dataclasses import dataclass
 from itertools import groupby
 
 from shardline.models.context_parallel import most_cache_ranks
+from shardline.models.host_cache import HostRoom, count_host_blocks, default_bytes
 from shardline.planning.advice import Remedy, find_remedies, replan, shortfall, suggest_4_bits, suggest_host
 from shardline.planning.cards import GIB, GPUS_IN_A_HOST
 from shardline.planning.kernels import predict_kernels
 from shardline.planning.memory import Layout, RankMemory
 from shardline.planning.speed import Speed, find_as_fast, find_speeds, link_of
+from shardline.system.host_memory import HostBudget
 
 _WORKLOADS = {"chat": "One chat", "prefill": "A prompt of 8,192", "batch64": "64 requests at once"}
 
@@ -31,6 +34,7 @@ class Plan:
     remedies: list[Remedy]
     ranks: list[RankMemory]
     kv_tokens: int  # Of one replica.
+    host_kv_tokens: int  # Likewise, in host memory.
     longest_context: int
     kernels: dict[str, str]
     collectives: dict[str, str]
@@ -57,6 +61,7 @@ def make_plan(layout: Layout, gpus: int) -> Plan:
         remedies=[] if fits else find_remedies(layout, gpus),
         ranks=layout.ranks,
         kv_tokens=layout.kv_tokens,
+        host_kv_tokens=_host_kv_tokens(layout) if fits else 0,
         longest_context=layout.longest_context,
         kernels=kernels,
         collectives=_collectives(layout, any(not name.startswith("reference") for name in kernels.values())),
@@ -74,12 +79,25 @@ def format_plan(plan: Plan) -> str:
         each = " in each replica" * (plan.data_parallel_size > 1)
         cache = f"KV cache: {plan.kv_tokens:,} tokens{each}" if plan.kv_tokens else "An encoder has no KV cache"
         sections[-1].append(f"{cache}. Longest context: {plan.longest_context:,}.")
+        if plan.host_kv_tokens:
+            sections[-1].append(f"Host KV cache: up to {plan.host_kv_tokens:,} tokens more{each}.")
         versions = {name: [op for op in plan.kernels if plan.kernels[op] == name] for name in plan.kernels.values()}
         sections.append(["Kernels", *(f"  {name}: {', '.join(ops)}" for name, ops in versions.items())])
         if plan.collectives:
             sections.append(["Collectives", *(f"  {op}: {choice}" for op, choice in plan.collectives.items())])
         sections += [_speed_table(plan), [f"Note: {note}" for note in plan.notes]]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _host_kv_tokens(layout: Layout) -> int:
+    """If the host's memory is unknown, only a size that was asked for counts."""
+    rooms = []
+    for shard, rank in zip(layout.shards, layout.ranks, strict=True):
+        budget = HostBudget(layout.host.ranks, layout.host_bytes)
+        budget.taken = rank.pinned
+        most = budget.left if layout.host_bytes else sys.maxsize
+        rooms.append(HostRoom(0 if layout.spec.encoder else layout.block_bytes(shard), most, default_bytes(budget)))
+    return layout.groups.kv_tokens(count_host_blocks(layout.settings, rooms, layout.blocks), layout.settings.block_size)
 
 
 def _memory_table(plan: Plan) -> list[str]:

@@ -33,13 +33,16 @@ def render(now: Snapshot, earlier: Snapshot | None, problem: str | None = None) 
 
 
 def _gangs(now: Snapshot) -> Table:
-    table = _table(("Gang", "State"), ("Running", "Waiting", "KV used", "KV tokens"))
+    has_host = any(gang.get("host_kv_tokens") for gang in now["gangs"])
+    on_host = ("Host used", "Host tokens") * has_host
+    table = _table(("Gang", "State"), ("Running", "Waiting", "KV used", "KV tokens", *on_host))
     for gang in now["gangs"]:
         state = _state(gang["state"])
         if gang["state"] == "loading":
             state.append(f" {gang['loaded_fraction']:.0%}")
         numbers = f"{gang['running']:,}", f"{gang['waiting']:,}", f"{gang['kv_usage']:.0%}", f"{gang['kv_tokens']:,}"
-        table.add_row(_text(gang["index"]), state, *numbers)
+        host = (f"{gang['host_kv_usage']:.0%}", f"{gang['host_kv_tokens']:,}") if has_host else ()
+        table.add_row(_text(gang["index"]), state, *numbers, *host)
     return table
 
 

@@ -29,7 +29,7 @@ class FoundResponse(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., conversation: _Optional[bytes] = ..., expired: _Optional[bool] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled", "pong", "adapter_loaded")
+    __slots__ = ("hello", "load_progress", "loaded", "ready", "result", "heartbeat", "failure", "prepared", "leave", "trace", "compiled", "pong", "adapter_loaded", "transferred")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class WorkerMessage(_message.Message):
     COMPILED_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LOADED_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERRED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load_progress: LoadProgress
     loaded: Loaded
@@ -56,10 +57,11 @@ class WorkerMessage(_message.Message):
     compiled: Compiled
     pong: Pong
     adapter_loaded: AdapterLoaded
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ..., adapter_loaded: _Optional[_Union[AdapterLoaded, _Mapping]] = ...) -> None: ...
+    transferred: Transferred
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load_progress: _Optional[_Union[LoadProgress, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., pong: _Optional[_Union[Pong, _Mapping]] = ..., adapter_loaded: _Optional[_Union[AdapterLoaded, _Mapping]] = ..., transferred: _Optional[_Union[Transferred, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer", "compile", "ping", "load_adapter")
+    __slots__ = ("setup", "allocate", "step", "welcome", "model", "resume", "dismiss", "profile", "peer", "compile", "ping", "load_adapter", "transfer")
     SETUP_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +74,7 @@ class CoordinatorMessage(_message.Message):
     COMPILE_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     LOAD_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     setup: Setup
     allocate: Allocate
     step: Step
@@ -84,7 +87,8 @@ class CoordinatorMessage(_message.Message):
     compile: Compile
     ping: Ping
     load_adapter: LoadAdapter
-    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., load_adapter: _Optional[_Union[LoadAdapter, _Mapping]] = ...) -> None: ...
+    transfer: Transfer
+    def __init__(self, setup: _Optional[_Union[Setup, _Mapping]] = ..., allocate: _Optional[_Union[Allocate, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., dismiss: _Optional[_Union[Dismiss, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., peer: _Optional[_Union[Peer, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., load_adapter: _Optional[_Union[LoadAdapter, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "supervisor", "slot", "slots", "pid", "label", "holding")
@@ -217,7 +221,7 @@ class LoadProgress(_message.Message):
     def __init__(self, loaded_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class Loaded(_message.Message):
-    __slots__ = ("capacity_blocks", "block_bytes", "weight_bytes", "device", "device_name", "dtype", "max_step_tokens", "windows", "state_blocks", "adapter_slots", "host_adapters")
+    __slots__ = ("capacity_blocks", "block_bytes", "weight_bytes", "device", "device_name", "dtype", "max_step_tokens", "windows", "state_blocks", "adapter_slots", "host_adapters", "most_host_bytes", "default_host_bytes")
     CAPACITY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +233,8 @@ class Loaded(_message.Message):
     STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
     HOST_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MOST_HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     capacity_blocks: int
     block_bytes: int
     weight_bytes: int
@@ -240,7 +246,9 @@ class Loaded(_message.Message):
     state_blocks: int
     adapter_slots: int
     host_adapters: int
-    def __init__(self, capacity_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., windows: _Optional[_Iterable[int]] = ..., state_blocks: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., host_adapters: _Optional[int] = ...) -> None: ...
+    most_host_bytes: int
+    default_host_bytes: int
+    def __init__(self, capacity_blocks: _Optional[int] = ..., block_bytes: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., windows: _Optional[_Iterable[int]] = ..., state_blocks: _Optional[int] = ..., adapter_slots: _Optional[int] = ..., host_adapters: _Optional[int] = ..., most_host_bytes: _Optional[int] = ..., default_host_bytes: _Optional[int] = ...) -> None: ...
 
 class Allocate(_message.Message):
     __slots__ = ("num_blocks",)
@@ -369,6 +377,28 @@ class Compile(_message.Message):
     step_max_items: int
     dropped_slots: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, slot: _Optional[int] = ..., grammar: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., step_max_items: _Optional[int] = ..., dropped_slots: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("id", "to_host", "blocks", "slots", "after_step", "host_blocks")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TO_HOST_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_STEP_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    to_host: bool
+    blocks: bytes
+    slots: bytes
+    after_step: int
+    host_blocks: int
+    def __init__(self, id: _Optional[int] = ..., to_host: _Optional[bool] = ..., blocks: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., after_step: _Optional[int] = ..., host_blocks: _Optional[int] = ...) -> None: ...
+
+class Transferred(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "size", "eos_token_ids")
@@ -505,14 +535,16 @@ class StepResult(_message.Message):
     def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprob_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., busy_seconds: _Optional[float] = ..., experts_chosen: _Optional[int] = ..., expert_routings: _Optional[int] = ..., prompt_logprob_ids: _Optional[bytes] = ..., prompt_logprobs: _Optional[bytes] = ..., grammar_failures: _Optional[_Mapping[int, str]] = ..., pooled: _Optional[bytes] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("finished_step_id", "busy_seconds", "progress")
+    __slots__ = ("finished_step_id", "busy_seconds", "progress", "host_blocks")
     FINISHED_STEP_ID_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     finished_step_id: int
     busy_seconds: float
     progress: int
-    def __init__(self, finished_step_id: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., progress: _Optional[int] = ...) -> None: ...
+    host_blocks: int
+    def __init__(self, finished_step_id: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., progress: _Optional[int] = ..., host_blocks: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("message", "traceback", "secondary")

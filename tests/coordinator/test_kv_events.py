@@ -40,7 +40,7 @@ TOPIC = "kv@10.0.0.1:8000@m"
     ids=["paged", "hybrid", "mixed", "windows"],
 )
 def test_the_events_give_exactly_the_blocks_in_two_pools(groups, tables, speculation):
-    rng, index, follower = random.Random(0), CacheIndex("GPU", False, lambda: None), Index()
+    rng, index, follower = random.Random(0), CacheIndex(False, lambda: None), Index()
     source, prefixes, removed = EventSource(index, BLOCK), {}, 0
     suffixes = [table.to_bytes(2) for table in tables] if len(groups.windows) > 1 else [b""]
 
@@ -74,7 +74,7 @@ def test_the_events_give_exactly_the_blocks_in_two_pools(groups, tables, specula
 
 
 def test_a_parent_that_was_cached_again_is_still_sent_before_its_child():
-    index, rig, follower = CacheIndex("GPU", False, lambda: None), Rig(CacheGroups()), Index()
+    index, rig, follower = CacheIndex(False, lambda: None), Rig(CacheGroups()), Index()
     rig.scheduler.report_cache_to(index)
     rig.run(text(4 * BLOCK + 1))
     rig.scheduler._pool.forget([next(iter(index.entries))])

@@ -249,6 +249,8 @@ class Container:
             return self._translate(variable["value"])
         if entry := variable["valueFrom"].get("secretKeyRef"):
             return self._node.secret(entry["name"])[entry["key"]]
+        if "resourceFieldRef" in variable["valueFrom"]:
+            return "0"
         fields = {f"metadata.labels['{name}']": value for name, value in metadata["labels"].items()}
         fields |= {"metadata.name": metadata["name"], "status.podIP": "127.0.0.1"}
         return fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]

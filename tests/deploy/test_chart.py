@@ -8,6 +8,7 @@ import yaml
 from shardline.cli.command_line import parse_command
 from shardline.cli.serve import coordinator
 from shardline.contracts.rpc import MAX_REQUEST_BYTES
+from shardline.models.host_cache import REQUEST_VARIABLE
 from tests.deploy.chart import CHART, EVERYTHING, EXAMPLES, ROOT, SHARED, expand, helm, pod_spec, render
 
 SCALED = {"serviceMonitor": {"enabled": True}, "autoscaling": {"enabled": True, "prometheusUrl": "http://p"}}
@@ -148,6 +149,16 @@ def test_kv_events_name_the_pod_and_reach_only_their_subscribers(replicas):
     assert {"ports": ports, "from": pickers} in objects["NetworkPolicy", "llm-coordinator"]["spec"]["ingress"]
     assert "kvEvents.subscribers" in refusal(kvEvents={"enabled": True})
     assert coordinator_settings(render(model="a/b")).kv_events is None
+
+
+def test_workers_are_told_their_memory_request():
+    (worker,) = pod_spec(render(model="m")["StatefulSet", "llm-worker-0"])["containers"]
+    (source,) = (each["valueFrom"] for each in worker["env"] if each["name"] == REQUEST_VARIABLE)
+    assert source["resourceFieldRef"] == {
+        "containerName": worker["name"],
+        "resource": "requests.memory",
+        "divisor": "1",
+    }
 
 
 def test_an_empty_key_secret_differs_from_no_keys():

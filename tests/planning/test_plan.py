@@ -264,3 +264,20 @@ def test_ranks_that_share_a_card_share_its_memory(monkeypatch, four_l40s):
     check_fit(Settings("", tensor_parallel_size=2), parse_model_spec(QWEN3_MOE | BLOCK_FP8))
     with pytest.raises(ConfigError, match="does not fit"):
         check_fit(Settings("", tensor_parallel_size=2), parse_model_spec(QWEN3_MOE))
+
+
+def test_the_host_kv_cache_follows_the_host_s_memory_or_the_flag(plan, run, monkeypatch):
+    def gib(*flags):
+        planned = plan(LLAMA_70B, "--gpus", "4xH100", *flags)
+        return round(planned["host_kv_tokens"] * sum(rank["kv_per_token"] for rank in planned["ranks"]) / 2**30)
+
+    assert [gib(), gib("--host-memory", "240GiB"), gib("--kv-offloading-size", 70)] == [0, 102, 70]
+    assert gib("--host-memory", "240GiB", "--kv-offloading-size", 0) == 0
+    huge = plan(LLAMA_70B, "--gpus", "4xH100", "--host-memory", "8TB")
+    assert huge["host_kv_tokens"] == 4 * huge["kv_tokens"]
+    for size, fix in (300, "Use 203.9 or less"), (0.001, "less than one block"):
+        refused = run(LLAMA_70B, "--gpus", "4xH100", "--host-memory", "240GiB", "--kv-offloading-size", size)
+        assert fix in str(refused.exception)
+    for request, expected in (80 * 2**30, 30), (0, 0):
+        monkeypatch.setenv("SHARDLINE_MEMORY_REQUEST", str(request))
+        assert gib("--host-memory", "240GiB") == expected

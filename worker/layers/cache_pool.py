@@ -1,6 +1,7 @@
 """A rank's pool of blocks, and each layer's view of it."""
 
-from typing import Protocol, runtime_checkable
+from collections import Counter
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -40,9 +41,11 @@ class CachePool:
         self.records = torch.zeros(len(self._recurrent), verified_tokens, record_width, device=self._device)
         self.block_bytes = self._own.block_bytes
         self.caches: list[Cache] = []  # Each layer's, then the MTP head's or the draft model's.
+        self.planes: list[Tensor] = []  # All of the pool's bytes, each as [pages of a block, blocks, bytes of a page].
 
     def allocate(self, blocks: int) -> None:
         self.caches.clear()
+        self.planes = []
         shape = (blocks, self.block_bytes * self.layout.shared)
         self.memory = torch.empty(shape, dtype=torch.uint8, device=self._device)
         for index, mixer in enumerate(self._mixers):
@@ -54,7 +57,11 @@ class CachePool:
                 keys, values = map(self._view, (cache.keys, cache.values), self._own.offsets[index])
                 self.caches.append(cache._replace(keys=keys, values=values))
             else:
-                self.caches.append(mixer.new_cache(blocks, self._block_size))
+                self.caches.append(mixer.new_cache(0, self._block_size))
+        if self.layout.shared:
+            self.planes = [self.memory[None]]
+        else:
+            self._allocate_planes(blocks)
 
     def copy(self, pairs: Tensor) -> None:
         self._ops.copy_blocks(self.memory.view(torch.int32), pairs)
@@ -62,6 +69,19 @@ class CachePool:
     def replay(self, table: RowTable, entries: Entries, drawn: Tensor) -> None:
         if self._recurrent:
             self._recurrent[0].replay(self._state_cache(0)._replace(records=self.records), table, entries, drawn)
+
+    def _allocate_planes(self, blocks: int) -> None:
+        """Pages of one size lie in one tensor, so that a strided copy takes a block's from all layers."""
+        sizes = Counter(_page_bytes(pages) for cache in self.caches for pages in cache[:2])
+        planes = {size: self.memory.new_empty(count, blocks, size) for size, count in sizes.items()}
+        unused = {size: iter(plane) for size, plane in planes.items()}
+
+        def place(like: Tensor) -> Tensor:
+            shape, size = (blocks, *like.shape[1:]), _page_bytes(like)
+            return next(unused[size]).view(like.dtype).view(shape) if size else like.new_empty(shape)
+
+        self.caches[:] = [type(cache)(*map(place, cache[:2]), *cache[2:]) for cache in self.caches]  # type: ignore[arg-type]
+        self.planes = [plane for size, plane in planes.items() if size]
 
     def _state_cache(self, layer: int) -> StateCache:
         state, memory = self._own.state, self.memory.view(torch.float32)
@@ -73,3 +93,7 @@ class CachePool:
         memory, (_, *page) = self.memory.view(like.dtype), like.shape
         strides = (memory.shape[1], page[1] * page[2], page[2], 1)
         return memory.as_strided((len(memory), *page), strides, offset // like.itemsize)
+
+
+def _page_bytes(pages: Any) -> int:
+    return int(pages.shape[1:].numel() * pages.itemsize)

@@ -43,6 +43,7 @@ class CoordinatorLink:
     def __init__(self, options: contract.RankOptions, slot: int) -> None:
         self.options, self.slot = options, slot
         self.progress: Callable[[], int] = lambda: 0
+        self.host_blocks: Callable[[], int] = lambda: 0
         self.profiling = False
         self._finished_step_id, self._busy_seconds = 0, 0.0
         self._recent_steps: deque[pb.Step] = deque(maxlen=_KEPT_STEPS)
@@ -215,6 +216,7 @@ class CoordinatorLink:
             case "resume":
                 self._exit_after(None)
                 self.note("Rejoined the coordinator, with the weights still loaded.")
+                self._inbox.put(message)
             case "dismiss":
                 self._exit()
             case _:
@@ -277,6 +279,7 @@ class CoordinatorLink:
             beat = pb.Heartbeat(
                 finished_step_id=self._finished_step_id, busy_seconds=self._busy_seconds, progress=self.progress()
             )
+            beat.host_blocks = self.host_blocks()
             self.send(WorkerMessage(heartbeat=beat))
             if self._holding and not self.options.belongs_to_serve:
                 # Far from its coordinator, a rank that is stuck holding the GIL can only be ended from C.

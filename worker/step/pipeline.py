@@ -18,7 +18,7 @@ from torch import Tensor
 
 from shardline.contracts.sampling import NO_TOKEN
 from shardline.kernels.layouts import Entries
-from shardline.v1.worker_pb2 import Scoring, Step
+from shardline.v1.worker_pb2 import Scoring, Step, Transfer
 from shardline.worker.collectives.ring import Ring
 from shardline.worker.layers.boundary import Boundary
 from shardline.worker.layers.context import BuildContext
@@ -55,6 +55,7 @@ class PipelineStage:
         self._feedback, self._unsettled = Feedback(table, runner.width), deque[_Unsettled]()
         self._unread = np.zeros(len(table.length), np.int64)  # Each row's given tokens that no step has computed yet.
         self._steps = 0  # Unlike their ids, this count outlives a coordinator.
+        self._earlier_steps = 0  # Those of earlier coordinators.
         self._inbox: list[Tensor] = []
         self._outbox: list[tuple[Tensor, Tensor]] = []  # Each with a copy to send from, while the next step fills it.
         self._records: Tensor | None = None
@@ -77,9 +78,8 @@ class PipelineStage:
         assert step.repeat == 1
         runner, ring = self._runner, self._ring
         self._steps += 1
-        awaited = self._steps - step.id + step.awaited_step_id
-        while self._unsettled and self._unsettled[0].number <= awaited:
-            self._settle(self._unsettled.popleft())
+        self._earlier_steps = self._steps - step.id
+        self._settle_through(awaited := self._earlier_steps + step.awaited_step_id)
         rows = np.frombuffer(step.rows, np.int32)
         counts = np.frombuffer(step.token_counts, np.int32) if step.token_counts else np.ones_like(rows)
         draws, tokens = self._note_rows(step, rows, counts), int(counts.sum()) * (runner.width if step.speculate else 1)
@@ -101,6 +101,12 @@ class PipelineStage:
         if step.speculate and self._records is not None:
             self._records[:, entries.rows] = runner.pool.records[:, :tokens].unflatten(1, (-1, runner.width))
         return result
+
+    def replay(self, transfer: Transfer) -> bool:
+        """Launch the writes of recurrent states that the transfer's steps still owe. Returns whether any can."""
+        if replays := bool(self._runner.pool.layout.groups.state_blocks) and self._runner.width > 1:
+            self._settle_through(self._earlier_steps + transfer.after_step)
+        return replays
 
     def draining(self, receive: Callable[[float | None], _Message]) -> Callable[[float | None], _Message]:
         """Wraps the wait for the coordinator, so that the last stage's sends end even if no step awaits them."""
@@ -128,6 +134,10 @@ class PipelineStage:
         if unsettled.message is None:
             unsettled.message = self._ring.receive(self._feedback.empty(len(unsettled.rows)))
         return unsettled.message
+
+    def _settle_through(self, number: int) -> None:
+        while self._unsettled and self._unsettled[0].number <= number:
+            self._settle(self._unsettled.popleft())
 
     def _settle(self, unsettled: _Unsettled) -> None:
         message = self._receive_feedback(unsettled)

@@ -1,17 +1,19 @@
 """All of a model's cache groups as one cache: a hit is the longest prefix that every group can serve."""
 
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from functools import partial
+from itertools import chain, cycle
 from typing import NamedTuple
 
 from shardline.config.cache_groups import CacheGroups
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.cache.group import Found, Group
-from shardline.coordinator.scheduling.cache.index import CacheIndex
+from shardline.coordinator.scheduling.cache.index import GPU, HOST, CacheIndex, Medium, ReplicaIndex
 from shardline.coordinator.scheduling.cache.paged import Paged, Windowed
 from shardline.coordinator.scheduling.cache.recurrent import Recurrent
 from shardline.coordinator.scheduling.messages import StepPlan
 from shardline.coordinator.scheduling.request import Request
+from shardline.coordinator.scheduling.tiered_pool import TieredPool
 
 # A prompt ends by opening the reply, often with `<think>`, and many templates write that otherwise in the next turn.
 _UNSTABLE_TOKENS = 16
@@ -22,6 +24,10 @@ class Hit(NamedTuple):
     found: dict[Group, Found]
     parting: int  # Where the request parts from those cached, as far as the whole context's blocks show.
     needed: int  # The free blocks that starting from it takes.
+
+    @property
+    def blocks(self) -> list[int]:
+        return [block for found in self.found.values() for block in chain(found.shared, found.copied)]
 
 
 class CacheManager:
@@ -39,6 +45,11 @@ class CacheManager:
         self._windowed = [group for group in self._paged if isinstance(group, Windowed)]
         self._recurrent = Recurrent(*common, groups.state_blocks, self._paged) if groups.state_blocks else None
         self._groups: list[Group] = [*self._paged, *filter(None, [self._recurrent])]
+        self._tiers: dict[Medium, BlockPool] = {
+            GPU: pool,
+            **({HOST: pool.host} if isinstance(pool, TieredPool) else {}),
+        }
+        self._index: ReplicaIndex | None = None
         # Of the last step planned:
         self._chunks: list[Request] = []
         self._unpublished: list[tuple[Request, Found | None]] = []  # Its chunks and their snapshots.
@@ -48,7 +59,25 @@ class CacheManager:
     def report_to(self, index: CacheIndex | None) -> None:
         """Routers match prefixes, so they are told of the group that sees furthest back. It bounds any hit."""
         for group in self._windowed[-1:] if self._windowed == self._paged else self._paged[:1]:
-            group.report_to(index)
+            self._index = group.report_to(index)
+        for medium, tier in self._tiers.items():
+            tier.on_uncached = partial(self._index.remove, medium=medium) if self._index else None
+
+    def note_copied(self, key: bytes, medium: Medium) -> None:
+        if self._index:
+            self._index.copy(key, medium, self._tiers[medium].has_own)
+
+    def medium_of(self, request: Request) -> Medium | None:
+        """The nearest tier that has half of the request's tokens. It is a guess from one block, so that it is quick."""
+        if self._caching and (key := self._paged[0].middle_key(request)):
+            for medium, tier in self._tiers.items():
+                if tier.has_own(key):
+                    return medium
+        return None
+
+    def could_hold(self, requests: Sequence[Request]) -> bool:
+        """Whether the free blocks would hold all their tokens, if they shared none."""
+        return sum(len(request.tokens) for request in requests) * self.tables <= self._pool.free * self._block_size
 
     def find(self, request: Request) -> Hit:
         # The last token is always computed, for its logits. So are those that prompt logprobs still need.
@@ -71,7 +100,7 @@ class CacheManager:
         for found in hit.found.values():
             self._pool.share(found.copied)
             self._lent += found.copied
-        free = self._pool.free
+        unclaimed = self._pool.unclaimed
         for found in hit.found.values():  # All of them before any block is evicted.
             self._pool.share(found.shared)
         for group in self._paged:
@@ -82,7 +111,7 @@ class CacheManager:
         tokens = hit.tokens + 1 if self._windowed else len(request.tokens)
         request.reserved = tokens + -tokens % self._block_size
         request.resume_points = self._resume_points(request, hit)
-        self._charge(request, free - self._pool.free)
+        self._charge(request, unclaimed - self._pool.unclaimed)
 
     def needs(self, request: Request, tokens: int) -> int:
         """The blocks that growing to `tokens` takes, after releasing those behind the request's windows."""
@@ -131,16 +160,16 @@ class CacheManager:
             self._chunks, self._lent, self._unwritten = [], [], set()
 
     def release(self, request: Request) -> int:
-        """Take back all of a request's blocks. Returns how many have become free."""
+        """Take back all of a request's blocks. Returns how many no other request holds."""
         self.settle()
-        free = self._pool.free
+        unclaimed = self._pool.unclaimed
         for group in reversed(self._groups):
             group.release(request)
         request.holdings, request.reserved = {}, 0
-        return self._pool.free - free
+        return self._pool.unclaimed - unclaimed
 
-    def check(self, running: Sequence[Request]) -> None:
-        self._pool.check([self._lent, *(request.blocks for request in running)])
+    def check(self, running: Sequence[Request], loading: Sequence[int] = ()) -> None:
+        self._pool.check([self._lent, loading, *(request.blocks for request in running)])
         for request in running:
             for group in self._groups:
                 group.check(request)
@@ -174,7 +203,7 @@ class CacheManager:
         return sorted({point - point % self._block_size for point in points if point >= self._block_size})
 
     def _slide(self, request: Request) -> None:
-        free = self._pool.free
+        unclaimed = self._pool.unclaimed
         for group in self._windowed:
             group.slide(request)
-        self._charge(request, free - self._pool.free)
+        self._charge(request, unclaimed - self._pool.unclaimed)

@@ -18,19 +18,27 @@ class Paged(Group):
     all_tables: int  # Of all groups.
     _index: ReplicaIndex | None = field(default=None, init=False)
 
-    def report_to(self, index: CacheIndex | None) -> None:
-        """Keep `index` told of the group's cached columns, from an empty cache on. None withdraws them."""
+    def report_to(self, index: CacheIndex | None) -> ReplicaIndex | None:
+        """Keep `index` told of the group's cached columns, from an empty cache on. None withdraws them.
+
+        The caller passes on what the pool evicts.
+        """
         if self._index:
             self._index.clear()
         suffixes = [table.to_bytes(2) for table in self.tables] if self.all_tables > 1 else [b""]
         self._index = ReplicaIndex(index, self.block_size, self.lookahead, suffixes) if index else None
-        self.pool.on_uncached = self._index.remove if self._index else None
+        return self._index
 
     def find(self, request: Request, most: int) -> Found:
         """A prefix may end inside a column, whose blocks then come with the recurrent state."""
         count, blocks = len(self.tables), self.pool.find_prefix(self._keys(request, 0, most // self.block_size))
         found = len(blocks) // count
         return Found(min(most, (found + 1) * self.block_size - 1), blocks[: found * count])
+
+    def middle_key(self, request: Request) -> bytes | None:
+        """That of a block halfway through the request's tokens, if it has one."""
+        column = (len(request.tokens) - 1) // self.block_size // 2
+        return next(self._keys(request, column, column + 1)) if len(request.tokens) > self.block_size else None
 
     def needs_to_start(self, request: Request, found: Found) -> int:
         return self._columns(len(request.tokens)) * len(self.tables) - len(found.shared)

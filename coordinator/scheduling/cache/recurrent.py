@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from shardline.coordinator.scheduling.cache.group import Found, Group
 from shardline.coordinator.scheduling.cache.paged import Paged
@@ -16,19 +16,18 @@ _AT_EDGE, _INSIDE = b"edge", b"inside"
 @dataclass(eq=False)
 class Recurrent(Group):
     """A snapshot is keyed by the full blocks before it. One that lies inside a block, as at a reply's end, also keeps
-    the partial blocks of the `paged` groups. There is one of those for a prefix: the latest.
+    the partial blocks of the `paged` groups. There is one of those for a prefix: the latest. Its first block's note
+    is its length, and the content of its last tokens.
     """
 
     state_blocks: int
     paged: Sequence[Paged]
-    # By such a snapshot's first block: its length, and the content of its last tokens.
-    _tails: dict[int, tuple[int, bytes]] = field(default_factory=dict)
 
     def find(self, request: Request, most: int) -> Found:
         for column in reversed(range(most // self.block_size + 1) if most else ()):
             edge = column * self.block_size
             if blocks := self._find(request, column, _INSIDE):
-                tokens, tail = self._tails[blocks[0]]
+                tokens, tail = self.pool.notes[blocks[0]]
                 if tokens <= most and request.content(edge, tokens + self.lookahead) == tail:
                     return Found(tokens, copied=blocks)
             if blocks := self._find(request, column, _AT_EDGE):
@@ -69,7 +68,7 @@ class Recurrent(Group):
         for block, key in zip(blocks, keys, strict=True):
             self.pool.cache(block, key)
         if past_edge:
-            self._tails[blocks[0]] = tokens, request.content(tokens - past_edge, tokens + self.lookahead)
+            self.pool.notes[blocks[0]] = tokens, request.content(tokens - past_edge, tokens + self.lookahead)
 
     def release(self, request: Request) -> None:
         """Before the paged groups."""

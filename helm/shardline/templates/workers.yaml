@@ -77,6 +77,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # The host KV cache stays within it. Kubernetes gives the limit if there is no request, or else 0.
+            - name: SHARDLINE_MEMORY_REQUEST
+              valueFrom: {resourceFieldRef: {containerName: worker, resource: requests.memory, divisor: "1"}}
             {{- include "shardline.env" . | nindent 12 }}
           # The alive file is touched every second, even during a load. Stuck ranks are the coordinator's to find.
           startupProbe:

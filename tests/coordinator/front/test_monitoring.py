@@ -117,6 +117,8 @@ async def test_status(server, http):
         "waiting": 0,
         "kv_usage": 0,
         "kv_tokens": 0,
+        "host_kv_tokens": 0,
+        "host_kv_usage": 0,
     }
     assert status == {
         "model": "smol",

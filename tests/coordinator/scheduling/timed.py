@@ -5,6 +5,7 @@ import math
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, pairwise
 
 from shardline.contracts.sampling import NO_TOKEN, Sampling
@@ -41,14 +42,42 @@ class Stream:
         return [later - earlier for earlier, later in pairwise(self.times)]
 
 
-def serve(clients, limits=H100, streamed=True, seconds=step_seconds):
+class Link:
+    """Copies take 50 GB/s each way, and pinning is reported twice a second."""
+
+    def __init__(self, host, limits, pinning):
+        self._host, self._limits, self._pinning, self._order = host, limits, pinning, count()
+        self._free_at, self.step_ends, self.events = {True: 0.0, False: 0.0}, [0.0], []
+
+    def begin_transfers(self, now):
+        for transfer in self._host.plan_transfers() if self._host else ():
+            each_beat = math.ceil(self._pinning / 2 / self._limits.block_bytes)
+            for beat, blocks in enumerate(range(each_beat, transfer.host_blocks + each_beat, each_beat), 1):
+                self._add(now + beat / 2, self._host.grow, min(blocks, transfer.host_blocks))
+            if transfer.id:
+                start = max(now, self._free_at[transfer.to_host], self.step_ends[transfer.after_step])
+                end = self._free_at[transfer.to_host] = (
+                    start + len(transfer.blocks) / 4 * self._limits.block_bytes / 50e9
+                )
+                self._add(end + 1e-3, self._host.record, transfer.id)
+
+    def _add(self, time, action, argument):
+        heapq.heappush(self.events, (time, next(self._order), partial(action, argument)))
+
+
+def serve(clients, limits=H100, streamed=True, seconds=step_seconds, pinning=2e9):
     """A client is a list of (pause, prompt, tokens out), sent in turn. Returns the streams and each step's tokens."""
     scheduler, order, streams, sizes = Scheduler(limits), count(), {}, []
+    link = Link(scheduler.host, limits.host, pinning)
     rest, rows, results, now = {}, {}, deque(), 0.0
     due = [(jobs[0][0], next(order), jobs) for jobs in clients]
     heapq.heapify(due)
-    while due or results:
-        if due and (not results or due[0][0] < results[0][0]):
+    while due or results or scheduler.waiting:
+        next_due, next_result = (each[0][0] if each else math.inf for each in (due, results))
+        if link.events and link.events[0][0] < min(next_due, next_result):
+            now, _, happen = heapq.heappop(link.events)
+            happen()
+        elif next_due < next_result:
             now, _, ((_, prompt, out), *others) = heapq.heappop(due)
             request = Request(prompt, Sampling(out, seed=0))
             request.is_streamed, streams[request], rest[request] = streamed, Stream(request, now), others
@@ -71,7 +100,9 @@ def serve(clients, limits=H100, streamed=True, seconds=step_seconds):
             drawn = array("i", [0 if computed >= length else NO_TOKEN for computed, length in entries] * step.repeat)
             result = StepResult(step_id=step.id, tokens=drawn.tobytes(), busy_seconds=busy)
             results.append(((results[-1][0] if results else now) + busy, result))
+            link.step_ends.append(results[-1][0])
             sizes.append(sum(counts))
+        link.begin_transfers(now)
     return list(streams.values()), sizes
 
 
