@@ -62,6 +62,7 @@ class Backend:
 class Service:
     def __init__(self, launch: Launch, front: int) -> None:
         self.settings = settings = launch.settings
+        self._base_names = settings.model_names
         self._model: ServedModel | None = None
         self.started_at, self.on_loopback = launch.started_at, is_loopback(launch.host)
         self.metrics = Metrics(self.model_names[0], settings, launch.counts_fd, front)
@@ -105,7 +106,7 @@ class Service:
     @property
     def model_names(self) -> list[str]:
         """The base model's, then the adapters'."""
-        return [*self.settings.model_names, *self.adapters]
+        return [*self._base_names, *self.adapters] if self.adapters else self._base_names
 
     def adapter_named(self, model: str) -> Adapter | None:
         """None for the base model. Raises UnknownModelError."""

@@ -112,7 +112,7 @@ async def test_a_server_that_is_gone_or_silent_ends_the_job(server):
 
 
 def test_the_server_is_checked_before_any_row(server):
-    assert served_models(target(server), 99) == Models({MODEL: 100}, "fp_1")
+    assert served_models(target(server), 99) == Models({MODEL: 100}, {MODEL: "fp_1"})
     with pytest.raises(ConfigError, match="refused the API key"):
         served_models(target(server, key="wrong"), None)
     with pytest.raises(ConfigError, match=r"does not serve 'other'.*'echo'"):
