@@ -9,9 +9,10 @@ from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.v1.worker_pb2 import Vocabulary
 from tests.checkpoints import TINY_SHAPE, save_random_checkpoint
+from tests.draft_models import drafting, save_draft
 from tests.grammars import END, EOS, tiny_tokenizer
 from tests.worker.driver import Driver
-from tests.worker.test_speculation import assert_same_replies, mtp, ngram
+from tests.worker.test_speculation import assert_same_replies, mtp, ngram, suffix
 
 pytest.importorskip("llguidance")
 pytestmark = pytest.mark.full
@@ -50,14 +51,16 @@ def cramped_gang(folder, vocabulary, drafts):
     """Its pages start as NaN, so that reading an unwritten one fails."""
     gang = Driver(folder, vocabulary, blocks=8, step_tokens=13, drafts=drafts)
     for cache in gang.runner.pool.caches:
-        cache.rows.fill_(math.nan)
-        cache.index_keys.fill_(math.nan)
+        for pages in cache[:2]:
+            pages.fill_(math.nan)
     return gang
 
 
-@pytest.mark.parametrize("drafts", [mtp(3), ngram(5)], ids=["mtp", "ngram"])
-def test_no_reply_changes(tmp_path, drafts):
+@pytest.mark.parametrize("method", ["mtp", "ngram", "suffix", "dflash", "eagle3"])
+def test_no_reply_changes(tmp_path, method):
     folder = save_random_checkpoint(tmp_path, "glm_moe_dsa", draft=True, num_hidden_layers=2)
+    drafts = {"mtp": mtp(3), "ngram": ngram(5), "suffix": suffix(5)}.get(method)
+    drafts = drafts or drafting(save_draft(tmp_path / method, folder, method, vocab=700), 5, method)
     vocabulary = Vocabulary(
         tokenizer_json=tiny_tokenizer().to_str(), size=TINY_SHAPE["vocab_size"], eos_token_ids=[END, EOS]
     )

@@ -19,8 +19,8 @@ class SuffixDrafter(Drafter):
     def __init__(self, build: BuildContext, config: Speculation, state: RowState, sampler: Sampler) -> None:
         self._ops, self._config, self._state, self._sampler = build.ops, config, state, sampler
         self._size, new = REPLY_TOKENS if config.most_replies else 1, state.table.length.new_zeros
-        scopes = (new(size, dtype=torch.int64) for size in (self._size, len(state.table.length)))
-        self._replies = Replies(new(self._size) - 1, *scopes, new(1))
+        scopes, row_scopes = (new(size, dtype=torch.int64) for size in (self._size, len(state.table.length)))
+        self._replies = Replies(new(self._size) - 1, scopes, row_scopes, new(1))
         # Counted in all tokens ever stored: where each reply that is kept starts, and where the next will.
         self._starts, self._end = deque[int](), 0
 
