@@ -31,4 +31,4 @@ def most_urgent(waiting: dict[Request, Hit], reading: Sequence[Request], block_s
 def _follows(request: Request, other: Request, block_size: int) -> bool:
     """Whether the request starts with blocks that the other is yet to compute, so that it gains by waiting."""
     end = other.computed - other.computed % block_size + block_size
-    return request.root_key == other.root_key and request.tokens[:end] == other.tokens[:end]
+    return request.root_key == other.root_key and request.content(0, end) == other.content(0, end)

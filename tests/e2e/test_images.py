@@ -12,6 +12,7 @@ from transformers import AutoProcessor
 
 from shardline import Client
 from shardline.checkpoint import hub
+from tests.adapters import save_adapter
 from tests.batch.running import private_home
 from tests.checkpoints import load_reference
 from tests.e2e.reference import LOGPROB_TOLERANCE, TIE
@@ -57,6 +58,22 @@ def test_ranks_share_the_tower(tmp_path, family, ranks):
 @pytest.mark.parametrize("family", [full("qwen3_vl_moe"), full("gemma3")])
 def test_pipeline_stages(tmp_path, family):
     assert_match(tmp_path, family, "-pp", 2)
+
+
+@pytest.mark.parametrize("family", [full("qwen3_vl"), full("idefics3")])
+def test_an_adapter_on_the_text_model(tmp_path, family):
+    base, processor = save_image_model(tmp_path / "base", family)
+    targets = r".*(language|text)_model.*\.(q|v|down)_proj"
+    adapted = save_adapter(tmp_path / "tuned", tmp_path / "base", r=4, target_modules=targets)
+    with serve(tmp_path / "base", "--lora-modules", f"tuned={tmp_path / 'tuned'}") as server:
+        client = openai.OpenAI(base_url=f"{server.http_url}/v1", api_key="none")
+        for name, model in ((server.model_name, base), ("tuned", adapted)):
+            options = GREEDY | {"logprobs": True, "return_token_ids": True, "max_tokens": 6}
+            (reply,) = client.chat.completions.create(model=name, messages=chat(*CHATS[0]), extra_body=options).choices
+            off, _ = errors(
+                model, processor, CHATS[0], reply.token_ids, [each.logprob for each in reply.logprobs.content]
+            )
+            assert off.max() <= LOGPROB_TOLERANCE
 
 
 @pytest.mark.gpu

@@ -43,8 +43,9 @@ def candidates_for(tokens):
 def test_prepare_verification(ops, singly):
     rows = [decoding(2, range(20)), decoding(0, range(5)), decoding(1, range(9)), decoding(3, [4])]
     table, entries = state_with(rows, [[70, 71], [72], [73], []], padding=1)
-    table.frozen[1] = 1
+    table.frozen[1], table.rope_shift[2] = 1, -7
     batch = ops.prepare_verification(table, entries, 3, 16, singly)
+    assert batch.rope_positions.tolist() == [12, 13, 14, 4, 5, *[0] * 10]
     assert batch.token_ids.tolist() == [19, 70, 71, 4, 72, 0, 0, 0, 0, 4, *[0] * 5]
     assert batch.positions.tolist() == [19, 20, 21, 4, 5, *[0] * 10]
     first, second, third = (table.blocks[at].item() * 16 for at in ((2, 1), (0, 0), (3, 0)))
@@ -130,8 +131,9 @@ def test_forced_acceptance_keeps_the_share_asked_for(fused):
 def test_append_draft(ops):
     rows = [decoding(row, [1, 2, 3], max_length=5 if row == 1 else 6) for row in range(5)]
     table, entries = state_with(rows, [[7], [7], [], [7], [7]], padding=1)
-    table.frozen[3] = 1
+    table.frozen[3], table.rope_shift[0] = 1, -2
     batch = ops.append_draft(candidates_for([8, 8, 8, 8, None, 8]), table, entries, 1, 16)
+    assert batch.rope_positions.tolist() == [1, *[0] * 5]
     assert [drafts_of(table, row) for row in range(5)] == [[7, 8], [7], [], [7], [7]]
     fields = torch.stack([batch.token_ids, batch.positions, batch.slots, batch.context_lens], 1).tolist()
     assert fields == [[8, 3, table.blocks[0, 0].item() * 16 + 3, 4], *[[0, 0, -1, 0]] * 5]

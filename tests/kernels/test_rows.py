@@ -11,12 +11,13 @@ from tests.kernels.cases import DEVICE, REFERENCE, make_state, new_row
 def test_prepare_batch(fused):
     rows = [new_row(3, range(700), computed=90), new_row(0, range(40), computed=39), new_row(1, range(9), computed=8)]
     table, entries, _ = make_state(rows, [600, 1, 1], padding=2)
-    table.frozen[0] = 1
+    table.frozen[0], table.rope_shift[1] = 1, -3
     batch, expected = (ops.prepare_batch(table, entries, 610, 16, 1) for ops in (fused, REFERENCE))
     assert batch.token_ids.tolist() == batch.positions.tolist() == [*range(90, 690), 0, 8, *[0] * 8]
     assert batch.context_lens.tolist() == [690, 0, 9, 0, 0]
     assert batch.slots[600:].tolist() == [-1, table.blocks[1, 0].item() * 16 + 8, *[-1] * 8]
-    for field in ("token_ids", "positions", "slots", "context_lens"):
+    assert batch.rope_positions.tolist() == [*range(90, 690), 0, 5, *[0] * 8]
+    for field in ("token_ids", "positions", "rope_positions", "slots", "context_lens"):
         assert torch.equal(getattr(batch, field), getattr(expected, field))
 
 

@@ -29,7 +29,6 @@ from tests.serving import full
 from tests.worker.driver import Driver
 
 WIDE, OTHER, TALL = picture(61, 37, 1), picture(61, 37, 2), picture(20, 45, 3)
-QUICK = ("qwen3_vl", "gemma3")
 
 
 class Served:
@@ -84,7 +83,7 @@ class Served:
         return [len(step.images.new_images) for step in steps]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [full(family) if "moe" in family else family for family in FAMILIES])
 def test_each_family_matches_and_images_of_one_size_share_no_kv(tmp_path, family):
     served = Served(tmp_path, family)
     served.check(["Compare\n", WIDE, TALL, "and say which."], ["Only text, beside them."])
@@ -93,7 +92,7 @@ def test_each_family_matches_and_images_of_one_size_share_no_kv(tmp_path, family
     assert again.cached_tokens > again.images[-1].start and other.cached_tokens <= other.images[0].start
 
 
-@pytest.mark.parametrize("family", [family if family in QUICK else full(family) for family in FAMILIES])
+@pytest.mark.parametrize("family", [family if family == "gemma3" else full(family) for family in FAMILIES])
 def test_small_chunks_in_the_smallest_pool_with_preemption_and_recovery(tmp_path, family):
     served = Served(tmp_path, family, {"gemma3": 19, "gemma4": 71}.get(family, 7))
     chats, driver = (["First", WIDE, "then", TALL], [OTHER, "alone"], ["x" * 23, TALL]), served.driver

@@ -1,6 +1,8 @@
 """Decoding an image and cutting it into a tower's frames. Pillow releases the GIL for both."""
 
 import io
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -10,6 +12,9 @@ from shardline.models.towers import Tiling, Tower
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's other decoders are less tried, and one runs a program.
 _TOO_LARGE = f"has over {MAX_IMAGE_PIXELS} pixels. Scale it down."
+_STRIPS = min(4, os.cpu_count() or 1)
+_LEAST_STRIP = 128  # Pixels across.
+_STRIP_THREADS = ThreadPoolExecutor(2 * _STRIPS, "shardline-resize")
 
 
 def decode(content: bytes) -> Image.Image:
@@ -38,13 +43,34 @@ def cut_frames(image: Image.Image, tower: Tower) -> tuple[Tiling, list[bytes]]:
     except ValueError as error:
         raise BadImage(f"{error}.") from None
     for height, width in tiling.resizes:
-        if image.size != (width, height):
-            image = image.resize((width, height), tower.resample)
+        image = _resize(image, width, height, tower.resample)
     height, width = tiling.frame
     frames = [image]
     if image.size != (width, height):
         corners = ((left, top) for top in range(0, image.height, height) for left in range(0, image.width, width))
         frames = [image.crop((left, top, left + width, top + height)) for left, top in corners]
     if tiling.thumbnail:
-        frames.append(image.resize((width, height), tower.resample))
+        frames.append(_resize(image, width, height, tower.resample))
     return tiling, [frame.tobytes() for frame in frames]
+
+
+def _resize(image: Image.Image, width: int, height: int, resample: int) -> Image.Image:
+    """Pillow resizes the rows and then the columns, on one core. Strips of each pass give the same pixels sooner."""
+    if min(*image.size, width, height) < _STRIPS * _LEAST_STRIP:
+        return image.resize((width, height), resample)
+    if image.width != width:
+        image = _resize_axis(image, (width, image.height), resample)
+    return image if image.height == height else _resize_axis(image, (width, height), resample)
+
+
+def _resize_axis(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Image:
+    resized, keeps_width = Image.new("RGB", size, None), image.width == size[0]
+
+    def resize_strip(start: int, stop: int) -> None:
+        box = (start, 0, stop, image.height) if keeps_width else (0, start, image.width, stop)
+        strip_size = (stop - start, size[1]) if keeps_width else (size[0], stop - start)
+        resized.paste(image.crop(box).resize(strip_size, resample), box[:2])
+
+    edges = [size[not keeps_width] * strip // _STRIPS for strip in range(_STRIPS + 1)]
+    list(_STRIP_THREADS.map(resize_strip, edges, edges[1:]))
+    return resized

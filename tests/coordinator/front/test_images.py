@@ -100,6 +100,7 @@ async def test_every_api_sends_the_same_prompt_and_pixels(folders):
         assert await counted.json() == {"input_tokens": len(expected)}
 
 
+@pytest.mark.full
 async def test_a_heavy_body_and_several_choices(folders, caplog):
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8))
     caplog.set_level("INFO")
@@ -248,6 +249,13 @@ def test_any_size_is_resized_as_in_transformers(folders, family, options):
         assert values.sum() == repeats * sum(sum(frame) for frame in frames), (width, height)
         if family == "qwen3_vl":
             assert (4 * expected["image_grid_thw"][0, 1:]).tolist() == list(tiling.frame)
+
+
+@pytest.mark.parametrize(("size", "most"), [((603, 515), 10**6), ((600, 515), 10**6), ((701, 900), 360_000)])
+def test_resizing_in_strips_changes_no_pixel(folders, size, most):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+    tiling, (frame,) = cut_frames(image, load(folders(), mm_processor_kwargs={"max_pixels": most}).spec.tower)
+    assert min(tiling.frame) >= 512 and frame == image.resize(tiling.frame[::-1], Image.BICUBIC).tobytes()
 
 
 @pytest.mark.parametrize(
