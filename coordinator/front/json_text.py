@@ -74,6 +74,8 @@ def parse_json(text: str | bytes, what: str, field: str | None = None) -> dict[s
 
 def _count_values(text: str) -> None:
     """Before parsing, which would make 16 MiB of empty lists into 400 MB of objects. Raises OverflowError."""
+    if sum(map(text.count, ",[{")) <= min(MAX_OTHER_VALUES, MAX_LISTED_INTEGERS):
+        return  # As with an image, whose string would take several times as long to find.
     marks = _STRING.sub('"', text).translate(dict.fromkeys(b" \t\n\r"))
     others = _LISTED_INTEGERS.sub("", marks)
     if marks.count(",") - others.count(",") > MAX_LISTED_INTEGERS:
