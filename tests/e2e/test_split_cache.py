@@ -7,6 +7,7 @@ import pytest
 from openai import OpenAI
 
 from tests.checkpoints import load_reference, save_random_checkpoint
+from tests.draft_models import drafting, save_draft
 from tests.e2e.reference import assert_greedy, generate_together
 from tests.e2e.test_offload import MTP
 from tests.e2e.test_on_gpu import ON_GPU, SHARE_GPUS
@@ -40,6 +41,13 @@ def assert_matches_transformers(folder, *flags, **options):
 )
 def test_on_cpus(tmp_path, family, flags):
     assert_matches_transformers(save_random_checkpoint(tmp_path, family, draft=True), *flags, "--worker-timeout", 60)
+
+
+@pytest.mark.full
+def test_a_draft_model_keeps_its_own_cache_whole(tmp_path):
+    folder = save_random_checkpoint(tmp_path, "deepseek_v3")
+    config = json.dumps(drafting(save_draft(tmp_path / "draft", folder, "dflash"), 3, "dflash"))
+    assert_matches_transformers(folder, "-tp", 2, "-dcp", 2, "-sc", config, "--worker-timeout", 60)
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from shardline.config.settings import Settings
 from shardline.contracts.sampling import Sampling
 from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
+from shardline.models.draft import with_draft
 from shardline.models.families import load_model_spec
 from shardline.worker.assembly import assemble
 from shardline.worker.collectives import Group
@@ -46,7 +47,7 @@ class Gang:
         self._settings = Settings(
             "", dtype="float32", block_size=BLOCK_SIZE, max_num_seqs=ROWS, speculative_config=drafts or {}
         )
-        spec = load_model_spec(folder, {}, None)
+        spec = with_draft(load_model_spec(folder, {}, None), self._settings)
         place = (describe_device(DEVICE), DEVICE, Inventory(folder, spec.quantization))
         self._model, self._build = assemble(self._settings, spec, 0, Group(), ops, *place)
         self._build.weights.load(lambda *_: None)

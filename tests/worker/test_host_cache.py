@@ -17,6 +17,7 @@ from shardline.v1.worker_pb2 import Transfer
 from shardline.worker.step import host_cache
 from shardline.worker.step.host_cache import HostCache
 from tests.checkpoints import save_random_checkpoint
+from tests.draft_models import drafting, save_draft
 from tests.kernels.cases import DEVICE, REFERENCE, fused_ops
 from tests.serving import full
 from tests.worker.test_cache_groups import HYBRID, WINDOWED, Gang, ask, assert_undisturbed, text
@@ -124,6 +125,13 @@ def converse(folder, drafts, ops=REFERENCE) -> Counter:
 def test_replies_from_the_host_are_the_undisturbed_ones(checkpoint, family, drafts):
     seen = converse(checkpoint(family), drafts)
     assert seen["host_hits"] >= 100 and seen["aborts"] == seen["kills"] == 1, seen
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "method"), [(HYBRID, "dflash"), (MLA, "eagle3")])
+def test_so_they_are_with_a_draft_model(checkpoint, tmp_path, family, method):
+    folder = save_draft(tmp_path, checkpoint(family), method, window=9 * (method == "dflash"))
+    assert converse(checkpoint(family), drafting(folder, 3, method))["host_hits"] >= 100
 
 
 @pytest.mark.gpu
