@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 from shardline.cli.serve import check_that_no_key_was_meant
 from shardline.config.flags import Flag
@@ -15,22 +15,27 @@ def plan(
     settings: Annotated[Settings, COORDINATOR_ONLY],
     gpus: Annotated[str | None, Flag("Such as 8xL40S, or 2x48GB by memory. By default, this machine's.")] = None,
     tensor_parallel_size: Annotated[
-        int | None, Flag("Workers a copy. By default, all the GPUs divided by -dp.", "-tp")
+        int | None, Flag("Workers a stage. By default, layouts are compared.", "-tp")
     ] = None,
-    data_parallel_size: Annotated[int, Flag("How many copies of the model.", "-dp")] = 1,
+    pipeline_parallel_size: Annotated[int | None, Flag("Compare only layouts with so many stages.", "-pp")] = None,
+    data_parallel_size: Annotated[int | None, Flag("Compare only layouts with so many copies.", "-dp")] = None,
+    hosts: Annotated[int | None, Flag("That the GPUs are in. By default, 8 share one.", least=1, most=1024)] = None,
+    gpu_link: Annotated[Literal["pcie", "nvlink"] | None, Flag("Within a host, if not the card's usual one.")] = None,
+    network_gbps: Annotated[float | None, Flag("Gbit/s from one host to the others.", least=0.1, most=1e5)] = None,
     host_memory: Annotated[
         int | None,
         Flag("Of a host, such as 1TB, for offloading. Without --gpus, this one's.", metavar="SIZE", parse=parse_bytes),
     ] = None,
     as_json: Annotated[bool, Flag("Print JSON, not tables.", name="--json")] = False,
 ) -> None:
-    """Say whether a model fits some GPUs, and with what memory, context, kernels and speed. Loads no weights."""
+    """Find a model's best layout on some GPUs, with its memory, context, kernels and speed. Loads no weights."""
     from shardline.checkpoint.tied_head import head_differs
     from shardline.coordinator.adapters import complete_settings
     from shardline.coordinator.front.launch import check_flags
     from shardline.coordinator.preflight import check_model, check_present_files
     from shardline.planning.advice import check_count, explain_misfit
-    from shardline.planning.cards import card_of, parse_gpus
+    from shardline.planning.cards import card_of, on_hosts, parse_gpus
+    from shardline.planning.layouts import alternatives
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
     from shardline.system.gpus import find_gpus
@@ -38,14 +43,15 @@ def plan(
 
     check_that_no_key_was_meant(settings)
     check_flags(settings)
-    cards = list(map(card_of, find_gpus())) if gpus is None else parse_gpus(gpus)
+    cards = list(map(card_of, find_gpus())) * (hosts or 1) if gpus is None else parse_gpus(gpus)
     if not cards:
         raise ConfigError("No GPU is visible here. Name the ones to plan for, such as --gpus 8xL40S or --gpus 2x48GB.")
-    if tensor_parallel_size is None:
-        tensor_parallel_size = max(1, len(cards) // max(1, data_parallel_size) // settings.pipeline_parallel_size)
-    settings = replace(settings, tensor_parallel_size=tensor_parallel_size, data_parallel_size=data_parallel_size)
+    stages, replicas = (1 if size is None else size for size in (pipeline_parallel_size, data_parallel_size))
+    ranks = max(1, len(cards) // max(1, stages * replicas)) if tensor_parallel_size is None else tensor_parallel_size
+    settings = replace(settings, tensor_parallel_size=ranks, pipeline_parallel_size=stages, data_parallel_size=replicas)
     shared_cards = check_count(settings, len(cards))
-    card = min(cards[: settings.gang_size * data_parallel_size], key=lambda c: c.memory_bytes - c.taken_bytes)
+    card = min(cards[: ranks * stages * replicas], key=lambda c: c.memory_bytes - c.taken_bytes)
+    card = on_hosts(card, len(cards), hosts or (1 if gpus is None else None), gpu_link, network_gbps)
 
     source, spec = check_model(settings)
     settings, _ = complete_settings(settings, spec)
@@ -56,7 +62,9 @@ def plan(
     if host_memory is None:
         host_memory = total_host_bytes() if gpus is None else 0
     layout = Layout(settings, spec, card, shared_cards, host_memory)
-    result = make_plan(layout, len(cards))
+    compares = tensor_parallel_size is None and not shared_cards and not spec.pooler
+    kept = (pipeline_parallel_size is not None, data_parallel_size is not None)
+    result = make_plan(layout, len(cards), list(alternatives(layout, len(cards), *kept)) if compares else ())
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)
     if not result.fits:
         raise ConfigError(explain_misfit(layout, len(cards), result.remedies))

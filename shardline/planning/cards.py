@@ -24,6 +24,7 @@ class Interconnect(NamedTuple):
 
 PCIE = Interconnect("PCIe", 10e-6, 20e9)
 NVLINK = Interconnect("NVLink", 3e-6, 250e9)
+NVLINK_5 = Interconnect("NVLink 5", 3e-6, 500e9)
 FABRIC = Interconnect("Infinity Fabric", 6e-6, 250e9)
 NETWORK = Interconnect("a network", 25e-6, 20e9)
 
@@ -38,6 +39,8 @@ class Card:
     link: Interconnect = PCIE
     vendor: Literal["nvidia", "amd"] = "nvidia"
     taken_bytes: int = 0  # By other programs.
+    gpus_in_a_host: int = GPUS_IN_A_HOST
+    network: Interconnect = NETWORK  # Between hosts.
 
     @property
     def has_fp8(self) -> bool:
@@ -58,7 +61,10 @@ def _card(
 
 # Each card, with a pattern for its spellings and the driver's name for it, once _FILLER is removed.
 CATALOGUE = {
-    _card("B200", 100, 178.3, 7700, 2250, NVLINK): "b200(sxm6?)?(180gb?)?",
+    _card("B300", 103, 267.7, 7700, 2250, NVLINK_5): "b300(sxm6?)?(ac|288gb?)?",
+    # In an NVL72 rack, NVLink joins the hosts too.
+    replace(_card("GB200", 100, 184.0, 8000, 2500, NVLINK_5), gpus_in_a_host=4, network=NVLINK_5): "gb200(nvl72)?",
+    _card("B200", 100, 178.3, 7700, 2250, NVLINK_5): "b200(sxm6?)?(180gb?)?",
     _card("H200", 90, 139.8, 4800, 989, NVLINK): "h200(sxm5?)?(141gb?)?",
     _card("H100", 90, 79.2, 3350, 989, NVLINK): "h100(sxm5?)?(80gb?)?(hbm3|sxm5?)?",
     _card("H100-PCIe", 90, 79.1, 2000, 756): "h100(80gb?)?pcie(80gb?)?",
@@ -83,6 +89,7 @@ CATALOGUE = {
     _card("RTX-3090", 86, 23.6, 936, 71): "3090",
     _card("MI300X", 94, 192.0, 5300, 1307, FABRIC): "mi300x(oam|vf)?",
     _card("MI325X", 94, 256.0, 6000, 1307, FABRIC): "mi325x(oam|vf)?",
+    _card("MI355X", 95, 288.0, 8000, 2516, FABRIC): "mi355x(oam|vf)?",
 }
 
 
@@ -103,6 +110,18 @@ def parse_gpus(text: str) -> list[Card]:
     raise ConfigError(
         f"--gpus is {text!r}, which names no known card. Give a count and a card, such as 8xL40S, or a count and "
         f"each card's memory, such as 8x48GB. Known cards: {', '.join(card.name for card in CATALOGUE)}."
+    )
+
+
+def on_hosts(card: Card, gpus: int, hosts: int | None, link: str | None, network_gbps: float | None) -> Card:
+    """With what `plan`'s flags say of the machines. What they leave out is as is usual for the card."""
+    if hosts and gpus % hosts:
+        raise ConfigError(f"--hosts is {hosts}, but {gpus} GPUs cannot be split evenly over them. --gpus counts all.")
+    return replace(
+        card,
+        gpus_in_a_host=gpus // hosts if hosts else card.gpus_in_a_host,
+        link={"pcie": PCIE, "nvlink": NVLINK_5 if card.capability >= 100 else NVLINK, None: card.link}[link],
+        network=NETWORK._replace(bytes_per_second=network_gbps * 1e9 / 8) if network_gbps else card.network,
     )
 
 

@@ -30,7 +30,7 @@ from shardline.models.sharding import WHOLE_MODEL, Shard
 from shardline.models.spec import DTYPE_BYTES, ModelSpec
 from shardline.models.stages import shared_top_k, taps_before
 from shardline.models.sublayer import StepSize
-from shardline.planning.cards import GIB, GPUS_IN_A_HOST, Card
+from shardline.planning.cards import GIB, Card
 from shardline.system.host_memory import HostBudget
 
 CONTEXT_BYTES = GIB // 2  # The CUDA context. It exists before a worker measures, so it reduces only free memory.
@@ -87,7 +87,9 @@ class Layout:
             for each in self.shards
         }
         self.groups = self._caches[self.shards[0].stage].groups
-        self.host = HostBudget(min(len(self.shards) * settings.data_parallel_size, GPUS_IN_A_HOST), self.host_bytes)
+        self.host = HostBudget(
+            min(len(self.shards) * settings.data_parallel_size, self.card.gpus_in_a_host), self.host_bytes
+        )
         if self.host.share and not settings.max_num_batched_tokens and self._wants_offload():
             self.step_tokens = LARGE_GPU_STEP_TOKENS  # A step of any length fetches all that is not cached.
 

@@ -1,19 +1,24 @@
 """A whole plan, as data and as text."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from shardline.models.context_parallel import most_cache_ranks
 from shardline.models.host_cache import HostRoom, count_host_blocks, default_bytes
+from shardline.models.stages import describe_stages
 from shardline.planning.advice import Remedy, find_remedies, replan, shortfall, suggest_4_bits, suggest_host
 from shardline.planning.cards import GIB, GPUS_IN_A_HOST
 from shardline.planning.kernels import predict_kernels
+from shardline.planning.layouts import LOAD, Candidate, commands, rank_layouts
 from shardline.planning.memory import Layout, RankMemory
-from shardline.planning.speed import Speed, find_as_fast, find_speeds, link_of
+from shardline.planning.speed import Speed, find_speeds
+from shardline.planning.step_time import stage_link
 from shardline.system.host_memory import HostBudget
 
 _WORKLOADS = {"chat": "One chat", "prefill": "A prompt of 8,192", "batch64": "64 requests at once"}
+_MOST_LAYOUTS = 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Plan:
     gpu: str
     gpus: int
     tensor_parallel_size: int
+    pipeline_parallel_size: int
     data_parallel_size: int
     dtype: str
     fp8_weights: bool
@@ -40,9 +46,15 @@ class Plan:
     collectives: dict[str, str]
     speeds: list[Speed]
     notes: list[str]
+    layouts: list[Candidate]  # Those that fit, the best first.
+    commands: list[str]  # That serve the best.
 
 
-def make_plan(layout: Layout, gpus: int) -> Plan:
+def make_plan(layout: Layout, gpus: int, others: Sequence[Layout] = ()) -> Plan:
+    """It details the best of the `others` in place of a `layout` that does not fit without offloading."""
+    ranked = rank_layouts(others or [layout] * layout.fits)
+    if ranked and (not layout.fits or any(rank.offloaded for rank in layout.ranks)):
+        layout = ranked[0][0]
     kernels = predict_kernels(layout)
     settings, fits = layout.settings, layout.fits
     speeds = find_speeds(layout) if fits else []
@@ -52,6 +64,7 @@ def make_plan(layout: Layout, gpus: int) -> Plan:
         gpu=layout.card.name,
         gpus=gpus,
         tensor_parallel_size=settings.tensor_parallel_size,
+        pipeline_parallel_size=settings.pipeline_parallel_size,
         data_parallel_size=settings.data_parallel_size,
         dtype=layout.dtype,
         fp8_weights=layout.spec.has_format("fp8"),
@@ -67,13 +80,17 @@ def make_plan(layout: Layout, gpus: int) -> Plan:
         collectives=_collectives(layout, any(not name.startswith("reference") for name in kernels.values())),
         speeds=speeds,
         notes=_notes(layout, gpus, speeds) if fits else [*suggest_4_bits(layout), *suggest_host(layout)],
+        layouts=[candidate for _, candidate in ranked],
+        commands=commands(ranked[0][0]) if ranked else [],
     )
 
 
 def format_plan(plan: Plan) -> str:
     formats = " and ".join(["4-bit"] * plan.four_bit_weights + ["FP8"] * plan.fp8_weights)
     weights = f"{plan.dtype} with {formats} weights" if formats else plan.dtype
-    flags = f"-tp {plan.tensor_parallel_size}" + f" -dp {plan.data_parallel_size}" * (plan.data_parallel_size > 1)
+    flags = f"-tp {plan.tensor_parallel_size}"
+    flags += f" -pp {plan.pipeline_parallel_size}" * (plan.pipeline_parallel_size > 1)
+    flags += f" -dp {plan.data_parallel_size}" * (plan.data_parallel_size > 1)
     sections = [[f"{plan.model} on {plan.gpus} x {plan.gpu}, {flags}, {weights}"], _memory_table(plan)]
     if plan.fits:
         each = " in each replica" * (plan.data_parallel_size > 1)
@@ -85,7 +102,7 @@ def format_plan(plan: Plan) -> str:
         sections.append(["Kernels", *(f"  {name}: {', '.join(ops)}" for name, ops in versions.items())])
         if plan.collectives:
             sections.append(["Collectives", *(f"  {op}: {choice}" for op, choice in plan.collectives.items())])
-        sections += [_speed_table(plan), [f"Note: {note}" for note in plan.notes]]
+        sections += [_speed_table(plan), [f"Note: {note}" for note in plan.notes], *_layout_tables(plan)]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
@@ -114,34 +131,53 @@ def _memory_table(plan: Plan) -> list[str]:
     return lines
 
 
-def _speed_table(plan: Plan) -> list[str]:
-    def number(value: float) -> str:
-        return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+def _number(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
-    several = plan.tensor_parallel_size > 1
-    lines = [f"{'Speed of a replica':<24}{'floor':>9}" + f"{'with collectives (estimate)':>30}" * several]
+
+def _speed_table(plan: Plan) -> list[str]:
+    several = len(plan.ranks) > 1
+    lines = [f"{'Speed of a replica':<24}{'floor':>9}" + f"{'with collectives':>19}" * several + f"{'predicted':>12}"]
     for speed in plan.speeds:
-        figures = f"{number(speed.floor):>9}" + f"{number(speed.with_collectives):>30}" * several
-        lines.append(f"  {_WORKLOADS[speed.workload]:<22}{figures} {speed.unit}")
+        figures = f"{_number(speed.floor):>9}" + f"{_number(speed.with_collectives):>19}" * several
+        lines.append(f"  {_WORKLOADS[speed.workload]:<22}{figures}{_number(speed.predicted):>12} {speed.unit}")
     return lines if plan.speeds else []
+
+
+def _layout_tables(plan: Plan) -> list[list[str]]:
+    def line(first: str, *cells: str) -> str:
+        return f"{first:<34}" + "".join(f"{cell:>18}" for cell in cells)
+
+    table = [line("Layouts, as predicted", "chat, ms a token", "8,192 tokens, ms", f"{LOAD} at once, /s", "KV tokens")]
+    for each in plan.layouts[:_MOST_LAYOUTS]:
+        speeds = map(_number, (each.chat_ms_per_token, each.prefill_ms, each.tokens_per_second))
+        table.append(line(f"  {' '.join(each.flags)}{', offloading' * each.offloads}", *speeds, f"{each.kv_tokens:,}"))
+    best, (first, *workers) = plan.layouts[0], plan.commands
+    speeds_of = f"{_number(best.chat_ms_per_token)} ms a token for one chat, {_number(best.tokens_per_second)} tokens/s"
+    heading = "Best" if len(plan.layouts) > 1 else "To serve it"
+    serving = [heading + f" ({speeds_of} under load)" * bool(best.chat_ms_per_token) + ":", f"  {first}"]
+    serving += [f"  {each}  # On each host. All need the same SHARDLINE_JOIN_TOKEN." for each in workers]
+    return [table * (len(plan.layouts) > 1), serving]
 
 
 def _collectives(layout: Layout, has_kernels: bool) -> dict[str, str]:
     """Predicts `find_obstacle` in worker/collectives/selection.py, which decides before any trial."""
-    ranks, is_amd = len(layout.shards), layout.card.vendor == "amd"
-    if ranks == 1:
-        return {}
+    ranks, is_amd = layout.settings.tensor_parallel_size, layout.card.vendor == "amd"
     library = "RCCL" if is_amd else "NCCL"
+    between_stages = {"send_recv": library} if len(layout.shards) > ranks else {}
+    if ranks == 1:
+        return between_stages
     obstacles = {
         "--disable-custom-all-reduce": layout.settings.disable_custom_all_reduce,
         "ours has no LayerNorm": bool(layout.spec.encoder),
         "ours needs NVIDIA GPUs": is_amd,
         f"ours serves at most {GPUS_IN_A_HOST} GPUs": ranks > GPUS_IN_A_HOST,
+        "the workers span hosts": ranks > layout.card.gpus_in_a_host,
         "ours needs the Triton kernels": not has_kernels,
     }
     obstacle = next((why for why, applies in obstacles.items() if applies), None)
     ours = f"ours up to 256 tokens, if a trial at start-up shows it right and faster; else {library}"
-    return {"all_reduce": f"{library} ({obstacle})" if obstacle else ours, "all_gather": library}
+    return {"all_reduce": f"{library} ({obstacle})" if obstacle else ours, "all_gather": library} | between_stages
 
 
 def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
@@ -158,24 +194,14 @@ def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
     if size := max(map(layout.adapter_bytes, layout.shards)):
         slots = f"{size / GIB:.2f} GiB a rank for --max-loras {settings.max_loras}"
         notes.append(f"The weights include {slots}. The speeds are those of steps without adapters.")
-    if found := find_as_fast(layout):
-        fewer, chat = len(found[0].shards), found[1]
-        replicas = ranks * settings.data_parallel_size // fewer
-        # Replicas do not go with expert parallelism.
-        spread = f" -dp {replicas}" if replicas > 1 and not settings.enable_expert_parallel else ""
-        notes.append(
-            f"{ranks} ranks are no faster than {fewer} for one chat: an estimated "
-            f"{speeds[0].with_collectives:.2f} against {chat.with_collectives:.2f} ms a token. "
-            f"Try -tp {fewer}{spread}, with {found[0].kv_tokens:,} KV tokens a replica."
-        )
+    if settings.pipeline_parallel_size > 1:
+        notes.append(describe_stages(layout.spec, layout.shards))
     if (idle := gpus - ranks * settings.data_parallel_size) > 0:
         notes.append(f"{idle} of the GPUs would be idle.")
     if ranks > 1 and speeds:
-        link = link_of(layout)
-        notes.append(
-            f"The estimates assume {link.name}: {link.hop_seconds * 1e6:g} us for each doubling of the ranks, "
-            f"and {link.bytes_per_second / 1e9:g} GB/s. `shardline doctor` measures a machine's own."
-        )
+        links = dict.fromkeys([stage_link(layout), *[layout.card.network] * (ranks > layout.card.gpus_in_a_host)])
+        rates = (f"{name} ({hop * 1e6:g} us a hop, {rate / 1e9:g} GB/s)" for name, hop, rate in links)
+        notes.append(f"The estimates assume {' and '.join(rates)}. `shardline doctor` measures a machine's own.")
     if not layout.card.bytes_per_second:
         notes.append("This card is not in the catalogue, so its speed is unknown.")
     return notes

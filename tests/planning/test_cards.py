@@ -17,7 +17,10 @@ from shardline.planning.cards import CATALOGUE, GIB, parse_gpus
         ("h100x8", 8, "H100"),
         ("8xMI300X", 8, "MI300X"),
         ("mi300x", 1, "MI300X"),
+        ("72xGB200", 72, "GB200"),
         # As drivers name them.
+        ("NVIDIA B300 SXM6 AC", 1, "B300"),
+        ("AMD Instinct MI355X", 1, "MI355X"),
         ("NVIDIA H100 80GB HBM3", 1, "H100"),
         ("NVIDIA H100 PCIe", 1, "H100-PCIe"),
         ("NVIDIA A100-SXM4-40GB", 1, "A100-40GB"),
@@ -44,7 +47,7 @@ def test_a_card_by_its_memory():
 
 @pytest.mark.parametrize("text", ["", "8", "8x", "8xH1000", "2x0GB", "2xH100,2xA100", "-1xH100", "1.5xH100"])
 def test_an_unknown_card_lists_the_known(text):
-    with pytest.raises(ConfigError, match=r"8x48GB\. Known cards: B200, .*L40S"):
+    with pytest.raises(ConfigError, match=r"8x48GB\. Known cards: B300, .*L40S"):
         parse_gpus(text)
 
 

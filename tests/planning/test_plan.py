@@ -194,12 +194,6 @@ def test_the_floor_is_the_busiest_ranks_reading(plan):
     assert chat("8xH200")["with_collectives"] > chat("8xH200")["floor"]
 
 
-def test_it_says_when_fewer_ranks_are_as_fast(plan):
-    assert "8 ranks are no faster than 1" in (note := plan(LLAMA, "--gpus", "8xL40S")["notes"][0])
-    assert "-tp 1 -dp 8" in note
-    assert "no faster" not in str(plan(LLAMA_70B, "--gpus", "8xH100")["notes"])
-
-
 @pytest.mark.parametrize(
     ("flags", "choice"),
     [
@@ -220,6 +214,9 @@ def test_the_collective(plan, flags, choice):
         (["-tp", 4], "Pass --tensor-parallel-size 2"),
         (["-dp", 3], "Pass --tensor-parallel-size 1 --data-parallel-size 2"),
         (["-dp", 0], "--data-parallel-size is 0"),
+        (["-pp", 0], "--pipeline-parallel-size is 0"),
+        (["-tp", 2, "-pp", 2], "Pass --tensor-parallel-size 2 --pipeline-parallel-size 1"),
+        (["--hosts", 3], "cannot be split evenly"),
         (["-tp", 0], "--tensor-parallel-size is 0"),
         (["-dcp", 2], "splits an MLA cache, and this model has none"),
         (["--max-model-len", "1m"], "context is 8192"),
