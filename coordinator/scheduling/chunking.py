@@ -30,8 +30,7 @@ def causal_pairs(start: int, tokens: int) -> int:
 
 
 class ChunkSizer:
-    def __init__(self, max_step_tokens: int, stages: int = 1) -> None:
-        self._gap_seconds = GAP_SECONDS / stages  # A token passes through them all.
+    def __init__(self, max_step_tokens: int) -> None:
         self._sizes = step_sizes(max_step_tokens)
         self.cost = StepCost()
         self._in_backlog = False
@@ -60,7 +59,7 @@ class ChunkSizer:
         # While every step has chunks, the measured time of a decode pass grows stale.
         fixed = self.cost.seconds(StepWork(0, 0, 0))
         decodes = max(decode_seconds, self.cost.seconds(StepWork(len(plan.entries), 0, plan.decode_keys)) - fixed)
-        self._limit_seconds = max(self._gap_seconds, _DECODE_MULTIPLE * decodes, _FIXED_MULTIPLE * fixed)
+        self._limit_seconds = max(GAP_SECONDS, _DECODE_MULTIPLE * decodes, _FIXED_MULTIPLE * fixed)
 
     def fit(self, plan: StepPlan, start: int, wanted: int) -> int:
         """How many of a prompt's `wanted` tokens from position `start` the plan has room for, perhaps none."""

@@ -75,7 +75,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._pool = (TieredPool if limits.host else BlockPool)(limits.num_blocks)
-        self._chunks = ChunkSizer(limits.max_step_tokens, limits.stages)
+        self._chunks = ChunkSizer(limits.max_step_tokens)
         self._microbatches = Microbatches(limits.stages, self._chunks.cost) if limits.stages > 1 else None
         self._pacer = self._microbatches or Pacer()
         speculation = limits.speculation

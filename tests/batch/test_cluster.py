@@ -149,10 +149,11 @@ def test_a_local_ray_and_its_workers_end_with_a_killed_driver(served, files, tmp
 
 
 @pytest.mark.full
-def test_a_gang_spans_nodes_and_outlives_its_actor(served, files, tmp_path):
+@pytest.mark.parametrize("split", ["-tp", "-pp"])
+def test_a_gang_spans_nodes_and_outlives_its_actor(served, files, tmp_path, split):
     with ray_cluster("--num-cpus", 1, host="127.0.0.2") as cluster:  # A node would not take 127.0.0.1 literally.
         cluster.add_node("--num-cpus", 1)
-        run = batch(cluster.environment | {"RAY_ADDRESS": cluster.address}, *JOB, "-tp", 2, *files)
+        run = batch(cluster.environment | {"RAY_ADDRESS": cluster.address}, *JOB, split, 2, *files)
         first_part(run, tmp_path)
         [worker] = descendants(cluster.environment, "worker", "--name=replica-0-1")
         worker.parent().kill()

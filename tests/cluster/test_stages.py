@@ -30,6 +30,7 @@ def save(folder, name, **config):
     ("name", "flags"),
     [
         full("dense", ("-pp", 3)),
+        ("dense", ("-pp", 2)),
         full("dense", ("-pp", 2, "-tp", 2)),
         full("moe", ("-pp", 2, "-tp", 2, "-ep", *MTP)),
         full("sparse", ("-pp", 2, "-tp", 2, *MTP)),
@@ -56,6 +57,7 @@ def test_stages_with_offloaded_experts_and_a_split_cache(tmp_path, family, confi
     assert_serves_like_transformers(folder, *layout)
 
 
+@pytest.mark.full
 def test_a_grammar_holds_and_a_killed_stage_is_named_and_its_stream_resumes(tmp_path):
     folder = save(tmp_path, "dense", tokenizer=True, max_position_embeddings=CONTEXT)
     ngram = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2}')

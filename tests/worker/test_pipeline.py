@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from shardline.config.settings import Settings
 from shardline.contracts.sampling import Sampling
@@ -16,6 +17,7 @@ from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.errors import ConfigError
 from shardline.worker.process.startup import Startup
 from tests.checkpoints import GEMMA4_MOE, edit_tensors, save_random_checkpoint
+from tests.draft_models import drafting, save_draft
 from tests.serving import full
 from tests.worker.test_cache_groups import (
     BLOCK_SIZE,
@@ -77,7 +79,9 @@ class Stages(Gang):
         blocks = max(groups.blocks_for(CONTEXT, BLOCK_SIZE), self._room * groups.blocks_for(48, BLOCK_SIZE))
         for rank in self.ranks:
             rank.finish(blocks)
-            rank.runner.pool.memory.fill_(255)
+            for pages in (rank.runner.pool.memory, *(pages for each in rank.runner.pool.caches for pages in each[:2])):
+                if isinstance(pages, torch.Tensor) and pages.numel():
+                    pages.view(torch.uint8).fill_(255)
         for runner in (rank.runner for rank in self.ranks[::2]):  # Every other stage pads its steps, as in graphs.
             runner.row_buckets, runner.token_buckets = [runner.max_entries], [runner.max_step_tokens]
             runner.speculating_buckets = [runner.max_speculating]
@@ -86,14 +90,15 @@ class Stages(Gang):
         self.scheduler, self._pending = Scheduler(limits), deque()
 
     def _run(self, step):
-        runs = [thread.submit(rank.stage.run, step) for thread, rank in zip(self._threads, self.ranks, strict=True)]
+        runners = (rank.stage or rank.runner for rank in self.ranks)
+        runs = [thread.submit(runner.run, step) for thread, runner in zip(self._threads, runners, strict=True)]
         return SimpleNamespace(wait=lambda: [run.result(120) for run in runs][-1].wait())
 
 
 @pytest.mark.parametrize(
     ("name", "stages", "drafts", "seeds"),
     [
-        ("hybrid", 3, mtp(2), [0]),
+        full("hybrid", 3, mtp(2), [0]),
         full("hybrid", 2, ngram(3), range(1, 4)),
         full("dense", 2, suffix(7), range(2)),
         full("hybrid", 4, mtp(4), range(4, 7)),
@@ -108,7 +113,15 @@ def test_nor_do_hits_drafts_preemption_aborts_and_a_lost_gang(checkpoint, name, 
     assert set(sum(map(traffic, seeds), Counter())) == EVENTS - (set() if drafts else {"accepted", "rejected"})
 
 
-@pytest.mark.parametrize("name", ["sparse", "windowed", full("dense"), full("moe"), full("hybrid")])
+def test_recurrent_states_follow_the_drafts_that_the_last_stage_accepts(checkpoint):
+    gang = Stages(checkpoint("hybrid"), mtp(2), stages=3)
+    assert_undisturbed(
+        checkpoint("hybrid"), *gang.generate(*(ask(text(6, seed), 10, seed) for seed in range(ROWS + 1)))
+    )
+    assert 0 < gang.scheduler.stats().accepted_draft_tokens < gang.scheduler.stats().draft_tokens
+
+
+@pytest.mark.parametrize("name", ["sparse", full("windowed"), full("dense"), full("moe"), full("hybrid")])
 def test_a_long_prompts_chunks_do_not_wait_for_each_other(checkpoint, name):
     gang, sampling = Stages(checkpoint(name), step_tokens=19, stages=3), Sampling(3, 0, prompt_logprobs=1, logprobs=1)
     gang.scheduler.add(request := Request(text(100), sampling))
@@ -121,6 +134,32 @@ def test_a_long_prompts_chunks_do_not_wait_for_each_other(checkpoint, name):
     np.testing.assert_allclose(*scores, atol=1e-4)
 
 
+@pytest.mark.parametrize("method", ["dflash", full("eagle3")])
+def test_a_draft_model_gets_the_features_of_earlier_stages(checkpoint, tmp_path, method):
+    """Equal replies could not show wrong features, but its cache is made of them."""
+    config = drafting(save_draft(tmp_path, checkpoint("dense"), method, taps=[1, 2, 3]), 2, method)
+    gangs = [Stages(checkpoint("dense"), config, stages=stages) for stages in (1, 3)]
+    for gang in gangs:
+        gang.generate(ask(text(70), 1))
+    one, three = (gang.ranks[-1].runner.pool.caches[-1].keys for gang in gangs)
+    assert one.isfinite().any()
+    torch.testing.assert_close(three, one, equal_nan=True, atol=1e-4, rtol=0)
+    assert_undisturbed(checkpoint("dense"), *gangs[1].generate(ask(text(9), 10), ask(text(5, 1), 10)))
+    assert gangs[1].scheduler.stats().draft_tokens
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["moe", "sparse"])
+def test_each_stage_offloads_its_own_experts(tmp_path, name):
+    family, options = CHECKPOINTS[name]
+    options = options | {"num_hidden_layers": 6, "indexer_types": ["full", "shared"] * 3}
+    folder = save_random_checkpoint(tmp_path, family, vocab_size=VOCAB, **options)
+    gang = Stages(folder, mtp(2), cpu_offload_gb=1)
+    assert_undisturbed(folder, *gang.generate(*(ask(text(30, seed), 20) for seed in range(3))))
+    assert all(rank.expert_pools.fetched_bytes for rank in gang.ranks)
+
+
+@pytest.mark.full
 def test_a_gang_goes_on_under_a_new_coordinator(checkpoint):
     """Its step ids count from 1 again, while feedback for the old one's rows is still on its way."""
     gang = Stages(checkpoint("dense"), stages=3)
