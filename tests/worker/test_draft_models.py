@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import triton
-from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 
 from shardline.checkpoint.inventory import Inventory
 from shardline.config.settings import Settings
@@ -187,6 +186,8 @@ def plain_replies(target):
 
 @torch.no_grad()
 def test_the_dflash_reference_matches_the_one_in_transformers(checkpoint, tmp_path):
+    from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel  # Older releases lack them.
+
     plain = PlainDraft(save_draft(tmp_path, checkpoint("qwen3"), "dflash"), checkpoint("qwen3"))
     shape = {key: plain.config[key] for key in MuseGlimmerAssistantConfig.__annotations__ if key in plain.config}
     rope, layer_types = {"rope_type": "default", "rope_theta": THETA}, ["full_attention"] * 2
