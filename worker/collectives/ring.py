@@ -22,7 +22,7 @@ class Ring:
 
         def open_link(sender: int) -> Any:
             """A group of its own, so that a transfer never queues behind one in the other direction."""
-            backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo  # type: ignore[attr-defined]
+            backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
             keys = dist.PrefixStore(f"ring/{rank}/{sender}", store.raw)  # type: ignore[attr-defined]
             link = backend(keys, int(sender != stage), 2, timeout=DEADLINE)
             # NCCL connects at the first message, and takes its memory then.

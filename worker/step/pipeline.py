@@ -99,7 +99,7 @@ class PipelineStage:
         if draws.any():
             self._unsettled.append(_Unsettled(self._steps, rows, draws, step.speculate))
         if step.speculate and self._records is not None:
-            self._records[:, entries.rows] = runner.pool.records[:, :tokens].unflatten(1, (-1, runner.width))
+            self._records[:, entries.rows] = torch.unflatten(runner.pool.records[:, :tokens], 1, (-1, runner.width))
         return result
 
     def replay(self, transfer: Transfer) -> bool:
