@@ -16,7 +16,7 @@ class Part(NamedTuple):
     rows: range
     columns: range
     expert: tuple[int, ...] = ()  # The index on the axis of experts, if there is one.
-    transposed: bool = False  # Unless it is quantised, it is stored as [inputs, outputs].
+    transposed: bool = False  # Unless it is in 4 bits, it is stored as [inputs, outputs].
 
     @property
     def stored_shape(self) -> Shape:

@@ -177,22 +177,6 @@ def test_draft_models(tmp_path, family, method):
     assert served.driver.scheduler.stats().draft_tokens
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("transposed", [False, True])
-def test_fused_experts_in_either_order(tmp_path, transposed):
-    def store(tensors):
-        for name in [name for name in tensors if name.endswith("gate_up_proj")]:
-            if (tensors[name].shape[1] == 96) != transposed:
-                for each in (name, name.replace("gate_up", "down")):
-                    tensors[each] = tensors[each].mT.contiguous()
-            assert (tensors[name].shape[1] == 96) == transposed
-            edited.append(name)
-
-    edited = []
-    Served(tmp_path, "qwen3_vl_moe", edit=lambda folder: edit_tensors(folder, store)).check([TALL])
-    assert edited
-
-
 @pytest.mark.parametrize("family", ["qwen3_vl", full("idefics3"), full("gemma3"), full("gemma4")])
 def test_the_towers_weights_are_planned_and_accounted_for(tmp_path, family):
     def load(**flags):

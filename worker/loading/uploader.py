@@ -136,6 +136,8 @@ def _batch(copies: list[Copy]) -> Iterator[_Batch]:
     pieces: list[Copy] = []
     for copy in copies:
         assert copy[0].shape == copy[1].shape, "a raw copy would run on into the next tensor"
+        if (strides := copy[1].strides) and len(strides) == 2 and strides[0] < strides[1]:
+            copy = copy[0].T, _as_stored(copy[1])  # The device transposes far faster than the host.
         pieces += [copy] if 0 < copy[1].nbytes <= BUFFER_BYTES else _cut(*copy)
     pieces.sort(key=lambda copy: (id(copy[1].file), copy[1].offset))
     batch, used, read_file, read_end = _Batch(), 0, None, 0
@@ -155,6 +157,11 @@ def _batch(copies: list[Copy]) -> Iterator[_Batch]:
             batch.reads.append((file, offset, at, used))
     if batch.copies:
         yield batch
+
+
+def _as_stored(transposed: Slice) -> Slice:
+    values = transposed.values.T
+    return transposed._replace(shape=values.shape, strides=None if values.flags.c_contiguous else values.strides)
 
 
 def _cut(target: Tensor, source: Slice) -> Iterator[Copy]:

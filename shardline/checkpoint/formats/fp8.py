@@ -76,15 +76,19 @@ class Fp8(Format):
         return Encoding(self, self.schemes[0], {}) if quantisable else None
 
     def recognises(self, stored: Mapping[str, StoredTensor], part: Part) -> bool:
-        return part.name in stored and stored[part.name].dtype == "F8_E4M3" and not part.transposed
+        """A transposed one, as Qwen3-VL-MoE's experts are, must have square blocks and whole runs of rows."""
+        is_fp8 = part.name in stored and stored[part.name].dtype == "F8_E4M3"
+        if is_fp8 and part.transposed:
+            return part.rows.step == 1 and all(each.block_rows == each.block_columns > 1 for each in self.schemes)
+        return is_fp8
 
     def claim(self, inventory: Inventory, part: Part) -> Encoding:
-        inventory.claim(part.name, part.shape, dtypes=("F8_E4M3",))
+        inventory.claim(part.name, shape := part.stored_shape, dtypes=("F8_E4M3",))
         spellings = (f"{part.name}_scale_inv", f"{part.name}_scale")  # Both multiply.
         if not (scale := inventory.first_present(*spellings)):
             raise inventory.missing(f"{' or '.join(spellings)}, the scale of an FP8 weight")
-        fitting = [each for each in self.schemes if inventory.stored[scale].shape in each.scale_shapes(part.shape)]
-        shapes = (fitting or self.schemes)[0].scale_shapes(part.shape)
+        fitting = [each for each in self.schemes if inventory.stored[scale].shape in each.scale_shapes(shape)]
+        shapes = (fitting or self.schemes)[0].scale_shapes(shape)
         inventory.claim(scale, *shapes, dtypes=(*FLOATS, "F8_E8M0", "U8"))
         input_scale = inventory.first_present(part.sibling("activation_scale")) or part.sibling("input_scale")
         is_static = input_scale in inventory.stored

@@ -54,7 +54,7 @@ class Fp8Loader(QuantisedLoader):
             assert encoding
             if encoding.tensors:
                 copies.append((target, reader.part(part)))
-                scales = reader.scales(encoding.tensors["scale"], part.expert)
+                scales = _read_scales(reader, part, encoding)
                 alike[encoding.scheme, part.shape, part.rows, part.columns].append((index, scales))
             else:
                 values, grids[index] = _quantise(reader, part, encoding.scheme, block, target.device)
@@ -89,7 +89,7 @@ class Fp8Loader(QuantisedLoader):
     @staticmethod
     def dequantise(reader: Reader, part: Part, encoding: Encoding, device: torch.device) -> Tensor:
         if encoding.tensors:
-            stored = reader.scales(encoding.tensors["scale"], part.expert).reshape(encoding.scheme.grid(part.shape))
+            stored = _read_scales(reader, part, encoding).reshape(encoding.scheme.grid(part.shape))
             values, scales = (
                 reader.part(part).tensor(),
                 _refine(stored, encoding.scheme, (part.rows, part.columns), (1, 1)),
@@ -97,6 +97,12 @@ class Fp8Loader(QuantisedLoader):
         else:
             values, scales = _quantise(reader, part, encoding.scheme, (1, 1), device)
         return values.float() * torch.from_numpy(scales).to(values.device)
+
+
+def _read_scales(reader: Reader, part: Part, encoding: Encoding) -> Scales:
+    """Flattened, with outputs as the first axis."""
+    scales = reader.scales(encoding.tensors["scale"], part.expert)
+    return scales.reshape(encoding.scheme.grid(part.stored_shape)).T.flatten() if part.transposed else scales
 
 
 def _quantise(
