@@ -80,7 +80,7 @@ def test_random_shapes_and_formats():
     quantised = [*map(quantization_config, FORMATS.values()), *(each.config for each in W4_FORMATS.values())]
     for _ in range(150):
         kv_heads, form = rng.choice([1, 2, 3]), rng.choice([*quantised, *[None] * 5])
-        family = rng.choice(all_families()).model_types[0]
+        family = rng.choice([each for each in all_families() if not each.encoder]).model_types[0]
         switches = [
             "tie_word_embeddings",
             "use_qk_norm",

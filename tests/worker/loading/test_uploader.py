@@ -31,25 +31,29 @@ DTYPES = {"same": torch.bfloat16, "wider": torch.float32, "other": torch.float16
         pytest.param("cuda:0", (2048, 3072), uploader.BUFFER_BYTES, marks=pytest.mark.gpu),
     ],
 )
-def test_slices_of_every_kind_equal_the_files(tmp_path, monkeypatch, device, shape, buffer_bytes):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_slices_of_every_kind_equal_the_files(tmp_path, monkeypatch, device, shape, buffer_bytes, transposed):
     monkeypatch.setattr(uploader, "BUFFER_BYTES", buffer_bytes)
     monkeypatch.setattr(uploader, "PIECE_BYTES", buffer_bytes * 5 // 2)
     (rows, columns), generator = shape, torch.Generator().manual_seed(0)
     scales = torch.rand(2, rows // 128, columns // 128, generator=generator)
     for name, dtype in DTYPES.items():
         tensors = {name: torch.randn(2, *shape, generator=generator).to(dtype)}
-        save_file(tensors | ({"fp8_scale": scales} if name == "fp8" else {}), tmp_path / f"{name}.safetensors")
+        tensors |= {"fp8_scale": scales} if name == "fp8" else {}
+        tensors = {key: each.mT.contiguous() if transposed else each for key, each in tensors.items()}
+        save_file(tensors, tmp_path / f"{name}.safetensors")
     inventory = Inventory(tmp_path, Quantization((Fp8((Scheme(128, 128, "dynamic"),)),)))
     weights, loaded, progress = Weights(torch.device(device), torch.bfloat16, inventory), [], []
     every_row, every_column = range(rows), range(columns)
     cuts = [(every_row, every_column), (every_row[128:], every_column), (every_row, every_column[128:256])]
     for name in DTYPES:
         for held in (*cuts, (range(0), every_column)):
-            experts = [[Part(name, (2, *shape), *held, (expert,))] for expert in range(2)]
+            experts = [[Part(name, (2, *shape), *held, (expert,), transposed)] for expert in range(2)]
             loaded.append((name, held, weights.declare({name: Linear(experts, [1, 0])})[name].values))
     weights.load(lambda *both: progress.append(both))
     for name, (held_rows, held_columns), values in loaded:
         stored = load_file(tmp_path / f"{name}.safetensors")[name].to(device).to(values.dtype).float().flip(0)
+        stored = stored.mT if transposed else stored
         expected = stored[:, held_rows.start : held_rows.stop, held_columns.start : held_columns.stop]
         assert torch.equal(values.float(), expected), (name, held_rows, held_columns)
     assert progress == sorted(progress) and progress[-1] == (weights.bytes, weights.bytes)
