@@ -36,6 +36,8 @@ def _start(link: CoordinatorLink) -> "Startup":
     import torch
 
     from shardline.models.host_cache import default_bytes
+    from shardline.system import background
+    from shardline.system.gpus import installed_gpus
     from shardline.worker.device import count_gpus, share_cores
     from shardline.worker.process import joining
     from shardline.worker.process.encoder_startup import startup_for
@@ -69,13 +71,13 @@ def _start(link: CoordinatorLink) -> "Startup":
     share_cores(max(options.slots, setup.host_ranks))
     startup = startup_for(candidate.spec)(settings, candidate.folder, setup.rank, link.slot, options.slots)
     group = startup.connect(setup.rendezvous, candidate.listener if hosts_rendezvous else None)
+    gpus = background.start(installed_gpus) if startup.device.type == "cuda" else None  # NVML is slow to start.
     loaded = startup.load(report_progress)
     candidate.check_unchanged()
     if loaded.block_bytes:
         loaded.most_host_bytes = startup.host_budget.left
-        loaded.default_host_bytes = (
-            default_bytes(startup.host_budget, setup.host_ranks) if loaded.device == "cuda" else 0
-        )
+        if gpus:
+            loaded.default_host_bytes = default_bytes(startup.host_budget, max(setup.host_ranks, len(gpus.result())))
     link.send(WorkerMessage(loaded=loaded))
 
     allocate = link.receive().allocate

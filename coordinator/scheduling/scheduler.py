@@ -106,7 +106,8 @@ class Scheduler:
         self._totals = EngineStats()
         self.host: HostCache | None = None  # Its transfers are sent after each `plan`'s step.
         if limits.host and isinstance(self._pool, TieredPool):
-            self.host = HostCache(self._pool, self._cache, limits.host, self._totals)
+            prefill_blocks = limits.groups.prefill_blocks(limits.max_step_tokens, limits.block_size)
+            self.host = HostCache(self._pool, self._cache, limits.host, prefill_blocks, self._totals)
 
     @property
     def waiting(self) -> int:

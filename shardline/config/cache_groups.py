@@ -39,6 +39,10 @@ class CacheGroups(NamedTuple):
         tables = (min(paged, window_blocks(window, block_size)) if window else paged for window in self.windows)
         return self.state_blocks + sum(tables)
 
+    def prefill_blocks(self, step_tokens: int, block_size: int) -> int:
+        """Those that a prompt may take on its way, besides `blocks_for`: a chunk's windows, and two snapshots."""
+        return sum(map(bool, self.windows)) * -(-step_tokens // block_size) + 2 * self.state_blocks
+
     def longest_context(self, blocks: int, block_size: int, most: int) -> int:
         """Of one request that has the pool to itself."""
         return bisect_right(range(1, most + 1), blocks, key=lambda tokens: self.blocks_for(tokens, block_size))

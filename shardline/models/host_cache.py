@@ -22,17 +22,17 @@ class HostRoom(NamedTuple):
     default: int
 
 
-def default_bytes(budget: HostBudget, host_ranks: int = 0) -> int:
+def default_bytes(budget: HostBudget, machine_ranks: int = 0) -> int:
     """Half of what a rank may still pin. A pod also stays within its request, past which it is first to be evicted.
 
-    `host_ranks` are the gang's on this machine, if other supervisors run some of them.
+    `machine_ranks` are all that this machine could run: other servers or workers may have its other GPUs.
     """
     text = os.environ.get(REQUEST_VARIABLE) or str(budget.total)
     if not text.isdecimal():
         raise ConfigError(f"{REQUEST_VARIABLE} is {text!r}; it must be a whole number of bytes.")
     total = min(int(text), budget.total)
-    if host_ranks > budget.ranks:
-        total = min(total, psutil.virtual_memory().total * budget.ranks // host_ranks)
+    if machine_ranks > budget.ranks:
+        total = min(total, psutil.virtual_memory().total * budget.ranks // machine_ranks)
     return max(0, HostBudget(budget.ranks, total).share - budget.taken) // 2
 
 

@@ -1,11 +1,15 @@
 """Conversations on a server of several ranks whose pool holds few of them, with a host KV cache and a killed worker."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from shardline import Client
 from tests.checkpoints import save_random_checkpoint
+from tests.cluster.processes import Processes, free_port
+from tests.draft_models import drafting, save_draft
 from tests.e2e.test_cache_groups import FLAGS, converse
 from tests.serving import serve, wait_until
 
@@ -19,13 +23,20 @@ MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}')
     [
         ("qwen3_moe", {}, ("-tp", 2), 14),
         ("deepseek_v3", {}, ("-tp", 2), 14),
+        ("deepseek_v3", {}, ("-tp", 2, "-dcp", 2), 14),
+        ("qwen3", {}, ("dflash",), 14),
         ("gpt_oss", {}, ("-tp", 2), 22),
         ("qwen3_5_text", {"draft": True}, ("-pp", 2, *MTP), 30),
     ],
-    ids=["GQA", "MLA", "windowed", "hybrid in stages"],
+    ids=["GQA", "MLA", "MLA split by position", "with a draft model", "windowed", "hybrid in stages"],
 )
 def test_every_reply_is_the_undisturbed_one(tmp_path, family, options, flags, blocks):
-    folder, seeds = save_random_checkpoint(tmp_path, family, vocab_size=40, **options), range(6)
+    folder, seeds = save_random_checkpoint(tmp_path / "model", family, vocab_size=40, **options), range(6)
+    if "dflash" in flags:
+        flags = (
+            "--speculative-config",
+            json.dumps(drafting(save_draft(tmp_path / "draft", folder, "dflash"), 3, "dflash")),
+        )
     with serve(folder, *FLAGS, "--no-enable-prefix-caching") as server, Client(server.grpc_address) as client:
         expected = [converse(client, seed) for seed in seeds]
     with (
@@ -37,10 +48,29 @@ def test_every_reply_is_the_undisturbed_one(tmp_path, family, options, flags, bl
         wait_until(lambda: server.metric('gang_host_kv_tokens{gang="0"}'), "the host KV cache")
         conversations = [users.submit(converse, client, seed) for seed in seeds]
         wait_until(lambda: server.metric(HOST_HITS) or all(each.done() for each in conversations), "a hit on the host")
-        server.workers()[1].kill()
+        max(server.workers().items())[1].kill()
         assert [each.result() for each in conversations] == expected
         before = server.metric(HOST_HITS)
         assert list(users.map(converse, [client] * len(seeds), seeds)) == expected
         wait_until(lambda: server.metric("kv_usage_ratio") == 0, "every block to return", 30)
         assert 0 < before < server.metric(HOST_HITS) and server.metric("gang_restarts_total") == 1
         assert all(server.metric(f'tier_received_bytes_total{{tier="{tier}"}}') for tier in ("gpu", "host"))
+
+
+@pytest.mark.full
+def test_a_worker_that_kept_its_weights_serves_the_next_coordinator_from_its_pinned_memory(tmp_path):
+    folder, port = save_random_checkpoint(tmp_path / "model", "llama", vocab_size=40), free_port()
+    flags, replies = (*FLAGS, "--num-gpu-blocks-override", 14, "--kv-offloading-size", 0.01), []
+    with closing(Processes(tmp_path)) as processes:
+        processes.worker(f"127.0.0.1:{port}", "--name=a")
+        for kept in (False, True):
+            coordinator = processes.coordinator(folder, *flags, port=port)
+            wait_until(
+                lambda own=coordinator: own.wait_serving() and own.status()["gangs"][0]["host_kv_tokens"], "pins"
+            )
+            with Client(coordinator.wait_for(r"grpc://(\S+)")) as client, ThreadPoolExecutor(6) as users:
+                replies.append(list(users.map(converse, [client] * 6, range(6))))
+            assert coordinator.metric(HOST_HITS)
+            assert ("with the weights that it had kept" in coordinator.log) == kept
+            coordinator.kill()
+    assert replies[0] == replies[1]

@@ -35,8 +35,11 @@ class _Load(NamedTuple):
 
 
 class HostCache:
-    def __init__(self, pool: TieredPool, cache: CacheManager, limits: HostLimits, totals: EngineStats) -> None:
+    def __init__(
+        self, pool: TieredPool, cache: CacheManager, limits: HostLimits, prefill_blocks: int, totals: EngineStats
+    ) -> None:
         self.pool, self._cache, self._limits, self._totals = pool, cache, limits, totals
+        self._prefill_blocks = prefill_blocks
         self._ids = count(secrets.randbits(62))  # A rank may still answer an earlier coordinator.
         self._stores: dict[int, list[Copy]] = {}
         self._loads: dict[int, _Load] = {}
@@ -59,12 +62,13 @@ class HostCache:
     def must_wait(self, hit: Hit) -> bool:
         """Whether starting now would evict blocks that are yet to be stored. They then are. Without reuse, never."""
         pool = self.pool
-        if hit.needed <= pool.saved or not pool.host.size:
+        needed = min(hit.needed + self._prefill_blocks, pool.free)
+        if needed <= pool.saved or not pool.host.size:
             return False
         if self._since_reuse >= _REUSE_ADMISSIONS and not self.must_load(hit):
             return False
         resident = [block for block in hit.blocks if block < pool.size]
-        evicted = hit.needed - pool.count_idle(resident)
+        evicted = needed - pool.count_idle(resident)
         for tier, blocks in (
             (pool, resident),
             (pool.host, [each - pool.size for each in hit.blocks if each >= pool.size]),

@@ -20,7 +20,7 @@ class ScriptedRank:
     def __init__(self, address: str, hello: Hello, behaviour: str):
         self.hello, self.behaviour = hello, behaviour
         self.setup = None
-        self.compiles = []
+        self.compiles, self.transfers = [], []
         self._heartbeat, self._outbox = Heartbeat(), SimpleQueue()
         self._worker = FakeWorker(BLOCK_SIZE)
         self.send(hello=hello)
@@ -78,12 +78,16 @@ class ScriptedRank:
                 self.setup = message.setup
                 self.send(load_progress={"loaded_bytes": 1, "total_bytes": 10})
                 sizes = {"capacity_blocks": 8 + self.hello.slot, "max_step_tokens": 64, "windows": [0]}
-                self.send(loaded=sizes | {"device": "cpu"})
+                self.send(loaded=sizes | {"device": "cpu", "block_bytes": 2**20, "most_host_bytes": 2**30})
             case "allocate", _:
                 self.send(ready={"summary": f"{message.allocate.num_blocks} blocks"})
             case "compile", _:
                 self.compiles.append(message.compile)
                 self._worker.grammars[message.compile.slot] = message.compile.grammar
+            case "transfer", _ if message.transfer.host_blocks:
+                self._heartbeat.host_blocks = message.transfer.host_blocks - self.hello.slot
+            case "transfer", _:
+                self.transfers.append(message.transfer)
             case "step", "crashes":
                 self.send(failure={"message": "KeyError: 7", "traceback": "Traceback: line 1"})
             case "step", "loses peer":

@@ -65,7 +65,9 @@ async def start():
         cleanup.push_async_callback(lambda: asyncio.gather(*(rank.ending for rank in rig.ranks)))
         cleanup.push_async_callback(cluster.close)
         cluster.offer(
-            Offer(Model(), "", ""), SimpleNamespace(max_context=64, window=None), Vocabulary(tokenizer_json="{}")
+            Offer(Model(), "", ""),
+            SimpleNamespace(max_context=64, tower=None, pooler=None, encoder=None),
+            Vocabulary(tokenizer_json="{}"),
         )
         return rig
 
@@ -345,6 +347,24 @@ async def test_a_grammar_waits_for_every_rank_and_fails_with_any(start):
     assert len(await read_all(good)) == 3
     with pytest.raises(InvalidRequestError, match="no llguidance here"):
         await bad.read()
+
+
+async def test_a_transfer_waits_for_every_rank_and_has_a_deadline(start, monkeypatch):
+    rig = await start(2, kv_offloading_size=2**-4)
+    first, second = await rig.serve("works", "works")
+    await until(lambda: rig.cluster.status().gangs[0].host_kv_tokens == 31 * BLOCK_SIZE)  # The lesser of the two.
+    for token in range(3):
+        await read_all(submit(rig.engine, [token] * 32, Sampling(1, seed=0)))
+    await until(lambda: len(first.transfers) == len(second.transfers) >= 2)
+    for transfer_id in (1000, *(each.id for each in first.transfers)):  # The first answers an earlier coordinator.
+        first.send(transferred={"id": transfer_id})
+    await read_all(submit(rig.engine, [1], Sampling(1, seed=0)))
+    assert rig.engine.stats().host_stored_bytes == 0
+    second.send(transferred={"id": second.transfers[0].id})
+    await until(lambda: rig.engine.stats().host_stored_bytes)
+    monkeypatch.setattr("shardline.coordinator.cluster.gang._TRANSFER_PATIENCE", 0.01)
+    await until(lambda: rig.cluster.status().last_failure)
+    assert "Worker 1 is stuck: a copy of KV blocks" in rig.cluster.status().last_failure
 
 
 async def test_a_rank_that_freezes_as_it_joins_is_not_taken_into_a_gang(start):
