@@ -33,6 +33,7 @@ class Deadlines:
     noticing: float = 10  # From a rank's freezing or sticking to the loss of its gang.
     silence_while_starting: float = 300  # Loading a library from a cold network disk holds the GIL for minutes.
     start_up_phase: float = 1800  # With heartbeats but no progress.
+    adapter_load: float = 600  # It may be downloaded, behind others.
     other_faults: float = 0.5  # After the first fault, for the root cause to show itself.
     hang_up: float = HANG_UP_SECONDS - 1  # A pause of the coordinator this long may make remote workers hang up.
 
@@ -168,7 +169,10 @@ class Gang:
 
     def send_load(self, order: worker_pb2.LoadAdapter) -> None:
         """`on_adapter_loaded` gets one answer for all ranks."""
-        self._adapter_loads[order.digest] = {}
+        errors = self._adapter_loads[order.digest] = {}
+        seconds = self._deadlines.adapter_load
+        late = f"It has not read {order.source} in {seconds:g} s."
+        asyncio.get_running_loop().call_later(seconds, self._end_adapter_load, order.digest, errors, late)
         self._broadcast(CoordinatorMessage(load_adapter=order))
 
     async def profile(self, rank: int, seconds: float) -> bytes:
@@ -255,9 +259,14 @@ class Gang:
     def _note_adapter_loaded(self, member: Member, loaded: worker_pb2.AdapterLoaded) -> None:
         errors = self._adapter_loads[loaded.digest]
         errors[member] = loaded.error
-        if len(errors) == len(self.members) and self.on_adapter_loaded:
-            del self._adapter_loads[loaded.digest]
-            self.on_adapter_loaded(worker_pb2.AdapterLoaded(digest=loaded.digest, error=max(errors.values())))
+        if len(errors) == len(self.members):
+            self._end_adapter_load(loaded.digest, errors, max(errors.values()))
+
+    def _end_adapter_load(self, digest: bytes, answers: dict[Member, str], error: str) -> None:
+        """Does nothing if the load with these `answers` has ended."""
+        if self._adapter_loads.get(digest) is answers and self.on_adapter_loaded:
+            del self._adapter_loads[digest]
+            self.on_adapter_loaded(worker_pb2.AdapterLoaded(digest=digest, error=error))
 
     def _note_transferred(self, member: Member, transfer_id: int) -> None:
         late, self._transferred_at = self._transfers[transfer_id][1], self._clock

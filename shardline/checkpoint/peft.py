@@ -81,7 +81,7 @@ class PeftAdapter:
         return pairs
 
 
-def adapter_digest(folder: Path, weights: bytearray | None = None) -> bytes:
+def adapter_digest(folder: Path, weights: memoryview | None = None) -> bytes:
     """Of both files. `weights` is the content of the second, if that has been read."""
     with reading(folder / ADAPTER_CONFIG), (folder / ADAPTER_WEIGHTS).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256") if weights is None else hashlib.sha256(weights)

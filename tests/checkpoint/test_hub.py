@@ -249,3 +249,15 @@ def test_a_worker_that_lacks_the_draft_models_folder_says_so(tmp_path):
     config = {"method": "dflash", "model": str(tmp_path / "gone"), "num_speculative_tokens": 3}
     with pytest.raises(ConfigError, match="gone, which this machine lacks"):
         find_draft(None, Settings("m", speculative_config=config))
+
+
+def test_an_adapter_is_fetched_by_its_commit_and_then_needs_no_hub(monkeypatch):
+    with pytest.raises(ConfigError, match="org/model"):
+        hub.fetch_adapter("org/model")
+    files = {"adapter_config.json": "{}", "adapter_model.safetensors": "factors"}
+    for name, text in files.items():
+        monkeypatch.setitem(FILES, name, text)
+    folder = hub.fetch_adapter("org/lora")
+    assert folder.name == COMMIT and {file.name: file.read_text() for file in folder.iterdir()} == files
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub.fetch_adapter("org/lora", COMMIT) == hub.fetch_adapter("org/lora") == folder

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,10 +63,8 @@ class HostAdapters:
     def _read(self, order: LoadAdapter) -> Tensor:
         adapter = PeftAdapter(folder := _find_folder(order))
         # Not mapped: a trainer may overwrite the file meanwhile.
-        with reading(folder), (folder / ADAPTER_WEIGHTS).open("rb") as file:
-            content = bytearray(file.seek(0, 2))
-            file.seek(0)
-            file.readinto(content)
+        with reading(folder):
+            content = np.fromfile(folder / ADAPTER_WEIGHTS, np.uint8).data
         if adapter_digest(folder, content) != order.digest:
             raise ConfigError(f"The files in {folder} are not those that the coordinator read. Load the adapter again.")
         matched = self._adaptable.match(adapter)
@@ -78,9 +77,9 @@ class HostAdapters:
         return packed
 
 
-def _fill(target: Target, a: Tensor, b: Tensor, matched: dict[str, Factors], content: bytearray) -> None:
+def _fill(target: Target, a: Tensor, b: Tensor, matched: dict[str, Factors], content: memoryview) -> None:
     def stored(tensor: StoredTensor) -> Tensor:
-        data = memoryview(content)[tensor.span.start : tensor.span.stop]
+        data = content[tensor.span.start : tensor.span.stop]
         return torch.frombuffer(data, dtype=_DTYPES[tensor.dtype]).view(tensor.shape)
 
     segments = [segment for segment, count in enumerate(target.segments) for _ in range(count)]
