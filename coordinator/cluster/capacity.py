@@ -75,7 +75,8 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
     fitted = widened.longest_context(num_blocks, settings.block_size, spec.max_context)
     _check_pool(settings, fitted, more_memory if num_blocks == tightest.capacity_blocks else _MORE_BLOCKS)
     rooms = [HostRoom(rank.block_bytes, rank.most_host_bytes, rank.default_host_bytes) for rank in loaded]
-    host_blocks, block_bytes = count_host_blocks(settings, rooms, num_blocks), sum(rank.block_bytes for rank in loaded)
+    host_blocks = count_host_blocks(settings, spec, rooms, num_blocks)
+    block_bytes = sum(rank.block_bytes for rank in loaded)
     host = HostLimits(host_blocks, block_bytes, settings.kv_offloading_size is not None) if host_blocks else None
     return Capacity(num_blocks, settings.max_model_len or fitted, groups, host)
 

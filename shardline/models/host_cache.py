@@ -8,6 +8,7 @@ import psutil
 
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
+from shardline.models.spec import ModelSpec
 from shardline.system.host_memory import GIB, HostBudget
 
 REQUEST_VARIABLE = "SHARDLINE_MEMORY_REQUEST"
@@ -36,9 +37,11 @@ def default_bytes(budget: HostBudget, machine_ranks: int = 0) -> int:
     return max(0, HostBudget(budget.ranks, total).share - budget.taken) // 2
 
 
-def count_host_blocks(settings: Settings, ranks: Sequence[HostRoom], gpu_blocks: int) -> int:
+def count_host_blocks(settings: Settings, spec: ModelSpec, ranks: Sequence[HostRoom], gpu_blocks: int) -> int:
     """Of one replica. Every rank keeps its part of each."""
     ranks, size = [rank for rank in ranks if rank.block_bytes], settings.kv_offloading_size
+    if size is None and spec.pooler:  # Its inputs seldom come again, and copying their KV could fill the link.
+        return 0
     if not settings.enable_prefix_caching or not ranks or size == 0:
         return 0
     if size is None:

@@ -114,7 +114,8 @@ def _host_kv_tokens(layout: Layout) -> int:
         budget.taken = rank.pinned
         most = budget.left if layout.host_bytes else sys.maxsize
         rooms.append(HostRoom(0 if layout.spec.encoder else layout.block_bytes(shard), most, default_bytes(budget)))
-    return layout.groups.kv_tokens(count_host_blocks(layout.settings, rooms, layout.blocks), layout.settings.block_size)
+    blocks = count_host_blocks(layout.settings, layout.spec, rooms, layout.blocks)
+    return layout.groups.kv_tokens(blocks, layout.settings.block_size)
 
 
 def _memory_table(plan: Plan) -> list[str]:

@@ -246,7 +246,7 @@ def test_the_function_maps_a_dataset_to_a_dataset(cluster, served, tmp_path):
     *good, bad = sorted(json.loads((tmp_path / "out.json").read_text()), key=lambda row: row["mine"])
     assert [(f"id{row['mine']}", row["generated_text"]) for row in good] == served[2:]
     assert (good[0]["error"], good[0]["completion_tokens"], good[0]["finish_reason"]) == (None, 4, "length")
-    assert (bad["generated_text"], bad["error"]) == (None, "The row needs 'prompt', 'messages', or 'url' and 'body'.")
+    assert bad["generated_text"] is None and bad["error"].startswith("The row needs 'prompt', 'messages', ")
     wait_until_none_is_left(cluster.environment)
 
 

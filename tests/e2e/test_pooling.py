@@ -28,7 +28,7 @@ from tests.pooling import (
 )
 from tests.serving import serve, wait_until
 
-ON_GPU = ("--device", "cuda", "--gpu-memory-utilization", 0.9, "--num-gpu-blocks-override", 256)
+ON_GPU = ("--device", "cuda", "--gpu-memory-utilization", 1, "--num-gpu-blocks-override", 256)
 SHARE_GPUS = {"SHARDLINE_SHARE_GPUS": "1"}
 PROGRAM = """
 import json, sys, ray
@@ -108,9 +108,16 @@ DECODER_FLAGS = [
 ]
 
 
-@pytest.mark.parametrize("flags", DECODER_FLAGS)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *DECODER_FLAGS,
+        pytest.param(("--num-gpu-blocks-override", 16, "--kv-offloading-size", 0.1), marks=pytest.mark.full, id="host"),
+        pytest.param(("-tp", 2, "-dcp", 2), marks=pytest.mark.full, id="split MLA cache"),
+    ],
+)
 def test_a_decoder_embeds(tmp_path, flags):
-    save_random_checkpoint(tmp_path, "qwen3")
+    save_random_checkpoint(tmp_path, "deepseek_v3" if "-dcp" in flags else "qwen3")
     inputs = random_inputs([512, 1, 300, 65, *[3] * 40, 511])
     expected = torch.stack([each[-1] for each in last_states(tmp_path, inputs)])
     flags = ("--task", "embed", "--skip-tokenizer-init", "--max-num-batched-tokens", 384, *flags)

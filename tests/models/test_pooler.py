@@ -99,6 +99,8 @@ def test_plans(tmp_path):
     assert (encoder.fits, encoder.dtype, encoder.ranks[0].weights) == (True, "float16", 2 * (109_482_240 - 768 * 769))
     assert (encoder.kv_tokens, encoder.longest_context, encoder.kernels["packed_attention"]) == (0, 512, "Triton")
     assert "no KV cache" in format_plan(encoder)
-    plain, pooled = (make_plan(Layout(*read(tmp_path, QWEN, None, line), card), 1) for line in ([], ["--task=embed"]))
+    layouts = (Layout(*read(tmp_path, QWEN, None, line), card, host_bytes=2**37) for line in ([], ["--task=embed"]))
+    plain, pooled = (make_plan(layout, 1) for layout in layouts)
+    assert plain.host_kv_tokens > pooled.host_kv_tokens == 0
     assert plain.ranks[0].weights - pooled.ranks[0].weights == 2 * QWEN["vocab_size"] * QWEN["hidden_size"]
     assert [speed.workload for speed in pooled.speeds] == ["prefill"]
