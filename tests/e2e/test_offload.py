@@ -12,6 +12,7 @@ from tests.e2e.test_on_gpu import ON_GPU
 from tests.serving import serve
 
 MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}')
+BESIDE_OTHERS = (*ON_GPU, "--gpu-memory-utilization", 1, "--worker-timeout", 60)
 
 
 @pytest.mark.full
@@ -26,11 +27,11 @@ def test_graphs_and_prefetches_give_the_same_bits(tmp_path, name):
     """The prompts take graphs without and with a prefetch, and an eager step."""
     shape = {"num_hidden_layers": 9, "max_position_embeddings": 4096}
     if name == "nvfp4":
-        folder, flags = w4_checkpoints.save_w4_checkpoint(tmp_path, name, **shape).folder, ()
+        folder = w4_checkpoints.save_w4_checkpoint(tmp_path, name, **shape).folder
     else:
-        folder, flags = fp8_checkpoints.save_fp8_checkpoint(tmp_path, name, draft=True, **shape).folder, MTP
+        folder = fp8_checkpoints.save_fp8_checkpoint(tmp_path, name, **shape).folder
     prompts = [random.Random(length).choices(range(1000), k=length) for length in (3, 40, 700, 2000, 700)]
-    flags = (*ON_GPU, "--skip-tokenizer-init", "--dtype", "bfloat16", "--no-enable-prefix-caching", *flags)
+    flags = (*BESIDE_OTHERS, "--skip-tokenizer-init", "--dtype", "bfloat16", "--no-enable-prefix-caching")
 
     def replies(*more):
         with serve(folder, *flags, *more) as server, Client(server.grpc_address) as client:
@@ -38,4 +39,4 @@ def test_graphs_and_prefetches_give_the_same_bits(tmp_path, name):
             assert ("Expert offload" in server.log) == bool(more) and "CUDA graphs" in server.log
         return [(reply.token_ids, [each.top for each in reply.logprobs]) for reply in found]
 
-    assert replies("--cpu-offload-gb", 0.003 if name == "nvfp4" else 0.02) == replies()
+    assert replies("--cpu-offload-gb", 0.0015 if name == "nvfp4" else 0.02) == replies()

@@ -2,16 +2,15 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
-from openai import OpenAI
 
 from tests.checkpoints import load_reference, save_random_checkpoint
 from tests.draft_models import drafting, save_draft
 from tests.e2e.reference import assert_greedy, generate_together
-from tests.e2e.test_offload import MTP
-from tests.e2e.test_on_gpu import ON_GPU, SHARE_GPUS
-from tests.e2e.test_openai_client import TOOLS_TEMPLATE
+from tests.e2e.test_offload import BESIDE_OTHERS, MTP
+from tests.e2e.test_on_gpu import SHARE_GPUS
 from tests.fp8_checkpoints import BLOCKS, save_fp8_checkpoint
 from tests.serving import serve
 
@@ -51,21 +50,34 @@ def test_a_draft_model_keeps_its_own_cache_whole(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "flags"), [("deepseek_v3", ()), ("glm_moe_dsa", MTP)])
+@pytest.mark.parametrize(
+    ("family", "flags"), [("deepseek_v3", ()), ("glm_moe_dsa", (*MTP, "--cpu-offload-gb", 0.0005))]
+)
 def test_two_ranks_in_graphs(tmp_path, family, flags):
-    flags = (*ON_GPU, "-tp", 2, "-dcp", 2, "--disable-custom-all-reduce", "--max-num-batched-tokens", 512, *flags)
+    flags = (
+        *BESIDE_OTHERS,
+        "-tp",
+        2,
+        "-dcp",
+        2,
+        "--disable-custom-all-reduce",
+        "--max-num-batched-tokens",
+        512,
+        *flags,
+    )
     folder = save_random_checkpoint(tmp_path, family, draft=True)
     assert "CUDA graphs" in assert_matches_transformers(folder, *flags, env=SHARE_GPUS)
 
 
 @pytest.mark.full
 def test_a_small_glm_5_calls_a_tool_in_the_layout_for_eight_small_cards(tmp_path):
+    openai, template = pytest.importorskip("openai"), Path(__file__).parents[1] / "coordinator/front/tools.jinja"
     saved = save_fp8_checkpoint(tmp_path, BLOCKS, "glm_moe_dsa", draft=True, tokenizer=True)
     flags = ("-tp", 8, "-dcp", 8, "--cpu-offload-gb", 1, *MTP, "--dtype", "float32", "--worker-timeout", 120)
     schema = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Bern"]}}, "required": ["city"]}
     tool = {"type": "function", "function": {"name": "rain", "parameters": schema | {"additionalProperties": False}}}
-    with serve(saved.folder, *flags, "--chat-template", TOOLS_TEMPLATE, "--tool-call-parser", "glm47") as server:
-        reply = OpenAI(base_url=f"{server.http_url}/v1", api_key="none").chat.completions.create(
+    with serve(saved.folder, *flags, "--chat-template", template, "--tool-call-parser", "glm47") as server:
+        reply = openai.OpenAI(base_url=f"{server.http_url}/v1", api_key="none").chat.completions.create(
             model=server.model_name,
             messages=[{"role": "user", "content": "Is there rain?"}],
             tools=[tool],

@@ -17,6 +17,7 @@ from shardline.system.host_memory import GIB, HostBudget
 from shardline.worker.process import offloading
 from tests.commands import invoke
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
+from tests.serving import full
 
 
 @pytest.fixture
@@ -86,7 +87,7 @@ def test_it_is_a_remedy_for_a_long_context(plan):
         (LLAMA, ["--cpu-offload-gb", 1], "this model has none"),
         (QWEN3_MOE, ["--cpu-offload-gb", -1], "--cpu-offload-gb is -1"),
         (QWEN3_MOE, ["--cpu-offload-gb", "nan"], "--cpu-offload-gb is nan"),
-        (QWEN3_MOE, ["--cpu-offload-gb", 40, "--host-memory", "32GB"], "the host has no room"),
+        full(QWEN3_MOE, ["--cpu-offload-gb", 40, "--host-memory", "32GB"], "the host has no room"),
         (QWEN3_MOE, ["--host-memory", 512], "such as 512GiB"),
     ],
 )

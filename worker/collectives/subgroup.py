@@ -9,6 +9,8 @@ from torch import Tensor
 
 from shardline.worker.collectives.group import blaming_peers
 
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Later torches warn of the old name.
+
 
 class Subgroup:
     """Tensors are contiguous, and travel as bytes. All ranks of a stage must make their first call together."""
@@ -20,7 +22,7 @@ class Subgroup:
         """All-gather. Returns [ranks, *x.shape]."""
         out = x.new_empty(self._size, *x.shape)
         with blaming_peers():
-            dist.all_gather_into_tensor(_as_bytes(out), _as_bytes(x), self._group)
+            _all_gather(_as_bytes(out), _as_bytes(x), self._group)
         return out
 
     def swap_parts(self, x: Tensor) -> Tensor:

@@ -140,7 +140,8 @@ class SplitCache:
         size, (first_entry, first_token, keys) = self._block_size, prompts
         tokens, most_keys = len(batch.slots) - first_token, len(batch.slots) + batch.blocks.shape[1] * size
         heads = spec.heads * self._parts // self._shard.ranks
-        if tokens <= MOST_UNGATHERED_TOKENS or keys > min(most_keys, tokens * heads):
+        is_largest = keys > most_keys - size  # Warm-up's step, which must take the scratch memory whatever that costs.
+        if tokens <= MOST_UNGATHERED_TOKENS or keys > most_keys or (keys > tokens * heads and not is_largest):
             return None
         # Copies, so that kernels see the same alignment at any offset.
         contexts, starts = batch.context_lens[first_entry:].clone(), batch.entries.starts[first_entry:] - first_token

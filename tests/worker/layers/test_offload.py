@@ -31,7 +31,7 @@ def assert_same_bits(folder, *sharding, offloaded=0.3, tokens=TOKENS[:24], chunk
     return gang
 
 
-@pytest.mark.parametrize("sharding", [(1,), (3, "round_robin"), full((2,)), full((4, "linear"))], ids=str)
+@pytest.mark.parametrize("sharding", [full((1,)), (3, "round_robin"), full((2,)), full((4, "linear"))], ids=str)
 def test_room_for_a_quarter_of_the_experts(tmp_path, sharding):
     folder = save_random_checkpoint(tmp_path, "qwen3_moe", **NINE_LAYERS)
     gang = assert_same_bits(folder, *sharding, offloaded=0.75)
