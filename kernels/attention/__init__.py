@@ -22,14 +22,21 @@ class AttentionShape(NamedTuple):
     sink_logits: bool = False
     window: bool = False
     gated: bool = False
+    many_drafts: bool = False  # The pass verifies them, each as an entry of its own.
 
     @classmethod
     def of(cls, q: "Tensor", batch: "Batch", cache: "KVCache", scale: float) -> Self:
         _, kv_heads, block_size, value_dim = cache.values.shape
         fp8_cache, sinks = cache.keys.itemsize == 1, cache.sink_keys is not None
         key_dim = cache.keys.shape[3]
+        many_drafts = batch.width > 6 and not batch.max_chunks
         options = (fp8_cache, sinks, cache.sink_logits is not None, bool(cache.window), q.shape[2] > key_dim)
-        return cls(q.itemsize, key_dim, value_dim, q.shape[1] // kv_heads, block_size, *options)
+        return cls(q.itemsize, key_dim, value_dim, q.shape[1] // kv_heads, block_size, *options, many_drafts)
+
+
+def _verifies(shape: AttentionShape, platform: Platform) -> bool:
+    """A window bounds what each draft reads again."""
+    return shape.many_drafts and not (shape.window or shape.sinks)
 
 
 def _sm90_decodes(shape: AttentionShape, platform: Platform) -> bool:
@@ -47,6 +54,7 @@ ROPE_AND_CACHE = triton_op("attention.rope", "rope_and_cache")
 PAGED_ATTENTION = Op[AttentionShape](
     "paged_attention",
     (
+        Implementation("Triton verification", "attention.verify:paged_attention", _verifies),
         Implementation("CUDA", "attention.paged_sm90:paged_attention", _sm90_supports),
         Implementation("CUDA decode, Triton prefill", "attention.paged_sm90:with_triton_prefill", _sm90_decodes),
         Implementation("Triton", "attention.paged:paged_attention"),

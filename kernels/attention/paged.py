@@ -126,7 +126,7 @@ def _prefill(
     elif WINDOW > 0:  # A query may see nothing of the first tile.
         peak = tl.full((QUERIES,), -1e30, tl.float32)
     if SINKS > 0:
-        peak, total, acc = _attend(
+        peak, total, acc = attend(
             peak, total, acc, queries, sink_keys, sink_values, None, kv_head, 0, SINKS, SINKS - 1, sink_scale,
             SINK_HEADS, BLOCK, KEY, VALUE, KEYS, False,
         )  # fmt: skip
@@ -136,11 +136,11 @@ def _prefill(
         first_masked = tl.maximum(context - count + first_query // GROUP + 1 - WINDOW, 0) // STEP * STEP
     else:
         first_masked = (context - count + first_query // GROUP + 1) // KEYS * KEYS
-        peak, total, acc = _attend(
+        peak, total, acc = attend(
             peak, total, acc, queries, keys, values, table, kv_head, 0, first_masked, None, scale,
             BLOCK_STRIDE, BLOCK, KEY, VALUE, KEYS, TMA,
         )  # fmt: skip
-    peak, total, acc = _attend(
+    peak, total, acc = attend(
         peak, total, acc, queries, keys, values, table, kv_head, first_masked, seen_by_any, last_visible[:, None],
         scale, BLOCK_STRIDE, BLOCK, KEY, VALUE, KEYS, TMA, WINDOW,
     )  # fmt: skip
@@ -207,13 +207,13 @@ def _decode(
             if sink_logits is not None:
                 peak, total = tl.where(begin == first_key, sinks, peak), tl.where(begin == first_key, 1.0, total)
             if SINKS > 0:
-                peak, total, acc = _attend(
+                peak, total, acc = attend(
                     peak, total, acc, queries, sink_keys, sink_values, None, kv_head, 0,
                     tl.where(begin == first_key, SINKS, 0), SINKS - 1, sink_scale, SINK_HEADS, BLOCK, KEY, VALUE, KEYS,
                     False,
                 )  # fmt: skip
                 acc /= value_scale
-            peak, total, acc = _attend(
+            peak, total, acc = attend(
                 peak, total, acc, queries, keys, values, table, kv_head, begin, end, end - 1, scale,
                 BLOCK_STRIDE, BLOCK, KEY, VALUE, KEYS, False, ALIGNED=WINDOW == 0,
             )  # fmt: skip
@@ -228,7 +228,7 @@ def _decode(
                 store_heads(partials, part_at, real, acc, VALUE_SPAN)
                 tl.store(log_weights + part_at, peak + tl.log2(total), real)
                 if arrives_last(arrivals + entry * KV_HEADS + kv_head, parts):
-                    _merge_parts(
+                    merge_parts(
                         out, q, first_head, partials, log_weights, ((first_split + entry) * KV_HEADS + kv_head) * GROUP,
                         parts, KV_HEADS, GROUP, VALUE, VALUE_SPAN, GROUP_SPAN, MERGE_SPAN, GATED,
                     )  # fmt: skip
@@ -237,7 +237,7 @@ def _decode(
 
 
 @triton.jit
-def _merge_parts(
+def merge_parts(
     out: tl.tensor, q: tl.tensor, first_head: tl.tensor, partials: tl.tensor, log_weights: tl.tensor,
     first_at: tl.tensor, parts: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE: tl.constexpr,
     VALUE_SPAN: tl.constexpr, GROUP_SPAN: tl.constexpr, MERGE_SPAN: tl.constexpr, GATED: tl.constexpr,
@@ -281,7 +281,7 @@ def _store_gated(
 
 
 @triton.jit
-def _attend(
+def attend(
     peak: tl.tensor, total: tl.tensor, acc: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
     table: tl.tensor, kv_head: tl.tensor, begin: tl.tensor, end: tl.tensor, last_visible: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, BLOCK: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,

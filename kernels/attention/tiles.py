@@ -11,7 +11,7 @@ class AttentionTiles:
     keys: int
     warps: int
     stages: int
-    programs_per_sm: int = 1  # Decode only.
+    programs_per_sm: int = 1  # Not for prefill.
     tma: bool = False  # Load keys and values by TMA. A tile must then lie within a block.
 
 
@@ -37,6 +37,11 @@ def decode_tiles(platform: Platform, head_bytes: int, itemsize: int, tokens: int
     if platform.is_hopper and head_bytes <= 1024 and itemsize == 2:
         return AttentionTiles(16, 32768 // head_bytes, 4, 5)
     return _fit_heads(AttentionTiles(16, 64, 4, 2 if platform.vendor == "amd" else 3, 2), head_bytes)
+
+
+def verify_tiles(platform: Platform, head_bytes: int) -> AttentionTiles:
+    excess, roomy = max(1, head_bytes // 256), platform.shared_memory_bytes >= 160 * 1024
+    return AttentionTiles(64 if excess <= 1 + roomy else 16, max(16, 64 // excess), 4, 2 + roomy - (excess > 4), 2)
 
 
 def _fit_heads(tiles: AttentionTiles, head_bytes: int) -> AttentionTiles:

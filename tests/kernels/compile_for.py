@@ -82,6 +82,11 @@ def launch_attention(ops, dtype, width, block_size, pages=None):
     norm, rope = random_norm(width, dtype), Rope(randn(9, 2, width // 2), False)
     q = ops.rope_and_cache(randn(6, 48 * width, dtype=dtype), batch, cache, rope, norm, norm)
     ops.paged_attention(q, batch, cache, 1.0)
+    launch_verification(ops, q, batch, cache)
+
+
+def launch_verification(ops, q, batch, cache):
+    ops.paged_attention(q.new_zeros(16, *q.shape[1:]), batch._replace(width=16, max_chunks=0), cache, 1.0)
 
 
 def launch_other_attention(ops, dtype, pages=None):
@@ -97,6 +102,7 @@ def launch_other_attention(ops, dtype, pages=None):
         rope = Rope(randn(9, 2, 32), False, unrotated_pairs=224 * layout.k_eq_v)
         q = ops.rope_and_cache(qkv, batch, cache, rope, None, None, layout)
         ops.paged_attention(q, batch, cache, 1.0)
+        launch_verification(ops, q, batch, cache._replace(window=None))
 
 
 def launch_qk_norm(ops, dtype):

@@ -8,7 +8,8 @@ from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.kernels.drafts.reference import Replies
 from shardline.kernels.sampling.reference import pack_candidates
-from tests.kernels.cases import DEVICE, REFERENCE, make_state, new_row, randn
+from tests.kernels.cases import DEVICE, FP8, REFERENCE, assert_close, make_state, new_row, on_gpu, randn, random_cache
+from tests.serving import full
 
 
 @pytest.fixture(params=["fused", "reference"])
@@ -212,3 +213,37 @@ def test_fused_suffix_lookup_matches_the_reference_on_random_text(fused, ring):
         ops.look_up_suffixes(table, entries, replies_of(earlier, scopes, ring, 5000 % ring), 6, 1.5, 7)
         found.append([drafts_of(table, row) for row in range(5)])
     assert found[0] == found[1] and len(found[0][3]) == 2 and len(found[0][4]) == 7
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "heads", "head_dim", "block_size", "lengths", "option"),
+    [
+        (torch.float32, 7, (3, 1), 16, 16, [140, 1], "causal"),
+        full(torch.float16, 16, (12, 2), 24, 128, [700, 64], "both ways"),
+        full(torch.float32, 8, (2, 2), 32, 64, [200], "gated"),
+        full(torch.float16, 8, (2, 1), 32, 64, [200], "fp8"),
+        full(torch.float32, 8, (4, 2), 32, 64, [200], "sink logits"),
+        *(on_gpu(torch.bfloat16, 16, (32, 8), 128, 64, [9000, 1, 65, 700], each) for each in ("causal", "fp8")),
+        on_gpu(torch.bfloat16, 16, (32, 8), 128, 64, [20000], "both ways"),
+        on_gpu(torch.bfloat16, 16, (24, 4), 256, 64, [5000, 300], "gated"),
+    ],
+)
+def test_attention_of_many_drafts(fused, dtype, width, heads, head_dim, block_size, lengths, option):
+    """The first row has all its drafts, the second two, and the rest none."""
+    counts = [width - 1, 2, 0, 0][: len(lengths)]
+    rows = [new_row(row, range(n + counts[row]), computed=n - 1) for row, n in enumerate(lengths)]
+    table, entries, blocks = make_state(rows, [1] * len(rows), block_size=block_size, padding=1)
+    table.drafts[: len(rows)] = torch.tensor(counts)
+    batch = REFERENCE.prepare_verification(table, entries, width, block_size, True)
+    cache, live = random_cache(blocks, heads[1], block_size, head_dim, head_dim, dtype), batch.context_lens > 0
+    if option == "both ways":
+        batch = batch._replace(context_lens=batch.context_lens.view(-1, width).amax(1).repeat_interleave(width) * live)
+    elif option == "fp8":
+        cache = cache._replace(keys=cache.keys.to(FP8), values=cache.values.to(FP8), key_scale=0.5, value_scale=2.0)
+    elif option == "sink logits":
+        cache = cache._replace(sink_logits=3 + randn(heads[0]))
+    elif option == "causal":  # The last draft has overflowed, which no other token may notice.
+        slot, live[width - 1] = int(batch.slots[width - 1]), False
+        cache.values[slot // block_size, :, slot % block_size] = math.nan
+    q = randn(len(live), heads[0], head_dim * (1 + (option == "gated")), dtype=dtype)
+    assert_close(*(ops.paged_attention(q, batch, cache, head_dim**-0.5)[live] for ops in (fused, REFERENCE)))

@@ -26,7 +26,7 @@ from shardline.worker.step.warmup import capture_graphs, warm_up
 from tests.checkpoints import edit_tensors, save_random_checkpoint
 from tests.draft_models import MASK, THETA, PlainDraft, drafting, save_draft
 from tests.fp8_checkpoints import BLOCKS, save_fp8_checkpoint
-from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops
+from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_launcher
 from tests.serving import full
 from tests.worker.test_runner import own_stream  # noqa: F401
 from tests.worker.test_speculation import CONTEXT, OPTIONS, VOCAB, assert_same_replies, make_requests
@@ -294,9 +294,12 @@ def test_interpreted_kernels_draft_as_the_references_do(checkpoint, tmp_path, ca
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.usefixtures("own_stream")
 def test_fused_graphs_draft_as_the_references_do(checkpoint, tmp_path, monkeypatch, case):
+    launcher = make_launcher()
     family, method, drafts, options = CASES[case]
     config = drafting(save_draft(tmp_path, checkpoint(family), method, **options), drafts, method)
-    gangs = Gang(checkpoint(family), config, ops=fused_ops()), Gang(checkpoint(family), config)
+    gangs = Gang(checkpoint(family), config, ops=fused_ops(launcher)), Gang(checkpoint(family), config)
+    with launcher.compiling(4):
+        warm_up(gangs[0].runners[0])
     warm_up(gangs[0].runners[0])
     # Called when a kernel is about to be compiled, which must not happen in a capture or a request.
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))

@@ -21,7 +21,7 @@ from shardline.worker.device import describe_device
 from shardline.worker.step.runner import Runner
 from shardline.worker.step.warmup import capture_graphs, warm_up
 from tests.checkpoints import PANGU, save_random_checkpoint
-from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch
+from tests.kernels.cases import DEVICE, ON_GPU, REFERENCE, fused_ops, make_batch, make_launcher
 from tests.serving import full
 from tests.worker.test_runner import own_stream  # noqa: F401
 
@@ -221,7 +221,10 @@ def test_interpreted_kernels_speculate_as_the_references_do(own_stream, checkpoi
 @pytest.mark.gpu
 @each_kind_of_draft
 def test_fused_graphs_speculate_as_the_references_do(own_stream, checkpoint, monkeypatch, family, config):  # noqa: F811
-    loops = Loop(checkpoint(family), config, fused_ops()), Loop(checkpoint(family), config)
+    launcher = make_launcher()
+    loops = Loop(checkpoint(family), config, fused_ops(launcher)), Loop(checkpoint(family), config)
+    with launcher.compiling(4):
+        warm_up(loops[0].runner)
     warm_up(loops[0].runner)
     # Called when a kernel is about to be compiled, which must not happen in a capture or a request.
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: pytest.fail(kernel["repr"]))
