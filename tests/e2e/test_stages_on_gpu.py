@@ -27,7 +27,7 @@ pytestmark = pytest.mark.gpu
 def test_stages_match_transformers(tmp_path, name, flags):
     folder, prompts = save(tmp_path, name), [text(length, length) for length in (1, 16, 70, 300)]
     flags = (*ON_GPU, "--dtype", "float32", "--skip-tokenizer-init", "--max-num-batched-tokens", 128, *flags)
-    with serve(folder, *flags, "--gpu-memory-utilization", 0.9, env=SHARE_GPUS) as server:
+    with serve(folder, *flags, "--gpu-memory-utilization", 1, "--worker-timeout", 60, env=SHARE_GPUS) as server:
         replies = generate_together(server.grpc_address, prompts, [30, 3, 18, 12])
         assert re.search(r"\d+ CUDA graphs", server.log)
     model = load_reference(folder)

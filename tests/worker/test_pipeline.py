@@ -1,9 +1,11 @@
 """Pipeline stages as threads, with the real start-up, ring and scheduler, in float32. They change no reply."""
 
+import math
 import socket
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from queue import Empty
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +18,7 @@ from shardline.coordinator.scheduling.request import Request
 from shardline.coordinator.scheduling.scheduler import Limits, Scheduler
 from shardline.errors import ConfigError
 from shardline.worker.process.startup import Startup
+from shardline.worker.step.warmup import warm_up
 from tests.checkpoints import GEMMA4_MOE, edit_tensors, save_random_checkpoint
 from tests.draft_models import drafting, save_draft
 from tests.serving import full
@@ -170,6 +173,23 @@ def test_a_gang_goes_on_under_a_new_coordinator(checkpoint):
     requests = gang.scheduler.take_all()
     gang.scheduler, gang._pending = Scheduler(gang.scheduler._limits), deque()
     assert_undisturbed(checkpoint("dense"), *gang.generate(*requests[::-1]))
+
+
+def test_the_warm_up_sends_nothing_and_an_idle_stage_takes_its_feedback(checkpoint):
+    gang, waits = Stages(checkpoint("hybrid"), mtp(1), step_tokens=8), []
+    for rank in gang.ranks:  # One after the other, so a receive would never end.
+        warm_up(rank.runner)
+    (first,) = gang.generate(ask(text(5), 4))
+
+    def receive(timeout):
+        waits.append(timeout)
+        if timeout:
+            raise Empty
+
+    gang.ranks[0].stage.draining(receive)(None)
+    gang.ranks[1].stage._ring.finish_sends(math.inf)
+    assert waits[0] and waits[-1] is None
+    assert_undisturbed(checkpoint("hybrid"), first, *gang.generate(ask(text(5, 1), 4)))
 
 
 def test_each_stage_loads_and_accounts_for_its_own_tensors(checkpoint, tmp_path):

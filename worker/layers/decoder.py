@@ -14,7 +14,6 @@ from shardline.models.moe import Moe
 from shardline.models.sharding import WHOLE_MODEL
 from shardline.models.spec import ModelSpec
 from shardline.models.sublayer import Scope
-from shardline.worker.layers.boundary import Boundary
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.draft import build_draft_model
 from shardline.worker.layers.embedding import Embedding, Head
@@ -24,6 +23,7 @@ from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates
 from shardline.worker.layers.taps import Taps
 
 if TYPE_CHECKING:
+    from shardline.worker.layers.boundary import Boundary
     from shardline.worker.layers.towers import Encoder
 
 

@@ -16,7 +16,9 @@ from shardline.coordinator.cluster.faults import Evidence, Fault, root_cause
 from shardline.coordinator.cluster.gang import Deadlines
 from shardline.coordinator.cluster.lobby import Offer
 from shardline.errors import InvalidRequestError, UnavailableError
+from shardline.models.families import parse_model_spec
 from shardline.v1.worker_pb2 import Hello, Model, Step, Vocabulary
+from tests.configs import LLAMA
 from tests.coordinator.cluster.scripted_worker import BLOCK_SIZE, ScriptedRank
 from tests.coordinator.fake_worker import expected_output
 from tests.coordinator.replicas import read_all, submit
@@ -132,6 +134,15 @@ async def test_a_failure_while_serving_names_its_root_cause(start, behaviours, m
     with pytest.raises(UnavailableError, match=message):
         await rig.ask()
     assert rig.cluster.failed.result().traceback == traceback
+
+
+async def test_of_stages_that_are_at_one_step_the_first_is_blamed(start):
+    """Their counts of progress say nothing, since they have different numbers of layers."""
+    rig = await start(1, ONE_SECOND_STALL, max_restarts=0, pipeline_parallel_size=2)
+    rig.cluster._spec = parse_model_spec(LLAMA)
+    await rig.serve("waits for peer", "stuck")
+    with pytest.raises(UnavailableError, match="Worker 0 is stuck"):
+        await rig.ask()
 
 
 async def test_neither_idleness_nor_a_stalled_coordinator_nor_a_long_step_is_blamed_on_the_workers(start):
