@@ -71,7 +71,8 @@ def _start(link: CoordinatorLink) -> "Startup":
     share_cores(max(options.slots, setup.host_ranks))
     startup = startup_for(candidate.spec)(settings, candidate.folder, setup.rank, link.slot, options.slots)
     group = startup.connect(setup.rendezvous, candidate.listener if hosts_rendezvous else None)
-    gpus = background.start(installed_gpus) if startup.device.type == "cuda" else None  # NVML is slow to start.
+    sizes_host_cache = startup.device.type == "cuda" and settings.kv_offloading_size is None
+    gpus = background.start(installed_gpus) if sizes_host_cache else None  # NVML is slow to start.
     loaded = startup.load(report_progress)
     candidate.check_unchanged()
     if loaded.block_bytes:

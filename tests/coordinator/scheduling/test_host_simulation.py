@@ -147,7 +147,7 @@ def simulate(seed: int, method: str | None) -> Counter:
 
 @pytest.mark.parametrize(
     ("method", "seeds"),
-    [(None, range(7)), full(None, range(7, 80)), full("mtp", range(150, 175)), full("ngram", range(210, 230))],
+    [(None, range(7)), full(None, range(7, 80)), full("mtp", range(150, 175)), full("ngram", range(210, 255))],
     ids=str,
 )
 def test_every_request_ends_with_the_right_tokens_and_both_tiers_blocks_return(method, seeds):
