@@ -14,6 +14,7 @@ from shardline.planning.step_time import Detail, estimate
 from shardline.planning.workloads import WORKLOADS
 
 LOAD = 256  # Requests at once, over all replicas.
+_REPLY_TOKENS = 256
 _AMPLE_CONTEXT = 32768
 _SIZES = {
     "tensor_parallel_size": "-tp",
@@ -37,9 +38,9 @@ class Candidate:
 
     @property
     def merit(self) -> float:
-        """It orders them as the geometric mean of the three speeds does."""
+        """The throughput under load, over the time of a lone request: a long prompt and its reply."""
         if self.chat_ms_per_token and self.prefill_ms and self.tokens_per_second:
-            return self.tokens_per_second / self.chat_ms_per_token / self.prefill_ms
+            return self.tokens_per_second / (self.prefill_ms + _REPLY_TOKENS * self.chat_ms_per_token)
         return -self.offloads
 
 

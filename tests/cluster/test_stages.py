@@ -30,7 +30,7 @@ def save(folder, name, **config):
     ("name", "flags"),
     [
         full("dense", ("-pp", 3)),
-        ("dense", ("-pp", 2)),
+        full("dense", ("-pp", 2)),
         full("dense", ("-pp", 2, "-tp", 2)),
         full("moe", ("-pp", 2, "-tp", 2, "-ep", *MTP)),
         full("sparse", ("-pp", 2, "-tp", 2, *MTP)),
