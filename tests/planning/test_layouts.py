@@ -49,7 +49,7 @@ def test_stages_speed_up_a_long_prompt_but_not_a_chat(plan):
         (LLAMA_70B, "--gpus 8xH100 --hosts 2", "-tp 4 -dp 2"),
         (LLAMA_70B, "--gpus 8xH100 --hosts 2 -dp 1", "-tp 4 -pp 2"),
         full(LLAMA_70B, "--gpus 8xGB200", "-tp 8"),
-        full(LLAMA_70B, "--gpus 8xH100 --gpu-link pcie -dp 1", "-tp 4 -pp 2"),
+        full(LLAMA_70B, "--gpus 8xH100 --gpu-link pcie -dp 1", "-tp 2 -pp 4"),
         (LLAMA_70B, "--gpus 8x48GB", "-tp 8"),
         full(GLM_5_FP8, "--gpus 16xH100", "-tp 8 -pp 2"),
     ],
