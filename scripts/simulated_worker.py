@@ -2,13 +2,14 @@
 
 It speaks the real protocol, takes --step-seconds over each forward pass, and draws tokens from the request's seed.
 In a gang, rank 0 does that. As in a collective, it starts a step only when every rank has it, which they say by pipe.
-With --stages, each rank is a pipeline stage that takes that long, and passes its steps' ids round a ring of pipes.
+With --stages, each rank is a pipeline stage that takes that long, and passes its steps' times round a ring of pipes.
 """
 
 import argparse
 import os
 import queue
 import select
+import struct
 import time
 from array import array
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from shardline.v1 import worker_pb2 as pb
 from shardline.worker.process.link import CoordinatorLink
 
 FIRST_TOKEN, TOKENS = 300, 200  # In a byte-level vocabulary, these are pieces of words.
+_DONE = struct.Struct("qd")  # A step's id, and when a stage ends it, on time.monotonic().
 
 
 @dataclass(slots=True)
@@ -78,25 +80,33 @@ def follow(link: CoordinatorLink, pipe: int) -> None:
 
 
 class Ring:
+    """As on GPUs, it is a stage's device that waits for the stage before, while the host queues further steps."""
+
     def __init__(self, link: CoordinatorLink, previous: int, following: int) -> None:
-        self._link, self._previous, self._following, self._heard = link, previous, following, 0
+        self._link, self._previous, self._following = link, previous, following
+        self._heard_id, self._free_at = 0, 0.0
 
-    def next_step(self) -> pb.Step:
+    def queue_step(self, pass_seconds: float) -> tuple[pb.Step, float]:
+        """The next step, and when the device will have run it."""
         step = self._link.receive().step
-        while self._heard < (step.id if self._link.slot else step.awaited_step_id):
-            self._heard = int.from_bytes(os.read(self._previous, 8))
-        return step
-
-    def pass_on(self, step: pb.Step) -> None:
-        os.write(self._following, step.id.to_bytes(8))
+        ready_at = 0.0 if self._link.slot else time.monotonic()
+        while self._heard_id < (step.id if self._link.slot else step.awaited_step_id):
+            self._heard_id, done_at = _DONE.unpack(os.read(self._previous, _DONE.size))
+            ready_at = max(ready_at, done_at)
+        self._free_at = max(self._free_at, ready_at) + pass_seconds
+        os.write(self._following, _DONE.pack(step.id, self._free_at))
+        return step, self._free_at
 
 
 def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int], ring: Ring | None = None) -> None:
     rows: dict[int, Row] = {}
     while True:
-        step = ring.next_step() if ring else next_step(link, pipes)
+        step, done_at = ring.queue_step(pass_seconds) if ring else (next_step(link, pipes), 0.0)
         busy_seconds = pass_seconds * step.repeat
-        done_at = time.monotonic() + busy_seconds
+        if ring and link.slot < link.options.slots - 1:
+            link.finish_step(step.id, busy_seconds)
+            continue
+        done_at = done_at or time.monotonic() + busy_seconds
         for new in step.new_rows:
             rows[new.row] = Row(new.computed, len(new.tokens) // 4, new.max_length, new.seed)
         entries = [rows[row] for row in array("i", step.rows)]
@@ -104,10 +114,7 @@ def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int], ring
         tokens = [row.advance(count) for _ in range(step.repeat) for row, count in zip(entries, counts, strict=True)]
         time.sleep(max(0, done_at - time.monotonic()))
         result = pb.StepResult(step_id=step.id, tokens=array("i", tokens).tobytes(), busy_seconds=busy_seconds)
-        if ring:
-            ring.pass_on(step)
-        if not ring or link.slot == link.options.slots - 1:
-            link.send(pb.WorkerMessage(result=result))
+        link.send(pb.WorkerMessage(result=result))
         link.finish_step(step.id, busy_seconds)
 
 
