@@ -38,7 +38,7 @@ def run(server, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "shardline")
 
     def run(name, most_parts=3):
-        async def answer(options, source, output, part_rows, progress):
+        async def answer(options, source, survey, output, part_rows, progress):
             rows = list(source.rows())
             async with Sender(options.server()) as sender:
                 served = await sender.models()
