@@ -54,6 +54,7 @@ class LoneRank:
         self._settings = settings = Settings(
             str(folder),
             load_format="dummy",
+            language_model_only=True,
             tensor_parallel_size=ranks,
             decode_context_parallel_size=cache_ranks,
             max_model_len=min(32768, self._spec.max_context),

@@ -1,11 +1,12 @@
 """Linear layers. `linear.py` builds them around the `matmul` op, whose GEMV and GEMM kernels are listed here."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from shardline.kernels.dispatch import Implementation, Op, Table, Tuned, triton_op
 from shardline.kernels.elementwise import over_norm_limit
+from shardline.kernels.matmul.gemv_tiles import choose_gemv, gemv_shared_bytes
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul, default_tiles, small_m_partition
-from shardline.kernels.matmul.w4_tiles import gemv_shared_bytes
 from shardline.kernels.platform import Platform
 
 PLAIN_OPS = tuple(triton_op("matmul.linear", name) for name in ("linear", "output_projection"))
@@ -48,8 +49,16 @@ def _w4_sm90_reads(matmul: Matmul, platform: Platform) -> bool:
     return platform.runs_sm90 and is_16_bit and matmul.outputs % 16 == 0 and matmul.experts <= 1024
 
 
-def _w4_gemv_supports(matmul: Matmul, platform: Platform) -> bool:
-    return _w4_sm90_reads(matmul, platform) and gemv_shared_bytes(matmul, platform.sms) <= platform.shared_memory_bytes
+def _sm90_gemv_supports(matmul: Matmul, platform: Platform) -> bool:
+    is_known = matmul.arithmetic == "16-bit" or (matmul.square_blocks and matmul.dtype != "float32")
+    is_whole = matmul.outputs % 16 == matmul.inputs % 16 == 0 and matmul.role != "router"
+    if not (_w4_sm90_reads(matmul, platform) or (platform.runs_sm90 and is_known and is_whole)):
+        return False
+    return gemv_shared_bytes(matmul, choose_gemv(matmul, platform.sms), platform.sms) <= platform.shared_memory_bytes
+
+
+def _sm90_gemv_preferred(matmul: Matmul, platform: Platform) -> bool:
+    return bool(matmul.group)
 
 
 def _w4_gemm_supports(matmul: Matmul, platform: Platform) -> bool:
@@ -83,7 +92,7 @@ def _span(sizes: list[int]) -> str:
 
 
 def _gemvs(
-    name: str, module: str, supports: Callable[[Matmul, Platform], bool], needs_tiles: bool
+    name: str, module: str, supports: Callable[[Matmul, Platform], bool], **options: Any
 ) -> Iterator[Implementation[Matmul]]:
     """The experts' down projection has an entry point of its own, since it also sums over the choices."""
     for function, down in (("gemv", False), ("gemv_experts_down", True)):
@@ -91,14 +100,12 @@ def _gemvs(
         def takes(matmul: Matmul, platform: Platform, down: bool = down) -> bool:
             return matmul.is_gemv and (matmul.role == "experts_down") == down and supports(matmul, platform)
 
-        yield Implementation(name, f"matmul.{module}:{function}", takes, needs_tiles=needs_tiles)
+        yield Implementation(name, f"matmul.{module}:{function}", takes, **options)
 
 
 GEMV, GEMV_EXPERTS_DOWN = _gemvs("Triton GEMV", "gemv", lambda matmul, _: True, needs_tiles=True)
-W4_SM90 = (
-    *_gemvs("CUDA 4-bit GEMV", "w4_sm90", _w4_gemv_supports, needs_tiles=False),
-    Implementation("CUDA 4-bit GEMM", "matmul.w4_sm90:gemm", _w4_gemm_supports),
-)
+GEMVS_SM90 = tuple(_gemvs("CUDA GEMV", "gemv_sm90", _sm90_gemv_supports, preferred=_sm90_gemv_preferred))
+W4_GEMM_SM90 = Implementation("CUDA 4-bit GEMM", "matmul.w4_sm90:gemm", _w4_gemm_supports)
 GEMM = Implementation[Matmul]("Triton GEMM", "matmul.gemm:gemm", lambda matmul, _: not matmul.is_gemv, needs_tiles=True)
 SMALL_M_SM90 = Implementation(
     "CUDA small-M GEMM", "matmul.small_m_sm90:small_m_gemm", _small_m_supports, _small_m_preferred
@@ -111,7 +118,7 @@ BLAS = Implementation[Matmul]("BLAS", "matmul.blas:blas", lambda matmul, _: matm
 
 MATMUL = Op(
     "matmul",
-    (*W4_SM90, GEMV, GEMV_EXPERTS_DOWN, SMALL_M_SM90, GEMM_SM90, CUBLAS_FP8, GEMM, BLAS),
+    (*GEMVS_SM90, W4_GEMM_SM90, GEMV, GEMV_EXPERTS_DOWN, SMALL_M_SM90, GEMM_SM90, CUBLAS_FP8, GEMM, BLAS),
     look_up=_look_up,
     summarise=_summarise,
 )

@@ -1,7 +1,9 @@
 // A persistent GEMM for 4-bit weights, dense or grouped by expert, for any M. Weights are dequantised in registers, so
 // they are WGMMA's left operand, and the tokens are its N. A tile is 64 rows for each of CONSUMERS warpgroups, by TOKENS.
-// The host also defines OUTPUTS, GATED, CHOICES, EXPERTS (0 if dense), STEP (inputs a stage), STAGES and,
-// for the WGMMA of its width, OPERANDS and SUMS. If SORTED, x has the rows of all experts' token tiles, end to end.
+// The host also defines OUTPUTS, GATED, CHOICES, EXPERTS (0 if dense), STEP (inputs a stage), STAGES, and
+// WGMMAS, which lists the instruction's widths from LEAST_WIDTH to TOKENS, WIDTH_STEP apart. An expert's tokens are
+// divided evenly among its tiles, and each takes the narrowest that holds them. If SORTED, x has the rows of all
+// experts' token tiles, end to end.
 
 constexpr bool GATHERS = EXPERTS && !SORTED;
 constexpr int HALF = 32 * CONSUMERS, TILE_OUTPUTS = GATED ? HALF : 2 * HALF;  // A gated tile's second half is its ups.
@@ -23,7 +25,7 @@ struct Shared {
 
 struct Tile {
   int number = blockIdx.x - gridDim.x, expert = 0;
-  int place, first_output, first, count;  // It has members `first` onwards of the expert's `count` pairs.
+  int place, first_output, first, count;  // It has members `first` to `count` of the expert's pairs.
   int split, begin, end;                  // Split-K: its steps.
   int first_row;                          // In x, unless the tile gathers.
 
@@ -45,8 +47,9 @@ struct Tile {
       tiles = min(all_tiles - first_tile, TOKEN_TILES_TOGETHER);
     }
     const u32 within = own - first_tile * OUTPUT_TILES;
-    first_output = within / tiles * TILE_OUTPUTS, first = ((EXPERTS ? 0 : first_tile) + within % tiles) * TOKENS;
-    first_row = (first_tile + within % tiles) * TOKENS;
+    const u32 each = EXPERTS ? u32(count + 8 * tiles - 1) / (8 * tiles) * 8 : TOKENS;
+    first_output = within / tiles * TILE_OUTPUTS, first_row = first_tile * TOKENS + within % tiles * each;
+    first = EXPERTS ? within % tiles * each : first_row, count = min(count, int(first + each));
     return true;
   }
 
@@ -131,7 +134,7 @@ INLINE void dequantise(u32 (&weights)[16], Dequantiser (&rows)[2], const Shared&
 }
 
 // A chunk of 64 inputs is dequantised while the tensor cores multiply the one before it.
-INLINE void sum_tile(float (&sums)[TOKENS / 2], Shared& shared, u32& turn, int steps) {
+template <int WIDTH> INLINE void sum_tile(float (&sums)[WIDTH / 2], Shared& shared, u32& turn, int steps) {
   constexpr bool DRAINS = TOKENS <= 64;  // Where memory is the limit, a stage is better freed at once.
   __builtin_assume(steps > 0);
   await_wgmma<0>(sums);
@@ -146,9 +149,12 @@ INLINE void sum_tile(float (&sums)[TOKENS / 2], Shared& shared, u32& turn, int s
       begin_wgmma();
       UNROLLED (int k = 0; k < 4; k++) {
         const u32* left = weights[chunk % 2] + 4 * k;
-        asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32." TYPE "." TYPE " " OPERANDS ", 1, 1, 1, 0;"
-                     : SUMS
-                     : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(x + 2 * k));
+#define WGMMA(N, OPERANDS, ...)                                                                           \
+  if constexpr (N == WIDTH)                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." OPERANDS_TYPES OPERANDS ", 1, 1, 1, 0;" \
+                 : __VA_ARGS__                                                                            \
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(x + 2 * k));
+        WGMMAS
       }
       commit_wgmma();
       asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
@@ -180,8 +186,8 @@ INLINE bool reduce_splits(float (&sums)[TOKENS / 2], const Tile& tile, int split
 }
 
 // What a lane needs to store a tile, read before the tile's sums. Each store is of 8 outputs of one token.
-struct Epilogue {
-  static constexpr int MATRICES = TOKENS / (GATED ? 8 : 4), STORES = (MATRICES + 3) / 4;  // Of 8 x 8 outputs.
+template <int WIDTH> struct Epilogue {
+  static constexpr int MATRICES = WIDTH / (GATED ? 8 : 4), STORES = (MATRICES + 3) / 4;  // Of 8 x 8 outputs.
   float factor[2], bias[2];
   int pairs[STORES], output;
 
@@ -195,7 +201,7 @@ struct Epilogue {
     UNROLLED (int i = 0; i < STORES; i++) pairs[i] = tile.pair(all_pairs, tokens, 8 * ((4 * i + c) / (2 - GATED)) + r);
   }
 
-  INLINE void store(const float (&sums)[TOKENS / 2], half_t* out, int row_stride) const {
+  INLINE void store(const float (&sums)[WIDTH / 2], half_t* out, int row_stride) const {
     const auto value = [&](int i) { return sums[i] * factor[i / 2 % 2] + bias[i / 2 % 2]; };
     const auto gated = [&](int i) { return ACTIVATION(value(i), value(i + 2)); };
     UNROLLED (int i = 0; i < STORES; i++) {
@@ -209,6 +215,27 @@ struct Epilogue {
     }
   }
 };
+
+struct Results {
+  const float* row_scales;
+  const half_t* bias;
+  const int* pairs;
+  half_t* out;
+  float4* scratch;
+  int *arrivals, tokens, splits;
+};
+
+template <int WIDTH> INLINE void multiply_tile(Shared& shared, const Tile& tile, u32& turn, const Results& to) {
+  if constexpr (WIDTH < TOKENS)
+    if (__shfl_sync(WARP, tile.count - tile.first, 0) > WIDTH)
+      return multiply_tile<WIDTH + WIDTH_STEP>(shared, tile, turn, to);
+  const Epilogue<WIDTH> epilogue(tile, to.row_scales, to.bias, to.pairs, to.tokens);
+  float sums[WIDTH / 2] = {};
+  sum_tile<WIDTH>(sums, shared, turn, tile.end - tile.begin);
+  if constexpr (WIDTH == TOKENS && !EXPERTS)
+    if (to.scratch && !reduce_splits(sums, tile, to.splits, to.scratch, to.arrivals)) return;
+  epilogue.store(sums, to.scratch ? to.out : to.out + tile.split * OUTPUTS, to.scratch ? OUTPUTS : to.splits * OUTPUTS);
+}
 
 // Tokens are gathered from `x`, or else read through `x_map`. Without `scratch`, split-K
 // partial sums are left to the next op.
@@ -236,12 +263,7 @@ extern "C" __global__ __launch_bounds__(128 * (CONSUMERS + 1), 1) void gemm_w4_s
   } else {
     if (MOVES_REGISTERS) take_registers<CONSUMERS == 2 ? 224 : 152>();
     Tile tile;
-    for (u32 turn = 0; tile.advance(shared, tokens, splits);) {
-      const Epilogue epilogue(tile, row_scales, bias, pairs, tokens);
-      float sums[TOKENS / 2] = {};
-      sum_tile(sums, shared, turn, tile.end - tile.begin);
-      if (!EXPERTS && scratch && !reduce_splits(sums, tile, splits, scratch, arrivals)) continue;
-      epilogue.store(sums, scratch ? out : out + tile.split * OUTPUTS, scratch ? OUTPUTS : splits * OUTPUTS);
-    }
+    const Results to = {row_scales, bias, pairs, out, scratch, arrivals, tokens, splits};
+    for (u32 turn = 0; tile.advance(shared, tokens, splits);) multiply_tile<LEAST_WIDTH>(shared, tile, turn, to);
   }
 }

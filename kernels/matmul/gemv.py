@@ -98,7 +98,7 @@ def _gemv(
         index = tl.arange(0, 2 * ROWS)
         row = tl.minimum(first + index // 2, OUTPUTS - 1) + index % 2 * OUTPUTS
     if places is not None:
-        await_inputs(PDL)
+        await_inputs(PDL, THEN_LAUNCH=True)  # The down projection may read the routing as soon as it starts.
         place = tl.load(places + pair)
         if place < 0:
             return

@@ -1,13 +1,11 @@
-"""Launching gemv_w4_sm90.cu and gemm_w4_sm90.cu."""
+"""Launching gemm_w4_sm90.cu."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from shardline.kernels.elementwise.rms_norm import plan_residual
 from shardline.kernels.formats import Matrix, W4Matrix
-from shardline.kernels.layouts import Norm, Router
 from shardline.kernels.matmul import w4_tiles
 from shardline.kernels.matmul.gemm import COUNT_STRIDE, Assignment
 from shardline.kernels.matmul.shapes import SMALL_M_TOKENS, Matmul
@@ -15,34 +13,6 @@ from shardline.kernels.matmul.sorting import sort_by_expert
 from shardline.kernels.quant.fp8 import Activations
 from shardline.kernels.runtime.launcher import Launcher
 from shardline.kernels.runtime.nvrtc import CudaKernel, TensorMap
-
-
-def gemv(
-    gpu: Launcher, matmul: Matmul, x: Tensor, residual: Tensor | None, norm: Norm | None, matrix: W4Matrix,
-    places: Tensor | None = None, weights: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """As Triton's `gemv`."""
-    out = x.new_empty(len(x) * matmul.top_k, matmul.outputs)
-    added, summed = plan_residual(x, residual, norm)
-    x = _aligned(x)
-    norm_bytes = norm.weight.itemsize if norm else 0
-    gpu.launch_cuda(
-        _gemv_kernel(matmul, gpu.platform.sms, norm_bytes, added is not None), *_tensors(matrix, 16, 512), x,
-        x.stride(0) // 8, added, *(norm or (None, 0.0)), summed, out, places, weights, None, None,
-    )  # fmt: skip
-    return out, summed
-
-
-def gemv_experts_down(
-    gpu: Launcher, matmul: Matmul, hidden: Tensor, matrix: W4Matrix, places: Tensor, weights: Tensor, router: Router
-) -> Tensor:
-    """As Triton's `gemv_experts_down`."""
-    out = hidden.new_empty(len(places), matmul.outputs)
-    gpu.launch_cuda(
-        _gemv_kernel(matmul, gpu.platform.sms, 0, False, len(router.weight)), *_tensors(matrix, 16, 512), hidden,
-        matmul.inputs // 8, None, None, 0.0, None, out, places, weights, gpu.expert_counts, router.usage,
-    )  # fmt: skip
-    return out
 
 
 def gemm(
@@ -64,7 +34,7 @@ def gemm(
     if splits > parts:
         size = w4_tiles.count_tiles(matmul, tiles, tokens) * splits * 2 * half * tiles.tokens
         scratch = out.new_empty(size, dtype=torch.float32)
-    tensors = _tensors(matrix, half, tiles.inputs)
+    tensors = w4_maps(matrix, half, tiles.inputs)
     rows = sort_by_expert(gpu, matmul, x.values, assignment, tiles.tokens) if assignment and tiles.sorted else x.values
     x_map = tensors[0] if assignment and not tiles.sorted else TensorMap(rows[None], tiles.tokens)  # Or it is ignored.
     gpu.launch_cuda(
@@ -74,8 +44,8 @@ def gemm(
     return Activations(out)
 
 
-def _tensors(matrix: W4Matrix, rows: int, inputs: int) -> tuple[TensorMap | Tensor | None, ...]:
-    """The first arguments of both kernels, which copy boxes of `rows` x `inputs` weights."""
+def w4_maps(matrix: W4Matrix, rows: int, inputs: int) -> tuple[TensorMap | Tensor | None, ...]:
+    """The first arguments of this kernel and of the GEMV, which copy boxes of `rows` x `inputs` weights."""
     packed = matrix.values.view(torch.uint8).view(-1, matrix.outputs, matrix.inputs // 2)
     words, groups = TensorMap(packed, rows, min(128, inputs // 2)), inputs // matrix.group
     scales, zeros = (
@@ -85,42 +55,31 @@ def _tensors(matrix: W4Matrix, rows: int, inputs: int) -> tuple[TensorMap | Tens
     return words, scales, zeros, matrix.row_scales, matrix.bias
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """The GEMV reads 16 bytes at a time, and x may be some columns of a wider tensor."""
-    return x.clone(memory_format=torch.contiguous_format) if x.stride(0) % 8 or x.storage_offset() % 8 else x
-
-
-def _constants(matmul: Matmul) -> dict[str, float | str]:
+def matmul_constants(matmul: Matmul) -> dict[str, float | str]:
     return {
         "INPUTS": matmul.inputs, "OUTPUTS": matmul.outputs, "GATED": int(matmul.gated), "ACTIVATION": matmul.activation,
-        "GROUP": matmul.group, "FP4": int(matmul.scale_dtype == "uint8"), "ZERO_POINTS": int(matmul.zero_points),
+        "GROUP": matmul.group or 128, "FP4": int(matmul.scale_dtype == "uint8"), "ZERO_POINTS": int(matmul.zero_points),
         "SCALE_TYPE": '"bf16"' if matmul.scale_dtype == "bfloat16" else '"f16"', "COUNT_STRIDE": COUNT_STRIDE.value,
         "EXPERTS": matmul.experts * matmul.grouped, "CHOICES": matmul.top_k * matmul.grouped,
         "BIASED": int(matmul.bias), "CLAMPED": int(matmul.activation == "clamped_swiglu"),
     }  # fmt: skip
 
 
-@cache
-def _gemv_kernel(matmul: Matmul, sms: int, norm_bytes: int, adds: bool, routed: int = 0) -> CudaKernel:
-    tiles = w4_tiles.gemv_tiles(matmul)
-    constants = _constants(matmul) | {name.upper(): value for name, value in tiles._asdict().items()}
-    constants |= {"TOKENS": matmul.tokens, "NORM": norm_bytes, "RESIDUAL": int(adds), "SMS": sms, "ROUTED": routed}
-    return CudaKernel(
-        "matmul/gemv_w4_sm90", getattr(torch, matmul.dtype), tuple(constants.items()), tiles.threads,
-        w4_tiles.gemv_shared_bytes(matmul, sms), ("quant/w4",),
-    )  # fmt: skip
+def _wgmma(width: int) -> str:
+    """Inline assembly must spell out each of its operands, and their number depends on the width."""
+    names = [f"%{index}" for index in range(width // 2 + 5)]
+    sums = ",".join(f"SUMS_4({first})" for first in range(0, width // 2, 4))
+    return f'WGMMA({width}," {{{",".join(names[:-5])}}},{{{",".join(names[-5:-1])}}},{names[-1]}",{sums})'
 
 
 @cache
 def _gemm_kernel(matmul: Matmul, tiles: w4_tiles.W4Tiles) -> CudaKernel:
-    # Inline assembly must spell out each of its operands, and their number depends on the tile.
-    names = [f"%{index}" for index in range(tiles.tokens // 2 + 5)]
-    constants = _constants(matmul)
+    widths = w4_tiles.wgmma_widths(matmul, tiles)
+    constants = matmul_constants(matmul)
     constants |= {
         "TOKENS": tiles.tokens, "CONSUMERS": tiles.consumers, "STEP": tiles.inputs, "STAGES": tiles.stages,
-        "SHAPE": f'"m64n{tiles.tokens}k16"', "SORTED": int(tiles.sorted),
-        "OPERANDS": f'"{{{",".join(names[:-5])}}},{{{",".join(names[-5:-1])}}},{names[-1]}"',
-        "SUMS": ",".join(f"SUMS_4({first})" for first in range(0, tiles.tokens // 2, 4)),
+        "LEAST_WIDTH": widths.start, "WIDTH_STEP": widths.step,
+        "SORTED": int(tiles.sorted), "WGMMAS": "".join(map(_wgmma, widths)),
     }  # fmt: skip
     return CudaKernel(
         "matmul/gemm_w4_sm90", getattr(torch, matmul.dtype), tuple(constants.items()), 128 * (tiles.consumers + 1),

@@ -1,4 +1,4 @@
-"""How the CUDA kernels for 4-bit weights cut a matmul among the SMs. The figures are an H100's."""
+"""How the CUDA GEMM for 4-bit weights cuts a matmul among the SMs. The figures are an H100's."""
 
 from functools import cache
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from shardline.kernels.matmul.shapes import Matmul
 _SHARED_BYTES = 226 * 1024
 # Tiles as (tokens, consumer warpgroups), for steps of more tokens than one tile holds.
 _LARGE_TILES = ((256, 2), (192, 2), (128, 3), (128, 2))
-_SORTED_FROM = 256  # Tokens for each expert. With so many, gathering them cannot keep up with the tensor cores.
+_SORTED_FROM = 128  # Tokens for each expert. With so many, gathering them cannot keep up with the tensor cores.
 
 
 class W4Tiles(NamedTuple):
@@ -22,39 +22,6 @@ class W4Tiles(NamedTuple):
     sorted: bool = False  # The tokens are first copied into the experts' order, so that TMA can read them.
 
 
-class GemvTiles(NamedTuple):
-    threads: int
-    registers: int  # Of a thread.
-    warps: int  # Those that multiply.
-    stages: int  # Of each of them.
-    least_shared_bytes: int = 0
-
-
-# A GEMV should start beside the one before it, and load weights while it waits. But if two of its own blocks fit an SM,
-# the GPU may put them there and leave another SM idle. So a sublayer's first matmul takes over half of the shared
-# memory, its last over half of the registers, and only one of each fit together.
-FIRST_GEMV, LAST_GEMV = GemvTiles(384, 72, 8, 3, 114 * 1024), GemvTiles(512, 72, 8, 2)
-
-
-def gemv_tiles(matmul: Matmul) -> GemvTiles:
-    return LAST_GEMV if matmul.role in ("linear", "experts_down") else FIRST_GEMV
-
-
-def gemv_shared_bytes(matmul: Matmul, sms: int) -> int:
-    """At least gemv_w4_sm90.cu's struct Shared."""
-    is_down, steps, block = matmul.role == "experts_down", -(-matmul.inputs // 128), gemv_tiles(matmul)
-    pairs = matmul.tokens * matmul.top_k
-    tiles = matmul.outputs // 16 * (matmul.tokens if is_down else pairs if matmul.grouped else 1)
-    slabs = -(-tiles // sms) * (matmul.top_k if is_down else 1 + matmul.gated)
-    sums = 64 * -(-steps // 4) * (1 if matmul.grouped else matmul.tokens)
-    x_bytes = (pairs if is_down else matmul.tokens) * (272 * steps + 64)
-    scale_bytes = 512 // matmul.group * 16 * (1 if matmul.scale_dtype == "uint8" else 2)
-    stage_bytes = 4096 + scale_bytes + matmul.zero_points * max(128, scale_bytes // 2) + 8
-    return max(
-        block.least_shared_bytes, block.warps * block.stages * stage_bytes + x_bytes + slabs * (132 + sums) + 2048
-    )
-
-
 @cache
 def gemm_variants(matmul: Matmul) -> tuple[W4Tiles, ...]:
     """Those that a step in the matmul's bucket of tokens may take."""
@@ -65,6 +32,13 @@ def gemm_variants(matmul: Matmul) -> tuple[W4Tiles, ...]:
     if matmul.tokens > 256:
         return tuple(sized_tiles(matmul, *shape) for shape in _LARGE_TILES)
     return tuple(sized_tiles(matmul, matmul.tokens, each) for each in ((2, 3) if matmul.tokens <= 128 else (2,)))
+
+
+def wgmma_widths(matmul: Matmul, tiles: W4Tiles) -> range:
+    """An expert's tile takes the narrowest that holds its tokens. With 128, registers run out at a third width."""
+    if not matmul.grouped:
+        return range(tiles.tokens, tiles.tokens + 1)
+    return range(80, 129, 48) if tiles.tokens == 128 else range(min(32, tiles.tokens), tiles.tokens + 1, 16)
 
 
 def sized_tiles(matmul: Matmul, tokens: int, consumers: int, most_stages: int = 4) -> W4Tiles:

@@ -28,6 +28,46 @@ INLINE void unpack(u32 pair, float* two) {
       : "r"(pair));
 }
 
+// FP8 becomes float16 in one instruction a pair, and bfloat16 in three. So where the host sets UPCASTS, the operands of
+// MMAs are float16 whatever TYPE is.
+#if UPCASTS
+#define OPERAND_TYPE "f16"
+#else
+#define OPERAND_TYPE TYPE
+#endif
+#define OPERANDS_TYPES OPERAND_TYPE "." OPERAND_TYPE
+
+INLINE u32 pack_operand(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." OPERAND_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE void unpack_operand(u32 pair, float* two) {
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." OPERAND_TYPE " %0, a; cvt.f32." OPERAND_TYPE " %1, b; }"
+      : "=f"(two[0]), "=f"(two[1])
+      : "r"(pair));
+}
+
+INLINE u32 as_operand(u32 pair) {
+  if (OPERAND_TYPE[0] == TYPE[0]) return pair;
+  float two[2];
+  return unpack(pair, two), pack_operand(two[0], two[1]);
+}
+
+// Four E4M3 values to two pairs of float16.
+INLINE uint2 upcast(u32 four) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(four));
+  return pairs;
+}
+INLINE uint4 upcast(uint2 eight) {
+  const uint2 low = upcast(eight.x), high = upcast(eight.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
 INLINE float power_of_two(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
@@ -207,11 +247,19 @@ template <int PENDING, int COUNT> INLINE void await_wgmma(float (&sums)[COUNT]) 
 // sums[64 x 128] (+)= left[64 x 16] right[16 x 128], by a warpgroup. Lane 4 r + c of warp w holds, in
 // sums[4 j + 2 h + i], row 16 w + 8 h + r and column 8 j + 2 c + i; `left` is laid out alike, in packed pairs.
 template <bool TRANSPOSED> INLINE void multiply(float (&sums)[64], const u32* left, u64 right, bool adding) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." OPERANDS_TYPES
                " {" FIRST_64_OPERANDS "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70; }"
                : SUMS_64
                : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int(adding)),
                  "n"(int(TRANSPOSED)));
+}
+
+// sums[16 x 8] += left[16 x 16] right[16 x 8], by one warp, laid out as for `multiply`.
+INLINE void multiply_in_warp(float* sums, uint4 left, uint2 right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." OPERANDS_TYPES
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : SUMS_4(0)
+      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y));
 }
 
 // sums[64 x 64] = left[64 x 64 RUNS] times the transpose of right[64 x 64 RUNS]. Both lie in runs of 64 columns.
@@ -220,7 +268,7 @@ template <int RUNS> INLINE void score_tile(float (&sums)[32], const void* left, 
   begin_wgmma();
   UNROLLED (int k = 0; k < 4 * RUNS; k++) {
     const int offset = (k / 4 * 64 * 128 + k % 4 * 32) / 16;
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." OPERANDS_TYPES
                  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "
                  "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, add, 1, 1, 0, 0; }"
                  : SUMS_16(0), SUMS_16(16)

@@ -96,15 +96,19 @@ def _compile_with_stub(task: Callable[[], Any]) -> Any:
 
 
 @triton.jit
-def await_inputs(PDL: tl.constexpr) -> None:
+def await_inputs(PDL: tl.constexpr, THEN_LAUNCH: tl.constexpr = False) -> None:
     """PDL: let the next kernel start, and wait until all earlier ones have ended.
 
     Until then a program may read only weights and the step's Batch, and write nothing. At least one program of
     every launch must call this, or the kernel could end before its predecessors.
+    With THEN_LAUNCH the next kernel starts only after the wait, so it may also read what those earlier ones wrote.
     """
     if PDL:
-        gdc_launch_dependents()
+        if not THEN_LAUNCH:
+            gdc_launch_dependents()
         gdc_wait()
+        if THEN_LAUNCH:
+            gdc_launch_dependents()
 
 
 @triton.jit

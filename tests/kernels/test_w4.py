@@ -6,7 +6,7 @@ import torch
 from shardline.kernels.elementwise.reference import sum_partials
 from shardline.kernels.formats import DenseMatrix
 from shardline.kernels.layouts import Experts, Output
-from shardline.kernels.matmul import MATMUL, W4_SM90
+from shardline.kernels.matmul import GEMVS_SM90, MATMUL, W4_GEMM_SM90
 from shardline.kernels.matmul.gemm import COUNT_STRIDE
 from shardline.kernels.matmul.shapes import Matmul
 from shardline.kernels.matmul.sorting import sort_by_expert
@@ -43,7 +43,7 @@ def gpu(request):
     assert not launcher.counters.any() and not launcher.expert_counts.any()
     for (op, shape), choice in launcher.dispatcher.choices.items():
         if op is MATMUL and shape.arithmetic == "w4a16" and shape.scale_dtype != "float32" and shape.outputs % 16 == 0:
-            assert (choice.implementation in W4_SM90) == (request.param == "cuda")
+            assert (choice.implementation in (*GEMVS_SM90, W4_GEMM_SM90)) == (request.param == "cuda")
 
 
 def test_a_word_is_a_lanes_fragment():
