@@ -47,12 +47,7 @@ def _sm90_reads_rows(shape: MlaShape, platform: Platform) -> bool:
     return platform.runs_sm90 and shape.itemsize == 2 and (shape.rank, shape.rope_dim) == (512, 64)
 
 
-def _sm90_absorbs(shape: MlaShape, platform: Platform) -> bool:
-    return _sm90_reads_rows(shape, platform) and not shape.fp8_cache
-
-
 def _sm90_expands(shape: MlaShape, platform: Platform) -> bool:
-    """An FP8 cache is supported too, since gathering the rows dequantises them."""
     has_tiles = shape.nope_dim in (128, 192) and shape.value_dim in (128, 256)
     return _sm90_reads_rows(shape, platform) and has_tiles and shape.aligned
 
@@ -72,7 +67,7 @@ MLA_ATTENTION = Op[MlaShape](
     ),
 )
 # The attention kernels inside `mla_attention`. One Python function prepares for either implementation.
-ABSORBED_SM90 = Implementation("CUDA", "mla.absorbed:attend_absorbed", _sm90_absorbs)
+ABSORBED_SM90 = Implementation("CUDA", "mla.absorbed:attend_absorbed", _sm90_reads_rows)
 MLA_ABSORBED = Op("mla_absorbed", (ABSORBED_SM90, Implementation("Triton", ABSORBED_SM90.entry_point)))
 EXPANDED_SM90 = Implementation("CUDA", "mla.expanded:attend_expanded", _sm90_expands)
 MLA_EXPANDED = Op("mla_expanded", (EXPANDED_SM90, Implementation("Triton", EXPANDED_SM90.entry_point)))

@@ -1,5 +1,5 @@
 // Absorbed MLA, as in absorbed.py, for rows of 512 + 64, with the same splits, cuts and parts.
-// The host defines HEADS, PLACES, BLOCK, MOST_KEYS and SPARSE.
+// The host defines HEADS, PLACES, BLOCK, MOST_KEYS, SPARSE and UPCASTS (an FP8 cache).
 //
 // Four warps gather queries and rows. Two groups of four each compute all scores, and half of the result's columns:
 // scoring twice costs less than passing the weights between them.
@@ -63,12 +63,58 @@ struct Run {
   }
 };
 
+INLINE uint4& piece_at(half_t (&run)[TILE][64], int row, int piece) { return ((uint4*)run[row])[piece ^ row % 8]; }
+
 INLINE void copy_runs(half_t (*target)[TILE][64], int row, const half_t* source, int runs) {
   const int piece = threadIdx.x % 8;
-  UNROLLED (int run = 0; run < runs; run++) copy_16(&target[run][row][(piece ^ row % 8) * 8], source + 64 * run + 8 * piece);
+  UNROLLED (int run = 0; run < runs; run++) copy_16(&piece_at(target[run], row, piece), source + 64 * run + 8 * piece);
 }
 
-INLINE void gather(Shared& shared, const Step& step, const half_t* cached, const half_t* absorbed, const half_t* rotated,
+// `slot_of` takes a key, counted from the tile's first.
+template <typename F> INLINE void copy_keys(Shared& shared, u32 turn, const void* cached, F slot_of) {
+  int slots[4];
+  UNROLLED (int i = 0; i < 4; i++) slots[i] = slot_of(16 * i + threadIdx.x / 8);
+  Barrier& filled = shared.key_ring.claim(turn);
+  UNROLLED (int i = 0; i < 4; i++) {
+    const half_t* row = (const half_t*)cached + u64(slots[i]) * (RANK + ROPE);
+    copy_runs(shared.keys[turn % STAGES], 16 * i + threadIdx.x / 8, row, RUNS);
+  }
+  filled.arrive_after_copies();
+}
+
+// FP8 rows pass through registers, half a tile at a time. That is too little in flight, so L2 fetches two tiles ahead.
+template <typename F> INLINE void upcast_keys(Shared& shared, u32 turn, const void* cached, F slot_of, bool is_first) {
+  const auto row_of = [&](int key) { return (const uint4*)cached + u64(slot_of(key)) * (4 * RUNS); };
+  const int row = threadIdx.x / 4, quarter = threadIdx.x % 4;
+  const uint4 *upper = row_of(row) + quarter, *lower = row_of(row + TILE / 2) + quarter;
+  ROLLED (int ahead = is_first ? 0 : 2; ahead <= 2; ahead++) {
+    const uint4* next = row_of(ahead * TILE + threadIdx.x / 2) + threadIdx.x % 2 * 2 * RUNS;
+    UNROLLED (int line = 0; line < 3; line++) asm volatile("prefetch.global.L2 [%0];" ::"l"(next + 8 * line));
+  }
+  uint4 bytes[RUNS];
+  UNROLLED (int run = 0; run < RUNS; run++) bytes[run] = __ldcg(upper + 4 * run);
+  Barrier& filled = shared.key_ring.claim(turn);
+  UNROLLED (int half = 0; half < 2; half++) UNROLLED (int run = 0; run < RUNS; run++) {
+    auto& target = shared.keys[turn % STAGES][run];
+    piece_at(target, row + half * TILE / 2, 2 * quarter) = upcast(uint2{bytes[run].x, bytes[run].y});
+    piece_at(target, row + half * TILE / 2, 2 * quarter + 1) = upcast(uint2{bytes[run].z, bytes[run].w});
+    if (half == 0) bytes[run] = __ldcg(lower + 4 * run);
+  }
+  publish_operands();
+  filled.arrive();
+}
+
+// Each thread converts the pieces that it copied.
+INLINE void queries_to_float16(Shared& shared) {
+  await_copies();
+  ROLLED (int row = threadIdx.x / 8; row < TILE; row += 16) UNROLLED (int run = 0; run < RUNS; run++) {
+    uint4& piece = piece_at(shared.queries[run], row, threadIdx.x % 8);
+    piece = {as_operand(piece.x), as_operand(piece.y), as_operand(piece.z), as_operand(piece.w)};
+  }
+  publish_operands();
+}
+
+INLINE void gather(Shared& shared, const Step& step, const void* cached, const half_t* absorbed, const half_t* rotated,
                    const int* chosen, const int* rows, const int* blocks, int blocks_stride) {
   u32 turn = 0, round = 0;
   for (Run run(step); run.advance(step); round++) {
@@ -79,15 +125,14 @@ INLINE void gather(Shared& shared, const Step& step, const half_t* cached, const
       // Earlier kernels write this step's rows, which may be another entry's history.
       const auto is_early = [&](int page) { return !SPARSE && step.entries == 1 && (page + 1) * TILE <= run.history; };
       if (turn < STAGES && !is_early(page)) await_inputs();
-      int slots[4];
-      UNROLLED (int i = 0; i < 4; i++) {
-        const int key = min(page * TILE + 16 * i + int(threadIdx.x / 8), run.keys - 1);  // Later slots may hold NaN.
-        slots[i] = SPARSE ? __ldcg(table + key) : table[key / BLOCK] * BLOCK + key % BLOCK;
-      }
-      Barrier& filled = shared.key_ring.claim(turn);
-      UNROLLED (int i = 0; i < 4; i++)
-        copy_runs(shared.keys[turn % STAGES], 16 * i + threadIdx.x / 8, cached + u64(slots[i]) * (RANK + ROPE), RUNS);
-      filled.arrive_after_copies();
+      const auto slot_of = [&](int key) {
+        key = min(page * TILE + key, run.keys - 1);  // Later slots may hold NaN.
+        return SPARSE ? __ldcg(table + key) : table[key / BLOCK] * BLOCK + key % BLOCK;
+      };
+      if (UPCASTS)
+        upcast_keys(shared, turn, cached, slot_of, page == run.begin);
+      else
+        copy_keys(shared, turn, cached, slot_of);
       if (has_queries || (turn == 0 && page + 1 < run.end && is_early(page + 1))) continue;
 
       await_inputs(), has_queries = true;
@@ -99,16 +144,19 @@ INLINE void gather(Shared& shared, const Step& step, const half_t* cached, const
         copy_runs(shared.queries, member, absorbed + u64(query) * RANK, RUNS - 1);
         copy_runs(shared.queries + RUNS - 1, member, rotated + u64(query) * ROPE, 1);
       }
-      ready.arrive_after_copies();
+      if (UPCASTS)
+        queries_to_float16(shared), ready.arrive();
+      else
+        ready.arrive_after_copies();
     }
   }
   await_copies();
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void absorbed(
-    const half_t* cached, const half_t* absorbed, const half_t* rotated, const int* chosen, half_t* out,
+    const void* cached, const half_t* absorbed, const half_t* rotated, const int* chosen, half_t* out,
     half_t* partials, float* log_weights, int* cuts, const int* rows, const int* starts, const int* context_lens,
-    const int* blocks, int blocks_stride, int entries, float scale, float* lse) {
+    const int* blocks, int blocks_stride, int entries, float scale, float* lse, float value_scale) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
   static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -118,10 +166,10 @@ extern "C" __global__ __launch_bounds__(384, 1) void absorbed(
   const Step step = {starts, context_lens, entries};
   const int group = __shfl_sync(WARP, threadIdx.x / 128, 0) - 1;
   if (group < 0) {
-    give_up_registers<56>();
+    give_up_registers<UPCASTS ? 72 : 56>();
     return gather(shared, step, cached, absorbed, rotated, chosen, rows, blocks, blocks_stride);
   }
-  take_registers<224>();
+  take_registers<UPCASTS ? 216 : 224>();
   const int member = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   u32 turn = 0, round = 0;
   for (Run run(step); run.advance(step); round++) {
@@ -141,7 +189,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void absorbed(
       softmax.weigh(scores, scale);
       if (softmax.decays)
         UNROLLED (int i = 0; i < 128; i++) mixed[i / 64][i % 64] *= softmax.decay[i / 2 % 2];
-      UNROLLED (int i = 0; i < 16; i++) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
+      UNROLLED (int i = 0; i < 16; i++) weights[i] = pack_operand(scores[2 * i], scores[2 * i + 1]);
       mix_tile(mixed, weights, shared.keys[turn % STAGES][4 * group]);
       await_wgmma<0>(mixed[0]), await_wgmma<0>(mixed[1]);
       shared.key_ring.release(turn);
@@ -160,7 +208,8 @@ extern "C" __global__ __launch_bounds__(384, 1) void absorbed(
       }
       half_t* target = (parts > 1 ? partials + part * RANK : out + u64(query) * RANK) + 256 * group;
       if (__any_sync(WARP, query >= 0))
-        UNROLLED (int i = 0; i < 2; i++) store_row(target + 128 * i, mixed[i], half, __fdividef(1, total), query >= 0);
+        UNROLLED (int i = 0; i < 2; i++)
+          store_row(target + 128 * i, mixed[i], half, __fdividef(value_scale, total), query >= 0);
     }
   }
   if (blockIdx.x == 0) await_inputs();

@@ -42,17 +42,18 @@ def attend_absorbed(
     args = (
         gpu.loadable(cache.rows), absorbed, rotated, chosen, acc, partials, log_weights, cuts, *batch.entries,
         batch.context_lens, batch.blocks, batch.blocks.stride(0), entries, scale * cache.scale, lse,
+        float(cache.scale),
     )  # fmt: skip
     shape = {
         "HEADS": heads, "PLACES": heads if chosen is None else heads + -heads % tiles.queries,
         "BLOCK": cache.rows.shape[1], "MOST_KEYS": 2**30 if chosen is None else chosen.shape[1],
     }  # fmt: skip
     if on_sm90:
-        constants = (*shape.items(), ("SPARSE", int(chosen is not None)))
+        constants = (*shape.items(), ("SPARSE", int(chosen is not None)), ("UPCASTS", int(mla.fp8_cache)))
         gpu.launch_cuda(CudaKernel("mla/absorbed", absorbed.dtype, constants), *args)
     else:
         gpu.launch(
-            _absorbed, (splits,), *args, float(cache.scale), **shape, RANK=rank, ROPE=rope,
+            _absorbed, (splits,), *args, **shape, RANK=rank, ROPE=rope,
             RANK_SPAN=max(16, power_of_two(rank)), ROPE_SPAN=max(16, power_of_two(rope)),
             ENTRY_SPAN=power_of_two(batch.most_entries or len(batch.blocks)), QUERIES=tiles.queries, KEYS=tiles.keys,
             num_warps=tiles.warps, num_stages=tiles.stages,
