@@ -210,7 +210,7 @@ async def test_prompts_are_logged_only_if_asked_and_keys_and_replies_never(log_f
         assert (await http.post("/v1/chat/completions", json={"messages": SECRET})).status == 400
         assert (await http.post(f"/{SECRET}?prompt={SECRET}")).status == 404
         assert (await http.get("/v1/models", headers={"Authorization": "Bearer sesame2"})).status == 401
-        monkeypatch.setattr(Tokenizer, "encode", crash)
+        monkeypatch.setattr(Tokenizer, "encode_packed", crash)
         assert (await http.post("/v1/completions", json={"prompt": SECRET})).status == 500
         with pytest.raises(ShardlineError, match="Its log"):
             await client.generate(SECRET)
