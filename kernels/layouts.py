@@ -107,6 +107,7 @@ class Batch(NamedTuple):
     images: ImageInputs | None = None  # Never in a graph.
     lora: LoraBatch | None = None  # Only if a token has an adapter. There are no logits indices then.
     most_entries: int = 0  # What kernels are compiled for, if not the rows of `blocks`.
+    prefixes: Tensor | None = None  # From `group_by_prefix`, for the layers without a window.
 
     @staticmethod
     def of(

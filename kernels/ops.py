@@ -62,6 +62,7 @@ class Ops:
     lora_expand = staticmethod(lora_reference.lora_expand)
     lora_moe = staticmethod(lora_reference.lora_moe)
     rope_and_cache = staticmethod(attention_reference.rope_and_cache)
+    group_by_prefix = staticmethod(attention_reference.group_by_prefix)
     qk_squares = staticmethod(qk_norm_reference.qk_squares)
     qk_norm = staticmethod(qk_norm_reference.qk_norm)
     paged_attention = staticmethod(attention_reference.paged_attention)
@@ -91,6 +92,7 @@ class Ops:
     look_up_suffixes = staticmethod(drafts_reference.look_up_suffixes)
 
     def __init__(self, gpu: "Launcher | None" = None) -> None:
+        self.reads_prefixes_once = gpu is not None and gpu.platform.runs_sm90  # Only decode.cu takes Batch.prefixes.
         if gpu is not None:
             for op, shape_of in _SHAPES.items():
                 setattr(self, op.name, _dispatched(gpu, op, shape_of, getattr(Ops, op.name)))
@@ -115,6 +117,7 @@ _SHAPES: dict[Op[Any], Callable[..., Any]] = {
     elementwise.SANDWICH_NORM: _hidden_size,
     elementwise.SOFT_CAP: lambda *args: None,
     offload.FETCH_EXPERTS: lambda *args: None,
+    attention.GROUP_BY_PREFIX: lambda *args: None,
     attention.PAGED_ATTENTION: attention.AttentionShape.of,
     **dict.fromkeys(qk_norm.OPS, lambda *args: None),
     mla.MLA_ATTENTION: mla.MlaShape.of,

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
     from shardline.kernels.layouts import Batch, KVCache
 
+LEAST_SHARED_TOKENS = 1024  # Reading a shorter prefix once saves less than merging its entries' results costs.
+
 
 class AttentionShape(NamedTuple):
     itemsize: int  # Of the model's dtype.
@@ -40,7 +42,7 @@ def _verifies(shape: AttentionShape, platform: Platform) -> bool:
 
 
 def _sm90_decodes(shape: AttentionShape, platform: Platform) -> bool:
-    plain_pages = shape.itemsize == 2 and not (shape.fp8_cache or shape.sinks) and shape.block_size >= 64
+    plain_pages = shape.itemsize == 2 and not shape.sinks and shape.block_size >= 64
     heads_fit = shape.key_dim == shape.value_dim and shape.key_dim in (64, 128, 256) and shape.group <= 16
     return platform.runs_sm90 and plain_pages and heads_fit
 
@@ -51,6 +53,7 @@ def _sm90_supports(shape: AttentionShape, platform: Platform) -> bool:
 
 
 ROPE_AND_CACHE = triton_op("attention.rope", "rope_and_cache")
+GROUP_BY_PREFIX = triton_op("attention.prefixes", "group_by_prefix")
 PAGED_ATTENTION = Op[AttentionShape](
     "paged_attention",
     (

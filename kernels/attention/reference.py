@@ -1,9 +1,12 @@
 """RoPE, the paged KV cache and attention over it, in torch."""
 
+from collections import Counter
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardline.kernels.attention import LEAST_SHARED_TOKENS
 from shardline.kernels.elementwise.reference import rms_norm, sum_partials
 from shardline.kernels.layouts import PLAIN_QKV, Batch, KVCache, Norm, QkvLayout, Rope
 from shardline.kernels.quant.reference import to_fp8
@@ -56,6 +59,25 @@ def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     rotated[..., first] = x[..., first] * cos - x[..., second] * sin
     rotated[..., second] = x[..., first] * sin + x[..., second] * cos
     return rotated
+
+
+def group_by_prefix(batch: Batch, block_size: int) -> Tensor:
+    """Group the decodes by the last block of the longest prefix that each shares with another.
+
+    Returns [entries, 4], one group after another: an entry, its rank in its group, the group's size, and the
+    prefix's blocks. Those end before any member's last token. All other entries come first, each a group of its own.
+    """
+    whole = ((batch.context_lens - 1).clamp(min=0) // block_size * (batch.entries.starts.diff() == 1)).tolist()
+    tables = [batch.blocks[row, :count].tolist() for row, count in zip(batch.entries.rows, whole, strict=True)]
+    holders = Counter(block for table in tables for block in table)
+    groups: dict[tuple[int, int], list[int]] = {}
+    for entry, table in enumerate(tables):
+        length = sum(holders[block] > 1 for block in table)
+        is_long = length * block_size >= LEAST_SHARED_TOKENS
+        groups.setdefault((table[length - 1], length) if is_long else (entry - len(tables), 0), []).append(entry)
+    return batch.blocks.new_tensor(
+        [[entry, rank, len(group), key[1]] for key, group in sorted(groups.items()) for rank, entry in enumerate(group)]
+    )
 
 
 def paged_attention(q: Tensor, batch: Batch, cache: KVCache, scale: float) -> Tensor:

@@ -82,6 +82,7 @@ def launch_attention(ops, dtype, width, block_size, pages=None):
     norm, rope = random_norm(width, dtype), Rope(randn(9, 2, width // 2), False)
     q = ops.rope_and_cache(randn(6, 48 * width, dtype=dtype), batch, cache, rope, norm, norm)
     ops.paged_attention(q, batch, cache, 1.0)
+    ops.group_by_prefix(batch, block_size)
     launch_verification(ops, q, batch, cache)
 
 

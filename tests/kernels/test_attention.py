@@ -7,6 +7,7 @@ from shardline.kernels.layouts import KVCache, QkvLayout, Rope
 from tests.kernels.cases import (
     DEVICE,
     DTYPES,
+    FP8,
     REFERENCE,
     assert_close,
     make_batch,
@@ -110,6 +111,9 @@ def test_unrotated_pairs_are_as_pairs_with_no_angle(fused, interleaved):
         on_gpu(DECODES, 16, 8, 128, 128, 64),
         on_gpu([*MIXED, (1, 9000), (300, 1000)], 24, 2, 128, 128, 256),
         on_gpu([(1, 20001)], 7, 1, 128, 128, 128),
+        on_gpu([(300, 24000)], 32, 8, 128, 128, 64),  # Split-KV in prefill, as are the next two.
+        on_gpu([(33, 30001), (70, 70), (9, 3000), (200, 2300), *DECODES[:40], (2, 9000)], 12, 2, 128, 128, 64),
+        on_gpu([(3000, 5100)], 1, 1, 128, 128, 64),
         on_gpu([*DECODES[:70], *[(3, 64), (129, 129)] * 20], 16, 1, 128, 128, 64),
         on_gpu(DECODES, 28, 4, 128, 128, 16),
     ],
@@ -146,9 +150,61 @@ def test_every_query_attends_to_the_sinks_once(fused, sizes, heads, key_width, v
     assert_close(fused.paged_attention(q, batch, cache, key_width**-0.5)[live], expected[live])
 
 
+def share_prefixes(batch, block_size, families):
+    """Each family is a prefix's tokens, and the entries that have it."""
+    for tokens, entries in families:
+        rows = batch.entries.rows[list(entries)]
+        batch.blocks[rows, : tokens // block_size] = batch.blocks[rows[0], : tokens // block_size].clone()
+
+
+def test_decodes_are_grouped_by_their_longest_shared_prefix(fused):
+    sizes = [
+        (1, 1500),
+        (1, 2100),
+        (9, 1500),
+        (1, 1300),
+        (1, 2049),
+        (1, 1280),
+        (1, 900),
+        (1, 1400),
+        (1, 1400),
+        (1, 1400),
+    ]
+    batch, _ = make_batch(sizes, 64, frozen=[7], padding=2)
+    share_prefixes(
+        batch, 64, [(1280, [0, 1, 2, 3, 4, 7]), (2048, [1, 4]), (1216, [0, 5]), (960, [8, 9]), (896, [8, 6])]
+    )
+    groups = fused.group_by_prefix(batch, 64)
+    assert torch.equal(groups, REFERENCE.group_by_prefix(batch, 64))
+    alone = {entry: [0, 1, 0] for entry in (2, 6, 7, 8, 9, 10, 11)}
+    shared = {0: [0, 2, 20], 3: [1, 2, 20], 1: [0, 2, 32], 4: [1, 2, 32], 5: [0, 1, 19]}
+    assert {entry: rest for entry, *rest in groups.tolist()} == alone | shared
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "block_size", "options"),
+    [(32, 8, 128, 64, ""), (24, 4, 256, 128, "gated"), (16, 2, 64, 64, "sinks"), (5, 5, 128, 256, "")],
+)
+def test_a_shared_prefix_changes_no_result(fused, heads, kv_heads, width, block_size, options, fp8):
+    sizes = [(1, 4097 + 331 * index % 2500) for index in range(23)] + [(1, 70), (200, 5000), (1, 9000), (1, 1025)]
+    batch, blocks = make_batch(sizes, block_size, frozen=[2], padding=3)
+    share_prefixes(batch, block_size, [(4096, [*range(0, 23, 2), 24]), (1024, [*range(1, 23, 2), 26]), (3072, [3, 25])])
+    cache = random_cache(blocks, kv_heads, block_size, width, width, FP8 if fp8 else torch.bfloat16)
+    scales = {"key_scale": 0.5, "value_scale": 3.0} if fp8 else {}
+    cache = cache._replace(sink_logits=randn(heads, scale=3) if "sinks" in options else None, **scales)
+    q = randn(len(batch.slots), heads, width * (1 + ("gated" in options)), dtype=torch.bfloat16, scale=2)
+    grouped, live = batch._replace(prefixes=fused.group_by_prefix(batch, block_size)), batch.slots >= 0
+    assert torch.equal(grouped.prefixes, REFERENCE.group_by_prefix(batch, block_size))
+    expected = REFERENCE.paged_attention(q, batch, cache, width**-0.5)
+    assert_close(fused.paged_attention(q, grouped, cache, width**-0.5)[live], expected[live])
+
+
 LONG = [*MIXED, (1, 9000), (1300, 3000)]
 
 
+@pytest.mark.parametrize("fp8", [False, on_gpu(True)])
 @pytest.mark.parametrize(
     ("sizes", "heads", "kv_heads", "width", "block_size", "window", "options"),
     [
@@ -171,10 +227,11 @@ LONG = [*MIXED, (1, 9000), (1300, 3000)]
         ),
     ],
 )
-def test_windows_sink_logits_and_gates(fused, sizes, heads, kv_heads, width, block_size, window, options):
+def test_windows_sink_logits_and_gates(fused, sizes, heads, kv_heads, width, block_size, window, options, fp8):
     dtype = torch.float32 if width == 16 else torch.bfloat16
     batch, blocks = make_batch(sizes, block_size, frozen=[2], padding=3) if sizes[1:] else make_batch(sizes, block_size)
-    cache = spread_blocks(random_cache(blocks, kv_heads, block_size, width, width, dtype))
+    cache = spread_blocks(random_cache(blocks, kv_heads, block_size, width, width, FP8 if fp8 else dtype))
+    cache = cache._replace(key_scale=0.5, value_scale=3.0) if fp8 else cache
     cache = cache._replace(window=window, sink_logits=randn(heads, scale=3) if "sinks" in options else None)
     for row, (count, context) in zip(batch.entries.rows.tolist(), sizes, strict=False):
         freed = max(0, context - count + 1 - (window or context)) // block_size

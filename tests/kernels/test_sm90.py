@@ -17,6 +17,8 @@ from shardline.kernels.runtime import nvrtc
 from shardline.kernels.runtime.launcher import Launcher
 from tests.kernels.cases import (
     DEVICE,
+    FP8,
+    REFERENCE,
     assert_close,
     block_inputs,
     fused_ops,
@@ -60,17 +62,22 @@ def gpu():
     return launcher
 
 
-def attention_programs(heads, kv_heads, block_size, rows, dtype):
+def attention_programs(heads, kv_heads, block_size, rows, dtype, cache_dtype=None):
     launcher = ListingLauncher()
     batch, blocks = make_batch([(1, 9), (5, 9)], block_size, rows=rows)
-    cache = random_cache(blocks, kv_heads, block_size, 128, 128, dtype)
+    cache = random_cache(blocks, kv_heads, block_size, 128, 128, cache_dtype or dtype)
+    batch = batch._replace(prefixes=REFERENCE.group_by_prefix(batch, block_size))
     fused_ops(launcher).paged_attention(randn(6, heads, 128, dtype=dtype), batch, cache, 1.0)
     return launcher.programs
 
 
 @pytest.mark.parametrize(
     "shape",
-    [(16, 1, 256, 4096, torch.float16), pytest.param((7, 7, 64, 3, torch.bfloat16), marks=pytest.mark.full)],
+    [
+        (8, 2, 64, 256, torch.bfloat16, FP8),
+        pytest.param((16, 1, 256, 4096, torch.float16), marks=pytest.mark.full),
+        pytest.param((7, 7, 64, 3, torch.bfloat16), marks=pytest.mark.full),
+    ],
 )
 def test_attention_compiles_and_fits(shape):
     programs = attention_programs(*shape)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from shardline.config.settings import Settings
 from shardline.kernels.layouts import Batch, Prompts, RowTable
-from shardline.kernels.matmul.shapes import SMALL_M_TOKENS
+from shardline.kernels.matmul.shapes import GEMV_TOKENS, SMALL_M_TOKENS
+from shardline.models.attention import Attention
 from shardline.models.defaults import LEAST_GRAPH_TOKENS
 from shardline.v1.worker_pb2 import Step
 from shardline.worker.layers.cache_pool import CachePool
@@ -59,6 +60,9 @@ class Runner:
         most_draws = max(self.max_entries, self.max_speculating * self.width)
         self.pool = CachePool(model, build, context, settings.block_size, self.max_speculating * self.width)
         sizes, groups = (rows, context, settings.block_size, build.spec.vocab), self.pool.layout.groups
+        self._reads_prefixes_once = (
+            build.ops.reads_prefixes_once and build.spec.has(Attention) and not groups.windows[0]
+        )
         self._state = RowState(*sizes, embeddings.device, most_draws, groups)
         # The head's inputs: all that passes from a forward graph to a sampling graph.
         self.hidden = embeddings.new_zeros(most_draws, build.spec.hidden)
@@ -170,6 +174,8 @@ class Runner:
         batch = self._prepare_batch(shape, self._state.table)
         if self.adapters and shape.adapted:
             batch = batch._replace(lora=self.adapters.batch(len(batch.token_ids)))
+        if self._reads_prefixes_once and (shape.entries > GEMV_TOKENS or shape.width > 1):
+            batch = batch._replace(prefixes=self._ops.group_by_prefix(batch, self._state.block_size))
         lasts = (batch.entries.starts[1:] - 1).clamp_(min=0) if shape.max_chunks else None
         if lasts is not None and not all_tokens:
             batch = batch._replace(logits_indices=F.pad(lasts, (0, _aligned(len(lasts)) - len(lasts))))
