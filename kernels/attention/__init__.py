@@ -47,6 +47,11 @@ def _sm90_decodes(shape: AttentionShape, platform: Platform) -> bool:
     return platform.runs_sm90 and plain_pages and heads_fit
 
 
+def _lacks_sm90_decode(shape: AttentionShape, platform: Platform) -> bool:
+    """Drafts have been timed with decode.cu, and not yet with verify.py."""
+    return not _sm90_decodes(shape, platform)
+
+
 def _sm90_supports(shape: AttentionShape, platform: Platform) -> bool:
     is_plain = shape.key_dim == 128 and not (shape.sink_logits or shape.window or shape.gated)
     return is_plain and _sm90_decodes(shape, platform)
@@ -57,7 +62,7 @@ GROUP_BY_PREFIX = triton_op("attention.prefixes", "group_by_prefix")
 PAGED_ATTENTION = Op[AttentionShape](
     "paged_attention",
     (
-        Implementation("Triton verification", "attention.verify:paged_attention", _verifies),
+        Implementation("Triton verification", "attention.verify:paged_attention", _verifies, _lacks_sm90_decode),
         Implementation("CUDA", "attention.paged_sm90:paged_attention", _sm90_supports),
         Implementation("CUDA decode, Triton prefill", "attention.paged_sm90:with_triton_prefill", _sm90_decodes),
         Implementation("Triton", "attention.paged:paged_attention"),

@@ -8,7 +8,19 @@ from shardline.config.speculation import Speculation
 from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.kernels.drafts.reference import Replies
 from shardline.kernels.sampling.reference import pack_candidates
-from tests.kernels.cases import DEVICE, FP8, REFERENCE, assert_close, make_state, new_row, on_gpu, randn, random_cache
+from tests.kernels.cases import (
+    DEVICE,
+    FP8,
+    REFERENCE,
+    assert_close,
+    fused_ops,
+    make_launcher,
+    make_state,
+    new_row,
+    on_gpu,
+    randn,
+    random_cache,
+)
 from tests.serving import full
 
 
@@ -228,8 +240,9 @@ def test_fused_suffix_lookup_matches_the_reference_on_random_text(fused, ring):
         on_gpu(torch.bfloat16, 16, (24, 4), 256, 64, [5000, 300], "gated"),
     ],
 )
-def test_attention_of_many_drafts(fused, dtype, width, heads, head_dim, block_size, lengths, option):
+def test_attention_of_many_drafts(dtype, width, heads, head_dim, block_size, lengths, option):
     """The first row has all its drafts, the second two, and the rest none."""
+    fused = fused_ops(make_launcher(cuda=False))
     counts = [width - 1, 2, 0, 0][: len(lengths)]
     rows = [new_row(row, range(n + counts[row]), computed=n - 1) for row, n in enumerate(lengths)]
     table, entries, blocks = make_state(rows, [1] * len(rows), block_size=block_size, padding=1)
