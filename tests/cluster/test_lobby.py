@@ -24,6 +24,7 @@ PROTO_DIGESTS = {
     7: "bb2fd8bb2df16daa",
     8: "99c8a1e61a3b08b4",
     9: "168f92ddfa53e622",
+    10: "372a89dd46ea8d6b",
 }
 
 
