@@ -25,8 +25,7 @@ def compile_for(target, *flags):
     return {name for name, _ in kernels}
 
 
-# One of each vendor by default.
-@pytest.mark.parametrize("target", [t if t in ("sm_90", "gfx950") else full(t) for t in TARGETS])
+@pytest.mark.parametrize("target", [t if t == "sm_90" else full(t) for t in TARGETS])
 def test_every_kernel_compiles_and_fits(target):
     source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     launched = set(re.findall(r"gpu\.launch\(\s*(\w+)", source))
