@@ -8,8 +8,7 @@ import time
 from array import array
 from collections import deque
 from dataclasses import dataclass, field, replace
-from itertools import count, cycle, islice
-from typing import NamedTuple
+from itertools import count, cycle
 
 from shardline.config.cache_groups import CacheGroups
 from shardline.config.speculation import Speculation
@@ -17,11 +16,12 @@ from shardline.contracts.sampling import NO_TOKEN, NOT_FINITE, REJECTED
 from shardline.coordinator.engine.interface import EngineStats
 from shardline.coordinator.scheduling import messages, prompt_order
 from shardline.coordinator.scheduling.adapters import AdapterPool
+from shardline.coordinator.scheduling.admission import AdmissionControl
 from shardline.coordinator.scheduling.block_pool import BlockPool
 from shardline.coordinator.scheduling.cache.host import HostCache, HostLimits
 from shardline.coordinator.scheduling.cache.index import CacheIndex
 from shardline.coordinator.scheduling.cache.manager import CacheManager, Hit
-from shardline.coordinator.scheduling.cache_order import MOST_PASSED, choose_next
+from shardline.coordinator.scheduling.cache_order import choose_next
 from shardline.coordinator.scheduling.chunking import ChunkSizer, causal_pairs
 from shardline.coordinator.scheduling.drafting import SpeculationGate
 from shardline.coordinator.scheduling.fair_queue import FairQueue
@@ -65,12 +65,6 @@ class Limits:
         return replace(limits, whole_prompts=True, prefix_caching=False, host=None) if spec.encoder else limits
 
 
-class _Admission(NamedTuple):
-    request: Request
-    hit: Hit
-    victims: list[Request]  # Other clients' requests, to be preempted first.
-
-
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -84,14 +78,12 @@ class Scheduler:
         lookahead, self._draft_slots = (speculation.lookahead, speculation.draft_slots) if speculation else (0, 0)
         self._drafts_in_flight = 0  # The most by which any row can be ahead of its `computed`.
         self._replies = ReplyLog() if speculation and speculation.most_replies else None
-        # Admission leaves this many blocks for running requests to grow into.
-        self._watermark = limits.num_blocks // 100
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._matchers = MatcherPool(2 * limits.max_rows)  # So that a row's next request need not wait for a compile.
         self.adapters = AdapterPool(limits.adapter_slots, limits.host_adapters)
-        self._usable_rows = min(limits.max_rows, limits.max_step_tokens)  # Each takes a token of every step.
+        rows = min(limits.max_rows, limits.max_step_tokens)  # Each takes a token of every step.
         self._waiting = FairQueue(
-            self._pool, self._usable_rows, limits.max_step_tokens, limits.global_priority, self._choose_next
+            self._pool, rows, limits.max_step_tokens, limits.global_priority, lambda own: choose_next(self._cache, own)
         )
         self._cache = CacheManager(
             self._pool, limits.groups, limits.block_size, lookahead, limits.prefix_caching, self._waiting.charge
@@ -108,6 +100,10 @@ class Scheduler:
         if limits.host and isinstance(self._pool, TieredPool):
             prefill_blocks = limits.groups.prefill_blocks(limits.max_step_tokens, limits.block_size)
             self.host = HostCache(self._pool, self._cache, limits.host, prefill_blocks, self._totals)
+        self._admission = AdmissionControl(
+            self._pool, self._cache, self.host, self._waiting, self._running, self._prefilling, rows, limits.block_size,
+            reorders_prompts=not limits.pools,
+        )  # fmt: skip
 
     @property
     def waiting(self) -> int:
@@ -126,12 +122,12 @@ class Scheduler:
         return self._cache.find(request).tokens
 
     def can_start(self, request: Request) -> bool:
-        return not self.waiting and self._find_room(request) is not None
+        return not self.waiting and self._admission.find_room(request) is not None
 
     def blocked_request(self) -> Request | None:
         """The head of the queue, if it lacks a row or blocks."""
         heads = self._waiting.heads()
-        return heads[0] if heads and self._find_room(heads[0]) is None else None
+        return heads[0] if heads and self._admission.find_room(heads[0]) is None else None
 
     def requests_in_flight(self) -> set[Request]:
         return {request for plan in self._in_flight for request in plan.entries}
@@ -211,7 +207,7 @@ class Scheduler:
         prefilling = bool(self._prefilling)
         for request in self._prefilling:
             decoding.remove(request)
-        admission = self._next_admission() if decoding and not prefilling and not finishing else None
+        admission = self._admission.next_in_queue() if decoding and not prefilling and not finishing else None
         if admission and admission.victims:
             for victim in admission.victims:
                 self._preempt(victim)
@@ -372,9 +368,9 @@ class Scheduler:
         self._chunks.begin(plan, self._prefilling, len(self._waiting), decode_seconds, self._prompt_tokens)
         most = self._limits.max_step_tokens
         if self._microbatches:
-            most = min(most, plan.token_count + self._microbatches.prompt_tokens(plan, self._backlog()))
+            most = min(most, plan.token_count + self._microbatches.prompt_tokens(plan, self._admission.backlog()))
         while plan.token_count < most:
-            admission = self._next_prompt() if may_admit and self._waiting else None
+            admission = self._admission.next_prompt() if may_admit and self._waiting else None
             if admission and self.host and self.host.must_load(admission.hit):
                 self.host.load(admission.request, admission.hit)
                 continue
@@ -399,12 +395,6 @@ class Scheduler:
                 return
             self._prefilling.pop()
 
-    def _backlog(self) -> int:
-        """About how many prompt tokens could run now."""
-        startable = sum(len(each.tokens) for each in islice(self._waiting, self._usable_rows - len(self._running)))
-        started = sum(len(each.tokens) - each.computed for each in self._prefilling)
-        return started + min(startable, self._pool.free * self._limits.block_size)
-
     def _plan_chunk(self, plan: StepPlan, request: Request, tokens: int) -> None:
         if not (tokens := self._cache.reserve_chunk(plan, request, tokens)):
             return
@@ -416,64 +406,6 @@ class Scheduler:
         request.computed += tokens
         plan.entries.append(request)
         plan.prefill_counts.append(tokens)
-
-    def _next_prompt(self) -> _Admission | None:
-        """The request to start in the step that is being planned, ahead of any that is inside its prompt."""
-        # Each layer writes all of a step's KV before it attends, so even this step's blocks can be hit.
-        self._cache.publish_chunks()
-        if hits := self._hits_if_uncontended():
-            first = prompt_order.most_urgent(hits, self._prefilling, self._limits.block_size)
-            admission = _Admission(first, hits[first], []) if first and not self._must_wait(hits[first]) else None
-        else:
-            admission = None if self._prefilling else self._next_admission()
-        # Victims are in this step, so a later plan preempts them.
-        return None if admission is None or admission.victims or self._cache.is_unwritten(admission.hit) else admission
-
-    def _hits_if_uncontended(self) -> dict[Request, Hit]:
-        """Those of all waiting requests, if none has a priority over another and none could take another's room."""
-        running, free = self._room()
-        if len(self._waiting) > min(prompt_order.MOST_REORDERED, self._usable_rows - running):
-            return {}
-        requests = [*self._prefilling, *self._waiting]
-        if self._limits.pools or len(requests) < 2 or len({request.sampling.priority for request in requests}) > 1:
-            return {}
-        if any(request.passed >= MOST_PASSED for request in requests):
-            return {}
-        hits = {request: self._cache.find(request) for request in self._waiting if request.load_id is None}
-        return hits if sum(hit.needed for hit in hits.values()) + self._watermark <= free else {}
-
-    def _next_admission(self) -> _Admission | None:
-        for request in self._waiting.heads():
-            if admission := self._find_room(request, self._waiting.may_claim(request)):
-                return admission if admission.victims or not self._must_wait(admission.hit) else None
-        return None
-
-    def _choose_next(self, waiting: deque[Request]) -> Request:
-        return choose_next(self._cache, waiting)
-
-    def _room(self) -> tuple[int, int]:
-        """The rows that are taken and the blocks that are free, once the requests that await loads have started."""
-        rows, blocks = self.host.reserved() if self.host else (0, 0)
-        return len(self._running) + rows, self._pool.free - blocks
-
-    def _must_wait(self, hit: Hit) -> bool:
-        """Whether the blocks that starting would evict are still on their way to the host."""
-        return bool(self.host and self.host.must_wait(hit))
-
-    def _find_room(self, request: Request, may_preempt: bool = False) -> _Admission | None:
-        """How the request could start, or None if it has to wait."""
-        running, free = self._room()
-        if running >= self._usable_rows and not may_preempt:
-            return None
-        hit = self._cache.find(request)
-        victims: list[Request] = []
-        candidates = self._waiting.victims_for(request, hit.needed) if may_preempt else iter(())
-        while running >= self._usable_rows or hit.needed + (self._watermark if running else 0) > free:
-            if (victim := next(candidates, None)) is None:
-                return None
-            victims.append(victim.request)
-            running, free = running - 1, free + victim.freed_blocks
-        return _Admission(request, hit, victims)
 
     def _place(self, plan: StepPlan, request: Request, hit: Hit) -> None:
         self._running.append(request)
