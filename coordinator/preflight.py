@@ -31,7 +31,7 @@ def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     """From its config and the names of its files."""
     source = locate(settings.model, settings.revision)
     spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization, settings.pooling)
-    spec = with_tower(spec, source.folder, settings)
+    spec = with_tower(spec, source.folder, settings, tuple if settings.load_format == "dummy" else source.tensor_names)
     check_context(settings, spec)
     cache_ranks(settings, spec)
     if spec.pooler:

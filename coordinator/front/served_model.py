@@ -116,7 +116,8 @@ class ServedModel:
         return cls(spec, tokenizer, template, drawable_eos, defaults, dialect, inputs=inputs, images=images)
 
     def settings_for_workers(self, settings: Settings) -> Settings:
-        """They have no tokenizer, so they are told the ids of the tokens that give a reranker's score."""
+        """They are told whether to load a tower and, having no tokenizer, the ids that give a reranker's score."""
+        settings = replace(settings, language_model_only=self.spec.tower is None)
         if not (self.inputs and self.spec.pooler and any(isinstance(each, str) for each in self.spec.pooler.answers)):
             return settings
         return replace(settings, hf_overrides=settings.hf_overrides | {ANSWERS_KEY: self.inputs.answer_ids})

@@ -37,11 +37,15 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
 
 def read_index(folder: Path) -> list[str]:
     """The names of the weight files that the folder's index lists."""
-    weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
-    names = weight_map.values() if isinstance(weight_map, dict) else ()
-    if not names or not all(isinstance(name, str) for name in names):
+    return sorted(set(read_weight_map(folder).values()))
+
+
+def read_weight_map(folder: Path) -> dict[str, str]:
+    """Each tensor's file, by the folder's index."""
+    files = read_json_object(folder / INDEX_FILE).get("weight_map")
+    if not (isinstance(files, dict) and files and all(isinstance(name, str) for name in files.values())):
         raise ConfigError(f"{folder / INDEX_FILE} has no valid 'weight_map'. Download it again.")
-    return sorted(set(names))
+    return files
 
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:

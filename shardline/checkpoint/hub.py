@@ -20,7 +20,9 @@ from shardline.checkpoint.headers import (
     ADAPTER_WEIGHTS,
     INDEX_FILE,
     SINGLE_FILE,
+    read_headers,
     read_index,
+    read_weight_map,
     refuse_adapter,
 )
 from shardline.checkpoint.image_processor import PROCESSOR_FILES
@@ -83,6 +85,21 @@ class ModelSource:
             names += self._weight_files()
         for name in names:
             self._fetch(name)
+
+    def tensor_names(self) -> Collection[str]:
+        """Without downloading any weights. Empty if that cannot tell."""
+        if not (self.folder / SINGLE_FILE).exists():
+            if self.repo and SINGLE_FILE in self.remote_files:
+                with suppress(Exception):  # A mirror may not serve part of a file.
+                    read = HfApi().parse_safetensors_file_metadata
+                    return read(self.repo, SINGLE_FILE, revision=self.commit, timeout=_TIMEOUT_SECONDS).tensors
+                return ()
+            self._fetch(INDEX_FILE)
+            if (self.folder / INDEX_FILE).exists():
+                return read_weight_map(self.folder)
+            if self.repo or not any(self.folder.glob("*.safetensors")):
+                return ()
+        return read_headers(self.folder)
 
     def _lacking(self, weights: bool, tokenizer: bool) -> list[str]:
         """An interrupted download, or a run that needed less, leaves only part of a model in the cache."""

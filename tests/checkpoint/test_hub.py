@@ -261,3 +261,12 @@ def test_an_adapter_is_fetched_by_its_commit_and_then_needs_no_hub(monkeypatch):
     assert folder.name == COMMIT and {file.name: file.read_text() for file in folder.iterdir()} == files
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert hub.fetch_adapter("org/lora", COMMIT) == hub.fetch_adapter("org/lora") == folder
+
+
+def test_tensors_are_named_without_their_weights(monkeypatch, tmp_path):
+    assert list(hub.locate("org/model").tensor_names()) == ["weight"]
+    header = json.dumps({"only": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}})
+    monkeypatch.setitem(FILES, "model.safetensors", len(header).to_bytes(8, "little").decode() + header + "1")
+    assert list(hub.locate("org/model").tensor_names()) == ["only"]
+    monkeypatch.setitem(FILES, "model.safetensors", "no header")
+    assert not hub.locate("org/model").tensor_names() and not list(tmp_path.rglob("*.safetensors"))

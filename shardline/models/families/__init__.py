@@ -1,7 +1,8 @@
 """From `config.json` to a ModelSpec. Each other file here is found by itself, and lists its `FAMILIES`."""
 
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
@@ -23,6 +24,8 @@ from shardline.models.recurrent import Recurrent
 from shardline.models.rope import rope_overrides
 from shardline.models.spec import DTYPE_BYTES, Family, ModelSpec
 from shardline.system.files import read_json_object
+
+log = logging.getLogger(__name__)
 
 DFLASH_MODEL_TYPE = "qwen3"  # A DFlash draft model has these layers, whatever its target and its config say.
 _MOST_LAYERS = 4096
@@ -57,8 +60,13 @@ def load_model_spec(
     return replace(spec, quantization=apply_quantization_flag(quantization, spec.quantization))
 
 
-def with_tower(spec: ModelSpec, folder: Path, settings: Settings) -> ModelSpec:
-    """The spec with its vision tower, if the model has one that is supported and the settings let images in."""
+def with_tower(
+    spec: ModelSpec, folder: Path, settings: Settings, tensor_names: Callable[[], Collection[str]] = tuple
+) -> ModelSpec:
+    """The spec with its vision tower, if the model has one that is supported and the settings let images in.
+
+    `tensor_names` lists the checkpoint's, or none if they are unknown. Many fine-tunes keep only the tower's config.
+    """
     read = next((family.tower for family in all_families() if family.architecture == spec.architecture), None)
     if read is None or spec.pooler or not settings.image_limit:
         return spec
@@ -70,7 +78,14 @@ def with_tower(spec: ModelSpec, folder: Path, settings: Settings) -> ModelSpec:
     try:
         tower = read(config, Fields(_merged(read_image_processor(folder), given), where))
     except ConfigError as error:
-        raise ConfigError(f"{error} To serve only text, pass --language-model-only.") from None
+        if given:
+            raise
+        log.warning("Images are refused, and only text is served: %s", error)
+        return spec
+    stored = {name.removeprefix("model.").partition(".")[0] for name in tensor_names()}
+    if stored and (absent := [module for module in tower.modules if module not in stored]):
+        log.warning("Images are refused, and only text is served: the checkpoint has no '%s' tensors.", absent[0])
+        return spec
     if unknown := given.keys() - tower.options:
         raise ConfigError(f"--mm-processor-kwargs has '{min(unknown)}'; this model takes {', '.join(tower.options)}.")
     if tower.bidirectional and (settings.max_num_batched_tokens or math.inf) < tower.most_tokens:

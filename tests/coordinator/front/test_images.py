@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+import shutil
 import zlib
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -19,8 +21,10 @@ from shardline.coordinator.front.helper import Helper
 from shardline.coordinator.front.images.frames import cut_frames, decode
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text.template import load_chat_template
+from shardline.coordinator.preflight import check_model
 from shardline.errors import ConfigError, InvalidRequestError
 from shardline.models.families import load_model_spec, with_tower
+from tests.checkpoints import edit_tensors
 from tests.coordinator.front.scripted import ScriptedEngine, Server, listening, settings
 from tests.images import chat, data_url, file_of, picture, processor_of, reference_inputs, save_image_model
 
@@ -270,6 +274,19 @@ def test_resizing_in_strips_changes_no_pixel(folders, size, most):
 def test_bad_flags(folders, flags, words):
     with pytest.raises(ConfigError, match=words):
         load(folders("gemma3"), **flags)
+
+
+@pytest.mark.parametrize("cause", ["vision_tower", "multi_modal_projector", "do_pan_and_scan"])
+def test_a_tower_that_cannot_run_leaves_the_text_model(folders, tmp_path, caplog, cause):
+    given = settings(model=str(folder := shutil.copytree(folders("gemma3"), tmp_path / "model")))
+    assert check_model(given)[1].tower
+    if cause == "do_pan_and_scan":
+        config = json.loads((path := folder / "processor_config.json").read_text())
+        path.write_text(json.dumps({"image_processor": config["image_processor"] | {cause: True}}))
+    edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in [*tensors] if cause in name])
+    spec = check_model(given)[1]
+    assert spec.tower is None and f"'{cause}'" in caplog.text
+    assert ServedModel.load(folder, spec, given).settings_for_workers(given).language_model_only
 
 
 def test_templates_that_take_only_parts_or_no_images(folders):

@@ -162,6 +162,4 @@ def test_the_draft_head_matches_a_plain_reference(tmp_path, family):
     ],
 )
 def test_a_server_matches_transformers(tmp_path, family, flags):
-    assert_serves_like_transformers(
-        save_random_checkpoint(tmp_path, family, draft=True), *flags, "--language-model-only"
-    )
+    assert_serves_like_transformers(save_random_checkpoint(tmp_path, family, draft=True), *flags)
