@@ -12,10 +12,10 @@ from shardline.batch.records import NO_CONTENT, AmbiguousRows, Record, check_col
 from shardline.batch.rows import (
     CONTENT_FIELDS,
     ID_FIELDS,
-    KNOWN_FIELDS,
     POOLING_CONTENT,
     BadRow,
     field_name,
+    known_fields,
     parse_json_or_keep,
 )
 from shardline.errors import ConfigError
@@ -38,14 +38,15 @@ class _Header(NamedTuple):
 
 
 def _count_known(names: list[str]) -> int:
-    return len(KNOWN_FIELDS.intersection(names))
+    return len(known_fields(names) & set(names))
 
 
 def read_csv(path: Location) -> Iterator[Record]:
     csv.field_size_limit(2**30)  # The default is less than a long prompt.
     with open_text(path, errors="surrogateescape") as file:
         top = list(islice(file, _HEADER_LINES))
-        if (header := _find_header(path, top, CONTENT_FIELDS) or _find_header(path, top, POOLING_CONTENT)) is None:
+        content = POOLING_CONTENT if _is_for_pooling(top) else CONTENT_FIELDS
+        if (header := _find_header(path, top, content)) is None:
             if any(line.strip() for line in chain(top, file)):
                 raise ConfigError(f"{path} {NO_CONTENT} Name the columns in its first line.")
             return
@@ -73,7 +74,7 @@ def read_csv(path: Location) -> Iterator[Record]:
             if text.strip() in ("", "\x1a") or (names := _as_names(cells)) == header.names:
                 continue
             last = header.line + reader.line_num
-            record = _read_cells(header.names, cells, line)
+            record = _read_cells(header.names, cells, line, content)
             if last > line and _hides_rows(header, cells, path.suffix.lower() == ".tsv"):
                 message = (
                     f"A quotation mark joins lines {line} to {last} into one row, but they look like separate rows. "
@@ -81,7 +82,7 @@ def read_csv(path: Location) -> Iterator[Record]:
                     "If they are one row, put the header's names in quotation marks."
                 )
                 record = record._replace(fault=AmbiguousRows(message))
-            elif _count_known(names) > 1 and not set(names).isdisjoint(CONTENT_FIELDS):
+            elif _count_known(names) > 1 and not set(names).isdisjoint(CONTENT_FIELDS + content):
                 message = f"This header differs from the one in line {header.line}. Give its rows a file of their own."
                 record = record._replace(fault=AmbiguousRows(message))
             elif title_lines and cells == ["```"]:
@@ -89,9 +90,21 @@ def read_csv(path: Location) -> Iterator[Record]:
             yield record._replace(last_line=last, title_lines=title_lines)
 
 
+def _is_for_pooling(lines: list[str]) -> bool:
+    """A title may be a word such as "Input", and a text to embed may be one such as "body"."""
+    prompts, pooled = (next(_headers(lines, content), None) for content in (CONTENT_FIELDS, POOLING_CONTENT))
+    if not prompts or not pooled or prompts.line <= pooled.line or _count_known(prompts.names) > 1:
+        return not prompts
+    has_rows_between = any(line.strip(f"{_DELIMITERS} \n") for line in lines[pooled.line : prompts.line - 1])
+    return has_rows_between or sum(map(bool, pooled.names)) == sum(map(bool, prompts.names)) > 1
+
+
+def _headers(lines: list[str], content: tuple[str, ...]) -> Iterator[_Header]:
+    return (header for number, line in enumerate(lines, 1) if (header := _as_header(number, line, content)))
+
+
 def _find_header(path: Location, lines: list[str], content: tuple[str, ...]) -> _Header | None:
-    found = [header for number, line in enumerate(lines, 1) if (header := _as_header(number, line, content))]
-    if not found:
+    if not (found := list(_headers(lines, content))):
         return None
     header = found[0]
     # A title, or a cell of a row, may be a word such as "Prompt". Two known names together are no accident.
@@ -172,7 +185,7 @@ def _is_like_row(header: _Header, line: str, cells: list[str]) -> bool:
     )
 
 
-def _read_cells(names: list[str], cells: list[str], line: int) -> Record:
+def _read_cells(names: list[str], cells: list[str], line: int, content: tuple[str, ...]) -> Record:
     fields: dict[str, Any] = {
         name: cell
         for name, cell in zip(names, cells, strict=False)
@@ -184,7 +197,8 @@ def _read_cells(names: list[str], cells: list[str], line: int) -> Record:
         fields["stop"] = parse_json_or_keep(fields["stop"])
     width = max((index for index, name in enumerate(names, 1) if name), default=0)
     # Empty cells too many are a stray delimiter, unless the cell after the prompt reads like the rest of it.
-    cut_short = len(cells) > len(names) and "prompt" in fields and re.match(r" \S", cells[names.index("prompt") + 1])
+    texts = fields.keys() & {"prompt", *set(content).intersection(POOLING_CONTENT)}
+    cut_short = len(cells) > len(names) and any(re.match(r" \S", cells[names.index(name) + 1]) for name in texts)
     if cut_short or any(cell.strip() for cell in cells[width:]):
         fault = BadRow(f"The row has more cells than the {width} in the header. Quote text that has commas.")
         return Record(line, fields, fault)

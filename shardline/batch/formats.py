@@ -9,7 +9,7 @@ from typing import Any
 from shardline.batch.csv_reader import read_csv
 from shardline.batch.objects import Location
 from shardline.batch.records import Record, check_columns, has_undecoded_bytes
-from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, BadRow, field_name, known_fields
+from shardline.batch.rows import CONTENT_FIELDS, KNOWN_FIELDS, POOLING_CONTENT, BadRow, field_name, known_fields
 from shardline.errors import ConfigError
 from shardline.system.files import open_text, reading
 
@@ -37,7 +37,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Refuse a second prompt on a line: `json` would keep it and lose the first."""
     value = dict(pairs)
     for name, item in pairs if len(value) < len(pairs) else ():
-        if name in CONTENT_FIELDS and item is not value[name]:
+        is_content = name in (POOLING_CONTENT if value.keys().isdisjoint(CONTENT_FIELDS) else CONTENT_FIELDS)
+        if is_content and item is not value[name]:
             raise BadRow(f"The line has '{name}' twice. Give each request a line of its own.", "invalid_json")
     return value
 

@@ -39,6 +39,7 @@ OPTIONS = _OPTIONS_IN_VERSION_1 | {
     "include_stop_str_in_output",
 }
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)[ '](?=\d{3}\b)")
+_LIST_OF_TEXTS = re.compile(r"\s*\[\s*['\"\u2018\u201c].*\]\s*", re.DOTALL)
 _STREAMING = ("stream", "stream_options")
 KNOWN_FIELDS = OPTIONS | {*ID_FIELDS, *CONTENT_FIELDS, "url", "method"}
 # These count only where no CONTENT_FIELDS are, so that a table of prompts may have such columns too.
@@ -166,6 +167,8 @@ def _read_pooling(fields: Mapping[str, Any]) -> dict[str, Any]:
     # A cell holds one document, or a JSON list of them.
     if isinstance(cell := body.get("documents"), str) and isinstance(listed := parse_json_or_keep(cell), list):
         body["documents"] = listed
+    elif isinstance(cell, str) and _LIST_OF_TEXTS.fullmatch(cell):
+        raise BadRow("""'documents' looks like a list, but is not JSON. Write it like ["a", "b"].""", "invalid_json")
     return body
 
 

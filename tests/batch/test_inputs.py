@@ -256,3 +256,24 @@ def test_rows_to_embed_or_rerank(tmp_path):
 def test_a_table_of_prompts_ignores_the_columns_of_pooling(tmp_path):
     text = "Input\nprompt,input,input,query,dimensions\nHi,a,b,c,3\n"
     assert read(write(tmp_path / "in.csv", text)) == [("row-1", COMPLETIONS, {"model": "m", "prompt": "Hi"})]
+
+
+@pytest.mark.parametrize("text", ["input\narm\nbody\nleg\n", "id,input\n1,arm\n2,body\n3,leg\n"])
+def test_a_word_to_embed_is_not_a_header(tmp_path, text):
+    assert [body["input"] for _, _, body in read(write(tmp_path / "in.csv", text))] == ["arm", "body", "leg"]
+
+
+def test_rows_to_embed_or_rerank_are_checked_like_prompts(tmp_path):
+    with pytest.raises(ConfigError, match="line 3: This header differs"):
+        Input(write(tmp_path / "in.csv", "id,input\na,cat\ninput,id\ndog,b\n"), {"model": "m"}).survey()
+    assert read(write(tmp_path / "in.csv", "id,input,note\na,Well, hello,\n")) == [("a", "invalid_row", 2)]
+    assert read(write(tmp_path / "in.jsonl", '{"input": "a", "input": "b"}\n')) == [(None, "invalid_json", 1)]
+    assert read(write(tmp_path / "in.csv", "Query\nquery,documents\na,b\n")) == [
+        ("row-1", "/v1/rerank", {"model": "m", "query": "a", "documents": "b"})
+    ]
+
+
+@pytest.mark.parametrize("cell", ["['a', 'b']", "['a' 'b']", '[""a"", ""b"",]', "[\u201ca\u201d, \u201cb\u201d]"])
+def test_a_list_of_documents_that_is_not_json_is_not_one_document(tmp_path, cell):
+    """pandas writes lists and arrays in the first two ways."""
+    assert read(write(tmp_path / "in.csv", f'query,documents\nq,"{cell}"\n')) == [("row-1", "invalid_json", 2)]
