@@ -69,6 +69,7 @@ class Request:
         self.passed = 0  # The later requests of its client that have started.
         self.load_id: int | None = None  # Of the transfer that is bringing its prefix from the host KV cache.
         self.loads = self.loaded_tokens = 0
+        self.queued_in_step = 0
         self.queued_at = self.deadline = 0  # On the clock of prompt_order.py.
 
         # The serial of the plan that added the row. Results of earlier ones belong to a row that was dropped.

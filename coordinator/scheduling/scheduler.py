@@ -129,6 +129,9 @@ class Scheduler:
         heads = self._waiting.heads()
         return heads[0] if heads and self._admission.find_room(heads[0]) is None else None
 
+    def steps_waited(self, request: Request) -> int:
+        return self._planned_steps - request.queued_in_step
+
     def requests_in_flight(self) -> set[Request]:
         return {request for plan in self._in_flight for request in plan.entries}
 
@@ -148,7 +151,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         most_blocks = self._limits.groups.blocks_for(request.max_length - 1, self._limits.block_size)
         assert most_blocks <= self._pool.size, "the request can never fit"
-        request.queued_at = self._prompt_tokens
+        request.queued_at, request.queued_in_step = self._prompt_tokens, self._planned_steps
         if request.sampling.adapter:
             self.adapters.add(request)
         else:
@@ -358,6 +361,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._drop(request)
         self._waiting.add(request)
+        request.queued_in_step = self._planned_steps
         self._totals.preemptions += 1
         if self.host:
             self.host.note_preemption()

@@ -175,6 +175,20 @@ async def test_a_request_that_has_to_wait_moves_to_a_replica_with_room(engine):
     assert full.replica.load == 1 and await read_all(third) == expected_output([1], Sampling(5, seed=0))
 
 
+async def test_but_it_first_waits_a_while_for_the_replica_that_has_its_prefix(engine):
+    warm, idle = ManualGang(engine, rows=1), ManualGang(engine, rows=1)
+    prefix, sampling = [7] * 1600, Sampling(5, seed=0)
+    submit(engine, prefix, Sampling(400, seed=0))
+    await warm.answer(2)
+    turn = submit(engine, [*prefix, 1], sampling)
+    await warm.answer(50)
+    assert (warm.replica.load, idle.replica.load) == (2, 0)
+    await warm.answer(50)
+    assert (warm.replica.load, idle.replica.load) == (1, 1)
+    await idle.finish()
+    assert await read_all(turn) == expected_output([*prefix, 1], sampling)
+
+
 async def test_a_joining_replica_shares_the_queue_and_a_draining_one_keeps_only_what_runs(engine):
     first = ManualGang(engine, rows=1)
     for token in range(6):
