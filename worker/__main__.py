@@ -139,13 +139,20 @@ def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
             tracing, link.profiling = None, False
 
 
-def _start_host_cache(link: CoordinatorLink, startup: "Startup", blocks: int) -> "HostCache":
+def _start_host_cache(link: CoordinatorLink, startup: "Startup", blocks: int) -> "HostCache | None":
     from shardline.worker.step.host_cache import HostCache
 
     def answer(transfer_id: int) -> None:
         link.send(WorkerMessage(transferred=Transferred(id=transfer_id)))
 
-    host = HostCache(startup.runner.pool.planes, blocks, startup.device, link.spawn, answer)
+    try:
+        host = HostCache(startup.runner.pool.planes, blocks, startup.device, link.spawn, answer)
+    except OSError as error:  # It then reports no slots, so the coordinator asks for no copies.
+        link.note(
+            f"Serving without a host KV cache, since the system will not map its memory ({error.strerror}). "
+            "Check `ulimit -v` and vm.overcommit_memory, or set a smaller --kv-offloading-size."
+        )
+        return None
     link.host_blocks = lambda: host.pinned_slots
     link.spawn(lambda: host.grow(startup.host_budget.spare, link.note))
     return host

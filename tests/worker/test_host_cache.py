@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 from shardline.coordinator.scheduling.cache.host import HostLimits
 from shardline.coordinator.scheduling.scheduler import Scheduler
 from shardline.v1.worker_pb2 import Transfer
+from shardline.worker.__main__ import _start_host_cache
 from shardline.worker.step import host_cache
 from shardline.worker.step.host_cache import HostCache
 from tests.checkpoints import save_random_checkpoint
@@ -201,3 +203,11 @@ def test_pinning_pauses_while_the_host_is_short_and_ends_when_the_driver_refuses
     host.grow(5, notes.append)
     assert pieces == [3 * 4096] * 10 and host.pinned_slots == 30
     assert ["memory is free" in note for note in notes] == [True, True, False] and "out of memory" in notes[-1]
+
+
+def test_a_rank_goes_on_without_a_host_cache_if_the_system_will_not_map_it():
+    """As under `ulimit -v` or strict overcommit. No address space holds this size."""
+    notes, pool = [], SimpleNamespace(planes=[torch.zeros(1, 1, 4096, dtype=torch.uint8, device=DEVICE)])
+    startup = SimpleNamespace(runner=SimpleNamespace(pool=pool), device=DEVICE)
+    assert _start_host_cache(SimpleNamespace(note=notes.append, spawn=pytest.fail), startup, 2**48) is None
+    assert "--kv-offloading-size" in notes[0]
