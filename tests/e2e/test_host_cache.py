@@ -3,14 +3,19 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 
 import pytest
 
 from shardline import Client
+from tests.adapters import save_adapter
 from tests.checkpoints import save_random_checkpoint
 from tests.cluster.processes import Processes, free_port
 from tests.draft_models import drafting, save_draft
+from tests.e2e.reference import LOGPROB_TOLERANCE
 from tests.e2e.test_cache_groups import FLAGS, converse
+from tests.e2e.test_images import GREEDY, errors
+from tests.images import chat, picture, save_image_model
 from tests.serving import serve, wait_until
 
 HOST_HITS = 'tier_hit_tokens_total{tier="host"}'
@@ -74,3 +79,32 @@ def test_a_worker_that_kept_its_weights_serves_the_next_coordinator_from_its_pin
             assert ("with the weights that it had kept" in coordinator.log) == kept
             coordinator.kill()
     assert replies[0] == replies[1]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_prompts_that_differ_only_in_their_image_or_adapter_each_get_their_own_blocks_back(tmp_path, family):
+    base, processor = save_image_model(tmp_path / "base", family)
+    targets = r".*language_model.*\.(k|v|down)_proj"
+    models = {"base": base, "tuned": save_adapter(tmp_path / "tuned", tmp_path / "base", r=4, target_modules=targets)}
+    chats = [["Look", picture(61, 37, seed), "and say what it shows. " * 4] for seed in range(5)]
+    flags = ("--dtype", "float32", "--block-size", 16, "--max-model-len", 192, "--served-model-name", "base")
+    flags += ("--num-gpu-blocks-override", 36, "--kv-offloading-size", 0.1)
+    with (
+        serve(tmp_path / "base", *flags, "--lora-modules", f"tuned={tmp_path / 'tuned'}") as server,
+        Client(server.grpc_address) as client,
+    ):
+
+        def ask(name, parts):
+            reply = client.chat(chat(*parts), model=name, max_tokens=4, **GREEDY)
+            off, _ = errors(models[name], processor, parts, reply.token_ids, [each.logprob for each in reply.logprobs])
+            assert off.max() <= LOGPROB_TOLERANCE
+            return reply
+
+        wait_until(lambda: server.metric('gang_host_kv_tokens{gang="0"}'), "the host KV cache")
+        for name, parts in [("base", chats[0]), *product(models, chats)]:  # Asking twice shows reuse.
+            ask(name, parts)
+        for name in models:
+            before = server.metric(HOST_HITS)
+            assert all(ask(name, parts).usage.cached_tokens >= 32 for parts in chats)
+            wait_until(lambda before=before: server.metric(HOST_HITS) > before, "hits on the host", 10)
