@@ -5,13 +5,14 @@ import time
 import pytest
 import torch
 
+from shardline.models.offload import Offload, Pool, Stack
 from shardline.worker.collectives import Group
 from shardline.worker.collectives.progress import GpuProgress
 
 
-def marks(tokens, hidden, layers, spans_hosts):
+def marks(tokens, hidden, layers, spans_hosts, offload=None):
     progress = GpuProgress(torch.device("cpu"))
-    progress.spans_hosts = spans_hosts
+    progress.spans_hosts, progress.offload = spans_hosts, offload
     for _ in range(2 * layers):
         progress.note_all_reduce(torch.empty(tokens, hidden, device="meta"))
     return progress.finished_marks
@@ -22,6 +23,13 @@ def test_marks_are_as_frequent_as_a_step_can_be_slow():
     assert marks(2048, 4096, 32, False) == 8
     assert marks(2048, 8192, 80, True) == 160
     assert marks(1, 8192, 80, True) == 5
+
+
+def test_a_short_step_that_fetches_experts_is_marked_too():
+    """Qwen3-235B-A22B-FP8 on one small card: 200 tokens fetch over 200 GiB, which outlasts --worker-timeout."""
+    offload = Offload((Pool(Stack(128, 3 * 4096 * 1536, 8 / 128, 2**31, ""), tuple(range(94)), absent=126),))
+    assert marks(200, 4096, 94, False, offload) == 47
+    assert marks(1, 4096, 94, False, offload) == 3
 
 
 @pytest.mark.gpu

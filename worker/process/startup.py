@@ -107,6 +107,8 @@ class Startup:
         settings = self._settings
         inventory = Inventory(None if settings.load_format == "dummy" else self._folder, self._spec.quantization)
         offload = self._offloading.choose(inventory) if self._offloading else Offload()
+        if offload.pools and self.group.gpu_progress:
+            self.group.gpu_progress.offload = offload
         # Sized on the meta device first, so that a model that cannot fit says so before taking any memory.
         weight_bytes = self._build(torch.device("meta"), inventory)[1].weights.bytes - offload.saved_bytes
         self._memory.check_weights_fit(weight_bytes)
