@@ -142,9 +142,14 @@ class Layout:
 
     @property
     def least_host_bytes(self) -> int | None:
-        """The smallest host with which offloading does what it must. None if it cannot."""
-        needs = zip(self.shards, self.bytes_to_offload, strict=True)
-        shares = [least_host_bytes(self.stacks(shard), least) for shard, (least, _) in needs if least]
+        """The smallest host with which offloading leaves a useful context, if it can. None if it cannot fit at all."""
+        useful = self.groups.blocks_for(min(self.context, USEFUL_CONTEXT), self.settings.block_size)
+        shares = []
+        for rank, shard, (least, wanted) in zip(self.resident_ranks, self.shards, self.bytes_to_offload, strict=True):
+            spare = max(0, useful - self.needed_blocks) * self.block_bytes(shard) + _OFFLOAD_MARGIN * rank.allowance
+            if least:
+                stacks, ample = self.stacks(shard), min(wanted, least + int(spare))
+                shares.append(least_host_bytes(stacks, ample) or least_host_bytes(stacks, least))
         return None if None in shares or not shares else self.host.total_for(max(filter(None, shares)))
 
     def stacks(self, shard: Shard) -> Stacks:

@@ -65,6 +65,13 @@ def test_a_host_that_is_too_small_is_told_by_how_much(plan):
     assert f"--host-memory {needed}GB" in plan(QWEN3_MOE, "--gpus", "L4")["error"]
 
 
+@pytest.mark.full
+def test_the_host_that_is_suggested_leaves_a_useful_context(plan):
+    flags = (GLM_5 | BLOCK_FP8, "--gpus", "8xL40S", "-tp", 8)
+    (size,) = re.findall(r"--host-memory (\d+GB)", plan(*flags)["error"])
+    assert plan(*flags, "--host-memory", size)["longest_context"] >= 4096
+
+
 def test_it_turns_on_only_where_nothing_else_fits(plan):
     def offloaded(*flags):
         return plan(QWEN3_MOE | BLOCK_FP8, "--host-memory", "128GiB", "--gpus", *flags)["ranks"][0]["offloaded"] / GIB
