@@ -25,6 +25,7 @@ MAX_POOLED_INPUTS = 2048  # Texts to embed, or documents to score.
 # Images.
 MAX_IMAGE_FILE_BYTES = 32 * 2**20  # Of one that is fetched or read from a folder.
 MAX_IMAGE_PIXELS = 2**26
+MAX_IMAGE_SIDE = 2**16  # Resizing takes memory for each pixel of a side: a 3 kB file of one row took a gigabyte.
 MAX_PIXEL_BYTES = 2**30  # Of a request's images together, once resized.
 IMAGE_FETCH_SECONDS = 10
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shardline.coordinator.front.images.sources import BadImage
-from shardline.coordinator.front.limits import MAX_IMAGE_PIXELS
+from shardline.coordinator.front.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 from shardline.models.towers import Tiling, Tower
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's other decoders are less tried, and one runs a program.
@@ -23,6 +23,8 @@ def decode(content: bytes) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise BadImage(_TOO_LARGE)
+        if max(image.size) > MAX_IMAGE_SIDE:
+            raise BadImage(f"has a side of {max(image.size)} pixels; the limit is {MAX_IMAGE_SIDE}. Scale it down.")
         ImageOps.exif_transpose(image, in_place=True)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

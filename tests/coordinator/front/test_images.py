@@ -151,6 +151,8 @@ async def test_bad_images_are_refused_by_cause(folders):
             ([file_of(CAT, "JPEG")[:-200]], "damaged or cut short"),
             ([png_claiming(9000, 9000)], "over 67108864 pixels"),
             ([png_claiming(10**5, 10**5)], "over 67108864 pixels"),
+            ([png_claiming(2 * 10**7, 1)], "a side of 20000000 pixels; the limit is 65536"),
+            ([png_claiming(1, 65537)], "a side of 65537"),
             ([picture(402, 2)], "at most 200 times"),
             ([at("data:image/png;base64,A")], "not valid base64"),
             ([at("data:image/png,é")], "not base64"),
