@@ -64,7 +64,7 @@ def _prepare_model(settings: Settings, fronts: Fronts, own_workers: bool) -> tup
     settings, fronts.adapters = complete_settings(settings, spec)
     folder, has_weights = source.folder, settings.load_format != "dummy"
     if own_workers:
-        check_fit(settings, spec)
+        spec = check_fit(settings, spec)
     source.download(weights=False, tokenizer=not settings.skip_tokenizer_init)
     served = ServedModel.load(folder, spec, settings)
     fronts.load(pickle.dumps(served))

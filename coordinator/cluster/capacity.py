@@ -50,6 +50,7 @@ def fit_capacity(settings: Settings, spec: ModelSpec, loaded: Sequence[worker_pb
     more_memory = "free some memory"
     if tightest.device == "cuda":
         more_memory = "raise --gpu-memory-utilization or --tensor-parallel-size"
+    more_memory += ", or pass --language-model-only" * bool(spec.tower)
     groups = CacheGroups(tuple(tightest.windows), tightest.state_blocks)
     fewest = groups.blocks_for(1, settings.block_size)
     if tightest.capacity_blocks < fewest:

@@ -33,7 +33,7 @@ def plan(
     from shardline.coordinator.adapters import complete_settings
     from shardline.coordinator.front.launch import check_flags
     from shardline.coordinator.preflight import check_model, check_present_files
-    from shardline.planning.advice import check_count, explain_misfit
+    from shardline.planning.advice import check_count, explain_misfit, fit_tower
     from shardline.planning.cards import card_of, on_hosts, parse_gpus
     from shardline.planning.layouts import alternatives
     from shardline.planning.memory import Layout
@@ -61,7 +61,7 @@ def plan(
         spec = replace(spec, tied_embeddings=False)
     if host_memory is None:
         host_memory = total_host_bytes() if gpus is None else 0
-    layout = Layout(settings, spec, card, shared_cards, host_memory)
+    layout = fit_tower(Layout(settings, spec, card, shared_cards, host_memory))
     compares = tensor_parallel_size is None and not shared_cards and not spec.pooler
     kept = (pipeline_parallel_size is not None, data_parallel_size is not None)
     result = make_plan(layout, len(cards), list(alternatives(layout, len(cards), *kept)) if compares else ())

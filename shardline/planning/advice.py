@@ -1,5 +1,6 @@
 """Why a model does not fit, and what would. Every remedy has been planned again, and fits."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from shardline.planning.memory import CONTEXT_BYTES, USEFUL_CONTEXT, Layout
 from shardline.system.gpus import find_gpus, installed_gpus, why_torch_cannot_use
 from shardline.system.host_memory import total_host_bytes
 
+log = logging.getLogger(__name__)
+
 _SHORTEST_CONTEXT = 1024
 RANK_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64)
 
@@ -36,14 +39,17 @@ class Remedy:
     longest_context: int
 
 
-def check_fit(settings: Settings, spec: ModelSpec) -> None:
-    """Refuse what this machine's GPUs surely cannot hold. Whatever is in doubt is left to the workers, who measure."""
+def check_fit(settings: Settings, spec: ModelSpec) -> ModelSpec:
+    """Refuse what this machine's GPUs surely cannot hold. Whatever is in doubt is left to the workers, who measure.
+
+    Returns the spec to serve, which may have lost its tower.
+    """
     gpus = find_gpus() if settings.device != "cpu" else []
     if not gpus or why_torch_cannot_use(gpus[0]):
-        return
+        return spec
     # The largest card, empty: CUDA may number mixed cards otherwise, and other programs may end during a download.
     card = replace(card_of(max(installed_gpus() or gpus, key=lambda gpu: gpu.memory_bytes)), taken_bytes=0)
-    layout = Layout(settings, spec, card, check_count(settings, len(gpus)), total_host_bytes())
+    layout = fit_tower(Layout(settings, spec, card, check_count(settings, len(gpus)), total_host_bytes()))
     # The config does not say whether a checkpoint's head is quantised.
     least: float = layout.value_bytes
     if spec.quantization and not spec.quantization.while_loading and not spec.tied_embeddings:
@@ -52,6 +58,27 @@ def check_fit(settings: Settings, spec: ModelSpec) -> None:
         doubt = rank.working + CONTEXT_BYTES + len(shard.vocab) * spec.hidden * (layout.value_bytes - least)
         if rank.left + doubt + layout.draft_copy_bytes(shard) < layout.needed_blocks * layout.block_bytes(shard):
             raise ConfigError(explain_misfit(layout, len(gpus), find_remedies(layout, len(gpus))))
+    return layout.spec
+
+
+def fit_tower(layout: Layout) -> Layout:
+    """Leave out a tower that no flag asks for, if it would cost a useful context or force experts off the GPU."""
+    settings, wanted = layout.settings, _wanted_context(layout)
+    flags = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path")
+    if layout.spec.tower is None or any(getattr(settings, name) for name in flags):
+        return layout
+
+    def contexts(given: Layout) -> list[int]:
+        return [min(each.longest_context, wanted) * each.fits for each in (_resident(given), given)]
+
+    if contexts(layout) >= contexts(text_only := replan(layout, {"language_model_only": True})):
+        return layout
+    log.warning(
+        "Images are refused, and only text is served: the vision tower leaves too little memory for a context of %d "
+        "tokens. To take images, lower --max-model-len, pass --quantization fp8 or use more GPUs.",
+        wanted,
+    )
+    return text_only
 
 
 def check_count(settings: Settings, gpus: int) -> int | None:
@@ -198,6 +225,9 @@ def _offload_remedy(layout: Layout) -> list[Remedy]:
 
 def replan(layout: Layout, changes: Changes) -> Layout:
     spec = replace(layout.spec, quantization=QUANTISE_WHILE_LOADING) if "quantization" in changes else layout.spec
+    if spec.tower and "language_model_only" in changes:
+        modules = (prefix + module for module in spec.tower.modules for prefix in ("", "model."))
+        spec = replace(spec, tower=None, skipped=(*spec.skipped, *modules))
     return replace(layout, settings=replace(layout.settings, **_consistent(layout, changes)), spec=spec)
 
 
@@ -212,6 +242,8 @@ def _savings(layout: Layout) -> Iterator[Changes]:
     settings, spec, card = layout.settings, layout.spec, layout.card
     if (spec.dtype if settings.dtype == "auto" else settings.dtype) == "float32":
         yield {"dtype": "bfloat16" if card.capability >= 80 else "float16"}
+    if spec.tower:
+        yield {"language_model_only": True}
     if not spec.quantization:
         yield {"quantization": "fp8"}
     if settings.kv_cache_dtype == "auto":
@@ -231,6 +263,6 @@ def _savings(layout: Layout) -> Iterator[Changes]:
 def _remedy(layout: Layout, changes: Changes) -> Remedy:
     changed, changes = replan(layout, changes), _consistent(layout, changes)
     differing = [name for name, value in changes.items() if value != getattr(layout.settings, name)]
-    flags = [word for name in differing for word in (flag_of(name), str(changes[name]))]
+    flags = [str(word) for name in differing for word in (flag_of(name), changes[name]) if word is not True]
     gpus = changed.settings.gang_size * changed.settings.data_parallel_size
     return Remedy(flags, gpus, changed.kv_tokens, changed.longest_context)

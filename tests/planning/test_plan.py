@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from shardline.config.settings import Settings
 from shardline.errors import ConfigError
-from shardline.models.families import parse_model_spec
+from shardline.models.families import parse_model_spec, with_tower
 from shardline.planning.advice import check_fit
 from tests.commands import invoke
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
@@ -278,3 +278,16 @@ def test_the_host_kv_cache_follows_the_host_s_memory_or_the_flag(plan, run, monk
     for request, expected in (80 * 2**30, 30), (0, 0):
         monkeypatch.setenv("SHARDLINE_MEMORY_REQUEST", str(request))
         assert gib("--host-memory", "240GiB") == expected
+
+
+def test_a_tower_that_does_not_fit_is_left_out_unless_a_flag_asks_for_it(plan, tmp_path, four_l40s, caplog):
+    config = {"architectures": ["Idefics3ForConditionalGeneration"], "text_config": LLAMA | {"model_type": "llama"}}
+    config["vision_config"] = {"num_hidden_layers": 3000, "patch_size": 16}
+    asked = plan(config, "--gpus", "1xL40S", "--limit-mm-per-prompt", "image=1")
+    assert ["--language-model-only"] in [remedy["flags"] for remedy in asked["remedies"]]
+    spec = with_tower(parse_model_spec(config), tmp_path, Settings(""))
+    assert check_fit(Settings("", tensor_parallel_size=4), spec).tower and "only text" not in caplog.text
+    text_only = check_fit(Settings(""), spec)
+    assert text_only.tower is None and "only text" in caplog.text
+    assert {*text_only.skipped} == {*parse_model_spec(config).skipped}  # Workers must hash the same tensors.
+    assert plan(config, "--gpus", "1xL40S")["fits"]
