@@ -62,7 +62,7 @@ def plan(
     if host_memory is None:
         host_memory = total_host_bytes() if gpus is None else 0
     layout = fit_tower(Layout(settings, spec, card, shared_cards, host_memory))
-    compares = tensor_parallel_size is None and not shared_cards and not spec.pooler
+    compares = tensor_parallel_size is None and not shared_cards
     kept = (pipeline_parallel_size is not None, data_parallel_size is not None)
     result = make_plan(layout, len(cards), list(alternatives(layout, len(cards), *kept)) if compares else ())
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)

@@ -54,7 +54,9 @@ def alternatives(layout: Layout, gpus: int, keeps_stages: bool, keeps_replicas: 
         return [size for size in sizes if gpus <= host or size == total or host % size == 0 or size % host == 0]
 
     keeps_replicas |= settings.enable_expert_parallel  # With that, -dp means one gang.
-    for gang in [settings.gang_size] if keeps_replicas else divisors(gpus):
+    keeps_stages |= bool(layout.spec.pooler)
+    # Pooling decodes nothing, so the most replicas are best.
+    for gang in [settings.gang_size] if keeps_replicas else sorted(divisors(gpus), reverse=not layout.spec.pooler):
         replicas = settings.data_parallel_size if keeps_replicas else gpus // gang
         for ranks in divisors(gang):
             stages = gang // ranks

@@ -203,6 +203,8 @@ def _notes(layout: Layout, gpus: int, speeds: list[Speed]) -> list[str]:
         links = dict.fromkeys([stage_link(layout), *[layout.card.network] * (ranks > layout.card.gpus_in_a_host)])
         rates = (f"{name} ({hop * 1e6:g} us a hop, {rate / 1e9:g} GB/s)" for name, hop, rate in links)
         notes.append(f"The estimates assume {' and '.join(rates)}. `shardline doctor` measures a machine's own.")
+    if settings.api_key:
+        notes.append("The command leaves out the API key. Set SHARDLINE_API_KEY for it, or the server needs none.")
     if not layout.card.bytes_per_second:
         notes.append("This card is not in the catalogue, so its speed is unknown.")
     return notes

@@ -44,6 +44,8 @@ def test_stages_speed_up_a_long_prompt_but_not_a_chat(plan):
     [
         (LLAMA, "--gpus 8xL40S", "-tp 1 -dp 8"),
         (LLAMA, "--gpus 8xL40S -dp 8", "-tp 1 -dp 8"),
+        (LLAMA, "--gpus 8xL40S --runner pooling", "-tp 1 -dp 8"),
+        (LLAMA_70B, "--gpus 8xH100 --runner pooling", "-tp 2 -dp 4"),
         (LLAMA_70B, "--gpus 8xH100", "-tp 8"),
         full(LLAMA_70B, "--gpus 8xH100 -pp 4", "-tp 2 -pp 4"),
         (LLAMA_70B, "--gpus 8xH100 --hosts 2", "-tp 4 -dp 2"),
@@ -80,6 +82,8 @@ def test_a_layout_that_fits_takes_the_place_of_one_that_does_not(plan):
 
 def test_the_commands_keep_the_flags_and_show_no_key(plan, tmp_path):
     flags = ("--served-model-name", "it's mine", "--api-key", "hunter2", "--network-gbps", 10)
-    coordinator, worker = plan(QWEN3_MOE, "--gpus", "16xH100", "-pp", 1, "-dp", 2, *flags)["commands"]
+    planned = plan(QWEN3_MOE, "--gpus", "16xH100", "-pp", 1, "-dp", 2, *flags)
+    coordinator, worker = planned["commands"]
+    assert "hunter2" not in str(planned) and "SHARDLINE_API_KEY" in str(planned["notes"])
     expected = ["coordinator", str(tmp_path), "-tp", "8", "--served-model-name=it's mine", "--worker-host", "0.0.0.0"]
     assert shlex.split(coordinator)[1:] == expected and worker.startswith("shardline worker")
