@@ -3,6 +3,7 @@
 import io
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -25,7 +26,9 @@ def decode(content: bytes) -> Image.Image:
             raise BadImage(_TOO_LARGE)
         if max(image.size) > MAX_IMAGE_SIDE:
             raise BadImage(f"has a side of {max(image.size)} pixels; the limit is {MAX_IMAGE_SIDE}. Scale it down.")
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with suppress(Exception):  # Once it has turned the pixels, it rewrites the other tags, which may be malformed.
+            ImageOps.exif_transpose(image, in_place=True)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")

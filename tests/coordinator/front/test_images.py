@@ -220,6 +220,14 @@ def rotated(format):
     return file_of(CAT, format, exif=exif)
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_malformed_exif_tags_spoil_no_image(format):
+    orientation, resolution_as_text = "0112 0003 00000001 00060000", "011a 0002 00000003 61620000"
+    tags = bytes.fromhex(f"4d4d002a 00000008 0002 {orientation} {resolution_as_text} 00000000")
+    assert decode(file_of(CAT, format, exif=b"Exif\0\0" + tags)).tobytes() == decode(rotated(format)).tobytes()
+    assert decode(file_of(CAT, format, exif=b"Exif\0\0garbage")).size == CAT.size
+
+
 def test_formats_and_modes_read_as_in_transformers():
     files = [rotated("JPEG"), rotated("PNG"), rotated("WEBP"), file_of(picture(30, 20, mode="CMYK"), "JPEG")]
     files += [file_of(picture(30, 20, mode=mode)) for mode in ("RGBA", "LA", "L", "1", "P")]
