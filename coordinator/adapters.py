@@ -86,10 +86,11 @@ class AdapterRegistry:
     def _read(self, name: str, source: str) -> _Read:
         try:
             folder = fetch_adapter(source)
-            peft = PeftAdapter(folder)
-        except (OSError, ValueError) as error:  # Such as a path that is too long, or has a NUL.
-            raise ConfigError(f"Cannot read the adapter {source!r}: {error}.") from error
-        matched = self._adaptable.match(peft)
+            matched = self._adaptable.match(PeftAdapter(folder))
+        except ConfigError:
+            raise
+        except Exception as error:  # Such as for a path with an unknown ~user. It would end the front that asked.
+            raise ConfigError(f"Cannot read the adapter {source!r}: {str(error).rstrip('.')}.") from error
         if (rank := max(factors.rank for factors in matched.values())) > MAX_LORA_RANK:
             raise ConfigError(f"The adapter in {folder} has rank {rank}; the limit is {MAX_LORA_RANK}.")
         place = (str(folder), "") if is_folder(source) else (source, folder.name)

@@ -84,7 +84,7 @@ class AdapterDriver:
             while orders := scheduler.plan_loads():
                 for order in orders:
                     self.runner.adapters.host.load(order, replies.put)
-                    assert (loaded := replies.get(timeout=60)).error == ""  # noqa: RUF018
+                    assert (loaded := replies.get(timeout=60)).error == "", loaded.error  # noqa: RUF018
                     scheduler.adapters.note_loaded(loaded.digest, failed=False)
             pending += map(self.runner.run, iter(scheduler.plan, None))
             result = pending.popleft().wait()

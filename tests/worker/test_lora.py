@@ -207,3 +207,11 @@ def test_graphs_agree_with_the_cpu(tmp_path, family):
         assert actual.tokens == expected.tokens
         logprobs = [[each.logprob for each in request.logprobs] for request in (actual, expected)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=LOGPROB_TOLERANCE)
+
+
+def test_an_adapter_whose_training_diverged_is_not_loaded(tmp_path):
+    save_adapter(tmp_path / "a", base := save_random_checkpoint(tmp_path / "base", "llama"), **FOUR["qv"])
+    edit_adapter(tmp_path / "a", lambda tensors: tensors | {min(tensors): tensors[min(tensors)].log()})
+    driver = AdapterDriver(base, {"a": tmp_path / "a"})
+    with pytest.raises(AssertionError, match="NaN or infinite"):
+        driver.run([driver.request("a", [1, 2, 3], 1)])

@@ -74,6 +74,8 @@ class HostAdapters:
         packed = torch.zeros(shape, dtype=self._dtype, pin_memory=self._device.type == "cuda")
         for target, (a, b) in zip(self._layout.targets, self._layout.views(packed), strict=True):
             _fill(target, a, b, matched, content)
+        if packed.numel() and not all(end.isfinite() for end in packed.aminmax()):
+            raise ConfigError(f"The adapter in {folder} has values that are NaN or infinite in {self._dtype}.")
         return packed
 
 
