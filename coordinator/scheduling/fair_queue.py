@@ -27,6 +27,7 @@ _ROUNDING = 1e-12
 @dataclass(slots=True)
 class _Account:
     waiting: deque[Request] = field(default_factory=deque)  # In queue_order.
+    head: Request | None = None  # The next of those, kept until one of its requests comes, starts, loads or stops.
     running: list[Request] = field(default_factory=list)  # Oldest first.
     blocks: int = 0  # Distinct ones. No two clients share a block.
     weight: float = 1.0
@@ -70,10 +71,13 @@ class FairQueue:
         if request.arrival > account.newest:
             account.weight, account.newest = request.weight, request.arrival
         insort(account.waiting, request, key=queue_order)
+        account.head = None
         self._length += 1
 
     def remove(self, request: Request) -> None:
-        self._accounts[request.client].waiting.remove(request)
+        account = self._accounts[request.client]
+        account.waiting.remove(request)
+        account.head = None
         request.load_id, request.loads, request.loaded_tokens = None, 0, 0
         self._length -= 1
         if self.claimant == request.client:
@@ -93,6 +97,9 @@ class FairQueue:
         self._accounts[client].running.append(request)
         self.remove(request)
 
+    def note_load(self, request: Request) -> None:
+        self._accounts[request.client].head = None
+
     def charge(self, request: Request, blocks: int) -> None:
         """Count newly taken blocks against the request's client."""
         self._accounts[request.client].blocks += blocks
@@ -100,13 +107,14 @@ class FairQueue:
     def stop(self, request: Request, freed_blocks: int) -> None:
         account = self._accounts[request.client]
         account.running.remove(request)
+        account.head = None
         account.blocks -= freed_blocks
         account.served += (len(request.tokens) - self._started_at.pop(request)) / account.weight
         self._forget_if_idle(request.client)
 
     def heads(self) -> list[Request]:
         """Each client's next request, in the order in which to try them, unless its blocks are being loaded."""
-        heads = [self._choose(account.waiting) for account in self._accounts.values() if account.waiting]
+        heads = [account.head or self._find_head(account) for account in self._accounts.values() if account.waiting]
         return [head for head in (self._order(heads) if len(heads) > 1 else heads) if head.load_id is None]
 
     def victims(self) -> Iterator[Victim]:
@@ -147,6 +155,12 @@ class FairQueue:
             assert account.running == [request for request in running if request.client == client]
             assert account.blocks == len({block for request in account.running for block in request.blocks})
         assert self.claimant is None or self._accounts[self.claimant].waiting
+
+    def _find_head(self, account: _Account) -> Request:
+        head = self._choose(account.waiting)
+        if not any(each.loads for each in account.waiting):  # The end of a load changes it.
+            account.head = head
+        return head
 
     def _order(self, heads: list[Request]) -> list[Request]:
         if self._global_priority:

@@ -377,6 +377,7 @@ class Scheduler:
             admission = self._admission.next_prompt() if may_admit and self._waiting else None
             if admission and self.host and self.host.must_load(admission.hit):
                 self.host.load(admission.request, admission.hit)
+                self._waiting.note_load(admission.request)
                 continue
             if admission:
                 request, start = admission.request, admission.hit.tokens

@@ -73,3 +73,11 @@ def test_a_cold_request_is_passed_by_a_bounded_number_of_cached_ones():
     (cold,) = (each for each in streams if each.request.prompt_length == 6400)
     passers = [each for each in streams if each.sent > cold.sent and each.times[0] < cold.times[0]]
     assert len(passers) == cache_order.MOST_PASSED
+
+
+def test_a_queue_is_not_ranked_again_at_every_step(monkeypatch):
+    """With many keys and full queues, that took as long as a step on the GPU."""
+    rng, ranked, standing = random.Random(0), [], cache_order._standing
+    monkeypatch.setattr(cache_order, "_standing", lambda *args: ranked.append(args) or standing(*args))
+    _, sizes = serve([[(0, ids(rng, 600), 200)] for _ in range(4)], replace(H100, num_blocks=15))
+    assert 0 < len(ranked) < 30 < 600 < len(sizes)
