@@ -1,6 +1,7 @@
 """What decides a job's results and is known before its server starts. A resumed run must match all of it."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.jso
 def job_identity(options: Options, input_digest: str, survey: Survey | None = None) -> dict[str, Any]:
     """The keys are the names that a mismatch is reported by. Raises ConfigError for a model that cannot be served."""
     settings = options.settings
-    is_folder = not options.endpoint and Path(settings.model).expanduser().is_dir()  # Known by its contents.
+    is_folder = not options.endpoint and Path(os.path.expanduser(settings.model)).is_dir()  # Known by its contents.
     identity: dict[str, Any] = {
         "model": "a local folder" if is_folder else settings.model,
         "input": f"sha256:{input_digest}",

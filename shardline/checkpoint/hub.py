@@ -139,7 +139,7 @@ def fetch_config(model: str, revision: str | None = None) -> Path:
 
 def locate(model: str, revision: str | None = None) -> ModelSource:
     """Find the model and fetch its config.json, so that it can be refused before its weights download."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if not model.strip():
         raise ConfigError("The model is empty. Give a folder, or a Hub name such as Qwen/Qwen3-0.6B.")
     if path.is_dir():
@@ -160,13 +160,13 @@ def locate(model: str, revision: str | None = None) -> ModelSource:
 
 
 def is_folder(source: str) -> bool:
-    return Path(source).expanduser().is_dir()
+    return Path(os.path.expanduser(source)).is_dir()
 
 
 def fetch_adapter(source: str, commit: str | None = None) -> Path:
     """The folder of a PEFT adapter. One from the Hub is named by its commit."""
     if commit is None and is_folder(source):
-        return Path(source).expanduser().absolute()
+        return Path(os.path.expanduser(source)).absolute()
     try:
         validate_repo_id(source)
     except errors.HFValidationError:

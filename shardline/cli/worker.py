@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import math
+import os
 import secrets
 import signal
 import socket
@@ -43,7 +44,7 @@ def worker(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until the event loop takes over: a quiet exit.
     if not 0 <= grace_period < math.inf:
         raise ConfigError(f"--grace-period is {grace_period}; it must be 0 or more seconds.")
-    if model is not None and not (model := model.expanduser().absolute()).joinpath("config.json").exists():
+    if model is not None and not (model := Path(os.path.expanduser(model)).absolute()).joinpath("config.json").exists():
         raise ConfigError(f"--model is {model}, which has no config.json. Give the folder that holds it.")
     with contextlib.suppress(KeyboardInterrupt):
         from shardline.contracts.worker import RankOptions, read_mutual_tls

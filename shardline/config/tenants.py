@@ -1,5 +1,6 @@
 """Who may call a server: the keys of --api-key, and the tenants of --api-key-file. No error quotes the file."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -44,7 +45,7 @@ def read_tenants(keys: Sequence[str], key_file: str | None) -> list[Tenant]:
     tenants = [Tenant(f"key-{n}", frozenset([digest]), "operator") for n, digest in enumerate(digests, 1)]
     if key_file == "":  # Such as from a variable that was unset.
         raise ConfigError("--api-key-file is empty, which would leave the server open. Give it a path, or remove it.")
-    return tenants if key_file is None else _KeyFile(Path(key_file).expanduser(), tenants).read()
+    return tenants if key_file is None else _KeyFile(Path(os.path.expanduser(key_file)), tenants).read()
 
 
 class _KeyFile:

@@ -42,7 +42,7 @@ def object_like(example: str) -> Callable[[str, str], dict[str, Any]]:
 
 def parse_folder(flag: str, text: str) -> str | None:
     """Absolute, since a batch job's coordinator starts elsewhere."""
-    return str(Path(text).expanduser().absolute()) if text else None
+    return str(Path(os.path.expanduser(text)).absolute()) if text else None
 
 
 def parse_token_count(flag: str, text: str) -> int:

@@ -270,3 +270,8 @@ def test_tensors_are_named_without_their_weights(monkeypatch, tmp_path):
     assert list(hub.locate("org/model").tensor_names()) == ["only"]
     monkeypatch.setitem(FILES, "model.safetensors", "no header")
     assert not hub.locate("org/model").tensor_names() and not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_an_unknown_users_home_is_a_missing_folder():
+    with pytest.raises(ConfigError, match="There is no folder ~no-such-user/model"):
+        hub.locate("~no-such-user/model")

@@ -262,7 +262,7 @@ def load_chat_template(
     if flag is not None:
         if _has_tags(flag) and not os.path.exists(flag):
             return build(flag, "--chat-template")
-        return build(read_text(Path(flag).expanduser()), flag)
+        return build(read_text(Path(os.path.expanduser(flag))), flag)
     sources = _checkpoint_templates(folder)
     if "default" not in sources:
         path = _BUILT_IN / f"{tool_syntax}.jinja"
