@@ -89,7 +89,7 @@ class AdapterRegistry:
             matched = self._adaptable.match(PeftAdapter(folder))
         except ConfigError:
             raise
-        except Exception as error:  # Such as for a path with an unknown ~user. It would end the front that asked.
+        except Exception as error:  # It would end the front that asked.
             raise ConfigError(f"Cannot read the adapter {source!r}: {str(error).rstrip('.')}.") from error
         if (rank := max(factors.rank for factors in matched.values())) > MAX_LORA_RANK:
             raise ConfigError(f"The adapter in {folder} has rank {rank}; the limit is {MAX_LORA_RANK}.")

@@ -114,7 +114,7 @@ def test_a_variant_is_refused_by_its_key(complete, adapter, change):
         ({"lora_modules": ["adapters/sql"]}, "NAME=PATH"),
         ({"lora_modules": ["m=a"]}, "already taken"),
         ({"lora_modules": ["a,b=c"]}, "without spaces, commas"),
-        ({"lora_modules": ["a=~adapters/sql"]}, "Cannot read the adapter '~adapters/sql'"),
+        ({"lora_modules": ["a=~adapters/sql"]}, "'~adapters/sql' is neither a folder nor a Hub name"),
         ({"lora_modules": ["a=/no/such/folder"]}, "neither a folder nor a Hub name"),
     ],
 )
