@@ -141,7 +141,8 @@ def test_sigterm_to_every_process_drains_every_front_and_frees_the_ports(cluster
     for process in (*both, cluster.coordinator):
         process.send_signal(signal.SIGTERM)
     wait_until(lambda: "Finishing requests" in cluster.log, "the drain")
-    assert [ask(each, "/ready")[0] for each in connections[2:]] == [503, 503]
+    # The coordinator logs the drain before its fronts have heard of it.
+    wait_until(lambda: [ask(each, "/ready")[0] for each in connections[2:]] == [503, 503], "both fronts to drain")
     assert all(b'"finish_reason":"length"' in reply.read() for reply in replies)
     assert cluster.coordinator.wait(60) == 0 and all(map(has_ended, both))
     assert "Traceback" not in cluster.log and "starts again" not in cluster.log
