@@ -98,6 +98,7 @@ def first_part(run, tmp_path):
     return run.wait_for(lambda: next((tmp_path / "out").glob("part-0000000[012].jsonl"), None), "a part of good rows")
 
 
+@pytest.mark.full
 def test_a_submitted_job_survives_a_killed_worker_and_matches_serve(cluster, served, files, tmp_path):
     run = batch(cluster.environment, *JOB, "-tp", 2, *files, "--address", cluster.dashboard)
     first_part(run, tmp_path)
@@ -109,6 +110,7 @@ def test_a_submitted_job_survives_a_killed_worker_and_matches_serve(cluster, ser
     wait_until_none_is_left(cluster.environment)
 
 
+@pytest.mark.full
 def test_a_cluster_needs_its_token(cluster, files):
     without = {name: value for name, value in cluster.environment.items() if name != "RAY_AUTH_TOKEN_PATH"}
     assert "set RAY_AUTH_TOKEN_PATH" in batch(without, *JOB, *files, "--address", cluster.dashboard).ends(1)
@@ -250,6 +252,7 @@ def test_the_function_maps_a_dataset_to_a_dataset(cluster, served, tmp_path):
     wait_until_none_is_left(cluster.environment)
 
 
+@pytest.mark.full
 def test_ray_data_replans_as_often_as_before_once_a_job_has_ended(monkeypatch):
     from shardline.batch import cluster
 

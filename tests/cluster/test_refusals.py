@@ -141,6 +141,7 @@ def test_a_worker_that_is_sent_to_the_wrong_port_says_so(processes, tiny_model, 
     assert coordinator.log.count("not valid HTTP") == 1
 
 
+@pytest.mark.full
 def test_a_worker_at_a_public_port_is_not_asked_for_an_api_key(processes, tiny_model):
     port = free_port()
     processes.coordinator(tiny_model, "--api-key", "key", "--grpc-port", port)

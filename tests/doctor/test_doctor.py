@@ -41,6 +41,7 @@ def doctor(*flags, **env):
     return {finding["check"]: Finding(**finding) for finding in report["findings"]}, result
 
 
+@pytest.mark.full
 def test_two_cpu_ranks_are_timed_at_every_size(tmp_path):
     found, _ = doctor(*SMALL, SHARDLINE_CACHE_DIR=str(tmp_path))
     assert found["peer access"].status == found["all-reduce"].status == "ok"

@@ -67,6 +67,7 @@ def test_moe_models_match_transformers(tmp_path, family, workers, experts):
         *matrix(set(), [PANGU], [3, 8], ["linear"]),
     ],
 )
+@pytest.mark.full
 def test_latent_caches_and_sinks_survive_chunks_preemption_and_prefix_hits(tmp_path, family, workers, experts):
     folder, rng = save_random_checkpoint(tmp_path, family), random.Random(0)
     prompts = [rng.choices(range(1000), k=length) for length in (1, 15, 16, 30, 45, 70)]

@@ -47,6 +47,7 @@ def prometheus(folder, target: str, authority: str):
 
 
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # The openai client, of /v1/completions.
+@pytest.mark.full
 def test_prometheus_counts_the_tokens_that_the_clients_got(tmp_path):
     program("prometheus")
     made, model = issue(tmp_path), save_random_checkpoint(tmp_path / "model", "llama")

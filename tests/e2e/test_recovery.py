@@ -63,6 +63,7 @@ class TestAGangOfTwo:
         assert_undisturbed(server, profiled)
 
     @pytest.mark.parametrize("fault", [full("was killed"), full("is frozen"), "is stuck"])
+    @pytest.mark.full
     def test_a_loss_is_noticed_within_ten_seconds_and_the_stream_resumes(self, server, cue, fault):
         old = server.workers()
         strike = {"was killed": old[1].kill, "is frozen": old[1].suspend, "is stuck": cue.touch}[fault]

@@ -24,6 +24,7 @@ def assert_some_drafts_were_kept_and_some_not(server):
     assert 0 < server.metric("accepted_draft_tokens_total") < server.metric("draft_tokens_total")
 
 
+@pytest.mark.full
 def test_smollm2_copies_a_passage_in_far_fewer_steps():
     prompt = f"Original: {PASSAGE}\nCopy: {PASSAGE[:16]}"
     with serve(SMOLLM2, "--dtype", "float32", *NGRAM) as server:

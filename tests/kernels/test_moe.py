@@ -57,7 +57,7 @@ def test_nan_logits_still_choose_distinct_experts():
     assert len(set(places)) == 4 and set(places) <= set(range(18))
 
 
-@pytest.mark.parametrize("tokens", [1, on_gpu(4), 40])
+@pytest.mark.parametrize("tokens", [1, on_gpu(4), full(40)])
 @pytest.mark.parametrize(
     ("dtype", "block", "entry", "options"),
     [

@@ -73,6 +73,7 @@ def test_a_second_start_takes_the_cached_table_if_the_memory_still_opens(checkpo
     assert "gloo for all sizes (peer access failed" in explanation(checkpoint, env=forced | with_fault("missing"))
 
 
+@pytest.mark.full
 def test_an_expired_wait_fails_the_gang_after_right_tokens_only(checkpoint):
     with serve(checkpoint, *FLAGS, "--max-restarts", 0, env=with_fault("stalling") | {FORCE: "1"}) as server:
         tokens = []

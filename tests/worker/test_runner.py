@@ -111,7 +111,7 @@ def own_stream(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize(("graphs", "few_tokens"), [full(True, 4), (True, 1), on_gpu(False, 4), on_gpu(False, 1)])
+@pytest.mark.parametrize(("graphs", "few_tokens"), [full(True, 4), full(True, 1), on_gpu(False, 4), on_gpu(False, 1)])
 def test_fused_steps_match_reference_steps(own_stream, monkeypatch, graphs, few_tokens):
     launcher = make_launcher()
     launcher.gemv_tokens = few_tokens

@@ -89,6 +89,7 @@ def test_tune_writes_a_table(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.full
 def test_tune_says_that_it_needs_a_gpu(tmp_path):
     done = run_tune(tmp_path)
     assert done.returncode == 1 and done.stderr.splitlines() == [

@@ -53,6 +53,7 @@ def test_the_routing_bias_stays_in_float32(tmp_path):
 
 
 @pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.full
 def test_dummy_weights_spread_tokens_evenly_at_full_depth(tmp_path, quantization):
     narrowed = {"hidden_size": 256, "num_attention_heads": 4, "head_dim": 64, "moe_intermediate_size": 32}
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_MOE | narrowed | {"vocab_size": 1000}))
