@@ -53,8 +53,7 @@ async def _serve(settings: Settings, own_workers: bool) -> None:
             await cleanup.enter_async_context(publisher.running(settings.host))
         address = await cluster.port.open(own_workers)
         if own_workers:
-            ranks = settings.gang_size * settings.data_parallel_size
-            options = RankOptions(address, "own", ranks, settings.join_token, device=settings.device)
+            options = RankOptions(address, "own", settings.total_ranks, settings.join_token, device=settings.device)
             cluster.supervisor = Supervisor(options, cluster.note_exit, frozen_seconds=settings.worker_timeout)
             cleanup.push_async_callback(cluster.supervisor.end)
             cleanup.callback(cluster.stop_watching)  # Or it would take their ends for losses.

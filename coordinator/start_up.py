@@ -39,7 +39,7 @@ async def start_up(settings: Settings, cluster: Cluster, fronts: Fronts) -> None
     own_workers = cluster.supervisor is not None
     prepared = background.start(lambda: _prepare_model(settings, fronts, own_workers))
     spec, offer, vocabulary, setup = await asyncio.wrap_future(prepared)
-    workers = plural(settings.gang_size * settings.data_parallel_size, "worker")
+    workers = plural(settings.total_ranks, "worker")
     log.info("Loading %s on %s" if own_workers else "Waiting to load %s on a gang of %s", spec.architecture, workers)
     if fronts.adapters:
         log.info("%s", fronts.adapters.describe())

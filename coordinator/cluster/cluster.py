@@ -62,7 +62,7 @@ class Cluster:
         self._last_loss: GangError | None = None
         self._last_left_on_purpose = False  # Of the gangs that have served.
         self._warnings: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
-        self._disbanded_pids: deque[int] = deque(maxlen=settings.gang_size * settings.data_parallel_size)
+        self._disbanded_pids: deque[int] = deque(maxlen=settings.total_ranks)
         self._has_described_a_gang = False
         self._watcher = asyncio.create_task(self._watch())
 

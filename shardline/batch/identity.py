@@ -1,14 +1,12 @@
 """What decides a job's results and is known before its server starts. A resumed run must match all of it."""
 
 import hashlib
-import os
-from pathlib import Path
 from typing import Any
 
 from shardline.batch.inputs import Survey
 from shardline.batch.options import Options
 from shardline.checkpoint.fingerprint import batch_record_digest, config_digest
-from shardline.checkpoint.hub import fetch_adapter, locate
+from shardline.checkpoint.hub import fetch_adapter, is_folder, locate
 from shardline.checkpoint.peft import adapter_digest
 from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
@@ -23,9 +21,9 @@ _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.jso
 def job_identity(options: Options, input_digest: str, survey: Survey | None = None) -> dict[str, Any]:
     """The keys are the names that a mismatch is reported by. Raises ConfigError for a model that cannot be served."""
     settings = options.settings
-    is_folder = not options.endpoint and Path(os.path.expanduser(settings.model)).is_dir()  # Known by its contents.
+    is_local = not options.endpoint and is_folder(settings.model)  # Known by its contents.
     identity: dict[str, Any] = {
-        "model": "a local folder" if is_folder else settings.model,
+        "model": "a local folder" if is_local else settings.model,
         "input": f"sha256:{input_digest}",
         "--max-tokens": options.max_tokens,
         "--temperature": options.temperature,

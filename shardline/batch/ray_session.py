@@ -102,7 +102,7 @@ def _start_local(options: Options) -> None:
     from ray._private.node import Node
 
     settings = options.settings
-    ranks = settings.gang_size * settings.data_parallel_size
+    ranks = settings.total_ranks
     # Even with no dashboard and no reporting, Ray starts a process whose one job is to ask cloud metadata services
     # where it runs. There is no setting against it, nor against the autoscaler and the log relay, which would idle.
     unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)

@@ -23,7 +23,7 @@ def coordinator(settings: Annotated[Settings, ()]) -> None:
     if settings.data_parallel_size > 1:
         raise ConfigError(
             "A coordinator takes no --data-parallel-size: every gang that joins is a replica. "
-            f"Start {settings.data_parallel_size * settings.gang_size} ranks with `shardline worker`."
+            f"Start {settings.total_ranks} ranks with `shardline worker`."
         )
     _run(settings, own_workers=False)
 

@@ -360,6 +360,10 @@ class Settings:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
+    def total_ranks(self) -> int:
+        return self.gang_size * self.data_parallel_size
+
+    @property
     def gang_flags(self) -> str:
         stages = self.pipeline_parallel_size
         return f"-tp {self.tensor_parallel_size}" + f" -pp {stages}" * (stages > 1)

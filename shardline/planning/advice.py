@@ -226,8 +226,7 @@ def _offload_remedy(layout: Layout) -> list[Remedy]:
 def replan(layout: Layout, changes: Changes) -> Layout:
     spec = replace(layout.spec, quantization=QUANTISE_WHILE_LOADING) if "quantization" in changes else layout.spec
     if spec.tower and "language_model_only" in changes:
-        modules = (prefix + module for module in spec.tower.modules for prefix in ("", "model."))
-        spec = replace(spec, tower=None, skipped=(*spec.skipped, *modules))
+        spec = replace(spec, tower=None, skipped=(*spec.skipped, *spec.tower.stored_modules))
     return replace(layout, settings=replace(layout.settings, **_consistent(layout, changes)), spec=spec)
 
 
@@ -264,5 +263,4 @@ def _remedy(layout: Layout, changes: Changes) -> Remedy:
     changed, changes = replan(layout, changes), _consistent(layout, changes)
     differing = [name for name, value in changes.items() if value != getattr(layout.settings, name)]
     flags = [str(word) for name in differing for word in (flag_of(name), changes[name]) if word is not True]
-    gpus = changed.settings.gang_size * changed.settings.data_parallel_size
-    return Remedy(flags, gpus, changed.kv_tokens, changed.longest_context)
+    return Remedy(flags, changed.settings.total_ranks, changed.kv_tokens, changed.longest_context)

@@ -87,7 +87,7 @@ def commands(layout: Layout) -> list[str]:
     """What serves it: one command, or across hosts the coordinator's and each worker's."""
     settings, flags = layout.settings, _flags(layout)
     rest = settings_flags(settings, without=_SIZES)
-    if settings.gang_size * settings.data_parallel_size <= layout.card.gpus_in_a_host:
+    if settings.total_ranks <= layout.card.gpus_in_a_host:
         return [shlex.join(["shardline", "serve", settings.model, *flags, *rest])]
     flags = _flags(replan(layout, {"data_parallel_size": 1}))  # Workers form as many gangs as they can.
     reachable = ["--worker-host", "0.0.0.0"] * (settings.host != "0.0.0.0")

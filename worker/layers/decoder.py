@@ -104,7 +104,7 @@ def _skip_other_stages(spec: ModelSpec, root: Scope, layers: int) -> None:
     if not stage.is_last:
         modules += [spec.stored_names(inventory.stored).head, spec.mtp_scope(root).prefix[:-1]]
     if spec.tower and not stage.is_first:
-        modules += [prefix + module for module in spec.tower.modules for prefix in ("", "model.")]
+        modules += spec.tower.stored_modules
     inventory.skip_module(*modules)
 
 

@@ -75,6 +75,11 @@ class Tower(ABC):
     def bidirectional(self) -> bool:
         return self.bidirectional_windows or self.bidirectional_full
 
+    @property
+    def stored_modules(self) -> list[str]:
+        """Every name that a checkpoint may give its `modules`."""
+        return [prefix + module for module in self.modules for prefix in ("", "model.")]
+
     def grid(self, frame: Size) -> Size:
         """A frame's rows and columns of tokens."""
         return frame[0] // (self.patch * self.merge), frame[1] // (self.patch * self.merge)
