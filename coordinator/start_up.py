@@ -21,6 +21,7 @@ from shardline.coordinator.preflight import check_model, fetch_draft
 from shardline.models.spec import ModelSpec
 from shardline.planning.advice import check_fit
 from shardline.system import background
+from shardline.system.malloc import reuse_large_buffers
 from shardline.system.ports import is_loopback
 from shardline.system.progress import byte_progress
 from shardline.v1.worker_pb2 import Model, Vocabulary
@@ -48,6 +49,8 @@ async def start_up(settings: Settings, cluster: Cluster, fronts: Fronts) -> None
     fronts.fingerprint = lambda: system_fingerprint(setup, offer.weights_digest)
     # A full collection over the objects of start-up would stall the loop for tens of milliseconds.
     gc.freeze()
+    if spec.tower:
+        reuse_large_buffers()
     with byte_progress("Loading weights") as report:
         while not cluster.started.done():
             await asyncio.wait([cluster.started], timeout=_PROGRESS_SECONDS)

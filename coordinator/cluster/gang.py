@@ -156,7 +156,9 @@ class Gang:
         if self._sent_step_id == self._answered_step_id:
             self._progressed_at = self._clock
         self._sent_step_id = step.id
-        self._broadcast(CoordinatorMessage(step=step))
+        message = CoordinatorMessage()
+        message.step.CopyFrom(step)  # The constructor would serialise the step, with any pixels, and parse it again.
+        self._broadcast(message)
 
     def send_compile(self, order: worker_pb2.Compile, vocabulary: worker_pb2.Vocabulary) -> None:
         """`on_compiled` gets one answer for all ranks."""

@@ -47,7 +47,7 @@ def encode_step(plan: StepPlan) -> worker_pb2.Step:
     token_counts = []
     if plan.token_count > len(plan.entries):
         token_counts = [1] * (len(plan.entries) - len(plan.prefill_counts)) + plan.prefill_counts
-    return worker_pb2.Step(
+    step = worker_pb2.Step(
         id=plan.id,
         new_rows=plan.new_rows,
         new_blocks=array("i", plan.new_blocks).tobytes(),
@@ -58,8 +58,10 @@ def encode_step(plan: StepPlan) -> worker_pb2.Step:
         scorings=list(plan.scorings.values()),
         copies=array("i", plan.copies).tobytes() if plan.copies else None,
         snapshots=plan.snapshots or None,
-        images=plan.images,
     )
+    if plan.images:
+        step.images.CopyFrom(plan.images)  # The constructor would serialise the pixels and parse them again.
+    return step
 
 
 def encode_new_row(request: Request) -> worker_pb2.NewRow:
