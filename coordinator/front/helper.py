@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, TypeVar
 
 from shardline.coordinator.front.served_model import ServedModel
@@ -29,7 +30,7 @@ class Helper:
     def start(self) -> None:
         """As `run`, ahead of the first request."""
         with suppress(UnavailableError):
-            self.run(bool)
+            self.run(_import_routes)
 
     def run(self, work: Callable[[ServedModel], _Result]) -> _Result:
         """Blocks, and is for one thread at a time. `work` and its result are pickled."""
@@ -56,6 +57,11 @@ class Helper:
         if process := self._process:
             process.kill()
             process.wait()
+
+
+def _import_routes(model: ServedModel) -> None:
+    """Work refers to their modules, which take half a second to import."""
+    import_module("shardline.coordinator.front.listeners")
 
 
 class _ResultPickler(pickle.Pickler):

@@ -58,7 +58,7 @@ def take_bytes(pieces: Iterator[str], least: int) -> bytes:
 
 def parse_json(text: str | bytes, what: str, field: str | None = None) -> dict[str, Any]:
     try:
-        if len(text) > _LONG_TEXT:
+        if len(text) > _LONG_TEXT and _may_exceed_limits(text):
             _count_values(text if isinstance(text, str) else text.decode(json.detect_encoding(text), "replace"))
         value = json.loads(text)
     except RecursionError:
@@ -72,10 +72,14 @@ def parse_json(text: str | bytes, what: str, field: str | None = None) -> dict[s
     return value
 
 
+def _may_exceed_limits(text: str | bytes) -> bool:
+    """A bound that counts marks inside strings too. It spares a body with an image the far slower exact count."""
+    codes = np.frombuffer(text.encode(errors="replace") if isinstance(text, str) else text, np.uint8)
+    return sum(int(np.count_nonzero(codes == mark)) for mark in b",[{") > min(MAX_OTHER_VALUES, MAX_LISTED_INTEGERS)
+
+
 def _count_values(text: str) -> None:
     """Before parsing, which would make 16 MiB of empty lists into 400 MB of objects. Raises OverflowError."""
-    if sum(map(text.count, ",[{")) <= min(MAX_OTHER_VALUES, MAX_LISTED_INTEGERS):
-        return  # As with an image, whose string would take several times as long to find.
     marks = _STRING.sub('"', text).translate(dict.fromkeys(b" \t\n\r"))
     others = _LISTED_INTEGERS.sub("", marks)
     if marks.count(",") - others.count(",") > MAX_LISTED_INTEGERS:

@@ -13,9 +13,11 @@ from shardline.models.towers import Tiling, Tower
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's other decoders are less tried, and one runs a program.
 _TOO_LARGE = f"has over {MAX_IMAGE_PIXELS} pixels. Scale it down."
-_STRIPS = min(4, os.cpu_count() or 1)
-_LEAST_STRIP = 128  # Pixels across.
+_STRIPS = min(8, os.cpu_count() or 1)
+_LEAST_STRIP = 64  # Pixels across.
 _STRIP_THREADS = ThreadPoolExecutor(2 * _STRIPS, "shardline-resize")
+
+Image.init()  # Imports the decoders, for which the first image would otherwise wait.
 
 
 def decode(content: bytes) -> Image.Image:

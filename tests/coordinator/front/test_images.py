@@ -19,6 +19,7 @@ from shardline.coordinator.front import limits
 from shardline.coordinator.front.chat_prompt import read_chat_prompt
 from shardline.coordinator.front.helper import Helper
 from shardline.coordinator.front.images.frames import cut_frames, decode
+from shardline.coordinator.front.images.sources import read_file
 from shardline.coordinator.front.served_model import ServedModel
 from shardline.coordinator.front.text.template import load_chat_template
 from shardline.coordinator.preflight import check_model
@@ -172,6 +173,13 @@ async def test_bad_images_are_refused_by_cause(folders):
         assert "reads only text" in (await ask(server, CAT))[1] and await ask(server, "Hi") == (200, "")
 
 
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes, base64.urlsafe_b64encode])
+def test_base64_may_be_wrapped_url_safe_or_unpadded(encode):
+    text = encode(content := bytes(range(256))).decode()
+    for data in (text, text.replace("\n", "\r\n"), text.rstrip("=\n")):
+        assert read_file(f"data:image/png;base64,{data}", [], None) == content
+
+
 async def test_files_come_only_from_the_allowed_folder(folders, tmp_path):
     (allowed := tmp_path / "images").mkdir()
     for path in (allowed / "a cat.png", tmp_path / "images-2.png"):
@@ -266,7 +274,8 @@ def test_any_size_is_resized_as_in_transformers(folders, family, options):
 
 
 @pytest.mark.parametrize(("size", "most"), [((603, 515), 10**6), ((600, 515), 10**6), ((701, 900), 360_000)])
-def test_resizing_in_strips_changes_no_pixel(folders, size, most):
+def test_resizing_in_strips_changes_no_pixel(folders, monkeypatch, size, most):
+    monkeypatch.setattr("shardline.coordinator.front.images.frames._STRIPS", 8)
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
     tiling, (frame,) = cut_frames(image, load(folders(), mm_processor_kwargs={"max_pixels": most}).spec.tower)
     assert min(tiling.frame) >= 512 and frame == image.resize(tiling.frame[::-1], Image.BICUBIC).tobytes()
