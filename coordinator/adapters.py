@@ -12,7 +12,7 @@ from shardline.config.lora import MAX_LORA_RANK
 from shardline.config.settings import Settings
 from shardline.contracts.sampling import Adapter
 from shardline.errors import ConfigError, InvalidRequestError
-from shardline.models.lora import RANK_BLOCK, Adaptable, is_in_moe, is_targeted, kind_of
+from shardline.models.lora import RANK_BLOCK, Adaptable, is_costly, is_targeted, kind_of
 from shardline.models.spec import ModelSpec
 from shardline.system import background
 
@@ -36,8 +36,7 @@ class AdapterRegistry:
         self._adaptable, updates = Adaptable(spec), settings.allow_runtime_lora_updating
         found = [self._read(name, source) for name, source in settings.adapter_sources.items()]
         kinds = {kind for each in found for kind in each.kinds}
-        # Slots for experts are large, and make every adapted step take the slower MoE.
-        kinds |= {kind for kind in self._adaptable.kinds if updates and not is_in_moe(kind)}
+        kinds |= {kind for kind in self._adaptable.kinds if updates and not is_costly(kind)}
         for target in settings.lora_target_modules:
             if not any(is_targeted(kind, frozenset([target])) for kind in self._adaptable.kinds):
                 known = ", ".join(sorted(self._adaptable.kinds))
@@ -86,13 +85,15 @@ class AdapterRegistry:
     def _read(self, name: str, source: str) -> _Read:
         try:
             folder = fetch_adapter(source)
-            matched = self._adaptable.match(PeftAdapter(folder))
+            matched = self._adaptable.match(adapter := PeftAdapter(folder))
         except ConfigError:
             raise
         except Exception as error:  # It would end the front that asked.
             raise ConfigError(f"Cannot read the adapter {source!r}: {str(error).rstrip('.')}.") from error
         if (rank := max(factors.rank for factors in matched.values())) > MAX_LORA_RANK:
             raise ConfigError(f"The adapter in {folder} has rank {rank}; the limit is {MAX_LORA_RANK}.")
+        if skipped := len(adapter.pairs) - len(matched):
+            log.info("Skipping %d modules of the adapter %r: their tower is not served, or unchanged.", skipped, name)
         place = (str(folder), "") if is_folder(source) else (source, folder.name)
         kinds = {kind_of(module): factors.name for module, factors in matched.items()}
         return _Read(Adapter(name, *place, adapter_digest(folder)), rank, kinds)

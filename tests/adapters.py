@@ -31,13 +31,17 @@ FOUR = {
 }
 
 
-def save_adapter(folder: Path, base: Path, seed: int = 0, **config):
-    """PEFT saves a random one. Returns PEFT's model with it."""
+def save_adapter(folder: Path, base: Path, seed: int = 0, trained_on_text: bool = False, **config):
+    """PEFT saves a random one, or one that has had a step of training. Returns PEFT's model with it."""
     from peft import LoraConfig, get_peft_model
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = get_peft_model(load_reference(base), LoraConfig(**{"init_lora_weights": False} | config))
+        model = get_peft_model(load_reference(base), LoraConfig(**{"init_lora_weights": trained_on_text} | config))
+        if trained_on_text:
+            tokens = torch.randint(100, 900, (1, 16))
+            model(input_ids=tokens, labels=tokens).loss.backward()
+            torch.optim.AdamW(model.parameters(), lr=0.05).step()
     model.save_pretrained(folder)
     return model.eval()
 

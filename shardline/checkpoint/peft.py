@@ -81,6 +81,12 @@ class PeftAdapter:
         return pairs
 
 
+def is_zero(tensor: StoredTensor) -> bool:
+    with reading(tensor.file), tensor.file.open("rb") as file:
+        file.seek(tensor.span.start)
+        return file.read(len(tensor.span)) == bytes(len(tensor.span))
+
+
 def adapter_digest(folder: Path, weights: memoryview | None = None) -> bytes:
     """Of both files. `weights` is the content of the second, if that has been read."""
     with reading(folder / ADAPTER_CONFIG), (folder / ADAPTER_WEIGHTS).open("rb") as file:

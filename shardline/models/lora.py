@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shardline.checkpoint.headers import StoredTensor
 from shardline.checkpoint.inventory import Inventory
 from shardline.checkpoint.module_names import ModuleNames
-from shardline.checkpoint.peft import MERGE_ADVICE, PeftAdapter
+from shardline.checkpoint.peft import MERGE_ADVICE, PeftAdapter, is_zero
 from shardline.checkpoint.tensors import Linear, Part, Plain, Shape, Tensors
 from shardline.errors import ConfigError
 from shardline.models.moe import Moe
@@ -23,14 +23,14 @@ from shardline.models.spec import ModelSpec
 
 RANK_BLOCK = 16  # Kernels take this many ranks at a time, and a slot has room for a multiple of it.
 ROUTED = "experts"  # As a target: all projections of the routed experts.
+KV_UP = "self_attn.kv_b_proj"  # MLA's.
 
 _ALIGNMENT = 64
 _LAYER = re.compile(r"(?:(?:model|language_model|text_model)\.)*layers\.(\d+)\.(.+?)(?:\.weight)?")
 _ROUTED = re.compile(r"(?:\w+\.)?experts(?:\.(0|[1-9][0-9]*))?(?:\.(\w+))?")
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj")
-# Not MLA's `kv_up`, which is absorbed into attention.
-_ROLES = re.compile(r"qkv|qkvz|ba|q_up|index_weights|output|router|(shared_|parallel_)?(gate_up|down)")
+_ROLES = re.compile(r"qkv|qkvz|ba|q_up|kv_up|index_weights|output|router|(shared_|parallel_)?(gate_up|down)")
 
 
 class Source(NamedTuple):
@@ -98,8 +98,9 @@ def kind_of(module: str) -> str:
     return ROUTED if kind.startswith(f"{ROUTED}.") else kind
 
 
-def is_in_moe(kind: str) -> bool:
-    return bool(re.search(r"expert|router|\.gate$", kind))
+def is_costly(kind: str) -> bool:
+    """Whether room for it slows every adapted step: with an unfused MoE, or with MLA absorbed even for prompts."""
+    return kind == KV_UP or bool(re.search(r"expert|router|\.gate$", kind))
 
 
 @cache
@@ -176,13 +177,20 @@ class Adaptable:
         self.kinds = set(map(kind_of, self._shapes))
 
     def match(self, adapter: PeftAdapter) -> dict[str, Factors]:
-        """Its factors by module. Raises ConfigError unless every tensor has a place of the right shape."""
+        """Its factors by module. Raises ConfigError unless every tensor has a place or changes nothing."""
         matched, forms = {}, dict[str, bool]()
+        unserved = {module.removeprefix("model.") for module in self._spec.skipped}
         for path, (name, a, b) in adapter.pairs.items():
+            if (outermost := path.removeprefix("model.").partition(".")[0]) in unserved:
+                continue
+            if self._spec.tower and outermost in self._spec.tower.modules:
+                if is_zero(b):  # As PEFT initialises it, and as training on text leaves it.
+                    continue
+                reason = "adapters do not apply to a vision tower, and this one's lora_B is not zero"
+                raise adapter.unused(name, f"{reason}. For text alone, pass --language-model-only. {MERGE_ADVICE}")
             module, shape, paths = self._locate(path, a, b)
             if shape is None:
                 reason = "adapters apply to the attention, MLPs and experts of this model's text layers"
-                reason += ", but not to MLA's kv_b_proj" * path.endswith("kv_b_proj")
                 raise adapter.unused(name, f"{reason}. Check that it was trained on this model. {MERGE_ADVICE}")
             is_fused = len(shape) == 3
             mixes_forms = kind_of(module) == ROUTED and forms.setdefault(module.partition(".")[0], is_fused) != is_fused
@@ -197,6 +205,8 @@ class Adaptable:
                     f"{[shape[-2], ranks]}. Check that it was trained on this model."
                 )
             matched[module] = Factors(name, a, b, rank, scale)
+        if not matched:
+            raise ConfigError(f"The adapter in {adapter.folder} changes none of the text layers. {MERGE_ADVICE}")
         return matched
 
     def _locate(self, path: str, a: StoredTensor, b: StoredTensor) -> tuple[str, Shape | None, tuple[str, ...]]:

@@ -10,9 +10,10 @@ from shardline.cli import run
 from shardline.config.settings import Settings
 from shardline.coordinator.adapters import complete_settings
 from shardline.errors import ConfigError
-from shardline.models.families import load_model_spec
+from shardline.models.families import load_model_spec, with_tower
 from tests.adapters import edit_adapter, save_adapter
 from tests.checkpoints import save_random_checkpoint
+from tests.images import save_image_model
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -131,6 +132,24 @@ def test_pickled_and_truncated_weights_are_refused(complete, adapter):
     weights.rename(adapter / "adapter_model.bin")
     with pytest.raises(ConfigError, match="never loaded"):
         complete()
+
+
+def test_a_tower_s_tensors_are_skipped_only_if_they_change_nothing(tmp_path):
+    save_image_model(base := tmp_path / "base", "gemma3")
+    save_adapter(adapter := tmp_path / "lora", base, r=4, target_modules=["q_proj"], trained_on_text=True)
+
+    def targets(**flags):
+        settings = Settings("m", lora_modules=[f"a={adapter}"], **flags)
+        return complete_settings(settings, with_tower(load_model_spec(base, {}), base, settings))[0].lora_target_modules
+
+    assert targets() == ["self_attn.q_proj"]
+    edit_adapter(adapter, lambda tensors: {name: tensor + 1e-9 for name, tensor in tensors.items()})
+    with pytest.raises(ConfigError, match=r"vision_tower.*q_proj\.lora_A.* pass --language-model-only"):
+        targets()
+    assert targets(language_model_only=True) == ["self_attn.q_proj"]
+    edit_adapter(adapter, lambda tensors: {name: tensor for name, tensor in tensors.items() if "vision" in name})
+    with pytest.raises(ConfigError, match="changes none of the text layers"):
+        targets(language_model_only=True)
 
 
 def test_a_pooling_model_takes_no_adapters(saved, adapter):

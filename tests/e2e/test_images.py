@@ -60,11 +60,12 @@ def test_pipeline_stages(tmp_path, family):
     assert_match(tmp_path, family, "-pp", 2)
 
 
-@pytest.mark.parametrize("family", [full("qwen3_vl"), full("idefics3")])
-def test_an_adapter_on_the_text_model(tmp_path, family):
+@pytest.mark.parametrize("family", [full("qwen3_vl"), full("idefics3"), full("gemma3"), full("gemma4")])
+def test_an_all_linear_adapter_that_was_trained_on_text(tmp_path, family):
     base, processor = save_image_model(tmp_path / "base", family)
-    targets = r".*(language|text)_model.*\.(q|v|down)_proj"
-    adapted = save_adapter(tmp_path / "tuned", tmp_path / "base", r=4, target_modules=targets)
+    adapted = save_adapter(
+        tmp_path / "tuned", tmp_path / "base", r=4, target_modules="all-linear", trained_on_text=True
+    )
     with serve(tmp_path / "base", "--lora-modules", f"tuned={tmp_path / 'tuned'}") as server:
         client = openai.OpenAI(base_url=f"{server.http_url}/v1", api_key="none")
         for name, model in ((server.model_name, base), ("tuned", adapted)):

@@ -77,6 +77,9 @@ def assert_matches_peft(base, folder, peft, shardings, reference=None, tokens=TO
         full("qwen3_5_moe_text", {}, {"target_modules": "all-linear"}),
         full("qwen3_next", {}, {"target_modules": ["in_proj_qkvz", "in_proj_ba"]}),
         full("deepseek_v32", {}, {"target_modules": [*MLA, "wq_b", "wk"]}),
+        ("deepseek_v2", {"num_hidden_layers": 1}, {"target_modules": "all-linear"}),
+        full("deepseek_v3", {}, {"target_modules": "all-linear"}),
+        full("glm_moe_dsa", {}, {"target_modules": "all-linear"}),
         full("minimax_m2", {}, {"target_modules": ATTENTION}),
     ],
 )
@@ -93,6 +96,24 @@ def test_whole_layers_through_the_kernels(tmp_path):
     base = save_random_checkpoint(tmp_path / "base", "qwen3_5_moe_text", **shape)
     peft = save_adapter(tmp_path / "lora", base, r=4, target_modules="all-linear", **EXPERTS)
     assert_matches_peft(base, tmp_path / "lora", peft, [(1, None)], tokens=TOKENS[:3], chunk=2, ops=fused_ops())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "ranks", "cache_ranks"), [("deepseek_v3", 4, 2), ("glm_moe_dsa", 3, 3)])
+def test_kv_b_proj_with_a_split_cache(tmp_path, family, ranks, cache_ranks):
+    base = save_random_checkpoint(tmp_path / "base", family)
+    peft = save_adapter(tmp_path / "lora", base, r=4, target_modules=["kv_b_proj"])
+    assert_matches_peft(base, tmp_path / "lora", peft, [(ranks, None)], cache_ranks=cache_ranks)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a runner does this on a GPU")
+@pytest.mark.parametrize("most_ungrouped", [2, 128])
+def test_kv_b_proj_through_the_kernels(tmp_path, monkeypatch, most_ungrouped):
+    monkeypatch.setattr("shardline.worker.layers.mla_lora.UNGROUPED_MOE_TOKENS", most_ungrouped)
+    base = save_random_checkpoint(tmp_path / "base", "deepseek_v3", num_hidden_layers=1)
+    peft = save_adapter(tmp_path / "lora", base, r=4, target_modules=["kv_b_proj"])
+    assert_matches_peft(base, tmp_path / "lora", peft, [(1, None)], tokens=TOKENS[:4], chunk=3, ops=fused_ops())
 
 
 @pytest.mark.full
@@ -169,6 +190,21 @@ def test_adapters_with_a_draft_model(four, tmp_path, method):
     test_a_batch_of_adapters_and_the_base_shares_only_its_own_prefixes(four, {"speculative_config": config})
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [{}, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}], ids=str)
+def test_a_batch_of_mla_adapters_and_the_base(tmp_path, flags):
+    base = save_random_checkpoint(tmp_path / "base", "deepseek_v3", draft=True)
+    configs = {"all": (20, "all-linear"), "kv": (3, ["kv_b_proj"]), "q": (4, ["q_b_proj"])}
+    models = {
+        name: save_adapter(tmp_path / name, base, r=r, target_modules=targets) for name, (r, targets) in configs.items()
+    }
+    driver = AdapterDriver(base, {name: tmp_path / name for name in models}, max_num_batched_tokens=192, **flags)
+    models[None], rng = load_reference(base), random.Random(0)
+    requests = driver.run([driver.request(name, rng.choices(range(1000), k=55), 6) for name in models])
+    for model, request in zip(models.values(), requests, strict=True):
+        assert_greedy(lambda *args, model=model: reference_logprobs(model, *args), request)
+
+
 def test_a_worker_refuses_files_that_have_changed_or_gone(four, tmp_path):
     base, folders, _ = four
     driver, replies = AdapterDriver(base, folders), SimpleQueue()
@@ -180,7 +216,7 @@ def test_a_worker_refuses_files_that_have_changed_or_gone(four, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text", "deepseek_v3", "glm_moe_dsa"])
 def test_graphs_agree_with_the_cpu(tmp_path, family):
     """The adapters are written by hand, since a GPU machine may lack PEFT."""
     base, folders = save_random_checkpoint(tmp_path / "base", family), {}

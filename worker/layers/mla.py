@@ -8,6 +8,7 @@ from shardline.models.sublayer import Scope
 from shardline.worker.layers.attention import CacheFormat
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.lora import with_adapters
+from shardline.worker.layers.mla_lora import KvUpLora
 from shardline.worker.layers.residual import AllReduceAddNorm, HiddenStates, select_logits_tokens
 
 
@@ -37,8 +38,9 @@ class MlaLayer:
 
     def __call__(self, states: HiddenStates, batch: Batch, cache: Cache) -> HiddenStates:
         assert isinstance(cache, MlaCache)
+        lora = KvUpLora.of(self._ops, batch, self._kv)
         if split := self._split:
-            split.begin(batch, self._spec)
+            split.begin(batch, self._spec, may_gather=lora is None)
         ops = with_adapters(self._ops, batch)
         spec, inputs, slots, counts = self._spec, self._norm(states), states.top_k_slots, None
         projected, residual = ops.norm_linear(*inputs, self._down)  # Q, the indexer's key, then the cache's row.
@@ -58,7 +60,9 @@ class MlaLayer:
         kv = projected[:, row_start : row_start + spec.row_width]
         q, chosen = q[:, : self._q_width], slots if spec.top_k else None
         if split:
-            x = split.attend(q, kv, cache, self._kv, self._rope, spec.heads, chosen, counts)
+            x = split.attend(q, kv, cache, self._kv, self._rope, spec.heads, chosen, counts, lora)
+        elif lora:
+            x = lora.attend(q, kv, batch, cache, self._rope, chosen)
         else:
             x = ops.mla_attention(q, kv, batch, cache, self._kv, self._rope, chosen)
         return HiddenStates(

@@ -7,6 +7,7 @@ ranks' heads, and returns each result to the head's rank. For long prompt chunks
 whole copy.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from shardline.kernels.ops import Ops
 from shardline.models.mla import MOST_UNGATHERED_TOKENS, SPLIT_TOKENS_AT_ONCE, Mla
 from shardline.models.sharding import Shard, cache_offsets
 from shardline.worker.collectives.subgroup import Subgroup
+from shardline.worker.layers.mla_lora import KvUpLora
 
 _LSE_COLUMNS = 16  # Beside each latent. Rows stay aligned.
 
@@ -53,7 +55,7 @@ class SplitCache:
         self._block_size = block_size
         return len(cache_offsets(self._shard.rank, self._parts, block_size))
 
-    def begin(self, batch: Batch, spec: Mla) -> None:
+    def begin(self, batch: Batch, spec: Mla, may_gather: bool = True) -> None:
         """Call it first in each layer: under PDL, kernels read their batch before the previous kernel ends."""
         if batch.slots is self._source:
             return
@@ -64,7 +66,7 @@ class SplitCache:
         tokens = torch.arange(len(slots) + 1, dtype=torch.int32, device=slots.device)
         owners = torch.searchsorted(batch.entries.starts[1:].clone(), tokens[:-1], right=True)
         table_rows = batch.entries.rows[owners.clamp_(max=len(batch.entries.rows) - 1)]
-        gathered, runs = self._gather_prompts(batch, spec), []
+        gathered, runs = self._gather_prompts(batch, spec) if may_gather else None, []
         sent = gathered.first_token if gathered else len(slots)
         for first in range(0, sent, SPLIT_TOKENS_AT_ONCE):
             run = slice(first, min(sent, first + SPLIT_TOKENS_AT_ONCE))
@@ -96,19 +98,29 @@ class SplitCache:
 
     def attend(
         self, q: Tensor, kv: Tensor, cache: MlaCache, latent: MlaWeights, rope: Rope, heads: int, chosen: Tensor | None,
-        counts: list[Tensor] | None,
+        counts: list[Tensor] | None, lora: KvUpLora | None = None,
     ) -> Tensor:  # fmt: skip
-        """As `mla_attention`. `heads` are the model's. `chosen` and `counts` are from `choose`."""
-        ops, step, outputs = self._ops, self._step, []
+        """As `mla_attention`. `heads` are the model's. `chosen` and `counts` are from `choose`.
+
+        With `lora`, the step must have begun without `may_gather`.
+        """
+        ops, step, outputs, mixed = self._ops, self._step, [], []
         shape = MlaShape.of(q, kv, step.written, cache, latent)
         absorbed, rotated = ops.mla_absorb(shape, q, kv, step.written, cache, latent, rope, step.sent_tokens)
+        if lora:
+            absorbed = lora.adapt_queries(absorbed, q)
         for index, (run, batch) in enumerate(step.runs):
             slots = None if chosen is None else chosen[run]
             if slots is not None:
                 batch = _seeing(batch, counts[index] if counts else (slots >= 0).sum(1, dtype=torch.int32))
             queries = self._gather_queries(absorbed[run], rotated[run], -(-heads // self._shard.ranks))
             results = ops.mla_attend_part(shape, *queries, batch, cache, latent.scale, slots)
-            outputs.append(ops.mla_join_parts(shape, *self._return_results(*results, len(latent.up)), latent))
+            parts, lse = self._return_results(*results, len(latent.up))
+            outputs.append(ops.mla_join_parts(shape, parts, lse, latent))
+            if lora:
+                mixed.append(_merged(parts, lse))
+        if lora:
+            return lora.adapt_outputs(_joined(outputs), _joined(mixed))
         if step.gathered:
             first, blocks, batch = step.gathered
             whole = cache._replace(rows=self._gather_pages(cache.rows, blocks))
@@ -179,6 +191,12 @@ def _seeing(batch: Batch, keys: Tensor) -> Batch:
     """Each token sees so many keys. Kernels skip one whose slot is -1, and read no other slot's value."""
     last = keys - 1
     return batch._replace(positions=last, slots=last, context_lens=keys)
+
+
+def _merged(parts: Tensor, lse: Tensor) -> Tensor:
+    """The latents that `mla_join_parts` projects, and does not return. A part that saw no key is undefined."""
+    weights = (lse * math.log(2)).softmax(0).unsqueeze(3)
+    return torch.where(weights > 0, parts * weights, 0).sum(0).to(parts.dtype)
 
 
 def _joined(runs: list[Tensor]) -> Tensor:
