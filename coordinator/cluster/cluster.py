@@ -49,7 +49,7 @@ class Cluster:
 
     def __init__(self, settings: Settings, deadlines: Deadlines | None = None) -> None:
         loop = asyncio.get_running_loop()
-        self.engine = Engine(settings.max_queued_requests)
+        self.engine = Engine(settings.queue_limit(pools=False))
         self.started: asyncio.Future[None] = loop.create_future()  # The first gangs serve.
         self.failed: asyncio.Future[ShardlineError] = loop.create_future()  # Nothing can recover.
         self.supervisor: Supervisor | None = None  # Of our own workers, if we have any.
@@ -73,6 +73,7 @@ class Cluster:
 
     def offer(self, offer: Offer, spec: ModelSpec, vocabulary: Vocabulary) -> None:
         self._spec, self._vocabulary = spec, vocabulary
+        self.engine.queue_limit = self._settings.queue_limit(pools=spec.pooler is not None)
         self._lobby.open(offer)
 
     def status(self) -> ClusterStatus:

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 
+from shardline.config.settings import QueueLimit
 from shardline.contracts.sampling import Adapter, Sampling
 from shardline.coordinator.engine import quarantine, routing
 from shardline.coordinator.engine.interface import EngineState, EngineStats, Phase, Submission
@@ -23,7 +24,8 @@ MAX_HELD_PIXEL_BYTES = 8 * 2**30  # A request keeps its images, since it may hav
 
 
 class Engine:
-    def __init__(self, max_queued_requests: int) -> None:
+    def __init__(self, queue_limit: QueueLimit) -> None:
+        self.queue_limit = queue_limit  # Replaced once the model is known.
         self.changed = asyncio.Event()  # Set when the phase or the replicas change.
         self.max_model_len = 0
         self.refusal = EngineState().refusal
@@ -31,7 +33,6 @@ class Engine:
         self.cache_index: CacheIndex | None = None  # For KV events. Set before the first replica.
         self._adapters: Mapping[str, Adapter] = {}
         self._closed_phase: Phase = "starting"  # The phase while there is a refusal.
-        self._max_queued_requests = max_queued_requests
         self._replicas: list[Replica] = []
         self._feeds: dict[Request, Feed] = {}  # Of every unfinished request.
         self._homes: dict[Request, Replica] = {}  # A request with no home is in one of these two:
@@ -49,17 +50,17 @@ class Engine:
         return "draining" if self.is_leaving or all(replica.draining for replica in self._replicas) else "serving"
 
     def state(self, fingerprint: str | None) -> EngineState:
-        is_full = self._count_waiting() >= self._max_queued_requests
+        is_full = self._count_waiting() >= self.queue_limit.size
         replicas = len(self._replicas)
         return EngineState(self.phase, self.refusal, self.max_model_len, replicas, is_full, fingerprint, self._adapters)
 
     def check_room(self, client: int, choices: int = 1) -> None:
         if self.refusal is not None:
             raise UnavailableError(self.refusal)
-        limit = self._max_queued_requests
+        limit, unit = self.queue_limit
         if self._count_waiting() + choices > limit and not has_room(limit, self._waiting_by_client(), client, choices):
             raise QueueFullError(
-                f"The queue is full (it holds {limit} requests). Retry later, or raise --max-queued-requests."
+                f"The queue is full (it holds {limit} {unit}). Retry later, or raise --max-queued-{unit}."
             )
 
     def submit(self, submission: Submission, outbox: Outbox, numbers: Iterable[int]) -> None:

@@ -307,9 +307,10 @@ class Service:
     async def _check_unread(self, client: int) -> None:
         """The engine forgets a request that has finished, but its reply holds memory until it has been read."""
         rows = self.settings.max_num_seqs * max(1, self.engine.state.replicas)
-        if self._open_choices[client] > self.settings.max_queued_requests + rows:
+        limit, unit = self.settings.queue_limit(pools=bool(self._model and self._model.spec.pooler))
+        if self._open_choices[client] > limit + rows:
             await self.engine.check_room(client)
-            raise QueueFullError("Too many replies are open. Read or close them, or raise --max-queued-requests.")
+            raise QueueFullError(f"Too many replies are open. Read or close them, or raise --max-queued-{unit}.")
 
 
 def _tracer(endpoint: str | None, model_name: str) -> "Tracer | None":

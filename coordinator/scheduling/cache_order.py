@@ -10,7 +10,7 @@ from shardline.coordinator.scheduling.cache.manager import CacheManager
 from shardline.coordinator.scheduling.request import Request
 
 MOST_PASSED = 32  # No request is passed by more later ones than this.
-_WINDOW = 64  # The waiting requests that are looked at.
+WINDOW = 64  # The waiting requests that are looked at.
 _OVERDUE, _BEGUN, _RESIDENT, _ON_HOST, _LOADING, _UNCACHED = range(6)
 _STANDINGS = {GPU: _RESIDENT, HOST: _ON_HOST, None: _UNCACHED}
 
@@ -20,7 +20,7 @@ def choose_next(cache: CacheManager, waiting: deque[Request]) -> Request:
     first = waiting[0]
     if len(waiting) == 1:
         return first
-    peers = list(takewhile(lambda each: each.sampling.priority == first.sampling.priority, islice(waiting, _WINDOW)))
+    peers = list(takewhile(lambda each: each.sampling.priority == first.sampling.priority, islice(waiting, WINDOW)))
     if cache.could_hold(peers) and not any(each.loads for each in peers):
         return first
     return min(peers, key=lambda each: _standing(cache, each))

@@ -11,10 +11,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from shardline.coordinator.scheduling.block_pool import BlockPool
+from shardline.coordinator.scheduling.cache_order import WINDOW
 from shardline.coordinator.scheduling.request import Request, queue_order
 
 # A time slice is this many tokens, and one more for every so many that resuming may have to compute again.
@@ -158,7 +159,7 @@ class FairQueue:
 
     def _find_head(self, account: _Account) -> Request:
         head = self._choose(account.waiting)
-        if not any(each.loads for each in account.waiting):  # The end of a load changes it.
+        if not any(each.loads for each in islice(account.waiting, WINDOW)):  # The end of a load changes it.
             account.head = head
         return head
 

@@ -153,6 +153,7 @@ class Cluster:
             worker_host=_this_node(),
             worker_port=0,
             max_queued_requests=max(settings.max_queued_requests, self._options.rows_in_flight),
+            max_queued_inputs=max(settings.max_queued_inputs, self._options.rows_in_flight),
         )
         flags = settings_flags(settings, without=("data_parallel_size", "log_format"))
         environment = {"SHARDLINE_API_KEY": self._api_key, "SHARDLINE_JOIN_TOKEN": self._join_token}

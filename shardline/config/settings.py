@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from shardline.config import lora, values
 from shardline.config.flags import Flag, flags_of
@@ -69,6 +69,11 @@ MtlsCertfile = Annotated[str | None, _joining("This side's certificate, for mutu
 MtlsKeyfile = Annotated[str | None, _joining("The private key of --mtls-certfile.")]
 MtlsCaCerts = Annotated[str | None, _joining("The authority that signed the other side's certificate.")]
 LogFormat = Annotated[Literal["text", "json"], _operations("json writes one object a line.")]
+
+
+class QueueLimit(NamedTuple):
+    size: int
+    unit: Literal["requests", "inputs"]  # It ends the name of the flag.
 
 
 @dataclass(frozen=True)
@@ -262,6 +267,9 @@ class Settings:
         int | None, _scheduling("The most tokens in a step. The default depends on the device.", least=1, **_TOKENS)
     ] = None
     max_queued_requests: Annotated[int, _scheduling("The most requests that wait; more are refused.", least=1)] = 1024
+    max_queued_inputs: Annotated[
+        int, _scheduling("The most inputs that wait for a pooling model; more are refused.", least=1)
+    ] = 32_768
     scheduling_policy: Annotated[
         Literal["fair", "priority"],
         # fcfs is vLLM's default. With one key, it is the same.
@@ -394,6 +402,12 @@ class Settings:
     @property
     def kv_events(self) -> KvEvents | None:
         return parse_kv_events(self.kv_events_config)
+
+    def queue_limit(self, pools: bool) -> QueueLimit:
+        """A pooling model's queue is longer, since one call may have thousands of inputs and each ends in a step."""
+        if pools:
+            return QueueLimit(self.max_queued_inputs, "inputs")
+        return QueueLimit(self.max_queued_requests, "requests")
 
     def for_workers(self) -> str:
         told = {name: getattr(self, name) for name, flag in flags_of(Settings).items() if flag.workers}

@@ -5,6 +5,7 @@ import pickle
 from collections import deque
 from functools import partial
 
+from shardline.config.settings import QueueLimit
 from shardline.coordinator.engine.engine import Engine
 from shardline.coordinator.engine.interface import ClusterStatus, Submission
 from shardline.coordinator.engine.replica import Replica
@@ -17,7 +18,7 @@ BLOCK_SIZE = 4
 
 
 def new_engine(max_queued_requests: int = 1000) -> Engine:
-    return Engine(max_queued_requests)
+    return Engine(QueueLimit(max_queued_requests, "requests"))
 
 
 def submit_all(engine, submission):

@@ -79,6 +79,8 @@ def test_an_encoder_embeds_even_if_a_worker_dies(tmp_path, flags, tolerance):
         with Client(server.grpc_address) as client, ThreadPoolExecutor() as threads:
             for count in (len(inputs), 1, 5):
                 assert_near(client.embed(inputs[:count]).vectors, expected[:count], tolerance)
+            # More than --max-queued-requests.
+            assert_near(client.embed(inputs[:1] * 1100).vectors, expected[:1].expand(1100, -1), tolerance)
             if "cuda" in flags:
                 assert "CUDA graphs" in server.log
                 return

@@ -143,9 +143,9 @@ def _inputs(model: ServedModel, field: str) -> Inputs:
 
 
 def _check_count(inputs: int, settings: Settings, field: str) -> None:
-    if inputs > settings.max_queued_requests:
-        message = f"The request has {inputs} inputs, but the queue holds only {settings.max_queued_requests}."
-        raise InvalidRequestError(f"{message} Send fewer, or raise --max-queued-requests.", field)
+    if inputs > settings.max_queued_inputs:
+        message = f"The request has {inputs} inputs, but the queue holds only {settings.max_queued_inputs}."
+        raise InvalidRequestError(f"{message} Send fewer, or raise --max-queued-inputs.", field)
 
 
 def _check_total(characters: int, field: str) -> None:

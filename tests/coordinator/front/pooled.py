@@ -42,7 +42,7 @@ async def pooling(folder, **flags):
     flags = {"model": str(folder), "served_model_name": ["m"], "device": "cpu", "num_gpu_blocks_override": 64} | flags
     given = settings(**flags)
     source, spec = check_model(given)
-    model, engine = ServedModel.load(source.folder, spec, given), Engine(given.max_queued_requests)
+    model, engine = ServedModel.load(source.folder, spec, given), Engine(given.queue_limit(pools=True))
     engine.add_replica(_replica(given, model, source.folder, engine))
     engine.usage = defaultdict(Counter)
     ours, theirs = [await Channel.open(end) for end in socket.socketpair()]
@@ -51,6 +51,7 @@ async def pooling(folder, **flags):
     handlers = {
         "submit": lambda submission, numbers: engine.submit(submission, outbox, numbers),
         "abort": partial(engine.abort, outbox),
+        "check_room": engine.check_room,
         "report": lambda: (engine.stats(), ClusterStatus([], 0, None)),
         "record_usage": lambda usages: [engine.usage[name].update(usage) for name, usage in usages.items()],
         "tenant_usage": dict,

@@ -1,5 +1,6 @@
 """Embeddings and scores, through the APIs, against sentence-transformers and transformers."""
 
+import asyncio
 import json
 
 import pytest
@@ -219,7 +220,7 @@ async def test_bad_requests_name_their_field(bert):
         ("/v1/embeddings", {"input": [30522]}, "input", "ids run from 0 to 30521"),
         ("/v1/embeddings", {"input": [-1]}, "input", "ids run from 0"),
         ("/v1/embeddings", {"input": "", "add_special_tokens": False}, "input", "empty"),
-        ("/v1/embeddings", {"input": ["a"] * 9}, "input", "raise --max-queued-requests"),
+        ("/v1/embeddings", {"input": ["a"] * 9}, "input", "raise --max-queued-inputs"),
         ("/v1/embeddings", {"input": ["a", "a " * 129]}, "input", "entry 1 of 'input' has at least 131 tokens"),
         ("/v1/embeddings", {"input": [5] * 131}, "input", "'truncate_prompt_tokens' to -1"),
         ("/v1/embeddings", {"input": " " * 9000 + "a " * 129}, "input", "at least 131 tokens"),
@@ -236,13 +237,31 @@ async def test_bad_requests_name_their_field(bert):
         ("/v1/chat/completions", {"messages": HELLO}, "model", "generates no text"),
         ("/v1/responses", {"input": "a"}, "model", "generates no text"),
     ]
-    async with pooling(bert, max_queued_requests=8) as server:
+    async with pooling(bert, max_queued_inputs=8) as server:
         for path, body, field, words in cases:
             error = (await post(server, path, 400, **body))["error"]
             assert error["param"] == field and words in error["message"], error
         await post(server, "/v1/embeddings", 404, input="a", model="other")
         assert (await post(server, "/v1/embeddings", input="a " * 128))["usage"]["prompt_tokens"] == 130
         assert (await post(server, "/tokenize", prompt="a"))["tokens"] == [101, 1037, 102]
+
+
+async def test_concurrent_calls_of_1000_inputs_fit_the_default_queue(bert):
+    async with pooling(bert) as server:
+        calls = (embed(server, [[5 + call]] * 1000, dimensions=2) for call in range(3))
+        for call, vectors in enumerate(await asyncio.gather(*calls)):
+            assert_near(vectors, torch.tensor(await embed(server, [5 + call], dimensions=2)).expand(1000, 2))
+
+
+async def test_inputs_beyond_the_queue_get_429(bert):
+    async with pooling(bert, max_queued_inputs=8) as server:
+        server.engine.remove_replica(replica := server.engine._replicas[0])  # So that inputs wait.
+        waiting = asyncio.create_task(embed(server, ["a"] * 6))
+        while not server.engine.stats().waiting:
+            await asyncio.sleep(0.001)
+        assert "--max-queued-inputs" in (await post(server, "/v1/embeddings", 429, input=["a"] * 3))["error"]["message"]
+        server.engine.add_replica(replica)
+        assert len(await waiting) == 6
 
 
 async def test_a_model_that_generates_refuses_to_pool(server):
