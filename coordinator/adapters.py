@@ -37,6 +37,8 @@ class AdapterRegistry:
         found = [self._read(name, source) for name, source in settings.adapter_sources.items()]
         kinds = {kind for each in found for kind in each.kinds}
         kinds |= {kind for kind in self._adaptable.kinds if updates and not is_costly(kind)}
+        if "all-linear" in settings.lora_target_modules:  # PEFT's word.
+            settings = replace(settings, lora_target_modules=sorted(self._adaptable.kinds))
         for target in settings.lora_target_modules:
             if not any(is_targeted(kind, frozenset([target])) for kind in self._adaptable.kinds):
                 known = ", ".join(sorted(self._adaptable.kinds))

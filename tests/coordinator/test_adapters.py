@@ -51,6 +51,8 @@ def test_the_slots_fit_the_adapters(complete):
     settings, _ = complete(allow_runtime_lora_updating=True)
     assert settings.max_loras == 4 and "mlp.down_proj" in settings.lora_target_modules
     assert not {"experts", "mlp.gate"} & {*settings.lora_target_modules}
+    settings, _ = complete(lora_target_modules=["all-linear"])
+    assert {"experts", "mlp.gate", "self_attn.o_proj"} < {*settings.lora_target_modules}
     settings, registry = complete(lora_modules=[], max_loras=4, allow_runtime_lora_updating=True)
     assert registry is None and settings.for_workers() == Settings("m").for_workers()
 

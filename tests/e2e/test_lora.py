@@ -88,6 +88,18 @@ def test_four_adapters_and_the_base_in_one_batch_and_through_every_api(saved, ra
 
 
 @pytest.mark.full
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of layers that are not linear.
+def test_an_all_linear_adapter_with_stages_a_split_cache_offload_and_drafts(tmp_path):
+    base, prompt = save_random_checkpoint(tmp_path / "base", "glm_moe_dsa", draft=True), list(range(100, 400))
+    tuned = save_adapter(tmp_path / "tuned", base, r=4, target_modules="all-linear")
+    flags = ("-pp", 2, "-tp", 2, "-dcp", 2, "--cpu-offload-gb", 1, "--speculative-config.method", "mtp")
+    flags += ("--skip-tokenizer-init", "--max-num-batched-tokens", 512, "--worker-timeout", 60)
+    with serving(base, {"tuned": tmp_path / "tuned"}, *flags) as server, Client(server.grpc_address) as client:
+        for name, model in (("tuned", tuned), ("base", load_reference(base))):
+            assert_greedy(model, prompt, client.generate(prompt, model=name, max_tokens=8, **GREEDY))
+
+
+@pytest.mark.full
 def test_only_an_operator_loads_replaces_and_unloads(saved, tmp_path):
     base, folders, models = saved
     (keys := tmp_path / "keys.yaml").write_text(KEYS)
