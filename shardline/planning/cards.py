@@ -63,7 +63,7 @@ def _card(
 CATALOGUE = {
     _card("B300", 103, 267.7, 7700, 2250, NVLINK_5): "b300(sxm6?)?(ac|288gb?)?",
     # In an NVL72 rack, NVLink joins the hosts too.
-    replace(_card("GB200", 100, 184.0, 8000, 2500, NVLINK_5), gpus_in_a_host=4, network=NVLINK_5): "gb200(nvl72)?",
+    replace(_card("GB200", 100, 184.3, 8000, 2500, NVLINK_5), gpus_in_a_host=4, network=NVLINK_5): "gb200(nvl72)?",
     _card("B200", 100, 178.3, 7700, 2250, NVLINK_5): "b200(sxm6?)?(180gb?)?",
     _card("H200", 90, 139.8, 4800, 989, NVLINK): "h200(sxm5?)?(141gb?)?",
     _card("H100", 90, 79.2, 3350, 989, NVLINK): "h100(sxm5?)?(80gb?)?(hbm3|sxm5?)?",
