@@ -35,7 +35,7 @@ def plan(
     from shardline.coordinator.preflight import check_model, check_present_files
     from shardline.planning.advice import check_count, explain_misfit, fit_tower
     from shardline.planning.cards import card_of, on_hosts, parse_gpus
-    from shardline.planning.layouts import alternatives
+    from shardline.planning.layouts import GivenSizes, alternatives
     from shardline.planning.memory import Layout
     from shardline.planning.report import format_plan, make_plan
     from shardline.system.gpus import find_gpus
@@ -63,8 +63,8 @@ def plan(
         host_memory = total_host_bytes() if gpus is None else 0
     layout = fit_tower(Layout(settings, spec, card, shared_cards, host_memory))
     compares = tensor_parallel_size is None and not shared_cards
-    kept = (pipeline_parallel_size is not None, data_parallel_size is not None)
-    result = make_plan(layout, len(cards), list(alternatives(layout, len(cards), *kept)) if compares else ())
+    kept = GivenSizes(pipeline_parallel_size, data_parallel_size, settings.decode_context_parallel_size)
+    result = make_plan(layout, len(cards), list(alternatives(layout, len(cards), kept)) if compares else ())
     print(json.dumps(asdict(result)) if as_json else format_plan(result), flush=True)
     if not result.fits:
         raise ConfigError(explain_misfit(layout, len(cards), result.remedies))

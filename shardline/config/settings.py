@@ -248,9 +248,9 @@ class Settings:
     enable_expert_parallel: Annotated[bool, _compute("Give each worker whole experts, not slices.", "-ep")] = False
     expert_placement_strategy: Annotated[ExpertPlacement, _compute("How whole experts are dealt out.")] = "linear"
     decode_context_parallel_size: Annotated[
-        int,
+        int | None,
         _compute("How many workers split an MLA cache; auto for all that can.", "-dcp", least=0, aliases={"auto": 0}),
-    ] = 1
+    ] = None
     cpu_offload_gb: Annotated[
         float | None,
         _compute("GiB of each worker's experts to keep off its GPU. By default, what does not fit.", least=0, most=1e6),
@@ -360,7 +360,8 @@ class Settings:
             # In vLLM, the pair spreads one copy of the experts over all GPUs, and no two cache the same tokens.
             object.__setattr__(self, "tensor_parallel_size", self.tensor_parallel_size * self.data_parallel_size)
             object.__setattr__(self, "data_parallel_size", 1)
-            object.__setattr__(self, "decode_context_parallel_size", 0)
+            if self.decode_context_parallel_size is None:
+                object.__setattr__(self, "decode_context_parallel_size", 0)
 
     @property
     def gang_size(self) -> int:

@@ -10,7 +10,7 @@ FLAG = "--decode-context-parallel-size"
 
 def cache_ranks(settings: Settings, spec: ModelSpec) -> int:
     asked, ranks = settings.decode_context_parallel_size, settings.tensor_parallel_size
-    if asked == 1:
+    if asked is None or asked == 1:
         return 1
     most = most_cache_ranks(settings, spec)
     if not asked:

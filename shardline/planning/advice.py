@@ -93,6 +93,9 @@ def check_count(settings: Settings, gpus: int) -> int | None:
         gang = min(gang, gpus)
         fix = f"--tensor-parallel-size {gang}" + (f" --data-parallel-size {gpus // gang}" * (replicas > 1))
         fix += " --pipeline-parallel-size 1" * (stages > 1)
+        if settings.enable_expert_parallel:
+            wanted += " (with --enable-expert-parallel, that is -tp times -dp)"
+            fix += " --data-parallel-size 1"
         raise ConfigError(f"{wanted}, but {gpus} GPU(s) are visible. Pass {fix}.")
     return gpus
 
@@ -104,7 +107,10 @@ def explain_misfit(layout: Layout, gpus: int, remedies: list[Remedy]) -> str:
         whole = replan(layout, one).resident_ranks[0]
         model += f" ({whole.weights / 1e9:,.0f} GB once loaded)"
     lines = [f"{model} does not fit {len(layout.ranks)} x {layout.card.name}: {shortfall(layout)}."]
-    lines.append("Any one of these would fit:" if remedies else "Use larger GPUs or a smaller model.")
+    if remedies:
+        lines.append("Any one of these would fit:")
+    elif not suggest_host(layout):
+        lines.append("Use larger GPUs or a smaller model.")
     for remedy in remedies:
         more = f"on {remedy.gpus} GPUs: " if remedy.gpus > gpus else ""
         lines.append(f"  {' '.join(remedy.flags)}  ({more}a context of {remedy.longest_context:,} tokens)")
@@ -161,7 +167,8 @@ def shortfall(layout: Layout) -> str:
     rank, taken = min(layout.ranks, key=lambda rank: rank.left), layout.card.taken_bytes
     others = f" (other programs hold {taken / GIB:.1f} GiB of a GPU)" if taken > GIB else ""
     if layout.blocks >= layout.needed_blocks:
-        return f"--cpu-offload-gb is {layout.settings.cpu_offload_gb:g}, but the host has no room for that"
+        lack = "the host has no room for that" if layout.host_bytes else "--host-memory is not given"
+        return f"--cpu-offload-gb is {layout.settings.cpu_offload_gb:g}, but {lack}"
     if layout.room_blocks:
         needed = layout.groups.kv_tokens(layout.needed_blocks, layout.settings.block_size)
         return f"the KV cache would hold {layout.kv_tokens:,} tokens, and {needed:,} are needed{others}"
@@ -213,9 +220,12 @@ def find_remedies(layout: Layout, gpus: int) -> list[Remedy]:
 
 
 def _offload_remedy(layout: Layout) -> list[Remedy]:
-    """For a --max-model-len that the KV cache cannot hold."""
-    if not (layout.spec.has(Moe) and layout.host.share and layout.settings.max_model_len):
+    """For a --cpu-offload-gb that is too low, or a --max-model-len that the KV cache cannot hold."""
+    if not (layout.spec.has(Moe) and layout.host.share):
         return []
+    if not layout.settings.max_model_len:
+        automatic = {"cpu_offload_gb": None}
+        return [_remedy(layout, automatic)] if replan(layout, automatic).fits else []
     probe = replan(layout, {"cpu_offload_gb": 1})
     ranks = zip(probe.resident_ranks, probe.shards, strict=True)
     lacking = max(probe.needed_blocks * probe.block_bytes(shard) - rank.left for rank, shard in ranks)
@@ -261,6 +271,11 @@ def _savings(layout: Layout) -> Iterator[Changes]:
 
 def _remedy(layout: Layout, changes: Changes) -> Remedy:
     changed, changes = replan(layout, changes), _consistent(layout, changes)
-    differing = [name for name, value in changes.items() if value != getattr(layout.settings, name)]
-    flags = [str(word) for name in differing for word in (flag_of(name), changes[name]) if word is not True]
+    values = {name: value for name, value in changes.items() if value != getattr(layout.settings, name)}
+    folds = layout.settings.enable_expert_parallel and "tensor_parallel_size" in values
+    if folds:  # The command may have a -dp, which would multiply the new -tp.
+        values["data_parallel_size"] = 1
+    if (folds or "decode_context_parallel_size" in values) and changed.settings.decode_context_parallel_size == 0:
+        values["decode_context_parallel_size"] = "auto"
+    flags = [str(word) for name, value in values.items() for word in (flag_of(name), value) if word is not True]
     return Remedy(flags, changed.settings.total_ranks, changed.kv_tokens, changed.longest_context)

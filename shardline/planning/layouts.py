@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from shardline.batch.options import settings_flags
 from shardline.errors import ConfigError
@@ -44,8 +45,16 @@ class Candidate:
         return -self.offloads
 
 
-def alternatives(layout: Layout, gpus: int, keeps_stages: bool, keeps_replicas: bool) -> Iterator[Layout]:
-    """Those that fit and fill the GPUs, the plainest first."""
+class GivenSizes(NamedTuple):
+    """-pp, -dp and -dcp, or None for one that was left out."""
+
+    stages: int | None
+    replicas: int | None
+    cache_ranks: int | None  # 0 for auto.
+
+
+def alternatives(layout: Layout, gpus: int, given: GivenSizes) -> Iterator[Layout]:
+    """Those that fit, fill the GPUs and keep the `given` sizes, the plainest first."""
     settings, host = layout.settings, layout.card.gpus_in_a_host
 
     def divisors(total: int) -> list[int]:
@@ -53,8 +62,10 @@ def alternatives(layout: Layout, gpus: int, keeps_stages: bool, keeps_replicas: 
         sizes = (size for size in range(min(total, RANK_COUNTS[-1]), 0, -1) if total % size == 0)
         return [size for size in sizes if gpus <= host or size == total or host % size == 0 or size % host == 0]
 
-    keeps_replicas |= settings.enable_expert_parallel  # With that, -dp means one gang.
-    keeps_stages |= bool(layout.spec.pooler)
+    # With -ep, -dp is a factor of one gang's ranks.
+    keeps_replicas = given.replicas is not None or settings.enable_expert_parallel
+    keeps_stages = given.stages is not None or bool(layout.spec.pooler)
+    factors = [given.cache_ranks, given.replicas if settings.enable_expert_parallel else None]
     # Pooling decodes nothing, so the most replicas are best.
     for gang in [settings.gang_size] if keeps_replicas else sorted(divisors(gpus), reverse=not layout.spec.pooler):
         replicas = settings.data_parallel_size if keeps_replicas else gpus // gang
@@ -62,9 +73,13 @@ def alternatives(layout: Layout, gpus: int, keeps_stages: bool, keeps_replicas: 
             stages = gang // ranks
             if (keeps_stages and stages != settings.pipeline_parallel_size) or (ranks > host and stages > 1):
                 continue
+            if any(factor and ranks % factor for factor in factors):
+                continue
             sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages, "data_parallel_size": replicas}
             with suppress(ConfigError):  # As for more stages than layers.
-                yield from (each for each in _with_split_cache(replan(layout, sizes)) if each.fits)
+                plain = replan(layout, sizes)
+                layouts = _with_split_cache(plain) if given.cache_ranks is None else [plain]
+                yield from (each for each in layouts if each.fits)
 
 
 def _with_split_cache(layout: Layout) -> list[Layout]:

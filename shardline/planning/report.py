@@ -32,6 +32,7 @@ class Plan:
     tensor_parallel_size: int
     pipeline_parallel_size: int
     data_parallel_size: int
+    decode_context_parallel_size: int
     dtype: str
     fp8_weights: bool
     four_bit_weights: bool
@@ -66,6 +67,7 @@ def make_plan(layout: Layout, gpus: int, others: Sequence[Layout] = ()) -> Plan:
         tensor_parallel_size=settings.tensor_parallel_size,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         data_parallel_size=settings.data_parallel_size,
+        decode_context_parallel_size=layout.cache_ranks,
         dtype=layout.dtype,
         fp8_weights=layout.spec.has_format("fp8"),
         four_bit_weights=layout.spec.has_4_bits,
@@ -91,6 +93,7 @@ def format_plan(plan: Plan) -> str:
     flags = f"-tp {plan.tensor_parallel_size}"
     flags += f" -pp {plan.pipeline_parallel_size}" * (plan.pipeline_parallel_size > 1)
     flags += f" -dp {plan.data_parallel_size}" * (plan.data_parallel_size > 1)
+    flags += f" -dcp {plan.decode_context_parallel_size}" * (plan.decode_context_parallel_size > 1)
     sections = [[f"{plan.model} on {plan.gpus} x {plan.gpu}, {flags}, {weights}"], _memory_table(plan)]
     if plan.fits:
         each = " in each replica" * (plan.data_parallel_size > 1)
@@ -157,6 +160,8 @@ def _layout_tables(plan: Plan) -> list[list[str]]:
     speeds_of = f"{_number(best.chat_ms_per_token)} ms a token for one chat, {_number(best.tokens_per_second)} tokens/s"
     heading = "Best" if len(plan.layouts) > 1 else "To serve it"
     serving = [heading + f" ({speeds_of} under load)" * bool(best.chat_ms_per_token) + ":", f"  {first}"]
+    if workers and "-dp" in best.flags:
+        serving.append("  # A coordinator takes no -dp: each gang that the workers form is a replica.")
     serving += [f"  {each}  # On each host. All need the same SHARDLINE_JOIN_TOKEN." for each in workers]
     return [table * (len(plan.layouts) > 1), serving]
 

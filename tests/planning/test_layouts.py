@@ -80,6 +80,27 @@ def test_a_layout_that_fits_takes_the_place_of_one_that_does_not(plan):
     assert chosen["fits"] and chosen["kv_tokens"] == chosen["layouts"][0]["kv_tokens"] >= 2_000_000
 
 
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ("-dcp 16", {"-dcp": 16}),
+        full("-dcp 2", {"-dcp": 2}),
+        full("-dcp 1", {"-dcp": 1}),
+        ("-pp 2 -dcp 4", {"-pp": 2, "-dcp": 4}),
+        full("-dp 1 -pp 4", {"-dp": 1, "-pp": 4}),
+        ("-dp 16 -ep", {"-tp": 16, "-dcp": 16}),
+        ("-dp 16 -ep -dcp 4", {"-tp": 16, "-dcp": 4}),
+        ("-dp 16 -ep -dcp 1", {"-tp": 16, "-dcp": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_layout_keeps_the_sizes_that_were_given(plan, flags, kept):
+    planned = plan(GLM_5_FP8, "--gpus", "16xH100", *flags.split())
+    assert planned["decode_context_parallel_size"] == kept.get("-dcp", 1)
+    for words in (*(layout["flags"] for layout in planned["layouts"]), shlex.split(planned["commands"][0])):
+        assert {flag: int(dict(pairwise(words)).get(flag, 1)) for flag in kept} == kept
+
+
 def test_the_commands_keep_the_flags_and_show_no_key(plan, tmp_path):
     flags = ("--served-model-name", "it's mine", "--api-key", "hunter2", "--network-gbps", 10)
     planned = plan(QWEN3_MOE, "--gpus", "16xH100", "-pp", 1, "-dp", 2, *flags)

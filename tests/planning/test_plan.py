@@ -16,6 +16,7 @@ from shardline.planning.advice import check_fit
 from tests.commands import invoke
 from tests.configs import BLOCK_FP8, GLM_5, LLAMA, QWEN3_MOE
 from tests.fake_nvml import install_fake_nvml
+from tests.serving import full
 
 LLAMA_70B = LLAMA | {
     "num_hidden_layers": 80,
@@ -120,6 +121,8 @@ def test_the_command_needs_no_torch_and_prints_every_part(tmp_path):
         (LLAMA_70B, 8, "L40S", ["-dp", 4], "--data-parallel-size"),
         (QWEN3_MOE, 1, "H100", ["--dtype", "float32"], "--dtype"),
         (GLM_5 | BLOCK_FP8, 8, "L40S", [], "--tensor-parallel-size"),
+        full(GLM_5 | BLOCK_FP8, 8, "H100", ["-dp", 8, "-ep"], "--data-parallel-size"),
+        (QWEN3_MOE, 1, "L40S", ["--host-memory", "256GB", "--cpu-offload-gb", 1], "--cpu-offload-gb"),
         (LLAMA_70B, 2, "H100", ["--max-model-len", "32K"], "--gpu-memory-utilization"),
         (QWEN3_MOE, 3, "L4", ["-ep", "--max-model-len", "40K"], "--quantization"),
         (QWEN3_MOE | BLOCK_FP8, 1, "A100-40GB", ["--max-num-seqs", 4096], "--max-num-seqs"),
@@ -159,6 +162,13 @@ def test_a_split_cache_grows_with_the_ranks(run, plan):
     assert split["speeds"][0]["with_collectives"] > whole["speeds"][0]["with_collectives"]
     assert eight_h200("-dp", 8, "-ep")["ranks"][0]["kv_per_token"] == 78 * 704 * 2 // 8
     assert "Use 8." in str(run(GLM_5, "--gpus", "8xH200", "-dcp", 3).exception)
+
+
+def test_a_refusal_names_the_flags_that_were_given(run):
+    refusal = str(run(QWEN3_MOE, "--gpus", "8xH200", "-dp", 16, "-ep").exception)
+    assert "-tp times -dp" in refusal and "Pass --tensor-parallel-size 8 --data-parallel-size 1." in refusal
+    refusal = str(run(QWEN3_MOE, "--gpus", "1xH200", "--cpu-offload-gb", 10).exception)
+    assert "--host-memory is not given" in refusal and "larger GPUs" not in refusal
 
 
 def test_a_head_is_not_planned_for_a_model_that_has_none(run):
