@@ -79,7 +79,7 @@ def follow(link: CoordinatorLink, pipe: int) -> None:
         link.finish_step(step.id, 0)
 
 
-class Ring:
+class SimulatedRing:
     """As on GPUs, it is a stage's device that waits for the stage before, while the host queues further steps."""
 
     def __init__(self, link: CoordinatorLink, previous: int, following: int) -> None:
@@ -98,7 +98,7 @@ class Ring:
         return step, self._free_at
 
 
-def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int], ring: Ring | None = None) -> None:
+def run_steps(link: CoordinatorLink, pass_seconds: float, pipes: list[int], ring: SimulatedRing | None = None) -> None:
     rows: dict[int, Row] = {}
     while True:
         step, done_at = ring.queue_step(pass_seconds) if ring else (next_step(link, pipes), 0.0)
@@ -134,7 +134,7 @@ def main() -> None:
     link = CoordinatorLink(options, args.slot)
     join(link, args.blocks)
     if args.stages:
-        run_steps(link, args.step_seconds, [], Ring(link, *args.pipes))
+        run_steps(link, args.step_seconds, [], SimulatedRing(link, *args.pipes))
     elif args.slot:
         follow(link, *args.pipes)
     else:

@@ -15,7 +15,7 @@ from shardline.worker.process.link import CoordinatorLink
 
 if TYPE_CHECKING:
     from shardline.worker.process.startup import Startup
-    from shardline.worker.step.host_cache import HostCache
+    from shardline.worker.step.host_cache import HostPool
 
 
 def main() -> None:
@@ -109,7 +109,7 @@ def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
     runner = startup.stage or startup.runner
     receive = startup.stage.draining(link.receive) if startup.stage else link.receive
     tracing: Tracing | None = None
-    host: HostCache | None = None
+    host: HostPool | None = None
     while True:
         message = None
         with suppress(Empty):
@@ -139,14 +139,14 @@ def _run_steps(link: CoordinatorLink, startup: "Startup") -> None:
             tracing, link.profiling = None, False
 
 
-def _start_host_cache(link: CoordinatorLink, startup: "Startup", blocks: int) -> "HostCache | None":
-    from shardline.worker.step.host_cache import HostCache
+def _start_host_cache(link: CoordinatorLink, startup: "Startup", blocks: int) -> "HostPool | None":
+    from shardline.worker.step.host_cache import HostPool
 
     def answer(transfer_id: int) -> None:
         link.send(WorkerMessage(transferred=Transferred(id=transfer_id)))
 
     try:
-        host = HostCache(startup.runner.pool.planes, blocks, startup.device, link.spawn, answer)
+        host = HostPool(startup.runner.pool.planes, blocks, startup.device, link.spawn, answer)
     except OSError as error:  # It then reports no slots, so the coordinator asks for no copies.
         link.note(
             f"Serving without a host KV cache, since the system will not map its memory ({error.strerror}). "

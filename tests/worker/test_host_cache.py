@@ -17,7 +17,7 @@ from shardline.coordinator.scheduling.scheduler import Scheduler
 from shardline.v1.worker_pb2 import Transfer
 from shardline.worker.__main__ import _start_host_cache
 from shardline.worker.step import host_cache
-from shardline.worker.step.host_cache import HostCache
+from shardline.worker.step.host_cache import HostPool
 from tests.checkpoints import save_random_checkpoint
 from tests.draft_models import drafting, save_draft
 from tests.kernels.cases import DEVICE, REFERENCE, fused_ops
@@ -29,11 +29,9 @@ from tests.worker.test_speculation import VOCAB, mtp, ngram
 GQA, MLA = "qwen3_moe", "glm_moe_dsa"
 
 
-def start_cache(planes, slots) -> tuple[HostCache, SimpleQueue]:
+def start_cache(planes, slots) -> tuple[HostPool, SimpleQueue]:
     answers = SimpleQueue()
-    host = HostCache(
-        planes, slots, DEVICE, lambda work: threading.Thread(target=work, daemon=True).start(), answers.put
-    )
+    host = HostPool(planes, slots, DEVICE, lambda work: threading.Thread(target=work, daemon=True).start(), answers.put)
     host.grow(0, pytest.fail)
     return host, answers
 

@@ -24,7 +24,7 @@ from shardline.worker.layers.taps import Taps
 
 if TYPE_CHECKING:
     from shardline.worker.layers.boundary import Boundary
-    from shardline.worker.layers.towers import Encoder
+    from shardline.worker.layers.towers import ImageEncoder
 
 
 class Decoder:
@@ -108,7 +108,7 @@ def _skip_other_stages(spec: ModelSpec, root: Scope, layers: int) -> None:
     inventory.skip_module(*modules)
 
 
-def _build_tower(build: BuildContext) -> "Encoder":
+def _build_tower(build: BuildContext) -> "ImageEncoder":
     from shardline.worker.layers.towers import build_encoder  # Only for a model that takes images.
 
     return build_encoder(build)

@@ -45,7 +45,7 @@ class _Copy2D(ctypes.Structure):
     _fields_ = (("source", _Side), ("target", _Side), ("width", ctypes.c_size_t), ("height", ctypes.c_size_t))
 
 
-class HostCache:
+class HostPool:
     """A slot holds one block: its pages of each of the pool's `planes` in turn."""
 
     def __init__(

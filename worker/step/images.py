@@ -11,14 +11,14 @@ from shardline.kernels.layouts import Batch, ImageInputs
 from shardline.models.towers import Size
 from shardline.v1.worker_pb2 import Images, NewImage, PromptRun
 from shardline.worker.layers.context import BuildContext
-from shardline.worker.layers.towers import Encoder
+from shardline.worker.layers.towers import ImageEncoder
 from shardline.worker.layers.towers.vit import Patches, in_token_order
 
 
-class EncoderCache:
+class ImageEmbeddings:
     """The coordinator decides what is kept. A step with images runs eagerly."""
 
-    def __init__(self, build: BuildContext, encoder: Encoder | None) -> None:
+    def __init__(self, build: BuildContext, encoder: ImageEncoder | None) -> None:
         """Only the first pipeline stage has the `encoder`. The others need the images' places alone."""
         assert build.spec.tower is not None
         self._tower, self._encoder = build.spec.tower, encoder

@@ -30,7 +30,7 @@ from shardline.worker.step.row_state import Ints, RowState
 from shardline.worker.step.sampler import Sampler, SampleShape
 
 if TYPE_CHECKING:
-    from shardline.worker.step.images import EncoderCache
+    from shardline.worker.step.images import ImageEmbeddings
 
 
 class ForwardShape(NamedTuple):
@@ -82,7 +82,7 @@ class Runner:
         self._needs_all_tokens = bool(self.drafter and self.drafter.needs_all_tokens)
         self.forward, self.sample = Graphed(self.run_forward), Graphed(self._run_sample)
         self.fill_draft_cache = Graphed(self._run_fill_draft_cache)
-        self.images = _encoder_cache(build, model) if build.spec.tower else None
+        self.images = _image_embeddings(build, model) if build.spec.tower else None
         self.add_images: Callable[[Batch], Batch] | None = None  # Set during a step with images, which runs eagerly.
         # The sizes that steps are padded to. There are none without graphs.
         self.row_buckets: list[int] = []
@@ -205,10 +205,10 @@ class Runner:
         return outputs
 
 
-def _encoder_cache(build: BuildContext, model: Decoder) -> "EncoderCache":
-    from shardline.worker.step.images import EncoderCache  # Only for a model that takes images.
+def _image_embeddings(build: BuildContext, model: Decoder) -> "ImageEmbeddings":
+    from shardline.worker.step.images import ImageEmbeddings  # Only for a model that takes images.
 
-    return EncoderCache(build, model.tower)
+    return ImageEmbeddings(build, model.tower)
 
 
 def decode_shape(rows: int, width: int = 1) -> ForwardShape:

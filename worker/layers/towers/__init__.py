@@ -15,8 +15,8 @@ from shardline.worker.layers.towers.qwen import QwenEncoder
 from shardline.worker.layers.towers.siglip import Gemma3Encoder, SmolVlmEncoder
 from shardline.worker.layers.towers.vit import Patches
 
-Encoder = Callable[[Patches], Tensor]  # Returns [tokens, Tower.outputs, the text model's hidden size].
-_ENCODERS: dict[Any, Callable[..., Encoder]] = {
+ImageEncoder = Callable[[Patches], Tensor]  # Returns [tokens, Tower.outputs, the text model's hidden size].
+_ENCODERS: dict[Any, Callable[..., ImageEncoder]] = {
     SmolVlmTower: SmolVlmEncoder,
     Gemma3Tower: Gemma3Encoder,
     QwenTower: QwenEncoder,
@@ -24,7 +24,7 @@ _ENCODERS: dict[Any, Callable[..., Encoder]] = {
 }
 
 
-def build_encoder(build: BuildContext) -> Encoder:
+def build_encoder(build: BuildContext) -> ImageEncoder:
     tower, stored = build.spec.tower, build.weights.inventory.stored
     assert tower is not None
     if stored and not any(name.removeprefix("model.").startswith(f"{tower.modules[0]}.") for name in stored):
