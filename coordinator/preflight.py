@@ -15,7 +15,7 @@ from shardline.errors import ConfigError
 from shardline.models.context_parallel import cache_ranks
 from shardline.models.defaults import context_length
 from shardline.models.draft import with_draft
-from shardline.models.families import load_model_spec, with_tower
+from shardline.models.families import spec_for, with_tower
 from shardline.models.moe import Moe
 from shardline.models.spec import ModelSpec
 from shardline.models.stages import check_stages
@@ -30,7 +30,7 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.
 def check_model(settings: Settings) -> tuple[ModelSource, ModelSpec]:
     """From its config and the names of its files."""
     source = locate(settings.model, settings.revision)
-    spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization, settings.pooling)
+    spec = spec_for(source.folder, settings)
     spec = with_tower(spec, source.folder, settings, tuple if settings.load_format == "dummy" else source.tensor_names)
     check_context(settings, spec)
     cache_ranks(settings, spec)

@@ -12,7 +12,7 @@ from shardline.config.flags import flag_of
 from shardline.config.settings import Settings
 from shardline.contracts.system_fingerprint import deciding_settings
 from shardline.errors import ConfigError
-from shardline.models.families import load_model_spec
+from shardline.models.families import spec_for
 from shardline.system.files import read_text
 
 _TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -41,7 +41,7 @@ def job_identity(options: Options, input_digest: str, survey: Survey | None = No
 
 def _checkpoint(settings: Settings, survey: Survey | None) -> str:
     source = locate(settings.model, settings.revision)
-    spec = load_model_spec(source.folder, settings.hf_overrides, settings.quantization, settings.pooling)
+    spec = spec_for(source.folder, settings)
     if survey and spec.pooler and not survey.pooling_rows:
         raise ConfigError(f"{settings.model} is a pooling model. Give each row 'input', or 'query' and 'documents'.")
     if survey and not spec.pooler and not survey.generating_rows:

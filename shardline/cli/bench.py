@@ -176,7 +176,7 @@ def _time_workloads(
 
     from shardline.bench.run import format_table, run_benchmark
     from shardline.checkpoint.hub import fetch_config
-    from shardline.models.families import load_model_spec
+    from shardline.models.families import spec_for
     from shardline.planning.workloads import WORKLOADS, find_workload
 
     names = [name.strip() for name in workloads.split(",")]
@@ -196,9 +196,7 @@ def _time_workloads(
             raise ConfigError(f"--draft-acceptance is {draft_acceptance}; it must be from 0 to 1, such as 0.7.")
         args += ["--speculative-config.forced_acceptance", str(draft_acceptance)]
         settings = parse_settings(args)
-    spec = load_model_spec(
-        fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization, settings.pooling
-    )
+    spec = spec_for(fetch_config(model, settings.revision), settings)
     if spec.pooler:
         raise ConfigError(f"{model} is a pooling model, and these workloads generate text. Choose one that does.")
     context = settings.max_model_len or min(_CONTEXT, spec.max_context)

@@ -20,11 +20,9 @@ def tune(
 
     from shardline.checkpoint.hub import fetch_config
     from shardline.models.draft import with_draft
-    from shardline.models.families import load_model_spec
+    from shardline.models.families import spec_for
 
-    spec = load_model_spec(
-        fetch_config(model, settings.revision), settings.hf_overrides, settings.quantization, settings.pooling
-    )
+    spec = spec_for(fetch_config(model, settings.revision), settings)
     if spec.encoder:
         raise ConfigError(f"{model} is an encoder, whose GEMMs are left to BLAS. It has nothing to tune.")
     if (speculation := settings.speculation) and speculation.model:

@@ -12,7 +12,6 @@ from shardline.models import defaults
 from shardline.models.spec import ModelSpec
 from shardline.v1.worker_pb2 import Loaded
 from shardline.worker.collectives import Group
-from shardline.worker.collectives.group import blaming_peers
 from shardline.worker.device import usable_cores
 from shardline.worker.layers.encoder import EncoderModel
 from shardline.worker.loading.weights import Weights
@@ -38,10 +37,7 @@ class EncoderStartup(Startup):
         self._memory.check_weights_fit(self._build_encoder(torch.device("meta"), inventory)[1].bytes)
         with explaining_out_of_memory():
             model, weights = self._build_encoder(self.device, inventory)
-            if settings.load_format == "dummy":
-                weights.fill_randomly(self.group.rank)
-            else:
-                weights.load(on_progress)
+            self._fill(weights, on_progress)
             self.runner = EncoderRunner(model, self._spec, settings.max_num_seqs, step_tokens, self.device)
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # The readers copied on other streams.
@@ -49,9 +45,7 @@ class EncoderStartup(Startup):
                 with self._launcher.compiling(max(1, usable_cores() // self._slots)):
                     self.runner.warm_up()
                 self.runner.warm_up()
-                with blaming_peers():
-                    graphable = all(self.group.exchange(self._dispatcher.graphable))
-                self._graphs = defaults.captures_graphs(settings, graphable)
+                self._agree_on_graphs()
         return Loaded(
             capacity_blocks=defaults.encoder_blocks(settings, self._spec),
             weight_bytes=weights.bytes,

@@ -12,7 +12,7 @@ from shardline.checkpoint.fingerprint import config_digest, files_stamp, weights
 from shardline.config.settings import Device, Settings
 from shardline.contracts.worker import RankOptions
 from shardline.errors import ConfigError
-from shardline.models.families import load_model_spec, with_tower
+from shardline.models.families import spec_for, with_tower
 from shardline.models.spec import ModelSpec
 from shardline.system import ports
 from shardline.system.process import installed_version
@@ -56,8 +56,7 @@ def find_draft(link: CoordinatorLink, settings: Settings) -> Settings:
 def prepare(link: CoordinatorLink, model: Model, settings: Settings, device_type: str) -> Candidate:
     has_weights = settings.load_format != "dummy"
     folder = _find_checkpoint(link, model, has_weights)
-    spec = load_model_spec(folder, settings.hf_overrides, settings.quantization, settings.pooling)
-    spec = with_tower(spec, folder, settings)
+    spec = with_tower(spec_for(folder, settings), folder, settings)
     listener = _listen(link.options, settings.gang_size)
     host, port = listener.getsockname()[:2]
     prepared = Prepared(

@@ -16,7 +16,7 @@ from shardline.models import defaults
 from shardline.models.context_parallel import cache_ranks
 from shardline.models.costs import tower_working_bytes
 from shardline.models.draft import with_draft
-from shardline.models.families import load_model_spec, with_tower
+from shardline.models.families import spec_for, with_tower
 from shardline.models.offload import Offload
 from shardline.system.host_memory import HostBudget
 from shardline.v1.worker_pb2 import Loaded
@@ -27,6 +27,7 @@ from shardline.worker.collectives.progress import GpuProgress
 from shardline.worker.device import check_triton_toolchain, claim_device, describe_device, usable_cores
 from shardline.worker.layers.context import BuildContext
 from shardline.worker.layers.decoder import Decoder
+from shardline.worker.loading.weights import Weights
 from shardline.worker.process.agreement import RankConfig, agree
 from shardline.worker.process.offloading import find_offloading
 from shardline.worker.step import warmup
@@ -44,8 +45,7 @@ class Startup:
     def __init__(self, settings: Settings, folder: Path, rank: int, slot: int, slots: int) -> None:
         """`rank` is its place in the gang, and `slot` among this host's ranks."""
         self._settings, self._folder, self._slots = settings, folder, slots
-        spec = load_model_spec(folder, settings.hf_overrides, settings.quantization, settings.pooling)
-        self._spec = spec = with_draft(with_tower(spec, folder, settings), settings)
+        self._spec = spec = with_draft(with_tower(spec_for(folder, settings), folder, settings), settings)
         self._context = defaults.context_length(settings, spec)
         with explaining_out_of_memory():  # A full GPU has no room even for a context.
             self.device = claim_device(settings.device, slot, slots)
@@ -115,10 +115,7 @@ class Startup:
         with explaining_out_of_memory():
             model, build = self._build(self.device, inventory, offload)
             self.expert_pools = build.expert_pools
-            if settings.load_format == "dummy":
-                build.weights.fill_randomly(self.group.rank)
-            else:
-                build.weights.load(on_progress)
+            self._fill(build.weights, on_progress)
             cores = max(1, usable_cores() // self._slots)
             self.runner = Runner(model, build, settings, self._context, self._step_tokens, cores, self._graph_tokens)
             if self.runner.adapters and self.device.type == "cuda":
@@ -133,9 +130,7 @@ class Startup:
             if self._launcher:
                 with self._launcher.compiling(cores), self._memory.sizing_scratch():
                     warmup.warm_up(self.runner)
-                with blaming_peers():  # Graphs pad their steps, so all ranks must have them or none.
-                    graphable = all(self.group.exchange(self._dispatcher.graphable))
-                self._graphs = defaults.captures_graphs(settings, graphable)
+                self._agree_on_graphs()
             block_bytes, groups = self.runner.pool.block_bytes, self.runner.pool.layout.groups
             one_context = groups.blocks_for(self._context, settings.block_size) * block_bytes
             warm_ups = [self._warm_up_eagerly, *[lambda: warmup.warm_up_graphs(self.runner)] * self._graphs]
@@ -167,6 +162,18 @@ class Startup:
         summary += f"\nThe MLA cache is split by position across {self._cache_ranks} ranks." * (self._cache_ranks > 1)
         pools = self.expert_pools
         return f"{summary}\n{pools.offload.describe(pools.link_bytes_per_second)}" if pools else summary
+
+    def _fill(self, weights: Weights, on_progress: Callable[[int, int], None]) -> None:
+        if self._settings.load_format == "dummy":
+            weights.fill_randomly(self.group.rank)
+        else:
+            weights.load(on_progress)
+
+    def _agree_on_graphs(self) -> None:
+        """Graphs pad their steps, so all ranks must have them or none."""
+        with blaming_peers():
+            graphable = all(self.group.exchange(self._dispatcher.graphable))
+        self._graphs = defaults.captures_graphs(self._settings, graphable)
 
     def _warm_up_eagerly(self) -> None:
         self._memory.lay_out_scratch()

@@ -60,6 +60,10 @@ def load_model_spec(
     return replace(spec, quantization=apply_quantization_flag(quantization, spec.quantization))
 
 
+def spec_for(folder: Path, settings: Settings) -> ModelSpec:
+    return load_model_spec(folder, settings.hf_overrides, settings.quantization, settings.pooling)
+
+
 def with_tower(
     spec: ModelSpec, folder: Path, settings: Settings, tensor_names: Callable[[], Collection[str]] = tuple
 ) -> ModelSpec:
