@@ -25,7 +25,8 @@ def paged_attention(gpu: Launcher, q: Tensor, batch: Batch, cache: KVCache, scal
     if batch.max_chunks:
         slots = _SLOTS_AN_SM * gpu.platform.sms
         partials = q.new_empty(slots * _PARTIAL_BYTES, dtype=torch.uint8)
-        gpu.launch_cuda(CudaKernel("attention/prefill", q.dtype, (*shape, ("SLOTS", slots))), *args, partials)
+        kernel = CudaKernel("attention/prefill", q.dtype, (*shape, ("SLOTS", slots)), headers=("attention/flash",))
+        gpu.launch_cuda(kernel, *args, partials)
     _decode(gpu, q, batch, cache, shape, args)
     return out
 

@@ -3,13 +3,12 @@
 // A tile of queries is 128 (token, head) pairs of one KV head. Split-KV: where a few tiles with long histories would
 // leave SMs idle, each is cut into parts. These leave their results in SLOTS slots, and the last to finish merges them.
 //
-// One warp finds tiles and copies keys and values. Two warpgroups take 64 queries each, and ping-pong on
-// the tensor cores: while one multiplies, the other computes its softmax.
+// One warp finds tiles and copies keys and values. Two warpgroups run the loop of flash.cuh.
 //
 // FP8 keys are multiplied as they are, by queries that are each the sum of two FP8 terms. FP8 WGMMA cannot transpose,
 // so values pass through more buffers, from which the first warp's three neighbours upcast them.
 
-constexpr int WIDTH = 128, QUERIES = 128, KEYS = 128, PAGE = 64, STAGES = 3, UPCASTING_WARPS = 3 * UPCASTS;
+constexpr int WIDTH = 128, PAGE = 64, UPCASTING_WARPS = 3 * UPCASTS;
 constexpr int RUNS = UPCASTS ? 1 : 2, FP8_STAGES = 4, LEAST_PART_KEYS = 1024;
 
 struct Tile {
@@ -207,13 +206,6 @@ INLINE void score(float (&scores)[64], const u32 (&queries)[32], Shared& shared,
   commit_wgmma();
 }
 
-INLINE void mix(float (&mixed)[64], const u32 (&weights)[32], Shared& shared, u32 turn) {
-  const u64 values = describe_operand(shared.values[turn % STAGES], KEYS * 128);
-  begin_wgmma();
-  UNROLLED (int k = 0; k < 8; k++) multiply<true>(mixed, weights + 4 * k, values + k * 16 * 128 / 16, true);
-  commit_wgmma();
-}
-
 // Stores this warp's rows of a part. True in the last warp to do so for these rows, which then holds the merged sums.
 INLINE bool merge_parts(float (&mixed)[64], float (&total)[2], const float (&peak)[2], const Tile& tile,
                         Partial* partials, u32* arrivals) {
@@ -263,41 +255,14 @@ INLINE void attend(const Tile& tile, Shared& shared, u32& turn, const half_t* q,
     const int real = min(pair + 8 * half, tile.pairs - 1);
     return ((u64(tile.first_token + real / GROUP) * KV_HEADS + tile.kv_head) * GROUP + real % GROUP) * WIDTH;
   };
-  u32 queries[32], weights[32];
-  float scores[64], mixed[64] = {};
+  u32 queries[32];
+  float mixed[64] = {};
   scale *= load_queries(queries, q + head_at(0), q + head_at(1));
   Softmax softmax;
-
-  shared.key_ring.await(turn);
-  score(scores, queries, shared, turn);
-  await_wgmma<0>(scores);
-  shared.key_ring.release(turn);
-  hide_later_keys(scores, tile, tile.begin, pair);
-  softmax.weigh(scores, scale);
-  UNROLLED (int i = 0; i < 32; i++) weights[i] = pack_operand(scores[2 * i], scores[2 * i + 1]);
-  shared.value_ring.await(turn);
-
-  // One tile's softmax overlaps the PV GEMM of the tile before it.
-  for (int first_key = tile.begin + KEYS; first_key < tile.end; first_key += KEYS, turn++) {
-    shared.key_ring.await(turn + 1);
-    await_turn(group);
-    score(scores, queries, shared, turn + 1);
-    mix(mixed, weights, shared, turn);
-    pass_turn(group);
-    await_wgmma<1>(scores);
-    shared.key_ring.release(turn + 1);
-    hide_later_keys(scores, tile, first_key, pair);
-    softmax.weigh(scores, scale);
-    shared.value_ring.await(turn + 1);  // Here, its loop also keeps the assembler from waiting before the softmax.
-    await_wgmma<0>(mixed);
-    shared.value_ring.release(turn);
-    if (softmax.decays)
-      UNROLLED (int i = 0; i < 64; i++) mixed[i] *= softmax.decay[i / 2 % 2];
-    UNROLLED (int i = 0; i < 32; i++) weights[i] = pack_operand(scores[2 * i], scores[2 * i + 1]);
-  }
-  mix(mixed, weights, shared, turn);
-  await_wgmma<0>(mixed);
-  shared.value_ring.release(turn++);
+  attend_to_keys(
+      mixed, softmax, shared, turn, tile.begin, tile.end, scale, group,
+      [&](float(&scores)[64], u32 turn) { score(scores, queries, shared, turn); },
+      [&](float(&scores)[64], int first_key) { hide_later_keys(scores, tile, first_key, pair); });
 
   float total[2] = {row_sum(softmax.total[0]), row_sum(softmax.total[1])};
   if (tile.parts > 1 && !merge_parts(mixed, total, softmax.peak, tile, partials, arrivals)) return;

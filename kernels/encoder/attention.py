@@ -1,4 +1,4 @@
-"""Bidirectional FlashAttention over packed sequences, in Triton. There is no KV cache."""
+"""Bidirectional FlashAttention over packed sequences. There is no KV cache."""
 
 import math
 
@@ -7,13 +7,24 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.kernels.runtime.launcher import Launcher, find_owner, power_of_two
+from shardline.kernels.runtime.nvrtc import CudaKernel, TensorMap
 
 _LEAST_SEQUENCE_SPAN = 256  # So that steps of all usual sizes share one compiled kernel.
 
 
-def packed_attention(gpu: Launcher, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: float) -> Tensor:
-    (tokens, heads, dim), sequences = q.shape, len(starts) - 1
-    assert q.stride() == k.stride() == v.stride() and q.stride()[1:] == (dim, 1)
+def packed_attention_sm90(gpu: Launcher, qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+    assert qkv.is_contiguous()
+    tokens, _, heads, dim = qkv.shape
+    out = qkv.new_empty(tokens, heads, dim)
+    kernel = CudaKernel("encoder/packed", qkv.dtype, (("HEADS", heads), ("WIDTH", dim)), headers=("attention/flash",))
+    by_head = TensorMap(qkv.flatten(1, 2), rows=1, planes=128)
+    gpu.launch_cuda(kernel, by_head, qkv, out, starts, len(starts) - 1, scale * math.log2(math.e))
+    return out
+
+
+def packed_attention(gpu: Launcher, qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+    assert qkv.is_contiguous()
+    (tokens, _, heads, dim), sequences, (q, k, v) = qkv.shape, len(starts) - 1, qkv.unbind(1)
     out = q.new_empty(q.shape)
     queries, keys, stages = (64, 64, 3 if dim <= 64 else 2) if q.itemsize == 2 else (32, 32, 2)
     tiles = (tokens + sequences * (queries - 1)) // queries  # At most, so that one graph serves any lengths.

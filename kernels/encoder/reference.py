@@ -19,12 +19,12 @@ def add_layer_norm(x: Tensor, residual: Tensor, norm: Norm, bias: Tensor) -> Ten
     return F.layer_norm(summed, x.shape[1:], norm.weight.float(), bias.float(), norm.eps).to(x.dtype)
 
 
-def packed_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: float) -> Tensor:
-    """Each token attends to all of its own sequence. q, k and v are [tokens, heads, head_dim], with equal strides."""
-    out = q.new_zeros(q.shape)
+def packed_attention(qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+    """Each token attends to all of its own sequence. qkv: [tokens, 3, heads, head_dim], contiguous."""
+    out = qkv.new_zeros(qkv[:, 0].shape)
     for first, end in pairwise(starts.tolist()):
         if first < end:
-            queries, keys, values = (each[None, first:end].transpose(1, 2).float() for each in (q, k, v))
+            queries, keys, values = qkv[None, first:end].permute(2, 0, 3, 1, 4).float()
             out[first:end] = F.scaled_dot_product_attention(queries, keys, values, scale=scale)[0].transpose(0, 1)
     return out
 

@@ -306,14 +306,15 @@ INLINE uint4 gather_run(u32 a, u32 b, u32 c, u32 d) {
 // One of a lane's two rows of `multiply`'s sums, times `factor`, as COLUMNS 16-bit values. All lanes must call it.
 template <int COLUMNS = 128>
 INLINE void store_row(half_t* target, const float* sums, int half, float factor, bool wanted) {
-  UNROLLED (int run = 0; run < COLUMNS / 32; run++) {
+  UNROLLED (int run = 0; run < (COLUMNS + 31) / 32; run++) {
     u32 pairs[4];
     UNROLLED (int j = 0; j < 4; j++) {
       const int at = 16 * run + 4 * j + 2 * half;
       pairs[j] = pack(sums[at] * factor, sums[at + 1] * factor);
     }
     const uint4 values = gather_run(pairs[0], pairs[1], pairs[2], pairs[3]);
-    if (wanted) ((uint4*)target)[4 * run + threadIdx.x % 4] = values;
+    const int piece = 4 * run + threadIdx.x % 4;
+    if (wanted && 8 * piece < COLUMNS) ((uint4*)target)[piece] = values;
   }
 }
 
@@ -358,9 +359,9 @@ struct Softmax {
 INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 
-// Of one of a lane's two rows of `score_tile`, all but the first `visible`.
-INLINE void hide_keys(float (&scores)[32], int half, int visible) {
-  UNROLLED (int i = 0; i < 16; i++) {
+// Of one of a lane's two rows of scores, all but the first `visible`.
+template <int COUNT> INLINE void hide_keys(float (&scores)[COUNT], int half, int visible) {
+  UNROLLED (int i = 0; i < COUNT / 2; i++) {
     if (i / 2 * 8 + i % 2 + int(threadIdx.x % 4) * 2 >= visible) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITE;
   }
 }

@@ -87,12 +87,13 @@ def launch_cuda(kernel: CudaKernel, blocks: int, args: tuple[Any, ...]) -> None:
 
 
 class TensorMap(NamedTuple):
-    """A contiguous [planes, rows, columns], which TMA reads in boxes of `rows` x `row_bytes`."""
+    """A contiguous [planes, rows, columns], which TMA reads in boxes of `planes` x `rows` x `row_bytes`."""
 
     tensor: Tensor
     rows: int
     row_bytes: int = 128
     swizzled: bool = True  # Then `row_bytes` is 64 or 128.
+    planes: int = 1
 
 
 def _argument(value: Any) -> tuple[Any, Any]:
@@ -106,8 +107,9 @@ def _argument(value: Any) -> tuple[Any, Any]:
 
 @lru_cache(maxsize=4096)
 def _tensor_map(
-    address: int, shape: tuple[int, int, int], itemsize: int, box_rows: int, box_bytes: int, swizzled: bool
-) -> Any:
+    address: int, shape: tuple[int, int, int], itemsize: int, box_rows: int, box_bytes: int, swizzled: bool,
+    box_planes: int,
+) -> Any:  # fmt: skip
     from cuda.bindings import driver
 
     planes, rows, columns = shape
@@ -118,7 +120,7 @@ def _tensor_map(
         address,
         [driver.cuuint64_t(size) for size in (columns, rows, planes)],
         [driver.cuuint64_t(stride * itemsize) for stride in (columns, rows * columns)],
-        [driver.cuuint32_t(size) for size in (box_bytes // itemsize, box_rows, 1)],
+        [driver.cuuint32_t(size) for size in (box_bytes // itemsize, box_rows, box_planes)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{box_bytes}B' if swizzled else 'NONE'}"),

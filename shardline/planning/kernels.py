@@ -28,18 +28,19 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
     spec, card, settings = layout.spec, layout.card, layout.settings
     platform = Platform(card.vendor, card.name, card.capability)
     dispatcher = Dispatcher(platform, force_reference=settings.kernels == "reference")
+    itemsize, fp8_cache = 4 if layout.dtype == "float32" else 2, settings.kv_cache_dtype != "auto"
     if spec.encoder:
         head_dim = max(each.head_dim for each in spec.sublayers if isinstance(each, Attention))
-        for op in encoder.OPS:
-            dispatcher.resolve(op, head_dim if op is encoder.PACKED_ATTENTION else spec.hidden)
+        dispatcher.resolve(encoder.PACKED_ATTENTION, encoder.PackedShape(itemsize, head_dim))
+        for op in encoder.BY_WIDTH:
+            dispatcher.resolve(op, spec.hidden)
         return dispatcher.labels()
-    itemsize, fp8_cache = 4 if layout.dtype == "float32" else 2, settings.kv_cache_dtype != "auto"
     for op in (*rows.OPS, elementwise.EMBED, elementwise.ADD_RMS_NORM, *matmul.PLAIN_OPS, *matmul.NORMED_OPS):
         dispatcher.resolve(op, spec.hidden)
     if spec.layers[0].norms.post_mixer:
         dispatcher.resolve(elementwise.SANDWICH_NORM, spec.hidden)
     if spec.tower:
-        dispatcher.resolve(encoder.PACKED_ATTENTION, spec.tower.head_dim)
+        dispatcher.resolve(encoder.PACKED_ATTENTION, encoder.PackedShape(itemsize, spec.tower.head_dim))
     if spec.logit_cap:
         dispatcher.resolve(elementwise.SOFT_CAP, None)
     for each in spec.sublayers:

@@ -153,7 +153,7 @@ def launch_gdn(ops, dtype, block_rows):
 
 def launch_encoder(ops, dtype, dim):
     x, starts = randn(9, 12 * dim, dtype=dtype), torch.zeros(3, dtype=torch.int32, device=DEVICE)
-    ops.packed_attention(*randn(9, 3, 12, dim, dtype=dtype).unbind(1), starts, 1.0)
+    ops.packed_attention(randn(9, 3, 12, dim, dtype=dtype), starts, 1.0)
     ops.pool_tokens(ops.add_layer_norm(x, x, random_norm(12 * dim, dtype), x[0]), starts, "mean")
 
 
@@ -161,7 +161,7 @@ def launch_images(ops, dtype, width):
     """A tower's, and the text model's with heads of `width`."""
     qkv, (batch, blocks) = randn(9, 3, 16, 72, dtype=dtype), make_batch([(5, 9)], 64)
     ops.rotate_patches(qkv, randn(9, 1, 2, 36))
-    ops.packed_attention(*qkv.unbind(1), batch.entries.starts, 1.0)
+    ops.packed_attention(qkv, batch.entries.starts, 1.0)
     q, cache = randn(5, 4, width, dtype=dtype), random_cache(blocks, 2, 64, width, width, dtype)
     ops.attend_within_images(q, q, batch, cache._replace(window=1024), 1.0, batch.blocks.new_zeros(1, 4), 5)
 

@@ -3,7 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from tests.kernels.cases import DEVICE, REFERENCE, assert_close, on_gpu, randn, random_norm
+from tests.kernels.cases import DEVICE, REFERENCE, assert_close, fused_ops, make_launcher, on_gpu, randn, random_norm
 
 
 def starts_of(lengths):
@@ -20,15 +20,20 @@ def starts_of(lengths):
         on_gpu(torch.float16, [8192, 700], 16, 64),
         on_gpu(torch.bfloat16, [7] * 300, 5, 72),
         on_gpu(torch.bfloat16, [8160, 4096, 260], 16, 72),
+        on_gpu(torch.float16, [0, 128, 1, 0, 257, 127, 384], 3, 72),
+        on_gpu(torch.float16, [300, 129], 4, 80),
+        on_gpu(torch.bfloat16, [300, 129], 4, 128),
         on_gpu(torch.float32, [300, 129], 4, 128),
     ],
 )
-def test_attention_sees_all_of_its_sequence_and_nothing_else(fused, dtype, lengths, heads, dim):
+@pytest.mark.parametrize("cuda", [True, on_gpu(False)], ids=["best", "triton"])
+def test_attention_sees_all_of_its_sequence_and_nothing_else(dtype, lengths, heads, dim, cuda):
     tokens = sum(lengths)
     qkv = randn(tokens + 5, 3, heads, dim, dtype=dtype)
     qkv[tokens:] = torch.nan
-    args = (*qkv.unbind(1), starts_of(lengths), 2 * dim**-0.5)
-    assert_close(fused.packed_attention(*args)[:tokens], REFERENCE.packed_attention(*args)[:tokens])
+    args = (qkv, starts_of(lengths), 2 * dim**-0.5)
+    attended = fused_ops(make_launcher(cuda=cuda)).packed_attention(*args)
+    assert_close(attended[:tokens], REFERENCE.packed_attention(*args)[:tokens])
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from tests.kernels.cases import (
     random_experts,
     random_matrix,
 )
-from tests.kernels.compile_for import TARGETS, launch_mla
+from tests.kernels.compile_for import TARGETS, launch_images, launch_mla
 
 pytestmark = pytest.mark.skipif(not nvrtc.is_usable(), reason="needs NVRTC")
 BLOCKS = [None, (128, 128)]
@@ -109,6 +109,13 @@ def test_mla_compiles_and_fits(shape):
     launch_mla(fused_ops(launcher), torch.bfloat16, shape)
     assert [program.name for program in launcher.programs] == ["topk", "absorbed", "expanded", "absorbed"]
     assert all(nvrtc.compile_kernel(program).startswith(b"\x7fELF") for program in launcher.programs)
+
+
+def test_a_towers_attention_compiles():
+    launcher = ListingLauncher()
+    launch_images(fused_ops(launcher), torch.bfloat16, 128)
+    (program,) = launcher.programs
+    assert nvrtc.compile_kernel(program).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("context", "on_cuda"), [(860_160, True), (860_224, False)])

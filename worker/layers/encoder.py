@@ -58,8 +58,8 @@ class EncoderModel:
     def _attend(self, qkv: Tensor, starts: Tensor) -> Tensor:
         if not qkv.shape[1]:  # This rank has no heads.
             return qkv
-        q, k, v = qkv.view(len(qkv), 3, -1, self._head_dim).unbind(1)
-        return self._ops.packed_attention(q, k, v, starts, self._head_dim**-0.5).flatten(1)
+        by_head = qkv.view(len(qkv), 3, -1, self._head_dim)
+        return self._ops.packed_attention(by_head, starts, self._head_dim**-0.5).flatten(1)
 
     def _add_output(self, sublayer: dict[str, Any], x: Tensor, residual: Tensor) -> Tensor:
         output = self._group.all_reduce(_linear(x, sublayer["second"]), None, None)[0]

@@ -48,7 +48,7 @@ class Vit:
         if self._heads:
             if cos_sin is not None:
                 self._ops.rotate_patches(qkv, cos_sin)
-            x = self._ops.packed_attention(x, qkv[:, 1], qkv[:, 2], patches.starts, scale)
+            x = self._ops.packed_attention(qkv, patches.starts, scale)
         return self._group.sum_any(linear(x.flatten(1), held["output"]))
 
     def _angles(self, places: Tensor, theta: float) -> Tensor:
