@@ -9,7 +9,7 @@
 // An MMA has 16 rows, which hold the query heads of up to PACK entries that share a prefix. Such a pack counts as one
 // context: its first entry's pages, then each other entry's after the prefix, which only that entry's rows see.
 
-constexpr int PAGE = 64, QUERY = WIDTH * (1 + GATED), HEADS = PACK * GROUP;
+constexpr int PAGE = 64, QUERY = WIDTH * (1 + GATED), HEADS = PACK * GROUP, HALVES = HEADS > 8 ? 2 : 1;
 constexpr int VALUE_BYTES = UPCASTS ? 1 : 2, RUN_BYTES = WIDTH * VALUE_BYTES < 128 ? 64 : 128;
 constexpr int RUNS = WIDTH * VALUE_BYTES / RUN_BYTES, RUN_PIECES = RUN_BYTES / 16;
 // In the results a lane has four columns, so a warp covers a head in this many passes.
@@ -178,8 +178,20 @@ INLINE void score(float (&scores)[8], const uint4 (&queries)[WIDTH / 16], const 
 }
 
 // In FP8 the transpose moves pairs of columns, so of 16 columns one MMA takes the even and the next the odd.
-INLINE void mix(float (&mixed)[WIDTH / 2], uint4 weights, const char (&values)[RUNS][PAGE][RUN_BYTES]) {
+// A row that does not see the page is left alone: a weight of 0 would not hide another member's NaN.
+INLINE void mix(float (&mixed)[WIDTH / 2], uint4 weights, const char (&values)[RUNS][PAGE][RUN_BYTES],
+                const float (&decay)[2], const bool (&sees)[2]) {
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
+  const auto add = [&](int first, uint2 right) {
+    if (PACK == 1) {  // In place, which takes fewer registers.
+      UNROLLED (int i = 0; i < 2 * HALVES; i++) mixed[first + i] *= decay[i / 2];
+      return multiply_in_warp(mixed + first, weights, right);
+    }
+    float sums[4] = {};
+    multiply_in_warp(sums, weights, right);
+    UNROLLED (int i = 0; i < 2 * HALVES; i++)
+      if (sees[i / 2]) mixed[first + i] = fmaf(mixed[first + i], decay[i / 2], sums[i]);
+  };
   UNROLLED (int j = 0; j < RUNS * RUN_PIECES / 2; j++) {
     u32 right[4];
     read_matrices<true>(right, piece_at(values, 16 * warp + lane % 16, 2 * j + lane / 16));
@@ -187,10 +199,9 @@ INLINE void mix(float (&mixed)[WIDTH / 2], uint4 weights, const char (&values)[R
       if (UPCASTS) {
         const uint2 low = upcast(__byte_perm(right[2 * i], 0, 0x3120));
         const uint2 high = upcast(__byte_perm(right[2 * i + 1], 0, 0x3120));
-        multiply_in_warp(mixed + 16 * j + 8 * i, weights, {low.x, high.x});
-        multiply_in_warp(mixed + 16 * j + 8 * i + 4, weights, {low.y, high.y});
+        add(16 * j + 8 * i, {low.x, high.x}), add(16 * j + 8 * i + 4, {low.y, high.y});
       } else {
-        multiply_in_warp(mixed + 8 * j + 4 * i, weights, {right[2 * i], right[2 * i + 1]});
+        add(8 * j + 4 * i, {right[2 * i], right[2 * i + 1]});
       }
     }
   }
@@ -201,7 +212,6 @@ INLINE void meet() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"
 // Leaves this warp's part of the run's result in shared memory.
 INLINE void attend(Shared& shared, const Run& run, u32& turn, const half_t* q, const int* starts, int token,
                    const float* sinks, float scale) {
-  constexpr int HALVES = HEADS > 8 ? 2 : 1;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   uint4 queries[WIDTH / 16] = {};
   float mixed[WIDTH / 2] = {}, peak[2] = {-1e30f, -1e30f}, total[2] = {};
@@ -220,27 +230,27 @@ INLINE void attend(Shared& shared, const Run& run, u32& turn, const half_t* q, c
     if (WARPS > 4 && turn % 2 != warp / 4) continue;
     const Page page = run.page(shared, index);
     const int first_row = page.member * GROUP, end_row = run.is_prefix(index) ? run.heads() : first_row + GROUP;
-    float scores[8] = {};
+    float scores[8] = {}, decay[2] = {};
+    bool sees[2] = {};
     uint4 weights = {};
     shared.ring.await(turn);
     score(scores, queries, shared.pages[turn % STAGES][0]);
     UNROLLED (int half = 0; half < HALVES; half++) {
       if (PACK > 1 && (first_row >= 8 * half + 8 || end_row <= 8 * half)) continue;
-      const bool sees = PACK == 1 || u32(lane / 4 + 8 * half - first_row) < end_row - first_row;
-      const int hidden = sees ? page.hidden() - warp % 4 * 16 - 2 * (lane % 4) : PAGE;
+      sees[half] = PACK == 1 || u32(lane / 4 + 8 * half - first_row) < end_row - first_row;
+      const int hidden = sees[half] ? page.hidden() - warp % 4 * 16 - 2 * (lane % 4) : PAGE;
       float own[4], most = peak[half];
       UNROLLED (int i = 0; i < 4; i++) {
         own[i] = i / 2 * 8 + i % 2 < hidden ? -INFINITE : scores[i / 2 * 4 + 2 * half + i % 2] * scale;
         most = fmaxf(most, own[i]);
       }
       most = row_maximum(most);
-      const float decay = power_of_two(peak[half] - most);
-      peak[half] = most, total[half] *= decay;
+      decay[half] = power_of_two(peak[half] - most);
+      peak[half] = most, total[half] *= decay[half];
       UNROLLED (int i = 0; i < 4; i++) total[half] += own[i] = power_of_two(own[i] - most);
       (&weights.x)[half] = pack_operand(own[0], own[1]), (&weights.x)[2 + half] = pack_operand(own[2], own[3]);
-      UNROLLED (int i = 0; i < WIDTH / 4; i++) mixed[i / 2 * 4 + 2 * half + i % 2] *= decay;
     }
-    mix(mixed, weights, shared.pages[turn % STAGES][1]);
+    mix(mixed, weights, shared.pages[turn % STAGES][1], decay, sees);
     __syncwarp();
     shared.ring.release(turn);
   }

@@ -201,6 +201,19 @@ def test_a_shared_prefix_changes_no_result(fused, heads, kv_heads, width, block_
     assert_close(fused.paged_attention(q, grouped, cache, width**-0.5)[live], expected[live])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+def test_nan_reaches_no_other_request_with_the_same_prefix(fused, dtype):
+    batch, blocks = make_batch([(1, 1100 + index) for index in range(6)], 64)
+    share_prefixes(batch, 64, [(1024, range(6))])
+    cache, q = random_cache(blocks, 8, 64, 128, 128, dtype), randn(6, 32, 128, dtype=torch.bfloat16)
+    expected = REFERENCE.paged_attention(q, batch, cache, 0.1)
+    cache.values[int(batch.blocks[batch.entries.rows[1], 16])].fill_(torch.nan)
+    attended = fused.paged_attention(q, batch._replace(prefixes=fused.group_by_prefix(batch, 64)), cache, 0.1)
+    assert attended[1].isnan().all()
+    assert_close(attended[[0, 2, 3, 4, 5]], expected[[0, 2, 3, 4, 5]])
+
+
 LONG = [*MIXED, (1, 9000), (1300, 3000)]
 
 
