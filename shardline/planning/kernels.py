@@ -18,6 +18,7 @@ from shardline.kernels.dispatch import Dispatcher
 from shardline.kernels.platform import Platform
 from shardline.models.attention import Attention
 from shardline.models.gdn import GatedDeltaNet
+from shardline.models.lora import KV_UP, is_targeted
 from shardline.models.mla import Mla
 from shardline.models.moe import Moe
 from shardline.planning.memory import Layout
@@ -50,7 +51,8 @@ def predict_kernels(layout: Layout) -> dict[str, str]:
                 dispatcher.resolve(mla.MLA_ABSORBED, shape)
                 if not each.top_k:
                     dispatcher.resolve(mla.MLA_EXPANDED, shape)
-            for op in mla.SPLIT_MLA_OPS * (layout.cache_ranks > 1):
+            is_adapted = is_targeted(KV_UP, frozenset(settings.lora_target_modules))
+            for op in mla.SPLIT_MLA_OPS * (layout.cache_ranks > 1 or is_adapted):
                 dispatcher.resolve(op, shape)
             if each.indexer:
                 sizes = (each.indexer.heads, each.index_dim, each.top_k, layout.context)
