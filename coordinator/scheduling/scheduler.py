@@ -83,8 +83,9 @@ class Scheduler:
         self.adapters = AdapterPool(limits.adapter_slots, limits.host_adapters)
         rows = min(limits.max_rows, limits.max_step_tokens)  # Each takes a token of every step.
         self._waiting = FairQueue(
-            self._pool, rows, limits.max_step_tokens, limits.global_priority, lambda own: choose_next(self._cache, own)
-        )
+            self._pool, rows, limits.max_step_tokens, limits.global_priority,
+            lambda own: own[0] if limits.whole_prompts else choose_next(self._cache, own),  # An encoder caches nothing.
+        )  # fmt: skip
         self._cache = CacheManager(
             self._pool, limits.groups, limits.block_size, lookahead, limits.prefix_caching, self._waiting.charge
         )
