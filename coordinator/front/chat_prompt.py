@@ -61,7 +61,7 @@ class ChatPrompt:
 class TextPart(RequestModel):
     type: Annotated[
         Literal["text", "input_text", "output_text"],
-        must_be("that of text or an image: video, audio and files are not supported"),
+        must_be("'text' or 'image_url': video, audio and files are not supported"),
     ]
     text: str
 

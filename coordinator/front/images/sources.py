@@ -41,7 +41,7 @@ def _decode(url: str) -> bytes:
     for space in " \t\r\n":  # Some encoders wrap their lines.
         data = data.replace(space, "") if space in data else data  # `in` is the faster search.
     try:
-        return _BASE64.validate_python(data)
+        return _BASE64.validate_python(data.rstrip("="))
     except ValueError:
         raise BadImage("is not valid base64. Encode the whole file.") from None
 

@@ -161,7 +161,7 @@ async def test_bad_images_are_refused_by_cause(folders):
             ([at(folders().as_uri())], "--allowed-local-media-path"),
             ([CAT] * 14, "has 14 images; the limit is 13"),
             ([CAT] * 13, "images alone have at least 520 tokens"),
-            ([{"type": "video_url"}], "'video_url'; it must be that of text or an image: video, audio"),
+            ([{"type": "video_url"}], "'video_url'; it must be 'text' or 'image_url': video, audio"),
             ([{"type": "input_audio"}], "'input_audio'"),
         ]:
             status, message = await ask(server, *parts)
@@ -174,9 +174,9 @@ async def test_bad_images_are_refused_by_cause(folders):
 
 
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes, base64.urlsafe_b64encode])
-def test_base64_may_be_wrapped_url_safe_or_unpadded(encode):
+def test_base64_may_be_wrapped_url_safe_or_badly_padded(encode):
     text = encode(content := bytes(range(256))).decode()
-    for data in (text, text.replace("\n", "\r\n"), text.rstrip("=\n")):
+    for data in (text, text.replace("\n", "\r\n"), text.rstrip("=\n"), f"{text}=="):
         assert read_file(f"data:image/png;base64,{data}", [], None) == content
 
 
