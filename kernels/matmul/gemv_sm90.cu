@@ -182,7 +182,7 @@ INLINE void multiply_chunk(Shared& shared, u32 number, u32 stage, u32 x_row) {
 struct Inputs {
   static constexpr int TURNS = (X_PIECES + THREADS - 1) / THREADS;
   static constexpr bool WIDE_NORM = NORM == 4;  // NORM is the bytes of a norm's weight, or 0 without one.
-  uint4 norm_weights[TURNS][1 + WIDE_NORM];
+  uint4 norm_weights[TURNS][1 + WIDE_NORM], stream[TOKENS][TURNS], added[TOKENS][TURNS];
 
   INLINE static u32 position(int turn) { return turn * THREADS + threadIdx.x; }
   INLINE static u32 piece(u32 at) { return at / 16 * 16 + at % 4 * 4 + at / 4 % 4; }
@@ -242,12 +242,15 @@ struct Inputs {
     }
   }
 
-  INLINE void normalise(Shared& shared, const uint4* x, int stride, const uint4* residual, uint4* summed, float eps) {
-    uint4 stream[TOKENS][TURNS], added[TOKENS][TURNS];
+  INLINE void load(const uint4* x, int stride, const uint4* residual) {
     UNROLLED (int token = 0; token < TOKENS; token++) UNROLLED (int turn = 0; turn < TURNS; turn++) {
       stream[token][turn] = read(x + token * stride, position(turn));
       added[token][turn] = RESIDUAL ? read(residual + token * (INPUTS / 8), position(turn)) : uint4{};
     }
+  }
+
+  // What `load` has read.
+  INLINE void normalise(Shared& shared, uint4* summed, float eps) {
     UNROLLED (int token = 0; token < TOKENS; token++) {
       float squares = 0, two[2];
       UNROLLED (int i = 0; i < 4 * TURNS; i++) {
@@ -290,7 +293,12 @@ INLINE void load_factors(Shared& shared, const Matrix& matrix, int slabs) {
   }
   if (BITS == 8) ROLLED (u32 i = threadIdx.x; i < STEPS * slabs; i += THREADS) {
     const Slab slab(shared, i / STEPS);
-    if (slab.place >= 0) shared.block_scales[i] = matrix.float_scales[slab.row_in_stack() / 128 * STEPS + i % STEPS];
+    if (slab.place < 0) continue;
+    const float* scale = &matrix.float_scales[slab.row_in_stack() / 128 * STEPS + i % STEPS];
+    if (GATE_UP)
+      copy_4(&shared.block_scales[i], scale);  // Asynchronous, since the weights' copies come after it.
+    else
+      shared.block_scales[i] = *scale;
   }
 }
 
@@ -341,20 +349,25 @@ extern "C" __global__ __maxnreg__(REGISTERS) void gemv_sm90(
     publish_operands();
     if (CHOICES && warp < 1 + (BITS == 4) + ZERO_POINTS) prefetch_map(warp == 0 ? words : warp == 1 ? scales : zeros);
   }
-  // The down projection thus starts once routing has ended, and reads its experts while the gate and up still run.
-  if (GATE_UP) await_inputs(), let_next_kernel_start();
+  // An expert's gate and up cannot prefetch. So its small loads go first, or they would queue behind its weights.
+  if (GATE_UP) await_inputs();
+  if (GATE_UP && NORM) inputs.load(x, stride, residual);
   if (CHOICES) {
     for (int pair = threadIdx.x; pair < TOKENS * CHOICES; pair += THREADS)
       shared.places[pair] = __ldcg(places + pair), shared.routing_weights[pair] = __ldcg(routing_weights + pair);
     __syncthreads();
   }
+  if (GATE_UP) load_factors(shared, matrix, slabs);
   ROLLED (u32 turn = 0, number = warp; copies && turn < STAGES && number < chunks; turn++, number += WARPS)
     copy_chunk(shared, matrix, number, warp * STAGES + turn);
   __syncwarp();
-  load_factors(shared, matrix, slabs);
-  if (!GATE_UP) await_inputs();
-  NORM ? inputs.normalise(shared, x, stride, residual, summed, eps) : Inputs::copy(shared, x, stride);
+  if (!GATE_UP) load_factors(shared, matrix, slabs), await_inputs();
+  if (!GATE_UP && NORM) inputs.load(x, stride, residual);
+  NORM ? inputs.normalise(shared, summed, eps) : Inputs::copy(shared, x, stride);
+  if (GATE_UP) await_copies();
   __syncthreads();
+  // The down projection thus starts once routing has ended, and reads its experts while the gate and up still run.
+  if (GATE_UP) let_next_kernel_start();
   if (DOWN && blockIdx.x == SMS - 1 && warp == THREADS / 32 - 1) count_chosen(counts, usage);
 
   ROLLED (u32 turn = 0, number = warp; number < chunks; turn++, number += WARPS) {
