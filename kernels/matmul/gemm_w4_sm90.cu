@@ -188,21 +188,22 @@ INLINE bool reduce_splits(float (&sums)[TOKENS / 2], const Tile& tile, int split
 // What a lane needs to store a tile, read before the tile's sums. Each store is of 8 outputs of one token.
 template <int WIDTH> struct Epilogue {
   static constexpr int MATRICES = WIDTH / (GATED ? 8 : 4), STORES = (MATRICES + 3) / 4;  // Of 8 x 8 outputs.
-  float factor[2], bias[2];
+  float factor[2];
+  half_t bias[2];  // As stored: converting it would make the sums wait for the load.
   int pairs[STORES], output;
 
   INLINE Epilogue(const Tile& tile, const float* row_scales, const half_t* biases, const int* all_pairs, int tokens) {
     const int r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
     UNROLLED (int half = 0; half < 2; half++) {
       const int row = tile.place * ROWS + min(tile.weight_row(warp_row(half) + r), ROWS - 1);
-      factor[half] = FP4 ? row_scales[row] : 1, bias[half] = biases ? to_float(biases[row]) : 0;
+      factor[half] = FP4 ? row_scales[row] : 1, bias[half] = BIASED ? biases[row] : 0;
     }
     output = tile.first_output + warp_row(GATED ? 0 : c % 2);
     UNROLLED (int i = 0; i < STORES; i++) pairs[i] = tile.pair(all_pairs, tokens, 8 * ((4 * i + c) / (2 - GATED)) + r);
   }
 
   INLINE void store(const float (&sums)[WIDTH / 2], half_t* out, int row_stride) const {
-    const auto value = [&](int i) { return sums[i] * factor[i / 2 % 2] + bias[i / 2 % 2]; };
+    const auto value = [&](int i) { return sums[i] * factor[i / 2 % 2] + to_float(bias[i / 2 % 2]); };
     const auto gated = [&](int i) { return ACTIVATION(value(i), value(i + 2)); };
     UNROLLED (int i = 0; i < STORES; i++) {
       u32 pieces[4] = {};
