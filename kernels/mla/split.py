@@ -29,10 +29,13 @@ def mla_attend_part(
     chosen: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     lse, scale = absorbed.new_empty(absorbed.shape[:2], dtype=torch.float32), scale * math.log2(math.e)
-    return attend_absorbed(gpu, shape, absorbed, rotated, batch, len(absorbed), cache, scale, chosen, lse), lse
+    entries = len(batch.context_lens)
+    return attend_absorbed(gpu, shape, absorbed, rotated, batch, entries, cache, scale, chosen, lse), lse
 
 
-def mla_join_parts(gpu: Launcher, shape: MlaShape, parts: Tensor, lse: Tensor, latent: MlaWeights) -> Tensor:
+def mla_join_parts(
+    gpu: Launcher, shape: MlaShape, parts: Tensor, lse: Tensor, latent: MlaWeights
+) -> tuple[Tensor, Tensor]:
     ranks, tokens, heads, rank = parts.shape
     mixed, out = parts.new_empty(tokens, heads, rank), parts.new_empty(tokens, heads * shape.value_dim)
     gpu.launch(
@@ -40,7 +43,7 @@ def mla_join_parts(gpu: Launcher, shape: MlaShape, parts: Tensor, lse: Tensor, l
         PART_SPAN=power_of_two(ranks), RANK_SPAN=power_of_two(rank),
     )  # fmt: skip
     project_values(gpu, mixed, latent, out)
-    return out
+    return out, mixed
 
 
 def dsa_index(

@@ -36,11 +36,14 @@ def mla_attend_part(
     return mixed.to(absorbed.dtype), lse * math.log2(math.e)
 
 
-def mla_join_parts(shape: MlaShape, parts: Tensor, lse: Tensor, latent: MlaWeights) -> Tensor:
-    """From every rank's results for this one's heads, [ranks, tokens, heads, ...] and strided, to `mla_attention`'s."""
+def mla_join_parts(shape: MlaShape, parts: Tensor, lse: Tensor, latent: MlaWeights) -> tuple[Tensor, Tensor]:
+    """Merge every rank's results for this one's heads, [ranks, tokens, heads, ...] and strided.
+
+    Returns `mla_attention`'s output, and the merged latents that it was projected from.
+    """
     weights = (lse * math.log(2)).softmax(0)[..., None]
     mixed = torch.where(lse[..., None] > -math.inf, parts * weights, 0).sum(0)
-    return project_values(mixed, latent).to(parts.dtype)
+    return project_values(mixed, latent).to(parts.dtype), mixed.to(parts.dtype)
 
 
 def dsa_index(

@@ -43,16 +43,13 @@ class KvUpLora:
         return cls(ops, lora, batch.lora.slots, latent)
 
     def attend(self, q: Tensor, kv: Tensor, batch: Batch, cache: MlaCache, rope: Rope, chosen: Tensor | None) -> Tensor:
-        """As `mla_attention`. The split cache's ops expose its steps, and here the whole cache is their one part."""
+        """As `mla_attention`, but through the split cache's ops, which expose the queries and latents to adapt."""
         ops, latent = self._ops, self._latent
-        shape, spare = MlaShape.of(q, kv, batch, cache, latent), (0, len(q) - len(batch.context_lens))
+        shape = MlaShape.of(q, kv, batch, cache, latent)
         absorbed, rotated = ops.mla_absorb(shape, q, kv, batch, cache, latent, rope, len(q))
-        # `mla_attend_part` reads as many entries as there are tokens, and skips those with no context.
-        entries = batch.entries._replace(starts=F.pad(batch.entries.starts, spare))
-        batch = batch._replace(entries=entries, context_lens=F.pad(batch.context_lens, spare))
         absorbed = self.adapt_queries(absorbed, q)
         mixed, lse = ops.mla_attend_part(shape, absorbed, rotated, batch, cache, latent.scale, chosen)
-        return self.adapt_outputs(ops.mla_join_parts(shape, mixed[None], lse[None], latent), mixed)
+        return self.adapt_outputs(*ops.mla_join_parts(shape, mixed[None], lse[None], latent))
 
     def adapt_queries(self, absorbed: Tensor, q: Tensor) -> Tensor:
         """absorbed: [tokens, heads, rank], which may be overwritten. q: as projected."""

@@ -7,7 +7,6 @@ ranks' heads, and returns each result to the head's rank. For long prompt chunks
 whole copy.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -115,10 +114,10 @@ class SplitCache:
                 batch = _seeing(batch, counts[index] if counts else (slots >= 0).sum(1, dtype=torch.int32))
             queries = self._gather_queries(absorbed[run], rotated[run], -(-heads // self._shard.ranks))
             results = ops.mla_attend_part(shape, *queries, batch, cache, latent.scale, slots)
-            parts, lse = self._return_results(*results, len(latent.up))
-            outputs.append(ops.mla_join_parts(shape, parts, lse, latent))
-            if lora:
-                mixed.append(_merged(parts, lse))
+            output, latents = ops.mla_join_parts(shape, *self._return_results(*results, len(latent.up)), latent)
+            outputs.append(output)
+            if lora:  # Otherwise they are freed with each run.
+                mixed.append(latents)
         if lora:
             return lora.adapt_outputs(_joined(outputs), _joined(mixed))
         if step.gathered:
@@ -191,12 +190,6 @@ def _seeing(batch: Batch, keys: Tensor) -> Batch:
     """Each token sees so many keys. Kernels skip one whose slot is -1, and read no other slot's value."""
     last = keys - 1
     return batch._replace(positions=last, slots=last, context_lens=keys)
-
-
-def _merged(parts: Tensor, lse: Tensor) -> Tensor:
-    """The latents that `mla_join_parts` projects, and does not return. A part that saw no key is undefined."""
-    weights = (lse * math.log(2)).softmax(0).unsqueeze(3)
-    return torch.where(weights > 0, parts * weights, 0).sum(0).to(parts.dtype)
 
 
 def _joined(runs: list[Tensor]) -> Tensor:
